@@ -1,0 +1,30 @@
+"""Errors that a user can mend. Each message is one line that names the cause and the mend."""
+
+
+class StartupError(Exception):
+    """The server cannot start: a bad file, flag or device. Printed without a traceback."""
+
+
+class RequestError(Exception):
+    """A request is wrong, and sending it again will not help."""
+
+
+class PromptTooLongError(RequestError):
+    def __init__(self, prompt_tokens: int, window: int) -> None:
+        super().__init__(
+            f"request ({prompt_tokens} tokens) exceeds the available context size ({window} tokens), try increasing it"
+        )
+        self.prompt_tokens = prompt_tokens
+        self.window = window
+
+
+class UnavailableError(Exception):
+    """The server cannot take a request now, but may later."""
+
+
+class NotEnabledError(Exception):
+    """A request needs a feature that is off or missing."""
+
+
+class ServerError(Exception):
+    """A sound request failed here, on a full disk or a faulty device for example."""

@@ -1,0 +1,129 @@
+"""What a backend provides, and how installed ones are found."""
+
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from typing import Literal, Protocol
+
+import gguf
+
+from llmsrv.graph.batch import Batch, StepResult
+from llmsrv.graph.ops import Graph
+from llmsrv.graph.weights import Bytes, Ints
+
+ENTRY_POINT_GROUP = "llmsrv.backends"
+
+KvType = Literal["f32", "f16", "q8_0"]
+
+
+class BackendError(Exception):
+    """A backend cannot run this model here. The message is one line that names the cause and the mend."""
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    description: str
+    total_bytes: int
+    free_bytes: int
+
+
+@dataclass(frozen=True)
+class KvFormat:
+    keys: KvType = "f16"
+    values: KvType = "f16"
+
+    def cell_bytes(self, graph: Graph) -> int:
+        """The size of one token's KV in the neutral layout."""
+        total = 0
+        for kind in (self.keys, self.values):
+            block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind.upper()]]
+            for cache in graph.caches:
+                if cache.head_size % block:
+                    raise BackendError(
+                        f"a {kind} KV cache needs heads whose size is a multiple of {block}, "
+                        f"but this model's is {cache.head_size}; use f16"
+                    )
+                total += cache.kv_heads * cache.head_size // block * block_bytes
+        return total
+
+
+@dataclass(frozen=True)
+class RunnerOptions:
+    pages: int
+    kv_format: KvFormat = KvFormat()
+    threads: int | None = None  # None lets the backend choose
+
+
+class PendingStep(Protocol):
+    def collect(self) -> StepResult:
+        """Wait for the step. If it raises, every cell that the step writes is undefined."""
+
+
+@dataclass(slots=True)
+class FinishedStep:
+    """The pending step of a backend that computes inside `start`."""
+
+    result: StepResult
+
+    def collect(self) -> StepResult:
+        return self.result
+
+
+class Runner(Protocol):
+    """A compiled range of layers with its KV pool. One thread uses it at a time, and calls take effect in order."""
+
+    @property
+    def description(self) -> str:
+        """What runs where, for the start-up banner."""
+
+    @property
+    def numerics(self) -> str:
+        """Equal for two runners of one graph only if they compute the same bits."""
+
+    def start(self, batch: Batch) -> PendingStep: ...
+
+    def export_kv(self, cells: Ints) -> Bytes:
+        """[cells, cell_bytes] in the neutral layout: layer by layer, all keys then all values, in GGUF's encoding."""
+
+    def import_kv(self, cells: Ints, data: Bytes) -> None: ...
+
+    def release_pages(self, first: int) -> None:
+        """Pages from `first` on hold nothing, so their memory may go back to the system."""
+
+
+class Backend(Protocol):
+    """An entry point in the group `llmsrv.backends` names a class of this shape that takes no arguments."""
+
+    @property
+    def priority(self) -> int | None:
+        """The highest that has a device is the default. None is used only when asked for by name."""
+
+    def devices(self) -> list[Device]: ...
+
+    def weight_bytes(self, graph: Graph) -> int:
+        """The device memory that the weights will take. Raises BackendError if it cannot run them."""
+
+    def compile(self, graph: Graph, options: RunnerOptions) -> Runner: ...
+
+
+def backend_names() -> list[str]:
+    return sorted(entry_points(group=ENTRY_POINT_GROUP).names)
+
+
+def load_backend(name: str) -> Backend:
+    found = entry_points(group=ENTRY_POINT_GROUP)
+    if name not in found.names:
+        raise BackendError(f"there is no backend named {name!r}; choose one of: {', '.join(sorted(found.names))}")
+    try:
+        backend: Backend = found[name].load()()
+    except ImportError as error:
+        raise BackendError(f"the {name} backend cannot be loaded ({error}); install llmsrv again") from error
+    return backend
+
+
+def default_backend() -> Backend:
+    """A backend that fails to load is an error here, so that a slower one never takes its place unnoticed."""
+    usable = [b for b in map(load_backend, backend_names()) if b.priority is not None and b.devices()]
+    if not usable:
+        raise BackendError("no backend has a device to run on; see --list-devices, and install llmsrv again")
+    return max(usable, key=lambda backend: backend.priority or 0)

@@ -1,0 +1,74 @@
+"""One step's work and its result, as plain data that can cross a process boundary."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llmsrv.graph.weights import Floats, Ints
+
+# A cell holds one token's KV in every layer; its number is page * PAGE_TOKENS + offset.
+PAGE_TOKENS = 16
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence."""
+
+    position: int  # of the first token; the cache holds all earlier ones
+    length: int
+    pages: Sequence[int]  # the page table, from position 0 to at least the last token
+
+
+class Move(NamedTuple):
+    """Copies cells in order and turns their keys: copy-on-write, context shift and defragmentation alike."""
+
+    source: int
+    target: int
+    length: int
+    position_delta: int = 0
+
+
+class Want(NamedTuple):
+    """What to bring back from the logits of one row of the batch."""
+
+    row: int
+    top_k: int  # 0 asks for every logit
+    allowed: NDArray[np.uint32] | None = None  # bit (t % 32) of word (t // 32) admits token t
+    report: int | None = None  # also this many best tokens before the mask, and the log-sum-exp
+
+
+class Scores(NamedTuple):
+    """Best first, ties by lower id. Tokens that are masked, or whose logit is NaN or -inf, are left out."""
+
+    ids: list[int]
+    logits: list[float]
+    all_logits: Floats | None  # for top_k == 0, in place of the two lists; what they leave out is -inf here
+    report_ids: list[int]
+    report_logits: list[float]
+    log_sum_exp: float
+
+
+@dataclass(slots=True)
+class Batch:
+    """Moves happen first, in order. The rows are the spans' tokens end to end; there may be none."""
+
+    tokens: Sequence[int] = ()
+    spans: Sequence[Span] = ()
+    wants: Sequence[Want] = ()
+    moves: Sequence[Move] = ()
+    hidden: Floats | None = None  # [rows, width], for a range that does not start the model
+
+
+@dataclass(slots=True)
+class StepResult:
+    scores: list[Scores] = field(default_factory=list)  # one per want
+    hidden: Floats | None = None  # from a range that does not end the model
+
+
+def cells_of(pages: Sequence[int], start: int, stop: int) -> Ints:
+    """The cells that hold positions start to stop of a page table."""
+    positions = np.arange(start, stop, dtype=np.int32)
+    table = np.asarray(pages, np.int32)
+    return (table[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS).astype(np.int32)
