@@ -1,0 +1,59 @@
+"""Opening the files of a model, and saying in one line what is wrong with one."""
+
+import mmap
+import stat
+from pathlib import Path
+
+from llmsrv.errors import StartupError
+
+DOWNLOAD_AGAIN = "download it again"
+
+_MAX_TEXT_BYTES = 256 << 20
+_MAX_QUOTED = 80
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class BadFileError(StartupError):
+    def __init__(self, path: Path, cause: str, mend: str = DOWNLOAD_AGAIN) -> None:
+        line = f"{path}: {cause}; {mend}"
+        super().__init__("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
+
+
+def quote(value: object) -> str:
+    """A value from a file, short enough for a message."""
+    text = repr(value[: _MAX_QUOTED + 1] if isinstance(value, str | list) else value)
+    return text if len(text) <= _MAX_QUOTED else text[:_MAX_QUOTED] + "..."
+
+
+def map_file(path: Path) -> mmap.mmap:
+    """The whole file, read-only."""
+    try:
+        status = path.stat()
+        # Opening a pipe would wait for ever.
+        if not stat.S_ISREG(status.st_mode):
+            raise BadFileError(path, "this is not a regular file", "check the path")
+        if status.st_size == 0:
+            raise BadFileError(path, "the file is empty")
+        with path.open("rb") as file:
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise unreadable(path, error) from error
+    if mapping[: len(_LFS_POINTER)] == _LFS_POINTER:
+        raise BadFileError(path, "this is a Git LFS pointer, not the file itself", "run `git lfs pull` in its folder")
+    return mapping
+
+
+def unreadable(path: Path, error: OSError) -> BadFileError:
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return BadFileError(path, "there is no such file", "check the path, or download it")
+    return BadFileError(path, f"it cannot be read ({error.strerror})", "check the path and its permissions")
+
+
+def read_text(path: Path) -> str:
+    with map_file(path) as mapping:
+        if len(mapping) > _MAX_TEXT_BYTES:
+            raise BadFileError(path, f"{len(mapping):,} bytes is too large for a file of this kind")
+        try:
+            return str(mapping, "utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise BadFileError(path, f"byte {error.start} is not UTF-8", "save it as UTF-8") from error

@@ -1,0 +1,133 @@
+"""Builds a tokenizer from a model folder's tokenizer.json and the settings files beside it."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from tokenizers import CompiledTokenizer
+
+from llmsrv.formats.fields import CORRECT_IT, Fields
+from llmsrv.formats.files import BadFileError, quote, read_text
+from llmsrv.formats.tokenizer import END_TOKENS, SPM_SPACE, Kind, Tokenizer, compile_encoder, spell_pieces
+
+TOKENIZER_FILE = "tokenizer.json"
+
+
+class _AddedToken(msgspec.Struct):
+    id: int
+    content: str
+    special: bool = False
+    normalized: bool = False
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+
+
+class _Model(msgspec.Struct):
+    type: str = "BPE"
+    byte_level: bool = False
+    dropout: float | None = None
+
+
+class _NamedTemplate(msgspec.Struct):
+    name: str
+    template: str
+
+
+def tokenizer_from_folder(folder: Path, rows: int) -> Tokenizer:
+    """`rows` is the number of logits that the model gives."""
+    path = folder / TOKENIZER_FILE
+    if not path.exists():
+        raise BadFileError(path, "there is no such file", "download it with the model, or use a GGUF build")
+    settings, special_names, generation, config = (
+        Fields.from_json(folder / f"{name}.json", optional=True)
+        for name in ("tokenizer_config", "special_tokens_map", "generation_config", "config")
+    )
+    kind, definition = _read_definition(path, rows)
+    encoder = compile_encoder(path, definition)
+    vocabulary = encoder.get_vocab()
+    tokens = [""] * rows
+    for token, index in vocabulary.items():
+        if index >= rows:
+            raise BadFileError(path, f"token {quote(token)} has id {index}, but the weights have {rows} tokens")
+        tokens[index] = token
+
+    def listed_ids(role: str) -> list[int]:
+        return [index for fields in (generation, config) for index in _ids(fields, f"{role}_token_id") if index < rows]
+
+    def token_id(role: str) -> int | None:
+        name = _token_name(settings, f"{role}_token") or _token_name(special_names, f"{role}_token")
+        return vocabulary[name] if name in vocabulary else next(iter(listed_ids(role)), None)
+
+    added = encoder.added_tokens
+    named_ends = {vocabulary[name] for name in END_TOKENS if name in vocabulary}
+    bos_id, eos_id = token_id("bos"), token_id("eos")
+    before, after = _frame(encoder)
+    if bos_id is None and before:
+        bos_id = before[0]
+    return Tokenizer(
+        encoder=encoder,
+        kind=kind,
+        pieces=spell_pieces(kind, tokens, {index: _added_text(kind, token) for index, token in added.items()}, rows),
+        control_ids=frozenset(named_ends | {index for index, token in added.items() if token.special}),
+        end_ids=frozenset(index for index in (eos_id, *listed_ids("eos"), *named_ends) if index is not None),
+        bos_id=bos_id,
+        eos_id=eos_id,
+        adds_bos=settings.get("add_bos_token", bool, bos_id in before) and bos_id in range(rows),
+        adds_eos=settings.get("add_eos_token", bool, eos_id in after) and eos_id is not None,
+    )
+
+
+def chat_template_from_folder(folder: Path) -> str | None:
+    if (path := folder / "chat_template.jinja").exists():
+        return read_text(path)
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        settings = Fields.from_json(folder / name, optional=True)
+        if isinstance(settings.values.get("chat_template"), list):
+            named = settings.get("chat_template", list[_NamedTemplate])
+            return next((entry.template for entry in named if entry.name == "default"), None)
+        if template := settings.optional("chat_template", str):
+            return template
+    return None
+
+
+def _read_definition(path: Path, rows: int) -> tuple[Kind, str]:
+    """Edits the small parts of tokenizer.json, and leaves the vocabulary unparsed."""
+    try:
+        parts: dict[str, Any] = msgspec.json.decode(read_text(path), type=dict[str, msgspec.Raw])
+        model = msgspec.json.decode(parts.get("model", b"null"), type=_Model)
+        added = msgspec.json.decode(parts.get("added_tokens", b"[]"), type=list[_AddedToken])
+        steps = repr([msgspec.json.decode(parts.get(key, b"null")) for key in ("pre_tokenizer", "decoder")])
+    except (ValueError, RecursionError) as error:
+        raise BadFileError(path, f"this is not a valid tokenizer ({error})", CORRECT_IT) from error
+    kind: Kind = "bpe" if model.byte_level or "ByteLevel" in steps else "spm"
+    if model.type != "BPE" or model.dropout or (kind == "spm" and SPM_SPACE not in steps):
+        cause = f"this kind of {quote(model.type)} tokenizer is not supported"
+        raise BadFileError(path, cause, "use a model with byte-level or SentencePiece BPE, without dropout")
+    # Fine-tunes often add a padding token for which the weights have no row.
+    parts["added_tokens"] = [token for token in added if token.id < rows]
+    parts["truncation"] = parts["padding"] = None
+    return kind, msgspec.json.encode(parts).decode()
+
+
+def _added_text(kind: Kind, token: Any) -> str:
+    text: str = token.content
+    return text.replace(SPM_SPACE, " ") if kind == "spm" and not token.special else text
+
+
+def _token_name(fields: Fields, key: str) -> str | None:
+    if isinstance(fields.values.get(key), dict):
+        return fields.section(key).optional("content", str)
+    return fields.optional(key, str)
+
+
+def _ids(fields: Fields, key: str) -> list[int]:
+    listed = isinstance(fields.values.get(key), list)
+    return [index for index in (fields.get(key, list[int]) if listed else [fields.get(key, int, -1)]) if index >= 0]
+
+
+def _frame(encoder: CompiledTokenizer) -> tuple[list[int], list[int]]:
+    """The tokens that the file's post-processor puts before and after a text."""
+    bare, framed = (encoder.encode("a", add_special_tokens=framing).ids for framing in (False, True))
+    start = next((i for i in range(len(framed)) if framed[i : i + len(bare)] == bare), 0)
+    return framed[:start], framed[start + len(bare) :]
