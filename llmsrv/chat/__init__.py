@@ -1,0 +1,1 @@
+"""Conversations: from messages to the prompt that a model was trained on."""
