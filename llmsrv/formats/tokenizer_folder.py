@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from tokenizers import CompiledTokenizer
+from tokenizers import AddedToken, CompiledTokenizer
 
 from llmsrv.formats.fields import CORRECT_IT, Fields
 from llmsrv.formats.files import BadFileError, quote, read_text
@@ -24,6 +24,7 @@ class _AddedToken(msgspec.Struct):
 
 
 class _Model(msgspec.Struct):
+    vocab: dict[str, int] | list[Any]  # a list in Unigram models
     type: str = "BPE"
     byte_level: bool = False
     dropout: float | None = None
@@ -46,10 +47,9 @@ def tokenizer_from_folder(folder: Path, rows: int) -> Tokenizer:
     kind, definition = _read_definition(path, rows)
     encoder = compile_encoder(path, definition)
     vocabulary = encoder.get_vocab()
+    _check_ids(path, vocabulary, rows)
     tokens = [""] * rows
     for token, index in vocabulary.items():
-        if index >= rows:
-            raise BadFileError(path, f"token {quote(token)} has id {index}, but the weights have {rows} tokens")
         tokens[index] = token
 
     def listed_ids(role: str) -> list[int]:
@@ -92,7 +92,7 @@ def chat_template_from_folder(folder: Path) -> str | None:
 
 
 def _read_definition(path: Path, rows: int) -> tuple[Kind, str]:
-    """Edits the small parts of tokenizer.json, and leaves the vocabulary unparsed."""
+    """Edits the small parts of tokenizer.json, and leaves the merges unparsed."""
     try:
         parts: dict[str, Any] = msgspec.json.decode(read_text(path), type=dict[str, msgspec.Raw])
         model = msgspec.json.decode(parts.get("model", b"null"), type=_Model)
@@ -101,18 +101,26 @@ def _read_definition(path: Path, rows: int) -> tuple[Kind, str]:
     except (ValueError, RecursionError) as error:
         raise BadFileError(path, f"this is not a valid tokenizer ({error})", CORRECT_IT) from error
     kind: Kind = "bpe" if model.byte_level or "ByteLevel" in steps else "spm"
-    if model.type != "BPE" or model.dropout or (kind == "spm" and SPM_SPACE not in steps):
+    known = model.type == "BPE" and not model.dropout and (kind == "bpe" or SPM_SPACE in steps)
+    if not known or isinstance(model.vocab, list):
         cause = f"this kind of {quote(model.type)} tokenizer is not supported"
         raise BadFileError(path, cause, "use a model with byte-level or SentencePiece BPE, without dropout")
+    # The library sizes its tables by the largest id, so one wrong id could take all memory.
+    _check_ids(path, model.vocab, rows)
     # Fine-tunes often add a padding token for which the weights have no row.
     parts["added_tokens"] = [token for token in added if token.id < rows]
     parts["truncation"] = parts["padding"] = None
     return kind, msgspec.json.encode(parts).decode()
 
 
-def _added_text(kind: Kind, token: Any) -> str:
-    text: str = token.content
-    return text.replace(SPM_SPACE, " ") if kind == "spm" and not token.special else text
+def _check_ids(path: Path, vocabulary: dict[str, int], rows: int) -> None:
+    for token, index in vocabulary.items():
+        if not 0 <= index < rows:
+            raise BadFileError(path, f"token {quote(token)} has id {index}, but the weights have {rows} tokens")
+
+
+def _added_text(kind: Kind, token: AddedToken) -> str:
+    return token.content.replace(SPM_SPACE, " ") if kind == "spm" and not token.special else token.content
 
 
 def _token_name(fields: Fields, key: str) -> str | None:
