@@ -1,0 +1,40 @@
+"""The tiny models that are compared with transformers, and how their logits are computed."""
+
+from pathlib import Path
+
+import numpy as np
+
+from llmsrv.graph import PAGE_TOKENS, Batch, KvFormat, RunnerOptions, Span, Want
+from llmsrv.graph.reference import ReferenceBackend
+
+GOLDEN = Path(__file__).with_name("golden.json")
+
+PROMPT = [(37 * n * n + 11) % 300 for n in range(40)]
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,  # short, so that dimensions fall in all three bands
+}
+
+CASES = {
+    "llama2": {"heads": 4, "kv_heads": 4, "seed": 1},
+    "llama2-linear-biases": {"rope_scaling": {"rope_type": "linear", "factor": 4.0}, "biases": True, "seed": 2},
+    "llama3": {"heads": 4, "kv_heads": 2, "rope_base": 500000.0, "rope_scaling": LLAMA3_ROPE, "tied": True, "seed": 3},
+    "mistral": {"heads": 4, "kv_heads": 2, "head_size": 32, "window": 7, "seed": 4},
+}
+
+
+def logits_of(model, tokens=PROMPT):
+    """[tokens, vocabulary] from the reference backend."""
+    pages = -(-len(tokens) // PAGE_TOKENS)
+    runner = ReferenceBackend().compile(model.graph, RunnerOptions(pages, KvFormat("f32", "f32")))
+    batch = Batch(tokens, [Span(0, len(tokens), range(pages))], [Want(row, 0) for row in range(len(tokens))])
+    return np.array([scores.all_logits for scores in runner.start(batch).collect().scores])
+
+
+def sample(logits):
+    """The few logits that golden.json keeps."""
+    return np.asarray(logits)[[0, 19, 39], ::40].ravel()
