@@ -40,11 +40,15 @@ def usable_cores(root: Path = _ROOT) -> int:
 def _physical_cores(root: Path) -> int:
     if sys.platform == "linux":
         folder = root / "sys/devices/system/cpu"
-        siblings = (_words(folder / f"cpu{n}/topology/thread_siblings_list") or [n] for n in os.sched_getaffinity(0))
+        siblings = (
+            _words(folder / f"cpu{n}/topology/thread_siblings_list") or [str(n)] for n in os.sched_getaffinity(0)
+        )
         return len({names[0] for names in siblings})
     if sys.platform == "darwin":
         # Efficiency cores would hold up every step.
-        asked = subprocess.run(["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"], capture_output=True, check=False)
+        asked = subprocess.run(
+            ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"], capture_output=True, check=False
+        )
         if asked.stdout.strip().isdigit():
             return int(asked.stdout)
     return psutil.cpu_count(logical=False) or 1

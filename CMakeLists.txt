@@ -1,0 +1,51 @@
+# Builds the CPU backend's extension for the wheel or, outside scikit-build, the kernels' own test program.
+cmake_minimum_required(VERSION 3.21)
+project(llmsrv LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+find_package(Threads REQUIRED)
+
+set(native ${CMAKE_CURRENT_SOURCE_DIR}/backends/llmsrv_cpu/native)
+# A compiler that fused multiplies and adds as it liked could do so differently for one token and for many.
+set(exact_options -ffp-contract=off -fno-math-errno -Wall -Wextra)
+
+add_library(core STATIC
+  ${native}/attend.cpp ${native}/dispatch.cpp ${native}/kv_pool.cpp ${native}/memory.cpp ${native}/pack.cpp
+  ${native}/program.cpp ${native}/project.cpp ${native}/scores.cpp ${native}/thread_pool.cpp)
+target_compile_options(core PRIVATE ${exact_options})
+target_link_libraries(core PUBLIC Threads::Threads)
+
+function(add_kernels isa)
+  add_library(kernels_${isa} OBJECT ${native}/kernels/table.cpp)
+  target_compile_options(kernels_${isa} PRIVATE ${exact_options} ${ARGN})
+  # GCC 12 warns about the undefined vectors in its own intrinsics.
+  target_compile_options(kernels_${isa} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+  target_compile_definitions(kernels_${isa} PRIVATE
+    LLMSRV_ISA="${isa}" LLMSRV_SIMD_HEADER="${isa}.h" LLMSRV_TABLE=kernels_${isa})
+  target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon -march=armv8.2-a+dotprod)
+endif()
+
+if(SKBUILD)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native NB_SUPPRESS_WARNINGS ${native}/module.cpp)
+  target_link_libraries(_native PRIVATE core)
+  install(TARGETS _native LIBRARY DESTINATION llmsrv_cpu)
+else()
+  add_executable(kernel_test tests/native/kernel_test.cpp)
+  target_include_directories(kernel_test PRIVATE ${native})
+  target_link_libraries(kernel_test PRIVATE core)
+endif()

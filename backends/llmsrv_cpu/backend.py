@@ -1,0 +1,95 @@
+"""The Backend and Runner protocols, over the native program."""
+
+import os
+import platform
+
+import numpy as np
+
+from llmsrv.graph import (
+    BackendError,
+    Batch,
+    Bytes,
+    Device,
+    FinishedStep,
+    Graph,
+    Ints,
+    RunnerOptions,
+    Scores,
+    StepResult,
+)
+from llmsrv.graph.host import host_memory, usable_cores
+from llmsrv_cpu import _native
+from llmsrv_cpu.emit import emit, packed_type
+
+ISA_VARIABLE = "LLMSRV_CPU_ISA"
+# Raise this with any change to a kernel's bits, so that stored KV is recomputed and not mixed with new.
+KERNEL_VERSION = 1
+
+
+class CpuBackend:
+    priority = 0
+
+    def __init__(self, instruction_set: str | None = None) -> None:
+        supported = _native.instruction_sets()
+        self._instruction_set = instruction_set or os.environ.get(ISA_VARIABLE) or supported[0]
+        if self._instruction_set not in supported:
+            raise BackendError(
+                f"this processor cannot run {self._instruction_set!r} kernels; "
+                f"unset {ISA_VARIABLE} or set it to one of: {', '.join(supported)}"
+            )
+
+    def devices(self) -> list[Device]:
+        description = f"{platform.machine()}, {usable_cores()} cores, {self._instruction_set} kernels"
+        return [Device("CPU", description, *host_memory())]
+
+    def weight_bytes(self, graph: Graph) -> int:
+        return sum(
+            _native.packed_bytes(packed_type(weight), *weight.shape) if len(weight.shape) == 2 else 4 * weight.columns
+            for weight in graph.weights()
+        )
+
+    def compile(self, graph: Graph, options: RunnerOptions) -> "CpuRunner":
+        try:
+            return CpuRunner(graph, options, self._instruction_set)
+        except MemoryError as error:
+            raise BackendError("the system refused the memory for the model; lower -c or use a smaller one") from error
+        except ValueError as error:
+            raise BackendError(f"the CPU backend cannot run this model ({error}); try --backend reference") from error
+        except RuntimeError as error:
+            raise BackendError(f"the system refused to start the threads ({error}); lower -t") from error
+
+
+class CpuRunner:
+    def __init__(self, graph: Graph, options: RunnerOptions, instruction_set: str) -> None:
+        threads = options.threads or usable_cores()
+        self.description = f"CPU, {instruction_set} kernels, {threads} thread{'s' * (threads > 1)}"
+        self.numerics = f"cpu/{KERNEL_VERSION}/{instruction_set}"
+        self._cell_bytes = options.kv_format.cell_bytes(graph)
+        caches = [
+            (
+                cache.kv_heads,
+                cache.head_size,
+                cache.window or 0,
+                list(cache.rotation.frequencies if cache.rotation else []),
+            )
+            for cache in graph.caches
+        ]
+        keys, values = (_native.KvType[kind.upper()] for kind in (options.kv_format.keys, options.kv_format.values))
+        self._program = _native.Program(instruction_set, threads, caches, options.pages, keys, values)
+        emit(graph, self._program)
+
+    def start(self, batch: Batch) -> FinishedStep:
+        scores, hidden = self._program.step(batch.tokens, batch.spans, batch.wants, batch.moves, batch.hidden)
+        states = None if hidden is None else hidden.reshape(sum(span.length for span in batch.spans), -1)
+        return FinishedStep(StepResult([Scores(*row) for row in scores], states))
+
+    def export_kv(self, cells: Ints) -> Bytes:
+        data = np.empty((len(cells), self._cell_bytes), np.uint8)
+        self._program.export_kv(cells, data)
+        return data
+
+    def import_kv(self, cells: Ints, data: Bytes) -> None:
+        self._program.import_kv(cells, data)
+
+    def release_pages(self, first: int) -> None:
+        self._program.release_pages(first)

@@ -1,0 +1,49 @@
+// Shares attention out by sequence, KV head and block of queries, and by tile of context when those are too few.
+// Tiles are always merged in rising order, so both ways give the same bits.
+#pragma once
+
+#include "stage.h"
+
+namespace llmsrv {
+
+// One for all layers, since they run in turn.
+struct AttendScratch {
+  Region per_thread, per_tile;
+};
+
+class AttendStage final : public Stage {
+ public:
+  AttendStage(const Buffer& queries, const Buffer& out, int layer, const CacheShape& shape, float scale,
+              AttendScratch& scratch);
+  void run(const StepContext& step) override;
+
+ private:
+  // Consecutive tokens of one sequence, with every query head that shares one KV head.
+  struct Group {
+    const Span* span;
+    int row, position, tokens, kv_head;
+    int first_tile, end_tile;
+    int first_task;  // when split by tile
+  };
+
+  [[nodiscard]] std::vector<Group> plan(const Batch& batch) const;
+  [[nodiscard]] int first_seen(int position) const;
+  [[nodiscard]] float* head_of(const Buffer& buffer, const Group& group, int query) const;
+  void gather_queries(const Group& group, float* queries) const;
+  void attend_tile(const StepContext& step, const Group& group, int tile, const float* queries, float* partials) const;
+  void merge_tile(const Kernels& kernels, const Group& group, const float* partials, float* running) const;
+  void write_out(const Group& group, const float* running) const;
+  void run_whole(const StepContext& step, const std::vector<Group>& groups);
+  void run_split(const StepContext& step, const std::vector<Group>& groups, int tasks);
+
+  const Buffer& queries_;
+  const Buffer& out_;
+  int layer_;
+  const CacheShape& shape_;
+  float scale_;
+  AttendScratch& scratch_;
+  int heads_per_kv_, group_tokens_;
+  size_t group_floats_;  // room for one group's queries or partials
+};
+
+}  // namespace llmsrv

@@ -1,0 +1,50 @@
+// One activation: [rows][width] as floats, as quantized blocks, or both, whichever its readers need.
+#pragma once
+
+#include "kernels.h"
+#include "memory.h"
+
+namespace llmsrv {
+
+class Buffer {
+ public:
+  Buffer(const Kernels& kernels, int width, bool quantized, bool selected)
+      : kernels_(kernels), width_(width), quantized_(quantized), selected_(selected) {}
+
+  [[nodiscard]] int width() const { return width_; }
+  // Rows are padded to whole blocks with zeros, which every kernel keeps zero.
+  [[nodiscard]] int stride() const { return round_up(width_, kBlockColumns); }
+  [[nodiscard]] bool quantized() const { return quantized_; }
+  // Whether it has a row for each want, and not for each token.
+  [[nodiscard]] bool selected() const { return selected_; }
+
+  void reserve(int rows) {
+    floats_.reserve(sizeof(float) * rows * stride());
+    if (quantized_) blocks_.reserve(sizeof(QuantBlock) * round_up(rows, kernels_.tile_tokens) * (stride() / kBlockColumns));
+  }
+
+  [[nodiscard]] float* row(int index) const { return floats_.data<float>() + static_cast<size_t>(index) * stride(); }
+
+  // Brings the quantized form, if there is one, up to date with these values.
+  void quantize(int index, int column, const float* values, int count) const {
+    if (quantized_) kernels_.quantize(values, count, block(index, column));
+  }
+
+  [[nodiscard]] MatmulInput input(int first, int count) const {
+    return {row(first), stride(), quantized_ ? block(first, 0) : nullptr, count};
+  }
+
+ private:
+  [[nodiscard]] QuantBlock* block(int index, int column) const {
+    const int tile = kernels_.tile_tokens;
+    const size_t tile_start = static_cast<size_t>(index / tile) * (stride() / kBlockColumns);
+    return blocks_.data<QuantBlock>() + (tile_start + column / kBlockColumns) * tile + index % tile;
+  }
+
+  const Kernels& kernels_;
+  int width_;
+  bool quantized_, selected_;
+  Region floats_, blocks_;
+};
+
+}  // namespace llmsrv

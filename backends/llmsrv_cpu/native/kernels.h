@@ -1,0 +1,62 @@
+// The arithmetic, as one table of functions per instruction set. Nothing here allocates or knows about threads.
+#pragma once
+
+#include "layout.h"
+
+namespace llmsrv {
+
+constexpr int kMatmulTokens = 96;  // the most in one call: a multiple of every tile, and their inputs stay in L2
+constexpr int kAttendRows = 6;
+constexpr int kTilePages = 16;  // attention works in tiles fixed by position, which is what makes it exact
+constexpr int kTileTokens = kTilePages * kPageTokens;
+
+struct MatmulInput {
+  const float* floats;  // rows `stride` apart, for float weights
+  int stride;
+  const QuantBlock* blocks;  // from the start of a tile, for quantized weights
+  int tokens;
+};
+
+// Unnormalized attention of one query: head_size weighted sums padded to whole vectors, then the greatest score
+// and the sum of weights. A greatest score of -inf means that no position is in it yet.
+constexpr int partial_floats(int head_size) { return round_up(head_size, kLanes) + kLanes; }
+
+// Up to kAttendRows queries of one KV head against one tile.
+struct AttendTile {
+  KvType key_type, value_type;
+  int head_size;
+  int rows;
+  const float* queries;                       // [rows][head_size], already scaled
+  int first[kAttendRows], last[kAttendRows];  // row r sees [first, last) of the tile; both never fall with r
+  const uint8_t* keys[kTilePages];
+  const uint8_t* values[kTilePages];
+};
+
+// Unless a function says otherwise, `count` is a multiple of 32.
+struct Kernels {
+  const char* name;
+  int tile_tokens;
+
+  // out is [tokens][kStripRows]. `next` is the strip that the caller expects to want after this one.
+  void (*matmul)(const Matrix& matrix, int strip, const MatmulInput& input, const uint8_t* next, float* out);
+  void (*matrix_row)(const Matrix& matrix, int row, float* out);
+  void (*quantize)(const float* x, int count, QuantBlock* out);  // out steps by tile_tokens
+
+  void (*rms_norm)(const float* x, const float* weight, int width, float epsilon, float* out);  // zero-padded
+  void (*add)(const float* a, const float* b, int count, float* out);
+  void (*silu_times)(const float* gate, const float* up, int count, float* out);
+  void (*rotate)(const float* cos, const float* sin, int pairs, float* head);  // any count
+
+  void (*encode_kv)(KvType type, const float* x, int size, uint8_t* row);  // any size the type admits
+  void (*decode_kv)(KvType type, const uint8_t* row, int size, float* x);
+  void (*attend)(const AttendTile& tile, float* partials);
+  void (*merge)(const float* partial, int head_size, float* running);
+
+  int (*skip_at_most)(const float* x, int from, int count, float bound);  // to the next vector with a greater value
+  double (*log_sum_exp)(const float* x, int count, float greatest);       // NaN counts as -inf
+};
+
+// Those that this processor can run, fastest first, ending with nullptr.
+const Kernels* const* supported_kernels();
+
+}  // namespace llmsrv

@@ -1,0 +1,227 @@
+// Packed weights times activations. Each output is summed along the columns in order, whatever tile it falls in.
+#pragma once
+
+#include "../kernels.h"
+#include "../simd/vec.h"
+
+namespace llmsrv {
+namespace {
+
+constexpr int kFloatTileTokens = 6;
+constexpr int kSteps = kBlockColumns / 4;
+constexpr int kHalfVectorBytes = kVectorBytes / 2;
+
+// Both panels of a strip share each activation if their sums fit the registers.
+constexpr int panels_for(int tokens) { return kRegs == 1 || tokens * kRegs <= 4 ? 2 : 1; }
+
+// Reads weights into the cache at an even pace while other weights are being multiplied.
+struct Prefetcher {
+  const uint8_t* at;
+  int pace;
+
+  template <int MostBytes>
+  LLMSRV_INLINE void advance() {
+    unroll<ceil_div(MostBytes, kVectorBytes)>([&](auto line)
+                                                  LLMSRV_LAMBDA { __builtin_prefetch(at + line * kVectorBytes, 0, 2); });
+    at += pace;
+  }
+};
+
+// One register of a step's codes, a byte each.
+template <int Bits, int Step>
+LLMSRV_INLINE RegU unpack(const uint8_t* codes) {
+  if constexpr (Bits == 8) {
+    return load<RegU>(codes + Step * kVectorBytes);
+  } else {
+    const RegU low = load<RegU>(codes + Step / 2 * kVectorBytes) >> (Step % 2 * 4) & 0x0F0F0F0FU;
+    if constexpr (Bits == 4) return low;
+    constexpr int kExtra = Bits - 4;
+    constexpr int kShift = Step * kExtra % 8;
+    const RegU high = load<RegU>(codes + (4 + Step * kExtra / 8) * kVectorBytes);
+    const RegU placed = kShift < 4 ? high << greater(0, 4 - kShift) : high >> greater(0, kShift - 4);
+    return low | (placed & ((1U << kExtra) - 1) * 0x10101010U);
+  }
+}
+
+// One block of one panel: weight = scale * (code - zero) + minimum.
+template <WeightType Type>
+struct PanelBlock {
+  static constexpr Form kForm = form_of(Type);
+  static constexpr int kParts = kForm.scaling == Scaling::SuperHalves ? 2 : 1;  // each has its own scale
+  static constexpr int kPartSteps = kSteps / kParts;
+
+  const uint8_t* header;
+  unsigned index;
+
+  static LLMSRV_INLINE PanelBlock at(const uint8_t* first_panel, int panel, unsigned block) {
+    const size_t group = block / kForm.group_blocks();
+    return {first_panel + (2 * group + panel) * kForm.group_bytes(), block % kForm.group_blocks()};
+  }
+
+  template <int Step>
+  [[nodiscard]] LLMSRV_INLINE RegU codes(int reg) const {
+    return unpack<kForm.bits, Step>(header + kForm.header_bytes() + index * kForm.block_bytes() + reg * sizeof(RegU));
+  }
+
+  [[nodiscard]] LLMSRV_INLINE Vec factor(int which) const {
+    return load_i8(header + kVectorBytes + (2 * index + which) * kLanes);
+  }
+
+  [[nodiscard]] LLMSRV_INLINE Vec scale(int part) const {
+    if constexpr (kForm.is_super()) return load_f16(header) * factor(part);
+    return load_f16(header + index * kHalfVectorBytes);
+  }
+
+  [[nodiscard]] LLMSRV_INLINE Vec minimum() const {
+    if constexpr (kForm.is_super()) return load_f16(header + kHalfVectorBytes) * factor(1);
+    return load_f16(header + kHalfVectorBytes);
+  }
+};
+
+template <int Panels, int Tokens>
+LLMSRV_INLINE void store_sums(const Vec (&sums)[Panels][Tokens], float* out) {
+  unroll_grid<Panels, Tokens>([&](auto p, auto t) LLMSRV_LAMBDA { store_f32(out + t * kStripRows + p * kLanes, sums[p][t]); });
+}
+
+// Adds the part of one block that has one scale. The products are summed in integers, which is exact.
+template <WeightType Type, int Part, int Panels, int Tokens>
+LLMSRV_INLINE void add_part(const PanelBlock<Type> (&weights)[Panels], const QuantBlock* x, Vec (&sums)[Panels][Tokens]) {
+  using Block = PanelBlock<Type>;
+  constexpr Form kForm = Block::kForm;
+  constexpr unsigned kZero = kForm.bits == 8 ? kSignedBias : kForm.zero;
+
+  Dot<kForm.bits> dots[Panels * kRegs][Tokens];
+  unroll_grid<Tokens, Panels * kRegs>([&](auto t, auto column) LLMSRV_LAMBDA {
+    dots[column][t].start((RegI)((RegU)(RegI{} + x[t].negated_sum[Block::kParts == 2 ? Part : 2]) * kZero));
+  });
+  unroll<Block::kPartSteps>([&](auto step) LLMSRV_LAMBDA {
+    constexpr int kStep = Part * Block::kPartSteps + decltype(step)::value;
+    RegU codes[Panels * kRegs];
+    unroll_grid<Panels, kRegs>([&](auto p, auto r) LLMSRV_LAMBDA { codes[p * kRegs + r] = weights[p].template codes<kStep>(r); });
+    unroll_grid<Tokens, Panels * kRegs>(
+        [&](auto t, auto column) LLMSRV_LAMBDA { dots[column][t].template add<kStep>(codes[column], x[t].codes); });
+  });
+  unroll<Panels>([&](auto p) LLMSRV_LAMBDA {
+    const Vec scale = weights[p].scale(Part);
+    unroll<Tokens>([&](auto t) LLMSRV_LAMBDA {
+      const Vec dot = LLMSRV_EACH(reg_to_float(dots[p * kRegs + r][t].finish()));
+      sums[p][t] = fma(dot * scale, splat(x[t].scale), sums[p][t]);
+    });
+  });
+}
+
+template <WeightType Type, int Panels, int Tokens>
+__attribute__((noinline)) void quantized_tile(const uint8_t* panel, int blocks, const QuantBlock* x, Prefetcher ahead,
+                                              float* out) {
+  using Block = PanelBlock<Type>;
+  Vec sums[Panels][Tokens] = {};
+  for (int block = 0; block < blocks; ++block, x += kQuantTileTokens) {
+    ahead.advance<Panels * Block::kForm.group_bytes() / Block::kForm.group_blocks()>();
+    Block weights[Panels];
+    unroll<Panels>([&](auto p) LLMSRV_LAMBDA { weights[p] = Block::at(panel, p, block); });
+    unroll<Block::kParts>([&](auto part) LLMSRV_LAMBDA { add_part<Type, decltype(part)::value>(weights, x, sums); });
+    if constexpr (Block::kForm.has_minimum()) {
+      unroll<Panels>([&](auto p) LLMSRV_LAMBDA {
+        const Vec minimum = weights[p].minimum();
+        unroll<Tokens>([&](auto t) LLMSRV_LAMBDA { sums[p][t] = fma(minimum, splat(x[t].total), sums[p][t]); });
+      });
+    }
+  }
+  store_sums(sums, out);
+}
+
+template <WeightType Type>
+LLMSRV_INLINE Vec load_column(const uint8_t* from) {
+  if constexpr (Type == WeightType::F32) return load_f32(from);
+  return Type == WeightType::F16 ? load_f16(from) : load_bf16(from);
+}
+
+template <WeightType Type, int Panels, int Tokens>
+__attribute__((noinline)) void float_tile(const uint8_t* panel, int columns, const float* x, size_t stride,
+                                          Prefetcher ahead, float* out) {
+  constexpr int kBytes = form_of(Type).group_bytes();
+  Vec sums[Panels][Tokens] = {};
+  for (int column = 0; column < columns; ++column, panel += 2 * kBytes) {
+    ahead.advance<Panels * kBytes>();
+    Vec weights[Panels];
+    unroll<Panels>([&](auto p) LLMSRV_LAMBDA { weights[p] = load_column<Type>(panel + p * kBytes); });
+    unroll_grid<Tokens, Panels>(
+        [&](auto t, auto p) LLMSRV_LAMBDA { sums[p][t] = fma(weights[p], splat(x[t * stride + column]), sums[p][t]); });
+  }
+  store_sums(sums, out);
+}
+
+template <WeightType Type>
+void strip_matmul(const uint8_t* strip, int columns, const MatmulInput& input, const uint8_t* next, float* out) {
+  constexpr Form kForm = form_of(Type);
+  constexpr int kTile = kForm.quantized() ? kQuantTileTokens : kFloatTileTokens;
+  constexpr int kPanelPace = kForm.group_bytes() / kForm.group_blocks();
+  constexpr int kNearBytes = 4096;
+  const int rounds = kForm.quantized() ? columns / kBlockColumns : columns;
+  const int tiles = ceil_div(input.tokens, kTile);
+  // One pass over the strip reads just ahead of itself. Several share the reading of the next strip.
+  const uint8_t* ahead = tiles == 1 && panels_for(input.tokens) == 2 ? strip + kNearBytes : next;
+
+  for (int token = 0; token < input.tokens; token += kTile) {
+    with_count<kTile>(lesser(kTile, input.tokens - token), [&](auto count) LLMSRV_LAMBDA {
+      constexpr int kTokens = decltype(count)::value;
+      constexpr int kPanels = panels_for(kTokens);
+      for (int first = 0; first < 2; first += kPanels) {
+        const uint8_t* panel = strip + first * kForm.group_bytes();
+        const Prefetcher prefetcher{ahead, kPanels * kPanelPace / tiles};
+        float* to = out + token * kStripRows + first * kLanes;
+        if constexpr (kForm.quantized()) {
+          quantized_tile<Type, kPanels, kTokens>(panel, rounds, input.blocks + token * rounds, prefetcher, to);
+        } else {
+          const float* x = input.floats + static_cast<size_t>(token) * input.stride;
+          float_tile<Type, kPanels, kTokens>(panel, rounds, x, input.stride, prefetcher, to);
+        }
+        ahead += prefetcher.pace * rounds;
+      }
+    });
+  }
+}
+
+void matmul(const Matrix& matrix, int strip, const MatmulInput& input, const uint8_t* next, float* out) {
+  with_weight_type(matrix.type, [&](auto type) {
+    strip_matmul<decltype(type)::value>(matrix.strip(strip), matrix.columns, input, next, out);
+  });
+}
+
+LLMSRV_INLINE float lane_of(Vec x, int lane) {
+  float lanes[kLanes];
+  store_f32(lanes, x);
+  return lanes[lane];
+}
+
+template <WeightType Type>
+void unpack_row(const uint8_t* strip, int columns, int panel, int lane, float* out) {
+  constexpr Form kForm = form_of(Type);
+  if constexpr (kForm.quantized()) {
+    using Block = PanelBlock<Type>;
+    for (int block = 0; block < columns / kBlockColumns; ++block) {
+      const Block weights = Block::at(strip, panel, block);
+      const float minimum = kForm.has_minimum() ? lane_of(weights.minimum(), lane) : 0.0F;
+      unroll<kSteps>([&](auto step) LLMSRV_LAMBDA {
+        const float scale = lane_of(weights.scale(step / Block::kPartSteps), lane);
+        const uint32_t four = weights.template codes<decltype(step)::value>(lane / kRegLanes)[lane % kRegLanes];
+        for (int byte = 0; byte < 4; ++byte) {
+          *out++ = scale * static_cast<float>(static_cast<int8_t>(four >> 8 * byte) - Block::kForm.zero) + minimum;
+        }
+      });
+    }
+  } else {
+    for (int column = 0; column < columns; ++column) {
+      out[column] = lane_of(load_column<Type>(strip + (size_t{2} * column + panel) * kForm.group_bytes()), lane);
+    }
+  }
+}
+
+void matrix_row(const Matrix& matrix, int row, float* out) {
+  with_weight_type(matrix.type, [&](auto type) {
+    unpack_row<decltype(type)::value>(matrix.strip(row / kStripRows), matrix.columns, row / kLanes % 2, row % kLanes, out);
+  });
+}
+
+}  // namespace
+}  // namespace llmsrv

@@ -1,0 +1,127 @@
+// Kernels that work on one token's row.
+#pragma once
+
+#include "../kernels.h"
+#include "../simd/vec.h"
+
+namespace llmsrv {
+namespace {
+
+constexpr float kGreatestF16 = 65504.0F;
+
+// 32 floats as whole numbers from -127 to 127, and their scale.
+struct Rounded {
+  Vec low, high;
+  float scale;
+};
+
+LLMSRV_INLINE Rounded round_block(Vec low, Vec high) {
+  const float greatest = max_lane(max(abs(low), abs(high)));
+  const Vec inverse = splat(greatest > 1e-30F ? 127.0F / greatest : 0.0F);
+  return {round(low * inverse), round(high * inverse), greatest / 127.0F};
+}
+
+void quantize(const float* x, int count, QuantBlock* out) {
+  for (int i = 0; i < count; i += kBlockColumns, out += kQuantTileTokens) {
+    const Rounded block = round_block(load_f32(x + i), load_f32(x + i + kLanes));
+    store_i8(out->codes, block.low);
+    store_i8(out->codes + kLanes, block.high);
+    const float low = sum_lanes(block.low);
+    const float high = sum_lanes(block.high);
+    out->scale = block.scale;
+    out->total = block.scale * (low + high);
+    out->negated_sum[0] = static_cast<int32_t>(-low);
+    out->negated_sum[1] = static_cast<int32_t>(-high);
+    out->negated_sum[2] = static_cast<int32_t>(-(low + high));
+  }
+}
+
+void rms_norm(const float* x, const float* weight, int width, float epsilon, float* out) {
+  const int padded = round_up(width, kBlockColumns);
+  Vec squares = splat(0);
+  for (int i = 0; i < padded; i += kLanes) squares = fma(load_f32(x + i), load_f32(x + i), squares);
+  const Vec scale = splat(1.0F / __builtin_sqrtf(sum_lanes(squares) / static_cast<float>(width) + epsilon));
+  for (int i = 0; i < padded; i += kLanes) store_f32(out + i, load_f32(x + i) * scale * load_f32(weight + i));
+}
+
+void add(const float* a, const float* b, int count, float* out) {
+  for (int i = 0; i < count; i += kLanes) store_f32(out + i, load_f32(a + i) + load_f32(b + i));
+}
+
+void silu_times(const float* gate, const float* up, int count, float* out) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Vec x = load_f32(gate + i);
+    store_f32(out + i, x / (splat(1) + exp(-x)) * load_f32(up + i));
+  }
+}
+
+void rotate(const float* __restrict cos, const float* __restrict sin, int pairs, float* __restrict head) {
+  for (int i = 0; i < pairs; ++i) {
+    const float first = head[i];
+    const float second = head[i + pairs];
+    head[i] = first * cos[i] - second * sin[i];
+    head[i + pairs] = second * cos[i] + first * sin[i];
+  }
+}
+
+// Values are clamped to f16's range, since one infinity would turn every later token into NaN.
+void encode_kv(KvType type, const float* x, int size, uint8_t* row) {
+  if (type == KvType::Q8_0) {
+    for (int i = 0; i < size; i += kBlockColumns, row += kQ8BlockBytes) {
+      const Rounded block = round_block(clamp(load_f32(x + i), kGreatestF16), clamp(load_f32(x + i + kLanes), kGreatestF16));
+      uint8_t scale[2 * kLanes];
+      store_f16(scale, splat(block.scale));
+      std::memcpy(row, scale, 2);
+      store_i8(row + 2, block.low);
+      store_i8(row + 2 + kLanes, block.high);
+    }
+    return;
+  }
+  const auto encode = [type](const float* from, uint8_t* to) {
+    const Vec values = clamp(load_f32(from), kGreatestF16);
+    type == KvType::F16 ? store_f16(to, values) : store_f32(to, values);
+  };
+  int i = 0;
+  for (; i + kLanes <= size; i += kLanes) encode(x + i, row + kv_row_bytes(type, i));
+  if (i < size) {
+    float rest[kLanes] = {};
+    uint8_t encoded[kVectorBytes];
+    std::memcpy(rest, x + i, (size - i) * sizeof(float));
+    encode(rest, encoded);
+    std::memcpy(row + kv_row_bytes(type, i), encoded, kv_row_bytes(type, size - i));
+  }
+}
+
+void decode_kv(KvType type, const uint8_t* row, int size, float* x) {
+  for (int i = 0; i < size; ++i) {
+    const uint8_t* at = row + kv_row_bytes(type, i);
+    if (type == KvType::F32) {
+      x[i] = load<float>(at);
+    } else {
+      const auto code = static_cast<float>(type == KvType::Q8_0 ? load<int8_t>(at + 2 + i % kBlockColumns) : 1);
+      x[i] = splat_f16(at).reg[0][0] * code;
+    }
+  }
+}
+
+int skip_at_most(const float* x, int from, int count, float bound) {
+  while (from < count && !any_greater(load_f32(x + from), splat(bound))) from += kLanes;
+  return from;
+}
+
+double log_sum_exp(const float* x, int count, float greatest) {
+  constexpr int kRun = 1024;  // floats are summed in short runs, so that a large vocabulary loses no digits
+  double total = 0;
+  for (int start = 0; start < count; start += kRun) {
+    Vec sum = splat(0);
+    for (int i = start; i < lesser(count, start + kRun); i += kLanes) {
+      const Vec terms = exp(load_f32(x + i) - splat(greatest));
+      sum = sum + LLMSRV_EACH((RegF)((RegU)terms.reg[r] & (RegU)(terms.reg[r] > RegF{})));
+    }
+    total += sum_lanes(sum);
+  }
+  return greatest + __builtin_log(total);
+}
+
+}  // namespace
+}  // namespace llmsrv

@@ -1,0 +1,26 @@
+// Compiled once per instruction set; the build names the set's header and this table.
+#include "attention.h"
+#include "matmul.h"
+#include "rowwise.h"
+
+namespace llmsrv {
+
+extern const Kernels LLMSRV_TABLE = {
+    .name = LLMSRV_ISA,
+    .tile_tokens = kQuantTileTokens,
+    .matmul = matmul,
+    .matrix_row = matrix_row,
+    .quantize = quantize,
+    .rms_norm = rms_norm,
+    .add = add,
+    .silu_times = silu_times,
+    .rotate = rotate,
+    .encode_kv = encode_kv,
+    .decode_kv = decode_kv,
+    .attend = attend,
+    .merge = merge,
+    .skip_at_most = skip_at_most,
+    .log_sum_exp = log_sum_exp,
+};
+
+}  // namespace llmsrv

@@ -1,0 +1,156 @@
+#include "kv_pool.h"
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+
+namespace llmsrv {
+namespace {
+
+template <bool ToPage, class Byte>
+void transfer(uint8_t* in_page, Byte* in_row, size_t bytes) {
+  if constexpr (ToPage) {
+    std::memcpy(in_page, in_row, bytes);
+  } else {
+    std::memcpy(in_row, in_page, bytes);
+  }
+}
+
+// Transposed elements lie kPageTokens apart.
+template <bool ToPage, int ElementBytes, class Byte>
+void transfer_lane(uint8_t* page, int lane, Byte* row, int count) {
+#pragma GCC unroll 8
+  for (int i = 0; i < count; ++i) {
+    transfer<ToPage>(page + (i * kPageTokens + lane) * ElementBytes, row + i * ElementBytes, ElementBytes);
+  }
+}
+
+}  // namespace
+
+KvPool::KvPool(const Kernels& kernels, std::vector<CacheShape> shapes, int pages, KvType key_type, KvType value_type)
+    : kernels_(kernels), pages_(pages), key_type_(key_type), value_type_(value_type) {
+  const int unit = key_type == KvType::Q8_0 || value_type == KvType::Q8_0 ? kBlockColumns : 1;
+  for (CacheShape& shape : shapes) {
+    const int size = shape.head_size;
+    if (size > kMostHeadSize || size % unit || 2 * shape.rotation.pairs() > size) {
+      throw std::invalid_argument("the cache cannot hold heads of this size");
+    }
+    const Layer& layer =
+        layers_.emplace_back(Layer{std::move(shape), kv_row_bytes(key_type, size), kv_row_bytes(value_type, size),
+                                   kv_row_bytes(value_type, round_up(size, kLanes)), page_bytes_, cell_bytes_});
+    page_bytes_ += layer.shape.kv_heads * layer.head_bytes();
+    cell_bytes_ += static_cast<size_t>(layer.shape.kv_heads) * (layer.key_bytes + layer.value_bytes);
+  }
+  // An odd number of 4 KiB units, or one head's pages would all compete for the same few cache sets.
+  page_bytes_ = ((page_bytes_ + 4095) / 4096 | 1) * 4096;
+  memory_ = Region(page_bytes_ * pages);
+}
+
+template <bool ToPage, class Byte>
+void KvPool::transfer_key(int layer, int head, int cell, Byte* row) {
+  uint8_t* page = keys(cell / kPageTokens, layer, head);
+  const int lane = cell % kPageTokens;
+  const int size = layers_[layer].shape.head_size;
+  switch (key_type_) {
+    case KvType::F32: return transfer_lane<ToPage, 4>(page, lane, row, size);
+    case KvType::F16: return transfer_lane<ToPage, 2>(page, lane, row, size);
+    case KvType::Q8_0:
+      for (int at = 0; at < layers_[layer].key_bytes; at += kQ8BlockBytes) {
+        transfer_lane<ToPage, 2>(page + at * kPageTokens, lane, row + at, 1);
+        transfer_lane<ToPage, 1>(page + (at + 2) * kPageTokens, lane, row + at + 2, kBlockColumns);
+      }
+  }
+}
+
+uint8_t* KvPool::value_row(int layer, int head, int cell) const {
+  return values(cell / kPageTokens, layer, head) + cell % kPageTokens * layers_[layer].value_stride;
+}
+
+void KvPool::write(int layer, int cell, const float* k, const float* v) {
+  const CacheShape& shape = layers_[layer].shape;
+  uint8_t row[kMostHeadSize * sizeof(float)];
+  for (int head = 0; head < shape.kv_heads; ++head) {
+    kernels_.encode_kv(key_type_, k + head * shape.head_size, shape.head_size, row);
+    transfer_key<true>(layer, head, cell, row);
+    kernels_.encode_kv(value_type_, v + head * shape.head_size, shape.head_size, value_row(layer, head, cell));
+  }
+}
+
+void KvPool::move_layer(int layer, const Move& move) {
+  const CacheShape& shape = layers_[layer].shape;
+  const int pairs = move.position_delta ? shape.rotation.pairs() : 0;
+  float turn[kMostHeadSize];
+  float key[kMostHeadSize];
+  uint8_t row[kMostHeadSize * sizeof(float)];
+  if (pairs) shape.rotation.turn_for(move.position_delta, turn);
+  for (int done = 0; done < move.length;) {
+    const int source = move.source + done;
+    const int target = move.target + done;
+    if (!pairs && source % kPageTokens == 0 && target % kPageTokens == 0 && move.length - done >= kPageTokens) {
+      std::memmove(keys(target / kPageTokens, layer, 0), keys(source / kPageTokens, layer, 0),
+                   shape.kv_heads * layers_[layer].head_bytes());
+      done += kPageTokens;
+      continue;
+    }
+    for (int head = 0; head < shape.kv_heads; ++head) {
+      transfer_key<false>(layer, head, source, row);
+      if (pairs) {
+        kernels_.decode_kv(key_type_, row, shape.head_size, key);
+        kernels_.rotate(turn, turn + pairs, pairs, key);
+        kernels_.encode_kv(key_type_, key, shape.head_size, row);
+      }
+      transfer_key<true>(layer, head, target, row);
+      std::memmove(value_row(layer, head, target), value_row(layer, head, source), layers_[layer].value_bytes);
+    }
+    ++done;
+  }
+}
+
+void KvPool::apply(ThreadPool& threads, std::span<const Move> moves) {
+  if (moves.empty()) return;
+  for (const Move& move : moves) {
+    check_cells(move.source, move.length);
+    check_cells(move.target, move.length);
+  }
+  threads.run(static_cast<int>(layers_.size()), [&](int layer, int /*thread*/) {
+    for (const Move& move : moves) move_layer(layer, move);
+  });
+}
+
+template <bool ToPage, class Byte>
+void KvPool::transfer_cells(ThreadPool& threads, std::span<const int> cells, Byte* data) {
+  for (const int cell : cells) check_cells(cell, 1);
+  const int count = static_cast<int>(cells.size());
+  threads.run(ceil_div(count, kPageTokens), [&](int task, int /*thread*/) {
+    for (int index = 0; index < static_cast<int>(layers_.size()); ++index) {
+      const Layer& layer = layers_[index];
+      for (int i = task * kPageTokens; i < std::min(count, (task + 1) * kPageTokens); ++i) {
+        Byte* row = data + i * cell_bytes_ + layer.cell_offset;
+        for (int head = 0; head < layer.shape.kv_heads; ++head, row += layer.key_bytes) {
+          transfer_key<ToPage>(index, head, cells[i], row);
+        }
+        for (int head = 0; head < layer.shape.kv_heads; ++head, row += layer.value_bytes) {
+          transfer<ToPage>(value_row(index, head, cells[i]), row, layer.value_bytes);
+        }
+      }
+    }
+  });
+}
+
+void KvPool::export_cells(ThreadPool& threads, std::span<const int> cells, uint8_t* out) {
+  transfer_cells<false>(threads, cells, out);
+}
+
+void KvPool::import_cells(ThreadPool& threads, std::span<const int> cells, const uint8_t* data) {
+  transfer_cells<true>(threads, cells, data);
+}
+
+void KvPool::release_pages(int first) { memory_.release_from(std::clamp(first, 0, pages_) * page_bytes_); }
+
+void KvPool::check_cells(int first, int count) const {
+  if (first < 0 || count < 0 || int64_t{first} + count > int64_t{pages_} * kPageTokens) {
+    throw std::invalid_argument("a cell lies outside the pool");
+  }
+}
+
+}  // namespace llmsrv

@@ -1,0 +1,72 @@
+// The paged KV cache. A page keeps all layers together, so that the pool's free tail is one range of memory.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "batch.h"
+#include "kernels.h"
+#include "memory.h"
+#include "rotation.h"
+#include "thread_pool.h"
+
+namespace llmsrv {
+
+constexpr int kMostHeadSize = 1024;
+
+struct CacheShape {
+  int kv_heads, head_size;
+  int window;         // 0 is unlimited
+  Rotation rotation;  // without frequencies, keys do not turn
+};
+
+class KvPool {
+ public:
+  KvPool(const Kernels& kernels, std::vector<CacheShape> shapes, int pages, KvType key_type, KvType value_type);
+
+  [[nodiscard]] int pages() const { return pages_; }
+  [[nodiscard]] KvType key_type() const { return key_type_; }
+  [[nodiscard]] KvType value_type() const { return value_type_; }
+  [[nodiscard]] const CacheShape& shape(int layer) const { return layers_.at(layer).shape; }
+  [[nodiscard]] size_t cell_bytes() const { return cell_bytes_; }
+
+  [[nodiscard]] uint8_t* keys(int page, int layer, int head) const {
+    return memory_.data() + page * page_bytes_ + layers_[layer].page_offset + head * layers_[layer].head_bytes();
+  }
+  [[nodiscard]] uint8_t* values(int page, int layer, int head) const {
+    return keys(page, layer, head) + kPageTokens * layers_[layer].key_bytes;
+  }
+
+  void write(int layer, int cell, const float* k, const float* v);
+  void apply(ThreadPool& threads, std::span<const Move> moves);
+  void export_cells(ThreadPool& threads, std::span<const int> cells, uint8_t* out);
+  void import_cells(ThreadPool& threads, std::span<const int> cells, const uint8_t* data);
+  void release_pages(int first);
+
+ private:
+  struct Layer {
+    CacheShape shape;
+    int key_bytes, value_bytes, value_stride;  // of one head of one token
+    size_t page_offset, cell_offset;
+
+    [[nodiscard]] size_t head_bytes() const { return round_up(kPageTokens * (key_bytes + value_stride), kVectorBytes); }
+  };
+
+  // Copies one head's key between its row and its lane of the page.
+  template <bool ToPage, class Byte>
+  void transfer_key(int layer, int head, int cell, Byte* row);
+  [[nodiscard]] uint8_t* value_row(int layer, int head, int cell) const;
+  void move_layer(int layer, const Move& move);
+  template <bool ToPage, class Byte>
+  void transfer_cells(ThreadPool& threads, std::span<const int> cells, Byte* data);
+  void check_cells(int first, int count) const;
+
+  const Kernels& kernels_;
+  std::vector<Layer> layers_;
+  int pages_;
+  KvType key_type_, value_type_;
+  size_t page_bytes_ = 0, cell_bytes_ = 0;
+  Region memory_;
+};
+
+}  // namespace llmsrv

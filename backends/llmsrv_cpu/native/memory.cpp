@@ -1,0 +1,64 @@
+#include "memory.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <new>
+#include <utility>
+
+#include "layout.h"
+
+namespace llmsrv {
+namespace {
+
+constexpr size_t kArenaRegionBytes = size_t{1} << 28;
+
+size_t aligned(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
+
+void* map_zeroed(void* at, size_t bytes) {
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (at ? MAP_FIXED : 0);
+  void* data = mmap(at, bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
+  if (data == MAP_FAILED) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+  madvise(data, bytes, MADV_HUGEPAGE);  // only a hint
+#endif
+  return data;
+}
+
+}  // namespace
+
+Region::Region(size_t bytes) : data_(bytes ? map_zeroed(nullptr, bytes) : nullptr), size_(bytes) {}
+
+Region::Region(Region&& other) noexcept { *this = std::move(other); }
+
+Region& Region::operator=(Region&& other) noexcept {
+  std::swap(data_, other.data_);
+  std::swap(size_, other.size_);
+  return *this;
+}
+
+Region::~Region() {
+  if (data_) munmap(data_, size_);
+}
+
+void Region::reserve(size_t bytes) {
+  if (bytes > size_) *this = Region(std::max(bytes, 2 * size_));
+}
+
+void Region::release_from(size_t offset) {
+  const size_t start = aligned(offset, sysconf(_SC_PAGESIZE));
+  // Mapping over the range frees it at once on every system, which madvise does not.
+  if (start < size_) map_zeroed(data() + start, size_ - start);
+}
+
+uint8_t* Arena::allocate(size_t bytes) {
+  bytes = aligned(bytes, kVectorBytes);
+  if (regions_.empty() || used_ + bytes > regions_.back().size()) {
+    regions_.emplace_back(std::max(bytes, kArenaRegionBytes));
+    used_ = 0;
+  }
+  return regions_.back().data() + std::exchange(used_, used_ + bytes);
+}
+
+}  // namespace llmsrv

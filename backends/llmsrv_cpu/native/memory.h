@@ -1,0 +1,46 @@
+// Zeroed memory that the system commits only as it is touched.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace llmsrv {
+
+class Region {
+ public:
+  Region() = default;
+  explicit Region(size_t bytes);
+  Region(Region&& other) noexcept;
+  Region& operator=(Region&& other) noexcept;
+  Region(const Region&) = delete;
+  Region& operator=(const Region&) = delete;
+  ~Region();
+
+  template <class T = uint8_t>
+  [[nodiscard]] T* data() const {
+    return static_cast<T*>(data_);
+  }
+  [[nodiscard]] size_t size() const { return size_; }
+
+  // Makes room for `bytes`. Growing drops the contents.
+  void reserve(size_t bytes);
+  // Gives the memory from `offset` on back to the system.
+  void release_from(size_t offset);
+
+ private:
+  void* data_ = nullptr;
+  size_t size_ = 0;
+};
+
+// Packs many allocations into few regions, so that huge pages waste nothing.
+class Arena {
+ public:
+  uint8_t* allocate(size_t bytes);
+
+ private:
+  std::vector<Region> regions_;
+  size_t used_ = 0;
+};
+
+}  // namespace llmsrv

@@ -1,0 +1,150 @@
+#include "pack.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+namespace llmsrv {
+namespace {
+
+using Codes = std::array<uint32_t, kBlockColumns / 4>;  // a block's codes, a byte each
+
+constexpr uint32_t kEachByte = 0x01010101;
+constexpr int kSuperColumns = 256;
+
+struct SourceBlock {
+  int columns, bytes;
+};
+
+constexpr SourceBlock source_block(WeightType type) {
+  switch (type) {
+    case WeightType::F32: return {1, 4};
+    case WeightType::F16:
+    case WeightType::BF16: return {1, 2};
+    case WeightType::Q8_0: return {kBlockColumns, 34};
+    case WeightType::Q4_0: return {kBlockColumns, 18};
+    case WeightType::Q4_1: return {kBlockColumns, 20};
+    case WeightType::Q5_0: return {kBlockColumns, 22};
+    case WeightType::Q5_1: return {kBlockColumns, 24};
+    case WeightType::Q4_K: return {kSuperColumns, 144};
+    case WeightType::Q5_K: return {kSuperColumns, 176};
+    case WeightType::Q6_K: return {kSuperColumns, 210};
+  }
+  return {};
+}
+
+uint32_t word(const uint8_t* from, int index) {
+  uint32_t value;
+  std::memcpy(&value, from + 4 * index, sizeof value);
+  return value;
+}
+
+// Bits `shift` and up of each of a word's four bytes.
+uint32_t field(uint32_t bytes, int shift, int bits) { return bytes >> shift & ((1U << bits) - 1) * kEachByte; }
+
+// The codes of block `index` within one block of the file.
+template <WeightType Type>
+Codes read_codes(const uint8_t* source, int index) {
+  constexpr Form kForm = form_of(Type);
+  Codes codes;
+  for (int step = 0; step < static_cast<int>(codes.size()); ++step) {
+    if constexpr (Type == WeightType::Q8_0) {
+      codes[step] = word(source + 2, step);
+    } else if constexpr (Type == WeightType::Q6_K) {
+      const int half = index / 4;
+      codes[step] = field(word(source + 64 * half + index % 2 * 32, step), index % 4 / 2 * 4, 4) |
+                    field(word(source + 128 + 32 * half, step), index % 4 * 2, 2) << 4;
+    } else if constexpr (kForm.is_super()) {
+      codes[step] = field(word(source + (kForm.bits == 5 ? 48 : 16) + index / 2 * 32, step), index % 2 * 4, 4);
+      if (kForm.bits == 5) codes[step] |= field(word(source + 16, step), index, 1) << 4;
+    } else {
+      const uint8_t* nibbles = source + source_block(Type).bytes - 16;
+      codes[step] = field(word(nibbles, step % 4), step / 4 * 4, 4);
+      // The product spreads four bits over four bytes.
+      if (kForm.bits == 5) codes[step] |= ((word(nibbles - 4, 0) >> 4 * step & 15) * 0x204081U & kEachByte) << 4;
+    }
+  }
+  return codes;
+}
+
+template <int Bits>
+void write_codes(const Codes& codes, uint8_t* lane) {
+  std::array<uint32_t, Bits> vectors{};
+  for (int step = 0; step < static_cast<int>(codes.size()); ++step) {
+    if constexpr (Bits == 8) {
+      vectors[step] = codes[step];
+    } else {
+      vectors[step / 2] |= field(codes[step], 0, 4) << step % 2 * 4;
+      constexpr int kExtra = Bits - 4;
+      if constexpr (kExtra > 0) vectors[4 + step * kExtra / 8] |= field(codes[step], 4, kExtra) << step * kExtra % 8;
+    }
+  }
+  for (int v = 0; v < Bits; ++v) std::memcpy(lane + v * kVectorBytes, &vectors[v], 4);
+}
+
+// `index` is the block's place in its group.
+template <WeightType Type>
+void write_scales(const uint8_t* source, int index, uint8_t* header, int lane) {
+  constexpr Form kForm = form_of(Type);
+  const auto copy_half = [&](int entry, int offset) { std::memcpy(header + 2 * (entry * kLanes + lane), source + offset, 2); };
+  const auto set_factor = [&](int which, int value) {
+    header[kVectorBytes + (2 * index + which) * kLanes + lane] = static_cast<uint8_t>(value);
+  };
+  if constexpr (kForm.scaling == Scaling::Block) {
+    copy_half(index, 0);
+  } else if constexpr (kForm.scaling == Scaling::SuperHalves) {
+    copy_half(0, 208);
+    for (int which = 0; which < 2; ++which) set_factor(which, source[192 + 2 * index + which]);
+  } else {
+    copy_half(0, 0);
+    copy_half(1, 2);
+  }
+  if constexpr (kForm.scaling == Scaling::SuperMin) {
+    const uint8_t* packed = source + 4;  // sixteen 6-bit numbers in 12 bytes
+    for (int which = 0; which < 2; ++which) {
+      const int own = packed[4 * which + index % 4];
+      const int factor = index < 4 ? own & 63 : (packed[4 + index] >> 4 * which & 15) | own >> 6 << 4;
+      set_factor(which, which ? -factor : factor);  // the file's minimum is subtracted, ours is added
+    }
+  }
+}
+
+template <WeightType Type>
+void pack_rows(const uint8_t* source, int rows, int columns, uint8_t* strip) {
+  constexpr Form kForm = form_of(Type);
+  constexpr SourceBlock kSource = source_block(Type);
+  constexpr int kUnit = kForm.quantized() ? kBlockColumns : 1;
+  constexpr int kRunColumns = 256;  // so that the bytes being written stay in the first-level cache
+  const size_t row_bytes = source_row_bytes(Type, columns);
+  for (int start = 0; start < columns; start += kRunColumns) {
+    for (int row = 0; row < rows; ++row) {
+      const int lane = row % kLanes;
+      for (int column = start; column < std::min(columns, start + kRunColumns); column += kUnit) {
+        const uint8_t* from = source + row * row_bytes + column / kSource.columns * kSource.bytes;
+        uint8_t* group = strip + (size_t{2} * (column / kForm.group_columns()) + row / kLanes) * kForm.group_bytes();
+        if constexpr (kForm.quantized()) {
+          const int index = column / kBlockColumns % kForm.group_blocks();
+          write_scales<Type>(from, index, group, lane);
+          write_codes<kForm.bits>(read_codes<Type>(from, index),
+                                  group + kForm.header_bytes() + index * kForm.block_bytes() + 4 * lane);
+        } else {
+          std::memcpy(group + lane * kSource.bytes, from, kSource.bytes);
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+
+size_t source_row_bytes(WeightType type, int columns) {
+  const SourceBlock block = source_block(type);
+  return columns % block.columns ? 0 : static_cast<size_t>(columns / block.columns) * block.bytes;
+}
+
+void pack_strip(const Matrix& matrix, int strip, const uint8_t* source, int rows) {
+  with_weight_type(matrix.type,
+                   [&](auto type) { pack_rows<decltype(type)::value>(source, rows, matrix.columns, matrix.strip(strip)); });
+}
+
+}  // namespace llmsrv

@@ -1,0 +1,37 @@
+// Matmuls that share one input, each with its bias, gating, residual and quantizing done while the sums are hot.
+#pragma once
+
+#include <optional>
+
+#include "stage.h"
+
+namespace llmsrv {
+
+struct Affine {
+  const Matrix* matrix;
+  const float* bias;  // or nullptr
+};
+
+// out = (gate ? silu(gate(x)) : 1) * linear(x) + (residual ? residual : 0)
+struct Projection {
+  Affine linear;
+  std::optional<Affine> gate;
+  const Buffer* residual;
+  const Buffer* out;
+  bool keep_floats;  // false if only quantized matmuls read `out`
+};
+
+class ProjectStage final : public Stage {
+ public:
+  ProjectStage(const Buffer& input, std::vector<Projection> projections);
+  void run(const StepContext& step) override;
+
+ private:
+  void run_strip(const Kernels& kernels, const Projection& projection, int strip, int first, int count) const;
+
+  const Buffer& input_;
+  std::vector<Projection> projections_;
+  int strips_ = 0;
+};
+
+}  // namespace llmsrv

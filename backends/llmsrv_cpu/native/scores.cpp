@@ -1,0 +1,56 @@
+#include "scores.h"
+
+#include <algorithm>
+#include <limits>
+
+namespace llmsrv {
+namespace {
+
+constexpr float kNever = -std::numeric_limits<float>::infinity();
+
+bool admits(std::span<const uint32_t> allowed, int id) { return allowed.empty() || (allowed[id / 32] >> id % 32 & 1); }
+
+Ranking best(const Kernels& kernels, const float* logits, int padded, size_t count, std::span<const uint32_t> allowed) {
+  const auto better = [logits](int a, int b) { return logits[a] > logits[b] || (logits[a] == logits[b] && a < b); };
+  Ranking ranking;
+  std::vector<int>& ids = ranking.ids;
+  float bound = kNever;  // once `count` ids are known, a later one must beat the worst of them
+  for (int start = 0; (start = kernels.skip_at_most(logits, start, padded, bound)) < padded; start += kLanes) {
+    for (int id = start; id < start + kLanes; ++id) {
+      if (logits[id] > bound && admits(allowed, id)) ids.push_back(id);
+    }
+    if (ids.size() >= 2 * count) {
+      std::nth_element(ids.begin(), ids.begin() + static_cast<ptrdiff_t>(count - 1), ids.end(), better);
+      ids.resize(count);
+      bound = logits[ids.back()];
+    }
+  }
+  std::sort(ids.begin(), ids.end(), better);
+  ids.resize(std::min(count, ids.size()));
+  for (const int id : ids) ranking.logits.push_back(logits[id]);
+  return ranking;
+}
+
+}  // namespace
+
+Scores score_row(const Kernels& kernels, float* logits, int vocabulary, const Want& want) {
+  const int padded = round_up(vocabulary, kBlockColumns);
+  std::fill(logits + vocabulary, logits + padded, kNever);
+  Scores scores;
+  if (want.top_k > 0) {
+    scores.candidates = best(kernels, logits, padded, want.top_k, want.allowed);
+  } else {
+    scores.all_logits.assign(vocabulary, kNever);
+    for (int id = 0; id < vocabulary; ++id) {
+      if (logits[id] > kNever && admits(want.allowed, id)) scores.all_logits[id] = logits[id];
+    }
+  }
+  if (want.report >= 0) {
+    Ranking top = best(kernels, logits, padded, std::max(1, want.report), {});
+    scores.log_sum_exp = top.ids.empty() ? kNever : kernels.log_sum_exp(logits, padded, top.logits[0]);
+    if (want.report > 0) scores.report = std::move(top);
+  }
+  return scores;
+}
+
+}  // namespace llmsrv

@@ -1,0 +1,74 @@
+// AVX2 with FMA and F16C.
+#pragma once
+
+#include <immintrin.h>
+
+#include "base.h"
+
+namespace llmsrv {
+namespace {
+
+using RegF = float __attribute__((vector_size(32)));
+using RegI = int32_t __attribute__((vector_size(32)));
+using RegU = uint32_t __attribute__((vector_size(32)));
+
+constexpr int kQuantTileTokens = 4;
+
+LLMSRV_INLINE RegF reg_splat(float x) { return _mm256_set1_ps(x); }
+LLMSRV_INLINE RegF reg_fma(RegF a, RegF b, RegF c) { return _mm256_fmadd_ps(a, b, c); }
+LLMSRV_INLINE RegF reg_max(RegF a, RegF b) { return _mm256_max_ps(a, b); }
+LLMSRV_INLINE RegF reg_min(RegF a, RegF b) { return _mm256_min_ps(a, b); }
+LLMSRV_INLINE RegI reg_round(RegF x) { return (RegI)_mm256_cvtps_epi32(x); }
+LLMSRV_INLINE bool reg_any_greater(RegF a, RegF b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ)) != 0; }
+
+LLMSRV_INLINE RegF reg_load_f16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+LLMSRV_INLINE RegU reg_load_u16(const void* from) { return (RegU)_mm256_cvtepu16_epi32(load<__m128i>(from)); }
+LLMSRV_INLINE RegI reg_load_i8(const void* from) {
+  return (RegI)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+}
+LLMSRV_INLINE void reg_store_f16(void* to, RegF x) { store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+LLMSRV_INLINE void reg_store_i8(void* to, RegI x) {
+  const __m128i words = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+  store<int64_t>(to, _mm_cvtsi128_si64(_mm_packs_epi16(words, words)));
+}
+
+template <class Combine>
+LLMSRV_INLINE float reg_fold(RegF x, const Combine& combine) {
+  x = combine(x, (RegF)_mm256_permute2f128_ps(x, x, 1));
+  x = combine(x, (RegF)_mm256_permute_ps(x, 0x4E));
+  return combine(x, (RegF)_mm256_permute_ps(x, 0xB1))[0];
+}
+
+constexpr int kSignedBias = 0;
+
+template <int Bits>
+struct Dot {
+  // This many steps of narrow codes sum in 16 bits without overflow, which saves widening each one.
+  static constexpr int kNarrowSteps = Bits == 8 ? 1 : 128 >> Bits;
+
+  RegI sum;
+  __m256i narrow;
+
+  LLMSRV_INLINE void start(RegI initial) { sum = initial; }
+
+  template <int Step>
+  LLMSRV_INLINE void add(RegU weights, const int8_t* codes) {
+    const __m256i four = _mm256_set1_epi32(load<int32_t>(codes + 4 * Step));
+    const auto bytes = (__m256i)weights;
+    const __m256i pairs = Bits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(bytes), _mm256_sign_epi8(four, bytes))
+                                    : _mm256_maddubs_epi16(bytes, four);
+    narrow = Step % kNarrowSteps == 0 ? pairs : _mm256_add_epi16(narrow, pairs);
+    // The empty statements stop the compiler from regrouping the sums, which spills every product to the stack.
+    if constexpr ((Step + 1) % kNarrowSteps == 0) {
+      sum += (RegI)_mm256_madd_epi16(narrow, _mm256_set1_epi16(1));
+      asm("" : "+x"(sum));
+    } else {
+      asm("" : "+x"(narrow));
+    }
+  }
+
+  [[nodiscard]] LLMSRV_INLINE RegI finish() const { return sum; }
+};
+
+}  // namespace
+}  // namespace llmsrv

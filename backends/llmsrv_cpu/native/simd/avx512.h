@@ -1,0 +1,59 @@
+// AVX-512 with VNNI.
+#pragma once
+
+#include <immintrin.h>
+
+#include "base.h"
+
+namespace llmsrv {
+namespace {
+
+using RegF = float __attribute__((vector_size(64)));
+using RegI = int32_t __attribute__((vector_size(64)));
+using RegU = uint32_t __attribute__((vector_size(64)));
+
+constexpr int kQuantTileTokens = 6;
+
+LLMSRV_INLINE RegF reg_splat(float x) { return _mm512_set1_ps(x); }
+LLMSRV_INLINE RegF reg_fma(RegF a, RegF b, RegF c) { return _mm512_fmadd_ps(a, b, c); }
+LLMSRV_INLINE RegF reg_max(RegF a, RegF b) { return _mm512_max_ps(a, b); }
+LLMSRV_INLINE RegF reg_min(RegF a, RegF b) { return _mm512_min_ps(a, b); }
+LLMSRV_INLINE RegI reg_round(RegF x) { return (RegI)_mm512_cvtps_epi32(x); }
+LLMSRV_INLINE bool reg_any_greater(RegF a, RegF b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ) != 0; }
+
+LLMSRV_INLINE RegF reg_load_f16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+LLMSRV_INLINE RegU reg_load_u16(const void* from) { return (RegU)_mm512_cvtepu16_epi32(load<__m256i>(from)); }
+LLMSRV_INLINE RegI reg_load_i8(const void* from) { return (RegI)_mm512_cvtepi8_epi32(load<__m128i>(from)); }
+LLMSRV_INLINE void reg_store_f16(void* to, RegF x) { store(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+LLMSRV_INLINE void reg_store_i8(void* to, RegI x) { store(to, _mm512_cvtsepi32_epi8((__m512i)x)); }
+
+template <class Combine>
+LLMSRV_INLINE float reg_fold(RegF x, const Combine& combine) {
+  x = combine(x, (RegF)_mm512_shuffle_f32x4(x, x, 0x4E));
+  x = combine(x, (RegF)_mm512_shuffle_f32x4(x, x, 0xB1));
+  x = combine(x, (RegF)_mm512_permute_ps(x, 0x4E));
+  return combine(x, (RegF)_mm512_permute_ps(x, 0xB1))[0];
+}
+
+// VNNI takes unsigned weights, so signed ones get this added.
+constexpr int kSignedBias = 128;
+
+template <int Bits>
+struct Dot {
+  RegI sum;
+
+  LLMSRV_INLINE void start(RegI initial) { sum = initial; }
+
+  template <int Step>
+  LLMSRV_INLINE void add(RegU weights, const int8_t* codes) {
+    if constexpr (Bits == 8) weights ^= 0x80808080U;
+    const __m512i four = _mm512_set1_epi32(load<int32_t>(codes + 4 * Step));
+    // With the intrinsic, GCC copies every accumulator to another register and back.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(four));
+  }
+
+  [[nodiscard]] LLMSRV_INLINE RegI finish() const { return sum; }
+};
+
+}  // namespace
+}  // namespace llmsrv

@@ -1,0 +1,103 @@
+#include "thread_pool.h"
+
+#include <chrono>
+
+namespace llmsrv {
+namespace {
+
+constexpr auto kSpinTime = std::chrono::microseconds(300);  // outlasts the gap between two steps
+
+// Spins for a few microseconds at most.
+template <class Done>
+bool spin(const Done& done) {
+  for (int turn = 0; turn < 128; ++turn) {
+    if (done()) return true;
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");
+#endif
+  }
+  return false;
+}
+
+}  // namespace
+
+ThreadPool::ThreadPool(int threads) : shares_(threads) {
+  try {
+    for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { serve(thread); });
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+ThreadPool::~ThreadPool() { stop(); }
+
+void ThreadPool::stop() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+    ++job_;
+  }
+  wake_.notify_all();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+void ThreadPool::dispatch(int count) {
+  unfinished_.store(count, std::memory_order_relaxed);
+  const auto boundary = [&](int thread) { return static_cast<uint64_t>(count) * thread / size(); };
+  for (int thread = 0; thread < size(); ++thread) {
+    shares_[thread].bounds.store(boundary(thread + 1) << 32 | boundary(thread), std::memory_order_release);
+  }
+  ++job_;
+  if (sleepers_ > 0) {
+    // Taking the lock waits out a worker that is between its last look and its sleep.
+    { const std::scoped_lock lock(mutex_); }
+    wake_.notify_all();
+  }
+  drain(0);
+  while (!spin([this] { return unfinished_.load(std::memory_order_acquire) == 0; })) std::this_thread::yield();
+}
+
+void ThreadPool::drain(int thread) {
+  for (int offset = 0; offset < size(); ++offset) {
+    std::atomic<uint64_t>& share = shares_[(thread + offset) % size()].bounds;
+    int finished = 0;
+    uint64_t bounds = share.load(std::memory_order_relaxed);
+    while (static_cast<uint32_t>(bounds) < bounds >> 32) {
+      // Helpers take from the far end, which leaves the owner's prefetching right.
+      const uint64_t rest = offset == 0 ? bounds + 1 : bounds - (uint64_t{1} << 32);
+      if (!share.compare_exchange_weak(bounds, rest, std::memory_order_acquire)) continue;
+      call_(context_, static_cast<int>(offset == 0 ? static_cast<uint32_t>(bounds) : rest >> 32), thread);
+      ++finished;
+      bounds = share.load(std::memory_order_relaxed);
+    }
+    if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
+  }
+}
+
+void ThreadPool::serve(int thread) {
+  for (;;) {
+    const uint64_t job = job_;
+    if (stopping_) return;
+    drain(thread);
+    await_job_after(job);
+  }
+}
+
+void ThreadPool::await_job_after(uint64_t job) {
+  const auto arrived = [&] { return job_ != job; };
+  if (spin(arrived)) return;
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  while (std::chrono::steady_clock::now() < deadline) {
+    std::this_thread::yield();  // the event loop shares these cores
+    if (spin(arrived)) return;
+  }
+  std::unique_lock lock(mutex_);
+  ++sleepers_;
+  wake_.wait(lock, arrived);
+  --sleepers_;
+}
+
+}  // namespace llmsrv

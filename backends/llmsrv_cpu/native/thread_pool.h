@@ -1,0 +1,62 @@
+// Persistent workers. The caller works too, and waits for the tasks and not for the threads, so a worker that
+// the system has parked delays nothing it has not begun.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace llmsrv {
+
+class ThreadPool {
+ public:
+  explicit ThreadPool(int threads);
+  ThreadPool(const ThreadPool&) = delete;
+  ThreadPool& operator=(const ThreadPool&) = delete;
+  ~ThreadPool();
+
+  [[nodiscard]] int size() const { return static_cast<int>(shares_.size()); }
+
+  // Calls task(index, thread) for each index below count. Tasks must not throw.
+  template <class Task>
+  void run(int count, const Task& task) {
+    if (count <= 1 || size() == 1) {
+      for (int index = 0; index < count; ++index) task(index, 0);
+      return;
+    }
+    context_ = &task;
+    call_ = [](const void* context, int index, int thread) { (*static_cast<const Task*>(context))(index, thread); };
+    dispatch(count);
+  }
+
+ private:
+  static constexpr int kCacheLine = 128;
+
+  // Each thread starts on its own run of tasks, so that it reads memory in order, then helps with the others'.
+  struct alignas(kCacheLine) Share {
+    std::atomic<uint64_t> bounds{0};  // end << 32 | next
+  };
+
+  void dispatch(int count);
+  void drain(int thread);
+  void serve(int thread);
+  void await_job_after(uint64_t job);
+  void stop();
+
+  std::vector<Share> shares_;
+  std::vector<std::thread> workers_;
+  // Read only after claiming a task, when the job cannot end or change.
+  const void* context_ = nullptr;
+  void (*call_)(const void*, int, int) = nullptr;
+  alignas(kCacheLine) std::atomic<uint64_t> job_{0};
+  std::atomic<bool> stopping_{false};
+  alignas(kCacheLine) std::atomic<int> unfinished_{0};
+  alignas(kCacheLine) std::atomic<int> sleepers_{0};
+  std::mutex mutex_;
+  std::condition_variable wake_;
+};
+
+}  // namespace llmsrv

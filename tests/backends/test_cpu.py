@@ -1,0 +1,95 @@
+"""What the CPU backend promises beyond conformance: the same bits however work is cut up, and no trust in a batch."""
+
+import time
+
+import gguf
+import numpy as np
+import pytest
+
+from llmsrv.graph import BackendError, Batch, Graph, KvFormat, Move, Rows, RunnerOptions, Span, Want, Weight
+from llmsrv_cpu import CpuBackend, _native
+from tests.synthetic import WEIGHT_TYPES, matrix, transformer
+
+TOKENS = np.random.default_rng(0).integers(0, 100, 560).tolist()
+
+
+def logits_in_chunks(backend, graph, lengths, *, threads, company=False, kv="f16"):
+    """The logits of every position."""
+    runner = backend.compile(graph, RunnerOptions(64, KvFormat(kv, kv), threads))
+    pages = np.random.default_rng(threads).permutation(60).tolist()
+    found, position = [], 0
+    for length in lengths:
+        others = [Span(0, 1 + position % 29, [62, 63])] if company else []
+        skip = sum(span.length for span in others)
+        tokens = [7] * skip + TOKENS[position : position + length]
+        batch = Batch(tokens, [*others, Span(position, length, pages)], [Want(skip + i, 0) for i in range(length)])
+        found += [row.all_logits for row in runner.start(batch).collect().scores]
+        position += length
+    return np.array(found)
+
+
+@pytest.mark.parametrize("kind", WEIGHT_TYPES)
+def test_matmul_bits_ignore_the_batch(cpu, kind):
+    graph = transformer(kind=kind, layers=1, width=256, size=64)
+    alone = logits_in_chunks(cpu, graph, [1] * 28, threads=1)
+    assert np.array_equal(alone, logits_in_chunks(cpu, graph, [28], threads=2))
+    assert np.array_equal(alone, logits_in_chunks(cpu, graph, [1, 2, 3, 4, 5, 6, 7], threads=3, company=True))
+
+
+@pytest.mark.parametrize(("kv", "window"), [("f16", None), ("q8_0", None), ("f16", 270)])
+def test_attention_bits_ignore_chunks_threads_and_pages(cpu, kv, window):
+    graph = transformer(kind="Q8_0", window=window)
+    alone = logits_in_chunks(cpu, graph, [1] * 560, threads=1, kv=kv)
+    assert np.array_equal(alone, logits_in_chunks(cpu, graph, [560], threads=2, kv=kv))
+    lengths = [250, 9, 1, 1, 240, 17, 2, 40]
+    assert np.array_equal(alone, logits_in_chunks(cpu, graph, lengths, threads=5, company=True, kv=kv))
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        Batch([100], [Span(0, 1, [0])]),
+        Batch([-1], [Span(0, 1, [0])]),
+        Batch([1, 2], [Span(0, 1, [0])]),
+        Batch([1], [Span(16, 1, [0])]),
+        Batch([1], [Span(-1, 1, [0])]),
+        Batch([1], [Span(0, 1, [4])]),
+        Batch([1], [Span(0, 1, [0])], [Want(1, 1)]),
+        Batch([1], [Span(0, 1, [0])], [Want(0, 1, np.zeros(1, np.uint32))]),
+        Batch(moves=[Move(60, 0, 5)]),
+        Batch(moves=[Move(0, -1, 1)]),
+    ],
+)
+def test_a_batch_that_points_outside_is_refused(batch):
+    runner = CpuBackend().compile(transformer(), RunnerOptions(4))
+    with pytest.raises(ValueError, match=r"outside|match|past|shorter"):
+        runner.start(batch)
+
+
+@pytest.mark.parametrize("kind", WEIGHT_TYPES)
+def test_packed_weights_are_about_their_file_size(kind):
+    weight = matrix(np.random.default_rng(0), 64, 2048, kind)
+    packed = CpuBackend().weight_bytes(Graph(2048, (Rows("x", weight),), (), ()))
+    assert weight.data.nbytes <= packed <= 1.03 * weight.data.nbytes
+
+
+def test_an_unsupported_type_is_named():
+    size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType.TQ1_0][1]
+    table = Weight("token_embd.weight", "TQ1_0", (1, 256), np.zeros((1, size), np.uint8))
+    with pytest.raises(BackendError, match=r"token_embd\.weight.*TQ1_0.*Q4_K"):
+        CpuBackend().weight_bytes(Graph(256, (Rows("x", table),), (), ()))
+
+
+def test_forcing_a_missing_instruction_set_is_refused(monkeypatch):
+    monkeypatch.setenv("LLMSRV_CPU_ISA", "sve")
+    with pytest.raises(BackendError, match=_native.instruction_sets()[0]):
+        CpuBackend()
+
+
+def test_idle_threads_sleep():
+    runner = CpuBackend().compile(transformer(), RunnerOptions(4, threads=4))
+    runner.start(Batch(TOKENS[:40], [Span(0, 40, [0, 1, 2])]))
+    time.sleep(0.3)
+    before = time.process_time()
+    time.sleep(0.3)
+    assert time.process_time() - before < 0.05
