@@ -1,0 +1,1 @@
+"""From requests to tokens: one thread schedules, steps the backend, samples and detokenizes."""

@@ -1,0 +1,192 @@
+"""The step: schedule, run the backend, sample, detokenize. One thread owns all of this, so nothing is locked."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from llmsrv.engine.request import Event, Request, Vocabulary
+from llmsrv.engine.scheduler import Plan, Scheduler
+from llmsrv.engine.sequence import Listener, Sequence
+from llmsrv.engine.stats import Stats
+from llmsrv.errors import PromptTooLongError, RequestError, ServerError
+from llmsrv.graph import Batch, Move, Runner, Scores, Span, Want
+from llmsrv.kv.cache import KvCache
+from llmsrv.kv.slots import Slots
+
+log = logging.getLogger(__name__)
+
+_MOST_FAILURES = 4
+_DEFRAG_PAGES_PER_STEP = 16
+
+Deliveries = list[tuple[Listener, Event]]
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    pages: int
+    window: int  # the most tokens in one sequence; they fit the pool
+    slots: int
+    step_tokens: int = 512
+    context_shift: bool = False
+    defrag_threshold: float = 0.1  # negative is never
+
+
+class Engine:
+    def __init__(
+        self, runner: Runner, vocabulary: Vocabulary, settings: EngineSettings, deliver: Callable[[Deliveries], None]
+    ) -> None:
+        """`deliver` gets each step's events together, and must see that each reaches its listener."""
+        self.runner = runner
+        self.settings = settings
+        self.stats = Stats()
+        self.cache = KvCache(settings.pages)
+        self.slots = Slots(settings.slots)
+        self.scheduler = Scheduler(self.cache, self.slots, settings.step_tokens, self.stats)
+        self.defragmenting = False
+        self._vocabulary = vocabulary
+        self._deliver = deliver
+        self._outbox: Deliveries = []
+        self._touched_pages = 0
+
+    def prepare(self, request: Request, listener: Listener) -> Sequence:
+        """Checks a request. This is the one method that any thread may call."""
+        settings, size = self.settings, len(self._vocabulary.pieces)
+        if not request.prompt:
+            raise RequestError("the prompt is empty; send at least one token")
+        if len(request.prompt) >= settings.window:
+            raise PromptTooLongError(len(request.prompt), settings.window)
+        check_token_ids(request.prompt, size)
+        if request.slot is not None:
+            self.check_slot(request.slot)
+        return Sequence(request, listener, self._vocabulary, settings.window, settings.context_shift)
+
+    def check_slot(self, number: int) -> None:
+        if not 0 <= number < self.settings.slots:
+            raise RequestError(f"there is no slot {number}; use 0 to {self.settings.slots - 1}, or raise -np")
+
+    def fail(self, sequence: Sequence, error: Exception) -> None:
+        if self.scheduler.remove(sequence):
+            self._outbox.append((sequence.listener, error))
+
+    def abandon(self, error: Exception) -> None:
+        """The last resort: forgets all KV, and fails whoever has a slot."""
+        self.scheduler.restart_all()
+        for sequence in list(self.scheduler.seated):
+            self.fail(sequence, error)
+
+    def step(self) -> bool:
+        """False if there was nothing to do."""
+        plan = self.scheduler.plan()
+        self._defragment()
+        batch = self._batch(plan, self.cache.take_moves())
+        # Sent now and not when they were made, so that the event loop works while the backend does.
+        if self._outbox:
+            self._deliver(self._outbox)
+            self._outbox = []
+        if not plan and not batch.moves:
+            self._release_free_tail()
+            return False
+        started = time.perf_counter()
+        if (scores := self._run(batch, plan)) is not None and plan:
+            self._record(plan, time.perf_counter() - started)
+            self._advance(plan, scores)
+        if not self.defragmenting and batch.moves:
+            self._release_free_tail()
+        return True
+
+    def settle(self) -> bool:
+        """Does the pending moves, so that pages may be exported or imported. False if that failed and all are lost."""
+        moves = self.cache.take_moves()
+        return not moves or self._run(Batch(moves=moves), []) is not None
+
+    def _batch(self, plan: Plan, moves: list[Move]) -> Batch:
+        tokens: list[int] = []
+        spans: list[Span] = []
+        wants: list[Want] = []
+        for sequence, count in plan:
+            assert sequence.lease
+            start = sequence.computed
+            tokens += sequence.history[start : start + count]
+            spans.append(Span(sequence.lease.held, count, sequence.lease.table))
+            if start + count == len(sequence.history) and sequence.samples:
+                wants.append(sequence.generation.want(len(tokens) - 1))
+        return Batch(tokens, spans, wants, moves)
+
+    def _run(self, batch: Batch, plan: Plan) -> list[Scores] | None:
+        try:
+            return self.runner.start(batch).collect().scores
+        except Exception as error:
+            log.error("a step failed (%r); its sequences will be computed again", error)
+            self.stats.failed_steps += 1
+            self.scheduler.restart_all()
+            for sequence, _ in plan:
+                sequence.failures += 1
+                if sequence.failures >= _MOST_FAILURES:
+                    self.fail(sequence, ServerError(f"the backend keeps failing on this request: {error!r}"))
+            return None
+
+    def _advance(self, plan: Plan, scores: list[Scores]) -> None:
+        rows = iter(scores)
+        for sequence, count in plan:
+            assert sequence.lease
+            self.cache.advance(sequence.lease, sequence.history, count)
+            if sequence.gap:
+                continue
+            if not sequence.generation.tokens:
+                self._record_prompt(sequence)
+            if sequence.samples:
+                try:
+                    token = sequence.generation.add(next(rows))
+                except ServerError as error:
+                    self.fail(sequence, error)
+                    continue
+                sequence.history.append(token.id)
+                sequence.failures = 0
+                self.stats.generated_tokens += 1
+                if sequence.request.stream:
+                    self._outbox.append((sequence.listener, token))
+            if sequence.generation.reason or not sequence.samples:
+                self._finish(sequence)
+
+    def _finish(self, sequence: Sequence) -> None:
+        finished = sequence.finished()
+        self.stats.generation_seconds += finished.generation_seconds
+        self.stats.longest_context = max(self.stats.longest_context, finished.held_tokens)
+        self.scheduler.remove(sequence)
+        self._outbox.append((sequence.listener, finished))
+        log.info(
+            "slot %d: read %d tokens (%d cached) in %.2f s, wrote %d in %.2f s",
+            *(finished.slot, finished.prompt_tokens, finished.cached_tokens, finished.prompt_seconds),
+            *(len(finished.tokens), finished.generation_seconds),
+        )
+
+    def _record(self, plan: Plan, seconds: float) -> None:
+        self.stats.stepped_sequences += len(plan)
+        streams = sum(sequence.gap == 1 for sequence, _ in plan)
+        self.scheduler.pacer.observe(streams, sum(count for _, count in plan) - streams, seconds)
+
+    def _record_prompt(self, sequence: Sequence) -> None:
+        sequence.first_token_at = time.perf_counter()
+        cached = sequence.cached or 0
+        self.stats.cached_tokens += cached
+        self.stats.prompt_tokens += len(sequence.history) - cached
+        self.stats.prompt_seconds += sequence.first_token_at - sequence.started_at
+
+    def _defragment(self) -> None:
+        self._touched_pages = max(self._touched_pages, len(self.cache.pool.pages))
+        if self.defragmenting or 0 <= self.settings.defrag_threshold < self.cache.pool.fragmentation:
+            self.stats.pages_moved += self.cache.defragment(_DEFRAG_PAGES_PER_STEP)
+            self.defragmenting = self.cache.pool.fragmentation > 0
+
+    def _release_free_tail(self) -> None:
+        top = len(self.cache.pool.pages)
+        if top < self._touched_pages:
+            self.runner.release_pages(top)
+            self._touched_pages = top
+
+
+def check_token_ids(tokens: list[int], vocabulary_size: int) -> None:
+    for token in (min(tokens), max(tokens)) if tokens else ():
+        if not 0 <= token < vocabulary_size:
+            raise RequestError(f"{token} is not a token of this model, whose ids run from 0 to {vocabulary_size - 1}")

@@ -1,0 +1,196 @@
+"""Decides who computes what in the next step. It touches no device and no socket.
+
+A sequence is queued until it has a slot, seated until it has pages, and then running. Preemption takes it back to
+seated, and it resumes by computing its history again.
+"""
+
+import time
+from bisect import insort
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import attrgetter
+
+from llmsrv.engine.pacing import Pacer
+from llmsrv.engine.sequence import Sequence
+from llmsrv.engine.stats import Stats
+from llmsrv.graph import PAGE_TOKENS
+from llmsrv.kv.cache import KvCache
+from llmsrv.kv.index import common_length
+from llmsrv.kv.slots import Slot, Slots
+
+_SUSPECT_FAILURES = 2
+_by_age = attrgetter("id")
+
+Plan = list[tuple[Sequence, int]]  # how many tokens each computes
+
+
+@dataclass(frozen=True, eq=False)
+class SlotTask:
+    """Work on a slot, which waits its turn like a request for that slot."""
+
+    slot: int
+    run: Callable[[Slot], None]
+
+
+class Scheduler:
+    def __init__(self, cache: KvCache, slots: Slots, step_tokens: int, stats: Stats) -> None:
+        self._cache = cache
+        self._slots = slots
+        self._step_tokens = step_tokens
+        self._stats = stats
+        self.pacer = Pacer()
+        self.queued: dict[Sequence | SlotTask, None] = {}
+        self.seated: list[Sequence] = []  # oldest first
+        self.running: list[Sequence] = []  # oldest first
+        self.latest: dict[Slot, Sequence] = {}  # the request that each slot has or last had
+        self._seating_due = False
+
+    def enqueue(self, work: Sequence | SlotTask) -> None:
+        self.queued[work] = None
+        self._seating_due = True
+
+    def remove(self, sequence: Sequence) -> bool:
+        """Ends a sequence wherever it is. False if it had ended already."""
+        slot = sequence.slot
+        if slot is None:
+            return self.queued.pop(sequence, False) is None
+        # Computing a prompt with no reply is how a slot is restored, and that happens whole or not at all.
+        if sequence.lease and (sequence.samples or not sequence.gap):
+            history = sequence.history[: sequence.computed]
+            tokens = sequence.context() if sequence.dropped else history
+            self._slots.fill(slot, tokens, history, len(sequence.request.prompt))
+        if sequence.lease:
+            self._stop_running(sequence)
+        else:
+            self.seated.remove(sequence)
+        self._slots.vacate(slot)
+        sequence.slot, self._seating_due = None, True
+        return True
+
+    def restart_all(self) -> None:
+        """After a failed step no page can be trusted, so everyone replays."""
+        self._cache.reset()
+        for sequence in self.running:
+            sequence.lease, sequence.dropped = None, 0
+        self.seated, self.running = sorted(self.seated + self.running, key=_by_age), []
+
+    def plan(self) -> Plan:
+        """Empty only if there is nothing to do."""
+        if self._seating_due:
+            self._seat()
+        for sequence in list(self.running):
+            self._make_room(sequence)
+        if self.seated:
+            self._admit()
+        plan = self._share_tokens()
+        self._stats.steps += bool(plan)
+        for sequence, _ in plan:
+            sequence.last_step = self._stats.steps
+        return plan
+
+    def _seat(self) -> None:
+        self._seating_due = False
+        placed = []
+        for work in self.queued:
+            if not self._slots.idle:
+                break
+            if isinstance(work, SlotTask):
+                slot = self._slots.all[work.slot]
+            elif work.request.slot is None:
+                slot = self._slots.choose(work.history)
+            else:
+                slot = self._slots.all[work.request.slot]
+            if slot.running is not None:
+                continue
+            placed.append(work)
+            if isinstance(work, SlotTask):
+                work.run(slot)
+            else:
+                work.slot, self.latest[slot] = slot, work
+                self._slots.occupy(slot, work.history)
+                insort(self.seated, work, key=_by_age)
+        for work in placed:
+            del self.queued[work]
+
+    def _admit(self) -> None:
+        """In order of age: one that does not fit holds up those behind it, so that it is never starved."""
+        for sequence in list(self.seated):
+            if sequence.awaits and sequence.awaits[0].lease and sequence.awaits[0].computed < sequence.awaits[1]:
+                continue
+            # The last token is always computed, for its logits.
+            reusable = min(len(sequence.history) - 1, sequence.capacity - 1)
+            if not sequence.request.reuse_cache and sequence.cached is None:
+                reusable = 0
+            match = self._cache.index.match(sequence.history, reusable)
+            sequence.awaits = self._prefix_in_progress(sequence, match.length, reusable)
+            if sequence.awaits:
+                continue
+            # A page to spare for each of the others, or the newcomer would be preempted at once.
+            lease = self._cache.lease(match, min(len(sequence.history), sequence.capacity), spare=len(self.running))
+            if lease is None:
+                return
+            sequence.lease = lease
+            if sequence.cached is None:
+                sequence.cached, sequence.started_at = match.length, time.perf_counter()
+            self.seated.remove(sequence)
+            insort(self.running, sequence, key=_by_age)
+
+    def _prefix_in_progress(self, sequence: Sequence, found: int, reusable: int) -> tuple[Sequence, int] | None:
+        page_end = (found // PAGE_TOKENS + 1) * PAGE_TOKENS
+        for other in self.running if page_end <= reusable else ():
+            if other.computed < page_end <= len(other.history) and not other.dropped:
+                shared = min(reusable, common_length(sequence.history, other.history))
+                if shared >= page_end:
+                    return other, shared - shared % PAGE_TOKENS
+        return None
+
+    def _make_room(self, sequence: Sequence) -> None:
+        """Shifts a full context, and finds pages for the gap. Whoever is newest gives way, perhaps itself."""
+        while lease := sequence.lease:
+            if lease.held == sequence.capacity:
+                if self._cache.shift(lease, sequence.keep, sequence.discard):
+                    sequence.dropped += sequence.discard
+                    self._stats.shifts += 1
+                    continue
+            elif self._cache.grow(lease, min(len(sequence.history) - sequence.dropped, sequence.capacity)):
+                return
+            # Shifted sequences go last, since they must replay everything they ever dropped.
+            victim = max(self.running, key=lambda each: (len(each.history) <= each.capacity, each.id))
+            self._stop_running(victim)
+            insort(self.seated, victim, key=_by_age)
+            self._stats.preemptions += 1
+
+    def _stop_running(self, sequence: Sequence) -> None:
+        assert sequence.lease
+        self._cache.release(sequence.lease, sequence.history)
+        sequence.lease, sequence.dropped = None, 0
+        self.running.remove(sequence)
+
+    def _share_tokens(self) -> Plan:
+        def most(sequence: Sequence) -> int:
+            return min(sequence.gap, sequence.capacity - sequence.held)
+
+        budget = self._step_tokens
+        # One that was in several failed steps runs alone, so that it cannot fail the others.
+        suspect = next((each for each in self.running if each.failures >= _SUSPECT_FAILURES), None)
+        if suspect:
+            return [(suspect, min(budget, most(suspect)))]
+        streams = [each for each in self.running if each.gap == 1]
+        if len(streams) >= budget:
+            return [(each, 1) for each in sorted(self.running, key=attrgetter("last_step"))[:budget]]
+        plan = [(each, 1) for each in streams]
+        if len(streams) == len(self.running):
+            return plan
+
+        budget -= len(streams)
+        if any(each.generation.tokens for each in streams):
+            budget = min(budget, self.pacer.allowance(len(streams)))
+        # Short prompts overtake long ones, but half of each step is the oldest one's.
+        prompts = [each for each in self.running if each.gap > 1]
+        shares = {prompts[0]: min(most(prompts[0]), -(-budget // 2))}
+        budget -= shares[prompts[0]]
+        for sequence in sorted(prompts, key=attrgetter("gap")):
+            if extra := min(budget, most(sequence) - shares.get(sequence, 0)):
+                shares[sequence] = shares.get(sequence, 0) + extra
+                budget -= extra
+        return plan + list(shares.items())

@@ -1,0 +1,79 @@
+"""A request inside the engine: tokens known, and tokens computed. There are no phases, only the gap between them."""
+
+import time
+from collections.abc import Callable
+from itertools import count
+
+from llmsrv.engine.generation import Generation
+from llmsrv.engine.request import Event, Finished, Request, Vocabulary
+from llmsrv.kv.cache import Lease
+from llmsrv.kv.slots import Slot
+
+Listener = Callable[[Event], None]
+
+_LEAST_SHIFTABLE = 3
+_ids = count()
+
+
+class Sequence:
+    def __init__(self, request: Request, listener: Listener, vocabulary: Vocabulary, window: int, shifts: bool) -> None:
+        self.id = next(_ids)  # also its place in line
+        self.request = request
+        self.listener = listener
+        self.generation = Generation(request, vocabulary, None if shifts else window - len(request.prompt))
+        self.history = list(request.prompt)
+        self.slot: Slot | None = None
+        self.lease: Lease | None = None
+        self.dropped = 0  # by shifts so far; a replay starts from 0 and drops the same tokens again
+        self.cached: int | None = None  # prompt tokens found in the cache when it was first admitted
+        self.awaits: tuple[Sequence, int] | None = None  # another sequence that is computing its prefix, and how far
+        self.last_step = 0
+        self.failures = 0  # failed steps since its last token
+        self.started_at = self.first_token_at = 0.0
+
+        self.capacity = window - 1  # the last token of a window is sampled but never computed
+        keep = len(request.prompt) if request.keep < 0 else request.keep
+        self.keep = min(keep, self.capacity - _LEAST_SHIFTABLE)
+        self.discard = min(request.discard or (self.capacity - self.keep) // 2, self.capacity - self.keep)
+
+    @property
+    def held(self) -> int:
+        lease = self.lease  # read once, since /slots asks from another thread
+        return lease.held if lease else 0
+
+    @property
+    def computed(self) -> int:
+        """How much of the history is done."""
+        return self.dropped + self.held
+
+    @property
+    def gap(self) -> int:
+        return len(self.history) - self.computed
+
+    @property
+    def samples(self) -> bool:
+        return self.request.max_tokens != 0
+
+    def context(self) -> list[int]:
+        """The tokens whose KV it holds."""
+        done = self.history[: self.computed]
+        return done[: self.keep] + done[self.keep + self.dropped :]
+
+    def finished(self) -> Finished:
+        assert self.slot
+        now, generation = time.perf_counter(), self.generation
+        first_token_at = self.first_token_at or now
+        return Finished(
+            reason=generation.reason or "limit",
+            stop_word=generation.stop_word,
+            text="".join(generation.texts),
+            tokens=generation.tokens,
+            logprobs=generation.logprobs,
+            slot=self.slot.number,
+            prompt_tokens=len(self.request.prompt),
+            cached_tokens=self.cached or 0,
+            held_tokens=self.held,
+            dropped_tokens=self.dropped,
+            prompt_seconds=first_token_at - self.started_at,
+            generation_seconds=now - first_token_at,
+        )

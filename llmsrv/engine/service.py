@@ -1,0 +1,142 @@
+"""Runs the engine on its own thread, and lets the event loop talk to it. No thread is spent per request."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from queue import SimpleQueue
+from typing import TypeVar
+
+from llmsrv.engine.core import Deliveries, Engine, EngineSettings
+from llmsrv.engine.request import Event, Finished, Request, Token, Vocabulary
+from llmsrv.engine.scheduler import SlotTask
+from llmsrv.engine.sequence import Sequence
+from llmsrv.errors import ServerError, UnavailableError
+from llmsrv.graph import Runner
+from llmsrv.kv.slots import Slot
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Reply:
+    """The events of one request: tokens if it streams, then Finished. Close it when done or no longer wanted."""
+
+    def __init__(self, events: "asyncio.Queue[Event]", on_close: Callable[[], None]) -> None:
+        self._events = events
+        self._on_close: Callable[[], None] | None = on_close
+
+    @property
+    def has_more_ready(self) -> bool:
+        return not self._events.empty()
+
+    async def next(self) -> Token | Finished:
+        event = await self._events.get()
+        if isinstance(event, Exception):
+            raise event
+        return event
+
+    async def finished(self) -> Finished:
+        while not isinstance(event := await self.next(), Finished):
+            pass
+        return event
+
+    def close(self) -> None:
+        if self._on_close:
+            self._on_close()
+            self._on_close = None
+
+
+class EngineService:
+    """Made on the event loop's thread, where all but `call` and `call_on_slot` must be used."""
+
+    def __init__(self, runner: Runner, vocabulary: Vocabulary, settings: EngineSettings, queue_limit: int) -> None:
+        self.engine = Engine(runner, vocabulary, settings, self._deliver)
+        self.open: dict[int, Sequence] = {}  # requests whose reply has not been closed
+        self._queue_limit = queue_limit
+        self._loop = asyncio.get_running_loop()
+        self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._refusal: str | None = None
+        self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
+        self._thread.start()
+
+    def check_room(self) -> None:
+        if self._refusal:
+            raise UnavailableError(self._refusal)
+        if len(self.open) >= self.engine.settings.slots + self._queue_limit:
+            raise UnavailableError(
+                f"{self._queue_limit} requests are waiting for a slot already; try again, or raise -np or --queue-limit"
+            )
+
+    def submit(self, request: Request) -> Reply:
+        self.check_room()
+        events: asyncio.Queue[Event] = asyncio.Queue()
+        sequence = self.engine.prepare(request, events.put_nowait)
+        self.open[sequence.id] = sequence
+        self._inbox.put(lambda: self.engine.scheduler.enqueue(sequence))
+
+        def close() -> None:
+            del self.open[sequence.id]
+            self._inbox.put(lambda: self.engine.scheduler.remove(sequence))
+
+        return Reply(events, close)
+
+    def call(self, function: Callable[[Engine], T]) -> Future[T]:
+        """Runs a function on the engine thread, between two steps."""
+        future: Future[T] = Future()
+        self._inbox.put(lambda: _resolve(future, lambda: function(self.engine)))
+        return future
+
+    def call_on_slot(self, number: int, function: Callable[[Slot], T]) -> Future[T]:
+        """The same, once the slot is idle and earlier work for it is done."""
+        self.engine.check_slot(number)
+        future: Future[T] = Future()
+        task = SlotTask(number, lambda slot: _resolve(future, lambda: function(slot)))
+        self._inbox.put(lambda: self.engine.scheduler.enqueue(task))
+        return future
+
+    def refuse_new(self, reason: str) -> None:
+        self._refusal = reason
+
+    def fail_open(self, error: Exception) -> None:
+        for sequence in self.open.values():
+            self._inbox.put(partial(self.engine.fail, sequence, error))
+
+    def stop(self) -> None:
+        """Blocks until the step in progress is over."""
+        self._inbox.put(None)
+        self._thread.join()
+
+    def _serve(self) -> None:
+        busy = False
+        while True:
+            try:
+                # A bounded number of messages, so that a flood of them cannot hold up the streams.
+                for _ in range(self._inbox.qsize() or not busy):
+                    if (message := self._inbox.get()) is None:
+                        return
+                    message()
+                busy = self.engine.step()
+            except Exception:
+                log.exception("the engine hit a fault of its own and was reset; please report this")
+                self.engine.abandon(ServerError("the server hit an internal fault; send the request again"))
+                busy = True
+
+    def _deliver(self, deliveries: Deliveries) -> None:
+        self._loop.call_soon_threadsafe(_hand_over, deliveries)
+
+
+def _hand_over(deliveries: Deliveries) -> None:
+    for listener, event in deliveries:
+        listener(event)
+
+
+def _resolve(future: Future[T], function: Callable[[], T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)

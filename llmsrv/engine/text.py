@@ -1,0 +1,34 @@
+"""Turns a stream of token bytes into text that is safe to send: whole characters, and no part of a stop string."""
+
+import codecs
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class TextStream:
+    def __init__(self, stops: tuple[str, ...]) -> None:
+        self._stops = tuple(filter(None, stops))
+        self._decoder = _Utf8Decoder("replace")
+        self._held = ""
+        self.stop_word: str | None = None
+
+    def add(self, piece: bytes, *, last: bool = False) -> str:
+        # A character that the token limit cuts in half is dropped, and not shown as a replacement mark.
+        text = self._held + self._decoder.decode(piece)
+        if not self._stops:
+            return text
+        found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found:
+            # The one that ends first, so that the result does not depend on where tokens end.
+            _, at, self.stop_word = min(found)
+            return text[:at]
+        safe = len(text) if last else min(_possible_start(text, stop) for stop in self._stops)
+        self._held = text[safe:]
+        return text[:safe]
+
+
+def _possible_start(text: str, stop: str) -> int:
+    at = text.find(stop[0], max(0, len(text) - len(stop)))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return len(text) if at < 0 else at
