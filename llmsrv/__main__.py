@@ -1,0 +1,3 @@
+from llmsrv.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The command line: flags become Settings, and Settings a running server."""

@@ -1,0 +1,91 @@
+"""The server's life: listen, load, serve, and stop on a signal."""
+
+import gc
+import logging
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+import anyio
+import anyio.to_thread
+
+from llmsrv.cli import startup
+from llmsrv.cli.settings import Settings
+from llmsrv.errors import UnavailableError
+from llmsrv.http.server import WebServer, listen
+from llmsrv.http.state import Served
+
+log = logging.getLogger(__name__)
+
+_DRAIN_SECONDS = 10
+_FAREWELL_SECONDS = 2
+# The engine wants the interpreter back the moment a step ends, and by default it would wait up to 5 ms for it.
+_SWITCH_SECONDS = 0.0005
+
+
+Leave = Callable[[Exception | None], NoReturn]
+
+
+class _Life:
+    def __init__(self, settings: Settings, leave: Leave) -> None:
+        self._settings = settings
+        self._leave = leave
+        self._web = WebServer()
+        self._state: Served | None = None
+        self._stopping = anyio.Event()
+        self._connections_closed = anyio.Event()
+
+    async def run(self) -> None:
+        listener = listen(self._settings.host, self._settings.port)
+        host, port = listener.getsockname()[:2]
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._stop_on_signal)
+            tasks.start_soon(self._load, f"http://{f'[{host}]' if ':' in host else host}:{port}")
+            tasks.start_soon(self._answer, listener)
+
+    async def _answer(self, listener: socket.socket) -> None:
+        await self._web.serve(listener, self._stopping.wait)
+        self._connections_closed.set()
+
+    async def _load(self, url: str) -> None:
+        try:
+            loaded = await anyio.to_thread.run_sync(startup.load, self._settings, abandon_on_cancel=True)
+            self._state = startup.start(self._settings, loaded)
+        except Exception as error:
+            self._leave(error)
+        gc.freeze()  # or each full collection would walk the vocabulary and stall the streams
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        self._web.open(self._state)
+        log.info("ready    %s", url)
+
+    async def _stop_on_signal(self) -> None:
+        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+            await anext(signals)
+            self._stopping.set()
+            if self._state:
+                async with anyio.create_task_group() as draining:
+                    draining.start_soon(self._drain, self._state, draining.cancel_scope)
+                    await anext(signals)
+                    draining.cancel_scope.cancel()
+                await self._close(self._state)
+            self._leave(None)
+
+    async def _drain(self, state: Served, waiting: anyio.CancelScope) -> None:
+        state.service.refuse_new("the server is shutting down")
+        if state.service.open:
+            log.info("stopping once %d requests finish; signal again to stop now", len(state.service.open))
+        with anyio.move_on_after(_DRAIN_SECONDS):
+            await self._connections_closed.wait()
+        waiting.cancel()
+
+    async def _close(self, state: Served) -> None:
+        state.service.fail_open(UnavailableError("the server shut down before the reply was complete"))
+        with anyio.move_on_after(_FAREWELL_SECONDS):
+            await self._connections_closed.wait()
+
+
+async def serve(settings: Settings, leave: Leave) -> None:
+    """Ends by calling `leave`, with the reason if the server could not start."""
+    await _Life(settings, leave).run()

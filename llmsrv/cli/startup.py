@@ -1,0 +1,108 @@
+"""From Settings to a loaded model, and from that to what the routes serve."""
+
+import logging
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmsrv.chat.template import ChatTemplate
+from llmsrv.cli.settings import DEFAULT_REPO, Settings
+from llmsrv.cli.sizing import USUAL_SLOTS, pool_pages, size_text
+from llmsrv.engine.core import EngineSettings
+from llmsrv.engine.request import Request, Sampling
+from llmsrv.engine.service import EngineService
+from llmsrv.errors import StartupError
+from llmsrv.formats import hub
+from llmsrv.graph import PAGE_TOKENS, KvFormat, Runner, RunnerOptions
+from llmsrv.graph.backend import default_backend, load_backend
+from llmsrv.http.state import ModelCard, Served
+from llmsrv.models import Model, load_model
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Model
+    template: ChatTemplate
+    runner: Runner
+    engine_settings: EngineSettings
+
+
+def load(settings: Settings) -> Loaded:
+    """The slow part, which runs off the event loop."""
+    backend = load_backend(settings.backend) if settings.backend else default_backend()
+    model = load_model(_locate(settings))
+    template = _chat_template(settings, model)
+    kv_format = KvFormat(settings.cache_type_k, settings.cache_type_v)
+    slots = settings.parallel if settings.parallel > 0 else USUAL_SLOTS
+    cell_bytes, weight_bytes = kv_format.cell_bytes(model.graph), backend.weight_bytes(model.graph)
+    pages = pool_pages(
+        asked=settings.ctx_size,
+        context=model.context_length,
+        slots=slots,
+        cell_bytes=cell_bytes,
+        weight_bytes=weight_bytes,
+        free_bytes=sum(device.free_bytes for device in backend.devices()),
+    )
+    threads = settings.threads if settings.threads > 0 else None
+    runner = backend.compile(model.graph, RunnerOptions(pages, kv_format, threads))
+    tokens = pages * PAGE_TOKENS
+    engine_settings = EngineSettings(
+        pages=pages,
+        window=min(tokens, model.context_length),
+        slots=slots,
+        step_tokens=min(settings.batch_size, settings.ubatch_size),
+        context_shift=settings.context_shift,
+        defrag_threshold=settings.defrag_thold,
+    )
+    log.info("model    %s, %s on %s", model.name, size_text(weight_bytes), runner.description)
+    log.info(
+        "cache    %d tokens (%s once full), shared by %d slots of up to %d tokens each",
+        *(tokens, size_text(tokens * cell_bytes), slots, engine_settings.window),
+    )
+    return Loaded(model, template, runner, engine_settings)
+
+
+def start(settings: Settings, loaded: Loaded) -> Served:
+    """Starts the engine, on the event loop that will hear from it."""
+    model, weights = loaded.model, loaded.model.graph.weights()
+    card = ModelCard(
+        aliases=tuple(filter(None, map(str.strip, settings.alias.split(",")))) or (model.name,),
+        trained_context=model.context_length,
+        width=model.graph.width,
+        parameters=sum(weight.rows * weight.columns for weight in weights),
+        file_bytes=sum(weight.data.nbytes for weight in weights),
+        loaded_at=int(time.time()),
+    )
+    defaults = Request(
+        prompt=[],
+        max_tokens=settings.predict if settings.predict >= 0 else None,
+        sampling=Sampling(settings.temp, settings.top_k, settings.top_p, settings.min_p, settings.seed),
+        reuse_cache=settings.cache_prompt,
+        keep=settings.keep,
+    )
+    service = EngineService(loaded.runner, model.tokenizer, loaded.engine_settings, settings.queue_limit)
+    return Served(card, model.tokenizer, loaded.template, service, defaults)
+
+
+def _locate(settings: Settings) -> Path:
+    if settings.model:
+        return settings.model
+    if settings.hf_repo is None:
+        log.info("serving the tiny default model, %s; it is quick but often wrong", DEFAULT_REPO)
+        log.info("for a better one, try `llmsrv -hf bartowski/Llama-3.2-3B-Instruct-GGUF` or `llmsrv -m FILE.gguf`")
+    return hub.download(DEFAULT_REPO if settings.hf_repo is None else settings.hf_repo, settings.hf_file)
+
+
+def _chat_template(settings: Settings, model: Model) -> ChatTemplate:
+    source, tokenizer = model.chat_template, model.tokenizer
+    if path := settings.chat_template_file:
+        try:
+            source = path.read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise StartupError(f"cannot read {str(path)!r} ({error}); give --chat-template-file UTF-8 text") from error
+    if source is None:
+        log.warning("the model has no chat template, so chats use ChatML; give another with --chat-template-file")
+    bos, eos = ("" if token is None else tokenizer.decode([token]) for token in (tokenizer.bos_id, tokenizer.eos_id))
+    return ChatTemplate(source, bos_token=bos, eos_token=eos)
