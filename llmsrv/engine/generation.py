@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llmsrv.engine.request import Logprobs, Request, StopReason, Token, Vocabulary
-from llmsrv.engine.sampling import Sampler
+from llmsrv.engine.sampling import Sampler, check_sampling
 from llmsrv.engine.text import TextStream
 from llmsrv.errors import ServerError
 from llmsrv.graph import Scores, Want
@@ -16,9 +16,22 @@ def mask_without(banned: frozenset[int], vocabulary_size: int) -> NDArray[np.uin
     return np.packbits(admitted, bitorder="little").view(np.uint32)
 
 
+def logprobs_of(token: int, scores: Scores) -> Logprobs:
+    """For a row that was scored with `Want(top_k=0, report=n)`."""
+    assert scores.all_logits is not None
+    return _report(token, float(scores.all_logits[token]), scores)
+
+
+def _report(token: int, logit: float, scores: Scores) -> Logprobs:
+    total = scores.log_sum_exp
+    others = [(other, value - total) for other, value in zip(scores.report_ids, scores.report_logits, strict=True)]
+    return Logprobs(token, logit - total, others)
+
+
 class Generation:
     def __init__(self, request: Request, vocabulary: Vocabulary, room: int | None) -> None:
         """`room` is how many tokens the window has left, or None if the context shifts."""
+        check_sampling(request.sampling, len(vocabulary.pieces))
         self._request = request
         self._vocabulary = vocabulary
         self._room = room
@@ -53,9 +66,7 @@ class Generation:
             self.reason = "word"
         if self._request.logprobs is None:
             return Token(token, text, None)
-        total = scores.log_sum_exp
-        others = [(other, value - total) for other, value in zip(scores.report_ids, scores.report_logits, strict=True)]
-        self.logprobs.append(Logprobs(token, logit - total, others))
+        self.logprobs.append(_report(token, logit, scores))
         return Token(token, text, self.logprobs[-1])
 
     def _end_reason(self, token: int) -> StopReason | None:

@@ -4,6 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
+from llmsrv.engine.constraint import Constraint
+
+DEFAULT_SAMPLERS = ("penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature")
+
 
 class Vocabulary(Protocol):
     @property
@@ -16,11 +20,34 @@ class Vocabulary(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
+    """Named as on the wire; docs/sampling.md says what each does."""
+
     temperature: float = 0.8  # 0 or less is greedy
     top_k: int = 40  # 0 or less is all
     top_p: float = 0.95
     min_p: float = 0.05
     seed: int | None = None  # None is random
+    repeat_penalty: float = 1.0
+    repeat_last_n: int = 64  # -1 is every token so far
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    typical_p: float = 1.0
+    top_n_sigma: float = -1.0
+    min_keep: int = 0
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
+    dynatemp_range: float = 0.0
+    dynatemp_exponent: float = 1.0
+    mirostat: int = 0
+    mirostat_tau: float = 5.0
+    mirostat_eta: float = 0.1
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_penalty_last_n: int = -1  # -1 is every token so far
+    dry_sequence_breakers: tuple[str, ...] = ("\n", ":", '"', "*")
+    samplers: tuple[str, ...] = DEFAULT_SAMPLERS
+    logit_bias: tuple[tuple[int, float], ...] = ()  # -inf bans the token
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,10 +63,21 @@ class Request:
     reuse_cache: bool = True
     keep: int = 0  # tokens that a context shift keeps; negative is the whole prompt
     discard: int = 0  # tokens that it drops; 0 is half of the rest
+    choice: int = 0  # which of several answers to one prompt this is; each draws differently from the same seed
+    constraint: Constraint | None = None
+    post_sampling_probs: bool = False
+    visible_ids: frozenset[int] = frozenset()  # control tokens whose text is shown
+    time_limit: float | None = None  # seconds from the first token, after which a line's end is the end
+    min_indent: int = 0  # a line that is indented less ends the text
+    report_progress: bool = False
+    prompt_logprobs: bool = False
 
 
 class Logprobs(NamedTuple):
-    """Of the model's own distribution, before temperature and filters."""
+    """Of the model's own distribution, before temperature and filters.
+
+    With `post_sampling_probs` the numbers are plain probabilities instead, of what is left after the samplers.
+    """
 
     token: int
     logprob: float
@@ -71,6 +109,7 @@ class Finished:
     dropped_tokens: int  # by context shifts
     prompt_seconds: float
     generation_seconds: float
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
 
 
 Event = Token | Finished | Exception

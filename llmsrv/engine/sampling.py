@@ -8,7 +8,10 @@ import xxhash
 from numpy.typing import NDArray
 
 from llmsrv.engine.request import Sampling
+from llmsrv.engine.sampling_checks import check_sampling, sampler_order
 from llmsrv.graph import Scores
+
+__all__ = ["Sampler", "check_sampling", "sampler_order"]
 
 # Beyond this many candidates, one array of all the logits is cheaper than lists.
 _MOST_LISTED = 1024
