@@ -1,0 +1,156 @@
+"""From a conversation to its prompt, its grammar and the parser of its reply."""
+
+from collections import Counter
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from llmsrv.chat import history
+from llmsrv.chat.conversation import Conversation, Message, Prepared, ReasoningFormat, Schema, Tool
+from llmsrv.chat.lark import Lark
+from llmsrv.chat.plan import Opening, Plan
+from llmsrv.chat.reply import ReplyParser
+from llmsrv.chat.syntaxes.generic import Generic
+from llmsrv.chat.template import ChatTemplate
+from llmsrv.chat.traits import find_traits, for_template
+from llmsrv.errors import RequestError, StartupError
+
+_RESERVED = frozenset({"messages", "tools", "add_generation_prompt", "continue_final_message"})
+_WAYS_TO_MORE_PROPERTIES = frozenset(
+    {"additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref"}
+)
+
+
+class Chat:
+    """Threads may share one. `special_tokens` maps the text of each control token to its id."""
+
+    def __init__(
+        self,
+        template: ChatTemplate,
+        special_tokens: Mapping[str, int],
+        *,
+        reasoning_format: ReasoningFormat = "auto",
+        thinking: bool = True,
+        variables: dict[str, Any] | None = None,
+    ) -> None:
+        self._template = template
+        self._special_tokens = special_tokens
+        self._reasoning_format = reasoning_format
+        self._variables = {"enable_thinking": thinking} | (variables or {})
+        if reserved := self._variables.keys() & _RESERVED:
+            raise StartupError(f"--chat-template-kwargs cannot set {', '.join(sorted(reserved))}; leave it out")
+        self._traits = find_traits(template, self._variables)
+        self._syntax = self._traits.syntax
+
+    @property
+    def format_name(self) -> str:
+        return self._syntax.name
+
+    @property
+    def capabilities(self) -> dict[str, bool]:
+        """What the template does by itself. Tools and system messages work without it too."""
+        native = not isinstance(self._syntax, Generic)
+        return {
+            "supports_tools": native,
+            "supports_tool_calls": native,
+            "supports_parallel_tool_calls": native and self._syntax.parallel,
+            "supports_object_arguments": native,
+            "supports_system_role": self._traits.system_role,
+            "supports_preserve_reasoning": self._traits.keeps_reasoning,
+            "supports_string_content": True,
+            "supports_typed_content": False,
+        }
+
+    def prepare(self, conversation: Conversation) -> Prepared:
+        _check(conversation)
+        syntax, last = self._syntax, conversation.messages[-1]
+        named = conversation.named_tool
+        must_call = named is not None or conversation.tool_choice == "required"
+        offered = conversation.tools if must_call or conversation.tool_choice == "auto" else ()
+        continued = last["role"] == "assistant" and not last.get("tool_calls")
+        repeated = (last.get("content") or "") if continued else ""
+        if repeated and (must_call or conversation.schema is not None):
+            raise RequestError("a final assistant message cannot be continued under a schema or a forced tool call")
+        variables = self._variables | conversation.variables
+        thinking = bool(variables["enable_thinking"])
+        if offered and not isinstance(syntax, Generic):
+            variables["tools"] = [for_template(tool) for tool in offered]
+        prompt = self._template.render(
+            self._adapted(conversation.messages, offered),
+            add_generation_prompt=conversation.add_generation_prompt,
+            continue_final_message=continued,
+            **variables,
+        )
+        if repeated:
+            opening = Opening.CONTINUING
+            # Where the template trims the text, the model writes that space again.
+            repeated = repeated if prompt[-1:].isspace() else repeated.rstrip()
+        else:
+            prompt, opening = syntax.open_reply(prompt, thinking=thinking, has_tools=bool(offered))
+        plan = Plan(
+            tools={tool.name: _arguments_schema(tool) for tool in offered if named in (None, tool.name)},
+            must_call=must_call,
+            parallel=conversation.parallel_tool_calls and syntax.parallel and named is None,
+            schema=None if must_call else conversation.schema,
+            opening=opening,
+            may_think=thinking and self._traits.reasons,
+            reasoning_format=self._reasoning_format,
+        )
+        lark = Lark(self._special_tokens)
+        start = syntax.grammar(lark, plan) if plan.tools or plan.schema is not None else None
+        return Prepared(
+            prompt=prompt,
+            grammar=None if start is None else lark.source(start),
+            visible_ids=self._ids(syntax.opener, syntax.thoughts.opener, syntax.thoughts.closer, *syntax.markers),
+            not_end_ids=self._ids(*syntax.not_ends),
+            repeated=repeated,
+            parser=partial(ReplyParser, syntax.read, plan, syntax.id_length),
+        )
+
+    def _ids(self, *markers: str) -> frozenset[int]:
+        return frozenset(self._special_tokens[marker] for marker in markers if marker in self._special_tokens)
+
+    def _adapted(self, messages: list[Message], tools: tuple[Tool, ...]) -> list[Message]:
+        traits = self._traits
+        messages = self._syntax.adapt(history.normalized(messages))
+        if tools and isinstance(self._syntax, Generic):
+            messages = history.with_system_text(messages, self._syntax.instructions(tools))
+        if not traits.later_system_messages:
+            messages = history.with_one_system_message(messages)
+        if not traits.repeated_roles:
+            messages = history.joined_runs(messages)
+        if not traits.system_role:
+            return history.with_system_in_user_turn(messages, last=False)
+        if not traits.system_after_reply and messages[-1]["role"] != "user":
+            return history.with_system_in_user_turn(messages, last=True)
+        return messages
+
+
+def _check(conversation: Conversation) -> None:
+    messages, names = conversation.messages, Counter(tool.name for tool in conversation.tools)
+    if not messages:
+        raise RequestError("`messages` is empty; send at least one")
+    if [message["role"] for message in messages[-2:]] == ["assistant", "assistant"]:
+        raise RequestError("`messages` ends with two assistant messages; only one can be continued")
+    if messages[-1].get("tool_calls") and conversation.add_generation_prompt:
+        raise RequestError("`messages` ends with tool calls; add their results")
+    if reserved := conversation.variables.keys() & _RESERVED:
+        raise RequestError(f"`chat_template_kwargs` cannot set {', '.join(sorted(reserved))}; leave it out")
+    for name, count in names.items():
+        if count > 1:
+            raise RequestError(f"`tools` has {count} tools named `{name}`; give each its own name")
+        if not name or not name.isprintable() or set(name) & set(" <>{}"):
+            raise RequestError(f"`tools` has a tool named {name!r}; a name needs letters, and no spaces or brackets")
+    if conversation.named_tool is not None and conversation.named_tool not in names:
+        raise RequestError(f"`tool_choice` names `{conversation.named_tool}`, which is not in `tools`")
+    if conversation.tool_choice == "required" and not names:
+        raise RequestError("`tool_choice` requires a tool call, but there are no `tools`")
+
+
+def _arguments_schema(tool: Tool) -> Schema:
+    """JSON Schema allows properties that it does not list, but a function that lists its parameters takes no others."""
+    schema: Schema = (tool.parameters or {"properties": {}}) | {"type": "object"}
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if not isinstance(listed, dict) or not isinstance(required, list) or schema.keys() & _WAYS_TO_MORE_PROPERTIES:
+        return schema
+    return schema | {"additionalProperties": False} if all(str(name) in listed for name in required) else schema

@@ -1,0 +1,101 @@
+"""What goes into the chat layer and what comes out, in no API's dialect."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
+
+Message = dict[str, Any]
+Schema = dict[str, Any]
+ReasoningFormat = Literal["auto", "deepseek", "deepseek-legacy", "none"]
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: Schema
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Messages have OpenAI's shape, with their types checked and `content` a string."""
+
+    messages: list[Message]
+    tools: tuple[Tool, ...] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    named_tool: str | None = None  # this tool must be called, whatever `tool_choice` says
+    parallel_tool_calls: bool = True
+    schema: Schema | None = None  # of the final answer
+    variables: dict[str, Any] = field(default_factory=dict)  # for the template
+    add_generation_prompt: bool = True
+
+
+class Content(NamedTuple):
+    text: str
+
+
+class Reasoning(NamedTuple):
+    text: str
+
+
+class CallStart(NamedTuple):
+    index: int  # type: ignore[assignment]  # hides tuple.index
+    id: str
+    name: str
+
+
+class CallArguments(NamedTuple):
+    """A piece of a JSON object. The object stays unfinished if a long call is cut short."""
+
+    index: int  # type: ignore[assignment]
+    text: str
+
+
+Delta = Content | Reasoning | CallStart | CallArguments
+
+
+class OutputParser(Protocol):
+    """Reads one reply. However its text is cut, the deltas add up to the same answer."""
+
+    def feed(self, text: str) -> list[Delta]: ...
+
+    def finish(self) -> list[Delta]: ...
+
+
+@dataclass(frozen=True)
+class Prepared:
+    prompt: str
+    grammar: str | None  # in llguidance's Lark
+    visible_ids: frozenset[int]  # control tokens whose text the parser must see
+    not_end_ids: frozenset[int]  # tokens that must not end this reply, even if the vocabulary says they do
+    repeated: str  # the text of a final assistant message, which the reply continues
+    parser: Callable[[], OutputParser]
+
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: str
+
+
+class Answer(NamedTuple):
+    content: str
+    reasoning: str
+    calls: list[ToolCall]
+
+
+def assemble(deltas: Iterable[Delta]) -> Answer:
+    content: list[str] = []
+    reasoning: list[str] = []
+    calls: list[tuple[CallStart, list[str]]] = []
+    for delta in deltas:
+        if isinstance(delta, Content):
+            content.append(delta.text)
+        elif isinstance(delta, Reasoning):
+            reasoning.append(delta.text)
+        elif isinstance(delta, CallStart):
+            calls.append((delta, []))
+        else:
+            calls[delta.index][1].append(delta.text)
+    whole = [ToolCall(start.id, start.name, "".join(pieces)) for start, pieces in calls]
+    return Answer("".join(content), "".join(reasoning), whole)

@@ -1,0 +1,109 @@
+"""Rewrites messages into what a template can render. Nothing here changes its argument."""
+
+import json
+from typing import Any
+
+from llmsrv.chat.conversation import Message
+
+
+def normalized(messages: list[Message]) -> list[Message]:
+    """Arguments become objects, and results get their tool's name. Templates test for keys, so empty ones go."""
+    result: list[Message] = []
+    names: dict[str, str] = {}
+    for original in messages:
+        message = {key: value for key, value in original.items() if value} | {"content": original.get("content") or ""}
+        if "tool_calls" in message:
+            message["tool_calls"] = [_normalized_call(call) for call in message["tool_calls"]]
+            names |= {call["id"]: call["function"]["name"] for call in message["tool_calls"]}
+        if message["role"] == "tool" and (name := names.get(message.get("tool_call_id", ""))):
+            message.setdefault("name", name)
+        result.append(message)
+    return result
+
+
+def _normalized_call(call: dict[str, Any]) -> dict[str, Any]:
+    text = call["function"].get("arguments") or "{}"
+    try:
+        arguments = json.loads(text)
+    except (ValueError, RecursionError):
+        arguments = None
+    # Clients send a call that was cut short back with its error, and the conversation must be able to go on.
+    function = {
+        "name": call["function"]["name"],
+        "arguments": arguments if isinstance(arguments, dict) else {"raw": text},
+    }
+    return {"id": call.get("id") or "", "type": "function", "function": function}
+
+
+def paragraphs(*texts: str) -> str:
+    return "\n\n".join(text for text in texts if text)
+
+
+def with_system_text(messages: list[Message], text: str) -> list[Message]:
+    if messages[0]["role"] != "system":
+        return [{"role": "system", "content": text}, *messages]
+    return [messages[0] | {"content": paragraphs(messages[0]["content"], text)}, *messages[1:]]
+
+
+def with_one_system_message(messages: list[Message]) -> list[Message]:
+    """Those at the start are joined. Later ones keep their place, as the user's."""
+    count = next((place for place, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    later = [message | {"role": "user"} if message["role"] == "system" else message for message in messages[count:]]
+    return joined_runs(messages[:count]) + later
+
+
+def with_system_in_user_turn(messages: list[Message], *, last: bool) -> list[Message]:
+    system, *rest = messages
+    if system["role"] != "system":
+        return messages
+    places = [place for place, message in enumerate(rest) if message["role"] == "user"]
+    if not places or (places[0] > 0 and not last):
+        return [system | {"role": "user"}, *rest]
+    place = places[-1 if last else 0]
+    rest[place] = rest[place] | {"content": paragraphs(system["content"], rest[place]["content"])}
+    return rest
+
+
+def joined_runs(messages: list[Message]) -> list[Message]:
+    """Neighbours of one role become one message, unless they are calls or results."""
+    runs: list[list[Message]] = []
+    for message in messages:
+        last = runs[-1][-1] if runs else {}
+        if last.get("role") == message["role"] != "tool" and "tool_calls" not in last:
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    return [run[-1] | {"content": paragraphs(*(message["content"] for message in run))} for run in runs]
+
+
+def with_single_calls(messages: list[Message]) -> list[Message]:
+    """A turn of several calls becomes several turns, each followed by its result."""
+    result: list[Message] = []
+    place = 0
+    while place < len(messages):
+        message, place = messages[place], place + 1
+        if len(message.get("tool_calls", ())) < 2:
+            result.append(message)
+            continue
+        answers: dict[str, list[Message]] = {}
+        while place < len(messages) and messages[place]["role"] == "tool":
+            answers.setdefault(messages[place].get("tool_call_id", ""), []).append(messages[place])
+            place += 1
+        for call in message["tool_calls"]:
+            result.append(message | {"tool_calls": [call]})
+            if answers.get(call["id"]):
+                result.append(answers[call["id"]].pop(0))
+            message = {"role": "assistant", "content": ""}
+        result += [answer for unmatched in answers.values() for answer in unmatched]
+    return result
+
+
+def with_preambles_as_reasoning(messages: list[Message]) -> list[Message]:
+    """For templates that have no place for text before a call."""
+    return [
+        message
+        | {"content": "", "reasoning_content": paragraphs(message.get("reasoning_content", ""), message["content"])}
+        if "tool_calls" in message and message["content"]
+        else message
+        for message in messages
+    ]

@@ -1,0 +1,1 @@
+"""How each family of models writes tool calls: one file holds a syntax's parser and its grammar."""

@@ -1,0 +1,45 @@
+"""For a template without tools: the system prompt teaches Hermes's syntax, and the history is written in it."""
+
+import json
+from collections.abc import Sequence
+
+from llmsrv.chat.conversation import Message, Tool
+from llmsrv.chat.syntaxes.hermes import CLOSER, Hermes
+
+
+class Generic(Hermes):
+    name = "generic"
+
+    def instructions(self, tools: Sequence[Tool]) -> str:
+        listed = [{"name": tool.name, "description": tool.description, "parameters": tool.parameters} for tool in tools]
+        return "\n".join(
+            [
+                "You can use these tools. The parameters of each are given as a JSON Schema.",
+                *(json.dumps(entry, ensure_ascii=False) for entry in listed),
+                "",
+                "To use one, write its name and arguments as JSON, in this form:",
+                self._written({"name": "the tool's name", "arguments": {"a parameter": "its value"}}),
+                "Then stop. The result will come back between <tool_response> and </tool_response>.",
+                "If you need no tool, answer as usual.",
+            ]
+        )
+
+    def adapt(self, messages: list[Message]) -> list[Message]:
+        result: list[Message] = []
+        answers: list[str] = []
+        for place, message in enumerate(messages):
+            if message["role"] == "tool":
+                answers.append(f"<tool_response>\n{message['content']}\n</tool_response>")
+                if place + 1 == len(messages) or messages[place + 1]["role"] != "tool":
+                    result.append({"role": "user", "content": "\n".join(answers)})
+                    answers = []
+            elif "tool_calls" in message:
+                parts = [message["content"], *(self._written(call["function"]) for call in message["tool_calls"])]
+                kept = {key: value for key, value in message.items() if key != "tool_calls"}
+                result.append(kept | {"content": "\n".join(part for part in parts if part)})
+            else:
+                result.append(message)
+        return result
+
+    def _written(self, call: object) -> str:
+        return f"{self.opener}\n{json.dumps(call, ensure_ascii=False)}\n{CLOSER}"

@@ -1,0 +1,68 @@
+"""Learns what a template can do by rendering a few small conversations."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from llmsrv.chat.conversation import Message, Tool
+from llmsrv.chat.syntaxes.base import Syntax
+from llmsrv.chat.syntaxes.generic import Generic
+from llmsrv.chat.syntaxes.hermes import Hermes
+from llmsrv.chat.template import ChatTemplate
+from llmsrv.errors import RequestError
+
+_SYNTAXES: tuple[Syntax, ...] = (Hermes(),)
+
+_TOOL = Tool("probe", "@tool", {"type": "object", "properties": {"x": {"type": "string", "description": "Any"}}})
+_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "probe", "arguments": {"x": "y"}}}
+_SYSTEM = {"role": "system", "content": "@system"}
+_USER = {"role": "user", "content": "@user"}
+_ASSISTANT = {"role": "assistant", "content": "@assistant"}
+_CALLER = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_RESULT = {"role": "tool", "content": "@result", "name": "probe", "tool_call_id": _CALL["id"]}
+
+
+@dataclass(frozen=True)
+class Traits:
+    syntax: Syntax
+    system_role: bool
+    system_after_reply: bool  # Mistral shows the system message only while the user has the last word
+    later_system_messages: bool
+    repeated_roles: bool
+    reasons: bool
+    keeps_reasoning: bool
+
+
+def for_template(tool: Tool) -> dict[str, Any]:
+    parameters = tool.parameters or {"type": "object", "properties": {}}
+    return {
+        "type": "function",
+        "function": {"name": tool.name, "description": tool.description, "parameters": parameters},
+    }
+
+
+def find_traits(template: ChatTemplate, variables: dict[str, Any]) -> Traits:
+    def render(*messages: Message, **more: Any) -> str:
+        try:
+            return template.render(list(messages), **variables | more)
+        except RequestError:
+            return ""
+
+    def shows(*messages: Message) -> bool:
+        prompt = render(*messages)
+        return all(message["content"] in prompt for message in messages)
+
+    tools = [for_template(_TOOL)]
+    used = render(_USER, _CALLER, _RESULT, tools=tools)
+    known = _SYNTAXES if "@tool" in used and "@result" in used else ()
+    syntax = next((syntax for syntax in known if re.search(syntax.signature, used)), Generic())
+    reasoned = syntax.adapt([_USER, _CALLER | {"reasoning_content": "@reasoning"}, _RESULT])
+    return Traits(
+        syntax=syntax,
+        system_role=shows(_SYSTEM, _USER),
+        system_after_reply=shows(_SYSTEM, _USER, _ASSISTANT),
+        later_system_messages=shows(_SYSTEM, _USER, _ASSISTANT, _SYSTEM | {"content": "@later"}, _USER),
+        repeated_roles=shows(_USER, _USER | {"content": "@again"}),
+        reasons=syntax.thoughts.closer in template.source,
+        keeps_reasoning="@reasoning" in render(*reasoned, tools=tools),
+    )
