@@ -1,12 +1,98 @@
-"""A compiled grammar."""
+"""Which tokens may come next: those that a grammar admits, less those that the request bans."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from llguidance import LLMatcher
+import numpy as np
+from numpy.typing import NDArray
+
+from llmsrv.errors import RequestError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+Mask = NDArray[np.uint32]  # as in `Want.allowed`
+
+
+def mask_of(tokens: Collection[int], vocabulary_size: int) -> Mask:
+    admitted = np.zeros(-(-vocabulary_size // 32) * 32, bool)
+    admitted[list(tokens)] = True
+    return np.packbits(admitted, bitorder="little").view(np.uint32)
+
+
+def mask_without(banned: Collection[int], vocabulary_size: int) -> Mask:
+    admitted = np.arange(-(-vocabulary_size // 32) * 32) < vocabulary_size
+    admitted[list(banned)] = False
+    return np.packbits(admitted, bitorder="little").view(np.uint32)
+
+
+def next_mask(matcher: "LLMatcher", vocabulary_size: int) -> Mask:
+    """Means nothing if the matcher is in error afterwards."""
+    return np.frombuffer(matcher.compute_bitmask(), np.uint32)[: -(-vocabulary_size // 32)].copy()
 
 
 @dataclass(frozen=True, eq=False)
 class Constraint:
-    """Immutable, so any number of requests may share it."""
+    """A compiled grammar. It never changes, so any number of requests may share it."""
 
-    start: LLMatcher
+    start: "LLMatcher" = field(repr=False)  # only ever copied
+    first_mask: Mask = field(repr=False)
+
+
+class Gate:
+    """One generation's place in its constraint, if it has one. `allowed` is None or admits at least one token."""
+
+    def __init__(
+        self, constraint: Constraint | None, banned: Collection[int], end_ids: frozenset[int], vocabulary_size: int
+    ) -> None:
+        self._end_ids = end_ids
+        self._size = vocabulary_size
+        self._matcher = constraint.start.deep_copy() if constraint else None
+        self._unbanned = mask_without(banned, vocabulary_size) if banned else None
+        self.allowed = self._unbanned
+        if constraint:
+            self._admit(constraint.first_mask)
+        elif self.allowed is not None and not self.allowed.any():
+            raise RequestError("`logit_bias` bans every token; leave at least one")
+
+    @property
+    def exhausted(self) -> bool:
+        """The grammar is complete, and nothing more can follow."""
+        return self._matcher is not None and self._matcher.is_stopped()
+
+    def accept(self, token: int) -> bool:
+        """Whether the token ends the text. An end token does not if the grammar needs more after it."""
+        matcher = self._matcher
+        if matcher is None:
+            return token in self._end_ids
+        if token in self._end_ids and matcher.is_accepting():
+            return True
+        matcher.consume_token(token)
+        self._check(matcher)
+        return matcher.is_accepting() if token in self._end_ids else not self._end_ids and matcher.is_stopped()
+
+    def prepare(self) -> None:
+        """Updates `allowed` for the next token."""
+        if self._matcher:
+            mask = next_mask(self._matcher, self._size)
+            self._check(self._matcher)
+            self._admit(mask)
+
+    def _admit(self, mask: Mask) -> None:
+        assert self._matcher
+        self.allowed = mask if self._unbanned is None else mask & self._unbanned
+        if self.allowed.any():
+            return
+        if not mask.any():
+            raise RequestError("the grammar admits no token of this model at this point")
+        if not (self._end_ids and self._matcher.is_accepting()):
+            raise RequestError("`logit_bias` or `ignore_eos` bans every token that the grammar admits at this point")
+        # A grammar that cannot go on ends, even if the end is banned.
+        self.allowed = mask_of(self._end_ids, self._size)
+
+    @staticmethod
+    def _check(matcher: "LLMatcher") -> None:
+        if matcher.is_error():
+            reason = matcher.get_error().partition("\n")[0][:200]
+            raise RequestError(f"the grammar could not be followed any further ({reason}); make it simpler")

@@ -1,28 +1,19 @@
 """One request's output: what to ask the backend for, what to make of the answer, and when to stop."""
 
-import numpy as np
-from numpy.typing import NDArray
+import math
+import time
 
+from llmsrv.engine.constraint import Gate
 from llmsrv.engine.request import Logprobs, Request, StopReason, Token, Vocabulary
-from llmsrv.engine.sampling import Sampler, check_sampling
-from llmsrv.engine.text import TextStream
+from llmsrv.engine.sampling import Pick, Sampler, check_sampling
+from llmsrv.engine.text import IndentLimit, TextStream
 from llmsrv.errors import ServerError
 from llmsrv.graph import Scores, Want
 
 
-def mask_without(banned: frozenset[int], vocabulary_size: int) -> NDArray[np.uint32]:
-    admitted = np.ones(-(-vocabulary_size // 32) * 32, bool)
-    admitted[list(banned)] = False
-    return np.packbits(admitted, bitorder="little").view(np.uint32)
-
-
 def logprobs_of(token: int, scores: Scores) -> Logprobs:
-    """For a row that was scored with `Want(top_k=0, report=n)`."""
-    assert scores.all_logits is not None
-    return _report(token, float(scores.all_logits[token]), scores)
-
-
-def _report(token: int, logit: float, scores: Scores) -> Logprobs:
+    """For any token if the row was scored with `Want(top_k=0, report=n)`, and otherwise for a candidate."""
+    logit = scores.logits[scores.ids.index(token)] if scores.all_logits is None else float(scores.all_logits[token])
     total = scores.log_sum_exp
     others = [(other, value - total) for other, value in zip(scores.report_ids, scores.report_logits, strict=True)]
     return Logprobs(token, logit - total, others)
@@ -30,14 +21,19 @@ def _report(token: int, logit: float, scores: Scores) -> Logprobs:
 
 class Generation:
     def __init__(self, request: Request, vocabulary: Vocabulary, room: int | None) -> None:
-        """`room` is how many tokens the window has left, or None if the context shifts."""
+        """`room` is how many tokens the window has left, or None if the context shifts. May raise RequestError."""
         check_sampling(request.sampling, len(vocabulary.pieces))
         self._request = request
         self._vocabulary = vocabulary
         self._room = room
-        self._sampler = Sampler(request.sampling)
-        self._allowed = mask_without(vocabulary.end_ids, len(vocabulary.pieces)) if request.ignore_eos else None
+        self._sampler = Sampler(request, vocabulary.pieces)
+        banned = {token for token, bias in request.sampling.logit_bias if bias == -math.inf}
+        if request.ignore_eos:
+            banned |= vocabulary.end_ids
+        self._gate = Gate(request.constraint, banned, vocabulary.end_ids, len(vocabulary.pieces))
         self._stream = TextStream(request.stop)
+        self._indents = IndentLimit(request.min_indent) if request.min_indent > 0 else None
+        self._deadline: float | None = None
         self.tokens: list[int] = []
         self.texts: list[str] = []
         self.logprobs: list[Logprobs] = []
@@ -46,32 +42,62 @@ class Generation:
 
     @property
     def stop_word(self) -> str:
-        return self._stream.stop_word or ""
+        return self._stream.stop_word or "" if self.reason == "word" else ""
 
     def want(self, row: int) -> Want:
-        return Want(row, self._sampler.top_k, self._allowed, self._request.logprobs)
+        """Changes nothing, so a replay may ask again."""
+        report = None if self._request.post_sampling_probs else self._request.logprobs
+        return Want(row, self._sampler.top_k, self._gate.allowed, report)
 
     def add(self, scores: Scores) -> Token:
-        picked = self._sampler.pick(scores, len(self.tokens))
-        if picked is None:
+        """After a RequestError or ServerError the generation cannot go on."""
+        pick = self._sampler.pick(scores)
+        if pick is None:
             raise ServerError("the model's output is not a number; its file may be damaged, so download it again")
-        token, logit = picked
+        token = pick.token
         self.tokens.append(token)
-        self.reason = self._end_reason(token)
-        silent = self.reason == "eos" or token in self._vocabulary.control_ids
-        text = self._stream.add(b"" if silent else self._vocabulary.pieces[token], last=self.reason is not None)
-        self.texts.append(text)
-        self.has_new_line |= "\n" in text
+        piece = self._shown(token)
+        self.reason = "eos" if self._gate.accept(token) else self._limit_reason(piece)
+        text = self._stream.add(piece, last=self.reason is not None)
         if self._stream.stop_word is not None:
             self.reason = "word"
-        if self._request.logprobs is None:
-            return Token(token, text, None)
-        self.logprobs.append(_report(token, logit, scores))
-        return Token(token, text, self.logprobs[-1])
+        if self._indents:
+            text = self._indents.add(text)
+            self.reason = "limit" if self._indents.reached else self.reason
+        self.texts.append(text)
+        self.has_new_line |= "\n" in text
+        if self.reason is None:
+            self._gate.prepare()
+        return Token(token, text, self._record_logprobs(pick, scores))
 
-    def _end_reason(self, token: int) -> StopReason | None:
-        if token in self._vocabulary.end_ids:
-            return "eos"
-        if len(self.tokens) == self._request.max_tokens:
-            return "limit"
-        return "window" if len(self.tokens) == self._room else None
+    def _shown(self, token: int) -> bytes:
+        vocabulary = self._vocabulary
+        hidden = token in vocabulary.control_ids or token in vocabulary.end_ids
+        return b"" if hidden and token not in self._request.visible_ids else vocabulary.pieces[token]
+
+    def _limit_reason(self, piece: bytes) -> StopReason | None:
+        reason: StopReason
+        if len(self.tokens) == self._request.max_tokens or self._out_of_time(piece):
+            reason = "limit"
+        elif len(self.tokens) == self._room:
+            reason = "window"
+        else:
+            return None
+        return "eos" if self._gate.exhausted else reason
+
+    def _out_of_time(self, piece: bytes) -> bool:
+        if self._request.time_limit is None:
+            return False
+        now = time.monotonic()
+        if self._deadline is None:
+            self._deadline = now + self._request.time_limit
+        return now > self._deadline and b"\n" in piece
+
+    def _record_logprobs(self, pick: Pick, scores: Scores) -> Logprobs | None:
+        if self._request.logprobs is None:
+            return None
+        if self._request.post_sampling_probs:
+            self.logprobs.append(Logprobs(pick.token, pick.probability, pick.likeliest(self._request.logprobs)))
+        else:
+            self.logprobs.append(logprobs_of(pick.token, scores))
+        return self.logprobs[-1]

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper, grammar_from
 
-from llmsrv.engine.constraint import Constraint
+from llmsrv.engine.constraint import Constraint, next_mask
 from llmsrv.engine.request import Vocabulary
 from llmsrv.errors import RequestError
 
@@ -39,7 +39,7 @@ class Grammars:
         matcher = LLMatcher(self._trie, text, log_level=0)
         if matcher.is_error():
             raise RequestError(f"the grammar is not valid: {matcher.get_error()}")
-        return Constraint(matcher)
+        return Constraint(matcher, next_mask(matcher, len(self._tokenizer.pieces)))
 
 
 class _Source(SimpleNamespace):

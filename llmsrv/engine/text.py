@@ -1,6 +1,7 @@
 """Turns a stream of token bytes into text that is safe to send: whole characters, and no part of a stop string."""
 
 import codecs
+import re
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -25,6 +26,26 @@ class TextStream:
         safe = len(text) if last else min(_possible_start(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
+
+
+class IndentLimit:
+    """Cuts the text where a line, other than the first, turns out to be indented too little. An empty one is."""
+
+    def __init__(self, least: int) -> None:
+        self._least = least
+        self._indent: int | None = None  # of the current line so far; None once it is past its indentation
+        self.reached = False
+
+    def add(self, text: str) -> str:
+        for part in re.finditer(r"([ \t]+)|(\n)|[^ \t\n]+", text):
+            if part[1]:
+                self._indent = None if self._indent is None else self._indent + len(part[1])
+            elif self._indent is not None and self._indent < self._least:
+                self.reached = True
+                return text[: part.start()]
+            else:
+                self._indent = 0 if part[2] else None
+        return text
 
 
 def _possible_start(text: str, stop: str) -> int:
