@@ -27,9 +27,15 @@ def mask_without(banned: Collection[int], vocabulary_size: int) -> Mask:
     return np.packbits(admitted, bitorder="little").view(np.uint32)
 
 
-def next_mask(matcher: "LLMatcher", vocabulary_size: int) -> Mask:
+def next_mask(matcher: "LLMatcher", end_ids: frozenset[int], vocabulary_size: int) -> Mask:
     """Means nothing if the matcher is in error afterwards."""
-    return np.frombuffer(matcher.compute_bitmask(), np.uint32)[: -(-vocabulary_size // 32)].copy()
+    mask = np.frombuffer(matcher.compute_bitmask(), np.uint32).copy()
+    # The matcher's own end token lies just past the vocabulary.
+    mask[vocabulary_size // 32] &= (1 << vocabulary_size % 32) - 1
+    if matcher.is_accepting():
+        for token in end_ids:
+            mask[token // 32] |= 1 << token % 32
+    return mask[: -(-vocabulary_size // 32)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +81,7 @@ class Gate:
     def prepare(self) -> None:
         """Updates `allowed` for the next token."""
         if self._matcher:
-            mask = next_mask(self._matcher, self._size)
+            mask = next_mask(self._matcher, self._end_ids, self._size)
             self._check(self._matcher)
             self._admit(mask)
 
