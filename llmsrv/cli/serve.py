@@ -84,6 +84,7 @@ class _Life:
         state.service.fail_open(UnavailableError("the server shut down before the reply was complete"))
         with anyio.move_on_after(_FAREWELL_SECONDS):
             await self._connections_closed.wait()
+        await state.service.flush_disk()
 
 
 async def serve(settings: Settings, leave: Leave) -> None:

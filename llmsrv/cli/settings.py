@@ -36,6 +36,10 @@ class Settings:
     cache_type_v: Literal["f32", "f16", "q8_0"]
     cache_prompt: bool
     defrag_thold: float
+    slot_save_path: Path | None
+    cache_disk_path: Path | None
+    cache_disk_size: int
+    metrics: bool
     context_shift: bool
     keep: int
     predict: int
@@ -106,6 +110,15 @@ def _add_cache_flags(parser: _Parser) -> None:
     for letter, what in ("k", "keys"), ("v", "values"):
         names = f"-ct{letter}", f"--cache-type-{letter}"
         add(*names, choices=("f16", "q8_0", "f32"), default="f16", help=f"how {what} are stored (%(default)s)")
+    add("--slot-save-path", type=Path, metavar="DIR", help="allow slots to be saved here, restored and erased (off)")
+    add(
+        "--cache-disk-path",
+        type=Path,
+        metavar="DIR",
+        help="keep long prompts here, across evictions and restarts (off)",
+    )
+    add("--cache-disk-size", type=_between(int, 1), default=8192, metavar="MIB", help="its cap (%(default)s)")
+    add("--metrics", action="store_true", help="serve /metrics")
     add("--cache-prompt", action=switch, default=True, help="reuse what earlier requests computed (on)")
     add("--context-shift", action=switch, default=False, help="drop old tokens to generate past the window (off)")
     add(

@@ -11,11 +11,15 @@ from llmsrv.cli.sizing import USUAL_SLOTS, pool_pages, size_text
 from llmsrv.engine.core import EngineSettings
 from llmsrv.engine.request import Request, Sampling
 from llmsrv.engine.service import EngineService
+from llmsrv.engine.slot_actions import SlotActions
 from llmsrv.errors import StartupError
 from llmsrv.formats import hub
-from llmsrv.graph import PAGE_TOKENS, KvFormat, Runner, RunnerOptions
+from llmsrv.graph import PAGE_TOKENS, Graph, KvFormat, Runner, RunnerOptions
 from llmsrv.graph.backend import default_backend, load_backend
-from llmsrv.http.state import ModelCard, Served
+from llmsrv.graph.fingerprint import fingerprint
+from llmsrv.http.state import Endpoints, ModelCard, Served
+from llmsrv.kv.disk import DiskTier
+from llmsrv.kv.folder import SlotFolder, check_folder
 from llmsrv.models import Model, load_model
 
 log = logging.getLogger(__name__)
@@ -27,11 +31,15 @@ class Loaded:
     template: ChatTemplate
     runner: Runner
     engine_settings: EngineSettings
+    slot_folder: SlotFolder | None
+    disk: DiskTier | None
 
 
 def load(settings: Settings) -> Loaded:
     """The slow part, which runs off the event loop."""
     backend = load_backend(settings.backend) if settings.backend else default_backend()
+    if settings.slot_save_path:
+        check_folder(settings.slot_save_path)
     model = load_model(_locate(settings))
     template = _chat_template(settings, model)
     kv_format = KvFormat(settings.cache_type_k, settings.cache_type_v)
@@ -47,6 +55,7 @@ def load(settings: Settings) -> Loaded:
     )
     threads = settings.threads if settings.threads > 0 else None
     runner = backend.compile(model.graph, RunnerOptions(pages, kv_format, threads))
+    storage = _storage(settings, model.graph, kv_format, runner)
     tokens = pages * PAGE_TOKENS
     engine_settings = EngineSettings(
         pages=pages,
@@ -61,7 +70,20 @@ def load(settings: Settings) -> Loaded:
         "cache    %d tokens (%s once full), shared by %d slots of up to %d tokens each",
         *(tokens, size_text(tokens * cell_bytes), slots, engine_settings.window),
     )
-    return Loaded(model, template, runner, engine_settings)
+    return Loaded(model, template, runner, engine_settings, *storage)
+
+
+def _storage(
+    settings: Settings, graph: Graph, kv_format: KvFormat, runner: Runner
+) -> tuple[SlotFolder | None, DiskTier | None]:
+    slot_path, disk_path = settings.slot_save_path, settings.cache_disk_path
+    if not slot_path and not disk_path:
+        return None, None
+    mark = fingerprint(graph, kv_format, runner.numerics)
+    return (
+        SlotFolder(slot_path, mark) if slot_path else None,
+        DiskTier(disk_path, settings.cache_disk_size << 20, mark) if disk_path else None,
+    )
 
 
 def start(settings: Settings, loaded: Loaded) -> Served:
@@ -82,8 +104,9 @@ def start(settings: Settings, loaded: Loaded) -> Served:
         reuse_cache=settings.cache_prompt,
         keep=settings.keep,
     )
-    service = EngineService(loaded.runner, model.tokenizer, loaded.engine_settings, settings.queue_limit)
-    return Served(card, model.tokenizer, loaded.template, service, defaults)
+    service = EngineService(loaded.runner, model.tokenizer, loaded.engine_settings, loaded.disk, settings.queue_limit)
+    slot_actions = SlotActions(service, loaded.slot_folder) if loaded.slot_folder else None
+    return Served(card, model.tokenizer, loaded.template, service, slot_actions, Endpoints(settings.metrics), defaults)
 
 
 def _locate(settings: Settings) -> Path:

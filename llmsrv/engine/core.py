@@ -9,10 +9,12 @@ from llmsrv.engine.request import Event, Request, Vocabulary
 from llmsrv.engine.scheduler import Plan, Scheduler
 from llmsrv.engine.sequence import Listener, Sequence
 from llmsrv.engine.stats import Stats
+from llmsrv.engine.transfers import Background, Transfers
 from llmsrv.errors import PromptTooLongError, RequestError, ServerError
 from llmsrv.graph import Batch, Move, Runner, Scores, Span, Want
 from llmsrv.kv.cache import KvCache
-from llmsrv.kv.slots import Slots
+from llmsrv.kv.disk import DiskTier
+from llmsrv.kv.slots import Slot, Slots
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +36,14 @@ class EngineSettings:
 
 class Engine:
     def __init__(
-        self, runner: Runner, vocabulary: Vocabulary, settings: EngineSettings, deliver: Callable[[Deliveries], None]
+        self,
+        runner: Runner,
+        vocabulary: Vocabulary,
+        settings: EngineSettings,
+        disk: DiskTier | None,
+        *,
+        deliver: Callable[[Deliveries], None],
+        background: Background,
     ) -> None:
         """`deliver` gets each step's events together, and must see that each reaches its listener."""
         self.runner = runner
@@ -42,16 +51,20 @@ class Engine:
         self.stats = Stats()
         self.cache = KvCache(settings.pages)
         self.slots = Slots(settings.slots)
-        self.scheduler = Scheduler(self.cache, self.slots, settings.step_tokens, self.stats)
+        self.disk = disk
+        self.transfers = Transfers(
+            runner, self.cache, self.stats, disk, background=background, settle=self._settle, on_loaded=self._on_loaded
+        )
+        self.scheduler = Scheduler(self.cache, self.slots, settings.step_tokens, self.stats, self.transfers.load)
         self.defragmenting = False
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         self._deliver = deliver
         self._outbox: Deliveries = []
         self._touched_pages = 0
 
     def prepare(self, request: Request, listener: Listener) -> Sequence:
         """Checks a request. This is the one method that any thread may call."""
-        settings, size = self.settings, len(self._vocabulary.pieces)
+        settings, size = self.settings, len(self.vocabulary.pieces)
         if not request.prompt:
             raise RequestError("the prompt is empty; send at least one token")
         if len(request.prompt) >= settings.window:
@@ -59,11 +72,23 @@ class Engine:
         check_token_ids(request.prompt, size)
         if request.slot is not None:
             self.check_slot(request.slot)
-        return Sequence(request, listener, self._vocabulary, settings.window, settings.context_shift)
+        return Sequence(request, listener, self.vocabulary, settings.window, settings.context_shift)
 
     def check_slot(self, number: int) -> None:
         if not 0 <= number < self.settings.slots:
             raise RequestError(f"there is no slot {number}; use 0 to {self.settings.slots - 1}, or raise -np")
+
+    def erase(self, slot: Slot) -> int:
+        """Empties an idle slot, and forgets as much of its conversation as no other slot holds."""
+        tokens, history = slot.tokens, slot.history
+        self.slots.fill(slot, [], [], 0)
+        self.scheduler.latest.pop(slot, None)
+        for each in (tokens, history):
+            keep = self.slots.held_length(each)
+            self.cache.forget(each, keep)
+            if self.disk:
+                self.disk.forget(each, keep)
+        return len(tokens)
 
     def fail(self, sequence: Sequence, error: Exception) -> None:
         if self.scheduler.remove(sequence):
@@ -95,7 +120,7 @@ class Engine:
             self._release_free_tail()
         return True
 
-    def settle(self) -> bool:
+    def _settle(self) -> bool:
         """Does the pending moves, so that pages may be exported or imported. False if that failed and all are lost."""
         moves = self.cache.take_moves()
         return not moves or self._run(Batch(moves=moves), []) is not None
@@ -127,31 +152,44 @@ class Engine:
             return None
 
     def _advance(self, plan: Plan, scores: list[Scores]) -> None:
-        rows = iter(scores)
+        rows, now = iter(scores), time.perf_counter()
         for sequence, count in plan:
             assert sequence.lease
             self.cache.advance(sequence.lease, sequence.history, count)
+            self.transfers.spill(sequence)
             if sequence.gap:
                 continue
-            if not sequence.generation.tokens:
-                self._record_prompt(sequence)
+            if sequence.first_token_at:
+                self.stats.inter_token_time.add(now - sequence.last_token_at)
+            else:
+                self._record_prompt(sequence, now)
+            sequence.last_token_at = now
             if sequence.samples:
-                try:
-                    token = sequence.generation.add(next(rows))
-                except ServerError as error:
-                    self.fail(sequence, error)
-                    continue
-                sequence.history.append(token.id)
-                sequence.failures = 0
-                self.stats.generated_tokens += 1
-                if sequence.request.stream:
-                    self._outbox.append((sequence.listener, token))
-            if sequence.generation.reason or not sequence.samples:
+                self._sample(sequence, next(rows))
+            else:
                 self._finish(sequence)
+
+    def _sample(self, sequence: Sequence, scores: Scores) -> None:
+        try:
+            token = sequence.generation.add(scores)
+        except (RequestError, ServerError) as error:
+            self.fail(sequence, error)
+            return
+        sequence.history.append(token.id)
+        sequence.failures = 0
+        self.stats.generated_tokens += 1
+        if sequence.request.stream:
+            self._outbox.append((sequence.listener, token))
+        if sequence.generation.reason:
+            self._finish(sequence)
+
+    def _on_loaded(self, sequence: Sequence) -> None:
+        if not sequence.gap:
+            sequence.cached = sequence.held
+            self._finish(sequence)
 
     def _finish(self, sequence: Sequence) -> None:
         finished = sequence.finished()
-        self.stats.generation_seconds += finished.generation_seconds
         self.stats.longest_context = max(self.stats.longest_context, finished.held_tokens)
         self.scheduler.remove(sequence)
         self._outbox.append((sequence.listener, finished))
@@ -166,11 +204,11 @@ class Engine:
         streams = sum(sequence.gap == 1 for sequence, _ in plan)
         self.scheduler.pacer.observe(streams, sum(count for _, count in plan) - streams, seconds)
 
-    def _record_prompt(self, sequence: Sequence) -> None:
-        sequence.first_token_at = time.perf_counter()
-        cached = sequence.cached or 0
-        self.stats.cached_tokens += cached
-        self.stats.prompt_tokens += len(sequence.history) - cached
+    def _record_prompt(self, sequence: Sequence, now: float) -> None:
+        sequence.first_token_at = now
+        self.stats.first_token_time.add(now - sequence.arrived_at)
+        self.stats.cached_tokens += sequence.cached
+        self.stats.prompt_tokens += len(sequence.history) - sequence.cached
         self.stats.prompt_seconds += sequence.first_token_at - sequence.started_at
 
     def _defragment(self) -> None:

@@ -33,7 +33,10 @@ class SlotTask:
 
 
 class Scheduler:
-    def __init__(self, cache: KvCache, slots: Slots, step_tokens: int, stats: Stats) -> None:
+    def __init__(
+        self, cache: KvCache, slots: Slots, step_tokens: int, stats: Stats, on_admit: Callable[[Sequence], None]
+    ) -> None:
+        self._on_admit = on_admit
         self._cache = cache
         self._slots = slots
         self._step_tokens = step_tokens
@@ -75,7 +78,7 @@ class Scheduler:
         self.seated, self.running = sorted(self.seated + self.running, key=_by_age), []
 
     def plan(self) -> Plan:
-        """Empty only if there is nothing to do."""
+        """Empty only if there is nothing to do but wait for the disk."""
         if self._seating_due:
             self._seat()
         for sequence in list(self.running):
@@ -85,6 +88,8 @@ class Scheduler:
         plan = self._share_tokens()
         self._stats.steps += bool(plan)
         for sequence, _ in plan:
+            if not sequence.last_step:
+                sequence.cached = sequence.held
             sequence.last_step = self._stats.steps
         return plan
 
@@ -117,12 +122,8 @@ class Scheduler:
         for sequence in list(self.seated):
             if sequence.awaits and sequence.awaits[0].lease and sequence.awaits[0].computed < sequence.awaits[1]:
                 continue
-            # The last token is always computed, for its logits.
-            reusable = min(len(sequence.history) - 1, sequence.capacity - 1)
-            if not sequence.request.reuse_cache and sequence.cached is None:
-                reusable = 0
-            match = self._cache.index.match(sequence.history, reusable)
-            sequence.awaits = self._prefix_in_progress(sequence, match.length, reusable)
+            match = self._cache.index.match(sequence.history, sequence.reusable)
+            sequence.awaits = self._prefix_in_progress(sequence, match.length)
             if sequence.awaits:
                 continue
             # A page to spare for each of the others, or the newcomer would be preempted at once.
@@ -130,16 +131,18 @@ class Scheduler:
             if lease is None:
                 return
             sequence.lease = lease
-            if sequence.cached is None:
-                sequence.cached, sequence.started_at = match.length, time.perf_counter()
+            if not sequence.started_at:
+                sequence.started_at = time.perf_counter()
+                self._stats.queue_time.add(sequence.started_at - sequence.arrived_at)
             self.seated.remove(sequence)
             insort(self.running, sequence, key=_by_age)
+            self._on_admit(sequence)
 
-    def _prefix_in_progress(self, sequence: Sequence, found: int, reusable: int) -> tuple[Sequence, int] | None:
+    def _prefix_in_progress(self, sequence: Sequence, found: int) -> tuple[Sequence, int] | None:
         page_end = (found // PAGE_TOKENS + 1) * PAGE_TOKENS
-        for other in self.running if page_end <= reusable else ():
+        for other in self.running if page_end <= sequence.reusable else ():
             if other.computed < page_end <= len(other.history) and not other.dropped:
-                shared = min(reusable, common_length(sequence.history, other.history))
+                shared = min(sequence.reusable, common_length(sequence.history, other.history))
                 if shared >= page_end:
                     return other, shared - shared % PAGE_TOKENS
         return None
@@ -171,22 +174,23 @@ class Scheduler:
             return min(sequence.gap, sequence.capacity - sequence.held)
 
         budget = self._step_tokens
+        ready = [each for each in self.running if each.lease and not each.lease.loading]
         # One that was in several failed steps runs alone, so that it cannot fail the others.
-        suspect = next((each for each in self.running if each.failures >= _SUSPECT_FAILURES), None)
+        suspect = next((each for each in ready if each.failures >= _SUSPECT_FAILURES), None)
         if suspect:
             return [(suspect, min(budget, most(suspect)))]
-        streams = [each for each in self.running if each.gap == 1]
+        streams = [each for each in ready if each.gap == 1]
         if len(streams) >= budget:
-            return [(each, 1) for each in sorted(self.running, key=attrgetter("last_step"))[:budget]]
+            return [(each, 1) for each in sorted(ready, key=attrgetter("last_step"))[:budget]]
         plan = [(each, 1) for each in streams]
-        if len(streams) == len(self.running):
+        if len(streams) == len(ready):
             return plan
 
         budget -= len(streams)
         if any(each.generation.tokens for each in streams):
             budget = min(budget, self.pacer.allowance(len(streams)))
         # Short prompts overtake long ones, but half of each step is the oldest one's.
-        prompts = [each for each in self.running if each.gap > 1]
+        prompts = [each for each in ready if each.gap > 1]
         shares = {prompts[0]: min(most(prompts[0]), -(-budget // 2))}
         budget -= shares[prompts[0]]
         for sequence in sorted(prompts, key=attrgetter("gap")):

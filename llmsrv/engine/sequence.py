@@ -8,6 +8,7 @@ from llmsrv.engine.generation import Generation
 from llmsrv.engine.request import Event, Finished, Request, Vocabulary
 from llmsrv.kv.cache import Lease
 from llmsrv.kv.slots import Slot
+from llmsrv.kv.stored import StoredKv
 
 Listener = Callable[[Event], None]
 
@@ -22,14 +23,17 @@ class Sequence:
         self.listener = listener
         self.generation = Generation(request, vocabulary, None if shifts else window - len(request.prompt))
         self.history = list(request.prompt)
+        self.stored: StoredKv | None = None  # from a slot file
+        self.disk_keys: list[bytes] = []  # of the blocks offered to the disk tier so far
         self.slot: Slot | None = None
         self.lease: Lease | None = None
         self.dropped = 0  # by shifts so far; a replay starts from 0 and drops the same tokens again
-        self.cached: int | None = None  # prompt tokens found in the cache when it was first admitted
+        self.cached = 0  # prompt tokens that it had when it first computed
         self.awaits: tuple[Sequence, int] | None = None  # another sequence that is computing its prefix, and how far
-        self.last_step = 0
+        self.last_step = 0  # 0 until it has been in one
         self.failures = 0  # failed steps since its last token
-        self.started_at = self.first_token_at = 0.0
+        self.arrived_at = time.perf_counter()
+        self.started_at = self.first_token_at = self.last_token_at = 0.0
 
         self.capacity = window - 1  # the last token of a window is sampled but never computed
         keep = len(request.prompt) if request.keep < 0 else request.keep
@@ -54,6 +58,16 @@ class Sequence:
     def samples(self) -> bool:
         return self.request.max_tokens != 0
 
+    @property
+    def may_reuse(self) -> bool:
+        """Even without `reuse_cache`, a preempted sequence takes its own pages back."""
+        return self.request.reuse_cache or self.last_step > 0
+
+    @property
+    def reusable(self) -> int:
+        """The last token is computed for its logits, and nothing past a shift is ever cached."""
+        return min(len(self.history), self.capacity) - 1 if self.may_reuse else 0
+
     def context(self) -> list[int]:
         """The tokens whose KV it holds."""
         done = self.history[: self.computed]
@@ -71,7 +85,7 @@ class Sequence:
             logprobs=generation.logprobs,
             slot=self.slot.number,
             prompt_tokens=len(self.request.prompt),
-            cached_tokens=self.cached or 0,
+            cached_tokens=self.cached,
             held_tokens=self.held,
             dropped_tokens=self.dropped,
             prompt_seconds=first_token_at - self.started_at,

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar
@@ -15,9 +15,13 @@ from llmsrv.engine.scheduler import SlotTask
 from llmsrv.engine.sequence import Sequence
 from llmsrv.errors import ServerError, UnavailableError
 from llmsrv.graph import Runner
+from llmsrv.kv.disk import DiskTier
 from llmsrv.kv.slots import Slot
+from llmsrv.kv.stored import StoredKv
 
 log = logging.getLogger(__name__)
+
+_READER_THREADS = 2
 
 T = TypeVar("T")
 
@@ -53,15 +57,17 @@ class Reply:
 class EngineService:
     """Made on the event loop's thread, where all but `call` and `call_on_slot` must be used."""
 
-    def __init__(self, runner: Runner, vocabulary: Vocabulary, settings: EngineSettings, queue_limit: int) -> None:
-        self.engine = Engine(runner, vocabulary, settings, self._deliver)
+    def __init__(
+        self, runner: Runner, vocabulary: Vocabulary, settings: EngineSettings, disk: DiskTier | None, queue_limit: int
+    ) -> None:
+        self.engine = Engine(runner, vocabulary, settings, disk, deliver=self._deliver, background=self._in_background)
+        self._readers = ThreadPoolExecutor(_READER_THREADS, "kv-reader")
         self.open: dict[int, Sequence] = {}  # requests whose reply has not been closed
         self._queue_limit = queue_limit
         self._loop = asyncio.get_running_loop()
-        self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._refusal: str | None = None
-        self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
-        self._thread.start()
+        threading.Thread(target=self._serve, name="engine", daemon=True).start()
 
     def check_room(self) -> None:
         if self._refusal:
@@ -71,10 +77,11 @@ class EngineService:
                 f"{self._queue_limit} requests are waiting for a slot already; try again, or raise -np or --queue-limit"
             )
 
-    def submit(self, request: Request) -> Reply:
+    def submit(self, request: Request, stored: StoredKv | None = None) -> Reply:
         self.check_room()
         events: asyncio.Queue[Event] = asyncio.Queue()
         sequence = self.engine.prepare(request, events.put_nowait)
+        sequence.stored = stored
         self.open[sequence.id] = sequence
         self._inbox.put(lambda: self.engine.scheduler.enqueue(sequence))
 
@@ -93,6 +100,7 @@ class EngineService:
     def call_on_slot(self, number: int, function: Callable[[Slot], T]) -> Future[T]:
         """The same, once the slot is idle and earlier work for it is done."""
         self.engine.check_slot(number)
+        self.check_room()
         future: Future[T] = Future()
         task = SlotTask(number, lambda slot: _resolve(future, lambda: function(slot)))
         self._inbox.put(lambda: self.engine.scheduler.enqueue(task))
@@ -105,10 +113,9 @@ class EngineService:
         for sequence in self.open.values():
             self._inbox.put(partial(self.engine.fail, sequence, error))
 
-    def stop(self) -> None:
-        """Blocks until the step in progress is over."""
-        self._inbox.put(None)
-        self._thread.join()
+    async def flush_disk(self) -> None:
+        if self.engine.disk:
+            await asyncio.wrap_future(self.engine.disk.flushed())
 
     def _serve(self) -> None:
         busy = False
@@ -116,14 +123,15 @@ class EngineService:
             try:
                 # A bounded number of messages, so that a flood of them cannot hold up the streams.
                 for _ in range(self._inbox.qsize() or not busy):
-                    if (message := self._inbox.get()) is None:
-                        return
-                    message()
+                    self._inbox.get()()
                 busy = self.engine.step()
             except Exception:
                 log.exception("the engine hit a fault of its own and was reset; please report this")
                 self.engine.abandon(ServerError("the server hit an internal fault; send the request again"))
                 busy = True
+
+    def _in_background(self, job: Callable[[], Callable[[], None]]) -> None:
+        self._readers.submit(lambda: self._inbox.put(job()))
 
     def _deliver(self, deliveries: Deliveries) -> None:
         self._loop.call_soon_threadsafe(_hand_over, deliveries)

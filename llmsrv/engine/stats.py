@@ -1,15 +1,28 @@
 """Running totals. Only the engine thread writes them."""
 
-from dataclasses import dataclass
+from bisect import bisect_left
+from dataclasses import dataclass, field
+
+BUCKET_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+@dataclass(slots=True)
+class Histogram:
+    counts: list[int] = field(default_factory=lambda: [0] * (len(BUCKET_SECONDS) + 1))
+    total: float = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.counts[bisect_left(BUCKET_SECONDS, seconds)] += 1
+        self.total += seconds
 
 
 @dataclass(slots=True)
 class Stats:
     prompt_tokens: int = 0  # computed, so not counting cached ones
     cached_tokens: int = 0
+    loaded_tokens: int = 0  # from slot files and the disk tier
     prompt_seconds: float = 0.0
     generated_tokens: int = 0
-    generation_seconds: float = 0.0
     steps: int = 0
     stepped_sequences: int = 0
     failed_steps: int = 0
@@ -17,3 +30,6 @@ class Stats:
     preemptions: int = 0
     shifts: int = 0
     pages_moved: int = 0
+    queue_time: Histogram = field(default_factory=Histogram)
+    first_token_time: Histogram = field(default_factory=Histogram)
+    inter_token_time: Histogram = field(default_factory=Histogram)

@@ -10,7 +10,7 @@ from hypercorn.config import Config
 from quart import Quart
 
 from llmsrv.errors import StartupError
-from llmsrv.http import native, openai, ops, slots, ui
+from llmsrv.http import kv, metrics, native, openai, ops, slots, ui
 from llmsrv.http.state import EXTENSION, Served
 from llmsrv.http.wire import MOST_BODY_BYTES, error_reply
 
@@ -37,7 +37,7 @@ class WebServer:
         self._app = Quart("llmsrv", static_folder=None)
         self._app.config.update(RESPONSE_TIMEOUT=None, BODY_TIMEOUT=600, MAX_CONTENT_LENGTH=MOST_BODY_BYTES)
         self._app.register_error_handler(Exception, error_reply)
-        for module in (native, openai, ops, slots, ui):
+        for module in (kv, metrics, native, openai, ops, slots, ui):
             self._app.register_blueprint(module.routes)
 
     def open(self, state: Served) -> None:

@@ -1,15 +1,24 @@
-"""The slots' state."""
+"""The slots' state, their save, restore and erase, and the saved files."""
 
+import time
+
+import anyio.to_thread
+from msgspec import Struct
 from quart import Blueprint, Response, request
 
 from llmsrv.engine.sequence import Sequence
-from llmsrv.errors import UnavailableError
+from llmsrv.engine.slot_actions import SlotActions
+from llmsrv.errors import NotEnabledError, RequestError, UnavailableError
 from llmsrv.http.generation import settings_json
 from llmsrv.http.state import served
-from llmsrv.http.wire import Json, json_reply
+from llmsrv.http.wire import Json, checked, json_reply, read_object
 from llmsrv.kv.slots import Slot
 
 routes = Blueprint("slots", __name__)
+
+
+class _File(Struct):
+    filename: str
 
 
 @routes.get("/slots")
@@ -41,3 +50,51 @@ def _describe(slot: Slot, sequence: Sequence | None, window: int) -> Json:
         "n_decoded": decoded,
     }
     return described | {"id_task": sequence.id, "params": settings_json(sequence.request), "next_token": [progress]}
+
+
+def _actions() -> SlotActions:
+    actions = served().slot_actions
+    if actions is None:
+        raise NotEnabledError("slot actions are off; start the server with --slot-save-path")
+    return actions
+
+
+@routes.post("/slots/<slot>")
+async def act(slot: str) -> Response:
+    actions, action, body = _actions(), request.args.get("action"), await read_object()
+    try:
+        number = int(slot)
+    except ValueError:
+        raise RequestError("a slot's id must be a whole number; GET /slots lists them") from None
+    if action == "erase":
+        return json_reply({"id_slot": number, "n_erased": await actions.erase(number)})
+    if action not in ("save", "restore"):
+        raise RequestError("`action` must be save, restore or erase")
+    name, started = checked(body, _File).filename, time.perf_counter()
+    if action == "save":
+        counts = dict(zip(("n_saved", "n_written"), await actions.save(number, name), strict=True))
+    else:
+        counts = dict(zip(("n_restored", "n_read", "n_computed"), await actions.restore(number, name), strict=True))
+    timings = {f"{action}_ms": 1000 * (time.perf_counter() - started)}
+    return json_reply({"id_slot": number, "filename": name, **counts, "timings": timings})
+
+
+@routes.get("/slots/files")
+async def list_files() -> Response:
+    files = [
+        {
+            "filename": each.name,
+            "n_bytes": each.size,
+            "modified": each.modified,
+            "n_tokens": each.tokens,
+            "problem": each.problem,
+        }
+        for each in await anyio.to_thread.run_sync(_actions().folder.listing)
+    ]
+    return json_reply({"files": files})
+
+
+@routes.delete("/slots/files/<path:name>")
+async def delete_file(name: str) -> Response:
+    await anyio.to_thread.run_sync(_actions().folder.delete, name)
+    return json_reply({"filename": name, "deleted": True})

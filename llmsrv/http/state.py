@@ -9,6 +9,7 @@ from quart import current_app
 from llmsrv.chat.template import ChatTemplate
 from llmsrv.engine.request import Request, Vocabulary
 from llmsrv.engine.service import EngineService
+from llmsrv.engine.slot_actions import SlotActions
 from llmsrv.errors import UnavailableError
 
 EXTENSION = "llmsrv"
@@ -38,11 +39,18 @@ class ModelCard:
 
 
 @dataclass(frozen=True)
+class Endpoints:
+    metrics: bool
+
+
+@dataclass(frozen=True)
 class Served:
     card: ModelCard
     tokenizer: Tokenizer
     template: ChatTemplate
     service: EngineService
+    slot_actions: SlotActions | None
+    endpoints: Endpoints
     defaults: Request  # from the flags; its max_tokens is a cap
 
 

@@ -26,6 +26,7 @@ class Lease:
     held: int = 0  # positions whose KV is there, or will be once the pending moves are done
     indexed: int = 0  # leading pages that are in the index
     shifted: bool = False  # its KV saw tokens that are gone, so no one else may reuse it
+    loading: bool = False  # its next positions are on their way from disk
 
 
 class KvCache:

@@ -156,7 +156,7 @@ void strip_matmul(const uint8_t* strip, int columns, const MatmulInput& input, c
   constexpr Form kForm = form_of(Type);
   constexpr int kTile = kForm.quantized() ? kQuantTileTokens : kFloatTileTokens;
   constexpr int kPanelPace = kForm.group_bytes() / kForm.group_blocks();
-  constexpr int kNearBytes = 4096;
+  constexpr int kNearBytes = 16384;  // about what memory delivers in the time that one read takes
   const int rounds = kForm.quantized() ? columns / kBlockColumns : columns;
   const int tiles = ceil_div(input.tokens, kTile);
   // One pass over the strip reads just ahead of itself. Several share the reading of the next strip.

@@ -1,0 +1,186 @@
+"""Any order of events on a tiny pool: no page leaks, and every request gets the bits of its solo run."""
+
+import shutil
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from llmsrv.engine.request import Finished, Request
+from llmsrv.engine.scheduler import SlotTask
+from llmsrv.errors import ServerError
+from llmsrv.kv import kvfile
+from llmsrv.kv.disk import DiskTier
+from llmsrv.kv.folder import SlotFolder
+from tests.engine.rig import VOCABULARY_SIZE, Rig, ask, bits, fingerprint_of, prompt_of
+
+SLOTS = 4
+slots = st.integers(0, SLOTS - 1)
+names = st.sampled_from("ab")
+seen = Counter()
+
+
+class Machine(RuleBasedStateMachine):
+    rig = None
+
+    @initialize(
+        size=st.sampled_from([(4, 64), (6, 64), (7, 50), (12, 96), (20, 320), (24, 288)]),
+        step_tokens=st.sampled_from([2, 13, 64, 512]),
+        threshold=st.sampled_from([-1, 0, 0.3]),
+        kv_type=st.sampled_from(["f16", "q8_0"]),
+        disk=st.booleans(),
+    )
+    def start(self, size, step_tokens, threshold, kv_type, disk):
+        self.path = Path(tempfile.mkdtemp())
+        mark = fingerprint_of(kv_type)
+        capacity = 2 * kvfile.file_bytes(256, 256, mark.cell_bytes)
+        self.disk = DiskTier(self.path / "tier", capacity, mark) if disk else None
+        pages, self.window = size
+        tuning = {"step_tokens": step_tokens, "context_shift": True, "defrag_threshold": threshold}
+        self.rig = Rig(pages, SLOTS, self.window, self.disk, kv_type, **tuning)
+        self.rig.engine.scheduler.pacer.allowance = lambda streams: 24  # by the clock, it would not replay
+        self.folder = SlotFolder(self.path, mark)
+        self.jobs, self.saved, self.failures = [], {}, 0
+
+    @rule(
+        stem=st.integers(0, 1),
+        share=st.sampled_from([0.05, 0.3, 0.55, 0.9, 0.95]),
+        tail=st.lists(st.integers(1, 3), max_size=3),
+        count=st.sampled_from([0, 1, 7, 20, 70]),
+        slot=st.none() | slots,
+        keep=st.sampled_from([0, 5, 16, 33, -1, 10**9]),
+        discard=st.sampled_from([0, 1, 16, 21, 10**9]),
+        reuse=st.booleans(),
+    )
+    def submit(self, stem, share, tail, count, slot, keep, discard, reuse):
+        prompt = (prompt_of(int(share * self.window), stem) + tail)[: self.window - 1]
+        request = ask(prompt, count, len(self.jobs), slot=slot, keep=keep, discard=discard, reuse_cache=reuse)
+        self.jobs.append(self.rig.submit(request))
+
+    @rule(shared=st.sampled_from([0, 16, 35]), keep=st.sampled_from([0, 20]), steps=st.sampled_from([0, 25, 60]))
+    def outgrow_the_pool(self, shared, keep, steps):
+        for own in range(3):
+            prompt = prompt_of(shared, 0) + prompt_of(4, 2 + own)
+            self.jobs.append(self.rig.submit(ask(prompt, min(self.window, 130), len(self.jobs), keep=keep)))
+        self.step(steps)
+
+    @rule(slot=slots, count=st.sampled_from([3, 40]))
+    def continue_a_conversation(self, slot, count):
+        prompt = [*self.rig.engine.slots.all[slot].tokens, 5, 6][: self.window - 1]
+        self.jobs.append(self.rig.submit(ask(prompt, count)))
+
+    @rule(count=st.sampled_from([1, 2, 9, 40]))
+    def step(self, count):
+        for _ in range(count):
+            self.rig.engine.step()
+            self.rig.audit()
+
+    @precondition(lambda self: self.rig and self.rig.reads)
+    @rule()
+    def finish_a_read(self):
+        self.rig.finish_one_read()
+
+    @rule()
+    def come_to_rest(self):
+        self.rig.drain()
+
+    @rule(which=st.integers(0, 7))
+    def cancel(self, which):
+        unfinished = [job for job in self.jobs if job.result is None]
+        if unfinished and self.rig.engine.scheduler.remove((job := unfinished[which % len(unfinished)]).sequence):
+            self.jobs.remove(job)
+            seen["cancelled"] += 1
+
+    @rule()
+    def fail_a_step(self):
+        self.failures += 1
+        self.rig.runner.fails = lambda batch: True
+        self.rig.engine.step()
+        self.rig.runner.fails = lambda batch: False
+
+    @rule()
+    def defragment(self):
+        self.rig.engine.defragmenting = True
+
+    @rule(slot=slots)
+    def erase(self, slot):
+        engine = self.rig.engine
+
+        def run(found):
+            tokens = found.tokens
+            assert engine.erase(found) == len(tokens)
+            assert engine.cache.index.match(tokens, len(tokens)).length <= engine.slots.held_length(tokens)
+            seen["erased"] += bool(tokens)
+
+        engine.scheduler.enqueue(SlotTask(slot, run))
+
+    @rule(slot=slots, name=names)
+    def save(self, slot, name):
+        tokens = self.rig.engine.slots.all[slot].tokens
+        blocks = (self.rig.engine.transfers.export_block(tokens, index) for index in range(2))
+        self.folder.save(name, tokens, (block for block in blocks if block is not None))
+        self.saved[name] = tokens
+
+    @rule(slot=slots, name=names)
+    def restore(self, slot, name):
+        if self.saved.get(name):
+            saved = self.folder.load(name, self.window, VOCABULARY_SIZE)
+            assert saved.tokens == self.saved[name]
+            self.rig.engine.scheduler.enqueue(SlotTask(slot, self.rig.engine.erase))
+            self.jobs.append(self.rig.submit(Request(saved.tokens, 0, slot=slot), saved.kv))
+            self.jobs.append(self.rig.submit(ask([*saved.tokens, 7][: self.window - 1], 4, slot=slot)))
+
+    @invariant()
+    def no_page_is_lost(self):
+        if self.rig:
+            self.rig.audit()
+
+    def teardown(self):
+        if self.rig:
+            try:
+                self.check_the_end()
+            finally:
+                if self.disk:
+                    self.disk.flushed().result()
+                shutil.rmtree(self.path)
+
+    def check_the_end(self):
+        self.rig.drain()
+        engine = self.rig.engine
+        assert engine.cache.available == engine.settings.pages and engine.slots.idle == SLOTS
+        for job in self.jobs:
+            if isinstance(job.result, ServerError) and self.failures >= 4:
+                continue
+            assert isinstance(job.result, Finished)
+            assert bits(job.result) == bits(self.rig.solo(job.request))
+            assert 0 <= job.result.cached_tokens <= len(job.request.prompt)
+            seen["finished"] += 1
+        for name in ("preemptions", "shifts", "pages_moved", "failed_steps", "loaded_tokens", "cached_tokens"):
+            seen[name] += getattr(engine.stats, name)
+
+
+@pytest.mark.parametrize("examples", [150, pytest.param(1500, marks=pytest.mark.slow)])
+def test_any_schedule_equals_the_solo_run(examples):
+    seen.clear()
+    seeded = settings(
+        max_examples=examples,
+        stateful_step_count=50,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(Machine, settings=seeded)
+    print(dict(seen))
+    assert len(seen) == 9 and min(seen.values()) > 0, "some kind of event never happened"

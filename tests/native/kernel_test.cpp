@@ -1,0 +1,143 @@
+// Runs a small model through every kernel table that this processor has. It needs no Python, so it also runs
+// under an emulator and under sanitizers.
+//
+// The conformance suite ties the portable kernels to the NumPy reference; this ties the others to the portable ones.
+// Its last line is a digest of the fused-multiply-add kernels' bits, which must be the same on every machine.
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <numeric>
+#include <random>
+#include <string>
+
+#include "pack.h"
+#include "program.h"
+
+using namespace llmsrv;
+
+namespace {
+
+constexpr int kWidth = 256, kVocabulary = 70, kHeadSize = 64, kKvHeads = 2, kTokens = 270;
+
+int passed = 0, failed = 0;
+
+void check(bool holds, const std::string& what) {
+  ++(holds ? passed : failed);
+  if (!holds) std::printf("FAILED %s\n", what.c_str());
+}
+
+// Random bytes, except that every float in them is given a small exponent.
+Matrix& random_matrix(Program& program, std::mt19937& random, WeightType type, int rows) {
+  const Form form = form_of(type);
+  const size_t row_bytes = source_row_bytes(type, kWidth);
+  std::vector<uint8_t> bytes(rows * row_bytes);
+  std::ranges::generate(bytes, [&] { return static_cast<uint8_t>(random()); });
+  const size_t unit = source_row_bytes(type, form.is_super() ? 256 : std::min(form.group_columns(), kBlockColumns));
+  for (size_t at = 0; at < bytes.size(); at += unit) {
+    const auto tame = [&](size_t top_byte, int keep, int set) { bytes[at + top_byte] = (bytes[at + top_byte] & keep) | set; };
+    if (type == WeightType::F32 || type == WeightType::BF16) {
+      tame(unit - 1, 0x80, 0x3C);
+    } else {
+      const int exponent = form.quantized() ? 12 - form.bits - (form.is_super() ? 6 : 0) : 10;
+      tame(type == WeightType::Q6_K ? 209 : 1, 0x83, exponent << 2);
+      if (form.has_minimum()) tame(3, 0x83, exponent << 2);
+    }
+  }
+  Matrix& matrix = program.new_matrix(type, rows, kWidth);
+  program.pack(matrix, 0, bytes.data(), rows, row_bytes);
+  return matrix;
+}
+
+void build(Program& program, WeightType type, const Rotation& rotation) {
+  std::mt19937 random(1);
+  const auto buffer = [&](int width, bool selected = false) -> Buffer& { return program.new_buffer(width, true, selected); };
+  const auto matrix = [&](int rows) { return Affine{&random_matrix(program, random, type, rows), nullptr}; };
+  const auto plain = [&](const Buffer& out) { return Projection{matrix(out.width()), {}, nullptr, &out, true}; };
+  const float* ones = program.keep_vector(std::vector<float>(kWidth, 1), kWidth);
+  const int kv_width = kKvHeads * kHeadSize;
+  const Buffer &x = buffer(kWidth), &h = buffer(kWidth), &q = buffer(kWidth), &k = buffer(kv_width), &v = buffer(kv_width);
+  const Buffer &turned_q = buffer(kWidth), &turned_k = buffer(kv_width), &seen = buffer(kWidth), &mixed = buffer(kWidth);
+  const Buffer &wanted = buffer(kWidth, true), &logits = buffer(kVocabulary, true);
+
+  program.look_up(*matrix(kVocabulary).matrix, x);
+  program.norm(x, ones, 1e-5F, h);
+  program.project(h, {plain(q), plain(k), plain(v)});
+  program.rope(q, rotation, kHeadSize, turned_q);
+  program.rope(k, rotation, kHeadSize, turned_k);
+  program.attend(turned_q, turned_k, v, 0, 0.125F, seen);
+  program.project(seen, {{matrix(kWidth), matrix(kWidth), &x, &mixed, true}});
+  program.select(mixed, wanted);
+  program.project(wanted, {plain(logits)});
+  program.finish(logits);
+}
+
+// Every position's logits, then those of one more token after a shift. Each row's best logits and total follow it.
+std::vector<float> run(const Kernels& kernels, WeightType type, KvType kv, int threads, const std::vector<int>& chunks) {
+  Rotation rotation;
+  for (int i = 0; i < kHeadSize / 2; ++i) rotation.frequencies.push_back(std::ldexp(1.0, -i / 2));
+  std::vector<int> pages(ceil_div(kTokens, kPageTokens));
+  std::iota(pages.begin(), pages.end(), 0);
+  Program program(kernels, threads, {{kKvHeads, kHeadSize, 0, rotation}}, static_cast<int>(pages.size()), kv, kv);
+  build(program, type, rotation);
+
+  std::vector<float> found;
+  const auto step = [&](int position, int length, std::vector<Move> moves) {
+    Batch batch{{}, {{position, length, pages}}, {}, std::move(moves), {}};
+    for (int row = 0; row < length; ++row) {
+      batch.tokens.push_back((position + row) * 37 % kVocabulary);
+      batch.wants.push_back({row, 0, {}, 3});
+    }
+    for (const Scores& scores : program.step(batch).scores) {
+      found.insert(found.end(), scores.all_logits.begin(), scores.all_logits.end());
+      found.insert(found.end(), scores.report.logits.begin(), scores.report.logits.end());
+      found.push_back(static_cast<float>(scores.log_sum_exp - std::log(kVocabulary)));
+    }
+  };
+  for (int position = 0, turn = 0; position < kTokens; ++turn) {
+    const int length = std::min(chunks[turn % chunks.size()], kTokens - position);
+    step(position, length, {});
+    position += length;
+  }
+  step(40, 1, {{23, 3, 37, -20}});
+  return found;
+}
+
+double relative_error(const std::vector<float>& got, const std::vector<float>& want) {
+  double error = 0, size = 0;
+  for (size_t i = 0; i < want.size(); ++i) {
+    error += std::pow(got.at(i) - want[i], 2);
+    size += std::pow(want[i], 2);
+  }
+  return std::sqrt(error / size);
+}
+
+}  // namespace
+
+// The argument, if any, names the fastest kernels that the processor is expected to have.
+int main(int argc, char** argv) {
+  std::vector<const Kernels*> tables;
+  for (const Kernels* const* table = supported_kernels(); *table; ++table) tables.push_back(*table);
+  if (argc > 1) check(std::string(argv[1]) == tables.front()->name, std::string("dispatch to ") + argv[1]);
+
+  uint64_t digest = 0;
+  for (int number = 0; number <= static_cast<int>(WeightType::Q6_K); ++number) {
+    const auto type = static_cast<WeightType>(number);
+    const auto kv = static_cast<KvType>(number % 3);
+    const std::vector<float> portable = run(*tables.back(), type, kv, 1, {kTokens});
+    std::vector<float> fastest;
+    for (const Kernels* kernels : tables) {
+      const std::string what = std::string(kernels->name) + ", weight type " + std::to_string(number);
+      const std::vector<float> whole = kernels == tables.back() ? portable : run(*kernels, type, kv, 1, {kTokens});
+      check(run(*kernels, type, kv, 3, {1, 2, 3, 4, 5, 6, 7, 100}) == whole, what + ": same bits in chunks");
+      if (kernels == tables.back()) continue;
+      check(relative_error(whole, portable) < (form_of(type).quantized() ? 5e-3 : 5e-4), what + ": close to portable");
+      if (fastest.empty()) fastest = whole;
+      check(whole == fastest, what + ": same bits as the fastest kernels");
+    }
+    for (const float value : fastest) digest = digest * 1099511628211U + std::bit_cast<uint32_t>(value);
+  }
+  std::printf("%d passed, %d failed\ndigest %016llx\n", passed, failed, static_cast<unsigned long long>(digest));
+  return failed ? EXIT_FAILURE : EXIT_SUCCESS;
+}
