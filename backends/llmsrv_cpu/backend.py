@@ -79,9 +79,14 @@ class CpuRunner:
         emit(graph, self._program)
 
     def start(self, batch: Batch) -> FinishedStep:
-        scores, hidden = self._program.step(batch.tokens, batch.spans, batch.wants, batch.moves, batch.hidden)
-        states = None if hidden is None else hidden.reshape(sum(span.length for span in batch.spans), -1)
-        return FinishedStep(StepResult([Scores(*row) for row in scores], states))
+        scores, hidden, states = self._program.step(
+            batch.tokens, batch.spans, batch.wants, batch.moves, batch.hidden, batch.state_rows
+        )
+        if hidden is not None:
+            hidden = hidden.reshape(sum(span.length for span in batch.spans), -1)
+        if states is not None:
+            states = states.reshape(len(batch.state_rows), -1)
+        return FinishedStep(StepResult([Scores(*row) for row in scores], hidden, states))
 
     def export_kv(self, cells: Ints) -> Bytes:
         data = np.empty((len(cells), self._cell_bytes), np.uint8)

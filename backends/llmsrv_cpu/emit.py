@@ -42,7 +42,9 @@ class _Emitter:
         self._selected = False
         self._cache_layer = 0
         self._read_quantized: set[str] = set()
-        self._read_as_floats = {result}
+        self._states = reads(instructions[-1])[0] if graph.head else None
+        self._outputs = {result, self._states or result}
+        self._read_as_floats = set(self._outputs)
         for op in instructions:
             self._note_reads(op)
 
@@ -51,10 +53,10 @@ class _Emitter:
         for op in self._instructions:
             self._emit(op)
             for name in dict.fromkeys((*reads(op), *writes(op))):
-                if last_reader.get(name, op) is op and name != self._result:
+                if last_reader.get(name, op) is op and name not in self._outputs:
                     shape, buffer = self._live.pop(name)
                     self._spare[shape].append(buffer)
-        self._program.finish(self._read(self._result))
+        self._program.finish(self._read(self._result), self._read(self._states) if self._states else None)
 
     def _note_reads(self, op: Instruction) -> None:
         if not isinstance(op, Project):

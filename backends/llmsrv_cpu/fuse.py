@@ -13,7 +13,7 @@ class ReadHidden:
 
 @dataclass(frozen=True)
 class Select:
-    """Keeps only the rows whose logits are wanted."""
+    """Keeps only the rows whose logits or states are wanted."""
 
     out: str
     x: str

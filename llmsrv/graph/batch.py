@@ -59,12 +59,14 @@ class Batch:
     wants: Sequence[Want] = ()
     moves: Sequence[Move] = ()
     hidden: Floats | None = None  # [rows, width], for a range that does not start the model
+    state_rows: Sequence[int] = ()  # rows whose final state is wanted, for embeddings
 
 
 @dataclass(slots=True)
 class StepResult:
     scores: list[Scores] = field(default_factory=list)  # one per want
     hidden: Floats | None = None  # from a range that does not end the model
+    states: Floats | None = None  # [state rows, width] if there are any: what the head's last Linear reads
 
 
 def cells_of(pages: Sequence[int], start: int, stop: int) -> Ints:

@@ -113,7 +113,7 @@ class Graph:
     width: int
     embed: Block
     layers: tuple[Layer, ...]
-    head: Block  # runs on output rows only, and gives logits
+    head: Block  # runs on output rows only, and ends with the Linear that gives logits
 
     def layer_range(self, start: int, stop: int) -> "Graph":
         return replace(

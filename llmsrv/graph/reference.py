@@ -113,8 +113,11 @@ class ReferenceRunner:
             x = self._run(layer.ops, x, batch, layer_kv)
         if not self._graph.head:
             return FinishedStep(StepResult(hidden=x))
-        logits = self._run(self._graph.head, x[[want.row for want in batch.wants]], batch)
-        return FinishedStep(StepResult([score_row(row, want) for row, want in zip(logits, batch.wants, strict=True)]))
+        head = self._graph.head
+        logits = self._run(head, x[[want.row for want in batch.wants]], batch)
+        scores = [score_row(row, want) for row, want in zip(logits, batch.wants, strict=True)]
+        states = self._run(head[:-1], x[list(batch.state_rows)], batch) if batch.state_rows else None
+        return FinishedStep(StepResult(scores, states=states))
 
     def export_kv(self, cells: Ints) -> Bytes:
         return np.concatenate([store.encoded[cells] for store in self._stores], axis=1)

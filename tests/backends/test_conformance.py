@@ -257,3 +257,11 @@ def test_ranges_of_layers_chain_into_the_whole(backend, rng):
         result = both(backend, graph.layer_range(layer, layer + 1))[0].start(batch).collect()
         batch.hidden = result.hidden
     assert np.array_equal(result.scores[0].all_logits, whole.scores[0].all_logits)
+
+
+@pytest.mark.parametrize("wants", [[], [Want(8, 3)]])
+def test_final_states_come_beside_scores(backend, rng, wants):
+    batch = Batch(rng.integers(0, 100, 9).tolist(), [Span(0, 9, TABLE)], wants, state_rows=[7, 0, 8])
+    got, expected = (runner.start(batch).collect() for runner in both(backend, transformer()))
+    assert_close(got.states, expected.states, 0.01)
+    assert [row.ids for row in got.scores] == [row.ids for row in expected.scores]

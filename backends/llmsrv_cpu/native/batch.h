@@ -28,6 +28,7 @@ struct Batch {
   std::vector<Want> wants;
   std::vector<Move> moves;
   std::span<const float> hidden;
+  std::vector<int> state_rows;
 };
 
 struct Ranking {
@@ -43,7 +44,7 @@ struct Scores {
 
 struct StepResult {
   std::vector<Scores> scores;
-  std::vector<float> hidden;
+  std::vector<float> hidden, states;
 };
 
 }  // namespace llmsrv

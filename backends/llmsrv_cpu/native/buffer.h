@@ -15,7 +15,7 @@ class Buffer {
   // Rows are padded to whole blocks with zeros, which every kernel keeps zero.
   [[nodiscard]] int stride() const { return round_up(width_, kBlockColumns); }
   [[nodiscard]] bool quantized() const { return quantized_; }
-  // Whether it has a row for each want, and not for each token.
+  // Whether it has only the selected rows, and not one for each token.
   [[nodiscard]] bool selected() const { return selected_; }
 
   void reserve(int rows) {

@@ -77,8 +77,9 @@ nb::object to_numpy(std::vector<float>&& values) {
 }
 
 nb::tuple step(Program& program, std::vector<int> tokens, std::vector<SpanTuple> spans, const std::vector<WantTuple>& wants,
-               const std::vector<MoveTuple>& moves, const std::optional<Array<const float, 2>>& hidden) {
+               const std::vector<MoveTuple>& moves, const std::optional<Array<const float, 2>>& hidden, std::vector<int> state_rows) {
   Batch batch;
+  batch.state_rows = std::move(state_rows);
   batch.tokens = std::move(tokens);
   for (auto& [position, length, pages] : spans) batch.spans.push_back({position, length, std::move(pages)});
   for (const auto& [row, top_k, allowed, report] : wants) {
@@ -97,7 +98,7 @@ nb::tuple step(Program& program, std::vector<int> tokens, std::vector<SpanTuple>
     scores.append(nb::make_tuple(row.candidates.ids, row.candidates.logits, to_numpy(std::move(row.all_logits)),
                                  row.report.ids, row.report.logits, row.log_sum_exp));
   }
-  return nb::make_tuple(scores, to_numpy(std::move(result.hidden)));
+  return nb::make_tuple(scores, to_numpy(std::move(result.hidden)), to_numpy(std::move(result.states)));
 }
 
 template <class Byte>
@@ -150,8 +151,8 @@ void bind_program(nb::module_& module) {
       .def("add", &Program::add)
       .def("project", project)
       .def("attend", &Program::attend)
-      .def("finish", &Program::finish)
-      .def("step", step, nb::arg("tokens"), nb::arg("spans"), nb::arg("wants"), nb::arg("moves"), nb::arg("hidden").none())
+      .def("finish", &Program::finish, nb::arg("result"), nb::arg("states").none())
+      .def("step", step, nb::arg("tokens"), nb::arg("spans"), nb::arg("wants"), nb::arg("moves"), nb::arg("hidden").none(), nb::arg("state_rows"))
       .def(
           "export_kv",
           [](Program& program, const Cells& cells, const Array<uint8_t, 2>& out) {

@@ -17,6 +17,12 @@ void require_alike(const Buffer& a, const Buffer& b) {
   require(a.width() == b.width() && a.selected() == b.selected(), "an op's operands differ in shape");
 }
 
+std::vector<float> rows_of(const Buffer& buffer, int first, int stop) {
+  std::vector<float> values;
+  for (int row = first; row < stop; ++row) values.insert(values.end(), buffer.row(row), buffer.row(row) + buffer.width());
+  return values;
+}
+
 }  // namespace
 
 // Consecutive ops that need only their own token's row, run with no wait between them.
@@ -106,7 +112,7 @@ void Program::look_up(const Matrix& table, const Buffer& out) {
 
 void Program::select(const Buffer& x, const Buffer& out) {
   require(x.width() == out.width() && !x.selected() && out.selected(), "select goes from all rows to wanted rows");
-  write_rows(out, [&x](const StepContext& step, int row, float* to) { std::copy_n(x.row(step.batch.wants[row].row), x.width(), to); });
+  write_rows(out, [&x](const StepContext& step, int row, float* to) { std::copy_n(x.row(step.selection[row]), x.width(), to); });
 }
 
 void Program::norm(const Buffer& x, const float* weight, float epsilon, const Buffer& out) {
@@ -166,6 +172,13 @@ void Program::attend(const Buffer& q, const Buffer& k, const Buffer& v, int laye
   if (out.quantized()) write_rows(out, [](const StepContext& /*step*/, int /*row*/, float* /*to*/) {});
 }
 
+void Program::finish(const Buffer& result, const Buffer* states) {
+  require(!stages_.empty() && result.selected() == (states != nullptr) && (!states || states->selected()),
+          "logits and states must be of the selected rows");
+  result_ = &result;
+  states_ = states;
+}
+
 void Program::locate_tokens(StepContext& step) const {
   for (const Span& span : step.batch.spans) {
     require(span.position >= 0 && span.length > 0 &&
@@ -188,6 +201,8 @@ void Program::check_inputs(const Batch& batch, int tokens) const {
     require(std::ranges::all_of(batch.tokens, [&](int id) { return id >= 0 && id < vocabulary_; }),
             "a token lies outside the vocabulary");
   }
+  require(std::ranges::all_of(batch.state_rows, [&](int row) { return row >= 0 && row < tokens; }),
+          "a state row lies outside the batch");
   for (const Want& want : batch.wants) {
     require(want.row >= 0 && want.row < tokens && want.top_k >= 0, "a want names a row outside the batch");
     require(!result_->selected() || want.allowed.empty() || std::ssize(want.allowed) * 32 >= result_->width(),
@@ -196,29 +211,29 @@ void Program::check_inputs(const Batch& batch, int tokens) const {
 }
 
 StepResult Program::step(const Batch& batch) {
-  StepContext step{kernels_, threads_, kv_, batch, {}, {}};
+  StepContext step{kernels_, threads_, kv_, batch, {}, {}, {}};
   locate_tokens(step);
+  for (const Want& want : batch.wants) step.selection.push_back(want.row);
+  step.selection.insert(step.selection.end(), batch.state_rows.begin(), batch.state_rows.end());
   check_inputs(batch, step.tokens());
   kv_.apply(threads_, batch.moves);
   if (step.tokens() == 0) return {};
   for (Buffer& buffer : buffers_) buffer.reserve(step.rows(buffer.selected()));
   for (Turns& turns : turns_) turns.table.resize(size_t{2} * step.tokens() * turns.rotation.pairs());
-  for (const auto& stage : stages_) stage->run(step);
-  return read_result(step);
+  for (const auto& stage : std::span(stages_).first(stages_.size() - 1)) stage->run(step);
+  if (states_) return run_head(step);
+  stages_.back()->run(step);
+  return {{}, rows_of(*result_, 0, step.tokens()), {}};
 }
 
-StepResult Program::read_result(const StepContext& step) {
-  StepResult result;
-  if (result_->selected()) {
-    result.scores.resize(step.batch.wants.size());
-    threads_.run(step.rows(true), [&](int row, int /*thread*/) {
-      result.scores[row] = score_row(kernels_, result_->row(row), result_->width(), step.batch.wants[row]);
-    });
-  } else {
-    for (int row = 0; row < step.tokens(); ++row) {
-      result.hidden.insert(result.hidden.end(), result_->row(row), result_->row(row) + result_->width());
-    }
-  }
+StepResult Program::run_head(StepContext& step) {
+  const int wants = static_cast<int>(step.batch.wants.size());
+  StepResult result{std::vector<Scores>(wants), {}, rows_of(*states_, wants, step.rows(true))};
+  step.selection.resize(wants);  // the state rows need no logits
+  stages_.back()->run(step);
+  threads_.run(wants, [&](int row, int /*thread*/) {
+    result.scores[row] = score_row(kernels_, result_->row(row), result_->width(), step.batch.wants[row]);
+  });
   return result;
 }
 

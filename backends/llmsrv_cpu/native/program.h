@@ -33,8 +33,8 @@ class Program {
   void add(const Buffer& a, const Buffer& b, const Buffer& out);
   void project(const Buffer& x, std::vector<Projection> projections);
   void attend(const Buffer& q, const Buffer& k, const Buffer& v, int layer, float scale, const Buffer& out);
-  // A selected result is logits; any other is hidden states.
-  void finish(const Buffer& result) { result_ = &result; }
+  // With `states`, the last op is a matmul from them to logits. Without, the result is hidden states.
+  void finish(const Buffer& result, const Buffer* states);
 
   StepResult step(const Batch& batch);
   void export_kv(std::span<const int> cells, uint8_t* out) { kv_.export_cells(threads_, cells, out); }
@@ -57,7 +57,7 @@ class Program {
   const Turns& turns_for(const Rotation& rotation);
   void locate_tokens(StepContext& step) const;
   void check_inputs(const Batch& batch, int tokens) const;
-  StepResult read_result(const StepContext& step);
+  StepResult run_head(StepContext& step);
 
   const Kernels& kernels_;
   ThreadPool threads_;
@@ -71,6 +71,7 @@ class Program {
   RowStage* open_rows_ = nullptr;
   int vocabulary_ = 0, hidden_width_ = 0;  // of whichever input the program takes
   const Buffer* result_ = nullptr;
+  const Buffer* states_ = nullptr;
 };
 
 }  // namespace llmsrv

@@ -16,9 +16,10 @@ struct StepContext {
   KvPool& kv;
   const Batch& batch;
   std::vector<int> positions, cells;  // of each token
+  std::vector<int> selection;         // the wants' rows, then the state rows
 
   [[nodiscard]] int tokens() const { return static_cast<int>(positions.size()); }
-  [[nodiscard]] int rows(bool selected) const { return selected ? static_cast<int>(batch.wants.size()) : tokens(); }
+  [[nodiscard]] int rows(bool selected) const { return selected ? static_cast<int>(selection.size()) : tokens(); }
 };
 
 class Stage {
