@@ -9,8 +9,9 @@ from typing import Any, ClassVar, NoReturn
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from llmsrv.chat.conversation import Message
+from llmsrv.chat.sandbox import Sandbox, joined, render_within_limits
 from llmsrv.errors import RequestError, StartupError
 
 CHATML = (
@@ -20,17 +21,18 @@ CHATML = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 
-Message = dict[str, Any]
+_LONGEST_ERROR = 500
 
 
 class ChatTemplate:
     """Threads may share one. A source of None stands for ChatML."""
 
     def __init__(self, source: str | None, *, bos_token: str, eos_token: str) -> None:
-        self.source = CHATML if source is None else source
+        # Windows editors add a byte order mark and carriage returns, which would end up in the prompt.
+        self.source = CHATML if source is None else source.removeprefix("\ufeff").replace("\r\n", "\n")
         self._defaults = {"bos_token": bos_token, "eos_token": eos_token, "tools": None, "documents": None}
         try:
-            self._template = _environment().from_string(self.source)
+            self._template = _environment().load(self.source)
         except Exception as error:  # deep nesting fails in Python's compiler, not in Jinja's
             place = f" at line {error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
             raise StartupError(
@@ -60,7 +62,7 @@ class ChatTemplate:
     def _render(self, messages: list[Message], add_generation_prompt: bool, variables: dict[str, Any]) -> str:
         given = {"messages": messages, "add_generation_prompt": add_generation_prompt}
         try:
-            return self._template.render(self._defaults | variables | given)
+            return render_within_limits(self._template, self._defaults | variables | given)
         except Exception as error:  # a template is a program run on the request's data, and can fail in any way
             raise RequestError(f"the chat template refused these messages: {_one_line(error)}") from error
 
@@ -75,7 +77,7 @@ def _with_ending(messages: list[Message], ending: str) -> list[Message]:
 
 
 def _one_line(error: Exception) -> str:
-    return " ".join(str(error).split()) or type(error).__name__
+    return " ".join(str(error)[:_LONGEST_ERROR].split()) or type(error).__name__
 
 
 class _GenerationTag(Extension):
@@ -88,10 +90,8 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
-def _environment() -> ImmutableSandboxedEnvironment:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-    )
+def _environment() -> Sandbox:
+    environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
     environment.filters["tojson"] = _to_json
     functions: dict[str, Callable[[str], str]] = {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
     environment.globals.update(functions)
@@ -106,7 +106,9 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    # A layout can multiply the length, so then it is counted as it grows.
+    return encoder.encode(value) if indent is None and separators is None else joined(encoder.iterencode(value))
 
 
 def _raise_exception(message: str) -> NoReturn:

@@ -25,7 +25,7 @@ def test_no_template_means_chatml():
     [
         ("{{ bos_token }}{{ eos_token }}{{ tools is none }}{{ absent }}", "<s></s>True"),
         ("  {% if true %}\nx\n  {% endif %}\n", "x\n"),
-        ("  {% if true %}\r\nx\r\n  {% endif %}\r\n", "x\n"),
+        ("\ufeff  {% if true %}\r\nx\r\n  {% endif %}\r\n", "x\n"),
         ("{% for m in messages %}{{ m.role }}{% break %}{% endfor %}", "user"),
         ("{{ {'b': '<é>', 'a': 1} | tojson }}", '{"b": "<é>", "a": 1}'),
         ("{{ [1] | tojson(indent=1) }}", "[\n 1\n]"),
