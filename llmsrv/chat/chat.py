@@ -7,7 +7,7 @@ from typing import Any
 
 from llmsrv.chat import history
 from llmsrv.chat.conversation import Conversation, Message, Prepared, ReasoningFormat, Schema, Tool
-from llmsrv.chat.lark import Lark
+from llmsrv.chat.lark import Lark, UnenforceableError
 from llmsrv.chat.plan import Opening, Plan
 from llmsrv.chat.reply import ReplyParser
 from llmsrv.chat.syntaxes.generic import Generic
@@ -74,7 +74,7 @@ class Chat:
         variables = self._variables | conversation.variables
         thinking = bool(variables["enable_thinking"])
         if offered and not isinstance(syntax, Generic):
-            variables["tools"] = [for_template(tool) for tool in offered]
+            variables["tools"] = [for_template(tool, syntax) for tool in offered]
         prompt = self._template.render(
             self._adapted(conversation.messages, offered),
             add_generation_prompt=conversation.add_generation_prompt,
@@ -96,16 +96,26 @@ class Chat:
             may_think=thinking and self._traits.reasons,
             reasoning_format=self._reasoning_format,
         )
-        lark = Lark(self._special_tokens)
-        start = syntax.grammar(lark, plan) if plan.tools or plan.schema is not None else None
         return Prepared(
             prompt=prompt,
-            grammar=None if start is None else lark.source(start),
+            grammar=self._grammar(plan),
             visible_ids=self._ids(syntax.opener, syntax.thoughts.opener, syntax.thoughts.closer, *syntax.markers),
             not_end_ids=self._ids(*syntax.not_ends),
             repeated=repeated,
             parser=partial(ReplyParser, syntax.read, plan, syntax.id_length),
         )
+
+    def _grammar(self, plan: Plan) -> str | None:
+        if not plan.tools and plan.schema is None:
+            return None
+        lark = Lark(self._special_tokens)
+        try:
+            start = self._syntax.grammar(lark, plan)
+        except UnenforceableError as error:
+            if plan.must_call or plan.schema is not None:
+                raise RequestError(f"`tools` cannot be enforced ({error}); send fewer or smaller ones") from error
+            return None  # nothing was promised, and calls are still parsed
+        return None if start is None else lark.source(start)
 
     def _ids(self, *markers: str) -> frozenset[int]:
         return frozenset(self._special_tokens[marker] for marker in markers if marker in self._special_tokens)

@@ -11,7 +11,10 @@ def normalized(messages: list[Message]) -> list[Message]:
     result: list[Message] = []
     names: dict[str, str] = {}
     for original in messages:
-        message = {key: value for key, value in original.items() if value} | {"content": original.get("content") or ""}
+        message: Message = {key: value for key, value in original.items() if value}
+        message.setdefault("content", "")
+        if message["role"] == "developer":
+            message["role"] = "system"
         if "tool_calls" in message:
             message["tool_calls"] = [_normalized_call(call) for call in message["tool_calls"]]
             names |= {call["id"]: call["function"]["name"] for call in message["tool_calls"]}

@@ -4,12 +4,13 @@ llguidance's lexer is greedy and never backs up, and a lazy lexeme wins as soon 
 free text is part of a lazy lexeme, and alternatives never split the same text into lexemes differently.
 """
 
+import hashlib
 import json
-from collections.abc import Callable, Iterable, Mapping
-
-from llguidance import LLMatcher
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from llmsrv.chat.conversation import Schema
+from llmsrv.engine.grammar import LONGEST_LARK, Grammars
+from llmsrv.errors import RequestError
 
 TEXT = "/(?s:.*)/"
 # White space is bounded, since a weak model that may write it for ever often does.
@@ -38,7 +39,9 @@ class Lark:
         self.special_tokens = special_tokens
         self._rules: list[str] = []
         self._names: dict[tuple[str, bool], str] = {}
+        self._terminals: dict[str, str] = {}
         self._count = 0
+        self._length = 0
 
     def source(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules, ""])
@@ -50,6 +53,9 @@ class Lark:
 
     def define(self, name: str, body: str) -> str:
         self._rules.append(f"{name}: {body}")
+        self._length += len(self._rules[-1]) + 1
+        if self._length > LONGEST_LARK:
+            raise UnenforceableError(f"its grammar would be longer than {LONGEST_LARK} characters")
         return name
 
     def rule(self, body: str, *, lazy: bool = False) -> str:
@@ -59,27 +65,65 @@ class Lark:
         return name
 
     def terminal(self, body: str) -> str:
-        return self.define(self.reserve().upper(), body)
+        if (name := self._terminals.get(body)) is None:
+            name = self._terminals[body] = self.define(self.reserve().upper(), body)
+        return name
 
     def marker(self, text: str) -> str:
         return f"<[{self.special_tokens[text]}]>" if text in self.special_tokens else literal(text)
 
-    def through(self, marker: str, pattern: str = TEXT) -> str:
-        """Text that matches the pattern, and then the marker."""
+    def choice(self, choices: Iterable[str]) -> str:
+        if not (choices := list(choices)):
+            raise UnenforceableError("no value fits it")
+        return self.rule(" | ".join(choices))
+
+    def through(self, marker: str) -> str:
+        """Any text, and then the marker."""
         if marker in self.special_tokens:
-            return f"{pattern} {self.marker(marker)}"
-        return self.rule(f"{pattern} {literal(marker)}", lazy=True)
+            return f"{TEXT} {self.marker(marker)}"
+        return self.rule(f"{TEXT} {literal(marker)}", lazy=True)
+
+    def text_without(self, marker: str, limits: Iterable[str], *, then_marker: bool = False) -> str:
+        """A terminal, unless it is to end in a marker that is a control token."""
+        text = self.terminal(" & ".join([TEXT, *limits, f"~({TEXT} {literal(marker)} {TEXT})"]))
+        if not then_marker:
+            return text
+        if marker in self.special_tokens:
+            return f"{text} {self.marker(marker)}"
+        return self.terminal(f"{text} {literal(marker)}")
+
+    def excluding(self, pattern: str, words: Collection[str]) -> str:
+        return self.terminal(f"{pattern} & ~{either(map(literal, sorted(words)))}" if words else pattern)
 
     def json(self, schema: Schema) -> str:
         # A schema's own x-guidance could switch its constraints off.
         return self.rule(f"%json {json.dumps(schema | {'x-guidance': _JSON_LAYOUT})}")
 
-    def check(self, write: Callable[["Lark"], str]) -> None:
-        """Compiles what `write` writes, apart from this grammar."""
-        trial = Lark(self.special_tokens)
-        try:
-            failed, messages = LLMatcher.validate_grammar_with_warnings(trial.source(write(trial)))
-        except (RecursionError, UnicodeError) as error:
-            raise UnenforceableError("it is nested too deeply, or is not valid Unicode") from error
-        if failed:
-            raise UnenforceableError(messages[0].strip().partition("\n")[0][:200])
+
+class _Bytes:
+    """The least vocabulary that can write any text."""
+
+    pieces = tuple(bytes([byte]) for byte in range(256))
+    control_ids = end_ids = frozenset[int]()
+
+
+_trials = Grammars(_Bytes())
+_passed: set[bytes] = set()  # an agent sends the same tools with every request
+_MOST_REMEMBERED = 4096
+
+
+def try_out(write: Callable[[Lark], str]) -> None:
+    """Compiles what `write` writes, by itself and under the engine's limits, so that a failure can name its tool."""
+    trial = Lark({})
+    try:
+        source = trial.source(write(trial))
+        if (digest := hashlib.sha256(source.encode()).digest()) in _passed:
+            return
+        _trials.lark(source)
+    except (RecursionError, UnicodeError) as error:
+        raise UnenforceableError("it is nested too deeply, or is not valid Unicode") from error
+    except RequestError as error:
+        raise UnenforceableError(str(error).removeprefix("the grammar cannot be enforced: ")) from error
+    if len(_passed) >= _MOST_REMEMBERED:
+        _passed.clear()
+    _passed.add(digest)

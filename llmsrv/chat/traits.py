@@ -6,12 +6,17 @@ from typing import Any
 
 from llmsrv.chat.conversation import Message, Tool
 from llmsrv.chat.syntaxes.base import Syntax
+from llmsrv.chat.syntaxes.gemma4 import Gemma4
 from llmsrv.chat.syntaxes.generic import Generic
+from llmsrv.chat.syntaxes.harmony import Harmony
 from llmsrv.chat.syntaxes.hermes import Hermes
+from llmsrv.chat.syntaxes.llama3 import Llama3
+from llmsrv.chat.syntaxes.mistral import Mistral
+from llmsrv.chat.syntaxes.qwen_xml import QwenXml
 from llmsrv.chat.template import ChatTemplate
 from llmsrv.errors import RequestError
 
-_SYNTAXES: tuple[Syntax, ...] = (Hermes(),)
+_SYNTAXES: tuple[Syntax, ...] = (Hermes(), QwenXml(), Llama3(), Mistral(), Gemma4(), Harmony())
 
 _TOOL = Tool("probe", "@tool", {"type": "object", "properties": {"x": {"type": "string", "description": "Any"}}})
 _CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "probe", "arguments": {"x": "y"}}}
@@ -33,8 +38,8 @@ class Traits:
     keeps_reasoning: bool
 
 
-def for_template(tool: Tool) -> dict[str, Any]:
-    parameters = tool.parameters or {"type": "object", "properties": {}}
+def for_template(tool: Tool, syntax: Syntax) -> dict[str, Any]:
+    parameters = syntax.adapt_parameters(tool.parameters or {"type": "object", "properties": {}})
     return {
         "type": "function",
         "function": {"name": tool.name, "description": tool.description, "parameters": parameters},
@@ -52,7 +57,7 @@ def find_traits(template: ChatTemplate, variables: dict[str, Any]) -> Traits:
         prompt = render(*messages)
         return all(message["content"] in prompt for message in messages)
 
-    tools = [for_template(_TOOL)]
+    tools = [for_template(_TOOL, Generic())]
     used = render(_USER, _CALLER, _RESULT, tools=tools)
     known = _SYNTAXES if "@tool" in used and "@result" in used else ()
     syntax = next((syntax for syntax in known if re.search(syntax.signature, used)), Generic())

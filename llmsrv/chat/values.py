@@ -1,7 +1,6 @@
 """Reads JSON, or a notation that differs from it in its strings, and emits compact JSON piece by piece."""
 
 import json
-import math
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,7 +9,7 @@ from llmsrv.chat.reader import Emit, MalformedError, Reader, Reading
 from llmsrv.chat.reply import Reply
 
 # Chat templates print these as Python does, so models learn to.
-PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 _DEEPEST = 100
 _PLAIN = re.compile(r'[^"\\]*')
@@ -27,14 +26,6 @@ class Notation(NamedTuple):
 
 def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
-
-
-def read_raw_string(reader: Reader, closer: str, emit: Emit) -> Reading[None]:
-    """Text without escapes, through its closer."""
-    emit('"')
-    yield from reader.until(closer, lambda text: emit(quoted(text)[1:-1]))
-    yield from reader.expect(closer.lstrip())
-    emit('"')
 
 
 def _read_json_string(reader: Reader, emit: Emit) -> Reading[None]:
@@ -87,8 +78,8 @@ def read_value(reader: Reader, emit: Emit, notation: Notation = JSON, depth: int
 
 def as_scalar(word: str) -> str | None:
     """The JSON of a number, a truth value or null."""
-    word = PYTHON_WORDS.get(word, word)
-    return word if word in PYTHON_WORDS.values() or (_NUMBER.fullmatch(word) and math.isfinite(float(word))) else None
+    word = _PYTHON_WORDS.get(word, word)
+    return word if word in _PYTHON_WORDS.values() or _NUMBER.fullmatch(word) else None
 
 
 def read_object(reader: Reader, emit: Emit, notation: Notation = JSON) -> Reading[None]:

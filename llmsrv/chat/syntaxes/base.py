@@ -2,11 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from functools import partial
 from typing import ClassVar, NamedTuple
 
 from llmsrv.chat.conversation import Message, Schema
-from llmsrv.chat.lark import COLON, COMMA, SPACE, TEXT, Lark, UnenforceableError, either, literal
+from llmsrv.chat.lark import COLON, COMMA, SPACE, TEXT, Lark, UnenforceableError, either, literal, try_out
 from llmsrv.chat.plan import Opening, Plan
 from llmsrv.chat.reader import Reader, Reading
 from llmsrv.chat.reply import Reply
@@ -34,6 +33,10 @@ class Syntax(ABC):
 
     def adapt(self, messages: list[Message]) -> list[Message]:
         return messages
+
+    def adapt_parameters(self, schema: Schema) -> Schema:
+        """As the template is to see them."""
+        return schema
 
     def open_reply(self, prompt: str, *, thinking: bool, has_tools: bool) -> tuple[str, Opening]:
         """The prompt, with its reasoning closed if none is wanted, and where it leaves the model."""
@@ -79,13 +82,12 @@ class Syntax(ABC):
             body = lark.rule(f"{SPACE} {either(choices)}")
         else:
             body = lark.rule(self.free_calls(lark, arguments, plan.parallel))
-        thought = lark.through(self.thoughts.closer)
         if plan.opening is Opening.THINKING:
-            return f"{thought} {body}"
+            return f"{lark.through(self.thoughts.closer)} {body}"
         if plan.opening is Opening.FRESH and plan.may_think:
             opener = self.thoughts.opener
             start = lark.marker(opener) if opener in lark.special_tokens else lark.rule(literal(opener), lazy=True)
-            return f"({start} {thought})? {body}"
+            return f"({start} {lark.through(self.thoughts.closer)})? {body}"
         return body
 
     def forced_calls(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
@@ -103,11 +105,14 @@ class Syntax(ABC):
     def arguments(self, lark: Lark, schema: Schema) -> str:
         return lark.json(schema)
 
+    def check_arguments(self, schema: Schema) -> None:
+        try_out(lambda trial: trial.json(schema))
+
     def all_arguments(self, lark: Lark, plan: Plan) -> dict[str, str]:
         rules = {}
         for name, schema in plan.tools.items():
             try:
-                lark.check(partial(self.arguments, schema=schema))
+                self.check_arguments(schema)
             except UnenforceableError as error:
                 if plan.must_call:
                     raise RequestError(
@@ -120,7 +125,7 @@ class Syntax(ABC):
 
     def answer(self, lark: Lark, schema: Schema) -> str:
         try:
-            lark.check(lambda trial: trial.json(schema))
+            try_out(lambda trial: trial.json(schema))
         except UnenforceableError as error:
             raise RequestError(f"the JSON Schema of the response cannot be enforced ({error}); simplify it") from error
         return lark.json(schema)
