@@ -17,6 +17,7 @@ _ALIASES = {
     "typical": "typ_p",
     "typical_p": "typ_p",
 } | {name: name for name in DEFAULT_SAMPLERS}
+_IDLE = ("tfs_z", "adaptive_p")  # in clients' default lists, and off unless a field that is not read here is set
 
 _ANY = (-math.inf, math.inf)
 _RANGES: dict[str, tuple[float, float]] = {
@@ -45,7 +46,8 @@ def sampler_order(names: str | Sequence[str]) -> tuple[str, ...]:
     if isinstance(names, str):
         in_letters = all(letter in _LETTERS for letter in names) and names not in _ALIASES
         names = [_LETTERS[letter] for letter in names] if in_letters else [n for n in names.split(";") if n.strip()]
-    order = tuple(_ALIASES.get(name.strip().lower().replace("-", "_"), name) for name in names)
+    spelled = [name.strip().lower().replace("-", "_") for name in names]
+    order = tuple(_ALIASES.get(name, name) for name in spelled if name not in _IDLE)
     _check_order(order)
     return order
 
