@@ -1,5 +1,6 @@
 """Which tokens may come next: those that a grammar admits, less those that the request bans."""
 
+import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -13,6 +14,10 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 Mask = NDArray[np.uint32]  # as in `Want.allowed`
+
+# Every stream waits while a grammar is followed. It earns processor time with each token, and may save up a little.
+SECONDS_PER_TOKEN = 0.05
+MOST_SAVED_SECONDS = 1.0
 
 
 def mask_of(tokens: Collection[int], vocabulary_size: int) -> Mask:
@@ -54,6 +59,7 @@ class Gate:
     ) -> None:
         self._end_ids = end_ids
         self._size = vocabulary_size
+        self._seconds_left = MOST_SAVED_SECONDS
         self._matcher = constraint.start.deep_copy() if constraint else None
         self._unbanned = mask_without(banned, vocabulary_size) if banned else None
         self.allowed = self._unbanned
@@ -74,15 +80,22 @@ class Gate:
             return token in self._end_ids
         if token in self._end_ids and matcher.is_accepting():
             return True
+        started = time.thread_time()
         matcher.consume_token(token)
+        self._seconds_left -= time.thread_time() - started
         self._check(matcher)
         return matcher.is_accepting() if token in self._end_ids else not self._end_ids and matcher.is_stopped()
 
     def prepare(self) -> None:
         """Updates `allowed` for the next token."""
         if self._matcher:
+            started = time.thread_time()
             mask = next_mask(self._matcher, self._end_ids, self._size)
+            earned = SECONDS_PER_TOKEN - (time.thread_time() - started)
+            self._seconds_left = min(self._seconds_left + earned, MOST_SAVED_SECONDS)
             self._check(self._matcher)
+            if self._seconds_left < 0:
+                raise RequestError(f"the grammar takes over {SECONDS_PER_TOKEN} s a token; make it less ambiguous")
             self._admit(mask)
 
     def _admit(self, mask: Mask) -> None:
@@ -91,9 +104,11 @@ class Gate:
         if self.allowed.any():
             return
         if not mask.any():
-            raise RequestError("the grammar admits no token of this model at this point")
+            raise RequestError("the grammar admits no token of this model at this point; allow other characters")
         if not (self._end_ids and self._matcher.is_accepting()):
-            raise RequestError("`logit_bias` or `ignore_eos` bans every token that the grammar admits at this point")
+            raise RequestError(
+                "`logit_bias` or `ignore_eos` bans every token that the grammar admits next; lift the ban"
+            )
         # A grammar that cannot go on ends, even if the end is banned.
         self.allowed = mask_of(self._end_ids, self._size)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from llmsrv.engine.constraint import Constraint, next_mask
 from llmsrv.engine.gbnf import gbnf_to_lark
 from llmsrv.engine.request import Vocabulary
-from llmsrv.engine.schema import schema_text
+from llmsrv.engine.schema import LONGEST_PATTERN, schema_text
 from llmsrv.errors import RequestError
 
 if TYPE_CHECKING:
@@ -19,9 +19,12 @@ if TYPE_CHECKING:
 __all__ = ["Constraint", "Grammars"]
 
 LONGEST_GBNF = 2**18
-LONGEST_SCHEMA = 2**18
 LONGEST_LARK = 2**20
 MOST_LARK_PARTS = 50_000
+
+# Work for one token, past which its request fails: the other streams wait for it.
+_STEP_ITEMS = 500_000
+_STEP_COMPARISONS = 500_000_000
 
 # llguidance recurses along chains of rules and references. The limits above keep it well within this much stack,
 # which is address space until it is touched.
@@ -43,26 +46,25 @@ class Grammars:
 
     def gbnf(self, text: str) -> Constraint:
         _check_length("a grammar", text, LONGEST_GBNF)
-        return self._compile("the grammar", gbnf_to_lark(text, self._vocabulary.pieces, self._vocabulary.end_ids))
+        lark, symbols = gbnf_to_lark(text, self._vocabulary.pieces, self._vocabulary.end_ids)
+        # The parser compares each new item with the others at its place, of which a larger grammar can have more.
+        return self._compile("the grammar", lark, min(_STEP_ITEMS, _STEP_COMPARISONS // symbols))
 
     def json_schema(self, schema: Mapping[str, object] | bool) -> Constraint:
-        text = schema_text(schema, own_layout=False)
-        _check_length("a JSON Schema", text, LONGEST_SCHEMA)
-        return self._compile("the JSON Schema", f"start: %json {text}")
+        return self._compile("the JSON Schema", f"start: %json {schema_text(schema, embedded=False)}")
 
     def lark(self, text: str) -> Constraint:
         """llguidance's dialect, with its greedy lexer. Each `%json` is checked and bounded as by `json_schema`."""
         _check_length("a grammar, with its schemas,", text, LONGEST_LARK)
         return self._compile("the grammar", _with_checked_schemas(text))
 
-    def _compile(self, subject: str, lark: str) -> Constraint:
+    def _compile(self, subject: str, lark: str, step_items: int = _STEP_ITEMS) -> Constraint:
         # Importing it takes 50 ms, which start-up need not pay.
         from llguidance import LLMatcher, LLParserLimits
 
         with self._lock:
             trie = self._trie = self._trie or _build_trie(self._vocabulary)
-        # A step may take some tens of milliseconds before its request fails, since the other streams wait for it.
-        limits = LLParserLimits(max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False)
+        limits = LLParserLimits(max_items_in_row=20_000, step_max_items=step_items, verbose_errors=False)
 
         def build() -> Constraint:
             try:
@@ -116,12 +118,15 @@ def _with_checked_schemas(lark: str) -> str:
         parts += found[0] in "([:"
         if parts > MOST_LARK_PARTS:
             raise RequestError(f"a grammar may have at most {MOST_LARK_PARTS} rules and groups")
+        # Roomy, as spelling a schema's pattern in Lark lengthens it.
+        if re.match("/[^/]", found[0]) and len(found[0]) > 4 * LONGEST_PATTERN:
+            raise RequestError(f"a `pattern` may be at most {LONGEST_PATTERN} characters long")
         if found[0].startswith("%json"):
             try:
                 schema, end = json.JSONDecoder().raw_decode(lark, at)
             except (ValueError, RecursionError):
                 raise RequestError("a JSON Schema in the grammar is not valid JSON, or nests too deeply") from None
-            written += [lark[copied:at], schema_text(schema, own_layout=True)]
+            written += [lark[copied:at], schema_text(schema, embedded=True)]
             copied = at = end
     return "".join([*written, lark[copied:]])
 
@@ -139,7 +144,15 @@ def _summary(problem: str) -> str:
         return "it admits no text that this model can write"
     if problem.startswith("oneOf"):
         return "the branches of a `oneOf` may overlap; use `anyOf`"
-    line = " ".join(problem.split())
+    if found := re.match(r"Unimplemented keys: \[(.{1,200})\]", problem):
+        return f"there is no support for {found[1].replace(chr(34), '`')}; leave that out and check it in the reply"
+    if found := re.match(r"Unknown format: (.{0,80})", problem):
+        return f"there is no support for the format `{found[1]}`; leave it out, or use `pattern`"
+    if "Default retriever" in problem:
+        return "a `$ref` leads outside it, and nothing is fetched; put the target under `$defs`"
+    if re.search("^panic|^lexer precomputation|[Tt]oo (many|large|big)", problem[:200]):
+        return "it is too complex; use fewer alternatives and smaller counts"
+    line = " ".join(problem.removesuffix("<non-verbose/>").split())
     return line if len(line) <= 300 else f"{line[:150]} ... {line[-150:]}"
 
 

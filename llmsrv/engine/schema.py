@@ -1,58 +1,169 @@
 """Checks a JSON Schema for what llguidance would accept and should not, and writes it for llguidance."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
 from llmsrv.errors import RequestError
 
+LONGEST_SCHEMA = 2**18
 DEEPEST = 100
 MOST_PROPERTIES = 500  # compiling takes time quadratic in one object's optional properties
+MOST_PROPERTIES_IN_ALL = 5000
+LONGEST_PATTERN = 1000  # one step can take time cubic in a pattern's length
+LARGEST_NUMBER = 2**53 - 1  # llguidance rounds every number to a double
+
+Schema = dict[str, Any]
 
 # Room to indent, and no room for a small model to loop in.
 _WHITESPACE = r" |\n{1,2}[ \t]{0,20}"
 _LAYOUT_OPTIONS = ("whitespace_flexible", "whitespace_pattern", "item_separator", "key_separator")
+_CONTROL_ESCAPE = re.compile(r"\\u00[01]")
+
+_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMAS_OR_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems", "items", "additionalItems", "additionalProperties")
+_VACUOUS: dict[str, tuple[object, ...]] = {"uniqueItems": (False,), "propertyNames": (True, {}, {"type": "string"})}
+_SHAPING = frozenset({
+    "$ref", "anyOf", "allOf", "const", "enum", "properties", "required", "additionalProperties", "minProperties",
+    "items", "prefixItems",
+})  # fmt: skip
 
 
-def schema_text(schema: object, *, own_layout: bool) -> str:
-    """`own_layout` honours the spacing options under "x-guidance". Those that relax the schema never are."""
+def schema_text(schema: object, *, embedded: bool) -> str:
+    """One that is `embedded` in Lark keeps its open objects and its spacing options; no option may relax it."""
+    root = _own_copy(schema)
+    nodes = _subschemas(root)
+    if sum(len(_mapped(node, "properties")) for node in nodes) > MOST_PROPERTIES_IN_ALL:
+        raise RequestError(f"a JSON Schema may name at most {MOST_PROPERTIES_IN_ALL} properties in all")
+    for node in nodes:
+        _check_least_properties(node)
+        _keep_numbers_exact(node)
+        _drop_needless(node)
+    if not embedded and not any(map(_intersects, nodes)):
+        for node in nodes:
+            _close(node)
+    if not _Finiteness(root).holds():
+        raise RequestError("the JSON Schema admits no value: through `$ref`, it requires itself without end")
+
+    given = _mapped(root, "x-guidance") if embedded else {}
+    options = {key: given[key] for key in _LAYOUT_OPTIONS if key in given}
+    if options.get("whitespace_flexible") is not False:
+        options.setdefault("whitespace_pattern", _WHITESPACE)
+    # Spelled with \u, a listed property's name would pass for an unlisted one, and escape its schema.
+    if not _CONTROL_ESCAPE.search(json.dumps([_literals(node) for node in nodes])):
+        options["json_allowed_escapes"] = 'nrbtf\\"'
+    return json.dumps(root | {"x-guidance": options}, separators=(",", ":"))
+
+
+def _own_copy(schema: object) -> Schema:
     if schema is False:
-        raise RequestError("the JSON Schema `false` admits no value")
+        raise RequestError("the JSON Schema `false` admits no value; send one that some value fits")
     schema = {} if schema is True else schema
     if not isinstance(schema, Mapping):
         raise RequestError("a JSON Schema must be an object or a boolean")
-    _check_shape(schema)
-    if not _Finiteness(schema).holds():
-        raise RequestError("the JSON Schema admits no value: through `$ref`, it requires itself without end")
-    given = schema.get("x-guidance") if own_layout else None
-    options = {key: given[key] for key in _LAYOUT_OPTIONS if key in given} if isinstance(given, Mapping) else {}
-    if options.get("whitespace_flexible") is not False:
-        options.setdefault("whitespace_pattern", _WHITESPACE)
-    try:
-        return json.dumps({**schema, "x-guidance": options}, allow_nan=False, separators=(",", ":"))
-    except (TypeError, ValueError) as error:
-        raise RequestError(f"the JSON Schema is not valid JSON: {error}") from None
-
-
-def _check_shape(schema: Mapping[str, Any]) -> None:
     level: list[Any] = [schema]
     for _ in range(DEEPEST):
         for node in level:
-            for key in ("properties", "patternProperties", "required") if isinstance(node, Mapping) else ():
-                if isinstance(node.get(key), Mapping | list) and len(node[key]) > MOST_PROPERTIES:
-                    raise RequestError(f"an object in a JSON Schema may name at most {MOST_PROPERTIES} properties")
+            if isinstance(node, dict):  # any at all, since a reference can make it a schema
+                _check_sizes(node)
         children = (child for node in level for child in (node.values() if isinstance(node, Mapping) else node))
         level = [child for child in children if isinstance(child, dict | list | tuple)]
-        if not level:
-            return
-    raise RequestError(f"a JSON Schema may nest at most {DEEPEST} levels deep")
+    if level:
+        raise RequestError(f"a JSON Schema may nest at most {DEEPEST} levels deep")
+    try:
+        text = json.dumps(dict(schema), allow_nan=False, ensure_ascii=False, separators=(",", ":"))
+        text.encode()
+    except (TypeError, ValueError) as error:
+        raise RequestError(f"the JSON Schema is not valid JSON: {error}") from None
+    if len(text) > LONGEST_SCHEMA:
+        raise RequestError(f"a JSON Schema may be at most {LONGEST_SCHEMA} characters long")
+    copy: Schema = json.loads(text)
+    return copy
+
+
+def _subschemas(root: Schema) -> list[Schema]:
+    """Each once. A keyword's name is no keyword where it names a property or stands in a `const`."""
+    found: dict[int, Schema] = {}
+    pending: list[object] = [root]
+    while pending:
+        if not isinstance(node := pending.pop(), dict) or id(node) in found:
+            continue
+        found[id(node)] = node
+        pending.append(_target(root, node.get("$ref")))
+        for key in _MAPS_OF_SCHEMAS:
+            pending += _mapped(node, key).values()
+        for key in _SCHEMAS_OR_LISTS:
+            pending += _listed(node, key) or [node.get(key)]
+    return list(found.values())
+
+
+def _check_sizes(node: Schema) -> None:
+    required, patterned = _listed(node, "required"), _mapped(node, "patternProperties")
+    if max(len(required), len(patterned), len(_mapped(node, "properties"))) > MOST_PROPERTIES:
+        raise RequestError(f"an object in a JSON Schema may name at most {MOST_PROPERTIES} properties")
+    if any(isinstance(each, str) and len(each) > LONGEST_PATTERN for each in (node.get("pattern"), *patterned)):
+        raise RequestError(f"a `pattern` in a JSON Schema may be at most {LONGEST_PATTERN} characters long")
+
+
+def _check_least_properties(node: Schema) -> None:
+    """A grammar cannot keep a model from writing one name twice."""
+    if (
+        isinstance(least := node.get("minProperties"), int)
+        and least > len(set(map(str, _listed(node, "required")))) + 1
+    ):
+        raise RequestError(f"`minProperties` of {least} cannot be enforced; name the properties in `required`")
+
+
+def _keep_numbers_exact(node: Schema) -> None:
+    """A bound that only says "fits 64 bits" is tightened; one that needs a larger number is refused."""
+    pending = [node.get("const"), node.get("enum")]
+    for key, sign in (("minimum", -1), ("exclusiveMinimum", -1), ("maximum", 1), ("exclusiveMaximum", 1)):
+        if isinstance(bound := node.get(key), int | float):
+            if bound * sign > LARGEST_NUMBER:
+                node[key] = sign * LARGEST_NUMBER
+            pending.append(node[key])
+    while pending:
+        if isinstance(value := pending.pop(), dict | list):
+            pending += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, int | float) and abs(value) > LARGEST_NUMBER:
+            raise RequestError(f"a JSON Schema cannot demand a number of size over {LARGEST_NUMBER}; use a string")
+
+
+def _drop_needless(node: Schema) -> None:
+    # Under an older draft, llguidance would skip the keywords of later ones without a word.
+    node.pop("$schema", None)
+    for key, values in _VACUOUS.items():
+        if key in node and node[key] in values:
+            del node[key]
+
+
+def _intersects(node: Schema) -> bool:
+    """Whether a value here answers to two schemas, so that closing one could shut out the other's properties."""
+    if "oneOf" in node or "patternProperties" in node or len(_listed(node, "allOf")) > 1:
+        return True
+    return any(key in node for key in ("$ref", "anyOf", "allOf", "const", "enum")) and len(node.keys() & _SHAPING) > 1
+
+
+def _close(node: Schema) -> None:
+    """As in llama-server, listing properties asks for an object, and for no others; a model would invent some."""
+    if properties := _mapped(node, "properties"):
+        node.setdefault("type", "object")
+        if all(str(name) in properties for name in _listed(node, "required")):
+            node.setdefault("additionalProperties", False)
+    elif "items" in node or "prefixItems" in node:
+        node.setdefault("type", "array")
+
+
+def _literals(node: Schema) -> list[object]:
+    return [node.get("const"), node.get("enum"), node.get("required"), *_mapped(node, "properties")]
 
 
 class _Finiteness:
     """Whether some finite value can match, going by `$ref` alone. When in doubt, one can."""
 
-    def __init__(self, root: Mapping[str, Any]) -> None:
+    def __init__(self, root: Schema) -> None:
         self._root = root
         self._finite: dict[int, bool] = {}  # by the identity of a reference's target
         self._users: dict[int, dict[int, object]] = {}
@@ -71,11 +182,11 @@ class _Finiteness:
 
     def _can_end(self, node: object, user: object) -> bool:
         self._steps_left -= 1
-        if not isinstance(node, Mapping):
+        if not isinstance(node, dict):
             return True
         needed = [*_listed(node, "allOf")]
-        if node.get("type") == "object" and isinstance(properties := node.get("properties"), Mapping):
-            needed += [properties.get(name) for name in _listed(node, "required") if isinstance(name, str)]
+        if node.get("type") == "object":
+            needed += [_mapped(node, "properties").get(str(name)) for name in _listed(node, "required")]
         if node.get("type") == "array" and node.get("minItems") and "prefixItems" not in node:
             needed.append(node.get("items"))
         choices = filter(None, (_listed(node, "anyOf"), _listed(node, "oneOf")))
@@ -86,17 +197,32 @@ class _Finiteness:
         )
 
     def _target_can_end(self, reference: object, user: object) -> bool:
-        if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+        if (target := _target(self._root, reference)) is None:
             return True
-        target: object = self._root
-        for step in unquote(reference).split("/")[1:]:
-            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
         if id(target) not in self._finite:
             self._pending[id(target)] = target
         self._users.setdefault(id(target), {})[id(user)] = user
         return self._finite.get(id(target), False)
 
 
-def _listed(node: Mapping[str, Any], key: str) -> list[Any]:
+def _target(root: Schema, reference: object) -> object:
+    """None unless the reference is a JSON pointer to a part of this schema."""
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+        return None
+    target: object = root
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(target, list):
+            target = target[int(step)] if re.fullmatch("[0-9]{1,9}", step) and int(step) < len(target) else None
+        else:
+            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+    return target
+
+
+def _listed(node: Schema, key: str) -> list[Any]:
     value = node.get(key)
     return value if isinstance(value, list) else []
+
+
+def _mapped(node: Schema, key: str) -> Schema:
+    value = node.get(key)
+    return value if isinstance(value, dict) else {}

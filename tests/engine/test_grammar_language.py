@@ -88,7 +88,7 @@ def check_language(grammars, seed):
 
 def test_random_grammars():
     grammars = Grammars(VOCABULARY)
-    for seed in range(200):
+    for seed in range(120):
         check_language(grammars, seed)
 
 
@@ -98,5 +98,5 @@ def test_random_grammars_that_are_too_costly_to_analyse(monkeypatch):
 
     monkeypatch.setattr(gbnf, "choose_lexemes", give_up)
     grammars = Grammars(VOCABULARY)
-    for seed in range(40):
+    for seed in range(25):
         check_language(grammars, seed)

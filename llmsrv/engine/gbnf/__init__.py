@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from llmsrv.engine.gbnf.lark import write_lark
+from llmsrv.engine.gbnf.lark import Lark, write_lark
 from llmsrv.engine.gbnf.lexemes import choose_lexemes
 from llmsrv.engine.gbnf.nodes import Budget, OverBudgetError
 from llmsrv.engine.gbnf.parse import parse
@@ -12,7 +12,7 @@ from llmsrv.errors import RequestError
 _STEPS = 1_000_000  # about a second
 
 
-def gbnf_to_lark(text: str, pieces: Sequence[bytes], end_ids: frozenset[int]) -> str:
+def gbnf_to_lark(text: str, pieces: Sequence[bytes], end_ids: frozenset[int]) -> Lark:
     try:
         rules = simplify(parse(text, pieces, end_ids), Budget(_STEPS))
     except OverBudgetError:

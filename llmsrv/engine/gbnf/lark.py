@@ -2,11 +2,20 @@
 
 from collections import deque
 from itertools import groupby
+from typing import NamedTuple
 
 from llmsrv.engine.gbnf.nodes import EMPTY, Characters, Choice, Lexeme, Node, Reference, Repeat, Rules, Tokens
+from llmsrv.errors import RequestError
+
+MOST_SYMBOLS = 20_000
 
 
-def write_lark(rules: Rules) -> str:
+class Lark(NamedTuple):
+    text: str
+    symbols: int  # that the parser sees, which is those outside terminals
+
+
+def write_lark(rules: Rules) -> Lark:
     """A Lexeme becomes a terminal. Outside one, each character is a terminal of its own."""
     names: dict[tuple[Node, bool], str] = {}
     unwritten: deque[tuple[Node, bool]] = deque()
@@ -39,10 +48,14 @@ def write_lark(rules: Rules) -> str:
         return " ".join(parts)
 
     lines = [f"start: {symbol(Reference('root'), False)}"]
+    symbols = 0
     while unwritten:
-        key = unwritten.popleft()
+        node, in_terminal = key = unwritten.popleft()
+        symbols += 0 if in_terminal else len(node.children) or 1
+        if symbols > MOST_SYMBOLS:
+            raise RequestError(f"the grammar is too complex: its recursive rules may have {MOST_SYMBOLS} parts at most")
         lines.append(f"{names[key]}: {definition(*key)}")
-    return "\n".join(lines)
+    return Lark("\n".join(lines), symbols)
 
 
 def _operator(node: Repeat) -> str:

@@ -2,6 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
+from llmsrv.errors import RequestError
+
+# The lexer's time for one token is cubic in this, and its own limits are checked too late.
+MOST_OPTIONAL_IN_A_ROW = 500
+
 
 class OverBudgetError(Exception):
     pass
@@ -25,6 +30,7 @@ class Node:
         self.regular: bool = regular and all(child.regular for child in children)  # a regex could stand for it
         self.size: int = 1 + sum(child.size for child in children)  # with shared nodes counted each time
         self.depth: int = 1 + max((child.depth for child in children), default=0)
+        self.skippable = 0  # if it plainly matches the empty text, how many optional parts it has
 
 
 class Characters(Node):
@@ -50,17 +56,29 @@ class Reference(Node):
 
 
 class Series(Node):
-    pass
+    def __init__(self, children: tuple[Node, ...] = ()) -> None:
+        super().__init__(children)
+        run = 0
+        for child in children:
+            run = run + child.skippable if child.skippable else 0
+            if run > MOST_OPTIONAL_IN_A_ROW:
+                raise RequestError(
+                    f"a grammar may have at most {MOST_OPTIONAL_IN_A_ROW} optional parts in a row; use `*`"
+                )
+        self.skippable = run if all(child.skippable for child in children) else 0
 
 
 class Choice(Node):
-    pass
+    def __init__(self, children: tuple[Node, ...] = ()) -> None:
+        super().__init__(children)
+        self.skippable = max((child.skippable for child in children), default=0)
 
 
 class Repeat(Node):
     def __init__(self, item: Node, least: int, most: int | None) -> None:
         super().__init__((item,))
         self.item, self.least, self.most = item, least, most
+        self.skippable = item.skippable or int(least == 0)
 
     @property
     def loops(self) -> bool:
@@ -84,10 +102,17 @@ NOTHING = Choice()
 
 
 def series(items: Iterable[Node]) -> Node:
-    flat = tuple(part for item in items for part in (item.children if isinstance(item, Series) else (item,)))
+    flat: list[Node] = []
+    for part in (part for item in items for part in (item.children if isinstance(item, Series) else (item,))):
+        # `x? x? x?` is ambiguous, and `x{0,3}` is not.
+        if isinstance(part, Repeat) and flat and isinstance(last := flat[-1], Repeat) and last.item is part.item:
+            most = None if last.most is None or part.most is None else last.most + part.most
+            flat[-1] = Repeat(part.item, last.least + part.least, most)
+        else:
+            flat.append(part)
     if NOTHING in flat:
         return NOTHING
-    return Series(flat) if len(flat) > 1 else flat[0] if flat else EMPTY
+    return Series(tuple(flat)) if len(flat) > 1 else flat[0] if flat else EMPTY
 
 
 def choice(options: Iterable[Node]) -> Node:

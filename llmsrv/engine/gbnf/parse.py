@@ -26,6 +26,7 @@ MOST_REPEATS = 100_000
 _LAST_CODE = 0x10FFFF
 _SCALARS = ((0, 0xD7FF), (0xE000, _LAST_CODE))  # surrogates are in no text
 _ESCAPES = {"t": "\t", "r": "\r", "n": "\n"} | {mark: mark for mark in '\\"[]-'}
+_UNKNOWN_ESCAPE = r"unknown escape; use \n \r \t \\ \" \[ \] \- \xHH \uHHHH or \UHHHHHHHH"
 _OPERATORS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 _SPACE = re.compile(r"(?:[ \t]+|#[^\r\n]*)*+")
@@ -39,11 +40,11 @@ _TOKEN = re.compile(r"(!?)(<\[([0-9]{1,9})\]>|<[^>]*>)")
 def parse(text: str, pieces: Sequence[bytes], end_ids: frozenset[int]) -> Rules:
     rules = _Parser(text, pieces, end_ids).rules()
     if "root" not in rules:
-        raise RequestError("the grammar has no rule named `root`")
+        raise RequestError("the grammar has no rule named `root`; add `root ::= ...`, where the text starts")
     for body in rules.values():
         for name in references(body):
             if name not in rules:
-                raise RequestError(f"the grammar uses the rule `{name[:80]}` but does not define it")
+                raise RequestError(f"the grammar uses the rule `{name[:80]}` but does not define it; add or rename it")
     return rules
 
 
@@ -53,17 +54,18 @@ class _Parser:
         self._pieces, self._end_ids = pieces, end_ids
         self._open_groups = 0
         self._letters: dict[int, Node] = {}
+        self._classes: dict[str, Node] = {}  # by spelling, so that a repeated one is the same node
         self._token_ids: dict[bytes, int] = {}
 
     def rules(self) -> Rules:
         rules: Rules = {}
         while self._match(_SPACE_AND_LINES) and self._peek():
-            name = self._match(_NAME) or self._fail("expected the name of a rule")
+            name = self._match(_NAME) or self._fail("expected the name of a rule; to go on over lines, use ( )")
             self._skip_space()
             self._expect("::=")
             rules[name[0]] = self._alternatives()
             if self._peek() not in ("", "\r", "\n"):
-                self._fail("expected the end of the line")
+                self._fail("expected the end of the line; put text in double quotes")
             if len(rules) > MOST_RULES:
                 self._fail(f"a grammar may have at most {MOST_RULES} rules")
         return rules
@@ -102,21 +104,21 @@ class _Parser:
         return Reference(name[0]) if (name := self._match(_NAME)) else None
 
     def _class(self) -> Node:
-        negated, ranges = self._take("^"), []
+        start, negated, ranges = self._at, self._take("^"), []
         while not self._take("]"):
             low = self._code()
             is_range = not self._text.startswith("-]", self._at) and self._take("-")
             ranges.append((low, self._code() if is_range else low))
-        return _characters(ranges, negated) if ranges else EMPTY
+        return self._classes.setdefault(self._text[start : self._at], _characters(ranges, negated) if ranges else EMPTY)
 
     def _code(self) -> int:
         if not (letter := self._peek()):
-            self._fail("a string or a character class is not closed")
+            self._fail('a string or a character class is not closed; add its `"` or `]`')
         if letter == "\\":
             if escape := self._match(_HEX_ESCAPE):
                 return int(escape[0][2:], 16)
             self._at += 1
-            letter = _ESCAPES.get(self._peek()) or self._fail("unknown escape")
+            letter = _ESCAPES.get(self._peek()) or self._fail(_UNKNOWN_ESCAPE)
         self._at += 1
         return ord(letter)
 
@@ -126,7 +128,7 @@ class _Parser:
             self._token_ids = {piece: token for token, piece in enumerate(self._pieces) if piece.startswith(b"<")}
         token = int(number) if number else self._token_ids.get(spelling.encode(errors="replace"), -1)
         if not 0 <= token < len(self._pieces):
-            self._fail(f"{spelling[:80]} is not a token of this model")
+            self._fail(f"{spelling[:80]} is not a token of this model; put text in double quotes")
         # "Any other token" must not let the text end before the grammar does.
         return Tokens(sorted({token, *self._end_ids}), True) if negated else Tokens([token], False)
 

@@ -29,7 +29,7 @@ def simplify(rules: Rules, budget: Budget) -> Rules:
     rules = {name: _without_end_recursion(name, body, budget) for name, body in rules.items()}
     productive = _productive(rules, budget)
     if "root" not in productive:
-        raise RequestError("the grammar matches no text: `root` can never be completed")
+        raise RequestError("the grammar matches no text: `root` never ends; give each recursive rule a way out")
     known: Rules = {name: NOTHING for name in rules if name not in productive}
     for name in _dependencies_first(rules):
         body = rules[name] = _substituted(rules[name], known, budget)
@@ -39,11 +39,16 @@ def simplify(rules: Rules, budget: Budget) -> Rules:
 
 
 def _without_end_recursion(name: str, body: Node, budget: Budget) -> Node:
-    """Arden's rule: `r ::= a r | b` is `a* b`, and `r ::= r a | b` is `b a*`. Right recursion slows the parser."""
-    for side in (-1, 0):
-        loop, rest = _part_at_end(name, body, side, budget)
-        if loop is not NOTHING:
-            body = series([repeat(loop, 0, None), rest] if side else [rest, repeat(loop, 0, None)])
+    """`r ::= r x r | p r | r s | b` is `u (x u)*`, where `u` is `p* b s*`.
+
+    Right recursion slows the parser, and the ambiguity of `r x r` makes it cubic.
+    """
+    leading, rest = _part_at_end(name, body, -1, budget)
+    infix, prefix = _part_at_end(name, leading, 0, budget)
+    suffix, base = _part_at_end(name, rest, 0, budget)
+    body = series([repeat(prefix, 0, None), base, repeat(suffix, 0, None)])
+    if infix is not NOTHING:
+        body = repeat(body, 1, None) if infix is EMPTY else series([body, repeat(series([infix, body]), 0, None)])
     budget.spend(body.size)
     return body
 
