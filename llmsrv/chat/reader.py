@@ -54,6 +54,12 @@ class Reader:
             self.take(len(literal))
         return found
 
+    def skip_closer(self, closer: str) -> Reading[None]:
+        """After white space. The token limit may have cut it short, and the stump is no text."""
+        yield from self.space()
+        if (yield from self.sees(closer)) or closer.startswith(self._text[self._at : self._at + len(closer)]):
+            self.take(len(closer))
+
     def expect(self, literal: str) -> Reading[None]:
         """White space may come first."""
         yield from self.space()

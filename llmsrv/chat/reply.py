@@ -46,7 +46,7 @@ class Reply:
         self._content = _Trimmer(lambda text: self._deltas.append(Content(text)))
         self._reasoning = _Trimmer(lambda text: self._deltas.append(Reasoning(text)))
         self._inline = plan.reasoning_format in ("none", "deepseek-legacy")
-        self._trim_start = plan.opening is Opening.ANSWERING
+        self._trim_start = plan.opening is Opening.ANSWERING or plan.schema is not None
         self._calls = 0
         self._name: str | None = None
         self._held: list[str] | None = []  # None once the call has been announced

@@ -64,7 +64,8 @@ def test_named_tool(syntax, controls):
 @pytest.mark.parametrize("choice", ["required", "auto"])
 def test_parallel_calls(syntax, controls, choice):
     two = written(syntax, ("weather", OSLO), ("weather_now", {}))
-    assert accepts(prepare(syntax, controls, tool_choice=choice), two) == (syntax not in SINGLE)
+    single = syntax in SINGLE or (syntax, choice) == ("generic", "required")
+    assert accepts(prepare(syntax, controls, tool_choice=choice), two) != single
     assert not accepts(prepare(syntax, controls, tool_choice=choice, parallel_tool_calls=False), two)
 
 

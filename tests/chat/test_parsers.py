@@ -83,7 +83,7 @@ def test_a_short_call_cut_anywhere_is_text_or_whole(syntax):
     assert len(json.dumps(FILE)) < HELD_ARGUMENTS
     for end in range(len(text)):
         content, _, calls = understood(prepared, text[:end])
-        assert calls == [("write", FILE)] or (content, calls) == (text[:end], [])
+        assert (content, calls) in (("", [("write", FILE)]), (text[:end], []))
 
 
 @every_format
@@ -152,6 +152,10 @@ def test_xml_values_are_typed_by_the_schema(kind, text, value):
 def test_reasoning_formats(reasoning_format, expected):
     prepared = chat_of("hermes", reasoning_format=reasoning_format).prepare(Conversation([USER]))
     assert understood(prepared, thought("hermes", "Hm.") + "Yes.")[:2] == expected
+
+
+def test_an_answer_under_a_schema_starts_with_its_json():
+    assert understood(prepare("generic", tools=(), schema={}), "\n [1]") == ("[1]", "", [])
 
 
 def test_unfinished_reasoning_is_reasoning():

@@ -65,8 +65,8 @@ class Recording(ChatTemplate):
         return super().render(messages, strftime_now=lambda layout: "a fixed day", **options)
 
 
-def renderings(name):
-    template = Recording(published_source(name), bos_token="<s>", eos_token="</s>")
+def renderings(source):
+    template = Recording(source, bos_token="<s>", eos_token="</s>")
     chat = Chat(template, {})
     for conversation in CONVERSATIONS.values():
         chat.prepare(conversation)
@@ -75,18 +75,13 @@ def renderings(name):
         yield template.render(messages, **options), template.job
 
 
-def prompts_of(name):
-    chat = Chat(Recording(published_source(name), bos_token="<s>", eos_token="</s>"), {})
-    return [chat.prepare(conversation).prompt for conversation in CONVERSATIONS.values()]
-
-
 def digest(prompts):
     return hashlib.sha256("\0".join(prompts).encode()).hexdigest()[:32]
 
 
 @pytest.mark.oracle
 def test_prompts_match_transformers():
-    ours = {name: list(renderings(name)) for name in PUBLISHED}
+    ours = {name: list(renderings(published_source(name))) for name in PUBLISHED}
     command = [os.environ.get("LLMSRV_ORACLE_PYTHON", sys.executable), Path(__file__).with_name("run_transformers.py")]
     jobs = json.dumps([job for pairs in ours.values() for _, job in pairs])
     prompts = iter(json.loads(subprocess.run(command, input=jobs.encode(), stdout=subprocess.PIPE, check=True).stdout))
@@ -98,8 +93,9 @@ def test_prompts_match_transformers():
 
 
 @every_template
-def test_prompts_match_the_digests_of_transformers(name):
-    assert digest(prompt for prompt, _ in renderings(name)) == json.loads(GOLDEN.read_text())[name]
+def test_prompts_match_the_digests_of_transformers_even_if_saved_on_windows(name):
+    saved = "\ufeff" + published_source(name).replace("\n", "\r\n")
+    assert digest(prompt for prompt, _ in renderings(saved)) == json.loads(GOLDEN.read_text())[name]
 
 
 @every_template
@@ -123,7 +119,7 @@ def test_nothing_is_dropped(name):
 @every_template
 @pytest.mark.parametrize("controls", [True, False])
 def test_round_trip(name, controls):
-    calls = [("write", FILE), ("weather", OSLO)][: 1 if PUBLISHED[name] in SINGLE else 2]
+    calls = [("write", FILE), ("weather", OSLO)][: 1 if PUBLISHED[name] in (*SINGLE, "generic") else 2]
     message = called(*calls, reasoning_content="Hm.")
     whole = prepare(name, messages=[USER, message], add_generation_prompt=False).prompt
     for choice in ("auto", "required"):
@@ -141,13 +137,6 @@ def test_without_thinking_the_reply_is_content(name):
     prepared = chat_of(name, thinking=False).prepare(Conversation([USER], schema={"type": "integer"}))
     assert understood(prepared, "7") == ("7", "", []) and accepts(prepared, "7")
     assert not accepts(prepared, thought(PUBLISHED[name], "Hm.") + said(PUBLISHED[name], "7"))
-
-
-@every_template
-def test_a_template_saved_on_windows(name):
-    saved = "\ufeff" + published_source(name).replace("\n", "\r\n")
-    chat = Chat(Recording(saved, bos_token="<s>", eos_token="</s>"), {})
-    assert [chat.prepare(conversation).prompt for conversation in CONVERSATIONS.values()] == prompts_of(name)
 
 
 @every_template

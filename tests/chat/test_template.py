@@ -1,6 +1,4 @@
-import os
 from datetime import datetime
-from pathlib import Path
 
 import pytest
 
@@ -88,15 +86,3 @@ def test_template_that_does_not_compile(source):
 def test_failure_in_rendering_is_a_request_error(source, message):
     with pytest.raises(RequestError, match=message):
         render(source)
-
-
-@pytest.mark.skipif("LLMSRV_TEST_DATA" not in os.environ, reason="LLMSRV_TEST_DATA names no folder of templates")
-def test_published_templates():
-    paths = sorted(Path(os.environ["LLMSRV_TEST_DATA"]).glob("templates/*.jinja"))
-    assert paths
-    messages = [*CHAT, {"role": "user", "content": "Go on"}]
-    for path in paths:
-        template = ChatTemplate(path.read_text(encoding="utf-8"), bos_token="<s>", eos_token="</s>")
-        prompt = template.render(messages)
-        assert prompt.index("Hi") < prompt.index("Once upon") < prompt.index("Go on"), path.name
-        assert template.render(CHAT, continue_final_message=True).rstrip().endswith("Once upon"), path.name

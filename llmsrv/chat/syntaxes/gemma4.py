@@ -40,8 +40,7 @@ class Gemma4(Syntax):
         reply.name_call((yield from reader.collect(_NAME)))
         yield from read_object(reader, reply.arguments, Notation(_QUOTE, _read_string, _read_key))
         reply.end_call(reader)
-        yield from reader.space()
-        yield from reader.skip(_CLOSER)
+        yield from reader.skip_closer(_CLOSER)
 
     def calls(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
         call = either(f"{literal(f'call:{name}')} {rule}" for name, rule in arguments.items())

@@ -1,9 +1,10 @@
 """For a template without tools: the system prompt teaches Hermes's syntax, and the history is written in it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from llmsrv.chat.conversation import Message, Tool
+from llmsrv.chat.lark import Lark
 from llmsrv.chat.syntaxes.hermes import CLOSER, Hermes
 
 
@@ -40,6 +41,10 @@ class Generic(Hermes):
             else:
                 result.append(message)
         return result
+
+    def forced_calls(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
+        # A model not trained on tools, and allowed nothing but calls, repeats one until its context is full.
+        return super().forced_calls(lark, arguments, parallel=False)
 
     def _written(self, call: object) -> str:
         return f"{self.opener}\n{json.dumps(call, ensure_ascii=False)}\n{CLOSER}"

@@ -19,8 +19,7 @@ class Hermes(Syntax):
 
     def read_calls(self, reader: Reader, reply: Reply) -> Reading[None]:
         yield from read_json_call(reader, reply)
-        yield from reader.space()
-        yield from reader.skip(CLOSER)
+        yield from reader.skip_closer(CLOSER)
 
     def calls(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
         call = either(f"{json_call_head(name, 'arguments')} {rule}" for name, rule in arguments.items())

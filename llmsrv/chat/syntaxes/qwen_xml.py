@@ -43,8 +43,7 @@ class QwenXml(Syntax):
             comma = ","
         reply.arguments("}")
         reply.end_call(reader)
-        yield from reader.space()
-        yield from reader.skip(_CLOSER)
+        yield from reader.skip_closer(_CLOSER)
 
     def calls(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
         call = either(literal(f"<function={name}>\n") + f" {rule}" for name, rule in arguments.items())
