@@ -32,7 +32,7 @@ _SHAPING = frozenset({
 
 
 def schema_text(schema: object, *, embedded: bool) -> str:
-    """One that is `embedded` in Lark keeps its open objects and its spacing options; no option may relax it."""
+    """One that is `embedded` in Lark keeps its spacing options; no option may relax it."""
     root = _own_copy(schema)
     nodes = _subschemas(root)
     if sum(len(_mapped(node, "properties")) for node in nodes) > MOST_PROPERTIES_IN_ALL:
@@ -41,7 +41,7 @@ def schema_text(schema: object, *, embedded: bool) -> str:
         _check_least_properties(node)
         _keep_numbers_exact(node)
         _drop_needless(node)
-    if not embedded and not any(map(_intersects, nodes)):
+    if not any(map(_intersects, nodes)):
         for node in nodes:
             _close(node)
     if not _Finiteness(root).holds():
@@ -150,7 +150,8 @@ def _close(node: Schema) -> None:
     """As in llama-server, listing properties asks for an object, and for no others; a model would invent some."""
     if properties := _mapped(node, "properties"):
         node.setdefault("type", "object")
-        if all(str(name) in properties for name in _listed(node, "required")):
+        needs_more = isinstance(least := node.get("minProperties"), int) and least > len(properties)
+        if not needs_more and all(str(name) in properties for name in _listed(node, "required")):
             node.setdefault("additionalProperties", False)
     elif "items" in node or "prefixItems" in node:
         node.setdefault("type", "array")

@@ -113,6 +113,7 @@ def test_bad_gbnf_is_refused(source, message):
         (True, ["1", '"a"', '[{"a": null}]'], ["", "a", "[1,]"]),
         (OBJECT, ["{}", '{\n  "a": [1.5e3, "é\\n"]\n}'], ["[]", "{} ", "{  }", "{" + "\n" * 3 + "}", '{"a":"\n"}']),
         (HAS_A | {"required": ["a"]}, ['{"a":1}'], ["1", "{}", '{"a":"x"}', '{"a":1,"b":1}']),
+        (HAS_A | {"required": ["a"], "minProperties": 2}, ['{"a":1,"b":2}'], ['{"a":1}', '{"a":1,"a":1}']),
         (HAS_A | {"required": ["b"]}, ['{"a":1,"b":2}'], ['{"a":1}']),
         (HAS_A | {"additionalProperties": True}, ['{"a":1,"b":"x"}'], ['{"a":1,"a":"x"}', '{"\\u0061":"x"}']),
         ({"allOf": [HAS_A, {"properties": {"b": STRING}}]}, ['{"a":1,"b":"x"}'], ['{"a":1,"b":1}']),
@@ -210,7 +211,7 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack():
 def test_lark_with_a_schema():
     schema = HAS_A | OBJECT | {"x-guidance": {"whitespace_flexible": False}}
     constraint = GRAMMARS.lark(f'start: "%json " call\ncall: %json {json.dumps(schema)}')
-    check(constraint, ['%json {"a":1}'], ['%json { "a":1}', '%json {"a":"x"}'])
+    check(constraint, ['%json {"a":1}'], ['%json { "a":1}', '%json {"a":"x"}', '%json {"b":1}'])
     with pytest.raises(RequestError, match="cannot be enforced"):
         GRAMMARS.lark("start: missing")
     with pytest.raises(RequestError, match="`pattern` may be at most"):
