@@ -1,4 +1,4 @@
-# Builds the CPU backend's extension for the wheel or, outside scikit-build, the kernels' own test program.
+# Builds the CPU backend's extension and, on request, the kernels' test program, which needs no Python.
 cmake_minimum_required(VERSION 3.21)
 project(llmsrv LANGUAGES CXX)
 
@@ -9,6 +9,12 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 find_package(Threads REQUIRED)
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  # With relative paths, every copy of the source shares one cache.
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${CMAKE_CURRENT_SOURCE_DIR} ${CCACHE})
+endif()
 
 set(native ${CMAKE_CURRENT_SOURCE_DIR}/backends/llmsrv_cpu/native)
 # A compiler that fused multiplies and adds as it liked could do so differently for one token and for many.
@@ -44,8 +50,9 @@ if(SKBUILD)
   nanobind_add_module(_native NB_SUPPRESS_WARNINGS ${native}/module.cpp)
   target_link_libraries(_native PRIVATE core)
   install(TARGETS _native LIBRARY DESTINATION llmsrv_cpu)
-else()
-  add_executable(kernel_test tests/native/kernel_test.cpp)
-  target_include_directories(kernel_test PRIVATE ${native})
-  target_link_libraries(kernel_test PRIVATE core)
 endif()
+
+add_executable(kernel_test EXCLUDE_FROM_ALL tests/native/kernel_test.cpp)
+target_include_directories(kernel_test PRIVATE ${native})
+target_compile_options(kernel_test PRIVATE ${exact_options})
+target_link_libraries(kernel_test PRIVATE core)

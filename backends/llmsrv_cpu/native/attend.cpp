@@ -27,7 +27,9 @@ AttendStage::AttendStage(const Buffer& queries, const Buffer& out, int layer, co
   }
 }
 
-int AttendStage::first_seen(int position) const { return shape_.window ? std::max(0, position + 1 - shape_.window) : 0; }
+int AttendStage::first_seen(int position) const {
+  return shape_.window ? std::max(0, position + 1 - shape_.window) : 0;
+}
 
 std::vector<AttendStage::Group> AttendStage::plan(const Batch& batch) const {
   std::vector<Group> groups;
@@ -99,7 +101,8 @@ void AttendStage::write_out(const Group& group, const float* running) const {
   const int stride = partial_floats(shape_.head_size);
   for (int query = 0; query < group.tokens * heads_per_kv_; ++query, running += stride) {
     const float inverse = 1.0F / running[stride - kLanes + 1];
-    std::transform(running, running + shape_.head_size, head_of(out_, group, query), [inverse](float x) { return x * inverse; });
+    std::transform(running, running + shape_.head_size, head_of(out_, group, query),
+                   [inverse](float x) { return x * inverse; });
   }
 }
 
@@ -108,7 +111,7 @@ void AttendStage::run(const StepContext& step) {
   const int tasks = groups.back().first_task + groups.back().end_tile - groups.back().first_tile;
   scratch_.per_thread.reserve(sizeof(float) * 3 * group_floats_ * step.threads.size());
   const bool too_few = step.threads.size() > 1 && groups.size() < kGroupsPerThread * step.threads.size();
-  too_few && tasks > static_cast<int>(groups.size()) ? run_split(step, groups, tasks) : run_whole(step, groups);
+  too_few&& tasks > static_cast<int>(groups.size()) ? run_split(step, groups, tasks) : run_whole(step, groups);
 }
 
 void AttendStage::run_whole(const StepContext& step, const std::vector<Group>& groups) {

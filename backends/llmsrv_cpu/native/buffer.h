@@ -20,7 +20,8 @@ class Buffer {
 
   void reserve(int rows) {
     floats_.reserve(sizeof(float) * rows * stride());
-    if (quantized_) blocks_.reserve(sizeof(QuantBlock) * round_up(rows, kernels_.tile_tokens) * (stride() / kBlockColumns));
+    if (quantized_)
+      blocks_.reserve(sizeof(QuantBlock) * round_up(rows, kernels_.tile_tokens) * (stride() / kBlockColumns));
   }
 
   [[nodiscard]] float* row(int index) const { return floats_.data<float>() + static_cast<size_t>(index) * stride(); }

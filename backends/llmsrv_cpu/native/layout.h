@@ -19,11 +19,11 @@ enum class WeightType : uint8_t { F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, 
 
 // What a group's header holds. Each entry is an array with one element per row of the panel.
 enum class Scaling : uint8_t {
-  None,          // floats, no header
-  Block,         // 2 blocks: an f16 scale each
-  BlockMin,      // 1 block: f16 scale, f16 minimum
-  SuperMin,      // 8 blocks: f16 scale, f16 minimum, then a u8 factor of both for each block
-  SuperHalves,   // 8 blocks: f16 scale, padding, then an i8 factor for each half block
+  None,         // floats, no header
+  Block,        // 2 blocks: an f16 scale each
+  BlockMin,     // 1 block: f16 scale, f16 minimum
+  SuperMin,     // 8 blocks: f16 scale, f16 minimum, then a u8 factor of both for each block
+  SuperHalves,  // 8 blocks: f16 scale, padding, then an i8 factor for each half block
 };
 
 // A matrix is a run of strips; a strip is a run of groups along the columns, each stored for two panels in turn.

@@ -23,7 +23,8 @@ using Cells = Array<const int, 1>;
 
 using CacheTuple = std::tuple<int, int, int, std::vector<double>>;
 using AffineTuple = std::pair<const Matrix*, std::optional<Vector>>;
-using ProjectionTuple = std::tuple<AffineTuple, std::optional<AffineTuple>, std::optional<const Buffer*>, const Buffer*, bool>;
+using ProjectionTuple =
+    std::tuple<AffineTuple, std::optional<AffineTuple>, std::optional<const Buffer*>, const Buffer*, bool>;
 using SpanTuple = std::tuple<int, int, std::vector<int>>;
 using WantTuple = std::tuple<int, int, std::optional<Array<const uint32_t, 1>>, std::optional<int>>;
 using MoveTuple = std::tuple<int, int, int, int>;
@@ -64,7 +65,8 @@ void project(Program& program, const Buffer& x, const std::vector<ProjectionTupl
   std::vector<Projection> projections;
   projections.reserve(tuples.size());
   for (const auto& [linear, gate, residual, out, keep_floats] : tuples) {
-    projections.push_back({affine(linear), gate ? std::optional(affine(*gate)) : std::nullopt, residual.value_or(nullptr), out, keep_floats});
+    projections.push_back({affine(linear), gate ? std::optional(affine(*gate)) : std::nullopt,
+                           residual.value_or(nullptr), out, keep_floats});
   }
   program.project(x, std::move(projections));
 }
@@ -76,8 +78,9 @@ nb::object to_numpy(std::vector<float>&& values) {
   return nb::cast(nb::ndarray<nb::numpy, float>(kept->data(), {kept->size()}, owner));
 }
 
-nb::tuple step(Program& program, std::vector<int> tokens, std::vector<SpanTuple> spans, const std::vector<WantTuple>& wants,
-               const std::vector<MoveTuple>& moves, const std::optional<Array<const float, 2>>& hidden, std::vector<int> state_rows) {
+nb::tuple step(Program& program, std::vector<int> tokens, std::vector<SpanTuple> spans,
+               const std::vector<WantTuple>& wants, const std::vector<MoveTuple>& moves,
+               const std::optional<Array<const float, 2>>& hidden, std::vector<int> state_rows) {
   Batch batch;
   batch.state_rows = std::move(state_rows);
   batch.tokens = std::move(tokens);
@@ -108,7 +111,7 @@ void check_kv_shape(Program& program, const Cells& cells, const Array<Byte, 2>& 
   }
 }
 
-void bind_types(nb::module_& module) {
+void bind_types(const nb::module_& module) {
   nb::enum_<WeightType>(module, "WeightType")
       .value("F32", WeightType::F32)
       .value("F16", WeightType::F16)
@@ -126,7 +129,7 @@ void bind_types(nb::module_& module) {
   nb::class_<Matrix>(module, "Matrix").def_ro("rows", &Matrix::rows);
 }
 
-void bind_program(nb::module_& module) {
+void bind_program(const nb::module_& module) {
   using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
   nb::class_<Program>(module, "Program")
       .def("__init__", construct)
@@ -152,7 +155,8 @@ void bind_program(nb::module_& module) {
       .def("project", project)
       .def("attend", &Program::attend)
       .def("finish", &Program::finish, nb::arg("result"), nb::arg("states").none())
-      .def("step", step, nb::arg("tokens"), nb::arg("spans"), nb::arg("wants"), nb::arg("moves"), nb::arg("hidden").none(), nb::arg("state_rows"))
+      .def("step", step, nb::arg("tokens"), nb::arg("spans"), nb::arg("wants"), nb::arg("moves"),
+           nb::arg("hidden").none(), nb::arg("state_rows"))
       .def(
           "export_kv",
           [](Program& program, const Cells& cells, const Array<uint8_t, 2>& out) {

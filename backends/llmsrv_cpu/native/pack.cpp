@@ -86,7 +86,9 @@ void write_codes(const Codes& codes, uint8_t* lane) {
 template <WeightType Type>
 void write_scales(const uint8_t* source, int index, uint8_t* header, int lane) {
   constexpr Form kForm = form_of(Type);
-  const auto copy_half = [&](int entry, int offset) { std::memcpy(header + 2 * (entry * kLanes + lane), source + offset, 2); };
+  const auto copy_half = [&](int entry, int offset) {
+    std::memcpy(header + 2 * (entry * kLanes + lane), source + offset, 2);
+  };
   const auto set_factor = [&](int which, int value) {
     header[kVectorBytes + (2 * index + which) * kLanes + lane] = static_cast<uint8_t>(value);
   };
@@ -143,8 +145,9 @@ size_t source_row_bytes(WeightType type, int columns) {
 }
 
 void pack_strip(const Matrix& matrix, int strip, const uint8_t* source, int rows) {
-  with_weight_type(matrix.type,
-                   [&](auto type) { pack_rows<decltype(type)::value>(source, rows, matrix.columns, matrix.strip(strip)); });
+  with_weight_type(matrix.type, [&](auto type) {
+    pack_rows<decltype(type)::value>(source, rows, matrix.columns, matrix.strip(strip));
+  });
 }
 
 }  // namespace llmsrv

@@ -19,7 +19,8 @@ void require_alike(const Buffer& a, const Buffer& b) {
 
 std::vector<float> rows_of(const Buffer& buffer, int first, int stop) {
   std::vector<float> values;
-  for (int row = first; row < stop; ++row) values.insert(values.end(), buffer.row(row), buffer.row(row) + buffer.width());
+  for (int row = first; row < stop; ++row)
+    values.insert(values.end(), buffer.row(row), buffer.row(row) + buffer.width());
   return values;
 }
 
@@ -101,18 +102,24 @@ void Program::write_rows(const Buffer& out, Write write) {
 
 void Program::read_hidden(const Buffer& out) {
   const size_t width = hidden_width_ = out.width();
-  write_rows(out, [width](const StepContext& step, int row, float* to) { std::copy_n(&step.batch.hidden[row * width], width, to); });
+  write_rows(out, [width](const StepContext& step, int row, float* to) {
+    std::copy_n(&step.batch.hidden[row * width], width, to);
+  });
 }
 
 void Program::look_up(const Matrix& table, const Buffer& out) {
   require(table.columns == out.width(), "a table does not fit its output");
   vocabulary_ = vocabulary_ ? std::min(vocabulary_, table.rows) : table.rows;
-  write_rows(out, [&table](const StepContext& step, int row, float* to) { step.kernels.matrix_row(table, step.batch.tokens[row], to); });
+  write_rows(out, [&table](const StepContext& step, int row, float* to) {
+    step.kernels.matrix_row(table, step.batch.tokens[row], to);
+  });
 }
 
 void Program::select(const Buffer& x, const Buffer& out) {
   require(x.width() == out.width() && !x.selected() && out.selected(), "select goes from all rows to wanted rows");
-  write_rows(out, [&x](const StepContext& step, int row, float* to) { std::copy_n(x.row(step.selection[row]), x.width(), to); });
+  write_rows(out, [&x](const StepContext& step, int row, float* to) {
+    std::copy_n(x.row(step.selection[row]), x.width(), to);
+  });
 }
 
 void Program::norm(const Buffer& x, const float* weight, float epsilon, const Buffer& out) {
@@ -136,11 +143,13 @@ const Program::Turns& Program::turns_for(const Rotation& rotation) {
 void Program::rope(const Buffer& x, const Rotation& rotation, int head_size, const Buffer& out) {
   require_alike(x, out);
   const int pairs = rotation.pairs();
-  require(!x.selected() && pairs > 0 && 2 * pairs <= head_size && x.width() % head_size == 0, "a rotation does not fit its heads");
+  require(!x.selected() && pairs > 0 && 2 * pairs <= head_size && x.width() % head_size == 0,
+          "a rotation does not fit its heads");
   write_rows(out, [&x, &turns = turns_for(rotation), pairs, head_size](const StepContext& step, int row, float* to) {
     const float* cos = turns.table.data() + size_t{2} * row * pairs;
     std::copy_n(x.row(row), x.width(), to);
-    for (int column = 0; column < x.width(); column += head_size) step.kernels.rotate(cos, cos + pairs, pairs, to + column);
+    for (int column = 0; column < x.width(); column += head_size)
+      step.kernels.rotate(cos, cos + pairs, pairs, to + column);
   });
 }
 
@@ -155,7 +164,9 @@ void Program::silu_times(const Buffer& gate, const Buffer& up, const Buffer& out
 void Program::add(const Buffer& a, const Buffer& b, const Buffer& out) {
   require_alike(a, out);
   require_alike(b, out);
-  write_rows(out, [&a, &b](const StepContext& step, int row, float* to) { step.kernels.add(a.row(row), b.row(row), a.stride(), to); });
+  write_rows(out, [&a, &b](const StepContext& step, int row, float* to) {
+    step.kernels.add(a.row(row), b.row(row), a.stride(), to);
+  });
 }
 
 void Program::project(const Buffer& x, std::vector<Projection> projections) {
@@ -166,7 +177,9 @@ void Program::attend(const Buffer& q, const Buffer& k, const Buffer& v, int laye
   const CacheShape& shape = kv_.shape(layer);
   require_alike(k, v);
   require(!k.selected() && k.width() == shape.kv_heads * shape.head_size, "keys do not fit their cache");
-  add_row_op(false, [&k, &v, layer](const StepContext& step, int row) { step.kv.write(layer, step.cells[row], k.row(row), v.row(row)); });
+  add_row_op(false, [&k, &v, layer](const StepContext& step, int row) {
+    step.kv.write(layer, step.cells[row], k.row(row), v.row(row));
+  });
   add_stage(std::make_unique<AttendStage>(q, out, layer, shape, scale, attend_scratch_));
   // A block may straddle heads, so quantizing waits for all of them.
   if (out.quantized()) write_rows(out, [](const StepContext& /*step*/, int /*row*/, float* /*to*/) {});

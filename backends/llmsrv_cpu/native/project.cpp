@@ -21,7 +21,9 @@ ProjectStage::ProjectStage(const Buffer& input, std::vector<Projection> projecti
     : input_(input), projections_(std::move(projections)) {
   for (const Projection& projection : projections_) {
     const int width = projection.out->width();
-    const auto fits = [&](const Affine& affine) { return affine.matrix->columns == input.width() && affine.matrix->rows == width; };
+    const auto fits = [&](const Affine& affine) {
+      return affine.matrix->columns == input.width() && affine.matrix->rows == width;
+    };
     if (!fits(projection.linear) || (projection.gate && !fits(*projection.gate)) ||
         (projection.residual && projection.residual->width() != width)) {
       throw std::invalid_argument("a matrix does not fit its input or output");
@@ -44,7 +46,8 @@ void ProjectStage::run(const StepContext& step) {
   });
 }
 
-void ProjectStage::run_strip(const Kernels& kernels, const Projection& projection, int strip, int first, int count) const {
+void ProjectStage::run_strip(const Kernels& kernels, const Projection& projection, int strip, int first,
+                             int count) const {
   const MatmulInput input = input_.input(first, count);
   const int column = strip * kStripRows;
   alignas(kVectorBytes) float sums[kMatmulTokens * kStripRows];

@@ -25,7 +25,7 @@ Ranking best(const Kernels& kernels, const float* logits, int padded, size_t cou
       bound = logits[ids.back()];
     }
   }
-  std::sort(ids.begin(), ids.end(), better);
+  std::ranges::sort(ids, better);
   ids.resize(std::min(count, ids.size()));
   for (const int id : ids) ranking.logits.push_back(logits[id]);
   return ranking;

@@ -53,7 +53,9 @@ void ThreadPool::dispatch(int count) {
   ++job_;
   if (sleepers_ > 0) {
     // Taking the lock waits out a worker that is between its last look and its sleep.
-    { const std::scoped_lock lock(mutex_); }
+    {
+      const std::scoped_lock lock(mutex_);
+    }
     wake_.notify_all();
   }
   drain(0);

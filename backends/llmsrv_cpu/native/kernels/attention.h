@@ -100,7 +100,8 @@ __attribute__((noinline)) void add_dimensions(const AttendTile& tile, const floa
   const int stride = partial_floats(tile.head_size);
   const int row_bytes = kv_row_bytes(Type, round_up(tile.head_size, kLanes));
   Vec sums[Rows][Vectors];
-  unroll_grid<Rows, Vectors>([&](auto row, auto v) LLMSRV_LAMBDA { sums[row][v] = load_f32(partials + row * stride + d + v * kLanes); });
+  unroll_grid<Rows, Vectors>(
+      [&](auto row, auto v) LLMSRV_LAMBDA { sums[row][v] = load_f32(partials + row * stride + d + v * kLanes); });
   for (int t = first; t < last;) {
     const uint8_t* cell = tile.values[t / kPageTokens] + t % kPageTokens * row_bytes;
     for (const int end = lesser(last, round_up(t + 1, kPageTokens)); t < end; ++t, cell += row_bytes) {
@@ -111,7 +112,8 @@ __attribute__((noinline)) void add_dimensions(const AttendTile& tile, const floa
       });
     }
   }
-  unroll_grid<Rows, Vectors>([&](auto row, auto v) LLMSRV_LAMBDA { store_f32(partials + row * stride + d + v * kLanes, sums[row][v]); });
+  unroll_grid<Rows, Vectors>(
+      [&](auto row, auto v) LLMSRV_LAMBDA { store_f32(partials + row * stride + d + v * kLanes, sums[row][v]); });
 }
 
 template <KvType Type, int Rows>
@@ -132,7 +134,8 @@ void sum_values(const AttendTile& tile, const TileScores& weights, float* partia
   const int shared_first = tile.first[tile.rows - 1];
   const int shared_last = greater(shared_first, tile.last[0]);
   for (int row = 0; row < tile.rows; ++row) {
-    add_values<Type, 1>(tile, weights[row], tile.first[row], lesser(shared_first, tile.last[row]), partials + row * stride);
+    add_values<Type, 1>(tile, weights[row], tile.first[row], lesser(shared_first, tile.last[row]),
+                        partials + row * stride);
   }
   with_count<kAttendRows>(tile.rows, [&](auto rows) LLMSRV_LAMBDA {
     add_values<Type, decltype(rows)::value>(tile, &weights[0][0], shared_first, shared_last, partials);
@@ -147,8 +150,8 @@ void attend(const AttendTile& tile, float* partials) {
   alignas(kVectorBytes) TileScores scores;
   with_kv_type(tile.key_type, [&](auto type) LLMSRV_LAMBDA {
     with_count<kAttendRows>(tile.rows, [&](auto rows) LLMSRV_LAMBDA {
-      score_pages<decltype(type)::value, decltype(rows)::value>(tile, tile.first[0] / kPageTokens,
-                                                                ceil_div(tile.last[tile.rows - 1], kPageTokens), scores);
+      score_pages<decltype(type)::value, decltype(rows)::value>(
+          tile, tile.first[0] / kPageTokens, ceil_div(tile.last[tile.rows - 1], kPageTokens), scores);
     });
   });
   for (int i = 0; i < tile.rows * stride; i += kLanes) store_f32(partials + i, splat(0));

@@ -21,8 +21,8 @@ struct Prefetcher {
 
   template <int MostBytes>
   LLMSRV_INLINE void advance() {
-    unroll<ceil_div(MostBytes, kVectorBytes)>([&](auto line)
-                                                  LLMSRV_LAMBDA { __builtin_prefetch(at + line * kVectorBytes, 0, 2); });
+    unroll<ceil_div(MostBytes, kVectorBytes)>(
+        [&](auto line) LLMSRV_LAMBDA { __builtin_prefetch(at + line * kVectorBytes, 0, 2); });
     at += pace;
   }
 };
@@ -80,12 +80,14 @@ struct PanelBlock {
 
 template <int Panels, int Tokens>
 LLMSRV_INLINE void store_sums(const Vec (&sums)[Panels][Tokens], float* out) {
-  unroll_grid<Panels, Tokens>([&](auto p, auto t) LLMSRV_LAMBDA { store_f32(out + t * kStripRows + p * kLanes, sums[p][t]); });
+  unroll_grid<Panels, Tokens>(
+      [&](auto p, auto t) LLMSRV_LAMBDA { store_f32(out + t * kStripRows + p * kLanes, sums[p][t]); });
 }
 
 // Adds the part of one block that has one scale. The products are summed in integers, which is exact.
 template <WeightType Type, int Part, int Panels, int Tokens>
-LLMSRV_INLINE void add_part(const PanelBlock<Type> (&weights)[Panels], const QuantBlock* x, Vec (&sums)[Panels][Tokens]) {
+LLMSRV_INLINE void add_part(const PanelBlock<Type> (&weights)[Panels], const QuantBlock* x,
+                            Vec (&sums)[Panels][Tokens]) {
   using Block = PanelBlock<Type>;
   constexpr Form kForm = Block::kForm;
   constexpr unsigned kZero = kForm.bits == 8 ? kSignedBias : kForm.zero;
@@ -97,7 +99,8 @@ LLMSRV_INLINE void add_part(const PanelBlock<Type> (&weights)[Panels], const Qua
   unroll<Block::kPartSteps>([&](auto step) LLMSRV_LAMBDA {
     constexpr int kStep = Part * Block::kPartSteps + decltype(step)::value;
     RegU codes[Panels * kRegs];
-    unroll_grid<Panels, kRegs>([&](auto p, auto r) LLMSRV_LAMBDA { codes[p * kRegs + r] = weights[p].template codes<kStep>(r); });
+    unroll_grid<Panels, kRegs>(
+        [&](auto p, auto r) LLMSRV_LAMBDA { codes[p * kRegs + r] = weights[p].template codes<kStep>(r); });
     unroll_grid<Tokens, Panels * kRegs>(
         [&](auto t, auto column) LLMSRV_LAMBDA { dots[column][t].template add<kStep>(codes[column], x[t].codes); });
   });
@@ -219,7 +222,8 @@ void unpack_row(const uint8_t* strip, int columns, int panel, int lane, float* o
 
 void matrix_row(const Matrix& matrix, int row, float* out) {
   with_weight_type(matrix.type, [&](auto type) {
-    unpack_row<decltype(type)::value>(matrix.strip(row / kStripRows), matrix.columns, row / kLanes % 2, row % kLanes, out);
+    unpack_row<decltype(type)::value>(matrix.strip(row / kStripRows), matrix.columns, row / kLanes % 2, row % kLanes,
+                                      out);
   });
 }
 

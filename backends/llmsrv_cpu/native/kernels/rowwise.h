@@ -68,7 +68,8 @@ void rotate(const float* __restrict cos, const float* __restrict sin, int pairs,
 void encode_kv(KvType type, const float* x, int size, uint8_t* row) {
   if (type == KvType::Q8_0) {
     for (int i = 0; i < size; i += kBlockColumns, row += kQ8BlockBytes) {
-      const Rounded block = round_block(clamp(load_f32(x + i), kGreatestF16), clamp(load_f32(x + i + kLanes), kGreatestF16));
+      const Rounded block =
+          round_block(clamp(load_f32(x + i), kGreatestF16), clamp(load_f32(x + i + kLanes), kGreatestF16));
       uint8_t scale[2 * kLanes];
       store_f16(scale, splat(block.scale));
       std::memcpy(row, scale, 2);
