@@ -2,7 +2,6 @@
 // under an emulator and under sanitizers.
 //
 // The conformance suite ties the portable kernels to the NumPy reference; this ties the others to the portable ones.
-// Its last line is a digest of the fused-multiply-add kernels' bits, which must be the same on every machine.
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -11,6 +10,7 @@
 #include <numeric>
 #include <random>
 #include <string>
+#include <vector>
 
 #include "pack.h"
 #include "program.h"
@@ -20,6 +20,9 @@ using namespace llmsrv;
 namespace {
 
 constexpr int kWidth = 256, kVocabulary = 70, kHeadSize = 64, kKvHeads = 2, kTokens = 270;
+
+// Of the bits that AVX2, AVX-512 and NEON all give. When it changes, raise KERNEL_VERSION in backend.py too.
+constexpr uint64_t kDigest = 17628185805497532952U;
 
 int passed = 0, failed = 0;
 
@@ -36,7 +39,9 @@ Matrix& random_matrix(Program& program, std::mt19937& random, WeightType type, i
   std::ranges::generate(bytes, [&] { return static_cast<uint8_t>(random()); });
   const size_t unit = source_row_bytes(type, form.is_super() ? 256 : std::min(form.group_columns(), kBlockColumns));
   for (size_t at = 0; at < bytes.size(); at += unit) {
-    const auto tame = [&](size_t top_byte, int keep, int set) { bytes[at + top_byte] = (bytes[at + top_byte] & keep) | set; };
+    const auto tame = [&](size_t top_byte, int keep, int set) {
+      bytes[at + top_byte] = (bytes[at + top_byte] & keep) | set;
+    };
     if (type == WeightType::F32 || type == WeightType::BF16) {
       tame(unit - 1, 0x80, 0x3C);
     } else {
@@ -52,17 +57,23 @@ Matrix& random_matrix(Program& program, std::mt19937& random, WeightType type, i
 
 void build(Program& program, WeightType type, const Rotation& rotation) {
   std::mt19937 random(1);
-  const auto buffer = [&](int width, bool selected = false) -> Buffer& { return program.new_buffer(width, true, selected); };
+  const auto buffer = [&](int width, bool selected = false) -> Buffer& {
+    return program.new_buffer(width, true, selected);
+  };
   const auto matrix = [&](int rows) { return Affine{&random_matrix(program, random, type, rows), nullptr}; };
   const auto plain = [&](const Buffer& out) { return Projection{matrix(out.width()), {}, nullptr, &out, true}; };
-  const float* ones = program.keep_vector(std::vector<float>(kWidth, 1), kWidth);
+  // With equal gains, Q4_0's rows would lie halfway between two activation codes, where the last bit decides.
+  std::vector<float> gains(kWidth);
+  std::ranges::generate(gains, [&] { return 0.5F + static_cast<float>(random() % 4096) / 4096; });
   const int kv_width = kKvHeads * kHeadSize;
-  const Buffer &x = buffer(kWidth), &h = buffer(kWidth), &q = buffer(kWidth), &k = buffer(kv_width), &v = buffer(kv_width);
-  const Buffer &turned_q = buffer(kWidth), &turned_k = buffer(kv_width), &seen = buffer(kWidth), &mixed = buffer(kWidth);
+  const Buffer &x = buffer(kWidth), &h = buffer(kWidth), &q = buffer(kWidth), &k = buffer(kv_width),
+               &v = buffer(kv_width);
+  const Buffer &turned_q = buffer(kWidth), &turned_k = buffer(kv_width), &seen = buffer(kWidth),
+               &mixed = buffer(kWidth);
   const Buffer &wanted = buffer(kWidth, true), &logits = buffer(kVocabulary, true);
 
   program.look_up(*matrix(kVocabulary).matrix, x);
-  program.norm(x, ones, 1e-5F, h);
+  program.norm(x, program.keep_vector(gains, kWidth), 1e-5F, h);
   program.project(h, {plain(q), plain(k), plain(v)});
   program.rope(q, rotation, kHeadSize, turned_q);
   program.rope(k, rotation, kHeadSize, turned_k);
@@ -70,11 +81,12 @@ void build(Program& program, WeightType type, const Rotation& rotation) {
   program.project(seen, {{matrix(kWidth), matrix(kWidth), &x, &mixed, true}});
   program.select(mixed, wanted);
   program.project(wanted, {plain(logits)});
-  program.finish(logits);
+  program.finish(logits, &wanted);
 }
 
 // Every position's logits, then those of one more token after a shift. Each row's best logits and total follow it.
-std::vector<float> run(const Kernels& kernels, WeightType type, KvType kv, int threads, const std::vector<int>& chunks) {
+std::vector<float> run(const Kernels& kernels, WeightType type, KvType kv, int threads,
+                       const std::vector<int>& chunks) {
   Rotation rotation;
   for (int i = 0; i < kHeadSize / 2; ++i) rotation.frequencies.push_back(std::ldexp(1.0, -i / 2));
   std::vector<int> pages(ceil_div(kTokens, kPageTokens));
@@ -84,7 +96,7 @@ std::vector<float> run(const Kernels& kernels, WeightType type, KvType kv, int t
 
   std::vector<float> found;
   const auto step = [&](int position, int length, std::vector<Move> moves) {
-    Batch batch{{}, {{position, length, pages}}, {}, std::move(moves), {}};
+    Batch batch{{}, {{position, length, pages}}, {}, std::move(moves), {}, {}};
     for (int row = 0; row < length; ++row) {
       batch.tokens.push_back((position + row) * 37 % kVocabulary);
       batch.wants.push_back({row, 0, {}, 3});
@@ -132,12 +144,16 @@ int main(int argc, char** argv) {
       const std::vector<float> whole = kernels == tables.back() ? portable : run(*kernels, type, kv, 1, {kTokens});
       check(run(*kernels, type, kv, 3, {1, 2, 3, 4, 5, 6, 7, 100}) == whole, what + ": same bits in chunks");
       if (kernels == tables.back()) continue;
-      check(relative_error(whole, portable) < (form_of(type).quantized() ? 5e-3 : 5e-4), what + ": close to portable");
+      // Now and then, a difference in the last bit rounds an activation to the next code.
+      const double error = relative_error(whole, portable);
+      check(error < (form_of(type).quantized() ? 5e-3 : 5e-4), what + ": off by " + std::to_string(error));
       if (fastest.empty()) fastest = whole;
       check(whole == fastest, what + ": same bits as the fastest kernels");
     }
     for (const float value : fastest) digest = digest * 1099511628211U + std::bit_cast<uint32_t>(value);
   }
-  std::printf("%d passed, %d failed\ndigest %016llx\n", passed, failed, static_cast<unsigned long long>(digest));
+  if (tables.size() > 1) check(digest == kDigest, "the digest is now " + std::to_string(digest));
+  for (const Kernels* kernels : tables) std::printf("ran the %s kernels\n", kernels->name);
+  std::printf("%d passed, %d failed\n", passed, failed);
   return failed ? EXIT_FAILURE : EXIT_SUCCESS;
 }
