@@ -10,10 +10,9 @@ class RequestError(Exception):
 
 
 class PromptTooLongError(RequestError):
-    def __init__(self, prompt_tokens: int, window: int) -> None:
-        super().__init__(
-            f"request ({prompt_tokens} tokens) exceeds the available context size ({window} tokens), try increasing it"
-        )
+    def __init__(self, prompt_tokens: int, window: int, *, at_least: bool = False) -> None:
+        size = f"{'at least ' * at_least}{prompt_tokens} tokens"
+        super().__init__(f"request ({size}) exceeds the available context size ({window} tokens), try increasing it")
         self.prompt_tokens = prompt_tokens
         self.window = window
 

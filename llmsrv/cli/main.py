@@ -1,29 +1,32 @@
 """The `llmsrv` command."""
 
-import logging
 import os
 import sys
 import traceback
+from contextlib import suppress
 from typing import NoReturn
 
 import anyio
 
+from llmsrv.cli.logs import start_logging
+from llmsrv.cli.parse import Answered, parse_settings
 from llmsrv.cli.serve import serve
-from llmsrv.cli.settings import parse_settings
 from llmsrv.cli.sizing import size_text
 from llmsrv.errors import StartupError
 from llmsrv.graph.backend import BackendError, backend_names, load_backend
 
 
 def main() -> NoReturn:
-    logging.basicConfig(format="%(asctime)s %(levelname).1s %(message)s", datefmt="%H:%M:%S", level=logging.WARNING)
-    logging.getLogger("llmsrv").setLevel(logging.INFO)
     try:
-        settings = parse_settings(sys.argv[1:])
+        settings = parse_settings(sys.argv[1:], os.environ)
+        start_logging(settings)
         if settings.list_devices:
             _list_devices()
         else:
             anyio.run(serve, settings, _leave)
+    except Answered as answer:
+        with suppress(BrokenPipeError):
+            print(answer, flush=True)
     except StartupError as error:
         _leave(error)
     _leave(None)
@@ -35,8 +38,9 @@ def _leave(error: Exception | None) -> NoReturn:
         print(f"llmsrv: {error}", file=sys.stderr)
     elif error:
         traceback.print_exception(error)
-    sys.stdout.flush()
-    sys.stderr.flush()
+    with suppress(OSError):
+        sys.stderr.flush()
+        sys.stdout.flush()
     os._exit(1 if error else 0)
 
 

@@ -3,7 +3,6 @@
 import gc
 import logging
 import signal
-import socket
 import sys
 from collections.abc import Callable
 from typing import NoReturn
@@ -14,7 +13,9 @@ import anyio.to_thread
 from llmsrv.cli import startup
 from llmsrv.cli.settings import Settings
 from llmsrv.errors import UnavailableError
-from llmsrv.http.server import WebServer, listen
+from llmsrv.http.access import Access
+from llmsrv.http.listener import is_local, listen, url_of
+from llmsrv.http.server import WebOptions, WebServer
 from llmsrv.http.state import Served
 
 log = logging.getLogger(__name__)
@@ -32,21 +33,21 @@ class _Life:
     def __init__(self, settings: Settings, leave: Leave) -> None:
         self._settings = settings
         self._leave = leave
-        self._web = WebServer()
+        self._listener = listen(settings.host, settings.port, reuse_port=settings.reuse_port)
+        self._web = WebServer(_web_options(settings, local=is_local(self._listener)))
         self._state: Served | None = None
         self._stopping = anyio.Event()
         self._connections_closed = anyio.Event()
 
     async def run(self) -> None:
-        listener = listen(self._settings.host, self._settings.port)
-        host, port = listener.getsockname()[:2]
+        url = url_of(self._listener, "https" if self._settings.ssl_cert_file else "http") + self._settings.api_prefix
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._stop_on_signal)
-            tasks.start_soon(self._load, f"http://{f'[{host}]' if ':' in host else host}:{port}")
-            tasks.start_soon(self._answer, listener)
+            tasks.start_soon(self._load, url)
+            tasks.start_soon(self._answer)
 
-    async def _answer(self, listener: socket.socket) -> None:
-        await self._web.serve(listener, self._stopping.wait)
+    async def _answer(self) -> None:
+        await self._web.serve(self._listener, self._stopping.wait)
         self._connections_closed.set()
 
     async def _load(self, url: str) -> None:
@@ -87,6 +88,22 @@ class _Life:
         await state.service.flush_disk()
 
 
+def _web_options(settings: Settings, *, local: bool) -> WebOptions:
+    if not local and not settings.api_keys:
+        log.warning("anyone who can reach %s can use this server; require a key with --api-key", settings.host)
+    certificate, key = settings.ssl_cert_file, settings.ssl_key_file
+    return WebOptions(
+        access=Access(settings.api_keys, settings.cors_origins, local),
+        prefix=settings.api_prefix,
+        timeout=settings.timeout,
+        ui=settings.ui,
+        static_folder=settings.static_path,
+        certificate=(certificate, key) if certificate and key else None,
+    )
+
+
 async def serve(settings: Settings, leave: Leave) -> None:
     """Ends by calling `leave`, with the reason if the server could not start."""
+    if settings.needless:
+        log.info("these flags have no effect in llmsrv: %s", " ".join(settings.needless))
     await _Life(settings, leave).run()

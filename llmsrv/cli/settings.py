@@ -1,178 +1,94 @@
-"""llama-server's flags, parsed into frozen Settings."""
+"""What the flags come to. flags.py says what each means."""
 
-import argparse
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NoReturn, TypeVar
+from typing import Any, Literal
 
-from llmsrv import __version__
+from llmsrv.chat.conversation import ReasoningFormat
+from llmsrv.engine.request import Pooling, Sampling
 from llmsrv.errors import StartupError
-
-DEFAULT_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-Number = TypeVar("Number", int, float)
+from llmsrv.graph.backend import KvType
 
 
 @dataclass(frozen=True)
 class Settings:
-    model: Path | None
-    hf_repo: str | None
-    hf_file: str | None
-    alias: str
-    chat_template_file: Path | None
-    host: str
-    port: int
-    backend: str | None
-    list_devices: bool
-    threads: int
-    ctx_size: int
-    parallel: int
-    queue_limit: int
-    batch_size: int
-    ubatch_size: int
-    cache_type_k: Literal["f32", "f16", "q8_0"]
-    cache_type_v: Literal["f32", "f16", "q8_0"]
-    cache_prompt: bool
-    defrag_thold: float
-    slot_save_path: Path | None
-    cache_disk_path: Path | None
-    cache_disk_size: int
-    metrics: bool
-    context_shift: bool
-    keep: int
-    predict: int
-    seed: int
-    temp: float
-    top_k: int
-    top_p: float
-    min_p: float
+    model: Path | None = None
+    hf_repo: str | None = None
+    hf_file: str | None = None
+    hf_token: str | None = field(default=None, repr=False)
+    offline: bool = False
+    alias: tuple[str, ...] = ()
+    tags: tuple[str, ...] = ()
 
+    host: str = "127.0.0.1"
+    port: int = 8080
+    reuse_port: bool = False
+    api_prefix: str = ""
+    timeout: int = 600
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    cors_origins: tuple[str, ...] = ()
+    ssl_cert_file: Path | None = None
+    ssl_key_file: Path | None = None
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise StartupError(f"{message}; see llmsrv --help")
+    metrics: bool = False
+    slots: bool = True
+    ui: bool = True
+    static_path: Path | None = None
+    embeddings: bool = False
+    pooling: Pooling | None = None
+    embd_normalize: int = 2
+    spm_infill: bool = False
 
+    backend: str | None = None
+    list_devices: bool = False
+    threads: int = -1
+    gpu_layers: int | None = None
+    devices: tuple[str, ...] | None = None
+    tensor_split: tuple[float, ...] = ()
 
-def _between(kind: type[Number], least: float, most: float = math.inf) -> Callable[[str], Number]:
-    def parse(text: str) -> Number:
-        try:
-            if least <= (value := kind(text)) <= most and math.isfinite(value):
-                return value
-        except (ValueError, OverflowError):
-            pass
-        limits = f"from {least} up" if most == math.inf else f"from {least} to {most}"
-        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number {limits}")
+    ctx_size: int = 0
+    parallel: int = -1
+    queue_limit: int = 1024
+    batch_size: int = 2048
+    ubatch_size: int = 512
+    cache_type_k: KvType = "f16"
+    cache_type_v: KvType = "f16"
+    cache_prompt: bool = True
+    context_shift: bool = False
+    keep: int = 0
+    defrag_thold: float = 0.1
+    slot_save_path: Path | None = None
+    cache_disk_path: Path | None = None
+    cache_disk_size: int = 8192
 
-    return parse
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    reasoning_format: ReasoningFormat = "auto"
+    reasoning: bool = True
+    reasoning_allowed: bool = True
 
+    predict: int = -1
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    special: bool = False
+    grammar: str = ""
+    json_schema: dict[str, Any] | None = None
+    sampling: Sampling = field(default_factory=Sampling)
 
-def _add_model_flags(parser: _Parser) -> None:
-    group = parser.add_argument_group("model", f"With none of -m and -hf, the small {DEFAULT_REPO} is served.")
-    source = group.add_mutually_exclusive_group()
-    source.add_argument("-m", "--model", type=Path, metavar="PATH", help="a GGUF file or a safetensors folder")
-    source.add_argument(
-        "-hf", "-hfr", "--hf-repo", metavar="OWNER/REPO[:QUANT]", help="download from Hugging Face, or use the cache"
-    )
-    group.add_argument("-hff", "--hf-file", metavar="FILE", help="this file of the repository")
-    group.add_argument("-a", "--alias", default="", metavar="NAME,...", help="the model's name in replies")
-    group.add_argument("--chat-template-file", type=Path, metavar="FILE", help="a Jinja template in place of its own")
+    log_file: Path | None = None
+    log_format: Literal["text", "json"] = "text"
+    log_disable: bool = False
+    verbosity: int = 3
+    verbose: bool = False
 
+    needless: tuple[str, ...] = ()  # flags that were given and have no effect
 
-def _add_machine_flags(parser: _Parser) -> None:
-    add = parser.add_argument_group("network").add_argument
-    add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
-    add("--port", type=_between(int, 0, 65535), default=8080, help="0 is any free one (%(default)s)")
-    add = parser.add_argument_group("hardware").add_argument
-    add("--backend", metavar="NAME", help="what computes the model (the fastest installed)")
-    add("--list-devices", action="store_true", help="show the backends and their devices, then exit")
-    add("-t", "--threads", type=_between(int, -1, 1024), default=-1, metavar="N", help="(the usable physical cores)")
-
-
-def _add_capacity_flags(parser: _Parser) -> None:
-    group = parser.add_argument_group("capacity")
-
-    def count(*names: str, least: int, default: int, help: str, most: int = 2**30) -> None:
-        group.add_argument(*names, type=_between(int, least, most), default=default, metavar="N", help=help)
-
-    count("-c", "--ctx-size", least=0, default=0, help="tokens in the KV pool, which all slots share (fits memory)")
-    count("-np", "--parallel", least=-1, most=4096, default=-1, help="slots: requests that run at once (64)")
-    count("--queue-limit", least=0, default=1024, help="requests that may wait for a slot (%(default)s)")
-    count("-b", "--batch-size", least=1, default=2048, help="a step has at most this many tokens (%(default)s)")
-    count("-ub", "--ubatch-size", least=1, default=512, help="and at most this many (%(default)s)")
-    for name in ("-cb", "--cont-batching"), ("-kvu", "--kv-unified"):
-        group.add_argument(*name, action="store_true", default=argparse.SUPPRESS, dest="_always", help="always on")
-
-
-def _add_cache_flags(parser: _Parser) -> None:
-    add, switch = parser.add_argument_group("KV cache").add_argument, argparse.BooleanOptionalAction
-    for letter, what in ("k", "keys"), ("v", "values"):
-        names = f"-ct{letter}", f"--cache-type-{letter}"
-        add(*names, choices=("f16", "q8_0", "f32"), default="f16", help=f"how {what} are stored (%(default)s)")
-    add("--slot-save-path", type=Path, metavar="DIR", help="allow slots to be saved here, restored and erased (off)")
-    add(
-        "--cache-disk-path",
-        type=Path,
-        metavar="DIR",
-        help="keep long prompts here, across evictions and restarts (off)",
-    )
-    add("--cache-disk-size", type=_between(int, 1), default=8192, metavar="MIB", help="its cap (%(default)s)")
-    add("--metrics", action="store_true", help="serve /metrics")
-    add("--cache-prompt", action=switch, default=True, help="reuse what earlier requests computed (on)")
-    add("--context-shift", action=switch, default=False, help="drop old tokens to generate past the window (off)")
-    add(
-        "--keep", type=_between(int, -1), default=0, metavar="N", help="tokens that a shift keeps; -1 is the prompt (0)"
-    )
-    add(
-        "-dt",
-        "--defrag-thold",
-        type=_between(float, -1, 1),
-        default=0.1,
-        metavar="SHARE",
-        help="defragment past this share of holes; -1 is never (%(default)s)",
-    )
-
-
-def _add_sampling_flags(parser: _Parser) -> None:
-    add = parser.add_argument_group("sampling", "Defaults for requests that do not say.").add_argument
-    add(
-        "-n",
-        "--predict",
-        "--n-predict",
-        type=_between(int, -2, 2**31),
-        default=-1,
-        metavar="N",
-        help="a cap on replies",
-    )
-    add("-s", "--seed", type=_between(int, -1, 2**63 - 1), default=-1, metavar="N", help="-1 is random (%(default)s)")
-    add("--temp", "--temperature", type=_between(float, 0), default=0.8, metavar="T", help="0 is greedy (%(default)s)")
-    add("--top-k", type=_between(int, -1, 2**31), default=40, metavar="N", help="0 is off (%(default)s)")
-    add("--top-p", type=_between(float, 0, 1), default=0.95, metavar="P", help="1 is off (%(default)s)")
-    add("--min-p", type=_between(float, 0, 1), default=0.05, metavar="P", help="0 is off (%(default)s)")
-
-
-def parse_settings(arguments: list[str]) -> Settings:
-    parser = _Parser(
-        prog="llmsrv",
-        usage="llmsrv [-m PATH | -hf OWNER/REPO[:QUANT]] [options]",
-        description="Serve a language model over HTTP. Defaults are in brackets.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("--version", action="version", version=f"llmsrv {__version__}")
-    for add_flags in (_add_model_flags, _add_machine_flags, _add_capacity_flags, _add_cache_flags, _add_sampling_flags):
-        add_flags(parser)
-    _refuse_unknown(parser, arguments)
-    values = vars(parser.parse_args(arguments))
-    values.pop("_always", None)
-    if values["hf_file"] and not values["hf_repo"]:
-        parser.error("--hf-file needs --hf-repo")
-    return Settings(**values)
-
-
-def _refuse_unknown(parser: _Parser, arguments: list[str]) -> None:
-    """argparse would read an unknown -mg as `-m g`, and -ts as `-t s`."""
-    for word in arguments:
-        name = word.partition("=")[0]
-        if name.startswith("-") and name.lstrip("-")[:1].isalpha() and name not in parser._option_string_actions:
-            parser.error(f"{name} is not a flag of llmsrv")
+    def __post_init__(self) -> None:
+        for wrong, message in (
+            (self.model and self.hf_repo, "-m and -hf both name a model; give one"),
+            (self.hf_file and not self.hf_repo, "--hf-file needs --hf-repo"),
+            (bool(self.ssl_cert_file) != bool(self.ssl_key_file), "TLS needs both --ssl-cert-file and --ssl-key-file"),
+            (self.grammar and self.json_schema is not None, "a grammar and a JSON Schema cannot both hold; give one"),
+        ):
+            if wrong:
+                raise StartupError(message)

@@ -1,23 +1,23 @@
 """From Settings to a loaded model, and from that to what the routes serve."""
 
 import logging
+import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmsrv.chat.template import ChatTemplate
-from llmsrv.cli.settings import DEFAULT_REPO, Settings
+from llmsrv.cli.defaults import Defaults, read_defaults
+from llmsrv.cli.flags import DEFAULT_REPO
+from llmsrv.cli.settings import Settings
 from llmsrv.cli.sizing import USUAL_SLOTS, pool_pages, size_text
 from llmsrv.engine.core import EngineSettings
-from llmsrv.engine.request import Request, Sampling
 from llmsrv.engine.service import EngineService
 from llmsrv.engine.slot_actions import SlotActions
-from llmsrv.errors import StartupError
 from llmsrv.formats import hub
 from llmsrv.graph import PAGE_TOKENS, Graph, KvFormat, Runner, RunnerOptions
 from llmsrv.graph.backend import default_backend, load_backend
 from llmsrv.graph.fingerprint import fingerprint
-from llmsrv.http.state import Endpoints, ModelCard, Served
+from llmsrv.http.state import Features, ModelCard, Served
 from llmsrv.kv.disk import DiskTier
 from llmsrv.kv.folder import SlotFolder, check_folder
 from llmsrv.models import Model, load_model
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Loaded:
     model: Model
-    template: ChatTemplate
+    defaults: Defaults
     runner: Runner
     engine_settings: EngineSettings
     slot_folder: SlotFolder | None
@@ -41,7 +41,7 @@ def load(settings: Settings) -> Loaded:
     if settings.slot_save_path:
         check_folder(settings.slot_save_path)
     model = load_model(_locate(settings))
-    template = _chat_template(settings, model)
+    defaults = read_defaults(settings, model)
     kv_format = KvFormat(settings.cache_type_k, settings.cache_type_v)
     slots = settings.parallel if settings.parallel > 0 else USUAL_SLOTS
     cell_bytes, weight_bytes = kv_format.cell_bytes(model.graph), backend.weight_bytes(model.graph)
@@ -70,7 +70,7 @@ def load(settings: Settings) -> Loaded:
         "cache    %d tokens (%s once full), shared by %d slots of up to %d tokens each",
         *(tokens, size_text(tokens * cell_bytes), slots, engine_settings.window),
     )
-    return Loaded(model, template, runner, engine_settings, *storage)
+    return Loaded(model, defaults, runner, engine_settings, *storage)
 
 
 def _storage(
@@ -90,42 +90,42 @@ def start(settings: Settings, loaded: Loaded) -> Served:
     """Starts the engine, on the event loop that will hear from it."""
     model, weights = loaded.model, loaded.model.graph.weights()
     card = ModelCard(
-        aliases=tuple(filter(None, map(str.strip, settings.alias.split(",")))) or (model.name,),
+        aliases=settings.alias or (_as_text(model.name),),
+        tags=settings.tags,
+        path=_as_text(str(model.path)),
+        chat_template=loaded.defaults.template.source,
         trained_context=model.context_length,
         width=model.graph.width,
         parameters=sum(weight.rows * weight.columns for weight in weights),
         file_bytes=sum(weight.data.nbytes for weight in weights),
         loaded_at=int(time.time()),
     )
-    defaults = Request(
-        prompt=[],
-        max_tokens=settings.predict if settings.predict >= 0 else None,
-        sampling=Sampling(settings.temp, settings.top_k, settings.top_p, settings.min_p, settings.seed),
-        reuse_cache=settings.cache_prompt,
-        keep=settings.keep,
+    features = Features(
+        metrics=settings.metrics,
+        slots=settings.slots,
+        ui=settings.ui,
+        pooling=(settings.pooling or model.pooling) if settings.embeddings else None,
+        embedding_norm=settings.embd_normalize,
+        suffix_first=settings.spm_infill,
     )
     service = EngineService(loaded.runner, model.tokenizer, loaded.engine_settings, loaded.disk, settings.queue_limit)
-    slot_actions = SlotActions(service, loaded.slot_folder) if loaded.slot_folder else None
-    return Served(card, model.tokenizer, loaded.template, service, slot_actions, Endpoints(settings.metrics), defaults)
+    actions = SlotActions(service, loaded.slot_folder) if loaded.slot_folder else None
+    _, chat, grammars, request = loaded.defaults
+    return Served(card, model.tokenizer, chat, grammars, service, actions, features, request)
+
+
+def _as_text(name: str) -> str:
+    """A file's name need not be valid Unicode, but JSON must be."""
+    return os.fsencode(name).decode(errors="replace")
 
 
 def _locate(settings: Settings) -> Path:
     if settings.model:
         return settings.model
+    # huggingface_hub reads these when it is imported, which it has not been yet.
+    os.environ.update({"HF_HUB_OFFLINE": "1"} if settings.offline else {})
+    os.environ.update({"HF_TOKEN": settings.hf_token} if settings.hf_token else {})
     if settings.hf_repo is None:
         log.info("serving the tiny default model, %s; it is quick but often wrong", DEFAULT_REPO)
         log.info("for a better one, try `llmsrv -hf bartowski/Llama-3.2-3B-Instruct-GGUF` or `llmsrv -m FILE.gguf`")
     return hub.download(DEFAULT_REPO if settings.hf_repo is None else settings.hf_repo, settings.hf_file)
-
-
-def _chat_template(settings: Settings, model: Model) -> ChatTemplate:
-    source, tokenizer = model.chat_template, model.tokenizer
-    if path := settings.chat_template_file:
-        try:
-            source = path.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise StartupError(f"cannot read {str(path)!r} ({error}); give --chat-template-file UTF-8 text") from error
-    if source is None:
-        log.warning("the model has no chat template, so chats use ChatML; give another with --chat-template-file")
-    bos, eos = ("" if token is None else tokenizer.decode([token]) for token in (tokenizer.bos_id, tokenizer.eos_id))
-    return ChatTemplate(source, bos_token=bos, eos_token=eos)

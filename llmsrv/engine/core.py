@@ -11,7 +11,7 @@ from llmsrv.engine.sequence import Listener, Sequence
 from llmsrv.engine.stats import Stats
 from llmsrv.engine.transfers import Background, Transfers
 from llmsrv.errors import PromptTooLongError, RequestError, ServerError
-from llmsrv.graph import Batch, Move, Runner, Scores, Span, Want
+from llmsrv.graph import Batch, Move, Runner, Scores, Span, StepResult, Want
 from llmsrv.kv.cache import KvCache
 from llmsrv.kv.disk import DiskTier
 from llmsrv.kv.slots import Slot, Slots
@@ -63,7 +63,11 @@ class Engine:
         self._touched_pages = 0
 
     def prepare(self, request: Request, listener: Listener) -> Sequence:
-        """Checks a request. This is the one method that any thread may call."""
+        """Any thread may call this, and the two checks."""
+        self.check(request)
+        return Sequence(request, listener, self.vocabulary, self.settings.window, self.settings.context_shift)
+
+    def check(self, request: Request) -> None:
         settings, size = self.settings, len(self.vocabulary.pieces)
         if not request.prompt:
             raise RequestError("the prompt is empty; send at least one token")
@@ -72,7 +76,6 @@ class Engine:
         check_token_ids(request.prompt, size)
         if request.slot is not None:
             self.check_slot(request.slot)
-        return Sequence(request, listener, self.vocabulary, settings.window, settings.context_shift)
 
     def check_slot(self, number: int) -> None:
         if not 0 <= number < self.settings.slots:
@@ -113,9 +116,9 @@ class Engine:
             self._release_free_tail()
             return False
         started = time.perf_counter()
-        if (scores := self._run(batch, plan)) is not None and plan:
+        if (result := self._run(batch, plan)) is not None and plan:
             self._record(plan, time.perf_counter() - started)
-            self._advance(plan, scores)
+            self._advance(plan, result)
         if not self.defragmenting and batch.moves:
             self._release_free_tail()
         return True
@@ -129,18 +132,25 @@ class Engine:
         tokens: list[int] = []
         spans: list[Span] = []
         wants: list[Want] = []
+        state_rows: list[int] = []
         for sequence, count in plan:
             assert sequence.lease
-            start = sequence.computed
+            start, readout = sequence.computed, sequence.readout
+            if readout.unread:
+                rows = [len(tokens) + position - start for position in readout.within(start, count)]
+                if readout.scores:
+                    wants += [Want(row, 0, None, sequence.request.logprobs or 0) for row in rows]
+                else:
+                    state_rows += rows
             tokens += sequence.history[start : start + count]
             spans.append(Span(sequence.lease.held, count, sequence.lease.table))
             if start + count == len(sequence.history) and sequence.samples:
                 wants.append(sequence.generation.want(len(tokens) - 1))
-        return Batch(tokens, spans, wants, moves)
+        return Batch(tokens, spans, wants, moves, state_rows=state_rows)
 
-    def _run(self, batch: Batch, plan: Plan) -> list[Scores] | None:
+    def _run(self, batch: Batch, plan: Plan) -> StepResult | None:
         try:
-            return self.runner.start(batch).collect().scores
+            return self.runner.start(batch).collect()
         except Exception as error:
             log.error("a step failed (%r); its sequences will be computed again", error)
             self.stats.failed_steps += 1
@@ -151,12 +161,18 @@ class Engine:
                     self.fail(sequence, ServerError(f"the backend keeps failing on this request: {error!r}"))
             return None
 
-    def _advance(self, plan: Plan, scores: list[Scores]) -> None:
-        rows, now = iter(scores), time.perf_counter()
+    def _advance(self, plan: Plan, result: StepResult) -> None:
+        rows, now = iter(result.scores), time.perf_counter()
+        states = iter(() if result.states is None else result.states)
         for sequence, count in plan:
             assert sequence.lease
+            if (readout := sequence.readout).unread:
+                for _ in readout.within(sequence.computed, count):
+                    readout.add_scores(next(rows)) if readout.scores else readout.add_state(next(states))
             self.cache.advance(sequence.lease, sequence.history, count)
             self.transfers.spill(sequence)
+            if sequence.request.report_progress and not sequence.first_token_at:
+                self._outbox.append((sequence.listener, sequence.progress(now)))
             if sequence.gap:
                 continue
             if sequence.first_token_at:

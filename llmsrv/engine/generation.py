@@ -28,9 +28,10 @@ class Generation:
         self._room = room
         self._sampler = Sampler(request, vocabulary.pieces)
         banned = {token for token, bias in request.sampling.logit_bias if bias == -math.inf}
+        end_ids = vocabulary.end_ids - request.not_end_ids
         if request.ignore_eos:
-            banned |= vocabulary.end_ids
-        self._gate = Gate(request.constraint, banned, vocabulary.end_ids, len(vocabulary.pieces))
+            banned |= end_ids
+        self._gate = Gate(request.constraint, banned, end_ids, len(vocabulary.pieces))
         self._stream = TextStream(request.stop)
         self._indents = IndentLimit(request.min_indent) if request.min_indent > 0 else None
         self._deadline: float | None = None

@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 from llmsrv.engine.constraint import Constraint
+from llmsrv.graph import Floats
 
 DEFAULT_SAMPLERS = ("penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature")
+
+Pooling = Literal["none", "mean", "cls", "last"]
 
 
 class Vocabulary(Protocol):
@@ -67,10 +70,12 @@ class Request:
     constraint: Constraint | None = None
     post_sampling_probs: bool = False
     visible_ids: frozenset[int] = frozenset()  # control tokens whose text is shown
+    not_end_ids: frozenset[int] = frozenset()  # end tokens that do not end this reply
     time_limit: float | None = None  # seconds from the first token, after which a line's end is the end
     min_indent: int = 0  # a line that is indented less ends the text
     report_progress: bool = False
-    prompt_logprobs: bool = False
+    prompt_logprobs: bool = False  # with as many alternatives as `logprobs`
+    pooling: Pooling | None = None  # asks for the prompt's embedding; not with `prompt_logprobs`
 
 
 class Logprobs(NamedTuple):
@@ -82,6 +87,15 @@ class Logprobs(NamedTuple):
     token: int
     logprob: float
     alternatives: list[tuple[int, float]]
+
+
+class Progress(NamedTuple):
+    """Sent after each chunk of the prompt, if asked for."""
+
+    cached: int
+    done: int  # cached tokens included
+    seconds: float
+    prompt_logprobs: list[Logprobs] | None  # None until the prompt is done
 
 
 class Token(NamedTuple):
@@ -110,6 +124,8 @@ class Finished:
     prompt_seconds: float
     generation_seconds: float
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
+    embedding: Floats | None = None
 
 
-Event = Token | Finished | Exception
+Update = Progress | Token | Finished
+Event = Update | Exception

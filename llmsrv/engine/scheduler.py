@@ -170,15 +170,12 @@ class Scheduler:
         self.running.remove(sequence)
 
     def _share_tokens(self) -> Plan:
-        def most(sequence: Sequence) -> int:
-            return min(sequence.gap, sequence.capacity - sequence.held)
-
         budget = self._step_tokens
         ready = [each for each in self.running if each.lease and not each.lease.loading]
         # One that was in several failed steps runs alone, so that it cannot fail the others.
         suspect = next((each for each in ready if each.failures >= _SUSPECT_FAILURES), None)
         if suspect:
-            return [(suspect, min(budget, most(suspect)))]
+            return [(suspect, min(budget, suspect.most_tokens))]
         streams = [each for each in ready if each.gap == 1]
         if len(streams) >= budget:
             return [(each, 1) for each in sorted(ready, key=attrgetter("last_step"))[:budget]]
@@ -191,10 +188,10 @@ class Scheduler:
             budget = min(budget, self.pacer.allowance(len(streams)))
         # Short prompts overtake long ones, but half of each step is the oldest one's.
         prompts = [each for each in ready if each.gap > 1]
-        shares = {prompts[0]: min(most(prompts[0]), -(-budget // 2))}
+        shares = {prompts[0]: min(prompts[0].most_tokens, -(-budget // 2))}
         budget -= shares[prompts[0]]
         for sequence in sorted(prompts, key=attrgetter("gap")):
-            if extra := min(budget, most(sequence) - shares.get(sequence, 0)):
+            if extra := min(budget, sequence.most_tokens - shares.get(sequence, 0)):
                 shares[sequence] = shares.get(sequence, 0) + extra
                 budget -= extra
         return plan + list(shares.items())

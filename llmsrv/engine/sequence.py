@@ -5,7 +5,8 @@ from collections.abc import Callable
 from itertools import count
 
 from llmsrv.engine.generation import Generation
-from llmsrv.engine.request import Event, Finished, Request, Vocabulary
+from llmsrv.engine.readout import Readout
+from llmsrv.engine.request import Event, Finished, Progress, Request, Vocabulary
 from llmsrv.kv.cache import Lease
 from llmsrv.kv.slots import Slot
 from llmsrv.kv.stored import StoredKv
@@ -22,6 +23,7 @@ class Sequence:
         self.request = request
         self.listener = listener
         self.generation = Generation(request, vocabulary, None if shifts else window - len(request.prompt))
+        self.readout = Readout(request)
         self.history = list(request.prompt)
         self.stored: StoredKv | None = None  # from a slot file
         self.disk_keys: list[bytes] = []  # of the blocks offered to the disk tier so far
@@ -66,7 +68,24 @@ class Sequence:
     @property
     def reusable(self) -> int:
         """The last token is computed for its logits, and nothing past a shift is ever cached."""
-        return min(len(self.history), self.capacity) - 1 if self.may_reuse else 0
+        if not self.may_reuse:
+            return 0
+        return self.readout.unread.start if self.readout.unread else min(len(self.history), self.capacity) - 1
+
+    @property
+    def loadable(self) -> int:
+        """If it wants nothing back, it need not compute even its last token."""
+        return self.reusable + (not self.samples and not self.readout.unread)
+
+    @property
+    def most_tokens(self) -> int:
+        """That it can compute in one step."""
+        most = min(self.gap, self.capacity - self.held)
+        return min(most, self.readout.most_rows) if self.readout.unread else most
+
+    def progress(self, now: float) -> Progress:
+        logprobs = None if self.gap else self.readout.logprobs
+        return Progress(self.cached, self.computed, now - self.started_at, logprobs)
 
     def context(self) -> list[int]:
         """The tokens whose KV it holds."""
@@ -90,4 +109,6 @@ class Sequence:
             dropped_tokens=self.dropped,
             prompt_seconds=first_token_at - self.started_at,
             generation_seconds=now - first_token_at,
+            prompt_logprobs=self.readout.logprobs,
+            embedding=self.readout.embedding(),
         )

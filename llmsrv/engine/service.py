@@ -10,9 +10,10 @@ from queue import SimpleQueue
 from typing import TypeVar
 
 from llmsrv.engine.core import Deliveries, Engine, EngineSettings
-from llmsrv.engine.request import Event, Finished, Request, Token, Vocabulary
+from llmsrv.engine.reply import Reply
+from llmsrv.engine.request import Request, Vocabulary
 from llmsrv.engine.scheduler import SlotTask
-from llmsrv.engine.sequence import Sequence
+from llmsrv.engine.sequence import Listener, Sequence
 from llmsrv.errors import ServerError, UnavailableError
 from llmsrv.graph import Runner
 from llmsrv.kv.disk import DiskTier
@@ -26,34 +27,6 @@ _READER_THREADS = 2
 T = TypeVar("T")
 
 
-class Reply:
-    """The events of one request: tokens if it streams, then Finished. Close it when done or no longer wanted."""
-
-    def __init__(self, events: "asyncio.Queue[Event]", on_close: Callable[[], None]) -> None:
-        self._events = events
-        self._on_close: Callable[[], None] | None = on_close
-
-    @property
-    def has_more_ready(self) -> bool:
-        return not self._events.empty()
-
-    async def next(self) -> Token | Finished:
-        event = await self._events.get()
-        if isinstance(event, Exception):
-            raise event
-        return event
-
-    async def finished(self) -> Finished:
-        while not isinstance(event := await self.next(), Finished):
-            pass
-        return event
-
-    def close(self) -> None:
-        if self._on_close:
-            self._on_close()
-            self._on_close = None
-
-
 class EngineService:
     """Made on the event loop's thread, where all but `call` and `call_on_slot` must be used."""
 
@@ -62,7 +35,7 @@ class EngineService:
     ) -> None:
         self.engine = Engine(runner, vocabulary, settings, disk, deliver=self._deliver, background=self._in_background)
         self._readers = ThreadPoolExecutor(_READER_THREADS, "kv-reader")
-        self.open: dict[int, Sequence] = {}  # requests whose reply has not been closed
+        self.open: dict[int, Sequence] = {}  # requests that have not finished or been given up
         self._queue_limit = queue_limit
         self._loop = asyncio.get_running_loop()
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
@@ -77,19 +50,24 @@ class EngineService:
                 f"{self._queue_limit} requests are waiting for a slot already; try again, or raise -np or --queue-limit"
             )
 
-    def submit(self, request: Request, stored: StoredKv | None = None) -> Reply:
+    def submit(self, requests: list[Request], stored: StoredKv | None = None) -> Reply:
+        """The requests are taken or refused together."""
         self.check_room()
-        events: asyncio.Queue[Event] = asyncio.Queue()
-        sequence = self.engine.prepare(request, events.put_nowait)
+        for request in requests:
+            if request.choice == 0:
+                self.engine.check(request)
+        return Reply(requests, partial(self._start, stored=stored), self._stop, self.engine.settings.slots)
+
+    def _start(self, request: Request, listener: Listener, stored: StoredKv | None) -> Sequence:
+        sequence = self.engine.prepare(request, listener)
         sequence.stored = stored
         self.open[sequence.id] = sequence
         self._inbox.put(lambda: self.engine.scheduler.enqueue(sequence))
+        return sequence
 
-        def close() -> None:
-            del self.open[sequence.id]
-            self._inbox.put(lambda: self.engine.scheduler.remove(sequence))
-
-        return Reply(events, close)
+    def _stop(self, sequence: Sequence) -> None:
+        del self.open[sequence.id]
+        self._inbox.put(lambda: self.engine.scheduler.remove(sequence))
 
     def call(self, function: Callable[[Engine], T]) -> Future[T]:
         """Runs a function on the engine thread, between two steps."""

@@ -42,9 +42,9 @@ class SlotActions:
         if not saved.tokens:
             await self.erase(number)
             return 0, saved.size, 0
-        reply = self._service.submit(Request(saved.tokens, max_tokens=0, slot=number), saved.kv)
+        reply = self._service.submit([Request(saved.tokens, max_tokens=0, slot=number)], saved.kv)
         try:
-            finished = await reply.finished()
+            (finished,) = await reply.finished()
         finally:
             reply.close()
         return len(saved.tokens), saved.size, len(saved.tokens) - finished.cached_tokens

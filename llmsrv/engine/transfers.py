@@ -44,8 +44,7 @@ class Transfers:
         stored = sequence.stored
         if stored is None and self._disk and sequence.may_reuse:
             stored = self._disk.find(sequence.history)
-        # Unless it wants logits, it need not compute even its last token.
-        stop = min(stored.length, sequence.reusable + (not sequence.samples)) if stored else 0
+        stop = min(stored.length, sequence.loadable) if stored else 0
         if stored and stop > sequence.held:
             sequence.lease.loading = True
             self._fetch(sequence, sequence.lease, stored, sequence.held // BLOCK_TOKENS, stop)

@@ -19,7 +19,17 @@ SPM_SPACE = "\u2581"
 END_TOKENS = (
     "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<|end_of_turn|>",
     "<|EOT|>", "<end_of_turn>", "<end_of_utterance>", "<EOT>", "<\uff5cend\u2581of\u2581sentence\uff5c>",
+    "<|call|>", "<|return|>", "<turn|>", "<|tool_response>",
 )  # fmt: skip
+
+# The marks of fill-in-the-middle prompts, by their role, as model families spell them.
+_INFILL_TOKENS = {
+    "prefix": ("<|fim_prefix|>", "<fim_prefix>", "<fim-prefix>", "<\uff5cfim\u2581begin\uff5c>", "\u2581<PRE>"),
+    "suffix": ("<|fim_suffix|>", "<fim_suffix>", "<fim-suffix>", "<\uff5cfim\u2581hole\uff5c>", "\u2581<SUF>"),
+    "middle": ("<|fim_middle|>", "<fim_middle>", "<fim-middle>", "<\uff5cfim\u2581end\uff5c>", "\u2581<MID>"),
+    "repository": ("<|repo_name|>", "<|fim_repo|>", "<reponame>", "<repo_name>"),
+    "file": ("<|file_sep|>", "<file_sep>"),
+}  # fmt: skip
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SPM_BYTES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
@@ -48,6 +58,7 @@ class Tokenizer:
     eos_id: int | None
     adds_bos: bool
     adds_eos: bool
+    infill_ids: Mapping[str, int]  # by role: prefix, suffix, middle, repository and file, of those it has
 
     def encode(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]:
         """A byte for which the vocabulary has no token is dropped, so the result may be empty."""
@@ -71,6 +82,10 @@ class Tokenizer:
                 raise
         middle = len(text) // 2
         return self._encode(text[:middle], parse_special) + self._encode(text[middle:], parse_special)
+
+
+def named_infill_ids(vocabulary: Mapping[str, int]) -> dict[str, int]:
+    return {role: vocabulary[name] for role, names in _INFILL_TOKENS.items() for name in names if name in vocabulary}
 
 
 def compile_encoder(path: Path, definition: str) -> tokenizers.CompiledTokenizer:

@@ -8,7 +8,15 @@ from tokenizers import AddedToken, CompiledTokenizer
 
 from llmsrv.formats.fields import CORRECT_IT, Fields
 from llmsrv.formats.files import BadFileError, quote, read_text
-from llmsrv.formats.tokenizer import END_TOKENS, SPM_SPACE, Kind, Tokenizer, compile_encoder, spell_pieces
+from llmsrv.formats.tokenizer import (
+    END_TOKENS,
+    SPM_SPACE,
+    Kind,
+    Tokenizer,
+    compile_encoder,
+    named_infill_ids,
+    spell_pieces,
+)
 
 TOKENIZER_FILE = "tokenizer.json"
 
@@ -73,6 +81,7 @@ def tokenizer_from_folder(folder: Path, rows: int) -> Tokenizer:
         end_ids=frozenset(index for index in (eos_id, *listed_ids("eos"), *named_ends) if index is not None),
         bos_id=bos_id,
         eos_id=eos_id,
+        infill_ids=named_infill_ids(vocabulary),
         adds_bos=settings.get("add_bos_token", bool, bos_id in before) and bos_id in range(rows),
         adds_eos=settings.get("add_eos_token", bool, eos_id in after) and eos_id is not None,
     )

@@ -8,10 +8,28 @@ from gguf import TokenType
 from llmsrv.formats.fields import Fields
 from llmsrv.formats.files import BadFileError, quote
 from llmsrv.formats.pretokenizers import PRE_TOKENIZERS, PreTokenizer
-from llmsrv.formats.tokenizer import END_TOKENS, SPM_SPACE, Kind, Tokenizer, compile_encoder, spell_pieces
+from llmsrv.formats.tokenizer import (
+    END_TOKENS,
+    SPM_SPACE,
+    Kind,
+    Tokenizer,
+    compile_encoder,
+    named_infill_ids,
+    spell_pieces,
+)
 
 _KINDS: dict[str, Kind] = {"llama": "spm", "gpt2": "bpe"}
 _OTHER_END_KEYS = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_INFILL_KEYS = {
+    "prefix": "prefix",
+    "suffix": "suffix",
+    "middle": "middle",
+    "fim_pre": "prefix",
+    "fim_suf": "suffix",
+    "fim_mid": "middle",
+    "fim_rep": "repository",
+    "fim_sep": "file",
+}
 _LONGEST_SPM_TOKEN = 256  # finding a token's merges takes time quadratic in its length
 
 
@@ -59,6 +77,7 @@ def tokenizer_from_gguf(metadata: Fields, rows: int | None = None) -> Tokenizer:
 
     bos_id, eos_id = token_id("bos", 1), token_id("eos", 2)
     ends = {eos_id, *map(token_id, _OTHER_END_KEYS), *named_ends}
+    infill = {role: index for key, role in _INFILL_KEYS.items() if (index := token_id(key)) is not None}
     return Tokenizer(
         encoder=compile_encoder(metadata.path, orjson.dumps({"version": "1.0", **definition}).decode()),
         kind=kind,
@@ -69,6 +88,7 @@ def tokenizer_from_gguf(metadata: Fields, rows: int | None = None) -> Tokenizer:
         eos_id=eos_id,
         adds_bos=metadata.get("tokenizer.ggml.add_bos_token", bool, adds_bos) and bos_id is not None,
         adds_eos=metadata.get("tokenizer.ggml.add_eos_token", bool, False) and eos_id is not None,
+        infill_ids=named_infill_ids(vocabulary) | infill,
     )
 
 

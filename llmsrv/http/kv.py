@@ -6,6 +6,7 @@ from quart import Blueprint, Response
 
 from llmsrv.engine.core import Engine
 from llmsrv.graph import PAGE_TOKENS
+from llmsrv.http.slots import monitored
 from llmsrv.http.state import served
 from llmsrv.http.wire import Json, json_reply
 from llmsrv.kv.census import census
@@ -15,6 +16,8 @@ routes = Blueprint("kv", __name__)
 
 @routes.get("/kv")
 async def page_map() -> Response:
+    """Who holds which pages of the KV pool."""
+
     def describe(engine: Engine) -> Json:
         leases = {each.slot.number: each.lease for each in engine.scheduler.running if each.slot and each.lease}
         runs = census(engine.cache, engine.slots, leases)
@@ -27,11 +30,12 @@ async def page_map() -> Response:
             "runs": runs,
         }
 
-    return json_reply(await asyncio.wrap_future(served().service.call(describe)))
+    return json_reply(await asyncio.wrap_future(monitored().service.call(describe)))
 
 
 @routes.post("/kv/defrag")
 async def defragment() -> Response:
+    """Move the used pages together, and give the rest back to the system."""
     service = served().service
 
     def begin(engine: Engine) -> int:

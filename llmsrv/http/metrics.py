@@ -18,8 +18,9 @@ routes = Blueprint("metrics", __name__)
 
 @routes.get("/metrics")
 async def metrics() -> Response:
+    """Counters, gauges and histograms for Prometheus."""
     state = served()
-    if not state.endpoints.metrics:
+    if not state.features.metrics:
         raise NotEnabledError("metrics are off; start the server with --metrics")
     text = generate_latest(_EngineCollector(state.service.engine))
     return Response(text, content_type="text/plain; version=0.0.4")

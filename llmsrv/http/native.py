@@ -1,113 +1,119 @@
-"""llama-server's own routes: /completion, /tokenize and /detokenize."""
+"""llama-server's own routes for text: completion, infill and the tokenizer."""
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
 from quart import Blueprint, Response
 
 from llmsrv.engine.core import check_token_ids
-from llmsrv.engine.request import Finished, Request, Token
-from llmsrv.errors import NotEnabledError, RequestError
-from llmsrv.http.generation import (
-    GenerationFields,
-    logprobs_json,
-    refuse_unsupported,
-    settings_json,
-    timings_json,
-    to_request,
-)
-from llmsrv.http.state import Served, Tokenizer, served
-from llmsrv.http.wire import Json, checked, event, event_stream, json_reply, off_loop, read_object, submit
+from llmsrv.engine.request import Finished, Progress, Request, Update
+from llmsrv.http.body import off_loop, takes
+from llmsrv.http.fields import GenerationFields, for_each_choice, to_request
+from llmsrv.http.prompts import ExtraFile, Prompt, Prompts, encode, encode_each, infill_prompt
+from llmsrv.http.reports import Tally, logprobs_json, own_settings_json, timings_json
+from llmsrv.http.state import Served
+from llmsrv.http.wire import Json, event, event_stream, json_reply, submit
 
 routes = Blueprint("native", __name__)
 
-Prompt = str | list[int | str]
+
+class _NativeFields(GenerationFields, kw_only=True):
+    return_tokens: bool = False
+    response_fields: Annotated[list[str], Meta(max_length=128)] | None = None
 
 
-class _Completion(GenerationFields, kw_only=True):
-    prompt: Prompt
-    return_tokens: bool | None = None
+class Completion(_NativeFields, kw_only=True):
+    prompt: Prompts
 
 
-class _Tokenize(Struct):
+class Infill(_NativeFields, kw_only=True):
+    input_prefix: Prompt
+    input_suffix: Prompt
+    input_extra: Annotated[list[ExtraFile], Meta(max_length=1024)] | None = None
+    prompt: Prompt = ""
+
+
+class Tokenize(Struct):
     content: Prompt | None = None
-    add_special: bool | None = None
-    parse_special: bool | None = None
-    with_pieces: bool | None = None
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
 
 
-class _Detokenize(Struct):
+class Detokenize(Struct):
     tokens: list[int] | None = None
-
-
-def _encode(prompt: Prompt, tokenizer: Tokenizer, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
-    """BOS is added only to a prompt that starts with text."""
-    tokens: list[int] = []
-    for place, part in enumerate([prompt] if isinstance(prompt, str) else prompt):
-        if isinstance(part, int):
-            tokens.append(part)
-        else:
-            tokens += tokenizer.encode(part, add_special=add_special and place == 0, parse_special=parse_special)
-    check_token_ids(tokens, len(tokenizer.pieces))
-    return tokens
 
 
 @routes.post("/completion")
 @routes.post("/completions")
-async def completion() -> Response:
-    state, body = served(), await read_object()
+@takes(Completion)
+async def completion(fields: Completion, state: Served) -> Response:
+    """Continue one prompt or several."""
     state.service.check_room()
-    fields = checked(body, _Completion)
-    refuse_unsupported(body)
-    if fields.prompt == []:
-        raise RequestError("`prompt` is an empty list; send text or token ids")
-    if isinstance(fields.prompt, list) and len(fields.prompt) > 1 and all(isinstance(p, str) for p in fields.prompt):
-        raise NotEnabledError("this version of llmsrv takes one prompt a request; send each in a request of its own")
-    job = to_request(fields, await off_loop(lambda: _encode(fields.prompt, state.tokenizer)), state)
-    if not job.prompt:
-        return _nothing_to_continue(job, state)
-    reply = submit(state, job)
-    if not job.stream:
-        finished = await reply.finished()
-        return json_reply(_result(finished, job, state, with_tokens=bool(fields.return_tokens)))
+    return await _complete(await off_loop(lambda: encode_each(fields.prompt, "prompt", state)), fields, state)
 
-    predicted = 0
 
-    def encode(current: Token | Finished) -> bytes:
-        nonlocal predicted
-        if isinstance(current, Finished):
-            return event(_result(current, job, state, with_tokens=False))
-        predicted += 1
-        chunk: Json = {
-            "index": 0,
-            "content": current.text,
-            "tokens": [current.id],
+@routes.post("/infill")
+@takes(Infill)
+async def infill(fields: Infill, state: Served) -> Response:
+    """Write what belongs between a prefix and a suffix."""
+    before, files = [fields.input_prefix, fields.prompt], fields.input_extra or []
+    prompt = await off_loop(lambda: infill_prompt(before, fields.input_suffix, files, state))
+    return await _complete([prompt], fields, state)
+
+
+async def _complete(prompts: list[list[int]], fields: _NativeFields, state: Served) -> Response:
+    request = await off_loop(lambda: to_request(fields, state), slow=fields.constrains)
+    jobs = for_each_choice(request, prompts, fields.choices)
+    if prompts == [[]]:
+        return _nothing_to_continue(jobs[0], fields, state)
+    reply = submit(state, jobs)
+    if not fields.stream:
+        results = [_result(at, each, jobs[at], fields, state) for at, each in enumerate(await reply.finished())]
+        return json_reply(results if len(results) > 1 else results[0])
+    tallies = [Tally(job, fields) for job in jobs]
+
+    def chunk(index: int, text: str, tokens: list[int]) -> Json:
+        return {
+            "index": index,
+            "content": text,
+            "tokens": tokens,
             "stop": False,
             "id_slot": -1,
-            "tokens_predicted": predicted,
-            "tokens_evaluated": len(job.prompt),
+            "tokens_predicted": tallies[index].tokens,
+            "tokens_evaluated": len(jobs[index].prompt),
         }
-        if current.logprobs:
-            chunk["completion_probabilities"] = logprobs_json([current.logprobs], state.tokenizer)
-        return event(chunk)
 
-    return await event_stream(reply, encode)
+    def encode_update(index: int, update: Update) -> bytes:
+        if isinstance(update, Finished):
+            return event(_result(index, update, jobs[index], fields, state))
+        if isinstance(update, Progress):
+            progress = tallies[index].progress(update)
+            return event(chunk(index, "", []) | progress) if progress else b""
+        extras = tallies[index].token()
+        if update.logprobs:
+            extras["completion_probabilities"] = logprobs_json([update.logprobs], request, state.tokenizer)
+        return event(chunk(index, update.text, [update.id]) | extras)
+
+    return await event_stream(reply, encode_update)
 
 
-def _nothing_to_continue(job: Request, state: Served) -> Response:
+def _nothing_to_continue(job: Request, fields: _NativeFields, state: Served) -> Response:
     nothing = Finished("limit", "", "", [], [], -1, 0, 0, 0, 0, 0.0, 0.0)
-    result = _result(nothing, job, state, with_tokens=False) | {"stop_type": "none"}
+    result = _result(0, nothing, job, fields, state) | {"stop_type": "none"}
     return Response(event(result), content_type="text/event-stream") if job.stream else json_reply(result)
 
 
-def _result(finished: Finished, job: Request, state: Served, *, with_tokens: bool) -> Json:
+def _result(index: int, finished: Finished, job: Request, fields: _NativeFields, state: Served) -> Json:
     result = {
-        "index": 0,
+        "index": index,
         "content": "" if job.stream else finished.text,
-        "tokens": finished.tokens if with_tokens else [],
+        "tokens": finished.tokens if fields.return_tokens and not job.stream else [],
         "id_slot": finished.slot,
         "stop": True,
         "model": state.card.name,
         "prompt": state.tokenizer.decode(job.prompt),
-        "generation_settings": settings_json(job) | {"stop": job.stop},
+        "generation_settings": own_settings_json(job),
         "tokens_predicted": len(finished.tokens),
         "tokens_evaluated": finished.prompt_tokens,
         "tokens_cached": finished.held_tokens,
@@ -119,31 +125,44 @@ def _result(finished: Finished, job: Request, state: Served, *, with_tokens: boo
         "timings": timings_json(finished),
     }
     if job.logprobs and not job.stream:
-        result["completion_probabilities"] = logprobs_json(finished.logprobs, state.tokenizer)
-    return result
+        result["completion_probabilities"] = logprobs_json(finished.logprobs, job, state.tokenizer)
+    return _only(result, fields.response_fields) if fields.response_fields else result
+
+
+def _only(result: Json, paths: list[str]) -> Json:
+    kept = {}
+    for path in paths:
+        value: object = result
+        for key in path.split("/", 2):
+            value = value.get(key) if isinstance(value, dict) else None
+        if value is not None:
+            kept[path] = value
+    return kept
 
 
 @routes.post("/tokenize")
-async def tokenize() -> Response:
-    tokenizer, fields = served().tokenizer, checked(await read_object(), _Tokenize)
+@takes(Tokenize)
+async def tokenize(fields: Tokenize, state: Served) -> Response:
+    """Turn text into token ids."""
 
     def piece(token: int) -> str | list[int]:
         try:
-            return tokenizer.pieces[token].decode()
+            return state.tokenizer.pieces[token].decode()
         except UnicodeDecodeError:
-            return list(tokenizer.pieces[token])
+            return list(state.tokenizer.pieces[token])
 
     def work() -> list[int] | list[Json]:
         content = [] if fields.content is None else fields.content
-        parse_special = fields.parse_special is not False
-        tokens = _encode(content, tokenizer, add_special=bool(fields.add_special), parse_special=parse_special)
+        tokens = encode(content, state, add_special=fields.add_special, parse_special=fields.parse_special)
         return [{"id": token, "piece": piece(token)} for token in tokens] if fields.with_pieces else tokens
 
     return json_reply({"tokens": await off_loop(work)})
 
 
 @routes.post("/detokenize")
-async def detokenize() -> Response:
-    tokenizer, tokens = served().tokenizer, checked(await read_object(), _Detokenize).tokens or []
-    check_token_ids(tokens, len(tokenizer.pieces))
-    return json_reply({"content": await off_loop(lambda: tokenizer.decode(tokens))})
+@takes(Detokenize)
+async def detokenize(fields: Detokenize, state: Served) -> Response:
+    """Turn token ids into text."""
+    tokens = fields.tokens or []
+    check_token_ids(tokens, len(state.tokenizer.pieces))
+    return json_reply({"content": await off_loop(lambda: state.tokenizer.decode(tokens))})

@@ -1,15 +1,107 @@
-"""Routes for those who run the server."""
+"""Routes that describe the server: its health, its model and its settings."""
 
 from quart import Blueprint, Response
+from werkzeug.exceptions import NotFound
 
-from llmsrv.http.state import served
-from llmsrv.http.wire import json_reply
+from llmsrv import __version__
+from llmsrv.errors import NotEnabledError
+from llmsrv.http.reports import own_settings_json
+from llmsrv.http.state import Served, served
+from llmsrv.http.wire import Json, json_reply
 
 routes = Blueprint("ops", __name__)
+open_routes = Blueprint("open", __name__)  # these need no API key
+
+_VOCABULARY_TYPES = {"spm": 1, "bpe": 2}
 
 
-@routes.get("/health")
-@routes.get("/v1/health")
+@open_routes.get("/health")
+@open_routes.get("/v1/health")
 async def health() -> Response:
+    """200 once the model is loaded, and 503 until then."""
     served()
     return json_reply({"status": "ok"})
+
+
+def _model(state: Served) -> Json:
+    card = state.card
+    meta = {
+        "vocab_type": _VOCABULARY_TYPES[state.tokenizer.kind],
+        "n_vocab": len(state.tokenizer.pieces),
+        "n_ctx": state.window,
+        "n_ctx_train": card.trained_context,
+        "n_embd": card.width,
+        "n_params": card.parameters,
+        "size": card.file_bytes,
+    }
+    # "llamacpp" as in llama-server, so that a client which looks for it treats the two alike.
+    entry = {"id": card.name, "object": "model", "created": card.loaded_at, "owned_by": "llamacpp"}
+    return entry | {"aliases": card.aliases, "tags": card.tags, "meta": meta}
+
+
+@open_routes.get("/v1/models")
+@open_routes.get("/models")
+async def models() -> Response:
+    """List the one model."""
+    state = served()
+    plain = {"name": state.card.name, "model": state.card.name, "type": "model", "capabilities": ["completion"]}
+    return json_reply({"object": "list", "data": [_model(state)], "models": [plain]})
+
+
+@open_routes.get("/v1/models/<path:name>")
+async def model(name: str) -> Response:
+    """Describe the model, by any of its names."""
+    state = served()
+    if name not in state.card.aliases:
+        raise NotFound("no model has this name; GET /v1/models lists the one that is served")
+    return json_reply(_model(state))
+
+
+@routes.get("/props")
+async def properties() -> Response:
+    """The server's defaults, template and switches."""
+    state = served()
+    card, features, tokenizer = state.card, state.features, state.tokenizer
+    bos, eos = ("" if token is None else tokenizer.decode([token]) for token in (tokenizer.bos_id, tokenizer.eos_id))
+    return json_reply(
+        {
+            "default_generation_settings": {"n_ctx": state.window, "params": own_settings_json(state.defaults)},
+            "total_slots": state.service.engine.settings.slots,
+            "model_alias": card.name,
+            "model_path": card.path,
+            "modalities": {"vision": False, "audio": False},
+            "chat_template": card.chat_template,
+            "chat_template_caps": state.chat(None).capabilities,
+            "chat_format": state.chat(None).format_name,
+            "bos_token": bos,
+            "eos_token": eos,
+            "build_info": f"llmsrv-{__version__}",
+            "is_sleeping": False,
+            "endpoint_slots": features.slots,
+            "endpoint_slot_actions": state.slot_actions is not None,
+            "endpoint_props": False,
+            "endpoint_metrics": features.metrics,
+            "ui": features.ui,
+            "webui": features.ui,
+        }
+    )
+
+
+@routes.get("/lora-adapters")
+async def adapters() -> Response:
+    """Always empty, since llmsrv loads no adapters."""
+    served()
+    return json_reply([])
+
+
+@routes.post("/props")
+async def change_properties() -> Response:
+    raise NotEnabledError("settings cannot change while the server runs; restart it with other flags")
+
+
+@routes.post("/rerank")
+@routes.post("/reranking")
+@routes.post("/v1/rerank")
+@routes.post("/v1/reranking")
+async def rerank() -> Response:
+    raise NotEnabledError("llmsrv runs no reranking model; rank by --embeddings instead")

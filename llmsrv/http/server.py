@@ -1,44 +1,53 @@
 """The Quart app on Hypercorn. Most settings here replace a default that would cut a stream."""
 
-import errno
 import logging
 import socket
+import ssl
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
 
 import hypercorn.asyncio
 from hypercorn.config import Config
-from quart import Quart
+from quart import Quart, Response, has_request_context, request, websocket
 
 from llmsrv.errors import StartupError
-from llmsrv.http import kv, metrics, native, openai, ops, slots, ui
+from llmsrv.http import anthropic, embeddings, kv, metrics, native, openapi, ops, slots, ui
+from llmsrv.http.access import Access
+from llmsrv.http.body import MOST_BODY_BYTES
+from llmsrv.http.listener import BACKLOG
+from llmsrv.http.openai import chat, completions, responses
+from llmsrv.http.slow_clients import Paced
 from llmsrv.http.state import EXTENSION, Served
-from llmsrv.http.wire import MOST_BODY_BYTES, error_reply
+from llmsrv.http.wire import describe_error, error_reply
 
-_BACKLOG = 2048
+_KEYED = (anthropic, chat, completions, embeddings, kv, metrics, native, openapi, ops, responses, slots)
 
 
-def listen(host: str, port: int) -> socket.socket:
-    """Bound before the model loads, so that a port in use is found at once and /health can answer meanwhile."""
-    try:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
-    except (OSError, UnicodeError) as error:
-        cause, mend = {
-            errno.EADDRINUSE: ("the port is in use", "stop the program that has it, or choose another with --port"),
-            errno.EACCES: ("permission denied", "choose a --port from 1024 up"),
-        }.get(getattr(error, "errno", None) or 0, (str(error), "give --host an address of this machine"))
-        raise StartupError(f"cannot listen on {host}:{port}: {cause}; {mend}") from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
+@dataclass(frozen=True)
+class WebOptions:
+    access: Access
+    prefix: str
+    timeout: int  # seconds for a body to arrive, and for a client to take each write
+    ui: bool
+    static_folder: Path | None  # served in place of the bundled page
+    certificate: tuple[Path, Path] | None  # and its private key
 
 
 class WebServer:
-    def __init__(self) -> None:
-        self._app = Quart("llmsrv", static_folder=None)
-        self._app.config.update(RESPONSE_TIMEOUT=None, BODY_TIMEOUT=600, MAX_CONTENT_LENGTH=MOST_BODY_BYTES)
-        self._app.register_error_handler(Exception, error_reply)
-        for module in (kv, metrics, native, openai, ops, slots, ui):
-            self._app.register_blueprint(module.routes)
+    def __init__(self, options: WebOptions) -> None:
+        self._options = options
+        self._config = _hypercorn_config(options)
+        app = self._app = Quart("llmsrv", static_folder=None)
+        app.config.update(RESPONSE_TIMEOUT=None, BODY_TIMEOUT=options.timeout, MAX_CONTENT_LENGTH=MOST_BODY_BYTES)
+        pages = [ui.folder_routes(options.static_folder) if options.static_folder else ui.routes] if options.ui else []
+        self._open = {blueprint.name for blueprint in (ops.open_routes, *pages)}
+        for blueprint in (ops.open_routes, *pages, *(module.routes for module in _KEYED)):
+            app.register_blueprint(blueprint, url_prefix=options.prefix or None)
+        app.register_error_handler(Exception, self._explain)
+        app.before_request(self._admit_request)
+        app.before_websocket(self._admit_socket)
+        app.after_request(self._allow_origin)
 
     def open(self, state: Served) -> None:
         """Until this, the API answers 503."""
@@ -46,12 +55,44 @@ class WebServer:
 
     async def serve(self, listener: socket.socket, until: Callable[[], Awaitable[object]]) -> None:
         """Takes over the socket. Once `until` returns, it stops listening and waits for open connections."""
-        config = Config()
-        config.bind = [f"fd://{listener.detach()}"]
-        config.backlog = _BACKLOG
-        config.keep_alive_timeout = 75
-        config.keep_alive_max_requests = 2**31
-        config.h2_max_concurrent_streams = 4096
-        config.graceful_timeout = 2**31  # the caller cancels
-        config.errorlog = logging.getLogger("hypercorn.error")
-        await hypercorn.asyncio.serve(self._app, config, shutdown_trigger=until)
+        self._config.bind = [f"fd://{listener.detach()}"]
+        await hypercorn.asyncio.serve(Paced(self._app, self._options.timeout), self._config, shutdown_trigger=until)
+
+    async def _admit_request(self) -> None:
+        self._options.access.check_origin(request.headers)
+        if request.method != "OPTIONS" and request.blueprint not in self._open:
+            self._options.access.check_key(request.headers)
+
+    async def _admit_socket(self) -> None:
+        self._options.access.check_origin(websocket.headers)
+        self._options.access.check_key(websocket.headers)
+
+    async def _allow_origin(self, response: Response) -> Response:
+        response.headers.update(self._options.access.cors_headers(request.headers))
+        return response
+
+    async def _explain(self, error: Exception) -> Response:
+        own_shape = has_request_context() and request.blueprint == anthropic.routes.name
+        return (anthropic.anthropic_error_reply if own_shape else error_reply)(describe_error(error))
+
+
+def _hypercorn_config(options: WebOptions) -> Config:
+    config = Config()
+    config.backlog = BACKLOG
+    config.keep_alive_timeout = 75
+    config.keep_alive_max_requests = 2**31
+    config.h2_max_concurrent_streams = 4096
+    config.websocket_max_message_size = MOST_BODY_BYTES
+    config.graceful_timeout = 2**31  # the caller cancels
+    config.errorlog = logging.getLogger("hypercorn.error")
+    if options.certificate:
+        config.certfile, config.keyfile = map(str, options.certificate)
+        config.keyfile_password = ""  # or OpenSSL would ask on the terminal
+        try:
+            config.create_ssl_context()
+        except (OSError, ssl.SSLError) as error:
+            raise StartupError(
+                f"cannot use {config.certfile!r} with {config.keyfile!r} ({error}); give --ssl-cert-file a PEM "
+                "certificate, and --ssl-key-file its private key with no passphrase"
+            ) from error
+    return config

@@ -9,22 +9,31 @@ from quart import Blueprint, Response, request
 from llmsrv.engine.sequence import Sequence
 from llmsrv.engine.slot_actions import SlotActions
 from llmsrv.errors import NotEnabledError, RequestError, UnavailableError
-from llmsrv.http.generation import settings_json
-from llmsrv.http.state import served
-from llmsrv.http.wire import Json, checked, json_reply, read_object
+from llmsrv.http.body import SHAPES, read_body
+from llmsrv.http.reports import settings_json
+from llmsrv.http.state import Served, served
+from llmsrv.http.wire import Json, json_reply
 from llmsrv.kv.slots import Slot
 
 routes = Blueprint("slots", __name__)
 
 
-class _File(Struct):
+class SlotFile(Struct):
     filename: str
+
+
+def monitored() -> Served:
+    state = served()
+    if not state.features.slots:
+        raise NotEnabledError("slot monitoring is off; start the server with --slots")
+    return state
 
 
 @routes.get("/slots")
 async def list_slots() -> Response:
+    """Each slot's state, with no text."""
     # Read from outside the engine thread, and so at once even during a long step, at the price of being a step behind.
-    engine = served().service.engine
+    engine = monitored().service.engine
     if request.args.get("fail_on_no_slot", "0") not in ("", "0") and not engine.slots.idle:
         raise UnavailableError("no slot available")
     latest = dict(engine.scheduler.latest)
@@ -61,7 +70,8 @@ def _actions() -> SlotActions:
 
 @routes.post("/slots/<slot>")
 async def act(slot: str) -> Response:
-    actions, action, body = _actions(), request.args.get("action"), await read_object()
+    """Save, restore or erase a slot."""
+    actions, action = _actions(), request.args.get("action")
     try:
         number = int(slot)
     except ValueError:
@@ -70,7 +80,7 @@ async def act(slot: str) -> Response:
         return json_reply({"id_slot": number, "n_erased": await actions.erase(number)})
     if action not in ("save", "restore"):
         raise RequestError("`action` must be save, restore or erase")
-    name, started = checked(body, _File).filename, time.perf_counter()
+    name, started = (await read_body(SlotFile)).filename, time.perf_counter()
     if action == "save":
         counts = dict(zip(("n_saved", "n_written"), await actions.save(number, name), strict=True))
     else:
@@ -79,8 +89,12 @@ async def act(slot: str) -> Response:
     return json_reply({"id_slot": number, "filename": name, **counts, "timings": timings})
 
 
+SHAPES[act] = SlotFile
+
+
 @routes.get("/slots/files")
 async def list_files() -> Response:
+    """List the saved slot files."""
     files = [
         {
             "filename": each.name,
@@ -96,5 +110,6 @@ async def list_files() -> Response:
 
 @routes.delete("/slots/files/<path:name>")
 async def delete_file(name: str) -> Response:
+    """Delete a saved slot file."""
     await anyio.to_thread.run_sync(_actions().folder.delete, name)
     return json_reply({"filename": name, "deleted": True})

@@ -1,13 +1,16 @@
 """What the routes serve."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 from quart import current_app
 
-from llmsrv.chat.template import ChatTemplate
-from llmsrv.engine.request import Request, Vocabulary
+from llmsrv.chat.chat import Chat
+from llmsrv.chat.conversation import ReasoningFormat
+from llmsrv.engine.grammar import Grammars
+from llmsrv.engine.request import Pooling, Request, Vocabulary
 from llmsrv.engine.service import EngineService
 from llmsrv.engine.slot_actions import SlotActions
 from llmsrv.errors import UnavailableError
@@ -19,7 +22,13 @@ class Tokenizer(Vocabulary, Protocol):
     @property
     def kind(self) -> str: ...
     @property
+    def bos_id(self) -> int | None: ...
+    @property
+    def eos_id(self) -> int | None: ...
+    @property
     def adds_bos(self) -> bool: ...
+    @property
+    def infill_ids(self) -> Mapping[str, int]: ...
     def encode(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]: ...
     def decode(self, ids: Sequence[int]) -> str: ...
 
@@ -27,6 +36,9 @@ class Tokenizer(Vocabulary, Protocol):
 @dataclass(frozen=True)
 class ModelCard:
     aliases: tuple[str, ...]  # the first is the name in replies
+    tags: tuple[str, ...]
+    path: str
+    chat_template: str
     trained_context: int
     width: int
     parameters: int
@@ -39,19 +51,33 @@ class ModelCard:
 
 
 @dataclass(frozen=True)
-class Endpoints:
+class Features:
     metrics: bool
+    slots: bool
+    ui: bool
+    pooling: Pooling | None  # None if embeddings are off
+    embedding_norm: int
+    suffix_first: bool  # in fill-in-the-middle prompts
 
 
 @dataclass(frozen=True)
 class Served:
     card: ModelCard
     tokenizer: Tokenizer
-    template: ChatTemplate
+    chat: Callable[[ReasoningFormat | None], Chat]  # None is the format from the flags
+    grammars: Grammars
     service: EngineService
     slot_actions: SlotActions | None
-    endpoints: Endpoints
+    features: Features
     defaults: Request  # from the flags; its max_tokens is a cap
+
+    @property
+    def window(self) -> int:
+        return self.service.engine.settings.window
+
+    @cached_property
+    def longest_piece(self) -> int:
+        return max(map(len, self.tokenizer.pieces))
 
 
 def served() -> Served:

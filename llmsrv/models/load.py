@@ -2,8 +2,9 @@
 
 import ctypes
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from llmsrv.formats.fields import Fields
 from llmsrv.formats.files import BadFileError, quote, unreadable
@@ -17,6 +18,7 @@ from llmsrv.models.checkpoint import Checkpoint
 from llmsrv.models.families import Family, find_family
 
 _CONFIG_FILE = "config.json"
+_POOLINGS: dict[int, Literal["mean", "cls", "last"]] = {1: "mean", 2: "cls", 3: "last"}  # GGUF's pooling_type
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Model:
     tokenizer: Tokenizer
     context_length: int
     chat_template: str | None
+    pooling: Literal["none", "mean", "cls", "last"] = "none"  # of its embeddings
 
 
 def load_model(path: Path) -> Model:
@@ -53,7 +56,9 @@ def _load_gguf(path: Path) -> Model:
         raise BadFileError(path, "this is an adapter, not a whole model", "give the model that it was trained on")
     graph, context_length = _build(family, Checkpoint(metadata.path, name, metadata, tensors, is_gguf=True))
     tokenizer = tokenizer_from_gguf(metadata, _logit_count(graph))
-    return Model(metadata.path.name, metadata.path, graph, tokenizer, context_length, chat_template_from_gguf(metadata))
+    template, pooling = chat_template_from_gguf(metadata), metadata.get(f"{name}.pooling_type", int, 0)
+    model = Model(metadata.path.name, metadata.path, graph, tokenizer, context_length, template)
+    return replace(model, pooling=_POOLINGS[pooling]) if pooling in _POOLINGS else model
 
 
 def _load_folder(folder: Path, chosen: str | None = None) -> Model:

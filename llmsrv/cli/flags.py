@@ -1,0 +1,188 @@
+"""The flags that do something. Each one's `field` is in Settings, or else in Sampling."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from llmsrv.cli import values as v
+
+DEFAULT_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Flag:
+    field: str
+    names: str  # with spaces between them
+    read: Callable[[str], Any]
+    value_name: str | None  # None for a switch
+    help: str
+    env: str = ""  # after LLAMA_ARG_, unless it starts with LLAMA_
+    off_names: str = ""  # a switch's opposites
+    adds: bool = False  # each use adds to a tuple
+
+    @property
+    def variable(self) -> str:
+        return self.env if not self.env or self.env.startswith("LLAMA_") else f"LLAMA_ARG_{self.env}"
+
+
+def _switch(field: str, names: str, help: str, env: str = "", off: str = "") -> Flag:
+    return Flag(field, names, v.truth, None, help, env, off)
+
+
+def _number(field: str, names: str, help: str) -> Flag:
+    return Flag(field, names, v.between(float), "X", help)
+
+
+# fmt: off
+_MODEL = (
+    Flag("model", "-m --model", v.path, "PATH", "a GGUF file or a safetensors folder", "MODEL"),
+    Flag("hf_repo", "-hf -hfr --hf-repo", str, "OWNER/REPO[:QUANT]", "download it, or use the cached copy", "HF_REPO"),
+    Flag("hf_file", "-hff --hf-file", str, "FILE", "this file of the repository", "HF_FILE"),
+    Flag("hf_token", "-hft --hf-token", str, "TOKEN", "for gated models (from HF_TOKEN)"),
+    _switch("offline", "--offline", "use only what is downloaded already", "LLAMA_OFFLINE"),
+    Flag("alias", "-a --alias", v.listed, "NAME,...", "the model's names; replies carry the first", "ALIAS"),
+    Flag("tags", "--tags", v.listed, "TAG,...", "shown in /v1/models", "TAGS"),
+)
+_NETWORK = (
+    Flag("host", "--host", str, "HOST", "an address, or a path that ends in .sock (127.0.0.1)", "HOST"),
+    Flag("port", "--port", v.count(0, 65535), "N", "0 is any free one (8080)", "PORT"),
+    _switch("reuse_port", "--reuse-port", "let several servers share the port", "REUSE_PORT"),
+    Flag("api_prefix", "--api-prefix", v.prefix, "PATH", "serve every route below this path", "API_PREFIX"),
+    Flag("timeout", "-to --timeout", v.count(1), "SECONDS",
+         "for a body to arrive or a write to be taken (600)", "TIMEOUT"),
+)
+_SECURITY = (
+    Flag("api_keys", "--api-key", v.listed, "KEY,...", "require one of these keys", "LLAMA_API_KEY", adds=True),
+    Flag("api_keys", "--api-key-file", v.key_file, "FILE", "or one of this file's lines", "API_KEY_FILE", adds=True),
+    Flag("cors_origins", "--cors-origins", v.origins, "URL,...",
+         "sites whose pages may call; * is all (none)", "CORS_ORIGINS"),
+    Flag("ssl_cert_file", "--ssl-cert-file", v.path, "FILE",
+         "serve HTTPS and HTTP/2 with this PEM certificate", "SSL_CERT_FILE"),
+    Flag("ssl_key_file", "--ssl-key-file", v.path, "FILE", "and this private key", "SSL_KEY_FILE"),
+)
+_ROUTES = (
+    _switch("metrics", "--metrics", "serve /metrics", "ENDPOINT_METRICS"),
+    _switch("slots", "--slots", "serve GET /slots and /kv (on)", "ENDPOINT_SLOTS", "--no-slots"),
+    _switch("ui", "--ui", "serve the web page (on)", "UI", "--no-ui"),
+    _switch("ui", "--webui", "the same", "WEBUI", "--no-webui"),
+    Flag("static_path", "--path", v.folder, "DIR", "serve these files in place of the web page", "STATIC_PATH"),
+    _switch("embeddings", "--embedding --embeddings", "serve embeddings too", "EMBEDDINGS"),
+    Flag("pooling", "--pooling", v.one_of("none", "mean", "cls", "last"), "KIND",
+         "none, mean, cls or last (the model's)", "POOLING"),
+    Flag("embd_normalize", "--embd-normalize", v.count(-1, 16), "P",
+         "scale embeddings by this p-norm; -1 is not at all (2)"),
+    _switch("spm_infill", "--spm-infill", "put the suffix before the prefix in /infill"),
+)
+_HARDWARE = (
+    Flag("backend", "--backend", str, "NAME", "what computes the model (the fastest installed)", "BACKEND"),
+    _switch("list_devices", "--list-devices", "show the backends and their devices, then exit"),
+    Flag("threads", "-t --threads", v.count(-1, 1024), "N", "CPU threads (the usable physical cores)", "THREADS"),
+    Flag("gpu_layers", "-ngl --gpu-layers --n-gpu-layers", v.gpu_layers, "N",
+         "layers on GPUs: a number, all or auto (auto)", "N_GPU_LAYERS"),
+    Flag("devices", "-dev --device", v.listed, "NAME,...", "the GPUs to use, or none (all)", "DEVICE"),
+    Flag("tensor_split", "-ts --tensor-split", v.shares, "X,...",
+         "each GPU's share of the layers (by free memory)", "TENSOR_SPLIT"),
+)
+_CAPACITY = (
+    Flag("ctx_size", "-c --ctx-size", v.count(0, 2**30), "N",
+         "tokens in the KV pool, which all slots share (fits memory)", "CTX_SIZE"),
+    Flag("parallel", "-np --parallel", v.count(-1, 4096), "N", "slots: requests that run at once (64)", "N_PARALLEL"),
+    Flag("queue_limit", "--queue-limit", v.count(), "N", "requests that may wait for a slot (1024)", "QUEUE_LIMIT"),
+    Flag("batch_size", "-b --batch-size", v.count(1), "N", "a step has at most this many tokens (2048)", "BATCH"),
+    Flag("ubatch_size", "-ub --ubatch-size", v.count(1), "N", "and at most this many (512)", "UBATCH"),
+)
+_KV_TYPE = v.one_of("f16", "q8_0", "f32")
+_CACHE = (
+    Flag("cache_type_k", "-ctk --cache-type-k", _KV_TYPE, "TYPE", "keys are f16, q8_0 or f32 (f16)", "CACHE_TYPE_K"),
+    Flag("cache_type_v", "-ctv --cache-type-v", _KV_TYPE, "TYPE", "and so are values (f16)", "CACHE_TYPE_V"),
+    _switch("cache_prompt", "--cache-prompt",
+            "reuse what earlier requests computed (on)", "CACHE_PROMPT", "--no-cache-prompt"),
+    _switch("context_shift", "--context-shift",
+            "drop old tokens to generate past the window (off)", "CONTEXT_SHIFT", "--no-context-shift"),
+    Flag("keep", "--keep", v.count(-1), "N", "tokens that a shift keeps; -1 is the prompt (0)"),
+    Flag("defrag_thold", "-dt --defrag-thold", v.between(float, -1, 1), "SHARE",
+         "defragment past this share of holes; -1 is never (0.1)", "DEFRAG_THOLD"),
+    Flag("slot_save_path", "--slot-save-path", v.path, "DIR",
+         "allow slots to be saved here, restored and erased (off)"),
+    Flag("cache_disk_path", "--cache-disk-path", v.path, "DIR",
+         "keep long prompts here, across evictions and restarts (off)", "CACHE_DISK_PATH"),
+    Flag("cache_disk_size", "--cache-disk-size", v.count(1), "MIB", "its cap (8192)", "CACHE_DISK_SIZE"),
+)
+_REASONING_FORMAT = v.one_of("auto", "deepseek", "deepseek-legacy", "none")
+_CHAT = (
+    Flag("chat_template", "--chat-template", str, "JINJA|NAME", "in place of the model's own", "CHAT_TEMPLATE"),
+    Flag("chat_template", "--chat-template-file", v.template_file, "FILE",
+         "the same, from a file", "CHAT_TEMPLATE_FILE"),
+    Flag("chat_template_kwargs", "--chat-template-kwargs", v.json_object, "JSON",
+         "variables for the template", "LLAMA_CHAT_TEMPLATE_KWARGS"),
+    Flag("reasoning_format", "--reasoning-format", _REASONING_FORMAT, "FORMAT",
+         "auto splits it off as reasoning_content, none leaves it in, deepseek-legacy does both (auto)", "THINK"),
+    Flag("reasoning", "-rea --reasoning", v.truth_or_auto, "MODE",
+         "on, off or auto: whether the model is asked to reason (auto)", "REASONING"),
+    Flag("reasoning_allowed", "--reasoning-budget", v.reasoning_budget, "N",
+         "0 turns reasoning off (-1)", "THINK_BUDGET"),
+)
+_GENERATION = (
+    Flag("predict", "-n --predict --n-predict", v.count(-2), "N", "a cap on every reply's tokens (none)", "N_PREDICT"),
+    Flag("stop", "-r --reverse-prompt", v.escaped, "TEXT", "a stop string; may be repeated", adds=True),
+    _switch("ignore_eos", "--ignore-eos", "never let the model end a reply"),
+    _switch("special", "-sp --special", "show control tokens in replies"),
+    Flag("grammar", "--grammar", str, "GBNF", "constrain replies"),
+    Flag("grammar", "--grammar-file", v.file_text, "FILE", "the same, from a file"),
+    Flag("json_schema", "-j --json-schema", v.json_object, "JSON", "constrain replies to this schema"),
+    Flag("json_schema", "-jf --json-schema-file", lambda name: v.json_object(v.file_text(name)), "FILE",
+         "the same, from a file"),
+)
+_SAMPLING = (
+    Flag("seed", "-s --seed", v.count(-1, 2**63 - 1), "N", "-1 is random (-1)"),
+    _number("temperature", "--temp --temperature", "0 is greedy (0.8)"),
+    Flag("top_k", "--top-k", v.count(-1), "N", "0 is off (40)", "TOP_K"),
+    _number("top_p", "--top-p", "1 is off (0.95)"),
+    _number("min_p", "--min-p", "0 is off (0.05)"),
+    _number("typical_p", "--typical --typical-p", "1 is off (1)"),
+    _number("top_n_sigma", "--top-nsigma --top-n-sigma", "-1 is off (-1)"),
+    _number("xtc_probability", "--xtc-probability", "0 is off (0)"),
+    _number("xtc_threshold", "--xtc-threshold", "(0.1)"),
+    _number("repeat_penalty", "--repeat-penalty", "1 is off (1)"),
+    Flag("repeat_last_n", "--repeat-last-n", v.count(-1), "N", "tokens that penalties look back over; -1 is all (64)"),
+    _number("presence_penalty", "--presence-penalty", "(0)"),
+    _number("frequency_penalty", "--frequency-penalty", "(0)"),
+    _number("dry_multiplier", "--dry-multiplier", "0 is off (0)"),
+    _number("dry_base", "--dry-base", "(1.75)"),
+    Flag("dry_allowed_length", "--dry-allowed-length", v.count(), "N", "(2)"),
+    Flag("dry_penalty_last_n", "--dry-penalty-last-n", v.count(-1), "N", "-1 is all (-1)"),
+    Flag("dry_sequence_breakers", "--dry-sequence-breaker", v.breaker, "TEXT",
+         "in place of the usual four; may be repeated, or be none", adds=True),
+    _number("dynatemp_range", "--dynatemp-range", "0 is off (0)"),
+    _number("dynatemp_exponent", "--dynatemp-exp", "(1)"),
+    Flag("mirostat", "--mirostat", v.count(0, 2), "N", "its version; 0 is off (0)"),
+    _number("mirostat_eta", "--mirostat-lr", "(0.1)"),
+    _number("mirostat_tau", "--mirostat-ent", "(5)"),
+    Flag("samplers", "--samplers --sampler-seq --sampling-seq", v.samplers, "ORDER",
+         "names between semicolons, or letters (edskypmxt)"),
+    Flag("logit_bias", "-l --logit-bias", v.logit_bias, "ID+X",
+         "such as 15043+1 or 15043-inf; may be repeated", adds=True),
+)
+_LOGGING = (
+    Flag("log_file", "--log-file", v.path, "FILE", "append the log to this file too", "LLAMA_LOG_FILE"),
+    Flag("log_format", "--log-format", v.one_of("text", "json"), "FORMAT", "text or json (text)", "LOG_FORMAT"),
+    _switch("log_disable", "--log-disable", "log nothing"),
+    Flag("verbosity", "-lv --verbosity --log-verbosity", v.count(-1), "N",
+         "1 errors, 2 warnings, 3 requests, 4 their prompts (3)", "LLAMA_LOG_VERBOSITY"),
+    _switch("verbose", "-v --verbose --log-verbose", "log everything, prompts included"),
+)
+# fmt: on
+
+GROUPS = {
+    "model": _MODEL,
+    "network": _NETWORK,
+    "security": _SECURITY,
+    "routes": _ROUTES,
+    "hardware": _HARDWARE,
+    "capacity": _CAPACITY,
+    "KV cache": _CACHE,
+    "chat": _CHAT,
+    "generation (defaults for requests that do not say)": _GENERATION,
+    "sampling (likewise)": _SAMPLING,
+    "logging": _LOGGING,
+}

@@ -1,0 +1,48 @@
+"""Where the log goes, and in which form."""
+
+import json
+import logging
+import re
+from datetime import UTC, datetime
+
+from llmsrv.cli.settings import Settings
+from llmsrv.errors import StartupError
+
+_LEVELS = (logging.CRITICAL, logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+
+
+class _Text(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
+        """A name from a client or a file can neither start a line of its own nor drive the terminal."""
+        message = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], record.message)
+        return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname[0]} {message}"
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+        }
+        return json.dumps(line | {"traceback": self.formatException(record.exc_info)} if record.exc_info else line)
+
+
+def start_logging(settings: Settings) -> None:
+    if settings.log_disable:
+        logging.disable()
+        return
+    handlers: list[logging.Handler] = [logging.StreamHandler()]
+    if settings.log_file:
+        try:
+            handlers.append(logging.FileHandler(settings.log_file, encoding="utf-8", errors="backslashreplace"))
+        except OSError as error:
+            raise StartupError(
+                f"cannot write {str(settings.log_file)!r}: {error.strerror}; change --log-file"
+            ) from error
+    for handler in handlers:
+        handler.setFormatter(_Json() if settings.log_format == "json" else _Text())
+    level = logging.DEBUG if settings.verbose else _LEVELS[max(0, min(settings.verbosity, 4))]
+    logging.basicConfig(handlers=handlers, level=max(level, logging.WARNING))
+    logging.getLogger("llmsrv").setLevel(level)

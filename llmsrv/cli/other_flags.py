@@ -1,0 +1,58 @@
+"""llama-server's flags that llmsrv accepts to no effect, and those that it refuses."""
+
+# None of these can change a reply here.
+NEEDLESS_SWITCHES = frozenset(
+    """
+    -cb --cont-batching -nocb --no-cont-batching -kvu --kv-unified -no-kvu --no-kv-unified --jinja --no-jinja
+    --mlock --mmap --no-mmap -dio --direct-io -ndio --no-direct-io --repack -nr --no-repack --no-host
+    --cache-idle-slots --no-cache-idle-slots --swa-full --warmup --no-warmup --perf --no-perf --props --check-tensors
+    -kvo --kv-offload -nkvo --no-kv-offload --op-offload --no-op-offload -cmoe --cpu-moe -bs --backend-sampling
+    --mmproj-auto --no-mmproj --no-mmproj-auto --mmproj-offload --no-mmproj-offload --prefill-assistant -e --escape
+    --no-skip-chat-parsing --no-ui-mcp-proxy --no-webui-mcp-proxy --spec-default
+    --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps
+    """.split()  # noqa: SIM905
+)
+NEEDLESS_WITH_VALUE = frozenset(
+    """
+    -tb --threads-batch --threads-http --prio --prio-batch --poll --poll-batch --cpu-strict --cpu-strict-batch --numa
+    --cache-reuse -cram --cache-ram -sps --slot-prompt-similarity -ctxcp --ctx-checkpoints --swa-checkpoints
+    -cpent --checkpoint-every-n-tokens -sm --split-mode -fitt --fit-target -fitc --fit-ctx -ncmoe --n-cpu-moe
+    --sleep-idle-seconds --ui-config --ui-config-file --webui-config --webui-config-file
+    -md --model-draft --spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf --spec-type
+    --draft --draft-n --draft-max --draft-min --draft-n-min --draft-p-min --spec-draft-n-max --spec-draft-n-min
+    --spec-draft-p-min -ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl -ctkd -ctvd
+    """.split()  # noqa: SIM905
+)
+NEEDLESS_WITH_MODE = frozenset(("-fa", "--flash-attn", "-fit", "--fit", "--log-colors"))  # on, off, auto or nothing
+
+_ROPE = "llmsrv takes rope settings from the model's file; use a file that has the ones you want"
+_ONE_MODEL = "one llmsrv serves one model; start one for each"
+# Names in capitals are variables, after LLAMA_ARG_.
+_REFUSED = {
+    "--rope-scaling --rope-scale --rope-freq-base --rope-freq-scale ROPE_SCALING_TYPE ROPE_SCALE ROPE_FREQ_BASE": _ROPE,
+    "ROPE_FREQ_SCALE --yarn-orig-ctx --yarn-ext-factor --yarn-attn-factor --yarn-beta-slow --yarn-beta-fast": _ROPE,
+    "YARN_ORIG_CTX YARN_EXT_FACTOR YARN_ATTN_FACTOR YARN_BETA_SLOW YARN_BETA_FAST": _ROPE,
+    "--lora --lora-scaled --lora-init-without-apply": "merge the adapter into the model",
+    "--control-vector --control-vector-scaled --control-vector-layer-range": "leave it out",
+    "--override-kv": "change the file's metadata instead",
+    "-mm --mmproj -mmu --mmproj-url --image-min-tokens --image-max-tokens --media-path MMPROJ MMPROJ_URL": (
+        "llmsrv reads only text; leave it out"
+    ),
+    "-mu --model-url -dr --docker-repo MODEL_URL DOCKER_REPO": "download the file and give -m, or use -hf",
+    "--models-dir --models-preset --models-max --models-autoload MODELS_DIR MODELS_PRESET": _ONE_MODEL,
+    "--rerank --reranking RERANKING": "llmsrv runs no reranking model",
+    "--rpc RPC": "llmsrv runs on one machine",
+    "-C --cpu-mask -Cr --cpu-range -Cb --cpu-mask-batch -Crb --cpu-range-batch": "start llmsrv under taskset",
+    "-mg --main-gpu MAIN_GPU": "name the GPU with --device",
+    "-ot --override-tensor OVERRIDE_TENSOR": "llmsrv places whole layers; use -ngl and -ts",
+    "--adaptive-target --adaptive-decay": "use --mirostat",
+    "--no-prefill-assistant": "a final assistant message is always continued",
+    "--skip-chat-parsing": "for raw text, use /apply-template and then /completion",
+    "--reasoning-budget-message THINK_BUDGET_MESSAGE": "reasoning has no budget here; leave it out",
+    "--tools --ui-mcp-proxy --webui-mcp-proxy TOOLS": "llmsrv runs no tools itself; run them in the client",
+}
+REFUSED = {
+    name if name.startswith("-") else f"LLAMA_ARG_{name}": mend
+    for names, mend in _REFUSED.items()
+    for name in names.split()
+}

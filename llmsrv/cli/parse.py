@@ -1,0 +1,138 @@
+"""From the command line and the environment to Settings. Flags beat variables."""
+
+import argparse
+import difflib
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import fields
+from typing import Any
+
+from llmsrv import __version__
+from llmsrv.cli import values
+from llmsrv.cli.flags import DEFAULT_REPO, GROUPS, Flag
+from llmsrv.cli.other_flags import NEEDLESS_SWITCHES, NEEDLESS_WITH_MODE, NEEDLESS_WITH_VALUE, REFUSED
+from llmsrv.cli.settings import Settings
+from llmsrv.engine.request import Sampling
+from llmsrv.errors import StartupError
+
+_FLAGS = [flag for group in GROUPS.values() for flag in group]
+_BY_NAME = {name: flag for flag in _FLAGS for name in f"{flag.names} {flag.off_names}".split()}
+_SOURCES = ("model", "hf_repo", "hf_file")
+
+
+class Answered(Exception):  # noqa: N818
+    """The command line asked for this text, and not for a server."""
+
+
+def parse_settings(arguments: list[str], environment: Mapping[str, str]) -> Settings:
+    needless: list[str] = []
+    uses = list(_from_arguments(arguments, needless))
+    used = {flag for flag, _ in uses}
+    given = _gathered([*uses, *_from_environment(environment, [f for f in _FLAGS if not _is_overridden(f, used)])])
+    sampling = {field.name: given.pop(field.name) for field in fields(Sampling) if field.name in given}
+    if sampling.get("seed") in (-1, 2**32 - 1):
+        del sampling["seed"]
+    return Settings(**given, sampling=Sampling(**sampling), needless=tuple(dict.fromkeys(needless)))
+
+
+def _is_overridden(flag: Flag, used: set[Flag]) -> bool:
+    if flag.adds:
+        return flag in used
+    # A model named by a flag replaces one named by a variable, whichever way each is named.
+    rivals = {flag.field, "model", "hf_repo"} if flag.field in _SOURCES else {flag.field}
+    return any(other.field in rivals for other in used)
+
+
+def _gathered(uses: list[tuple[Flag, Any]]) -> dict[str, Any]:
+    given: dict[str, Any] = {}
+    for flag, value in uses:
+        given[flag.field] = given.get(flag.field, ()) + value if flag.adds else value
+    return given
+
+
+def _read(flag: Flag, name: str, text: str) -> Any:
+    try:
+        return flag.read(text)
+    except ValueError as error:
+        raise StartupError(f"{name}: {error}") from error
+
+
+def _from_arguments(arguments: list[str], needless: list[str]) -> Iterator[tuple[Flag, Any]]:
+    """Not argparse, which would read an unknown -mg as `-m g`, and refuse a key that starts with a dash."""
+    words = arguments[::-1]
+    while words:
+        name, has_value, text = words.pop().partition("=")
+        name = name.replace("_", "-") if name.startswith("--") else name
+        flag = _BY_NAME.get(name)
+        if not has_value and (name in NEEDLESS_WITH_VALUE or (flag and flag.value_name)):
+            if not words:
+                raise StartupError(f"{name} needs a value; see llmsrv --help")
+            text = words.pop()
+        if flag and flag.value_name:
+            yield flag, _read(flag, name, text)
+        elif flag:
+            yield flag, _read(flag, name, text if has_value else "on") != (name in flag.off_names.split())
+        elif name in NEEDLESS_SWITCHES | NEEDLESS_WITH_VALUE | NEEDLESS_WITH_MODE:
+            needless.append(name)
+            if name in NEEDLESS_WITH_MODE and not has_value and words and values.is_mode(words[-1]):
+                words.pop()
+        else:
+            raise _not_a_setting(name)
+
+
+def _not_a_setting(name: str) -> Exception:
+    if name in ("-h", "--help", "--usage"):
+        return Answered(_help())
+    if name == "--version":
+        return Answered(f"llmsrv {__version__}")
+    if name in REFUSED:
+        return StartupError(f"{name} is not supported: {REFUSED[name]}")
+    if not name.startswith("-"):
+        return StartupError(f"{name!r} is neither a flag nor a flag's value; a model's path goes after -m")
+    close = difflib.get_close_matches(name, _BY_NAME, 1, 0.8)
+    return StartupError(f"{name!r} is not a flag of llmsrv; {f'try {close[0]}, or ' if close else ''}see llmsrv --help")
+
+
+def _from_environment(environment: Mapping[str, str], flags: list[Flag]) -> Iterator[tuple[Flag, Any]]:
+    for name, text in environment.items():
+        if name in REFUSED and text and not _is_off(text):
+            raise StartupError(f"{name} is not supported: {REFUSED[name]}")
+    for flag in flags:
+        if text := environment.get(flag.variable, ""):
+            yield flag, _read(flag, flag.variable, text)
+        if flag.off_names and (text := environment.get(opposite := f"LLAMA_ARG_NO_{flag.env}", "")):
+            yield from [(flag, False)] if _read(flag, opposite, text) else []
+
+
+def _is_off(text: str) -> bool:
+    with suppress(ValueError):
+        return not values.truth(text)
+    return False
+
+
+class _Formatter(argparse.HelpFormatter):
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog, max_help_position=40, width=120)
+
+    def _format_action_invocation(self, action: argparse.Action) -> str:
+        return f"{', '.join(action.option_strings)} {action.metavar or ''}".rstrip()
+
+
+def _help() -> str:
+    parser = argparse.ArgumentParser(
+        usage="llmsrv [-m PATH | -hf OWNER/REPO[:QUANT]] [flags]",
+        description=f"Serve a language model over HTTP; with neither -m nor -hf, the tiny {DEFAULT_REPO}. "
+        "Defaults are in round brackets, and environment variables in square ones.",
+        epilog="llama-server's other flags are accepted where they cannot change a reply, and are otherwise refused.",
+        formatter_class=_Formatter,
+        add_help=False,
+    )
+    for title, flags in GROUPS.items():
+        group = parser.add_argument_group(title)
+        for flag in flags:
+            text = f"{flag.help} [{flag.variable}]" if flag.env else flag.help
+            group.add_argument(*flag.names.split(), *flag.off_names.split(), help=text).metavar = flag.value_name
+    group = parser.add_argument_group("about")
+    group.add_argument("-h", "--help", help="show this text")
+    group.add_argument("--version", help="show the version")
+    return parser.format_help().rstrip()

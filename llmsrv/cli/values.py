@@ -1,0 +1,166 @@
+"""Reads the values of flags. Each reader raises ValueError with what is wrong."""
+
+import json
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from llmsrv.engine.sampling_checks import sampler_order
+from llmsrv.errors import RequestError
+
+Number = TypeVar("Number", int, float)
+
+_MOST_FILE_BYTES = 4 << 20
+_TRUTHS = dict.fromkeys(("1", "true", "on", "yes", "enabled"), True) | dict.fromkeys(
+    ("0", "false", "off", "no", "disabled"), False
+)
+
+
+def between(kind: type[Number], least: float = -math.inf, most: float = math.inf) -> Callable[[str], Number]:
+    def parse(text: str) -> Number:
+        try:
+            if least <= (value := kind(text)) <= most and math.isfinite(value):
+                return value
+        except (ValueError, OverflowError):
+            pass
+        limits = "" if least == -math.inf else f" from {least} " + ("up" if most == math.inf else f"to {most}")
+        raise ValueError(f"{text!r} is not a {'whole ' * (kind is int)}number{limits}")
+
+    return parse
+
+
+def count(least: int = 0, most: int = 2**31 - 1) -> Callable[[str], int]:
+    return between(int, least, most)
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise ValueError(f"{text!r} is not supported; use one of {', '.join(choices)}")
+        return text
+
+    return parse
+
+
+def truth(text: str) -> bool:
+    if text.strip().lower() not in _TRUTHS:
+        raise ValueError(f"{text!r} is neither on nor off; use 1 or 0, true or false, on or off")
+    return _TRUTHS[text.strip().lower()]
+
+
+def truth_or_auto(text: str) -> bool:
+    return text == "auto" or truth(text)
+
+
+def is_mode(text: str) -> bool:
+    return text in ("auto", "-1") or text.lower() in _TRUTHS
+
+
+def listed(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, text.split(","))))
+
+
+def path(text: str) -> Path:
+    if not text:
+        raise ValueError("the path is empty")
+    return Path(text)
+
+
+def folder(text: str) -> Path:
+    if not path(text).is_dir():
+        raise ValueError(f"{text!r} is not a folder")
+    return Path(text).absolute()
+
+
+def file_text(name: str) -> str:
+    """Whatever Windows saved it as: with a byte order mark, in UTF-16, or with its own line ends."""
+    try:
+        with path(name).open("rb") as file:
+            data = file.read(_MOST_FILE_BYTES + 1)
+        if len(data) > _MOST_FILE_BYTES:
+            raise ValueError(f"{name!r} is over {_MOST_FILE_BYTES >> 20} MiB; is it the right file?")
+        return re.sub("\r+\n?" if b"\n" in data else "\r", "\n", data.decode(json.detect_encoding(data)))
+    except OSError as error:
+        raise ValueError(f"cannot read {name!r}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise ValueError(f"{name!r} is not Unicode text; save it as UTF-8") from error
+
+
+def template_file(name: str) -> str:
+    if not (text := file_text(name)).strip():
+        raise ValueError(f"{name!r} is empty")
+    return text
+
+
+def key_file(name: str) -> tuple[str, ...]:
+    lines = [(number, line.strip()) for number, line in enumerate(file_text(name).split("\n"), 1)]
+    keys = {number: line for number, line in lines if line and not line.startswith("#")}
+    for number, key in keys.items():
+        if not key.isprintable() or " " in key:
+            raise ValueError(f"line {number} of {name!r} has a space or an invisible character; put one key on a line")
+    if not keys:
+        raise ValueError(f"{name!r} has no key, and the server would be open to all; put one key on each line")
+    return tuple(keys.values())
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"this is not valid JSON ({error})") from error
+    if not isinstance(value, dict):
+        raise ValueError("this is not a JSON object")
+    return value
+
+
+def origins(text: str) -> tuple[str, ...]:
+    found = tuple(origin.lower().removesuffix("/") for origin in listed(text))
+    for origin in found:
+        if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
+            raise ValueError(f"{origin!r} is not an origin; write it as https://example.com:8443, or * for all")
+    return found
+
+
+def prefix(text: str) -> str:
+    if not re.fullmatch(r"[\w./~-]*", text, re.ASCII) or "//" in text or ".." in text:
+        raise ValueError(f"{text!r} is not a plain path, such as /llm")
+    return f"/{text.strip('/')}".removesuffix("/")
+
+
+def samplers(text: str) -> tuple[str, ...]:
+    try:
+        return sampler_order(text)
+    except RequestError as error:
+        raise ValueError(str(error)) from error
+
+
+def logit_bias(text: str) -> tuple[tuple[int, float]]:
+    if not (found := re.fullmatch(r"(\d+)(-inf|[+-][\d.]+)", text)):
+        raise ValueError(f"{text!r} is not a token id and a signed bias, such as 15043+1 or 15043-inf")
+    return ((int(found[1]), float(found[2])),)
+
+
+def escaped(text: str) -> tuple[str]:
+    r"""One more of a list of strings, in which \n, \r and \t stand for those characters."""
+    return (re.sub(r"\\([nrt\\])", lambda found: {"n": "\n", "r": "\r", "t": "\t"}.get(found[1], "\\"), text),)
+
+
+def breaker(text: str) -> tuple[str, ...]:
+    return () if text == "none" else escaped(text)
+
+
+def gpu_layers(text: str) -> int | None:
+    named = {"auto": None, "-1": None, "all": 2**31 - 1, "-2": 2**31 - 1}
+    return named[text] if text in named else count()(text)
+
+
+def shares(text: str) -> tuple[float, ...]:
+    return tuple(map(between(float, 0), re.split("[,/]", text)))
+
+
+def reasoning_budget(text: str) -> bool:
+    if text not in ("-1", "0"):
+        raise ValueError("only -1 (no limit) and 0 (no reasoning) are supported; cap whole replies with -n")
+    return text == "-1"

@@ -1,0 +1,76 @@
+"""The event loop's end of the requests that one client sent together."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+
+from llmsrv.engine.request import Event, Finished, Request, Update
+from llmsrv.engine.sequence import Listener, Sequence
+
+
+class Reply:
+    """Each request's updates in order, ending with Finished. Close it when done or no longer wanted.
+
+    Only `at_once` of the requests are in the engine at a time, so that a large batch leaves the queue to others.
+    """
+
+    def __init__(
+        self,
+        requests: list[Request],
+        start: Callable[[Request, Listener], Sequence],
+        stop: Callable[[Sequence], None],
+        at_once: int,
+    ) -> None:
+        self._waiting = list(enumerate(requests))[::-1]
+        self._start, self._stop = start, stop
+        self._running: dict[int, Sequence] = {}
+        self._results: dict[int, Finished] = {}
+        self._events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
+        try:
+            while self._waiting and len(self._running) < at_once:
+                self._start_next()
+        except Exception:
+            self.close()
+            raise
+
+    @property
+    def done(self) -> bool:
+        return not self._running
+
+    @property
+    def has_more_ready(self) -> bool:
+        return not self._events.empty()
+
+    @property
+    def results(self) -> list[Finished]:
+        """Those so far, in the requests' order."""
+        return [self._results[index] for index in sorted(self._results)]
+
+    async def next(self) -> tuple[int, Update]:
+        """An update, and the index of its request."""
+        index, event = await self._events.get()
+        if isinstance(event, Exception):
+            raise event
+        if isinstance(event, Finished):
+            self._results[index] = event
+            self._stop(self._running.pop(index))
+            if self._waiting:
+                self._start_next()
+        return index, event
+
+    async def finished(self) -> list[Finished]:
+        while not self.done:
+            await self.next()
+        return self.results
+
+    def close(self) -> None:
+        self._waiting.clear()
+        while self._running:
+            self._stop(self._running.popitem()[1])
+
+    def _start_next(self) -> None:
+        index, request = self._waiting.pop()
+        self._running[index] = self._start(request, partial(self._receive, index))
+
+    def _receive(self, index: int, event: Event) -> None:
+        self._events.put_nowait((index, event))

@@ -1,0 +1,184 @@
+"""What the three chat dialects share: a conversation becomes a request, and its updates become deltas."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal, NamedTuple
+
+from msgspec import Meta, Struct
+
+from llmsrv.chat.conversation import (
+    CallArguments,
+    CallStart,
+    Content,
+    Conversation,
+    Delta,
+    Message,
+    Prepared,
+    ReasoningFormat,
+)
+from llmsrv.engine.request import Finished, Request, Token
+from llmsrv.errors import RequestError
+from llmsrv.http.body import in_worker
+from llmsrv.http.fields import GenerationFields, Schema, to_request
+from llmsrv.http.prompts import encode_to_fit
+from llmsrv.http.state import Served
+
+MOST_TOOLS = 512
+MOST_MESSAGES = 1 << 16
+
+_TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
+
+
+class ChatFields(GenerationFields, kw_only=True):
+    chat_template_kwargs: Annotated[dict[str, Any], Meta(max_length=256)] | None = None
+    reasoning_format: ReasoningFormat | None = None
+
+
+class TextPart(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+    def checked_text(self, where: str) -> str:
+        if self.type not in _TEXT_TYPES:
+            what = "an image" if "image" in self.type else f"of the type {self.type[:40]!r}"
+            raise RequestError(f"`{where}` is {what}, and llmsrv reads only text; leave it out")
+        text = self.refusal if self.type == "refusal" else self.text
+        if text is None:
+            raise RequestError(f"`{where}` has no `text`; add it")
+        return text
+
+
+def text_of(content: str | Sequence[TextPart] | None, where: str) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    return "\n".join(part.checked_text(f"{where}[{place}]") for place, part in enumerate(content))
+
+
+def call_message(call_id: str, name: str, arguments: str) -> Message:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def effort_variables(effort: str | None) -> dict[str, Any]:
+    if effort is None:
+        return {}
+    return {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}
+
+
+def answer_schema(kind: str, schema: Schema | bool | None, where: str) -> Schema | None:
+    """For OpenAI's three kinds of response format."""
+    if kind == "text":
+        return None
+    if schema is None and kind == "json_schema":
+        raise RequestError(f"`{where}` has the type json_schema but no `schema`; add one, or use json_object")
+    return {"type": "object"} if schema is None or (kind == "json_object" and schema == {}) else _as_object(schema)
+
+
+def _as_object(schema: Schema | bool) -> Schema:
+    if schema is False:
+        raise RequestError("the JSON Schema `false` admits no reply; send another")
+    return {} if schema is True else schema
+
+
+class ChatJob(NamedTuple):
+    request: Request
+    prepared: Prepared
+
+
+def render(conversation: Conversation, fields: ChatFields, state: Served) -> Prepared:
+    if fields.json_schema is not None:
+        if conversation.schema is not None:
+            raise RequestError("`json_schema` and a response format cannot both be enforced; send one")
+        conversation = replace(conversation, schema=_as_object(fields.json_schema))
+    # A grammar holds from the first token, so the template must not open a thought.
+    unthinking = {"enable_thinking": False} if fields.grammar or state.defaults.constraint else {}
+    variables = unthinking | conversation.variables | (fields.chat_template_kwargs or {})
+    return state.chat(fields.reasoning_format).prepare(replace(conversation, variables=variables))
+
+
+def chat_job(conversation: Conversation, fields: ChatFields, state: Served) -> ChatJob:
+    """Not for the event loop: a template is a program, and may take seconds."""
+    prepared = render(conversation, fields, state)
+    if prepared.grammar is not None and fields.grammar:
+        raise RequestError("`grammar` cannot be enforced together with tools or a JSON format; send one of them")
+    prompt = encode_to_fit(prepared.prompt, state)
+    fields.json_schema = None  # it is in the prepared grammar
+    request = to_request(fields, state)
+    if prepared.grammar is not None:
+        if request.constraint:
+            raise RequestError("this server enforces a grammar of its own, so it takes no tools and no JSON format")
+        request = replace(request, constraint=state.grammars.lark(prepared.grammar))
+    visible = request.visible_ids | prepared.visible_ids
+    return ChatJob(replace(request, prompt=prompt, visible_ids=visible, not_end_ids=prepared.not_end_ids), prepared)
+
+
+async def prepare_chat(conversation: Conversation, fields: ChatFields, state: Served) -> ChatJob:
+    state.service.check_room()
+    return await in_worker(lambda: chat_job(conversation, fields, state))
+
+
+class ChoiceReader:
+    """Parses one choice, streamed or not."""
+
+    def __init__(self, job: ChatJob) -> None:
+        self.has_calls = False
+        self._parser = job.prepared.parser()
+        self._streamed = job.request.stream
+
+    def read(self, update: Token | Finished) -> list[Delta]:
+        if isinstance(update, Token):
+            deltas = self._parser.feed(update.text)
+        else:
+            deltas = self._parser.feed("" if self._streamed else update.text) + self._parser.finish()
+        self.has_calls = self.has_calls or any(isinstance(delta, CallStart) for delta in deltas)
+        return deltas
+
+
+@dataclass
+class Block:
+    """A run of one kind of output: an item of a response, or a content block of a message."""
+
+    index: int
+    kind: Literal["text", "reasoning", "call"]
+    call_id: str = ""
+    name: str = ""
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class BlockChange(NamedTuple):
+    what: Literal["opened", "grew", "closed"]
+    block: Block
+    text: str = ""
+
+
+class BlockReader(ChoiceReader):
+    def __init__(self, job: ChatJob) -> None:
+        super().__init__(job)
+        self.blocks: list[Block] = []
+
+    def changes(self, update: Token | Finished) -> list[BlockChange]:
+        changes = []
+        for delta in self.read(update):
+            if isinstance(delta, CallStart):
+                changes += self._open(Block(len(self.blocks), "call", delta.id, delta.name))
+                continue
+            if not isinstance(delta, CallArguments):
+                kind: Literal["text", "reasoning"] = "text" if isinstance(delta, Content) else "reasoning"
+                if not self.blocks or self.blocks[-1].kind != kind:
+                    changes += self._open(Block(len(self.blocks), kind))
+            self.blocks[-1].pieces.append(delta.text)
+            changes.append(BlockChange("grew", self.blocks[-1], delta.text))
+        if isinstance(update, Finished):
+            if not self.blocks:  # clients look for a text even in an empty reply
+                changes += self._open(Block(0, "text"))
+            changes.append(BlockChange("closed", self.blocks[-1]))
+        return changes
+
+    def _open(self, block: Block) -> list[BlockChange]:
+        closed = [BlockChange("closed", last) for last in self.blocks[-1:]]
+        self.blocks.append(block)
+        return [*closed, BlockChange("opened", block)]

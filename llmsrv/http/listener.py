@@ -1,0 +1,48 @@
+"""The listening socket."""
+
+import errno
+import ipaddress
+import socket
+from pathlib import Path
+
+from llmsrv.errors import StartupError
+
+BACKLOG = 2048
+
+
+def listen(host: str, port: int, *, reuse_port: bool = False) -> socket.socket:
+    """Bound before the model loads, so that a port in use is found at once and /health can answer meanwhile."""
+    if host.endswith(".sock"):
+        return _listen_on_file(Path(host))
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family, backlog=BACKLOG, reuse_port=reuse_port)
+    except (OSError, UnicodeError) as error:
+        cause, mend = {
+            errno.EADDRINUSE: ("the port is in use", "stop the program that has it, or choose another with --port"),
+            errno.EACCES: ("permission denied", "choose a --port from 1024 up"),
+        }.get(getattr(error, "errno", None) or 0, (str(error), "give --host an address of this machine"))
+        raise StartupError(f"cannot listen on {host}:{port}: {cause}; {mend}") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def is_local(listener: socket.socket) -> bool:
+    return listener.family == socket.AF_UNIX or ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def url_of(listener: socket.socket, scheme: str) -> str:
+    if listener.family == socket.AF_UNIX:
+        return f"unix:{listener.getsockname()}"
+    host, port = listener.getsockname()[:2]
+    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def _listen_on_file(path: Path) -> socket.socket:
+    try:
+        with socket.socket(socket.AF_UNIX) as probe:
+            if path.is_socket() and probe.connect_ex(str(path)) == errno.ECONNREFUSED:
+                path.unlink()  # left by a server that has gone
+        return socket.create_server(str(path), family=socket.AF_UNIX, backlog=BACKLOG)
+    except OSError as error:
+        raise StartupError(f"cannot listen on {str(path)!r}: {error}; give --host another path") from error

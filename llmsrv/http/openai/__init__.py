@@ -1,0 +1,1 @@
+"""OpenAI's dialect, one file for each of its APIs that generates."""
