@@ -1,0 +1,36 @@
+"""What a release has stored must open in every later one. Never write these files again; add new ones."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from llmsrv.graph.fingerprint import Fingerprint
+from llmsrv.kv.disk import DiskTier
+from llmsrv.kv.folder import SlotFolder
+from tests.server.running import serve, tokens
+from tests.tiny import write_gguf
+
+GOLDEN = Path(__file__).parent / "golden"
+MARK = Fingerprint(b"m" * 16, b"n" * 16, 2)
+TOKENS = list(range(1000, 1260))
+KV = (np.arange(520) % 251).astype(np.uint8).reshape(260, 2)
+
+
+def test_every_byte_of_a_version_1_slot_file():
+    saved = SlotFolder(GOLDEN, MARK).load("plain-v1.slot", 512, 2000)
+    assert saved.tokens == TOKENS
+    assert (np.concatenate([saved.kv.block(0), saved.kv.block(1)]) == KV).all()
+
+
+def test_a_version_1_slot_file_still_belongs_to_its_model(tmp_path):
+    with serve(write_gguf(tmp_path / "tiny.gguf"), "--slot-save-path", GOLDEN) as server:
+        assert server.slot(0, "restore", "tiny-v1.slot").json()["n_restored"] == 8
+        resumed = server.complete([*tokens(8, 0), 5], 4)
+        assert resumed["timings"]["cache_n"] == 8
+        assert resumed["tokens"] == server.complete([*tokens(8, 0), 5], 4, cache_prompt=False)["tokens"]
+
+
+def test_a_version_1_disk_cache(tmp_path):
+    found = DiskTier(shutil.copytree(GOLDEN / "cache-v1", tmp_path / "cache"), 1 << 20, MARK).find(TOKENS)
+    assert found.length == 256 and (found.block(0) == KV[:256]).all()
