@@ -120,7 +120,9 @@ class _Formatter(argparse.HelpFormatter):
 
 def _help() -> str:
     parser = argparse.ArgumentParser(
-        usage="llmsrv [-m PATH | -hf OWNER/REPO[:QUANT]] [flags]",
+        usage="llmsrv [-m PATH | -hf OWNER/REPO[:QUANT]] [flags]\n"
+        "       llmsrv check [flags]     compare this machine's devices with the reference, and time them\n"
+        "       llmsrv top [URL]         watch a server's slots in the terminal",
         description=f"Serve a language model over HTTP; with neither -m nor -hf, the tiny {DEFAULT_REPO}. "
         "Defaults are in round brackets, and environment variables in square ones.",
         epilog="llama-server's other flags are accepted where they cannot change a reply, and are otherwise refused.",

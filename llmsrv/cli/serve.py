@@ -14,7 +14,7 @@ from llmsrv.cli import startup
 from llmsrv.cli.settings import Settings
 from llmsrv.errors import UnavailableError
 from llmsrv.http.access import Access
-from llmsrv.http.listener import is_local, listen, url_of
+from llmsrv.http.listener import allow_many_connections, is_local, listen, url_of
 from llmsrv.http.server import WebOptions, WebServer
 from llmsrv.http.state import Served
 
@@ -106,4 +106,5 @@ async def serve(settings: Settings, leave: Leave) -> None:
     """Ends by calling `leave`, with the reason if the server could not start."""
     if settings.needless:
         log.info("these flags have no effect in llmsrv: %s", " ".join(settings.needless))
+    allow_many_connections()
     await _Life(settings, leave).run()

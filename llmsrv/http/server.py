@@ -10,6 +10,7 @@ from pathlib import Path
 import hypercorn.asyncio
 from hypercorn.config import Config
 from quart import Quart, Response, has_request_context, request, websocket
+from werkzeug.routing import RequestRedirect
 
 from llmsrv.errors import StartupError
 from llmsrv.http import anthropic, embeddings, kv, metrics, native, openapi, ops, slots, ui
@@ -60,7 +61,8 @@ class WebServer:
 
     async def _admit_request(self) -> None:
         self._options.access.check_origin(request.headers)
-        if request.method != "OPTIONS" and request.blueprint not in self._open:
+        redirected = isinstance(request.routing_exception, RequestRedirect)  # the prefix without its last slash
+        if request.method != "OPTIONS" and request.blueprint not in self._open and not redirected:
             self._options.access.check_key(request.headers)
 
     async def _admit_socket(self) -> None:

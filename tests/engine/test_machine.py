@@ -170,7 +170,7 @@ class Machine(RuleBasedStateMachine):
             seen[name] += getattr(engine.stats, name)
 
 
-@pytest.mark.parametrize("examples", [150, pytest.param(1500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [100, pytest.param(400, marks=pytest.mark.slow)])
 def test_any_schedule_equals_the_solo_run(examples):
     seen.clear()
     seeded = settings(

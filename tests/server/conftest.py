@@ -19,11 +19,10 @@ def tiny(tiny_model):
 
 
 @pytest.fixture(scope="session")
-def smol():
+def smol(tmp_path_factory):
     """The real SmolLM2."""
-    with serve(
-        smol_folder(), "-c", 4096, "-np", 4, "-t", 2, "--temp", 0, "--embeddings", "--pooling", "mean"
-    ) as server:
+    flags = "-c", 4096, "-np", 4, "-t", -1, "--temp", 0, "--embeddings", "--pooling", "mean"
+    with serve(smol_folder(), *flags, "--slot-save-path", tmp_path_factory.mktemp("slots")) as server:
         yield server
 
 

@@ -1,0 +1,126 @@
+import math
+import re
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from llmsrv.cli.flags import GROUPS
+from llmsrv.cli.other_flags import NEEDLESS_SWITCHES, NEEDLESS_WITH_MODE, NEEDLESS_WITH_VALUE, REFUSED
+from llmsrv.cli.parse import Answered, parse_settings
+from llmsrv.cli.settings import Settings
+from llmsrv.engine.request import Sampling
+from llmsrv.errors import StartupError
+
+FLAGS = [flag for group in GROUPS.values() for flag in group]
+WINDOWS = [("utf-8", "\r\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8-sig", "\n")]
+
+
+def parse(line="", **environment):
+    return parse_settings(line.split(), environment)
+
+
+def test_spellings():
+    assert parse("-c 256") == parse("--ctx-size=256") == parse("--ctx_size 256") == parse(LLAMA_ARG_CTX_SIZE="256")
+    assert parse("--api-key -a_b=c").api_keys == parse("--api_key=-a_b=c").api_keys == ("-a_b=c",)
+    assert parse("-s -1 -n -1 -ngl auto --reasoning-budget -1") == Settings()
+
+
+def test_switches():
+    assert not parse("--no-webui").ui and not parse("--ui=off").ui and parse("--no-ui --ui").ui
+    assert not parse(LLAMA_ARG_WEBUI="0").ui and not parse(LLAMA_ARG_NO_WEBUI="1").ui
+    assert parse(LLAMA_ARG_ENDPOINT_METRICS="on").metrics and parse("--ui", LLAMA_ARG_WEBUI="false").ui
+
+
+def test_flags_beat_variables():
+    assert parse("--port 1", LLAMA_ARG_PORT="tcp://unread").port == 1
+    assert parse("-m a", LLAMA_ARG_HF_REPO="b/c", LLAMA_ARG_HF_FILE="d") == Settings(model=Path("a"))
+    assert parse("-hf b/c", LLAMA_ARG_MODEL="a").model is None
+    assert parse("--api-key a --api-key b,c", LLAMA_API_KEY="d").api_keys == ("a", "b", "c")
+
+
+def test_a_whole_command_line_of_llama_server():
+    settings = parse(
+        "-m m.gguf -c 8192 -np 4 -cb -fa -ngl 99 --jinja -fa on --threads-http 8 --no-mmap --mlock --kv-unified "
+        r"--temp 0.6 --samplers top_k;temperature -l 5-inf -l 6+1.5 --dry-sequence-breaker \n -a smol,other"
+    )
+    assert (settings.ctx_size, settings.parallel, settings.gpu_layers, settings.alias) == (
+        8192,
+        4,
+        99,
+        ("smol", "other"),
+    )
+    assert settings.sampling == Sampling(
+        temperature=0.6,
+        samplers=("top_k", "temperature"),
+        logit_bias=((5, -math.inf), (6, 1.5)),
+        dry_sequence_breakers=("\n",),
+    )
+    assert settings.needless == ("-cb", "-fa", "--jinja", "--threads-http", "--no-mmap", "--mlock", "--kv-unified")
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("--lora a.gguf", "--lora is not supported: merge"),
+        ("-mg 1", "-mg is not supported"),
+        ("--ctx-sise 5", "try --ctx-size"),
+        ("model.gguf", "goes after -m"),
+        ("-c", "needs a value"),
+        ("-c many", "-c: 'many' is not a whole number"),
+        ("--temp nan", "--temp"),
+        ("-ctk q4_0", "use one of f16, q8_0, f32"),
+        ("--reasoning-budget 100", "only -1"),
+        ("--cors-origins example.com", "not an origin"),
+        ("--api-prefix /<x>", "not a plain path"),
+        ("--ssl-key-file k", "both"),
+        ("-m a -hf b/c", "give one"),
+        ("--chat-template-kwargs []", "not a JSON object"),
+        ("--api-key-file /no/such", "cannot read"),
+    ],
+)
+def test_refusals(line, said):
+    with pytest.raises(StartupError, match=re.escape(said)):
+        parse(line)
+
+
+def test_an_unsupported_variable_is_refused_unless_it_is_off():
+    with pytest.raises(StartupError, match="LLAMA_ARG_ROPE_SCALE"):
+        parse(LLAMA_ARG_ROPE_SCALE="2")
+    assert parse(LLAMA_ARG_RERANKING="false", LLAMA_ARG_MMPROJ="") == Settings()
+
+
+@pytest.mark.parametrize(("encoding", "line_end"), WINDOWS)
+def test_files_saved_on_windows(tmp_path, encoding, line_end):
+    (file := tmp_path / "file").write_bytes("# keys\n k-1 \n\nclé\n".replace("\n", line_end).encode(encoding))
+    settings = parse(f"--api-key-file {file} --chat-template-file {file}")
+    assert (settings.api_keys, settings.chat_template) == (("k-1", "clé"), "# keys\n k-1 \n\nclé\n")
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (b"", "no key"),
+        (b"# none\n", "no key"),
+        (b"a\nb c", "line 2"),
+        ("a\u200b".encode(), "line 1"),
+        (b"cl\xe9", "UTF-8"),
+    ],
+)
+def test_a_key_file_that_would_surprise_is_refused(tmp_path, content, said):
+    (tmp_path / "keys").write_bytes(content)
+    with pytest.raises(StartupError, match=said):
+        parse(f"--api-key-file {tmp_path / 'keys'}")
+
+
+def test_the_tables_agree():
+    assert {flag.field for flag in FLAGS} <= {field.name for field in (*fields(Settings), *fields(Sampling))}
+    own = [name for flag in FLAGS for name in f"{flag.names} {flag.off_names}".split()]
+    names = [*own, *NEEDLESS_SWITCHES, *NEEDLESS_WITH_VALUE, *NEEDLESS_WITH_MODE, *REFUSED]
+    assert len(names) == len(set(names))
+
+
+def test_the_manual_holds_the_help():
+    with pytest.raises(Answered) as answer:
+        parse("--help")
+    assert str(answer.value) in (Path(__file__).parents[2] / "docs/flags.md").read_text()

@@ -1,0 +1,21 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXPECTED = {
+    "chat.py": "Rome",
+    "exact_under_load.py": "under load: True",
+    "save_and_restore.py": r"reused 2\d\d tokens",
+    "tools.py": r"weather\((Oslo|Lima)\)",
+}
+
+
+@pytest.mark.parametrize(
+    "example", sorted((Path(__file__).parents[2] / "examples").glob("*.py")), ids=lambda path: path.name
+)
+def test_it_runs(smol, example):
+    output = subprocess.run([sys.executable, example, smol.url], capture_output=True, text=True, check=True).stdout
+    assert re.search(EXPECTED[example.name], output), output
