@@ -28,6 +28,8 @@ KERNEL_VERSION = 1
 
 class CpuBackend:
     priority = 0
+    problem = None
+    unused_hardware = False
 
     def __init__(self, instruction_set: str | None = None) -> None:
         supported = _native.instruction_sets()

@@ -52,6 +52,7 @@ class RunnerOptions:
     pages: int
     kv_format: KvFormat = KvFormat()
     threads: int | None = None  # None lets the backend choose
+    device: str | None = None  # the name of one of the backend's devices; None is the first
 
 
 class PendingStep(Protocol):
@@ -92,11 +93,22 @@ class Runner(Protocol):
 
 
 class Backend(Protocol):
-    """An entry point in the group `llmsrv.backends` names a class of this shape that takes no arguments."""
+    """An entry point in the group `llmsrv.backends` names a class of this shape that takes no arguments.
+
+    Every start-up imports and constructs each one, so both must be cheap, and must work without its library.
+    """
 
     @property
     def priority(self) -> int | None:
         """The highest that has a device is the default. None is used only when asked for by name."""
+
+    @property
+    def problem(self) -> str | None:
+        """Why it has no device, with the mend. None if it has one."""
+
+    @property
+    def unused_hardware(self) -> bool:
+        """The machine visibly has a GPU for it that cannot be used, which start-up then warns about."""
 
     def devices(self) -> list[Device]: ...
 

@@ -30,6 +30,8 @@ _F16_MAX = 65504.0
 
 class ReferenceBackend:
     priority = None
+    problem = None
+    unused_hardware = False
 
     def devices(self) -> list[Device]:
         return [Device("CPU", "NumPy in float32; slow, for checking other backends", *host_memory())]
