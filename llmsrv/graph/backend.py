@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from importlib.metadata import entry_points
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 import gguf
 
 from llmsrv.graph.batch import Batch, StepResult
 from llmsrv.graph.ops import Graph
-from llmsrv.graph.weights import Bytes, Ints
+from llmsrv.graph.weights import Bytes, Ints, Weight
 
 ENTRY_POINT_GROUP = "llmsrv.backends"
 
@@ -25,6 +25,7 @@ class Device:
     description: str
     total_bytes: int
     free_bytes: int
+    shares_host_memory: bool = False  # what it takes is then lost to the CPU, as on Apple silicon
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class RunnerOptions:
 
 class PendingStep(Protocol):
     def collect(self) -> StepResult:
-        """Wait for the step. If it raises, every cell that the step writes is undefined."""
+        """Wait for the step. If it raises, every cell of the pool is undefined."""
 
 
 @dataclass(slots=True)
@@ -116,6 +117,18 @@ class Backend(Protocol):
         """The device memory that the weights will take. Raises BackendError if it cannot run them."""
 
     def compile(self, graph: Graph, options: RunnerOptions) -> Runner: ...
+
+
+@runtime_checkable
+class Lossy(Protocol):
+    """A backend that gives up accuracy says how, so that start-up reports it and conformance allows for it."""
+
+    @property
+    def half_precision(self) -> bool:
+        """Its activations are 16-bit floats."""
+
+    def requantized(self, graph: Graph) -> dict[Weight, int]:
+        """The weights that it rounds to 8 bits for lack of an exact form, and the bytes that each then takes."""
 
 
 def backend_names() -> list[str]:

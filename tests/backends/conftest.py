@@ -1,9 +1,33 @@
+"""The backends under test. Emulated ones are slow, so they carry markers; a real GPU is tested wherever there is one."""
+
 import pytest
 
 from llmsrv.graph.backend import backend_names, load_backend
 from llmsrv_cpu import CpuBackend, _native
 
-OTHERS = [name for name in backend_names() if name not in ("cpu", "reference")]
+_INSTALLED = {name: load_backend(name) for name in backend_names() if name not in ("cpu", "reference")}
+_REAL = [f"real-{name}" for name, found in _INSTALLED.items() if found.priority is not None and found.devices()]
+_BEYOND_THE_CPU = [
+    pytest.param("mlx-f32", marks=pytest.mark.mlx),
+    pytest.param("mlx-f16", marks=pytest.mark.mlx),
+    pytest.param("cuda", marks=pytest.mark.cuda),
+    *_REAL,
+]
+
+
+def _backend(label):
+    family, _, variant = label.partition("-")
+    if family == "cpu":
+        return CpuBackend(variant or None)
+    if family == "mlx":
+        from llmsrv_mlx import MlxBackend
+
+        return MlxBackend(variant)
+    if family == "cuda":
+        from tests.cuda.emulated import emulated_backend
+
+        return emulated_backend(devices=1)
+    return _INSTALLED[variant]
 
 
 @pytest.fixture(params=_native.instruction_sets())
@@ -12,11 +36,18 @@ def cpu(request):
     return CpuBackend(request.param)
 
 
-@pytest.fixture(params=[*(f"cpu-{name}" for name in _native.instruction_sets()), *OTHERS])
+@pytest.fixture(params=[*(f"cpu-{name}" for name in _native.instruction_sets()), *_BEYOND_THE_CPU])
 def backend(request):
-    """Every installed backend that must agree with the reference."""
-    name, _, instruction_set = request.param.partition("-")
-    found = CpuBackend(instruction_set) if name == "cpu" else load_backend(request.param)
-    if not found.devices():
-        pytest.skip(f"{name} has no device here")
-    return found
+    """Every backend that must agree with the reference, and each variant of its kernels."""
+    return _backend(request.param)
+
+
+@pytest.fixture(params=["cpu", *_BEYOND_THE_CPU])
+def served(request):
+    """The same, with the CPU backend only once."""
+    return _backend(request.param)
+
+
+@pytest.fixture(params=_BEYOND_THE_CPU)
+def accelerator(request):
+    return _backend(request.param)
