@@ -1,5 +1,6 @@
 """What a backend provides, and how installed ones are found."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import Literal, Protocol, runtime_checkable
@@ -146,9 +147,15 @@ def load_backend(name: str) -> Backend:
     return backend
 
 
-def default_backend() -> Backend:
+def installed_backends() -> dict[str, Backend]:
     """A backend that fails to load is an error here, so that a slower one never takes its place unnoticed."""
-    usable = [b for b in map(load_backend, backend_names()) if b.priority is not None and b.devices()]
-    if not usable:
-        raise BackendError("no backend has a device to run on; see --list-devices, and install llmsrv again")
-    return max(usable, key=lambda backend: backend.priority or 0)
+    return {name: load_backend(name) for name in backend_names()}
+
+
+def default_backend(among: Iterable[Backend] | None = None) -> Backend:
+    backends = installed_backends().values() if among is None else among
+    ranked = sorted((each for each in backends if each.priority is not None), key=lambda each: -(each.priority or 0))
+    for backend in ranked:
+        if backend.devices():
+            return backend
+    raise BackendError("no backend has a device to run on; see --list-devices, and install llmsrv again")

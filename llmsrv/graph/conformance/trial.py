@@ -53,8 +53,10 @@ class Trial:
 
     def close(self, got: Floats | None, want: Floats | None, tolerance: float = 2e-5) -> None:
         """Bounds the worst error, relative to the size of a typical value."""
-        if got is None or want is None or got.shape != want.shape:
-            raise MismatchError(f"its result has the shape {np.shape(got)}, and not {np.shape(want)}")
+        if got is None or want is None:
+            raise MismatchError("a result is missing")
+        if got.shape != want.shape:
+            raise MismatchError(f"its result has the shape {got.shape}, and not {want.shape}")
         error = float(np.abs(got - want).max() / np.sqrt(np.square(want).mean()))
         tolerance = max(tolerance, self._least_tolerance)
         if not error <= tolerance:

@@ -1,0 +1,43 @@
+"""A batch that points outside is refused before a device sees it."""
+
+import numpy as np
+import pytest
+
+from llmsrv.graph import Batch, Move, RunnerOptions, Span, Want
+from llmsrv.graph.bounds import Bounds
+from tests.synthetic import transformer
+
+GRAPH, ONE = transformer(), [Span(0, 1, [0])]
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        Batch([100], ONE),
+        Batch([-1], ONE),
+        Batch([1, 2], ONE),
+        Batch([], [Span(0, 0, [0])]),
+        *(Batch([1], [span]) for span in (Span(16, 1, [0]), Span(-1, 1, [0]), Span(0, 1, [4]), Span(16, 1, [-1, 0]))),
+        *(Batch([1], ONE, [want]) for want in (Want(1, 1), Want(0, -1), Want(0, 1, np.zeros(3, np.uint32)))),
+        Batch([1], ONE, state_rows=[-1]),
+        *(Batch(moves=[move]) for move in (Move(60, 0, 5), Move(0, 60, 5), Move(0, -1, 1))),
+    ],
+)
+def test_a_bad_batch_is_refused(batch):
+    with pytest.raises(ValueError, match=r"outside|match|past|shorter"):
+        Bounds(GRAPH, RunnerOptions(4)).check(batch)
+
+
+def test_a_later_range_needs_hidden_states_and_learns_how_far_a_batch_reaches():
+    bounds, spans = Bounds(GRAPH.layer_range(1, 2), RunnerOptions(4)), [Span(15, 2, [2, 0, 3])]
+    assert bounds.check(Batch(spans=spans, hidden=np.zeros((2, 64), np.float32))) == 48
+    assert bounds.check(Batch(moves=[Move(59, 0, 5)])) == 64
+    for hidden in (None, np.zeros((2, 63), np.float32)):
+        with pytest.raises(ValueError, match="hidden states"):
+            bounds.check(Batch(spans=spans, hidden=hidden))
+
+
+@pytest.mark.parametrize(("cells", "width"), [([64], 512), ([-1], 512), ([0], 511)])
+def test_bad_cells_are_refused(cells, width):
+    with pytest.raises(ValueError, match=r"outside|match"):
+        Bounds(GRAPH, RunnerOptions(4)).check_cells(np.int32(cells), np.zeros((1, width), np.uint8))
