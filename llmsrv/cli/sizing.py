@@ -1,33 +1,90 @@
-"""Chooses the size of the KV pool, and refuses what will not fit."""
+"""Chooses the size of the KV pool and each device's share of the layers, and refuses what will not fit."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 
 from llmsrv.errors import StartupError
-from llmsrv.graph import PAGE_TOKENS
+from llmsrv.graph import PAGE_TOKENS, Device
 from llmsrv.kv.cache import pages_for
 
 USUAL_SLOTS = 64
-_WORKING_BYTES = 64 << 20  # activations and requests
+LEAST_TOKENS = 512
+DECENT_TOKENS = 4096  # unless -c says otherwise, layers leave a GPU before the pool gets smaller than this
+WORKING_BYTES = 64 << 20  # activations and requests
 _USUAL_POOL_BYTES = 4 << 30  # idle pages stay cached, so a busy server comes to fill its pool
-_LEAST_TOKENS = 512
+_GPU_MARGIN_BYTES = 1 << 30
+
+# The share of a device's memory that the layers from start to stop would take.
+Load = Callable[[int, int], float]
 
 
 def size_text(size: int) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.{0 if size >= 10 << 20 else 1}f} MiB"
 
 
-def pool_pages(*, asked: int, context: int, slots: int, cell_bytes: int, weight_bytes: int, free_bytes: int) -> int:
-    """`asked` is in tokens. If it is 0, the pool takes at most half of the memory that the weights leave."""
-    room = (free_bytes - weight_bytes - _WORKING_BYTES) // cell_bytes
-    least = min(_LEAST_TOKENS, context, asked or context)
+def usable_gpu_bytes(device: Device) -> int:
+    """A margin stays for a step's buffers, the driver and the desktop."""
+    return max(0, device.free_bytes - min(_GPU_MARGIN_BYTES, device.total_bytes // 8))
+
+
+def pool_pages(
+    *,
+    asked: int,
+    context: int,
+    slots: int,
+    cell_bytes: int,
+    weight_bytes: int,
+    free_bytes: int,
+    memory: str = "memory",
+    dedicated: bool = False,
+    whole_cell_bytes: int | None = None,
+) -> int:
+    """The pages that one device can hold, given its share of the model.
+
+    `asked` is in tokens. If it is 0, the pool leaves half of what is free to other programs, unless the memory is
+    `dedicated`, as a GPU's is.
+    """
+    room = (free_bytes - weight_bytes - WORKING_BYTES) // max(1, cell_bytes)
+    room -= room % PAGE_TOKENS
+    least = min(LEAST_TOKENS, context, asked or context)
     if room < least:
-        needed = weight_bytes + _WORKING_BYTES + least * cell_bytes
+        needed = weight_bytes + WORKING_BYTES + least * cell_bytes
         raise StartupError(
-            f"the model needs {size_text(needed)} of memory and {size_text(free_bytes)} is free; "
+            f"the model needs {size_text(needed)} of {memory} and {size_text(max(0, free_bytes))} is free; "
             "use a smaller model or quantization, or close other programs"
         )
     if asked > room:
         raise StartupError(
-            f"-c {asked} needs {size_text(asked * cell_bytes)} of memory and the model leaves "
-            f"{size_text(room * cell_bytes)}; use -c {room - room % PAGE_TOKENS} or less, or -ctk q8_0 -ctv q8_0"
+            f"-c {asked} needs {size_text(asked * cell_bytes)} of {memory} and the model leaves "
+            f"{size_text(room * cell_bytes)}; use -c {room} or less, or -ctk q8_0 -ctv q8_0"
         )
-    wanted = min(slots * context, max(context, _USUAL_POOL_BYTES // cell_bytes))
-    return pages_for(asked or max(least, min(wanted, room // 2)))
+    wanted = min(slots * context, max(context, _USUAL_POOL_BYTES // max(1, whole_cell_bytes or cell_bytes)))
+    return pages_for(asked or min(wanted, room if dedicated else max(room // 2, min(room, DECENT_TOKENS))))
+
+
+def split_by_shares(first: int, stop: int, shares: Sequence[float]) -> list[range]:
+    """One range of layers for each share; some may be empty."""
+    sums = [0.0, *accumulate(share / max(shares) for share in shares)]
+    cuts = (first + round((stop - first) * each / sums[-1]) for each in sums)
+    return [range(start, end) for start, end in pairwise(cuts)]
+
+
+def split_by_memory(first: int, stop: int, loads: Sequence[Load]) -> list[range]:
+    """One range of layers for each device, such that the fullest is as empty as it can be."""
+
+    def fill(most: float) -> list[range]:
+        ranges = [range(stop, stop)]
+        for load in reversed(loads):
+            ranges.insert(0, _longest_range(first, ranges[0].start, load, most))
+        return ranges[:-1]
+
+    low, high = 0.0, loads[-1](first, stop)
+    for _ in range(24 * (len(loads) > 1)):
+        middle = (low + high) / 2
+        low, high = (low, middle) if fill(middle)[0].start == first else (middle, high)
+    return fill(high)
+
+
+def _longest_range(first: int, stop: int, load: Load, most: float) -> range:
+    return range(first + bisect_left(range(first, stop), True, key=lambda start: load(start, stop) <= most), stop)

@@ -1,4 +1,4 @@
-"""The backends under test. Emulated ones are slow, so they carry markers; a real GPU is tested wherever there is one."""
+"""The backends under test. Emulated ones are slow and carry markers; a real GPU is tested wherever there is one."""
 
 import pytest
 

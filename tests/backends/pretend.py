@@ -1,0 +1,38 @@
+"""GPUs of any size, for tests of placement. The CPU backend does their work."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+from llmsrv.graph import Device
+from llmsrv.graph.reference import ReferenceBackend
+from llmsrv_cpu import CpuBackend
+
+
+class PretendGpus(CpuBackend):
+    priority = 10
+
+    def __init__(self, *free_bytes, problem=None, unused_hardware=False, shared=False):
+        super().__init__()
+        self.problem, self.unused_hardware = problem, unused_hardware
+        self._devices = [Device(f"GPU{at}", "pretend", free, free, shared) for at, free in enumerate(free_bytes)]
+        self.compiled = []
+
+    def devices(self):
+        return self._devices
+
+    def compile(self, graph, options):
+        self.compiled.append((options.device, len(graph.layers)))
+        runner = super().compile(graph, replace(options, device=None))
+        runner.description = options.device
+        return runner
+
+
+class _EntryPoints(dict):
+    names = property(dict.keys)
+
+
+def install(monkeypatch, **backends):
+    """Makes these the installed backends, beside the CPU's and the reference."""
+    everything = {"cpu": CpuBackend(), "reference": ReferenceBackend()} | backends
+    points = {name: SimpleNamespace(load=lambda each=each: lambda: each) for name, each in everything.items()}
+    monkeypatch.setattr("llmsrv.graph.backend.entry_points", lambda group: _EntryPoints(points))

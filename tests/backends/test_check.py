@@ -1,0 +1,67 @@
+"""`llmsrv check` passes a sound device, and names what is wrong with another."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+from llmsrv.cli.check import check
+from llmsrv.cli.placement import Placement
+from llmsrv.graph import Layer, Rope
+from llmsrv.graph.conformance import CASES
+from llmsrv.models import load_model
+from tests.backends.pretend import PretendGpus, install
+from tests.tiny import write_gguf
+
+
+class Unturned(PretendGpus):
+    """It turns the wrong way."""
+
+    def compile(self, graph, options):
+        def wrong(op):
+            if not isinstance(op, Rope):
+                return op
+            return replace(op, rotation=replace(op.rotation, frequencies=-op.rotation.frequencies))
+
+        layers = tuple(Layer(tuple(map(wrong, layer.ops)), layer.cache) for layer in graph.layers)
+        return super().compile(replace(graph, layers=layers), options)
+
+
+class Crashing(PretendGpus):
+    def compile(self, graph, options):
+        def start(batch):
+            raise RuntimeError("illegal address")
+
+        runner = super().compile(graph, options)
+        runner.start = start
+        return runner
+
+
+@pytest.fixture
+def run(tmp_path, capsys, monkeypatch):
+    model = load_model(write_gguf(tmp_path / "tiny.gguf", weight_type="Q8_0"))
+    monkeypatch.setattr("llmsrv.cli.check.CASES", [case for case in CASES if case.group in ("norm", "rope")])
+
+    def checked(backend, **wish):
+        install(monkeypatch, gpu=backend)
+        return check(model.graph, model.tokenizer, Placement("gpu", **wish), 1), capsys.readouterr().out
+
+    return checked
+
+
+def test_a_sound_device_passes_with_its_accuracy_and_speed(run):
+    passed, output = run(PretendGpus(1 << 30), gpu_layers=1)
+    assert passed and output.endswith("Passed.\n")
+    for line in ("Ops on CPU", "Ops on GPU0", r"rope +3 of 3", "KL divergence", r"reads \d", r"writes \d"):
+        assert re.search(line, output), output
+
+
+def test_a_wrong_op_is_named_and_spoils_the_generation(run):
+    passed, output = run(Unturned(1 << 30))
+    assert not passed and "rope-64-16: it errs by" in output and "FAILED: the worst KL" in output
+    assert re.search(r"norm +3 of 3", output)
+
+
+def test_a_crash_is_a_finding(run):
+    passed, output = run(Crashing(1 << 30))
+    assert not passed and "norm-8: RuntimeError('illegal address')" in output and "running the model raised" in output
