@@ -1,0 +1,85 @@
+"""The Backend protocol. MLX itself is imported only once a device is asked for."""
+
+import os
+import platform
+import sys
+from functools import cached_property
+
+from llmsrv.graph import BackendError, Device, Graph, Runner, RunnerOptions, Weight
+from llmsrv_mlx import repack
+
+PRECISION_VARIABLE = "LLMSRV_MLX_PRECISION"
+
+
+def _is_apple_silicon() -> bool:
+    return sys.platform == "darwin" and platform.machine() == "arm64"
+
+
+class MlxBackend:
+    def __init__(self, precision: str | None = None) -> None:
+        self._precision = precision or os.environ.get(PRECISION_VARIABLE)
+        if self._precision not in (None, "", "f16", "f32"):
+            raise BackendError(f"{PRECISION_VARIABLE} is {self._precision!r}; unset it, or set it to f16 or f32")
+
+    @property
+    def priority(self) -> int | None:
+        """MLX on a processor is far slower than the CPU backend, so it is never the default."""
+        return 20 if _is_apple_silicon() and (self.problem or self._has_gpu) else None
+
+    @cached_property
+    def problem(self) -> str | None:
+        if self._precision == "f32":
+            os.environ.setdefault("MLX_ENABLE_TF32", "0")  # or newer GPUs round a matmul's inputs all the same
+        try:
+            import mlx.core  # noqa: F401
+        except ImportError as error:
+            package = "mlx" if sys.platform == "darwin" else "'mlx[cpu]'"
+            return f"MLX cannot be imported ({str(error).splitlines()[0]}); run `pip install {package}`"
+        return None
+
+    @property
+    def unused_hardware(self) -> bool:
+        return _is_apple_silicon() and self.problem is not None
+
+    @property
+    def half_precision(self) -> bool:
+        """A GPU is faster in f16, and a processor much slower."""
+        return self._precision == "f16" if self._precision else self._has_gpu
+
+    def devices(self) -> list[Device]:
+        if self.problem:
+            return []
+        from llmsrv_mlx.device import describe
+
+        return [describe()]
+
+    def requantized(self, graph: Graph) -> dict[Weight, int]:
+        return {weight: self._bytes(weight) for weight in graph.weights() if repack.is_requantized(weight)}
+
+    def weight_bytes(self, graph: Graph) -> int:
+        return sum(map(self._bytes, graph.weights()))
+
+    def compile(self, graph: Graph, options: RunnerOptions) -> Runner:
+        if self.problem:
+            raise BackendError(self.problem)
+        [device] = self.devices()
+        if options.device not in (None, device.name):
+            raise BackendError(f"the mlx backend has no device named {options.device!r}; use {device.name}")
+        from llmsrv_mlx.runner import MlxRunner
+
+        try:
+            return MlxRunner(graph, options, device, self.half_precision)
+        except (MemoryError, RuntimeError) as error:
+            mend = "close other programs, lower -ngl, or use a smaller model"
+            raise BackendError(f"MLX could not load the model onto {device.name} ({error!r}); {mend}") from error
+
+    @property
+    def _has_gpu(self) -> bool:
+        if self.problem:
+            return False
+        from llmsrv_mlx.device import is_gpu
+
+        return is_gpu()
+
+    def _bytes(self, weight: Weight) -> int:
+        return repack.packed_bytes(weight, 2 if self.half_precision else 4)

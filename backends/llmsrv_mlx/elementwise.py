@@ -1,0 +1,63 @@
+"""Chains of elementwise ops, each of which MLX fuses into one kernel for any shape."""
+
+from functools import partial
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from llmsrv.graph import Rotation
+
+F16_MAX = 65504.0
+
+_fused = partial(mx.compile, shapeless=True)
+
+
+@_fused
+def silu_times(gate: mx.array, up: mx.array) -> mx.array:
+    return gate * mx.sigmoid(gate) * up
+
+
+@_fused
+def clipped(x: mx.array) -> mx.array:
+    return mx.clip(x, -F16_MAX, F16_MAX)
+
+
+@_fused
+def finite(x: mx.array) -> mx.array:
+    return mx.where(mx.isnan(x), 0, mx.clip(x, -F16_MAX, F16_MAX))
+
+
+@_fused
+def scaled(codes: mx.array, scales: mx.array) -> mx.array:
+    return mx.clip(codes * scales, -F16_MAX, F16_MAX)
+
+
+@_fused
+def _mixed(first: mx.array, of_first: mx.array, second: mx.array, of_second: mx.array) -> mx.array:
+    return (first * of_first + second * of_second).astype(first.dtype)
+
+
+class Turn:
+    """A rotation by one position for each row.
+
+    mx.fast.rope works out its angles in f32, which is off by 0.01 at position 130,000. These come from the host in
+    f64, once for all layers, and still take one kernel.
+    """
+
+    def __init__(self, rotation: Rotation, positions: NDArray[np.integer]) -> None:
+        self._head_size, self._half = rotation.head_size, len(rotation.frequencies)
+        angles = np.outer(positions, rotation.frequencies)[:, None]
+        cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+        self._of_first, self._of_second = (mx.array(np.stack(pair, axis=2)) for pair in ((cos, sin), (-sin, cos)))
+
+    def __call__(self, x: mx.array) -> mx.array:
+        rows, turned = x.shape[0], 2 * self._half
+        if turned == self._head_size:
+            return self._turn(x).reshape(x.shape)
+        front, rest = mx.split(x.reshape(rows, -1, self._head_size), [turned], axis=2)
+        return mx.concatenate([self._turn(front).reshape(front.shape), rest], axis=2).reshape(x.shape)
+
+    def _turn(self, x: mx.array) -> mx.array:
+        first, second = mx.split(x.reshape(x.shape[0], -1, 2, self._half), 2, axis=2)
+        return _mixed(first, self._of_first, second, self._of_second)

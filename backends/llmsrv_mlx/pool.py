@@ -1,0 +1,175 @@
+"""The KV pool, which is updated in place.
+
+MLX writes into an array only if nothing else holds its buffer, and otherwise copies all of it without a word. So no
+view of the pool outlives a step, a write comes before the reads of the same evaluation, and whoever writes first waits
+for the device to let go of what it read earlier.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+import mlx.core as mx
+import numpy as np
+
+from llmsrv.graph import PAGE_TOKENS, AttentionCache, Bytes, Graph, Ints, KvType, Move, RunnerOptions
+from llmsrv_mlx.elementwise import Turn, clipped, finite, scaled
+
+Index = slice | mx.array
+
+_BLOCK = 32  # of q8_0, which is an f16 scale and then this many codes
+_LEAST_PAGES = 16
+_MOVE_BYTES = 256 << 20
+
+
+class Store:
+    """One layer's keys or values, as planes of [cells, heads, ...]: floats alone, or q8_0's codes and scales.
+
+    Attention multiplies a masked cell's value by zero, and a NaN there would reach another sequence, so values are
+    kept finite. A masked key is selected away; it keeps its NaN, so that the fault shows in its own sequence.
+    """
+
+    def __init__(self, cache: AttentionCache, kind: KvType, *, is_keys: bool) -> None:
+        self.rotation = cache.rotation if is_keys else None
+        self._heads = (cache.kv_heads, cache.head_size)
+        self._tame = clipped if is_keys else finite
+        self._quantized = kind == "q8_0"
+        blocks = (cache.kv_heads, cache.head_size // _BLOCK)
+        self._layout: list[tuple[tuple[int, ...], mx.Dtype]] = (
+            [((*blocks, _BLOCK), mx.int8), ((*blocks, 1), mx.float16)]
+            if self._quantized
+            else [(self._heads, mx.float16 if kind == "f16" else mx.float32)]
+        )
+        self.cell_bytes = sum(int(np.prod(shape)) * dtype.size for shape, dtype in self._layout)
+        self.planes: list[mx.array] = []
+
+    def resize(self, cells: int) -> None:
+        planes = [mx.zeros((cells, *shape), dtype) for shape, dtype in self._layout]
+        for new, old in zip(planes, self.planes, strict=False):
+            kept = min(cells, old.shape[0])
+            # Assigning all of an array would only make a view, which keeps the larger buffer alive.
+            new[mx.arange(kept) if kept == cells else slice(kept)] = old[:kept]
+        mx.eval(planes)
+        self.planes = planes
+
+    def take(self, cells: Index) -> list[mx.array]:
+        return [plane[cells] for plane in self.planes]
+
+    def put(self, cells: Index, parts: Sequence[mx.array]) -> None:
+        for plane, part in zip(self.planes, parts, strict=True):
+            plane[cells] = part
+
+    def encode(self, x: mx.array) -> list[mx.array]:
+        shape, dtype = self._layout[0]
+        x = self._tame(x).reshape(-1, *shape)
+        if not self._quantized:
+            return [x.astype(dtype)]
+        x = x.astype(mx.float32)
+        scales = mx.abs(x).max(axis=-1, keepdims=True) / 127
+        codes = mx.round(x * mx.where(scales > 1e-30, 1 / scales, 0))
+        return [codes.astype(mx.int8), scales.astype(mx.float16)]
+
+    def decode(self, parts: Sequence[mx.array], dtype: mx.Dtype) -> mx.array:
+        if not self._quantized:
+            return parts[0].astype(dtype)
+        return mx.flatten(scaled(parts[0], parts[1].astype(dtype)), -2)
+
+    def to_neutral(self, parts: Sequence[mx.array]) -> mx.array:
+        joined = mx.concatenate([part.view(mx.uint8) for part in reversed(parts)], axis=-1)
+        return joined.reshape(-1, self.cell_bytes)
+
+    def from_neutral(self, data: Bytes) -> list[mx.array]:
+        shape, dtype = self._layout[0]
+        if not self._quantized:
+            return [self._tame(mx.array(data).view(dtype).reshape(-1, *shape))]
+        blocks = data.reshape(-1, *shape[:-1], 2 + _BLOCK)
+        return [mx.array(blocks[..., 2:].view(np.int8)), self._tame(mx.array(blocks[..., :2].view(np.float16)))]
+
+
+class Pool:
+    """MLX commits an array's memory at once, so the stores grow as pages are touched, and shrink on release."""
+
+    def __init__(self, graph: Graph, options: RunnerOptions) -> None:
+        keys, values = options.kv_format.keys, options.kv_format.values
+        self.layers = [(Store(each, keys, is_keys=True), Store(each, values, is_keys=False)) for each in graph.caches]
+        self._stores = [store for pair in self.layers for store in pair]
+        self._most_pages = options.pages
+        self._pages = 0
+
+    def planes(self) -> list[mx.array]:
+        return [plane for store in self._stores for plane in store.planes]
+
+    def reserve(self, cells: int) -> None:
+        """Comes before any write to the first `cells` cells."""
+        mx.synchronize()
+        if cells > self._pages * PAGE_TOKENS:
+            self._resize(max(-(-cells // PAGE_TOKENS), 2 * self._pages))
+
+    def release(self, first: int) -> None:
+        if _LEAST_PAGES < self._pages >= 4 * first:
+            self._resize(2 * first)
+
+    def forget(self) -> None:
+        """After a failure the planes may stand for work that can never finish."""
+        self._pages = 0
+        for store in self._stores:
+            store.planes = []
+
+    def move(self, moves: Sequence[Move]) -> None:
+        targets, sources, deltas = _net_moves(moves)
+        turned = deltas != 0
+        plain, rest = mx.array(sources[~turned]), mx.array(sources[turned])
+        plain_targets, rest_targets = mx.array(targets[~turned]), mx.array(targets[turned])
+        turn_for = cache(lambda rotation: Turn(rotation, deltas[turned]))
+
+        def read(store: Store) -> Iterator[tuple[Store, mx.array, list[mx.array]]]:
+            if plain.size:
+                yield store, plain_targets, store.take(plain)
+            if rest.size:
+                parts = store.take(rest)
+                if store.rotation:
+                    parts = store.encode(turn_for(store.rotation)(store.decode(parts, mx.float32)))
+                yield store, rest_targets, parts
+
+        at_once = max(1, _MOVE_BYTES // max((1, *(len(targets) * store.cell_bytes for store in self._stores))))
+        for first in range(0, len(self._stores), at_once):
+            writes = [write for store in self._stores[first : first + at_once] for write in read(store)]
+            mx.eval([parts for _, _, parts in writes])
+            mx.synchronize()
+            for store, cells, parts in writes:
+                store.put(cells, parts)
+            mx.eval(self.planes())
+
+    def export_cells(self, cells: Ints) -> Bytes:
+        if not self._stores or not len(cells):
+            return np.empty((len(cells), sum(store.cell_bytes for store in self._stores)), np.uint8)
+        self.reserve(int(cells.max()) + 1)
+        index = mx.array(cells)
+        return np.array(mx.concatenate([store.to_neutral(store.take(index)) for store in self._stores], axis=1))
+
+    def import_cells(self, cells: Ints, data: Bytes) -> None:
+        if not len(cells):
+            return
+        self.reserve(int(cells.max()) + 1)
+        index, start = mx.array(cells), 0
+        for store in self._stores:
+            store.put(index, store.from_neutral(np.ascontiguousarray(data[:, start : start + store.cell_bytes])))
+            start += store.cell_bytes
+        mx.eval(self.planes())
+
+    def _resize(self, pages: int) -> None:
+        self._pages = min(self._most_pages, max(_LEAST_PAGES, pages))
+        for store in self._stores:  # one at a time, so that the pool is never there twice
+            store.resize(self._pages * PAGE_TOKENS)
+        mx.synchronize()
+        mx.clear_cache()
+
+
+def _net_moves(moves: Sequence[Move]) -> tuple[Ints, Ints, Ints]:
+    """For each cell that changes: it, where its content was before any move, and how far that turns in all."""
+    origins: dict[int, tuple[int, int]] = {}
+    for move in moves:
+        for offset in range(move.length):
+            source, delta = origins.get(move.source + offset) or (move.source + offset, 0)
+            origins[move.target + offset] = source, delta + move.position_delta
+    table = np.array([(target, *origin) for target, origin in origins.items()], np.int32).reshape(-1, 3)
+    return table[:, 0], table[:, 1], table[:, 2]

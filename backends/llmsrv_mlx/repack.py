@@ -1,0 +1,142 @@
+"""GGUF blocks in the forms that MLX multiplies by, worked out in NumPy.
+
+An affine matrix is code * scale + bias, with a scale and a bias for each 32 inputs, and a row's codes as one
+little-endian stream of bits.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, Literal, NamedTuple
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from llmsrv.graph import BackendError, Bytes, Floats, Weight
+
+GROUP = 32
+
+Parts = tuple[NDArray[Any], ...]  # floats alone, codes with scales, or codes with scales and biases
+
+
+class Form(NamedTuple):
+    mode: Literal["dense", "affine", "mxfp4"]
+    bits: int = 0
+
+
+def _half(blocks: Bytes, offset: int) -> Floats:
+    return blocks[:, offset : offset + 2].view(np.float16).astype(np.float32)
+
+
+def _nibbles(packed: Bytes) -> Bytes:
+    """GGUF has a run of codes in the low halves of its bytes, and the next run in the high halves."""
+    return np.concatenate([packed & 15, packed >> 4], axis=-1)
+
+
+def _stream_of_4(codes: Bytes) -> Bytes:
+    pairs = codes.view(np.uint16)
+    return (pairs | pairs >> 4).astype(np.uint8)
+
+
+def _stream_of_5(codes: NDArray[np.integer]) -> Bytes:
+    """Closes the gaps between two codes, then four, then eight, which then fill five bytes."""
+    x = codes.reshape(-1, 8).view(np.uint64)
+    for low, gap in ((0x00FF00FF00FF00FF, 3), (0x0000FFFF0000FFFF, 6), (0x00000000FFFFFFFF, 12)):
+        x = (x & np.uint64(low)) | (x & ~np.uint64(low)) >> np.uint64(gap)
+    return x.view(np.uint8)[:, :5]
+
+
+def _five_bit_block(blocks: Bytes, offset: int) -> Bytes:
+    fifth = np.unpackbits(blocks[:, offset : offset + 4], axis=1, bitorder="little")
+    return _stream_of_5(_nibbles(blocks[:, offset + 4 :]) | fifth << 4)
+
+
+def _k_scales(blocks: Bytes) -> tuple[Floats, Floats]:
+    """Eight 6-bit scales and eight minimums in twelve bytes. The last four of each borrow the first ones' top bits."""
+    scales, minimums, rest = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
+    scales = np.concatenate([scales & 63, rest & 15 | scales >> 6 << 4], axis=1)
+    minimums = np.concatenate([minimums & 63, rest >> 4 | minimums >> 6 << 4], axis=1)
+    return _half(blocks, 0) * scales, -_half(blocks, 2) * minimums
+
+
+def _centred(codes: NDArray[np.integer], scales: Floats, zero: int) -> Parts:
+    return codes, scales, scales * np.float32(-zero)
+
+
+def _q5_k(blocks: Bytes) -> Parts:
+    low = _nibbles(blocks[:, 48:].reshape(-1, 4, GROUP)).reshape(-1, 8, GROUP)
+    fifth = blocks[:, None, 16:48] >> np.arange(8, dtype=np.uint8)[:, None] & 1
+    return _stream_of_5(low | fifth << 4), *_k_scales(blocks)
+
+
+# Each takes [blocks, bytes of a block].
+_EXACT: dict[str, tuple[Form, Callable[[Bytes], Parts]]] = {
+    "Q8_0": (Form("affine", 8), lambda b: _centred(b[:, 2:] ^ 128, _half(b, 0), 128)),
+    "Q4_0": (Form("affine", 4), lambda b: _centred(_stream_of_4(_nibbles(b[:, 2:])), _half(b, 0), 8)),
+    "Q4_1": (Form("affine", 4), lambda b: (_stream_of_4(_nibbles(b[:, 4:])), _half(b, 0), _half(b, 2))),
+    "Q5_0": (Form("affine", 5), lambda b: _centred(_five_bit_block(b, 2), _half(b, 0), 16)),
+    "Q5_1": (Form("affine", 5), lambda b: (_five_bit_block(b, 4), _half(b, 0), _half(b, 2))),
+    "Q4_K": (Form("affine", 4), lambda b: (_stream_of_4(_nibbles(b[:, 16:].reshape(-1, 4, GROUP))), *_k_scales(b))),
+    "Q5_K": (Form("affine", 5), _q5_k),
+    "MXFP4": (Form("mxfp4", 4), lambda b: (_stream_of_4(_nibbles(b[:, 1:])), b[:, 0])),
+}
+_DENSE = ("F32", "F16", "BF16")
+
+
+def _requantize(values: Floats) -> Parts:
+    groups = values.reshape(-1, GROUP)
+    across = np.ascontiguousarray(groups.T)  # NumPy reduces a short last axis several times slower
+    low, high = across.min(axis=0), across.max(axis=0)
+    scales = (high - low) / np.float32(255)
+    steps = np.divide(1, scales, out=np.zeros_like(scales), where=scales > np.finfo(np.float32).tiny)
+    return ((groups - low[:, None]) * steps[:, None] + np.float32(0.5)).astype(np.uint8), scales, low
+
+
+@cache
+def _is_readable(kind: str) -> bool:
+    encoding = gguf.GGMLQuantizationType[kind]
+    try:
+        gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[encoding][1]), np.uint8), encoding)
+    except NotImplementedError:
+        return False
+    return True
+
+
+def form_of(weight: Weight) -> Form:
+    if not _is_readable(weight.type):
+        raise BackendError(
+            f"the mlx backend cannot run {weight.name!r}, whose type is {weight.type}; use another quantization"
+        )
+    if weight.type in _DENSE or len(weight.shape) == 1:
+        return Form("dense")
+    return _EXACT[weight.type][0] if weight.type in _EXACT else Form("affine", 8)
+
+
+def is_requantized(weight: Weight) -> bool:
+    return form_of(weight).mode != "dense" and weight.type not in _EXACT
+
+
+def layout(form: Form, columns: int, float_type: type[np.floating]) -> list[tuple[int, type[np.generic]]]:
+    """The length of a row and the type of each part."""
+    if form.mode == "dense":
+        return [(columns, float_type)]
+    codes, groups = (columns * form.bits // 8, np.uint8), columns // GROUP
+    return [codes, (groups, np.uint8)] if form.mode == "mxfp4" else [codes, (groups, float_type), (groups, float_type)]
+
+
+def packed_bytes(weight: Weight, float_bytes: int) -> int:
+    parts = layout(form_of(weight), weight.columns, np.float16 if float_bytes == 2 else np.float32)
+    return weight.rows * sum(length * np.dtype(kind).itemsize for length, kind in parts)
+
+
+def repack(kind: str, rows: Bytes) -> Parts:
+    """Some encoded rows of a matrix, as parts with as many rows."""
+    encoding = gguf.GGMLQuantizationType[kind]
+    if kind == "F16":
+        return (rows.view(np.float16),)
+    if kind in _EXACT:
+        parts = _EXACT[kind][1](rows.reshape(-1, gguf.GGML_QUANT_SIZES[encoding][1]))
+    else:
+        values = gguf.dequantize(rows, encoding)
+        parts = (values,) if kind in _DENSE else _requantize(values)
+    return tuple(part.reshape(len(rows), -1) for part in parts)

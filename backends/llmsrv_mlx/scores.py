@@ -1,0 +1,86 @@
+"""Masks logits and picks the best on the device, so that only candidates reach the host."""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+import numpy as np
+
+from llmsrv.graph import Scores, Want
+
+_BLOCK = 64
+_NONE = float("-inf")
+
+
+class Picks:
+    """`arrays` must be evaluated with the step."""
+
+    def __init__(self, logits: mx.array, wants: Sequence[Want]) -> None:
+        self.wants = wants
+        clean = mx.where(mx.isnan(logits), _NONE, logits)
+        masked = _masked(clean, wants)
+        listed = [at for at, want in enumerate(wants) if want.top_k]
+        whole = [at for at, want in enumerate(wants) if not want.top_k]
+        reported = [at for at, want in enumerate(wants) if want.report is not None]
+        self.arrays: dict[str, mx.array] = {}
+        if listed:
+            best = _best(_rows(masked, listed), max(want.top_k for want in wants))
+            self.arrays["ids"], self.arrays["logits"] = best
+        if whole:
+            self.arrays["whole"] = _rows(masked, whole).astype(mx.float32)
+        if reported:
+            rows = _rows(clean, reported)
+            best = _best(rows, max(want.report or 1 for want in wants))
+            self.arrays["report_ids"], self.arrays["report_logits"] = best
+            self.arrays["totals"] = mx.logsumexp(rows.astype(mx.float32), axis=1)
+
+    def scores(self) -> list[Scores]:
+        rows = {name: iter(np.array(array)) for name, array in self.arrays.items()}
+
+        def candidates(prefix: str, count: int) -> tuple[list[int], list[float]]:
+            ids, logits = next(rows[f"{prefix}ids"])[:count], next(rows[f"{prefix}logits"])[:count]
+            usable = logits > _NONE
+            return ids[usable].tolist(), logits[usable].tolist()
+
+        return [
+            Scores(
+                *(candidates("", want.top_k) if want.top_k else ([], [])),
+                None if want.top_k else next(rows["whole"]),
+                *(([], []) if want.report is None else candidates("report_", want.report)),
+                0.0 if want.report is None else float(next(rows["totals"])),
+            )
+            for want in self.wants
+        ]
+
+
+def _rows(x: mx.array, rows: list[int]) -> mx.array:
+    return x if len(rows) == x.shape[0] else x[mx.array(rows)]
+
+
+def _masked(logits: mx.array, wants: Sequence[Want]) -> mx.array:
+    if all(want.allowed is None for want in wants):
+        return logits
+    size = logits.shape[1]
+    words = np.full((len(wants), -(-size // 32)), 0xFFFFFFFF, np.uint32)
+    for row, want in zip(words, wants, strict=True):
+        if want.allowed is not None:
+            row[:] = want.allowed[: len(row)]
+    bits = mx.array(words)[:, :, None] & mx.array(np.uint32(1) << np.arange(32, dtype=np.uint32))
+    return mx.where(bits.reshape(len(wants), -1)[:, :size], logits, _NONE)
+
+
+def _best(logits: mx.array, count: int) -> tuple[mx.array, mx.array]:
+    """Ids and logits, best first. MLX's sorts are stable, so ties go to the lower id."""
+    rows, size = logits.shape
+    if count == 1:
+        ids = mx.argmax(logits, axis=1, keepdims=True)
+    elif 2 * count * _BLOCK > size:
+        ids = mx.argsort(-logits, axis=1)[:, :count]
+    else:
+        # Metal partitions by sorting everything. The best k lie in the k blocks with the best maxima, so sort those.
+        blocks = mx.pad(logits, [(0, 0), (0, -size % _BLOCK)], constant_values=_NONE).reshape(rows, -1, _BLOCK)
+        chosen = mx.sort(mx.argsort(-blocks.max(axis=2), axis=1)[:, :count], axis=1)
+        candidates = mx.take_along_axis(blocks, chosen[:, :, None], axis=1).reshape(rows, -1)
+        places = mx.argsort(-candidates, axis=1)[:, :count]
+        ids = mx.take_along_axis(chosen, places // _BLOCK, axis=1) * _BLOCK + places % _BLOCK
+        return ids, mx.take_along_axis(candidates, places, axis=1)
+    return ids, mx.take_along_axis(logits, ids, axis=1)

@@ -1,0 +1,285 @@
+"""What the MLX backend promises beyond conformance."""
+
+import json
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import gguf
+import httpx
+import numpy as np
+import pytest
+
+from llmsrv.cli.placement import Placement, place
+from llmsrv.graph import (
+    INPUT,
+    BackendError,
+    Batch,
+    Graph,
+    KvFormat,
+    Linear,
+    Move,
+    Rows,
+    RunnerOptions,
+    Span,
+    Want,
+    Weight,
+)
+from llmsrv.graph.conformance.attention import attention_graph
+from llmsrv.graph.conformance.trial import Trial, hidden, one_layer, rows
+from llmsrv_mlx import MlxBackend
+from llmsrv_mlx.looks import plan_looks
+from tests.synthetic import matrix, transformer
+from tests.tiny import write_gguf
+
+# On a Mac, MLX is installed and quick, so these need not be asked for.
+on_mlx = pytest.mark.mlx if MlxBackend().priority is None else lambda test: test
+
+PAGES = 4096
+
+
+@pytest.fixture
+def mx():
+    import mlx.core
+
+    return mlx.core
+
+
+def decode(tables, position=20):
+    spans = [Span(position, 1, table) for table in tables]
+    return Batch([1] * len(spans), spans, [Want(row, 5) for row in range(len(spans))])
+
+
+def extra_bytes(mx, action):
+    """The most memory that an action took beyond what was held before."""
+    mx.synchronize()
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    action()
+    mx.synchronize()
+    return mx.get_peak_memory() - before
+
+
+def with_a_full_pool(kv="f16", precision=None):
+    """And the size of one layer's keys."""
+    graph, kv_format = transformer(), KvFormat(kv, kv)
+    runner = MlxBackend(precision).compile(graph, RunnerOptions(PAGES, kv_format))
+    runner.start(decode([[PAGES - 1, 0]])).collect()
+    return runner, PAGES * 16 * kv_format.cell_bytes(graph) // 4
+
+
+@on_mlx
+@pytest.mark.parametrize(("kv", "precision"), [("f16", "f16"), ("f16", "f32"), ("q8_0", "f16")])
+@pytest.mark.parametrize(
+    "batch",
+    [
+        decode([[3, 4]]),
+        decode([[5, 3]]),
+        decode([[n, PAGES - 1 - n] for n in range(6)]),
+        Batch([1] * 9, [Span(12, 9, [7, 2])]),
+        replace(decode([[3, 4]]), moves=[Move(900, 48, 16), Move(52, 50, 9, -2)]),
+    ],
+    ids=["run", "masked-run", "crowd", "prompt", "moves"],
+)
+def test_a_step_does_not_copy_the_pool(mx, batch, kv, precision):
+    runner, store_bytes = with_a_full_pool(kv, precision)
+
+    def steps():
+        for step in [runner.start(batch) for _ in range(3)]:
+            step.collect()
+        runner.import_kv(cells := np.arange(5, 9, dtype=np.int32), runner.export_kv(cells))
+
+    assert extra_bytes(mx, steps) < store_bytes / 4
+
+
+@on_mlx
+def test_a_copy_of_the_pool_would_show(mx):
+    runner, store_bytes = with_a_full_pool()
+    view = runner._pool.planes()[0][:1]
+    mx.eval(view)
+    assert extra_bytes(mx, lambda: runner.start(decode([[3, 4]])).collect()) >= store_bytes
+
+
+@on_mlx
+def test_a_step_is_one_evaluation_and_brings_back_only_candidates(mx, monkeypatch):
+    runner = MlxBackend().compile(transformer(vocabulary=5000), RunnerOptions(8))
+    runner.start(decode([[0, 1]])).collect()
+    calls = []
+
+    def noted(name, function):
+        return lambda *arrays: (calls.append((name, arrays)), function(*arrays))
+
+    for name in ("eval", "async_eval"):
+        monkeypatch.setattr(mx, name, noted(name, getattr(mx, name)))
+    runner.start(decode([[0, 1], [2, 3]])).collect()
+    assert [name for name, _ in calls] == ["async_eval", "eval"]
+    assert [array.shape for array in calls[1][1][0]] == [(2, 5), (2, 5)]
+
+
+@on_mlx
+def test_the_pool_takes_memory_as_it_is_touched_and_gives_it_back(mx):
+    runner = MlxBackend().compile(transformer(), RunnerOptions(PAGES))
+    first = runner.start(decode([[0, 1]])).collect().scores
+    kept, sizes = runner.export_kv(cells := np.arange(32, dtype=np.int32)), [mx.get_active_memory()]
+    runner.start(decode([[PAGES - 2, PAGES - 1]])).collect()
+    sizes.append(mx.get_active_memory())
+    runner.release_pages(2)
+    sizes.append(mx.get_active_memory())
+    assert sizes[1] - sizes[0] > 30 << 20 and abs(sizes[2] - sizes[0]) < 1 << 20
+    assert np.array_equal(runner.export_kv(cells), kept) and runner.start(decode([[0, 1]])).collect().scores == first
+
+
+def test_runs_are_sliced_and_crowds_are_gathered():
+    def cells(*spans, window=None):
+        return [each.cells if isinstance(each.cells, slice) else each.cells.shape for each in plan_looks(spans, window)]
+
+    assert cells(Span(20, 9, [2, 3]), Span(40, 1, [8, 6, 9])) == [slice(32, 61), slice(96, 153)]
+    assert cells(Span(20, 9, [3, 2]), Span(20, 1, [0, 99])) == [(29,), (21, 1)]
+    assert cells(Span(20, 1, [99, 0]), window=3) == [slice(2, 5)]
+    short = [Span(n, 1, [100 + n]) for n in range(6)]
+    assert cells(*short, Span(599, 1, range(40)), Span(299, 1, range(40, 60))) == [slice(0, 600), (300, 1), (6, 6)]
+    assert cells(*(Span(9999, 1, range(n, 7000, 10)) for n in range(5))) == [(10_000, 3), (10_000, 2)]
+
+
+@on_mlx
+@pytest.mark.parametrize("kv", ["f16", "q8_0"])
+def test_a_sequence_that_turns_to_nan_spoils_no_other(kv):
+    trial, graph = Trial(MlxBackend()), attention_graph(2, 1, 32)
+    runner, x = trial.ours(graph, KvFormat(kv, kv)), trial.normal(21, graph.width)
+    hidden(runner, Batch(spans=[Span(0, 20, [0, 2])], hidden=x[:20]))
+    step = Batch(spans=[Span(20, 1, [0, 2])], hidden=x[20:])
+    before = hidden(runner, step)
+    hidden(runner, Batch(spans=[Span(0, 9, [1])], hidden=x[:9] * np.float32("nan")))
+    assert np.array_equal(hidden(runner, step), before)
+    assert np.isnan(hidden(runner, Batch(spans=[Span(9, 1, [1])], hidden=x[:1]))).all()
+
+
+def random_blocks(kind):
+    """Random bytes, but for the blocks whose scale comes out too large or too small for f16."""
+    encoding = gguf.GGMLQuantizationType[kind]
+    block, size = gguf.GGML_QUANT_SIZES[encoding]
+    data = np.random.default_rng(0).integers(0, 256, (20_000, size), np.uint8)
+    with np.errstate(all="ignore"):
+        most = np.abs(gguf.dequantize(data, encoding)).max(axis=1)
+    return Weight("w", kind, (12, 256), data[(most > 0.5) & (most < 4)][: 12 * 256 // block].reshape(12, -1))
+
+
+@on_mlx
+@pytest.mark.parametrize(
+    "kind", ["MXFP4", "Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ1_M", "TQ2_0"]
+)
+def test_further_types_are_exact_or_within_8_bits(kind):
+    trial, weight = Trial(MlxBackend("f32")), random_blocks(kind)
+    graph = one_layer(256, Linear("y", INPUT, weight))
+    assert list(MlxBackend().requantized(graph)) == [weight] * (kind != "MXFP4")
+    trial.same_hidden(trial.both(graph), rows(trial.normal(3, 256)))
+    trial.same_hidden(trial.both(Graph(256, (Rows("x", weight),), (), ())), Batch([3, 11], [Span(0, 2, [0])]))
+
+
+@on_mlx
+@pytest.mark.parametrize("precision", ["f16", "f32"])
+@pytest.mark.parametrize("kind", ["BF16", "Q5_K", "Q6_K"])
+def test_weights_take_the_memory_that_is_foretold(mx, kind, precision):
+    table = matrix(np.random.default_rng(0), 2048, 512, kind)
+    graph, backend = Graph(512, (Rows("x", table),), (), (Linear("logits", INPUT, table),)), MlxBackend(precision)
+    assert extra_bytes(mx, lambda: backend.compile(graph, RunnerOptions(1))) == pytest.approx(
+        backend.weight_bytes(graph), rel=0.05
+    )
+
+
+@on_mlx
+def test_the_banner_gives_the_cost_of_requantizing(monkeypatch):
+    monkeypatch.setenv("LLMSRV_MLX_PRECISION", "f16")
+    graph = transformer(kind="Q6_K", layers=1, width=256, size=64, vocabulary=4000)
+    lines = place(graph, Placement("mlx"), ctx_size=64, context=64, slots=1, kv_format=KvFormat(), threads=1).lines
+    assert re.fullmatch(r"all layers, 2\.8 MiB, on M.*MLX in f16", lines[0])
+    assert re.fullmatch(r"requantized to 8 bits .*: 9 Q6_K tensors, now 2\.8 MiB, 0\.8 MiB more .*", lines[1])
+
+
+@on_mlx
+def test_an_overflow_of_f16_is_reported_once_with_the_mend(caplog):
+    graph = transformer()
+    huge = Weight.from_floats("huge", np.full((100, 64), 6e4))
+    graph = replace(graph, embed=(Rows("x", huge), Linear("y", "x", matrix(np.random.default_rng(0), 64, 64))))
+    for precision, candidates in (("f32", 5), ("f16", 0)):
+        runner = MlxBackend(precision).compile(graph, RunnerOptions(1))
+        assert [len(runner.start(decode([[0]], 0)).collect().scores[0].ids) for _ in range(2)] == [candidates] * 2
+    assert caplog.text.count("set LLMSRV_MLX_PRECISION=f32") == 1
+
+
+@on_mlx
+def test_a_runner_is_usable_after_a_failed_step(mx, monkeypatch):
+    runner = MlxBackend().compile(transformer(), RunnerOptions(4))
+    expected = runner.start(decode([[1]], 0)).collect().scores
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(mx, "async_eval", lambda *arrays: 1 / 0)
+        runner.start(decode([[1]], 0))
+    assert runner.start(decode([[1]], 0)).collect().scores == expected
+
+
+@on_mlx
+def test_one_thread_may_load_and_another_run():
+    with ThreadPoolExecutor(1) as loader:
+        runner = loader.submit(MlxBackend("f16").compile, transformer(kind="Q4_0"), RunnerOptions(4)).result()
+    assert len(runner.start(decode([[1]], 0)).collect().scores[0].ids) == 5
+
+
+def test_a_type_that_cannot_be_read_is_named():
+    size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType.Q8_K][1]
+    table = Weight("token_embd.weight", "Q8_K", (1, 256), np.zeros((1, size), np.uint8))
+    with pytest.raises(BackendError, match=r"token_embd\.weight.*Q8_K"):
+        MlxBackend("f32").weight_bytes(Graph(256, (Rows("x", table),), (), ()))
+
+
+def test_a_wrong_precision_is_refused(monkeypatch):
+    monkeypatch.setenv("LLMSRV_MLX_PRECISION", "f8")
+    with pytest.raises(BackendError, match="f16 or f32"):
+        MlxBackend()
+
+
+@pytest.mark.parametrize("is_mac", [False, True])
+def test_without_the_package_it_says_what_to_install(monkeypatch, is_mac):
+    monkeypatch.setitem(sys.modules, "mlx", None)
+    monkeypatch.setitem(sys.modules, "mlx.core", None)
+    monkeypatch.setattr("llmsrv_mlx.backend._is_apple_silicon", lambda: is_mac)
+    backend = MlxBackend()
+    assert (backend.devices(), backend.unused_hardware) == ([], is_mac) and "pip install" in backend.problem
+    with pytest.raises(BackendError, match="pip install"):
+        backend.compile(transformer(), RunnerOptions(1))
+
+
+@on_mlx
+@pytest.mark.parametrize("has_gpu", [False, True])
+def test_on_a_mac_it_is_the_default_only_with_a_gpu(mx, monkeypatch, has_gpu):
+    monkeypatch.delenv("LLMSRV_MLX_PRECISION", raising=False)
+    monkeypatch.setattr("llmsrv_mlx.backend._is_apple_silicon", lambda: True)
+    monkeypatch.setattr("llmsrv_mlx.device.is_gpu", lambda: has_gpu)
+    monkeypatch.setattr(mx.metal, "is_available", lambda: has_gpu)
+    monkeypatch.setattr(mx, "device_info", lambda: {"device_name": "M", "max_recommended_working_set_size": 1 << 40})
+    backend = MlxBackend()
+    assert (backend.priority is not None, backend.half_precision) == (has_gpu, has_gpu)
+    assert backend.devices()[0].name == ("MTL0" if has_gpu else "MLX0")
+
+
+@on_mlx
+def test_the_server_streams_a_chat(tmp_path):
+    model = write_gguf(tmp_path / "tiny.gguf", weight_type="Q4_0")
+    command = [sys.executable, "-m", "llmsrv", "-m", model, "--backend", "mlx", "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            banner = ""
+            while not (ready := re.search(r"ready +(http\S+)", banner)):
+                line = server.stderr.readline()
+                assert line, banner
+                banner += line
+            chat = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 6, "ignore_eos": True}
+            reply = httpx.post(
+                f"{ready[1]}/v1/chat/completions", json=chat | {"stream": True}, timeout=120, trust_env=False
+            )
+        finally:
+            server.terminate()
+    events = [json.loads(line[6:]) for line in reply.text.splitlines() if line.startswith("data: {")]
+    assert "MLX in f" in banner and server.returncode == 0
+    assert [choice["finish_reason"] for event in events for choice in event["choices"]][-1] == "length"
