@@ -31,10 +31,12 @@ class MlxBackend:
         if self._precision == "f32":
             os.environ.setdefault("MLX_ENABLE_TF32", "0")  # or newer GPUs round a matmul's inputs all the same
         try:
-            import mlx.core  # noqa: F401
+            import mlx.core as mx
         except ImportError as error:
             package = "mlx" if sys.platform == "darwin" else "'mlx[cpu]'"
             return f"MLX cannot be imported ({str(error).splitlines()[0]}); run `pip install {package}`"
+        if mx.default_device().type == mx.DeviceType.gpu and not mx.device_count(mx.DeviceType.gpu):
+            return "MLX cannot open the GPU, as in some virtual machines; run on the host, or use --device none"
         return None
 
     @property

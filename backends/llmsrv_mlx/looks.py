@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from llmsrv.graph import Ints, Span, cells_of
 
-_FEW_STREAMS = 4
-_LONG_CELLS = 512  # about where copying a stream's cells costs as much as a call of its own
+_FEW_STREAMS = 2
+_LONG_CELLS = 1024  # an estimate of where copying a stream's cells costs as much as a call of its own
 _MOST_SPREAD = 4  # a masked slice may be this many times longer than what it reads
 _MOST_GATHERED_CELLS = 1 << 15
 

@@ -9,7 +9,7 @@ import numpy as np
 from llmsrv.graph import Bytes, Weight
 from llmsrv_mlx.repack import GROUP, form_of, layout, repack
 
-_PIECE_WEIGHTS = 1 << 18  # so that repacking works within a core's cache
+_PIECE_WEIGHTS = 1 << 19  # so that repacking works within a core's cache
 
 
 class Matrix:

@@ -40,10 +40,13 @@ def _stream_of_4(codes: Bytes) -> Bytes:
 
 def _stream_of_5(codes: NDArray[np.integer]) -> Bytes:
     """Closes the gaps between two codes, then four, then eight, which then fill five bytes."""
-    x = codes.reshape(-1, 8).view(np.uint64)
-    for low, gap in ((0x00FF00FF00FF00FF, 3), (0x0000FFFF0000FFFF, 6), (0x00000000FFFFFFFF, 12)):
-        x = (x & np.uint64(low)) | (x & ~np.uint64(low)) >> np.uint64(gap)
-    return x.view(np.uint8)[:, :5]
+    twos = codes.reshape(-1).view(np.uint16)
+    fours = (twos & 31 | twos >> 8 << 5).view(np.uint32)
+    eights = (fours & 1023 | fours >> 16 << 10).view(np.uint64)
+    bits = eights & 0xFFFFF | eights >> 32 << 20
+    stream = np.empty(len(bits), [("low", np.uint32), ("high", np.uint8)])
+    stream["low"], stream["high"] = bits, bits >> 32
+    return stream.view(np.uint8)
 
 
 def _five_bit_block(blocks: Bytes, offset: int) -> Bytes:
@@ -59,7 +62,7 @@ def _k_scales(blocks: Bytes) -> tuple[Floats, Floats]:
     return _half(blocks, 0) * scales, -_half(blocks, 2) * minimums
 
 
-def _centred(codes: NDArray[np.integer], scales: Floats, zero: int) -> Parts:
+def _centred(codes: NDArray[np.integer], scales: NDArray[np.floating], zero: int) -> Parts:
     return codes, scales, scales * np.float32(-zero)
 
 
@@ -90,6 +93,20 @@ def _requantize(values: Floats) -> Parts:
     scales = (high - low) / np.float32(255)
     steps = np.divide(1, scales, out=np.zeros_like(scales), where=scales > np.finfo(np.float32).tiny)
     return ((groups - low[:, None]) * steps[:, None] + np.float32(0.5)).astype(np.uint8), scales, low
+
+
+def _requantize_q6_k(blocks: Bytes) -> Parts:
+    """Most files have some, so it has a quicker and closer way. Of the two runs of 16 in a group, the one with the
+    larger scale stays exact, and the other is rounded to quarters of that scale.
+    """
+    low = _nibbles(blocks[:, :128].reshape(-1, 2, 64)).reshape(-1, 2, 4, GROUP)
+    high = blocks[:, 128:192].reshape(-1, 2, 1, GROUP) >> np.arange(0, 8, 2, dtype=np.uint8)[:, None] & 3
+    values = ((low | high << 4).view(np.int8) - 32).reshape(-1, 8, 2, 16).astype(np.float32)
+    scales = blocks[:, 192:208].view(np.int8).reshape(-1, 8, 2).astype(np.float32)
+    steps = np.where(np.abs(scales[..., 0]) >= np.abs(scales[..., 1]), scales[..., 0], scales[..., 1]) / np.float32(4)
+    values *= (scales / np.where(steps == 0, np.float32(1), steps)[..., None])[..., None]
+    values += np.float32(128.5)
+    return _centred(np.minimum(values, 255, out=values).astype(np.uint8), _half(blocks, 208) * steps, 128)
 
 
 @cache
@@ -134,8 +151,11 @@ def repack(kind: str, rows: Bytes) -> Parts:
     encoding = gguf.GGMLQuantizationType[kind]
     if kind == "F16":
         return (rows.view(np.float16),)
+    blocks = rows.reshape(-1, gguf.GGML_QUANT_SIZES[encoding][1])
     if kind in _EXACT:
-        parts = _EXACT[kind][1](rows.reshape(-1, gguf.GGML_QUANT_SIZES[encoding][1]))
+        parts = _EXACT[kind][1](blocks)
+    elif kind == "Q6_K":
+        parts = _requantize_q6_k(blocks)
     else:
         values = gguf.dequantize(rows, encoding)
         parts = (values,) if kind in _DENSE else _requantize(values)

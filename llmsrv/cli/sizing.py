@@ -13,7 +13,7 @@ LEAST_TOKENS = 512
 DECENT_TOKENS = 4096  # unless -c says otherwise, layers leave a GPU before the pool gets smaller than this
 WORKING_BYTES = 64 << 20  # activations and requests
 _USUAL_POOL_BYTES = 4 << 30  # idle pages stay cached, so a busy server comes to fill its pool
-_GPU_MARGIN_BYTES = 1 << 30
+_GPU_MARGIN_BYTES = 512 << 20
 
 # The share of a device's memory that the layers from start to stop would take.
 Load = Callable[[int, int], float]

@@ -31,6 +31,7 @@ from llmsrv.graph.conformance.attention import attention_graph
 from llmsrv.graph.conformance.trial import Trial, hidden, one_layer, rows
 from llmsrv_mlx import MlxBackend
 from llmsrv_mlx.looks import plan_looks
+from llmsrv_mlx.repack import repack
 from tests.synthetic import matrix, transformer
 from tests.tiny import write_gguf
 
@@ -64,10 +65,10 @@ def extra_bytes(mx, action):
 
 def with_a_full_pool(kv="f16", precision=None):
     """And the size of one layer's keys."""
-    graph, kv_format = transformer(), KvFormat(kv, kv)
+    graph, kv_format = transformer(layers=3), KvFormat(kv, kv)
     runner = MlxBackend(precision).compile(graph, RunnerOptions(PAGES, kv_format))
     runner.start(decode([[PAGES - 1, 0]])).collect()
-    return runner, PAGES * 16 * kv_format.cell_bytes(graph) // 4
+    return runner, PAGES * 16 * kv_format.cell_bytes(graph) // 6
 
 
 @on_mlx
@@ -104,7 +105,7 @@ def test_a_copy_of_the_pool_would_show(mx):
 
 @on_mlx
 def test_a_step_is_one_evaluation_and_brings_back_only_candidates(mx, monkeypatch):
-    runner = MlxBackend().compile(transformer(vocabulary=5000), RunnerOptions(8))
+    runner = MlxBackend().compile(transformer(layers=3, vocabulary=5000), RunnerOptions(8))
     runner.start(decode([[0, 1]])).collect()
     calls = []
 
@@ -114,8 +115,8 @@ def test_a_step_is_one_evaluation_and_brings_back_only_candidates(mx, monkeypatc
     for name in ("eval", "async_eval"):
         monkeypatch.setattr(mx, name, noted(name, getattr(mx, name)))
     runner.start(decode([[0, 1], [2, 3]])).collect()
-    assert [name for name, _ in calls] == ["async_eval", "eval"]
-    assert [array.shape for array in calls[1][1][0]] == [(2, 5), (2, 5)]
+    assert [name for name, _ in calls] == ["async_eval", "eval"]  # the second only waits
+    assert [array.shape for array in calls[-1][1][0]] == [(2, 5), (2, 5)]
 
 
 @on_mlx
@@ -139,7 +140,7 @@ def test_runs_are_sliced_and_crowds_are_gathered():
     assert cells(Span(20, 9, [3, 2]), Span(20, 1, [0, 99])) == [(29,), (21, 1)]
     assert cells(Span(20, 1, [99, 0]), window=3) == [slice(2, 5)]
     short = [Span(n, 1, [100 + n]) for n in range(6)]
-    assert cells(*short, Span(599, 1, range(40)), Span(299, 1, range(40, 60))) == [slice(0, 600), (300, 1), (6, 6)]
+    assert cells(*short, Span(1099, 1, range(70)), Span(299, 1, range(70, 90))) == [slice(0, 1100), (300, 1), (6, 6)]
     assert cells(*(Span(9999, 1, range(n, 7000, 10)) for n in range(5))) == [(10_000, 3), (10_000, 2)]
 
 
@@ -226,6 +227,17 @@ def test_one_thread_may_load_and_another_run():
     assert len(runner.start(decode([[1]], 0)).collect().scores[0].ids) == 5
 
 
+def test_q6_k_keeps_half_of_its_weights_exact_and_the_rest_within_8_bits():
+    weight = matrix(np.random.default_rng(0), 64, 512, "Q6_K")
+    weight.data[0, 192:196] = np.int8([0, 0, 9, -9]).view(np.uint8)  # scales that vanish, and that mirror each other
+    codes, scales, biases = repack("Q6_K", weight.data)
+    want = weight.to_floats().reshape(64, 16, 32)
+    errors = np.abs(codes.reshape(want.shape) * scales[..., None] + biases[..., None] - want)
+    assert (errors <= 1.001 * np.abs(scales)[..., None]).all()
+    assert (errors.reshape(64, 16, 2, 16).max(axis=3).min(axis=2) < 1e-7).all()
+    assert np.linalg.norm(errors) < 4e-3 * np.linalg.norm(want)
+
+
 def test_a_type_that_cannot_be_read_is_named():
     size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType.Q8_K][1]
     table = Weight("token_embd.weight", "Q8_K", (1, 256), np.zeros((1, size), np.uint8))
@@ -261,6 +273,15 @@ def test_on_a_mac_it_is_the_default_only_with_a_gpu(mx, monkeypatch, has_gpu):
     backend = MlxBackend()
     assert (backend.priority is not None, backend.half_precision) == (has_gpu, has_gpu)
     assert backend.devices()[0].name == ("MTL0" if has_gpu else "MLX0")
+
+
+@on_mlx
+def test_a_gpu_that_cannot_be_opened_is_reported(mx, monkeypatch):
+    monkeypatch.setattr("llmsrv_mlx.backend._is_apple_silicon", lambda: True)
+    monkeypatch.setattr(mx, "default_device", lambda: mx.Device(mx.gpu))
+    monkeypatch.setattr(mx, "device_count", lambda kind: 0)
+    backend = MlxBackend()
+    assert backend.unused_hardware and not backend.devices() and "--device none" in backend.problem
 
 
 @on_mlx
