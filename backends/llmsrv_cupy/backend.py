@@ -1,0 +1,72 @@
+"""The Backend protocol."""
+
+from functools import cached_property
+from pathlib import Path
+from types import ModuleType
+
+from llmsrv.graph import BackendError, Device, Graph, RunnerOptions
+from llmsrv_cupy.device import Gpu, card_memory
+from llmsrv_cupy.discovery import Found, discover, hiding_variable, visible_vendor
+from llmsrv_cupy.lower import lower
+from llmsrv_cupy.runner import CupyRunner
+from llmsrv_cupy.weights import packed_bytes
+
+# Activations, logits, kernels and recorded graphs. They do not grow with the layers, so they come off what is free.
+RESERVED_BYTES = 640 << 20
+
+
+class CupyBackend:
+    priority = 10
+
+    def __init__(self, cupy: ModuleType | None = None, root: Path = Path("/")) -> None:
+        """Tests give a stand-in for CuPy, or for the file system. CuPy itself is imported when first needed."""
+        self._cupy = cupy
+        self._root = root
+
+    @cached_property
+    def _found(self) -> Found | str:
+        return discover(self._cupy, self._root)
+
+    @property
+    def problem(self) -> str | None:
+        return self._found if isinstance(self._found, str) else None
+
+    @property
+    def unused_hardware(self) -> bool:
+        return self.problem is not None and not hiding_variable() and visible_vendor(self._root) is not None
+
+    def devices(self) -> list[Device]:
+        if isinstance(self._found, str):
+            return []
+        devices = []
+        for card in self._found.cards:
+            description = f"{card.model}, {card.architecture}"
+            try:
+                total, free = card_memory(self._found.cupy, card)
+            except RuntimeError as error:  # too full for a context, or held by another process
+                description, total, free = f"{description}; cannot be opened ({error})", 0, 0
+            devices.append(Device(card.name, description, total, max(0, free - RESERVED_BYTES)))
+        return devices
+
+    def weight_bytes(self, graph: Graph) -> int:
+        return packed_bytes(lower(graph))
+
+    def compile(self, graph: Graph, options: RunnerOptions) -> CupyRunner:
+        if isinstance(self._found, str):
+            raise BackendError(f"the cuda backend has no device: {self._found}")
+        cupy, cards, compiler = self._found
+        card = next((card for card in cards if options.device in (None, card.name)), None)
+        if card is None:
+            names = ", ".join(card.name for card in cards)
+            raise BackendError(f"there is no device named {options.device!r}; choose one of: {names}")
+        try:
+            return CupyRunner(Gpu(cupy, card), graph, options, compiler)
+        except MemoryError as error:
+            raise BackendError(
+                f"{card.name} has too little free memory for its layers and their KV cache; "
+                "lower -c or -ngl, use -ctk q8_0 -ctv q8_0, or close other programs that use it"
+            ) from error
+        except RuntimeError as error:
+            raise BackendError(
+                f"{card.name} failed while loading ({error}); choose another with --device, or use --backend cpu"
+            ) from error

@@ -1,0 +1,185 @@
+"""The device seam: every call into CuPy is in this file."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llmsrv.graph import BackendError, Bytes
+from llmsrv_cupy.sources import Module, Target
+
+THREADS = 256  # of most kernels' blocks
+_OUT_OF_MEMORY = 2  # the same status in CUDA and HIP
+
+
+class Pointer(int):
+    """An address on the device."""
+
+    def __add__(self, offset: int) -> "Pointer":
+        return Pointer(int(self) + offset)
+
+
+NULL = Pointer(0)
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    block: tuple[int]
+    arguments: tuple[np.generic, ...]
+
+
+class Kernel:
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
+    def over(self, grid: tuple[int, ...], *arguments: Pointer | int | float, threads: int = THREADS) -> Launch:
+        """CuPy would pass Python's own numbers as 64 bits, and checks nothing against the kernel's parameters."""
+        typed = tuple(
+            np.uint64(each)
+            if isinstance(each, Pointer)
+            else np.int32(each)
+            if isinstance(each, int)
+            else np.float32(each)
+            for each in arguments
+        )
+        return Launch(self._function, grid, (threads,), typed)
+
+
+class Mailbox:
+    """Pinned host memory for one step's copies, and the event that ends them."""
+
+    def __init__(self, cupy: ModuleType, size: int) -> None:
+        self._memory = cupy.cuda.PinnedMemory(size)
+        self.bytes: Bytes = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self._memory.ptr))
+        self.event = cupy.cuda.Event(disable_timing=True)
+
+    def wait(self) -> None:
+        self.event.synchronize()
+
+
+class Card(NamedTuple):
+    number: int
+    name: str
+    model: str
+    architecture: str
+    multiprocessors: int
+
+
+def list_cards(cupy: ModuleType) -> list[Card]:
+    runtime, cards = cupy.cuda.runtime, []
+    for number in range(runtime.getDeviceCount()):
+        facts = runtime.getDeviceProperties(number)
+        if runtime.is_hip:
+            name, architecture = f"ROCm{number}", facts["gcnArchName"].decode().partition(":")[0]
+        else:
+            name, architecture = f"CUDA{number}", f"sm_{facts['major']}{facts['minor']}"
+        cards.append(Card(number, name, facts["name"].decode(), architecture, facts["multiProcessorCount"]))
+    return cards
+
+
+def card_memory(cupy: ModuleType, card: Card) -> tuple[int, int]:
+    """Total and free bytes."""
+    cupy.cuda.runtime.setDevice(card.number)
+    free, total = cupy.cuda.runtime.memGetInfo()
+    return total, free
+
+
+def compiler_version(cupy: ModuleType) -> str:
+    return ".".join(map(str, cupy.cuda.nvrtc.getVersion()))
+
+
+class Gpu:
+    """One stream on one card. It owns the memory that it allocates."""
+
+    def __init__(self, cupy: ModuleType, card: Card) -> None:
+        self.card = card
+        self.target = Target.of(card.architecture)
+        self._cupy = cupy
+        self._runtime = cupy.cuda.runtime
+        self.use()
+        self._stream = cupy.cuda.Stream(non_blocking=True)
+        self._memory: list[Any] = []
+        self._kernels: dict[tuple[Module, str], Kernel] = {}
+
+    def use(self) -> None:
+        """The current device belongs to the thread, and another runner may have changed it."""
+        self._runtime.setDevice(self.card.number)
+
+    def allocate(self, size: int) -> Pointer:
+        try:
+            memory = self._cupy.cuda.Memory(size)
+        except self._runtime.CUDARuntimeError as error:
+            if error.status == _OUT_OF_MEMORY:
+                raise MemoryError(size) from error
+            raise
+        self._memory.append(memory)
+        return Pointer(memory.ptr)
+
+    def mailbox(self, size: int) -> Mailbox:
+        return Mailbox(self._cupy, size)
+
+    def kernel(self, module: Module, name: str) -> Kernel:
+        if (module, name) not in self._kernels:
+            try:
+                function = self._cupy.RawModule(code=module.text, options=module.options(self.target)).get_function(
+                    name
+                )
+            except (self._cupy.cuda.compiler.CompileException, RuntimeError, OSError) as error:
+                reason = str(error).strip().partition("\n")[0]
+                toolkit = "ROCm 7" if self.target.hip else "the `cuda` extra, or cupy-cuda12x for a GPU before Turing"
+                raise BackendError(
+                    f"{module.file} cannot be built for {self.card.name} ({self.card.architecture}): {reason}; "
+                    f"install {toolkit}, or use --backend cpu"
+                ) from error
+            self._kernels[module, name] = Kernel(function)
+        return self._kernels[module, name]
+
+    def launch(self, *launches: Launch) -> None:
+        for kernel, grid, block, arguments in launches:
+            kernel(grid, block, arguments, stream=self._stream)
+
+    def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        """Something that queues the launches: a CUDA graph, or a loop on HIP, where CuPy cannot capture one."""
+        if self.target.hip or not launches:
+            return partial(self.launch, *launches)
+        self._stream.begin_capture()
+        try:
+            self.launch(*launches)
+        finally:
+            graph = self._stream.end_capture()
+        return partial(graph.launch, self._stream)
+
+    def clear(self, target: Pointer, size: int) -> None:
+        self._runtime.memsetAsync(target, 0, size, self._stream.ptr)
+
+    def upload(self, target: Pointer, source: NDArray[Any]) -> None:
+        """Queues a copy of a contiguous array, which must stay as it is until the stream has been waited for."""
+        kind = self._runtime.memcpyHostToDevice
+        self._runtime.memcpyAsync(target, source.ctypes.data, source.nbytes, kind, self._stream.ptr)
+
+    def download(self, target: NDArray[Any], source: Pointer) -> None:
+        kind = self._runtime.memcpyDeviceToHost
+        self._runtime.memcpyAsync(target.ctypes.data, source, target.nbytes, kind, self._stream.ptr)
+
+    def write(self, target: Pointer, source: NDArray[Any]) -> None:
+        """Uploads any array, and waits."""
+        contiguous = np.ascontiguousarray(source)
+        self.upload(target, contiguous)
+        self.wait()
+
+    def constant(self, values: NDArray[Any]) -> Pointer:
+        address = self.allocate(values.nbytes)
+        self.write(address, values)
+        return address
+
+    def post(self, mailbox: Mailbox) -> None:
+        """The mailbox's wait will end when everything queued so far is done."""
+        mailbox.event.record(self._stream)
+
+    def wait(self) -> None:
+        self._stream.synchronize()

@@ -1,0 +1,77 @@
+"""Finds CuPy and its devices, or says why there are none."""
+
+import importlib
+import os
+import shutil
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+from llmsrv_cupy.device import Card, compiler_version, list_cards
+
+_VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD"}
+_GPU_CLASSES = ("0x03", "0x12")  # display controllers and accelerators
+_HIDING_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_NO_DEVICE = 100  # the same status in CUDA and HIP
+
+
+class Found(NamedTuple):
+    cupy: ModuleType
+    cards: list[Card]
+    compiler: str
+
+
+def discover(cupy: ModuleType | None, root: Path) -> Found | str:
+    """What there is to run on, or the reason that there is nothing, with its mend."""
+    if cupy is None:
+        install = _install_command(visible_vendor(root) == "AMD")
+        try:
+            cupy = importlib.import_module("cupy")
+        except ImportError as error:
+            if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
+                return f"CuPy is not installed; run {install}"
+            return f"CuPy cannot be loaded ({_gist(error)}); uninstall every cupy package, then run {install}"
+    runtime = cupy.cuda.runtime
+    try:
+        cards = list_cards(cupy)
+    except runtime.CUDARuntimeError as error:
+        if error.status != _NO_DEVICE:
+            driver = "ROCm 7 and its driver" if runtime.is_hip else "NVIDIA's driver (580 or newer for CUDA 13)"
+            return f"the GPU driver is missing or does not work ({_gist(error)}); install {driver}"
+        cards = []
+    if not cards:
+        if variable := hiding_variable():
+            return f"{variable} hides every GPU; unset it"
+        return "the driver sees no GPU; in a container, start it with access to one"
+    try:
+        return Found(cupy, cards, compiler_version(cupy))
+    except (RuntimeError, OSError, ImportError) as error:
+        return f"the run-time compiler cannot be loaded ({_gist(error)}); run {_install_command(runtime.is_hip)}"
+
+
+def visible_vendor(root: Path) -> str | None:
+    """The maker of a GPU that shows without any driver library. NVIDIA comes first, as the other is often built in."""
+    found = set()
+    for folder in (root / "sys/bus/pci/devices").glob("*"):
+        try:
+            if (folder / "class").read_text().startswith(_GPU_CLASSES):
+                found.add(_VENDORS.get((folder / "vendor").read_text().strip()))
+        except OSError:
+            continue
+    if "NVIDIA" in found or (root / "dev/nvidiactl").exists() or shutil.which("nvidia-smi"):
+        return "NVIDIA"
+    return "AMD" if "AMD" in found or (root / "dev/kfd").exists() else None
+
+
+def hiding_variable() -> str | None:
+    """The variable by which the user has turned GPUs off, if any."""
+    return next((name for name in _HIDING_VARIABLES if os.environ.get(name) in ("", "-1")), None)
+
+
+def _install_command(amd: bool) -> str:
+    return f"`pip install '.[{'rocm' if amd else 'cuda'}]'` in llmsrv's folder"
+
+
+def _gist(error: BaseException) -> str:
+    """CuPy wraps the error of a failed import in a page of advice."""
+    return str(error.__cause__ or error).strip().partition("\n")[0]

@@ -1,0 +1,217 @@
+// Paged flash attention.
+//
+// Positions fall into chunks of kChunk, fixed by their number. Each chunk is attended from scratch, and a query's
+// chunks are folded first to last. A block folds its own; `merge` carries on with those that other blocks took.
+// So a context can be split among any number of blocks without changing a bit.
+#include "attention_tile.cuh"
+#include "staged.cuh"
+
+constexpr int kChunk = 256;
+
+// Up to 64 queries of one span that share a KV head, and the chunks they attend.
+// A span's queries are numbered token * group + head within the group.
+struct Item {
+  int row, position;  // of the span's first token
+  int first_query, queries;
+  int pages;  // where the span's page table starts
+  int first_chunk, end_chunk;
+  int slot, slots_per_row;  // where the first token's partial result goes
+};
+
+// The softmax's running state, in base 2.
+struct alignas(8) Mass {
+  float peak, total;
+};
+
+INLINE float decay(float peak, float new_peak) { return peak == new_peak ? 1.0F : exp2f(peak - new_peak); }
+
+// Folding in a part that saw nothing, or folding into one, changes no bit.
+struct Fold {
+  float old_factor, new_factor;
+
+  INLINE Fold(Mass& mass, Mass next) {
+    const float peak = fmaxf(mass.peak, next.peak);
+    old_factor = decay(mass.peak, peak);
+    new_factor = decay(next.peak, peak);
+    mass = {peak, (*this)(mass.total, next.total)};
+  }
+
+  INLINE float operator()(float old_value, float new_value) const {
+    return fmaf(new_value, new_factor, old_value * old_factor);
+  }
+};
+
+// Turns queries and keys, and writes keys and values to their cells. Grid: [token][all three kinds of head / kWarps].
+KERNEL(kThreads, 4)
+prepare(const float* q, int q_stride, const double* q_rates, int q_pairs, const float* k, int k_stride,
+        const double* k_rates, int k_pairs, const float* v, int v_stride, int heads, int kv_heads, float scale,
+        const int* __restrict__ positions, const int* __restrict__ cells, u8* __restrict__ queries,
+        u8* __restrict__ keys, u8* __restrict__ values) {
+  const i64 row = blockIdx.x, cell = cells[row];
+  const int position = positions[row];
+  int head = blockIdx.y * kWarps + warp_id();
+  if (cell < 0) return;  // a row of padding
+  if (head < heads) {
+    const auto read = [&](int i) { return q[row * q_stride + head * kHeadSize + i]; };
+    for (int i = lane_id(); i < kPadded; i += kWarp) {
+      const float value = i < kHeadSize ? turned(read, i, q_rates, q_pairs, position) * scale : 0.0F;
+      write_query(queries + (row * heads + head) * 4 * kPadded, i, value);
+    }
+  } else if ((head -= heads) < kv_heads) {
+    const auto read = [&](int i) { return k[row * k_stride + head * kHeadSize + i]; };
+    const auto key = [&](int i) { return turned(read, i, k_rates, k_pairs, position); };
+    encode_head(KEY_TYPE, key, kHeadSize, keys + (cell * kv_heads + head) * head_bytes(KEY_TYPE, kHeadSize));
+  } else if ((head -= kv_heads) < kv_heads) {
+    const auto read = [&](int i) { return v[row * v_stride + head * kHeadSize + i]; };
+    encode_head(VALUE_TYPE, read, kHeadSize, values + (cell * kv_heads + head) * head_bytes(VALUE_TYPE, kHeadSize));
+  }
+}
+
+// The positions that an item reads, for the block's KV head.
+struct Context {
+  const u8 *keys, *values;
+  const int* pages;
+  int start, stop;
+
+  INLINE const u8* head_at(const u8* cells, int type, int position) const {
+    if (position < start || position >= stop) return nullptr;
+    const i64 cell = pages[position / kPageTokens] * kPageTokens + position % kPageTokens;
+    return cells + (cell * gridDim.x + blockIdx.x) * head_bytes(type, kHeadSize);
+  }
+
+  INLINE void fill(int tile, u32* key_tile, u32* value_tile) const {
+    constexpr int kUnroll = kPadded > 128 ? 1 : 4;
+#pragma unroll kUnroll
+    for (int unit = threadIdx.x; unit < kTile * kPadded / 8; unit += kAttendThreads) {
+      const int row = unit / (kPadded / 8), first = unit % (kPadded / 8) * 8;
+      fill_key(head_at(keys, KEY_TYPE, tile + row), first, row, key_tile);
+      fill_eight<VALUE_TYPE>(head_at(values, VALUE_TYPE, tile + row), first, value_tile + row * kValuePitch);
+    }
+  }
+
+  INLINE void prefetch_tile(int tile) const {
+    const int row = threadIdx.x / 2, type = threadIdx.x % 2 ? VALUE_TYPE : KEY_TYPE;
+    const u8* head = row < kTile ? head_at(threadIdx.x % 2 ? values : keys, type, tile + row) : nullptr;
+    for (int at = 0; head && at < head_bytes(type, kHeadSize); at += kLineBytes) prefetch(head + at);
+  }
+};
+
+// Turns a tile's scores into weights, and rescales what came before. `first` is the lane's first position.
+INLINE void weigh(TileScores& scores, int first, const int (&positions)[2], int window, Mass (&masses)[2],
+                  Outputs& outputs) {
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    float peak = masses[r].peak;
+#pragma unroll
+    for (int i = 0; i < kTile / 4; ++i) {
+      float& score = scores[i / 2][2 * r + i % 2];
+      const u32 distance = positions[r] - (first + i / 2 * 8 + i % 2);
+      score = distance < u32(window) ? score : minus_infinity();
+      peak = fmaxf(peak, score);
+    }
+    peak = lanes_max<4>(peak);
+    const float factor = decay(masses[r].peak, peak);
+    masses[r] = {peak, masses[r].total * factor};
+#pragma unroll
+    for (int i = 0; i < kTile / 4; ++i) {
+      float& score = scores[i / 2][2 * r + i % 2];
+      score = score == minus_infinity() ? 0.0F : exp2f(score - peak);
+      masses[r].total += score;
+    }
+#pragma unroll
+    for (int i = 0; i < 8 * kHeadBlocks; ++i) outputs[i / 8][i % 4][2 * r + i / 4 % 2] *= factor;
+  }
+}
+
+// Folds a chunk's outputs for one of the lane's queries into its partial result.
+INLINE void fold_outputs(const Outputs& outputs, int r, const Fold& fold, bool fresh, float* partial) {
+#pragma unroll
+  for (int part = 0; part < 2 * kHeadBlocks; ++part) {
+    float* at = partial + part / 2 * kBlock + lane_id() % 4 * 8 + part % 2 * 4;
+    Floats sum = fresh ? Floats{} : load<Floats>(at);
+#pragma unroll
+    for (int j = 0; j < 4; ++j) sum.at[j] = fold(sum.at[j], outputs[part / 2][j][2 * r + part % 2]);
+    store(at, sum);
+  }
+}
+
+// Grid: [KV head][any]. `plan` has the number of items and where they start in `table`; it is read here so that one
+// recorded launch serves every batch.
+KERNEL(kAttendThreads, 2)
+attend(const u8* __restrict__ queries, const u8* __restrict__ keys, const u8* __restrict__ values, int heads,
+       int window, const int* __restrict__ table, const int* __restrict__ plan, float* __restrict__ partials,
+       Mass* __restrict__ partial_masses) {
+  __shared__ Words key_words[kKeyWords / 4], value_words[kTile * kValuePitch / 4];
+  u32* key_tile = reinterpret_cast<u32*>(key_words);
+  u32* value_tile = reinterpret_cast<u32*>(value_words);
+  const int group = heads / gridDim.x;
+  for (int index = blockIdx.y; index < plan[0]; index += gridDim.y) {
+    const Item item = reinterpret_cast<const Item*>(table + plan[1])[index];
+    const int start = larger(item.first_chunk * kChunk, item.position + item.first_query / group - (window - 1));
+    const int stop =
+        smaller(item.end_chunk * kChunk, item.position + (item.first_query + item.queries - 1) / group + 1);
+    const Context context = {keys, values, table + item.pages, start, stop};
+    const bool busy = warp_id() * 16 < item.queries;  // other warps only help to fill tiles
+
+    const u8* own_queries[2];
+    int positions[2], results[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int own = warp_id() * 16 + lane_id() / 4 + 8 * r;
+      const int query = item.first_query + smaller(own, item.queries - 1);
+      const int token = query / group, head = blockIdx.x * group + query % group;
+      own_queries[r] = queries + (i64(item.row + token) * heads + head) * 4 * kPadded;
+      positions[r] = item.position + token;
+      results[r] = own < item.queries ? (item.slot + token * item.slots_per_row) * heads + head : -1;
+    }
+
+    Mass folded[2] = {{minus_infinity(), 0.0F}, {minus_infinity(), 0.0F}};
+    int tile = start / kTile * kTile;
+    bool fresh = true;
+    do {
+      Mass masses[2] = {{minus_infinity(), 0.0F}, {minus_infinity(), 0.0F}};
+      Outputs outputs = {};
+      for (const int end = smaller(stop, (tile / kChunk + 1) * kChunk); tile < end; tile += kTile) {
+        __syncthreads();
+        context.fill(tile, key_tile, value_tile);
+        context.prefetch_tile(tile + kTile);
+        __syncthreads();
+        if (!busy) continue;
+        TileScores scores = {};
+        score_tile(own_queries, key_tile, scores);
+        weigh(scores, tile + lane_id() % 4 * 2, positions, window, masses, outputs);
+        add_values(scores, value_tile, outputs);
+      }
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        const Fold fold(folded[r], {masses[r].peak, lanes_sum<4>(masses[r].total)});
+        if (results[r] < 0) continue;
+        fold_outputs(outputs, r, fold, fresh, partials + i64(results[r]) * kPadded);
+        if (lane_id() % 4 == 0) partial_masses[results[r]] = folded[r];
+      }
+      fresh = false;
+    } while (tile < stop);
+  }
+}
+
+// Grid: [token][columns / kThreads]. A row's partial results lie between its entry in `slots` and the next.
+KERNEL(kThreads, 4)
+merge(const float* __restrict__ partials, const Mass* __restrict__ partial_masses, const int* __restrict__ slots,
+      int heads, float* __restrict__ out, int form, u8* __restrict__ staged) {
+  const int width = heads * kHeadSize, blocks = ceil_div(width, kBlock);
+  const int column = blockIdx.y * kThreads + threadIdx.x;
+  if (column >= blocks * kBlock) return;
+  float value = 0.0F;
+  if (column < width) {
+    Mass mass = {minus_infinity(), 0.0F};
+    const int end = slots[blockIdx.x + 1];
+#pragma unroll 4
+    for (int slot = slots[blockIdx.x]; slot < end; ++slot) {
+      const i64 result = i64(slot) * heads + column / kHeadSize;
+      value = Fold(mass, partial_masses[result])(value, partials[result * kPadded + column % kHeadSize]);
+    }
+    if (mass.total != 0.0F) value /= mass.total;
+    if (out) out[i64(blockIdx.x) * width + column] = value;
+  }
+  if (form != kNoForm) stage(value, form, staged, blocks, blockIdx.x, column / kBlock);
+}

@@ -1,0 +1,78 @@
+// Small pieces that every kernel uses. Nothing is contracted by the compiler: a fused multiply-add is always spelled.
+#pragma once
+
+#include "platform.cuh"
+
+constexpr int kBlock = 32;  // columns that share a scale
+constexpr int kThreads = 256;
+constexpr int kWarps = kThreads / kWarp;
+constexpr float kHalfMax = 65504.0F;
+
+template <class T, int N>
+struct alignas(sizeof(T) * N) Vec {
+  T at[N];
+};
+
+using Words = Vec<u32, 4>;
+using Floats = Vec<float, 4>;
+
+template <class T>
+INLINE T load(const void* from) {
+  return *static_cast<const T*>(from);
+}
+
+template <class T>
+INLINE void store(void* to, T value) {
+  *static_cast<T*>(to) = value;
+}
+
+template <class T>
+INLINE T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+INLINE T larger(T a, T b) {
+  return a < b ? b : a;
+}
+
+INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
+INLINE int lane_id() { return threadIdx.x % kWarp; }
+INLINE int warp_id() { return threadIdx.x / kWarp; }
+INLINE float minus_infinity() { return __uint_as_float(0xFF800000U); }
+INLINE float within_half_range(float value) { return fminf(fmaxf(value, -kHalfMax), kHalfMax); }
+INLINE u32 pack_halves(float first, float second) { return to_half(first) | u32(to_half(second)) << 16; }
+INLINE float silu(float x) { return x / (1.0F + expf(-x)); }
+
+// Magnitudes order as their bits do, and NaN comes out on top, so that it is not lost.
+INLINE u32 magnitude_bits(float value) { return __float_as_uint(value) & 0x7FFFFFFFU; }
+
+// The power of two which brings a magnitude near the top of a half's range.
+INLINE float half_scale(u32 magnitude) { return __uint_as_float(larger(int(magnitude >> 23) - 14, 1) << 23); }
+
+// Over each run of `Lanes` lanes; all of them get the same bits.
+template <int Lanes = kWarp, class T>
+INLINE T lanes_sum(T value) {
+#pragma unroll
+  for (int flip = Lanes / 2; flip; flip /= 2) value += from_partner(value, flip);
+  return value;
+}
+
+template <int Lanes = kWarp, class T>
+INLINE T lanes_max(T value) {
+#pragma unroll
+  for (int flip = Lanes / 2; flip; flip /= 2) value = larger(value, from_partner(value, flip));
+  return value;
+}
+
+// Element `index` of a head after turning it to a position; `read` gives the head's elements.
+// `rates` are in revolutions per position. Whole ones are dropped in double precision, so far positions stay accurate.
+template <class Read>
+INLINE float turned(Read read, int index, const double* rates, int pairs, int position) {
+  if (index >= 2 * pairs) return read(index);
+  const bool second = index >= pairs;
+  const double revolutions = position * rates[second ? index - pairs : index];
+  float sine, cosine;
+  sincospif(2.0F * float(revolutions - rint(revolutions)), &sine, &cosine);
+  return read(index) * cosine + (second ? read(index - pairs) : -read(index + pairs)) * sine;
+}

@@ -1,0 +1,239 @@
+// The arithmetic of a matmul, which every launch shape shares.
+//
+// An output is the sum of its groups' sums, first to last, and a group's sum is taken from zero, block by block.
+// The dot product of two quantized blocks is an integer, so tensor cores and plain lanes give the same bits.
+#pragma once
+
+#include "mma.cuh"
+#include "packed.cuh"
+#include "staged.cuh"
+
+constexpr int kInputBytes = kQuantized ? kCodeBytes : kWideBytes;
+constexpr int kFactorsOffset = kTileTokens * kInputBytes;
+constexpr int kInputRecordBytes = kFactorsOffset + kTileTokens * 8;
+
+// Every matmul kernel takes these. In a gated matrix, a strip has 8 rows of the gate and then the same 8 of up.
+#define MATMUL_PARAMETERS                                                                                 \
+  const u8 *__restrict__ matrix, int rows, int blocks, int gated, const float *__restrict__ bias,         \
+      const u8 *__restrict__ staged, int tokens, const float *__restrict__ residual, int residual_stride, \
+      float *__restrict__ out
+#define MATMUL_ARGUMENTS \
+  Matmul { matrix, rows, blocks, gated, bias, staged, tokens, residual, residual_stride, out }
+
+struct Matmul {
+  const u8* matrix;
+  int rows;  // outputs for each token
+  int blocks;
+  int gated;
+  const float* bias;  // in the matrix's order of rows
+  const u8* staged;
+  int tokens;
+  const float* residual;
+  int residual_stride;
+  float* out;
+
+  INLINE int groups() const { return ceil_div(blocks, kGroupBlocks); }
+
+  INLINE void write(int token, int column, float value) const {
+    if (token >= tokens || column >= rows) return;
+    out[i64(token) * rows + column] = residual ? value + residual[i64(token) * residual_stride + column] : value;
+  }
+
+  // Takes the sums of a row in the upper half of a strip, and of the one 8 below it.
+  INLINE void finish(int token, int strip, int row, float upper, float lower) const {
+    const int first = strip * kStripRows + row;
+    if (bias) {
+      upper += bias[first];
+      lower += bias[first + 8];
+    }
+    if (gated) return write(token, strip * 8 + row, silu(upper) * lower);
+    write(token, first, upper);
+    write(token, first + 8, lower);
+  }
+};
+
+// A lane's outputs: `Rows` rows 8 apart, by `Tokens` tokens that come in runs of `Run`, a run to a tile.
+template <int Rows, int Tokens, int Run>
+struct Patch {
+  int strip, row;   // of the first row
+  int tile, token;  // of the first token
+
+  INLINE int token_of(int j) const { return (tile + j / Run) * kTileTokens + token + j % Run; }
+};
+
+// Where one block's operands lie.
+struct Cursor {
+  const u8* weights;
+  i64 strip_bytes;
+  const u8* inputs;
+  int tile_bytes;
+
+  INLINE const u8* record(int r) const { return weights + r / 2 * strip_bytes; }
+  INLINE const u8* tile(int index) const { return inputs + index * tile_bytes; }
+};
+
+// `first` and `second` are the dot products of the block, or of its halves, times the input's scale.
+INLINE float add_scaled(float sum, const Scales& scales, float first, float second, float input_sum) {
+  sum = fmaf(scales.first, first, sum);
+  if constexpr (kTwoScales) sum = fmaf(scales.second, second, sum);
+  if constexpr (kHasMinimum) sum = fmaf(scales.minimum, input_sum, sum);
+  return sum;
+}
+
+template <int R, int T, int Run>
+INLINE void add_codes_alone(const Cursor& at, Patch<R, T, Run> patch, const Scales (&scales)[R], float (&sums)[R][T]) {
+  u32 codes[R][8];
+#pragma unroll
+  for (int r = 0; r < R; ++r) read_codes<4>(at.record(r), patch.row + r % 2 * 8, 0, codes[r]);
+#pragma unroll
+  for (int j = 0; j < T; ++j) {
+    const int token = patch.token + j % Run;
+    const u8* values = at.tile(j / Run) + token * kInputBytes;
+    const Words x[2] = {load<Words>(values), load<Words>(values + 16)};
+    const auto factors = load<Vec<float, 2>>(at.tile(j / Run) + kFactorsOffset + 8 * token);
+#pragma unroll
+    for (int r = 0; r < R; ++r) {
+      int dots[2] = {};
+#pragma unroll
+      for (int word = 0; word < 8; ++word) {
+        int& dot = dots[kTwoScales ? word % 2 : 0];
+        dot = dot4(codes[r][word], x[word / 4].at[word % 4], dot);
+      }
+      const float scale = factors.at[0];
+      sums[r][j] = add_scaled(sums[r][j], scales[r], float(dots[0]) * scale, float(dots[1]) * scale, factors.at[1]);
+    }
+  }
+}
+
+template <int R, int T, int Run>
+INLINE void add_floats_alone(const Cursor& at, Patch<R, T, Run> patch, const Scales (&scales)[R], float (&sums)[R][T]) {
+  constexpr int kUnroll = R == 1 ? 4 : 1;
+#pragma unroll kUnroll
+  for (int quarter = 0; quarter < 4; ++quarter) {
+    float weights[R][8];
+#pragma unroll
+    for (int r = 0; r < R; ++r) {
+      read_floats(at.record(r), patch.row + r % 2 * 8, quarter, weights[r]);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) weights[r][i] *= scales[r].first;
+    }
+#pragma unroll
+    for (int j = 0; j < T; ++j) {
+      const u8* values = at.tile(j / Run) + (patch.token + j % Run) * kInputBytes + 32 * quarter;
+      const Floats x[2] = {load<Floats>(values), load<Floats>(values + 16)};
+#pragma unroll
+      for (int r = 0; r < R; ++r) {
+#pragma unroll
+        for (int i = 0; i < 8; ++i) sums[r][j] = fmaf(weights[r][i], x[i / 4].at[i % 4], sums[r][j]);
+      }
+    }
+  }
+}
+
+#if TENSOR_CORES
+
+// An integer added to these bits is added to this float, which saves a conversion: that is the slow instruction here.
+constexpr int kIntegerBiasBits = 0x4B400000;
+constexpr float kIntegerBias = 12582912.0F;
+
+template <int R, int T>
+INLINE void add_codes_together(const Cursor& at, const Scales (&scales)[R], float (&sums)[R][T]) {
+  const int row = lane_id() / 4, quarter = lane_id() % 4;
+  u32 codes[R][2];
+#pragma unroll
+  for (int r = 0; r < R; ++r) read_codes<1>(at.record(r), row + r % 2 * 8, quarter, codes[r]);
+#pragma unroll
+  for (int j = 0; j < T; j += 2) {
+    const auto x = load<Vec<u32, 2>>(at.tile(j / 2) + 8 * lane_id());
+    const auto factors = load<Floats>(at.tile(j / 2) + kFactorsOffset + 16 * quarter);
+#pragma unroll
+    for (int r = 0; r < R; r += 2) {
+      int first[4] = {kIntegerBiasBits, kIntegerBiasBits, kIntegerBiasBits, kIntegerBiasBits};
+      int second[4] = {kIntegerBiasBits, kIntegerBiasBits, kIntegerBiasBits, kIntegerBiasBits};
+      if constexpr (kTwoScales) {
+        mma_16_bytes(first, codes[r][0], codes[r + 1][0], x.at[0]);
+        mma_16_bytes(second, codes[r][1], codes[r + 1][1], x.at[1]);
+      } else {
+        mma_32_bytes(first, codes[r], codes[r + 1], x.at);
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float scale = factors.at[i % 2 * 2], excess = -kIntegerBias * scale;
+        float& sum = sums[r + i / 2][j + i % 2];
+        sum = add_scaled(sum, scales[r + i / 2], fmaf(__uint_as_float(first[i]), scale, excess),
+                         fmaf(__uint_as_float(second[i]), scale, excess), factors.at[i % 2 * 2 + 1]);
+      }
+    }
+  }
+}
+
+template <int R, int T>
+INLINE void add_halves_together(const Cursor& at, const Scales (&scales)[R], float (&sums)[R][T]) {
+  const int row = lane_id() / 4, quarter = lane_id() % 4;
+  Words weights[R];
+#pragma unroll
+  for (int r = 0; r < R; ++r) weights[r] = load<Words>(at.record(r) + quarter * kPieceBytes + 16 * (row + r % 2 * 8));
+#pragma unroll
+  for (int j = 0; j < T; j += 2) {
+    const u8* values = at.tile(j / 2) + row * kInputBytes + 16 * quarter;
+    const Words high = load<Words>(values), low = load<Words>(values + 2 * kBlock);
+    const auto factors = load<Floats>(at.tile(j / 2) + kFactorsOffset + 16 * quarter);
+#pragma unroll
+    for (int r = 0; r < R; r += 2) {
+      float dots[4] = {};
+      mma_32_halves(dots, weights[r].at, weights[r + 1].at, low.at);
+      mma_32_halves(dots, weights[r].at, weights[r + 1].at, high.at);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        float& sum = sums[r + i / 2][j + i % 2];
+        sum = fmaf(dots[i] * scales[r + i / 2].first, factors.at[i % 2 * 2], sum);
+      }
+    }
+  }
+}
+
+#endif
+
+// Asks for all of a group's weights at once, which registers could not hold. `Lanes` lanes share the work.
+// Past the last group it does nothing.
+template <int Strips, int Lanes>
+INLINE void prefetch_group(const Matmul& job, int strip, int group) {
+  const u8* weights = job.matrix + group_offset(strip, job.blocks, group);
+  const int bytes = smaller(kGroupBlocks, job.blocks - group * kGroupBlocks) * kRecordBytes;
+  for (int at = threadIdx.x % Lanes * kLineBytes; at < bytes; at += Lanes * kLineBytes) {
+#pragma unroll
+    for (int i = 0; i < Strips; ++i) prefetch(weights + i * strip_bytes(job.blocks) + at);
+  }
+}
+
+// A patch of several rows has the tensor cores' shape, and then the whole warp must call this together.
+template <int R, int T, int Run>
+INLINE void sum_group(const Matmul& job, Patch<R, T, Run> patch, int group, float (&sums)[R][T]) {
+  constexpr bool kTogether = TENSOR_CORES && R > 1 && kType != Type::F32;
+  // Small patches wait on memory, so they keep many blocks' loads in flight. Large ones need the registers.
+  constexpr int kUnroll = !kTogether && !kQuantized ? (R * T == 1 ? 2 : 1) : R * T <= 4 ? 4 : 1;
+  const int tile_bytes = job.blocks * kInputRecordBytes;
+  Cursor at = {job.matrix + group_offset(patch.strip, job.blocks, group), strip_bytes(job.blocks),
+               job.staged + i64(patch.tile) * tile_bytes + group * kGroupBlocks * kInputRecordBytes, tile_bytes};
+  Scales super[R];
+#pragma unroll
+  for (int r = 0; r < R; ++r) {
+    super[r] = read_super_scales(at.record(r), patch.row + r % 2 * 8);
+#pragma unroll
+    for (int j = 0; j < T; ++j) sums[r][j] = 0.0F;
+  }
+  at.weights += kHeaderBytes;
+  const int count = kSuper ? kGroupBlocks : smaller(kGroupBlocks, job.blocks - group * kGroupBlocks);
+#pragma unroll kUnroll
+  for (int block = 0; block < count; ++block, at.weights += kRecordBytes, at.inputs += kInputRecordBytes) {
+    Scales scales[R];
+#pragma unroll
+    for (int r = 0; r < R; ++r) scales[r] = read_scales(at.record(r), patch.row + r % 2 * 8, super[r]);
+    if constexpr (!kTogether && kQuantized) add_codes_alone(at, patch, scales, sums);
+    if constexpr (!kTogether && !kQuantized) add_floats_alone(at, patch, scales, sums);
+#if TENSOR_CORES
+    if constexpr (kTogether && kQuantized) add_codes_together(at, scales, sums);
+    if constexpr (kTogether && !kQuantized) add_halves_together(at, scales, sums);
+#endif
+  }
+}

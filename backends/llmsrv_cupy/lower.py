@@ -1,0 +1,179 @@
+"""Turns a graph into the instructions that kernels carry out."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+from llmsrv.graph import INPUT, Act, Add, Attention, BackendError, Graph, Linear, Norm, Op, Rope, Rotation, Rows
+
+
+@dataclass(frozen=True)
+class Select:
+    """Takes the rows whose scores or states are wanted."""
+
+    out: str
+    x: str
+
+
+@dataclass(frozen=True)
+class Project:
+    """Linears of one input, as one matrix. A gated one has two, and gives silu(first) * second."""
+
+    outs: tuple[str, ...]
+    x: str
+    linears: tuple[Linear, ...]
+    gated: bool = False
+    residual: str | None = None
+
+
+@dataclass(frozen=True)
+class Attend:
+    """Attention that first turns its queries and keys."""
+
+    out: str
+    q: str
+    k: str
+    v: str
+    heads: int
+    scale: float
+    cache: int
+    q_rotation: Rotation | None = None
+    k_rotation: Rotation | None = None
+
+
+Instruction = Rows | Norm | Rope | Act | Add | Select | Project | Attend
+
+_INPUTS: dict[type, tuple[str, ...]] = {
+    Rows: (),
+    Norm: ("x",),
+    Rope: ("x",),
+    Linear: ("x",),
+    Select: ("x",),
+    Act: ("gate", "up"),
+    Add: ("a", "b"),
+    Attention: ("q", "k", "v"),
+    Attend: ("q", "k", "v"),
+    Project: ("x", "residual"),
+}
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """`body` runs on every row. With a head, `tail` runs on wanted rows only, and its last instruction gives logits."""
+
+    body: list[Instruction]
+    tail: list[Instruction]
+    result: str
+    states: str
+
+    @property
+    def instructions(self) -> list[Instruction]:
+        return self.body + self.tail
+
+
+def reads(op: Instruction | Op) -> list[str]:
+    return [name for field in _INPUTS[type(op)] if (name := getattr(op, field))]
+
+
+def writes(op: Instruction) -> tuple[str, ...]:
+    return op.outs if isinstance(op, Project) else (op.out,)
+
+
+def lower(graph: Graph) -> Lowered:
+    """A graph without `embed` reads its hidden states as INPUT."""
+    ops: list[Instruction] = []
+    result = states = INPUT
+    blocks = [(graph.embed, False), *((layer.ops, bool(layer.cache)) for layer in graph.layers), (graph.head, False)]
+    cache = -1
+    for number, (block, cached) in enumerate(blocks):
+        cache += cached
+        names = {INPUT: result} | {op.out: f"{number}/{op.out}" for op in block}
+        for op in block:
+            ops.append(_renamed(_instruction(op, cache), names))
+            states, result = result, names[op.out]
+    if not graph.head:
+        return Lowered(_fused(ops, {result}, graph), [], result, result)
+
+    # Once no op needs a row's token or position, unwanted rows can go: a prefill skips most of its last layer.
+    cut = max((index + 1 for index, op in enumerate(ops) if isinstance(op, Rows | Rope | Attend)), default=0)
+    early = {INPUT, *(name for op in ops[:cut] for name in writes(op))}
+    needed = [states, *(name for op in ops[cut:] for name in reads(op))]
+    kept = {name: f"{name}/wanted" for name in needed if name in early}
+    tail = [*(Select(new, old) for old, new in kept.items()), *(_renamed(op, kept) for op in ops[cut:])]
+    states = kept.get(states, states)
+    tail = [*_fused(tail[:-1], {states, *reads(tail[-1])}, graph), tail[-1]]
+    return Lowered(_fused(ops[:cut], set(kept), graph), tail, result, states)
+
+
+def _instruction(op: Op, cache: int) -> Instruction:
+    if type(op) not in _INPUTS or (isinstance(op, Act) and op.function != "silu"):
+        raise BackendError(f"the cuda backend has no kernel for this model's {type(op).__name__}; use --backend cpu")
+    if isinstance(op, Linear):
+        return Project((op.out,), op.x, (op,))
+    if isinstance(op, Attention):
+        return Attend(op.out, op.q, op.k, op.v, op.heads, op.scale, cache)
+    return op
+
+
+def _renamed(op: Instruction, names: dict[str, str]) -> Instruction:
+    changes: dict[str, Any] = {field: names.get(getattr(op, field), getattr(op, field)) for field in _INPUTS[type(op)]}
+    outs = tuple(names.get(name, name) for name in writes(op))
+    changes |= {"outs": outs} if isinstance(op, Project) else {"out": outs[0]}
+    return replace(op, **changes)
+
+
+def _fused(ops: list[Instruction], needed: set[str], graph: Graph) -> list[Instruction]:
+    """`needed` values are read by something else, so they must be written, each to a buffer of its own."""
+    uses = Counter([*needed, *(name for op in ops for name in reads(op))])
+    made: dict[str, Instruction] = {}
+
+    def sole_linear(name: str) -> Project | None:
+        maker = made.get(name)
+        return maker if uses[name] == 1 and isinstance(maker, Project) and _plain(maker) else None
+
+    def unturned(name: str, head_size: int) -> tuple[str, Rotation | None]:
+        maker = made.get(name)
+        if uses[name] == 1 and isinstance(maker, Rope) and maker.rotation.head_size == head_size:
+            del made[name]
+            return maker.x, maker.rotation
+        return name, None
+
+    for op in ops:
+        if isinstance(op, Act):
+            gate, up = sole_linear(op.gate), sole_linear(op.up)
+            if gate and up and _stack_key(gate) == _stack_key(up):
+                del made[op.gate], made[op.up]
+                op = Project((op.out,), up.x, gate.linears + up.linears, gated=True)
+        elif isinstance(op, Add):
+            own, other = (op.b, op.a) if sole_linear(op.b) else (op.a, op.b)
+            if linear := sole_linear(own):
+                del made[own]
+                op = replace(linear, outs=(op.out,), residual=other)
+        elif isinstance(op, Attend):
+            size = graph.caches[op.cache].head_size
+            (q, q_rotation), (k, k_rotation) = unturned(op.q, size), unturned(op.k, size)
+            op = replace(op, q=q, k=k, q_rotation=q_rotation, k_rotation=k_rotation)
+        made[writes(op)[0]] = op
+    return _stacked(list(made.values()), needed)
+
+
+def _stacked(ops: list[Instruction], needed: set[str]) -> list[Instruction]:
+    """Q, K and V become one matmul where their types agree."""
+    stacks: dict[object, Instruction] = {}
+    for index, op in enumerate(ops):
+        if isinstance(op, Project) and _plain(op) and op.outs[0] not in needed:
+            first = stacks.get(_stack_key(op))
+            if isinstance(first, Project):
+                op = replace(first, outs=first.outs + op.outs, linears=first.linears + op.linears)
+            stacks[_stack_key(op)] = op
+        else:
+            stacks[index] = op
+    return list(stacks.values())
+
+
+def _plain(op: Project) -> bool:
+    return not op.gated and op.residual is None
+
+
+def _stack_key(op: Project) -> tuple[str, str]:
+    return op.x, op.linears[0].weight.type

@@ -1,0 +1,112 @@
+"""The KV pool on the device: a store of keys and one of values for each layer."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from llmsrv.graph import PAGE_TOKENS, BackendError, Bytes, Graph, Ints, KvType, Move, Rotation, RunnerOptions
+from llmsrv_cupy.device import NULL, Gpu, Launch, Pointer
+from llmsrv_cupy.sources import Module
+from llmsrv_cupy.weights import aligned
+
+MOST_HEAD_SIZE = 256
+MODULE = Module("pool.cu")
+_CELL_TYPES: tuple[KvType, ...] = ("f32", "f16", "q8_0")
+_BLOCK_BYTES = (128, 64, 34)  # of 32 elements
+
+
+def attention_module(head_size: int, keys: KvType, values: KvType) -> Module:
+    types = f"KEY_TYPE={_CELL_TYPES.index(keys)}", f"VALUE_TYPE={_CELL_TYPES.index(values)}"
+    return Module("attention.cu", (f"HEAD_SIZE={head_size}", *types))
+
+
+class Rates:
+    """Each rotation's frequencies on the device, in revolutions."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._known: dict[Rotation | None, tuple[Pointer, int]] = {None: (NULL, 0)}
+
+    def __getitem__(self, rotation: Rotation | None) -> tuple[Pointer, int]:
+        """Their address and number."""
+        if rotation and rotation not in self._known:
+            self._known[rotation] = self._gpu.constant(rotation.frequencies / math.tau), len(rotation.frequencies)
+        return self._known[rotation]
+
+
+class _Store(NamedTuple):
+    """As in kernels/pool.cu."""
+
+    cells: Pointer
+    rates: Pointer
+    pairs: int
+    type: int
+    heads: int
+    head_size: int
+    head_bytes: int
+    offset: int
+
+
+class Pool:
+    def __init__(self, gpu: Gpu, graph: Graph, options: RunnerOptions, rates: Rates) -> None:
+        self._gpu = gpu
+        self._format = options.kv_format
+        self.cell_bytes = options.kv_format.cell_bytes(graph)
+        stores, offset = [], 0
+        for cache in graph.caches:
+            if cache.head_size > MOST_HEAD_SIZE:
+                raise BackendError(
+                    f"the cuda backend takes heads of up to {MOST_HEAD_SIZE} dimensions, "
+                    f"and this model's have {cache.head_size}; use --backend cpu"
+                )
+            for kind, rotation in ((self._format.keys, cache.rotation), (self._format.values, None)):
+                code = _CELL_TYPES.index(kind)
+                size = cache.head_size * _BLOCK_BYTES[code] // 32
+                stores.append(_Store(NULL, *rates[rotation], code, cache.kv_heads, cache.head_size, size, offset))
+                offset += cache.kv_heads * size
+        sizes = [aligned(options.pages * PAGE_TOKENS * store.heads * store.head_bytes) for store in stores]
+        base = gpu.allocate(sum(sizes))
+        self._stores = [store._replace(cells=base + sum(sizes[:index])) for index, store in enumerate(stores)]
+        if stores:
+            self._table = gpu.constant(np.array(self._stores, np.uint64))
+            self._move, self._transfer = gpu.kernel(MODULE, "move_cells"), gpu.kernel(MODULE, "transfer_cells")
+
+    def keys_and_values(self, cache: int) -> tuple[Pointer, Pointer]:
+        return self._stores[2 * cache].cells, self._stores[2 * cache + 1].cells
+
+    def attention_module(self, cache: int) -> Module:
+        return attention_module(self._stores[2 * cache].head_size, self._format.keys, self._format.values)
+
+    def move_table(self, moves: Sequence[Move]) -> Ints:
+        """[moves, 4]; empty if there is nothing to do."""
+        return np.array(moves if self._stores else (), np.int32).reshape(-1, 4)
+
+    def move(self, table: Pointer, count: int) -> Launch:
+        grid = max(store.heads for store in self._stores), len(self._stores)
+        return self._move.over(grid, self._table, table, count)
+
+    def read(self, cells: Ints, scratch: Pointer, scratch_bytes: int) -> Bytes:
+        data = np.empty((len(cells), self.cell_bytes), np.uint8)
+        for part, neutral in self._parts(cells, scratch, scratch_bytes):
+            self._copy(len(data[part]), scratch, neutral, inward=False)
+            self._gpu.download(data[part], neutral)
+            self._gpu.wait()
+        return data
+
+    def write(self, cells: Ints, data: Bytes, scratch: Pointer, scratch_bytes: int) -> None:
+        for part, neutral in self._parts(cells, scratch, scratch_bytes):
+            self._gpu.write(neutral, data[part])
+            self._copy(len(data[part]), scratch, neutral, inward=True)
+
+    def _parts(self, cells: Ints, scratch: Pointer, scratch_bytes: int) -> Iterator[tuple[slice, Pointer]]:
+        """Puts as many cell numbers in the scratch as fit with their KV. Yields which, and where the KV goes."""
+        most = scratch_bytes // (self.cell_bytes + 4)
+        for first in range(0, len(cells) if self._stores else 0, most):
+            self._gpu.write(scratch, cells[first : first + most].astype(np.int32))
+            yield slice(first, first + most), scratch + 4 * most
+
+    def _copy(self, count: int, cells: Pointer, neutral: Pointer, *, inward: bool) -> None:
+        grid = count, len(self._stores)
+        self._gpu.launch(self._transfer.over(grid, self._table, cells, neutral, self.cell_bytes, inward, threads=128))

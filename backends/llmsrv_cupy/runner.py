@@ -1,0 +1,152 @@
+"""The Runner protocol: a range of layers on one GPU."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from llmsrv.graph import INPUT, Batch, Bytes, Floats, Graph, Ints, RunnerOptions, Scores
+from llmsrv.graph.bounds import Bounds
+from llmsrv_cupy.buffers import Value
+from llmsrv_cupy.device import Gpu, Pointer
+from llmsrv_cupy.lower import lower
+from llmsrv_cupy.passes import PASS_ROWS, Pass, Planner, padded
+from llmsrv_cupy.pool import Pool, Rates
+from llmsrv_cupy.program import Launcher, Program
+from llmsrv_cupy.scores import OUTPUT_ROWS, Question, Scorer, row_table
+from llmsrv_cupy.step import Mailboxes, Step
+from llmsrv_cupy.weights import Weights
+
+# Raise this with any change to a kernel's bits, so that stored KV is recomputed and not mixed with new.
+KERNEL_VERSION = 1
+_SCRATCH_BYTES = 8 << 20
+_MOVES_AT_ONCE = 4096
+
+
+class _Stretch:
+    """Launches that always run together. They are recorded once for each padded number of rows."""
+
+    def __init__(self, gpu: Gpu, table: Pointer, launchers: Sequence[Launcher]) -> None:
+        self._gpu, self._table, self._launchers = gpu, table, launchers
+        self._recorded: dict[int, Callable[[], None]] = {}
+
+    def for_rows(self, rows: int) -> Callable[[], None]:
+        rows = padded(rows)
+        if rows not in self._recorded:
+            self._recorded[rows] = self._gpu.record([launcher(self._table, rows) for launcher in self._launchers])
+        return self._recorded[rows]
+
+
+class CupyRunner:
+    def __init__(self, gpu: Gpu, graph: Graph, options: RunnerOptions, compiler: str) -> None:
+        card, lowered, rates = gpu.card, lower(graph), Rates(gpu)
+        self.description = f"{card.name}, {card.model}{', tensor cores' if gpu.target.tensor_cores else ''}"
+        self.numerics = f"cuda/{KERNEL_VERSION}/{card.architecture}/{compiler}"
+        self._gpu = gpu
+        weights = Weights(gpu, lowered)
+        self._pool = Pool(gpu, graph, options, rates)
+        program = Program(gpu, graph, lowered, weights, self._pool, rates)
+        self._input = None if graph.embed else program.values[INPUT]
+        self._result, self._final_states = program.values[lowered.result], program.values[lowered.states]
+
+        self._bounds = Bounds(graph, options)
+        self._planner = Planner(program.patterns, options.pages)
+        self._scorer = Scorer(gpu, self._result.floats, self._result.width) if graph.head else None
+        words = max(self._planner.table_words, 4 * _MOVES_AT_ONCE, Scorer.table_words(self._result.width))
+        self._table = gpu.allocate(4 * words)
+        scoring = [self._scorer.survey, self._scorer.choose] if self._scorer else []
+        self._body = _Stretch(gpu, self._table, program.body)
+        self._to_states = _Stretch(gpu, self._table, program.states)
+        self._to_scores = _Stretch(gpu, self._table, [*program.states, *program.logits, *scoring])
+        self._mailboxes = Mailboxes(gpu, (1 << 20) + 2 * PASS_ROWS * 4 * graph.width)
+
+        # The weights go last, so that a lack of memory or of a compiler shows before the long wait.
+        size = max([_SCRATCH_BYTES, self._pool.cell_bytes + 4, *(weight.data.shape[1] for weight in graph.weights())])
+        self._scratch = gpu.allocate(size), size
+        weights.load(*self._scratch)
+
+    def start(self, batch: Batch) -> Step:
+        self._bounds.check(batch)
+        self._gpu.use()
+        step = Step(self._gpu, self._mailboxes)
+        moves = self._pool.move_table(batch.moves)
+        for first in range(0, len(moves), _MOVES_AT_ONCE):
+            some = moves[first : first + _MOVES_AT_ONCE]
+            step.send(self._table, some)
+            step.run(partial(self._gpu.launch, self._pool.move(self._table, len(some))))
+        if passes := self._planner.passes(batch):
+            self._compute(step, batch, passes)
+        step.start()
+        return step
+
+    def export_kv(self, cells: Ints) -> Bytes:
+        self._bounds.check_cells(cells)
+        self._gpu.use()
+        return self._pool.read(cells, *self._scratch)
+
+    def import_kv(self, cells: Ints, data: Bytes) -> None:
+        self._bounds.check_cells(cells, data)
+        self._gpu.use()
+        self._pool.write(cells, data, *self._scratch)
+
+    def release_pages(self, first: int) -> None:
+        """The pool stays whole: memory given back might be gone when a request needs it."""
+
+    def _compute(self, step: Step, batch: Batch, passes: list[Pass]) -> None:
+        rows, result = sum(each.rows for each in passes), step.result
+        wanted = [want.row for want in batch.wants]
+        if not self._scorer:
+            result.hidden = np.empty((rows, self._result.width), np.float32)
+        else:
+            result.scores = [Scores([], [], None, [], [], 0.0)] * len(wanted)
+            if batch.state_rows:
+                result.states = np.empty((len(batch.state_rows), self._final_states.width), np.float32)
+
+        for each in passes:
+            own = slice(each.first, each.first + each.rows)
+            step.send(self._table, each.table)
+            if self._input and batch.hidden is not None:
+                step.send(self._input.floats, np.asarray(batch.hidden[own], np.float32))
+            step.run(self._body.for_rows(each.rows))
+            if result.hidden is not None:
+                _fetch_rows(step, self._result, each.rows, result.hidden, own)
+            if self._scorer:
+                for indices in _groups(wanted, each):
+                    self._score(step, self._scorer, batch, indices, each.first)
+            if result.states is not None:
+                for indices in _groups(batch.state_rows, each):
+                    step.send(self._table, row_table([batch.state_rows[index] - each.first for index in indices]))
+                    step.run(self._to_states.for_rows(len(indices)))
+                    _fetch_rows(step, self._final_states, len(indices), result.states, indices)
+
+    def _score(self, step: Step, scorer: Scorer, batch: Batch, indices: list[int], first_row: int) -> None:
+        logits, scores = self._result, step.result.scores
+        question = Question([batch.wants[index] for index in indices], first_row, logits.width)
+        step.send(self._table, question.table)
+        step.run(self._to_scores.for_rows(len(indices)))
+        answers = step.fetch(scorer.answers, 4 * question.answer_words)
+        if question.whole_rows:
+            step.run(partial(self._gpu.launch, scorer.mask_rows(self._table, padded(len(indices)))))
+        rows = [step.fetch(logits.floats + 4 * row * logits.width, 4 * logits.width) for row in question.whole_rows]
+
+        def read(mail: Bytes) -> None:
+            found = question.scores(mail[answers].view(np.int32), [mail[row].view(np.float32) for row in rows])
+            for index, each in zip(indices, found, strict=True):
+                scores[index] = each
+
+        step.when_done(read)
+
+
+def _groups(rows: Sequence[int], within: Pass) -> Iterator[list[int]]:
+    """The indices of the rows that a pass computes, as many at a time as the head takes."""
+    indices = [index for index, row in enumerate(rows) if 0 <= row - within.first < within.rows]
+    return (indices[first : first + OUTPUT_ROWS] for first in range(0, len(indices), OUTPUT_ROWS))
+
+
+def _fetch_rows(step: Step, value: Value, count: int, into: Floats, where: slice | list[int]) -> None:
+    place = step.fetch(value.floats, 4 * count * value.width)
+
+    def read(mail: Bytes) -> None:
+        into[where] = mail[place].view(np.float32).reshape(count, -1)
+
+    step.when_done(read)

@@ -1,0 +1,119 @@
+"""Asks the device for the scores of wanted rows, and reads its answers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from llmsrv.graph import Floats, Ints, Scores, Want
+from llmsrv_cupy.device import THREADS, Gpu, Launch, Pointer
+from llmsrv_cupy.passes import padded
+from llmsrv_cupy.sources import Module
+from llmsrv_cupy.weights import ceil_div
+
+OUTPUT_ROWS = 128  # wanted rows go through the head this many at a time
+MODULE = Module("scores.cu")
+MOST_CANDIDATES = 512  # these five are as in kernels/scores.cu
+_SEGMENT = 128
+_JOB_WORDS = 5
+_WANTS_SUM = 1
+_WANTS_ROW = 2
+
+
+def row_table(rows: Sequence[int]) -> Ints:
+    """The rows of a pass to select. Every table of the tail starts with this."""
+    return np.array([*rows, *[0] * (padded(len(rows)) - len(rows))], np.int32)
+
+
+def _on_host(want: Want) -> bool:
+    return max(want.top_k, want.report or 0) > MOST_CANDIDATES
+
+
+class Question:
+    """Up to OUTPUT_ROWS wants. Each has two jobs: its candidates, and its report."""
+
+    def __init__(self, wants: Sequence[Want], first_row: int, vocabulary: int) -> None:
+        self._wants = wants
+        self.whole_rows = [index for index, want in enumerate(wants) if not want.top_k or _on_host(want)]
+        rows = row_table([want.row - first_row for want in wants])
+        mask_words = ceil_div(vocabulary, 32)
+        masks: list[Ints] = []
+        self._jobs: list[tuple[int, int, int, int, int]] = []
+        self.answer_words = 0
+        for index, want in enumerate(wants):
+            top_k, report, mask = want.top_k, want.report or 0, -1
+            if _on_host(want):
+                top_k = report = 0
+            elif want.allowed is not None:
+                mask = len(rows) * (1 + 2 * _JOB_WORDS) + len(masks) * mask_words
+                masks.append(want.allowed[:mask_words].astype(np.int32))
+            self._add_job(index, top_k, mask, 0 if top_k else _WANTS_ROW)
+            self._add_job(-1 if want.report is None else index, report, -1, _WANTS_SUM)
+        jobs = np.array(self._jobs + [(-1, 0, -1, 0, 0)] * (2 * len(rows) - len(self._jobs)), np.int32)
+        self.table: Ints = np.concatenate([rows, jobs.ravel(), *masks])
+
+    def _add_job(self, row: int, count: int, mask: int, flags: int) -> None:
+        self._jobs.append((row, count, mask, flags, self.answer_words))
+        self.answer_words += 2 + 2 * count
+
+    def scores(self, answers: Ints, whole_rows: Sequence[Floats]) -> list[Scores]:
+        """Keeps no reference to the arrays."""
+        integers: list[int] = answers.tolist()
+        floats: list[float] = answers.view(np.float32).tolist()
+
+        def ranking(job: int) -> tuple[list[int], list[float]]:
+            row, count, _, _, at = self._jobs[job]
+            found = integers[at] if row >= 0 else 0
+            return integers[at + 2 : at + 2 + found], floats[at + 2 + count : at + 2 + count + found]
+
+        rows, scores = iter(whole_rows), []
+        for index, want in enumerate(self._wants):
+            total = 0.0 if want.report is None else floats[self._jobs[2 * index + 1][-1] + 1]
+            if _on_host(want):
+                scores.append(_rank_on_host(next(rows), want, total))
+            else:
+                everything = None if want.top_k else next(rows).copy()
+                scores.append(Scores(*ranking(2 * index), everything, *ranking(2 * index + 1), total))
+        return scores
+
+
+def _rank_on_host(logits: Floats, want: Want, total: float) -> Scores:
+    """For more candidates than a block can sort."""
+
+    def best(values: Floats, count: int) -> tuple[list[int], list[float]]:
+        count = min(count, len(values))
+        least = np.partition(values, -count)[-count] if count else np.inf
+        ids = np.flatnonzero((values >= least) & (values > -np.inf))
+        ids = ids[np.argsort(-values[ids], kind="stable")[:count]]
+        return ids.tolist(), values[ids].tolist()
+
+    masked = logits.copy()
+    if want.allowed is not None:
+        masked[np.unpackbits(want.allowed.view(np.uint8), count=len(logits), bitorder="little") == 0] = -np.inf
+    return Scores(*best(masked, want.top_k), None if want.top_k else masked, *best(logits, want.report or 0), total)
+
+
+class Scorer:
+    def __init__(self, gpu: Gpu, logits: Pointer, vocabulary: int) -> None:
+        self._logits = logits
+        self._vocabulary = vocabulary
+        self._segments = ceil_div(vocabulary, _SEGMENT)
+        self._summaries = gpu.allocate(2 * OUTPUT_ROWS * self._segments * 16)
+        self.answers = gpu.allocate(2 * OUTPUT_ROWS * (2 + 2 * MOST_CANDIDATES) * 4)
+        self._kernels = {name: gpu.kernel(MODULE, name) for name in ("survey", "choose", "mask_rows")}
+
+    @staticmethod
+    def table_words(vocabulary: int) -> int:
+        return OUTPUT_ROWS * (1 + 2 * _JOB_WORDS + ceil_div(vocabulary, 32))
+
+    def survey(self, table: Pointer, rows: int) -> Launch:
+        return self._over("survey", table, rows, ceil_div(self._segments, THREADS // 32), self._summaries)
+
+    def choose(self, table: Pointer, rows: int) -> Launch:
+        return self._over("choose", table, rows, 1, self._summaries, self.answers)
+
+    def mask_rows(self, table: Pointer, rows: int) -> Launch:
+        return self._over("mask_rows", table, rows, ceil_div(self._vocabulary, 4 * THREADS))
+
+    def _over(self, name: str, table: Pointer, rows: int, height: int, *more: Pointer) -> Launch:
+        jobs = table + 4 * rows
+        return self._kernels[name].over((2 * rows, height), self._logits, self._vocabulary, table, jobs, *more)

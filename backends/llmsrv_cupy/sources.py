@@ -1,0 +1,58 @@
+"""The text and the compiler options of each kernel module."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from typing import NamedTuple
+
+_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
+
+
+class Target(NamedTuple):
+    hip: bool
+    tensor_cores: int  # the generation of instructions to use: 75, 80, or 0 for none
+
+    @classmethod
+    def of(cls, architecture: str) -> "Target":
+        """From a name such as sm_86 or gfx90a."""
+        if not architecture.startswith("sm_"):
+            return cls(True, 0)
+        number = int(architecture.removeprefix("sm_"))
+        return cls(False, 80 if number >= 80 else 75 if number >= 75 else 0)
+
+
+@dataclass(frozen=True)
+class Module:
+    file: str
+    defines: tuple[str, ...] = ()
+
+    @property
+    def text(self) -> str:
+        return _expanded(self.file)
+
+    def options(self, target: Target) -> tuple[str, ...]:
+        # Left to itself, a compiler may contract two copies of one formula differently.
+        exact = "-ffp-contract=off" if target.hip else "--fmad=false"
+        defines = (f"ON_HIP={target.hip:d}", f"TENSOR_CORES={target.tensor_cores}", *self.defines)
+        return ("-std=c++17", exact, *(f"-D{define}" for define in defines))
+
+
+@cache
+def _expanded(file: str) -> str:
+    """Headers are pasted in, since CuPy's cache of binaries would not notice a change to one."""
+    seen: set[str] = set()
+
+    def read(name: str) -> str:
+        if name in seen:
+            return ""
+        seen.add(name)
+        text = (files("llmsrv_cupy") / "kernels" / name).read_text().replace("#pragma once", "")
+
+        def paste(found: re.Match[str]) -> str:
+            line = text.count("\n", 0, found.start()) + 1
+            return f'{read(found[1])}\n#line {line + 1} "{name}"'
+
+        return f'#line 1 "{name}"\n{_INCLUDE.sub(paste, text)}'
+
+    return read(file)

@@ -1,0 +1,184 @@
+"""Sizes the weights and puts them on the device, in the layout that kernels/packed.cuh describes."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import gguf
+import numpy as np
+
+from llmsrv.graph import BackendError, Floats, Linear, Norm, Rows, Weight
+from llmsrv_cupy.device import NULL, THREADS, Gpu, Pointer
+from llmsrv_cupy.lower import Lowered, Project
+from llmsrv_cupy.sources import Module, Target
+
+BLOCK = 32
+STRIP_ROWS = 16
+GROUP_BLOCKS = 8
+# What one row of a group takes, for each type.
+ROW_BYTES = {
+    "F32": 1024,
+    "F16": 512,
+    "BF16": 528,
+    "Q8_0": 272,
+    "Q4_0": 144,
+    "Q4_1": 160,
+    "Q5_0": 176,
+    "Q5_1": 192,
+    "Q4_K": 148,
+    "Q5_K": 180,
+    "Q6_K": 210,
+}
+_ALIGNMENT = 256
+
+
+class Form(IntEnum):
+    """How a matmul wants its input; see kernels/staged.cuh."""
+
+    NONE = 0
+    BYTES = 1
+    HALVES = 2
+    FLOATS = 3
+
+    def staged_bytes(self, rows: int, width: int) -> int:
+        return rows * ceil_div(width, BLOCK) * (8 + BLOCK * (1 if self is Form.BYTES else 4))
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def aligned(size: int) -> int:
+    return ceil_div(size, _ALIGNMENT) * _ALIGNMENT
+
+
+def input_form(kind: str, target: Target) -> Form:
+    if kind.startswith("Q"):
+        return Form.BYTES
+    return Form.HALVES if target.tensor_cores and kind != "F32" else Form.FLOATS
+
+
+def typed_module(file: str, kind: str) -> Module:
+    file_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1]
+    group_bytes = STRIP_ROWS * ROW_BYTES[kind]
+    return Module(file, (f"WEIGHT_TYPE={kind}", f"GROUP_BYTES={group_bytes}", f"FILE_BLOCK_BYTES={file_bytes}"))
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Weights of one type and width: one after another, or, if gated, two that alternate every 8 rows."""
+
+    parts: tuple[Weight, ...]
+    gated: bool = False
+
+    @classmethod
+    def of(cls, op: Project | Rows) -> "Matrix":
+        if isinstance(op, Rows):
+            return cls((op.table,))
+        return cls(tuple(linear.weight for linear in op.linears), op.gated)
+
+    @property
+    def kind(self) -> str:
+        return self.parts[0].type
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.parts[0].columns, BLOCK)
+
+    @property
+    def outputs(self) -> int:
+        return self.parts[0].rows if self.gated else sum(part.rows for part in self.parts)
+
+    @property
+    def strips(self) -> int:
+        return ceil_div(self.outputs, 8 if self.gated else STRIP_ROWS)
+
+    @property
+    def padded_rows(self) -> int:
+        """A warp may read two strips at once."""
+        return ceil_div(self.strips, 2) * 2 * STRIP_ROWS
+
+    @property
+    def size(self) -> int:
+        if self.kind not in ROW_BYTES:
+            raise BackendError(
+                f"the cuda backend cannot run {self.parts[0].name!r}, whose type is {self.kind}; "
+                f"use a file whose tensors are all of these: {', '.join(ROW_BYTES)}"
+            )
+        return aligned(self.padded_rows * self.blocks * ROW_BYTES[self.kind] // GROUP_BLOCKS)
+
+    def placement(self, part: int) -> tuple[int, int]:
+        """Row r of a part is row r // 8 * spacing + r % 8 + shift of the matrix. Gives spacing and shift."""
+        return (16, 8 * part) if self.gated else (8, sum(earlier.rows for earlier in self.parts[:part]))
+
+
+@dataclass(frozen=True)
+class _Bias:
+    matrix: Matrix
+    linears: tuple[Linear, ...]
+
+    def to_floats(self) -> Floats:
+        values = np.zeros(self.matrix.padded_rows, np.float32)
+        for part, linear in enumerate(self.linears):
+            if linear.bias:
+                (spacing, shift), rows = self.matrix.placement(part), np.arange(linear.weight.rows)
+                values[rows // 8 * spacing + rows % 8 + shift] = linear.bias.to_floats()
+        return values
+
+
+def _sizes(lowered: Lowered) -> dict[Matrix | _Bias | Weight, int]:
+    sizes: dict[Matrix | _Bias | Weight, int] = {}
+    for op in lowered.instructions:
+        if isinstance(op, Norm):
+            sizes[op.weight] = aligned(4 * op.weight.columns)
+        elif isinstance(op, Project | Rows):
+            matrix = Matrix.of(op)
+            sizes[matrix] = matrix.size
+            if isinstance(op, Project) and any(linear.bias for linear in op.linears):
+                sizes[_Bias(matrix, op.linears)] = aligned(4 * matrix.padded_rows)
+    return sizes
+
+
+def packed_bytes(lowered: Lowered) -> int:
+    return sum(_sizes(lowered).values())
+
+
+class Weights:
+    """They share one allocation, since the driver rounds each up to megabytes."""
+
+    def __init__(self, gpu: Gpu, lowered: Lowered) -> None:
+        self._gpu = gpu
+        self._sizes = _sizes(lowered)
+        self._addresses: dict[Matrix | _Bias | Weight, Pointer] = {}
+        address = gpu.allocate(sum(self._sizes.values()))
+        for item, size in self._sizes.items():
+            self._addresses[item] = address
+            address += size
+
+    def __getitem__(self, item: Matrix | Weight) -> Pointer:
+        return self._addresses[item]
+
+    def bias(self, op: Project) -> Pointer:
+        return self._addresses.get(_Bias(Matrix.of(op), op.linears), NULL)
+
+    def load(self, scratch: Pointer, scratch_bytes: int) -> None:
+        for item, address in self._addresses.items():
+            if isinstance(item, Matrix):
+                self._gpu.clear(address, self._sizes[item])
+                for part in range(len(item.parts)):
+                    self._pack(item, part, scratch, scratch_bytes)
+            else:
+                self._gpu.write(address, item.to_floats())
+        self._gpu.wait()
+
+    def _pack(self, matrix: Matrix, part: int, scratch: Pointer, scratch_bytes: int) -> None:
+        gpu, weight = self._gpu, matrix.parts[part]
+        pack = gpu.kernel(typed_module("weights.cu", matrix.kind), "pack")
+        row_bytes = weight.data.shape[1]
+        most = scratch_bytes // row_bytes
+        for first, chunk in weight.chunks():
+            for start in range(0, len(chunk), most):
+                rows = chunk[start : start + most]
+                gpu.write(scratch, rows)
+                grid = (min(ceil_div(len(rows) * matrix.blocks, THREADS), 8 * gpu.card.multiprocessors),)
+                shape = first + start, len(rows), row_bytes, weight.columns
+                gpu.launch(pack.over(grid, scratch, *shape, *matrix.placement(part), self[matrix]))

@@ -1,0 +1,61 @@
+"""Compiles kernel source, as the backend hands it to CuPy, for this processor."""
+
+import ctypes
+import fcntl
+import hashlib
+import os
+import platform
+import re
+import subprocess
+from functools import cache
+from pathlib import Path
+
+_HERE = Path(__file__).parent / "emulator"
+_BUILT = Path(__file__).parents[2] / "build" / "cuda-emulator"
+_FLAGS = ["-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-semantic-interposition", "-fno-plt", "-w"]
+# A GPU faults on a misaligned access, where this processor would not. Statics must not be shared between modules.
+_KERNEL_FLAGS = ["-O1", "-mavx2", "-mfma", "-mf16c", "-ffp-contract=off", "-fno-math-errno", "-fno-gnu-unique"]
+_KERNEL_FLAGS += ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error", "-Wl,-Bsymbolic"]
+_KERNEL = re.compile(r"^KERNEL\(([^,]+), [^)]+\)\s+(\w+)\(", re.MULTILINE)
+
+
+class CompileError(Exception):
+    pass
+
+
+def kernel_names(code):
+    return [name for _, name in _KERNEL.findall(code)]
+
+
+def _build(code, flags):
+    if platform.machine() != "x86_64" or platform.system() != "Linux":
+        raise NotImplementedError("the CUDA emulator needs x86-64 Linux; leave its tests out with -m 'not cuda'")
+    headers = [path.read_text() for path in sorted(_HERE.glob("*.h"))]
+    library = _BUILT / f"{hashlib.sha256(repr((code, flags, _FLAGS, headers)).encode()).hexdigest()[:24]}.so"
+    _BUILT.mkdir(parents=True, exist_ok=True)
+    with library.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # test processes share the folder
+        if not library.exists():
+            partial = library.with_suffix(".partial")
+            command = ["g++", *_FLAGS, *flags, f"-I{_HERE}", "-x", "c++", "-", "-o", partial]
+            done = subprocess.run(command, input=code, capture_output=True, text=True, check=False)
+            if done.returncode:
+                raise CompileError(done.stderr)
+            partial.replace(library)
+    return library
+
+
+@cache
+def scheduler():
+    library = ctypes.CDLL(str(_build((_HERE / "fibers.cpp").read_text(), ["-O2", "-mno-red-zone"])), os.RTLD_GLOBAL)
+    library.launch.restype = ctypes.c_char_p
+    library.launch.argtypes = [ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_uint] * 3, ctypes.c_bool]
+    return library
+
+
+@cache
+def module(code, options):
+    scheduler()
+    exports = "".join(f"EXPORT({name}, {threads})\n" for threads, name in _KERNEL.findall(code))
+    defines = [option for option in options if option.startswith("-D")]
+    return ctypes.CDLL(str(_build(f'#include "device.h"\n{code}\n{exports}', [*_KERNEL_FLAGS, *defines])))
