@@ -6,6 +6,8 @@ from typing import Any
 
 from llmsrv.graph import INPUT, Act, Add, Attention, BackendError, Graph, Linear, Norm, Op, Rope, Rotation, Rows
 
+_MOST_HEAD_SIZE = 256  # as in kernels/cells.cuh
+
 
 @dataclass(frozen=True)
 class Select:
@@ -80,7 +82,12 @@ def writes(op: Instruction) -> tuple[str, ...]:
 
 
 def lower(graph: Graph) -> Lowered:
-    """A graph without `embed` reads its hidden states as INPUT."""
+    """A graph without `embed` reads its hidden states as INPUT. Raises BackendError for what has no kernel."""
+    if (size := max((cache.head_size for cache in graph.caches), default=0)) > _MOST_HEAD_SIZE:
+        raise BackendError(
+            f"the cuda backend takes heads of up to {_MOST_HEAD_SIZE} dimensions, "
+            f"and this model's have {size}; use --backend cpu"
+        )
     ops: list[Instruction] = []
     result = states = INPUT
     blocks = [(graph.embed, False), *((layer.ops, bool(layer.cache)) for layer in graph.layers), (graph.head, False)]

@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llmsrv.graph import PAGE_TOKENS, BackendError, Bytes, Graph, Ints, KvType, Move, Rotation, RunnerOptions
+from llmsrv.graph import PAGE_TOKENS, Bytes, Graph, Ints, KvType, Move, Rotation, RunnerOptions
 from llmsrv_cupy.device import NULL, Gpu, Launch, Pointer
 from llmsrv_cupy.sources import Module
 from llmsrv_cupy.weights import aligned
 
-MOST_HEAD_SIZE = 256
 MODULE = Module("pool.cu")
 _CELL_TYPES: tuple[KvType, ...] = ("f32", "f16", "q8_0")
 _BLOCK_BYTES = (128, 64, 34)  # of 32 elements
@@ -56,11 +55,6 @@ class Pool:
         self.cell_bytes = options.kv_format.cell_bytes(graph)
         stores, offset = [], 0
         for cache in graph.caches:
-            if cache.head_size > MOST_HEAD_SIZE:
-                raise BackendError(
-                    f"the cuda backend takes heads of up to {MOST_HEAD_SIZE} dimensions, "
-                    f"and this model's have {cache.head_size}; use --backend cpu"
-                )
             for kind, rotation in ((self._format.keys, cache.rotation), (self._format.values, None)):
                 code = _CELL_TYPES.index(kind)
                 size = cache.head_size * _BLOCK_BYTES[code] // 32

@@ -25,7 +25,7 @@ _LIBC = ctypes.CDLL(None)
 
 
 def emulated_backend(devices=1, architecture="sm_80", memory=2 << 30):
-    return CupyBackend(EmulatedCupy(devices, architecture, memory))
+    return EmulatedCupy(devices, architecture, memory).backend()
 
 
 class EmulationError(AssertionError):
@@ -169,6 +169,9 @@ class EmulatedCupy:
             Stream=partial(_Stream, self),
             Event=partial(_Event, self),
         )
+
+    def backend(self):
+        return CupyBackend(self)
 
     def RawModule(self, *, code, options):  # noqa: N802
         library = host_build.module(code, options)

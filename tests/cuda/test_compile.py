@@ -1,0 +1,98 @@
+"""Every kernel, with the real compilers, for devices that are not here."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from llmsrv.graph.synthetic import WEIGHT_TYPES
+from llmsrv_cupy import pool, program, scores, sources
+from llmsrv_cupy.sources import Target
+from llmsrv_cupy.weights import ROW_BYTES, typed_module
+from tests.cuda.host_build import kernel_names
+
+pytestmark = pytest.mark.cuda
+
+# Each KV type meets the two largest heads, which press hardest on registers.
+_HEADS = [
+    (64, "f16", "f16"),
+    (80, "f16", "f32"),
+    (100, "f16", "f16"),
+    *((size, kind, kind) for size in (128, 256) for kind in ("f16", "q8_0", "f32")),
+]
+MODULES = {
+    "common": [program.ROWWISE, pool.MODULE, scores.MODULE],
+    "attention": [pool.attention_module(*head) for head in _HEADS],
+    **{kind: [typed_module(file, kind) for file in ("weights.cu", "matvec.cu", "matmul.cu")] for kind in ROW_BYTES},
+}
+_MATRIX_KERNELS = ("matmul.cu", "attention.cu")
+
+
+def test_nothing_is_left_out():
+    on_disk = {path.name for path in (Path(sources.__file__).parent / "kernels").glob("*.cu")}
+    assert {module.file for modules in MODULES.values() for module in modules} == on_disk
+    assert set(ROW_BYTES) == set(WEIGHT_TYPES)
+
+
+def nvrtc_compile(module, architecture):
+    """The log and the PTX, with the options that CuPy adds."""
+    from cupy._core.core import assemble_cupy_compiler_options
+    from cupy.cuda import nvrtc
+
+    options = assemble_cupy_compiler_options(module.options(Target.of(architecture)))
+    options += ("-ftz=true", f"-arch={architecture}", "--device-as-default-execution-space")
+    compiled = nvrtc.createProgram(module.text, module.file, [], [])
+    try:
+        nvrtc.compileProgram(compiled, (*options, "--ptxas-options=-v", "--no-cache"))
+        assert nvrtc.getCUBIN(compiled).startswith(b"\x7fELF")
+        return nvrtc.getProgramLog(compiled), nvrtc.getPTX(compiled).decode()
+    except nvrtc.NVRTCError:
+        pytest.fail(nvrtc.getProgramLog(compiled))
+    finally:
+        nvrtc.destroyProgram(compiled)
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90", "sm_120"])
+@pytest.mark.parametrize("group", MODULES)
+def test_nvrtc_compiles_without_spills(group, architecture):
+    for module in MODULES[group]:
+        log, ptx = nvrtc_compile(module, architecture)
+        local = dict(re.findall(r"properties for (\w+)\n\D+(\d+ bytes stack frame, .* loads)", log))
+        nothing = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
+        assert local == dict.fromkeys(kernel_names(module.text), nothing), module
+        assert "warning" not in log, log
+        takes_floats = {"WEIGHT_TYPE=F32", "KEY_TYPE=0", "VALUE_TYPE=0"} & set(module.defines)
+        assert ("mma.sync" in ptx) == (module.file in _MATRIX_KERNELS and not takes_floats), module
+
+
+@pytest.fixture(scope="module", params=["gfx1030", "gfx90a"])
+def hip(request, tmp_path_factory):
+    """A function from a module to its assembly. HIP's headers take longer than a kernel, so they are parsed once."""
+    clang = shutil.which("clang++-15")
+    libraries = next(Path("/usr/lib").glob("*/amdgcn/bitcode"), None)
+    assert clang and libraries, "on Debian 12: apt install clang-15 libamdhip64-dev rocm-device-libs"
+    command = [clang, "-x", "hip", "--cuda-device-only", f"--offload-arch={request.param}", "--rocm-path=/usr", "-S"]
+    command += [f"--hip-device-lib-path={libraries}", "-O3", "-fcuda-flush-denormals-to-zero", "-Wall", "-Wno-unused"]
+
+    def run(*arguments, text=None):
+        done = subprocess.run([*command, *arguments], input=text, capture_output=True, text=True, check=False)
+        assert not done.returncode and not done.stderr, done.stderr
+        return done.stdout
+
+    folder, target = tmp_path_factory.mktemp(request.param), Target.of(request.param)
+    header, parsed = folder / "hip.h", folder / "hip.pch"
+    header.write_text("#include <hip/hip_runtime.h>\n")
+    run(*program.ROWWISE.options(target), "-Xclang", "-emit-pch", header, "-o", parsed)
+    reuse = "-nogpuinc", "-Xclang", "-include-pch", "-Xclang", parsed
+    return lambda module: run(*module.options(target), *reuse, "-", "-o", "-", text=module.text)
+
+
+@pytest.mark.parametrize("group", MODULES)
+def test_hip_compiles(hip, group):
+    for module in MODULES[group]:
+        assembly = hip(module)
+        assert re.findall(r"\.amdhsa_kernel (\w+)", assembly) == kernel_names(module.text)
+        assert set(re.findall(r"; ScratchSize: (\d+)", assembly)) == {"0"}, module
+        assert ("v_dot4" in assembly) == (group.startswith("Q") and module.file.startswith("mat")), module

@@ -1,0 +1,147 @@
+"""What a step asks of the device."""
+
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import gguf
+import numpy as np
+import pytest
+
+from llmsrv.graph import Act, BackendError, Batch, Graph, Layer, Move, Rows, RunnerOptions, Span, Want, Weight
+from llmsrv.graph.synthetic import WEIGHT_TYPES, matrix, transformer
+from llmsrv_cupy import CupyBackend
+from tests.cuda import host_build
+from tests.cuda.emulated import EmulatedCupy, emulated_backend
+from tests.cuda.graphs import bare_attention
+
+pytestmark = pytest.mark.cuda
+
+GRAPH = transformer(kind="Q8_0", vocabulary=1000)
+
+
+def decode(streams, position=0):
+    spans = [Span(position, 1, [2 * stream, 2 * stream + 1]) for stream in range(streams)]
+    return Batch([position + 1] * streams, spans, [Want(row, 5) for row in range(streams)])
+
+
+def cost(cupy, runner, batch):
+    before = cupy.counts.copy()
+    runner.start(batch).collect()
+    return cupy.counts - before
+
+
+def test_a_step_allocates_nothing_waits_once_and_copies_only_candidates_back():
+    cupy = EmulatedCupy()
+    runner = cupy.backend().compile(GRAPH, RunnerOptions(16))
+    prompt = Batch(list(range(40)), [Span(0, 40, [9, 10, 11])], [Want(39, 5)], [Move(0, 16, 1)])
+    for batch in (decode(1), decode(3), prompt):
+        spent = cost(cupy, runner, batch)
+        assert (spent["allocations"], spent["waits"], spent["unpinned copies"]) == (0, 1, 0)
+        assert spent["bytes down"] <= 64 * len(batch.wants)
+
+
+def test_steps_of_about_one_size_replay_the_same_graphs():
+    cupy = EmulatedCupy()
+    runner = cupy.backend().compile(GRAPH, RunnerOptions(16))
+    assert cost(cupy, runner, decode(8))["captures"] == 2
+    for position in range(1, 18):
+        spent = cost(cupy, runner, decode(8 - position // 5, position))
+        assert (spent["replays"], spent["captures"], spent["launches"]) == (2, 0, 0)
+
+
+def test_a_layer_is_ten_launches():
+    def launches(layers):
+        cupy = EmulatedCupy()
+        runner = cupy.backend().compile(transformer(kind="Q8_0", layers=layers), RunnerOptions(2))
+        runner.start(decode(1)).collect()
+        return cupy.ran
+
+    one_more = launches(3) - launches(2)
+    del one_more["pack"]
+    assert one_more == Counter(rms_norm=2, matvec_1=4, prepare=1, attend=1, merge=1, stage_rows=1)
+
+
+def test_steps_may_overlap_and_be_collected_in_any_order():
+    one_by_one, overlapped = (emulated_backend().compile(GRAPH, RunnerOptions(4)) for _ in range(2))
+    batches = [replace(decode(2, position), wants=[Want(0, 0), Want(1, 9)]) for position in range(3)]
+    expected = [one_by_one.start(batch).collect() for batch in batches]
+    steps = [overlapped.start(batch) for batch in batches]
+    for step, result in zip(steps[::-1], expected[::-1], strict=True):
+        everything, candidates = step.collect().scores
+        assert np.array_equal(everything.all_logits, result.scores[0].all_logits) and candidates == result.scores[1]
+
+
+@pytest.mark.parametrize(("architecture", "family"), [("sm_80", "CUDA"), ("gfx90a", "ROCm")])
+def test_each_runner_keeps_to_its_own_device_from_any_thread(architecture, family):
+    backend = emulated_backend(2, architecture)
+    before = backend.devices()
+    assert [device.name for device in before] == [f"{family}0", f"{family}1"]
+    second = backend.compile(GRAPH, RunnerOptions(4, device=f"{family}1"))
+    assert [now.free_bytes < then.free_bytes for now, then in zip(backend.devices(), before, strict=True)] == [
+        False,
+        True,
+    ]
+    first = backend.compile(GRAPH, RunnerOptions(4))
+    assert [runner.description.split(",")[0] for runner in (first, second)] == [f"{family}0", f"{family}1"]
+    with ThreadPoolExecutor(1) as thread:
+        results = list(thread.map(lambda runner: runner.start(decode(1)).collect().scores, (second, first, second)))
+    assert results[0] == results[1] == results[2]
+    del first, second
+    assert backend.devices() == before
+
+
+def test_a_bad_batch_is_refused_before_any_of_it_is_queued():
+    cupy = EmulatedCupy()
+    runner = cupy.backend().compile(GRAPH, RunnerOptions(4))
+    before = cupy.counts.copy()
+    with pytest.raises(ValueError, match="outside"):
+        runner.start(Batch([1], [Span(0, 1, [4])], moves=[Move(0, 16, 1)]))
+    with pytest.raises(ValueError, match="outside"):
+        runner.export_kv(np.int32([64]))
+    with pytest.raises(ValueError, match="match"):
+        runner.import_kv(np.int32([0]), np.zeros((1, 3), np.uint8))
+    assert cupy.counts == before
+
+
+@pytest.mark.parametrize("kind", WEIGHT_TYPES)
+def test_packed_weights_are_about_their_file_size(kind):
+    weight = matrix(np.random.default_rng(0), 64, 2048, kind)
+    packed = CupyBackend().weight_bytes(Graph(2048, (Rows("x", weight),), (), ()))
+    assert weight.data.nbytes <= packed <= 1.032 * weight.data.nbytes
+
+
+def test_too_little_memory_names_the_mend():
+    with pytest.raises(BackendError, match=r"CUDA0 has too little free memory.*lower -c or -ngl"):
+        emulated_backend(memory=64 << 20).compile(GRAPH, RunnerOptions(10_000))
+
+
+def test_an_unknown_device_is_refused():
+    with pytest.raises(BackendError, match="'CUDA2'; choose one of: CUDA0, CUDA1"):
+        emulated_backend(2).compile(GRAPH, RunnerOptions(4, device="CUDA2"))
+
+
+def test_a_failure_to_compile_is_one_line(monkeypatch):
+    def refuse(code, options):
+        raise host_build.CompileError("invalid value for --gpu-architecture\nand a long log")
+
+    monkeypatch.setattr(host_build, "module", refuse)
+    with pytest.raises(BackendError, match=r"CUDA0 \(sm_61\): invalid value for --gpu-architecture; .*cupy-cuda12x"):
+        emulated_backend(architecture="sm_61").compile(GRAPH, RunnerOptions(4))
+
+
+def test_what_has_no_kernel_is_named():
+    size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType.TQ1_0][1]
+    table = Weight("token_embd.weight", "TQ1_0", (1, 256), np.zeros((1, size), np.uint8))
+    for graph, words in (
+        (Graph(256, (Rows("x", table),), (), ()), r"token_embd\.weight.*TQ1_0.*Q4_K"),
+        (
+            Graph(8, (), (Layer((Act("y", "input", "input", "mish"),), None),), ()),
+            "no kernel .* Act; use --backend cpu",
+        ),
+        (bare_attention(None, size=288), "up to 256 .* 288; use --backend cpu"),
+    ):
+        with pytest.raises(BackendError, match=words):
+            CupyBackend().weight_bytes(graph)
+        with pytest.raises(BackendError, match=words):
+            emulated_backend().compile(graph, RunnerOptions(4))
