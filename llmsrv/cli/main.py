@@ -10,26 +10,37 @@ import anyio
 
 from llmsrv.cli.logs import start_logging
 from llmsrv.cli.parse import Answered, parse_settings
+from llmsrv.cli.placement import device_lines
 from llmsrv.cli.serve import serve
-from llmsrv.cli.sizing import size_text
+from llmsrv.cli.startup import check_devices
 from llmsrv.errors import StartupError
-from llmsrv.graph.backend import BackendError, backend_names, load_backend
+from llmsrv.graph.backend import BackendError
 
 
 def main() -> NoReturn:
     try:
-        settings = parse_settings(sys.argv[1:], os.environ)
-        start_logging(settings)
-        if settings.list_devices:
-            _list_devices()
-        else:
-            anyio.run(serve, settings, _leave)
+        _run(sys.argv[1:])
     except Answered as answer:
         with suppress(BrokenPipeError):
             print(answer, flush=True)
-    except StartupError as error:
+    except (StartupError, BackendError) as error:
         _leave(error)
     _leave(None)
+
+
+def _run(arguments: list[str]) -> None:
+    if arguments[:1] == ["top"]:
+        from llmsrv.cli import top  # a server need not import the terminal's libraries
+
+        return top.main(arguments[1:])
+    checking = arguments[:1] == ["check"]
+    settings = parse_settings(arguments[checking:], os.environ)
+    start_logging(settings)
+    if settings.list_devices:
+        return print(*device_lines(), sep="\n")
+    if checking:
+        sys.exit(not check_devices(settings))
+    return anyio.run(serve, settings, _leave)
 
 
 def _leave(error: Exception | None) -> NoReturn:
@@ -42,15 +53,3 @@ def _leave(error: Exception | None) -> NoReturn:
         sys.stderr.flush()
         sys.stdout.flush()
     os._exit(1 if error else 0)
-
-
-def _list_devices() -> None:
-    for name in backend_names():
-        try:
-            lines = [
-                f"{each.name}: {each.description} ({size_text(each.total_bytes)}, {size_text(each.free_bytes)} free)"
-                for each in load_backend(name).devices()
-            ]
-        except BackendError as error:
-            lines = [str(error)]
-        print(f"--backend {name}", *(lines or ["no devices"]), sep="\n  ")

@@ -6,16 +6,18 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from llmsrv.cli.check import check
 from llmsrv.cli.defaults import Defaults, read_defaults
 from llmsrv.cli.flags import DEFAULT_REPO
+from llmsrv.cli.placement import Placement, place
 from llmsrv.cli.settings import Settings
-from llmsrv.cli.sizing import USUAL_SLOTS, pool_pages, size_text
+from llmsrv.cli.sizing import USUAL_SLOTS, size_text
 from llmsrv.engine.core import EngineSettings
 from llmsrv.engine.service import EngineService
 from llmsrv.engine.slot_actions import SlotActions
 from llmsrv.formats import hub
-from llmsrv.graph import PAGE_TOKENS, Graph, KvFormat, Runner, RunnerOptions
-from llmsrv.graph.backend import default_backend, load_backend
+from llmsrv.graph import PAGE_TOKENS, Graph, KvFormat, Runner
+from llmsrv.graph.backend import load_backend
 from llmsrv.graph.fingerprint import fingerprint
 from llmsrv.http.state import Features, ModelCard, Served
 from llmsrv.kv.disk import DiskTier
@@ -37,24 +39,24 @@ class Loaded:
 
 def load(settings: Settings) -> Loaded:
     """The slow part, which runs off the event loop."""
-    backend = load_backend(settings.backend) if settings.backend else default_backend()
+    if settings.backend:
+        load_backend(settings.backend)  # a wrong name is refused before any download
     if settings.slot_save_path:
         check_folder(settings.slot_save_path)
     model = load_model(_locate(settings))
     defaults = read_defaults(settings, model)
     kv_format = KvFormat(settings.cache_type_k, settings.cache_type_v)
     slots = settings.parallel if settings.parallel > 0 else USUAL_SLOTS
-    cell_bytes, weight_bytes = kv_format.cell_bytes(model.graph), backend.weight_bytes(model.graph)
-    pages = pool_pages(
-        asked=settings.ctx_size,
+    placed = place(
+        model.graph,
+        _wish(settings),
+        ctx_size=settings.ctx_size,
         context=model.context_length,
         slots=slots,
-        cell_bytes=cell_bytes,
-        weight_bytes=weight_bytes,
-        free_bytes=sum(device.free_bytes for device in backend.devices()),
+        kv_format=kv_format,
+        threads=_threads(settings),
     )
-    threads = settings.threads if settings.threads > 0 else None
-    runner = backend.compile(model.graph, RunnerOptions(pages, kv_format, threads))
+    runner, pages, cell_bytes = placed.runner, placed.pages, kv_format.cell_bytes(model.graph)
     storage = _storage(settings, model.graph, kv_format, runner)
     tokens = pages * PAGE_TOKENS
     engine_settings = EngineSettings(
@@ -65,12 +67,27 @@ def load(settings: Settings) -> Loaded:
         context_shift=settings.context_shift,
         defrag_threshold=settings.defrag_thold,
     )
-    log.info("model    %s, %s on %s", model.name, size_text(weight_bytes), runner.description)
+    log.info("model    %s", model.name)
+    for line in placed.lines:
+        log.info("         %s", line)
     log.info(
         "cache    %d tokens (%s once full), shared by %d slots of up to %d tokens each",
         *(tokens, size_text(tokens * cell_bytes), slots, engine_settings.window),
     )
     return Loaded(model, defaults, runner, engine_settings, *storage)
+
+
+def check_devices(settings: Settings) -> bool:
+    model = load_model(_locate(settings))
+    return check(model.graph, model.tokenizer, _wish(settings), _threads(settings))
+
+
+def _wish(settings: Settings) -> Placement:
+    return Placement(settings.backend, settings.gpu_layers, settings.devices, settings.tensor_split)
+
+
+def _threads(settings: Settings) -> int | None:
+    return settings.threads if settings.threads > 0 else None
 
 
 def _storage(
