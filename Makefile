@@ -10,7 +10,7 @@ NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$python $(NEW_ENOUGH) 2>/dev/null && echo $$python && exit; done; echo python3)
 
-NATIVE := $(shell find backends -name '*.cpp' -o -name '*.h')
+NATIVE := $(sort $(shell find backends -name '*.cpp' -o -name '*.h'))
 CPP := $(NATIVE) $(wildcard tests/native/*.cpp)
 # An editable install lists the files it saw, so adding or moving one calls for a new install.
 LAYOUT := $(shell find llmsrv backends webui -type f ! -name '*.pyc' ! -name '.*' | sort | cksum | cut -d' ' -f1)
@@ -21,7 +21,8 @@ ORACLE := build/oracle
 ORACLE_PACKAGES := torch==2.13.0 transformers==5.27.1
 LLMSRV_ORACLE_PYTHON ?= $(CURDIR)/$(ORACLE)/bin/python
 
-.PHONY: run install test test-slow test-oracle test-native test-emulated lint lint-python lint-cpp lint-js format clean
+.PHONY: run install test test-slow test-oracle test-mlx test-cuda test-native test-emulated
+.PHONY: lint lint-python lint-cpp lint-js format clean
 
 run: $(BUILT)
 	@exec $(VENV)/bin/llmsrv $(ARGS)
@@ -36,6 +37,12 @@ test-slow: $(BUILT) $(VENV)/extra-test
 
 test-oracle: $(BUILT) $(VENV)/extra-test $(if $(filter file,$(origin LLMSRV_ORACLE_PYTHON)),$(ORACLE)/ready)
 	LLMSRV_ORACLE_PYTHON="$(LLMSRV_ORACLE_PYTHON)" $(PYTEST) -m oracle $(ARGS)
+
+test-mlx: $(BUILT) $(VENV)/extra-test $(VENV)/extra-mlx
+	$(PYTEST) -m mlx $(ARGS)
+
+test-cuda: $(BUILT) $(VENV)/extra-test
+	bash tests/cuda/run.sh $(VENV)/bin/python $(ARGS)
 
 test-native: $(BUILT)
 	$(VENV)/bin/cmake --build build/host --target kernel_test
@@ -56,11 +63,11 @@ lint-python: $(BUILT) $(VENV)/extra-lint
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
-	$(VENV)/bin/lint-imports
+	$(VENV)/bin/lint-imports --no-logo
 
 lint-cpp: $(BUILT) $(VENV)/extra-lint
-	$(VENV)/bin/clang-format --dry-run --Werror $(CPP)
-	printf '%s\n' $(filter %.cpp,$(CPP)) | xargs -n 1 -P "$$(getconf _NPROCESSORS_ONLN)" \
+	@$(VENV)/bin/clang-format --dry-run --Werror $(CPP)
+	@printf '%s\n' $(filter %.cpp,$(CPP)) | xargs -n 1 -P "$$(getconf _NPROCESSORS_ONLN)" \
 		$(VENV)/bin/clang-tidy --quiet -p build/host
 
 lint-js: node_modules/ready
@@ -90,7 +97,7 @@ $(VENV)/tools: $(VENV)/created constraints.txt
 	@touch $@
 
 $(BUILT): $(VENV)/tools pyproject.toml CMakeLists.txt $(NATIVE)
-	@echo "Building llmsrv. The first time takes a minute or two."
+	@test -d build/host || echo "Compiling the kernels. This takes a minute or two, once."
 	$(EDITABLE) .
 	@rm -f $(VENV)/built-* && touch $@
 
@@ -105,5 +112,5 @@ $(ORACLE)/ready: Makefile | $(VENV)/created
 	@touch $@
 
 node_modules/ready: package.json
-	npm install --no-package-lock --no-audit --no-fund
+	npm install --no-package-lock --no-audit --no-fund --loglevel=error
 	@touch $@

@@ -56,7 +56,7 @@ Matrix& random_matrix(Program& program, std::mt19937& random, WeightType type, i
 }
 
 void build(Program& program, WeightType type, const Rotation& rotation) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the digest needs these weights
   const auto buffer = [&](int width, bool selected = false) -> Buffer& {
     return program.new_buffer(width, true, selected);
   };
@@ -128,7 +128,7 @@ double relative_error(const std::vector<float>& got, const std::vector<float>& w
 }  // namespace
 
 // The argument, if any, names the fastest kernels that the processor is expected to have.
-int main(int argc, char** argv) {
+int main(int argc, char** argv) {  // NOLINT(misc-const-correctness): the standard fixes this signature
   std::vector<const Kernels*> tables;
   for (const Kernels* const* table = supported_kernels(); *table; ++table) tables.push_back(*table);
   if (argc > 1) check(std::string(argv[1]) == tables.front()->name, std::string("dispatch to ") + argv[1]);
