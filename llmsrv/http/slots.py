@@ -61,6 +61,50 @@ def _describe(slot: Slot, sequence: Sequence | None, window: int) -> Json:
     return described | {"id_task": sequence.id, "params": settings_json(sequence.request), "next_token": [progress]}
 
 
+@routes.get("/slots/overview")
+async def overview() -> Response:
+    """What a monitor shows: each slot in brief, the queue, the pool and running totals."""
+    state = monitored()
+    engine = state.service.engine
+    stats, cache, latest = engine.stats, engine.cache, dict(engine.scheduler.latest)
+    free, idle = cache.pool.free, cache.idle_pages
+    return json_reply(
+        {
+            "model": state.card.name,
+            "n_ctx": state.window,
+            "seconds": time.time() - state.card.loaded_at,
+            "n_queued": len(engine.scheduler.queued),
+            "pages": {"active": max(0, engine.settings.pages - free - idle), "idle": idle, "free": free},
+            "totals": {
+                "generated_tokens": stats.generated_tokens,
+                "prompt_tokens": stats.prompt_tokens,
+                "cached_tokens": stats.cached_tokens,
+                "shifts": stats.shifts,
+                "preemptions": stats.preemptions,
+            },
+            "slots": [_in_brief(slot, latest.get(slot)) for slot in engine.slots.all],
+        }
+    )
+
+
+def _in_brief(slot: Slot, sequence: Sequence | None) -> Json:
+    held = len(slot.tokens)
+    state, dropped = "idle" if held else "empty", len(slot.history) - held
+    if sequence and slot.running is not None:
+        held, dropped = sequence.held, sequence.dropped
+        state = "waiting" if sequence.lease is None else "reading" if sequence.gap > 1 else "writing"
+    decoded = len(sequence.generation.tokens) if sequence else 0
+    seconds = sequence.last_token_at - sequence.first_token_at if sequence else 0
+    return {
+        "id": slot.number,
+        "state": state,
+        "n_tokens": held,
+        "n_decoded": decoded,
+        "tokens_per_second": round((decoded - 1) / seconds, 1) if decoded > 1 and seconds > 0 else 0,
+        "n_shifts": dropped // sequence.discard if sequence and dropped > 0 else 0,
+    }
+
+
 def _actions() -> SlotActions:
     actions = served().slot_actions
     if actions is None:
