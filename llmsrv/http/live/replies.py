@@ -1,0 +1,119 @@
+"""Streams one reply to the page, a few updates a second however fast its tokens come."""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from llmsrv.chat.conversation import Content, Reasoning
+from llmsrv.engine.reply import Reply
+from llmsrv.engine.request import Finished, Logprobs, Progress, Token, Update
+from llmsrv.errors import RequestError
+from llmsrv.http.chats import ChatJob, ChoiceReader, prepare_chat
+from llmsrv.http.live.rendering import GrowingText, Renderer
+from llmsrv.http.openai.chat import ChatCompletion, conversation_of, with_logprobs
+from llmsrv.http.state import Served
+from llmsrv.http.wire import Json, submit
+
+_TICK_SECONDS = 0.08
+
+Send = Callable[[Json], Awaitable[None]]
+
+
+async def stream_reply(
+    fields: ChatCompletion, state: Served, renderer: Renderer, send: Send, stop: asyncio.Event
+) -> Json:
+    """Sends the updates, and returns the last."""
+    if fields.tools or fields.choices > 1:
+        raise RequestError("the page shows one reply and calls no tools; leave `tools` and `n` out, or use the API")
+    arrived = time.perf_counter()
+    fields.stream = fields.return_progress = True
+    job = with_logprobs(await prepare_chat(conversation_of(fields), fields, state), fields)
+    job = job._replace(request=replace(job.request, post_sampling_probs=False))
+    reply = submit(state, [job.request])
+    draft = _Draft(job, state, renderer, arrived)
+    reading = asyncio.create_task(draft.read(reply))
+    stopping = asyncio.create_task(stop.wait())
+    for task in (reading, stopping):
+        task.add_done_callback(lambda _: draft.changed.set())
+    try:
+        while True:
+            await draft.changed.wait()
+            draft.changed.clear()
+            if reading.done() or stop.is_set():
+                break
+            await send(await draft.news())
+            await asyncio.wait([reading, stopping], timeout=_TICK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        reading.cancel()
+        stopping.cancel()
+        reply.close()
+    await send(await draft.news(last=True))  # even before an error, since the text so far is the user's to keep
+    if reading.done():
+        with suppress(asyncio.CancelledError):
+            return {"ending": reading.result().reason}
+    return {"ending": "stopped"}
+
+
+class _Draft:
+    """What has come since the page was last told."""
+
+    def __init__(self, job: ChatJob, state: Served, renderer: Renderer, arrived: float) -> None:
+        self.changed = asyncio.Event()
+        self.changed.set()
+        self._reader = ChoiceReader(job)
+        self._pieces = state.tokenizer.pieces
+        self._texts = {"content": GrowingText(renderer), "reasoning": GrowingText(renderer)}
+        self._texts["content"].add(job.prepared.repeated)
+        self._tokens: list[object] = []
+        self._textless: list[Logprobs] = []
+        self._arrived, self._first_token_at = arrived, 0.0
+        self._read: int | None = None  # of the prompt; None while it waits
+        self._stats: dict[str, float] = {"prompt": len(job.request.prompt), "reused": 0, "written": 0}
+
+    async def read(self, reply: Reply) -> Finished:
+        while True:
+            _, update = await reply.next()
+            self._take(update)
+            if isinstance(update, Finished):
+                return update
+            self.changed.set()
+
+    async def news(self, *, last: bool = False) -> Json:
+        tokens, self._tokens = self._tokens, []
+        news: Json = {"stats": dict(self._stats), "read": self._read, "tokens": tokens}
+        return news | {name: await text.news(last=last) for name, text in self._texts.items()}
+
+    def _take(self, update: Update) -> None:
+        stats = self._stats
+        if isinstance(update, Progress):
+            self._read, stats["reused"] = update.done, update.cached
+            return
+        for delta in self._reader.read(update):
+            if isinstance(delta, Content | Reasoning):
+                self._texts["content" if isinstance(delta, Content) else "reasoning"].add(delta.text)
+        if isinstance(update, Finished):
+            stats |= {"seconds": update.generation_seconds, "shifted": update.dropped_tokens}
+            return
+        now = time.perf_counter()
+        self._first_token_at = self._first_token_at or now
+        stats["written"] += 1
+        stats["wait"], stats["seconds"] = self._first_token_at - self._arrived, now - self._first_token_at
+        self._note_probability(update)
+
+    def _note_probability(self, token: Token) -> None:
+        """The tokens that spell one character count as one."""
+        if token.logprobs:
+            self._textless.append(token.logprobs)
+        if token.logprobs and token.text:
+            steps, self._textless = self._textless, []
+            others = [
+                [self._pieces[each].decode(errors="replace"), _chance(log)] for each, log in steps[0].alternatives
+            ]
+            self._tokens.append([token.text, _chance(sum(step.logprob for step in steps)), others])
+
+
+def _chance(logprob: float) -> float:
+    return float(f"{math.exp(logprob):.3g}")

@@ -1,0 +1,127 @@
+"""What the server makes of a model's text."""
+
+import asyncio
+from html.parser import HTMLParser
+
+import psutil
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from llmsrv.http.live.markdown import render
+from llmsrv.http.live.rendering import MOST_CHARACTERS, GrowingText, Renderer, plain
+
+
+def html(text):
+    settled, rest, _ = render(text)
+    return settled + rest
+
+
+class Parsed(HTMLParser):
+    def __init__(self, markup):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), [], ""
+        self.feed(markup)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes += attributes
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("| a | b |\n|--:|---|\n| 1 | 2 |", '<td class="right">1</td>'),
+        ("```Python\ndef f(): pass\n```", '<span class="hl-keyword">def</span>'),
+        ("```no-such-language\na < b", "<code>a &lt; b</code>"),
+        ("- [x] done", '<li class="task">☑ done'),
+        ("see https://example.com/a", 'href="https://example.com/a"'),
+        ("$x^2$", "<msup><mi>x</mi><mn>2</mn></msup>"),
+        (r"\(\alpha < 1\)", "<mi>\N{GREEK SMALL LETTER ALPHA}</mi><mo>&lt;</mo>"),
+        ("so:\n\\[\na\n- b\n=\nc\n\\]\nafter", '<math display="block">'),
+        (r"$$\begin{aligned}a&=1\\b&=2\end{aligned}$$", "<mtable"),
+        (r"$\frac{1}{2}^^$", r"<code>$\frac{1}{2}^^$</code>"),
+        (r"$\newcommand{\a}{\a\a}\a$", "<code>"),
+    ],
+)
+def test_renders(text, expected):
+    assert expected in html(text)
+
+
+@pytest.mark.parametrize("text", ["from $5 to $6", "$5-$6", "edit main.py", "[1]: a source", "$HOME and $PATH"])
+def test_plain_text_is_left_alone(text):
+    assert html(text) == f"<p>{text}</p>\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<script>f()</script><img src=x onerror=f()>",
+        "[a](javascript:f()) [b](JaVa&#83;cript:f()) <javascript:f()> [c](data:text/html,x) [d](/slots) [e](//host)",
+        '![a" onload="f()](https://example.com/a.png) [b](https://example.com/"onclick="f())',
+        '```"><script>f()</script>\n</code><script>f()</script>\n```',
+        r"$\text{<script>f()</script>}$ $\text{&#x3C;img src=x&#x3E;}$",
+        r'$\href{javascript:f()}{a}$ $\style{position:fixed}{a}$ $\class{toast}{a}$ $\hspace{1" onclick="f()}$',
+    ],
+)
+def test_markup_stays_text(text):
+    parsed = Parsed(html(text))
+    assert parsed.text.strip()
+    assert not parsed.tags & {"script", "img"}
+    assert not [name for name, _ in parsed.attributes if name.startswith("on") or name in ("style", "src")]
+    assert all(value.startswith("https://") for name, value in parsed.attributes if name == "href")
+
+
+@pytest.mark.parametrize("language", ["python", "console", "make", "json", "text"])
+@pytest.mark.parametrize("code", ["\n\tx = '<a>'  \n\n", "$ ls", "\ufeffa\n"])
+def test_code_is_copied_as_written(language, code):
+    assert Parsed(html(f"```{language}\n{code}").partition("<pre")[2].partition(">")[2].rstrip("\n")).text == code
+
+
+PIECES = ["a", "b c", "\n", "\n", "\n\n", "\r\n", "- ", "1", ". ", "#", " ", "    ", "```", "> ", "|a|b|", "|-|-|"]
+
+
+@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.sampled_from([*PIECES, "---", "=", "$$", "\\[", "\\]", "*"]), max_size=24))
+@example(["1. a\n\n", "2", ". b\n"])
+@example(["a\n", "|a|b|\n", "|-|-|", "x\n"])
+@example(["$$\n", "a\n", "- b\n", "- c\n", "- d\n", "$$"])
+def test_finished_blocks_never_change(pieces):
+    shown, rest, unsettled = "", "", ""
+    for piece in pieces:
+        unsettled += piece
+        settled, rest, offset = render(unsettled)
+        shown, unsettled = shown + settled, unsettled[offset:]
+    assert shown + rest == html("".join(pieces))
+
+
+def test_only_the_open_block_is_rendered_again():
+    text = "# Title\n\nfirst\n\n- a\n- b"
+    settled, _, offset = render(text)
+    assert (settled, text[offset:]) == ("<h1>Title</h1>\n<p>first</p>\n", "- a\n- b")
+
+
+def test_the_renderer_outlasts_a_caller_that_leaves_a_long_text_and_its_process():
+    async def run():
+        renderer, others = Renderer(), set(psutil.Process().children())
+        leaving = asyncio.create_task(renderer.whole("*left*"))
+        await asyncio.sleep(0)
+        leaving.cancel()
+        assert await renderer.whole("*next*") == "<p><em>next</em></p>\n"
+
+        growing, long = GrowingText(renderer), "<" * (MOST_CHARACTERS + 1)
+        growing.add(long)
+        assert await growing.news() == {"text": long, "settled": "", "open": plain(long)}
+        growing.add("more")
+        assert await growing.news(last=True) == {"text": "more"}
+
+        (process,) = set(psutil.Process().children()) - others
+        process.kill()
+        assert await renderer.whole("*a*") in (plain("*a*"), "<p><em>a</em></p>\n")
+        assert await renderer.whole("*b*") == "<p><em>b</em></p>\n"
+        await renderer.close()
+
+    asyncio.run(run())

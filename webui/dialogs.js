@@ -1,0 +1,58 @@
+// Questions and passing messages.
+
+import { button, byId, h, setText, tool } from "./dom.js";
+
+const TOAST_MS = 5000;
+
+/** A problem stays until it is dismissed. */
+export function toast(text, { problem = false } = {}) {
+  const shown = byId("toasts");
+  for (const other of [...shown.children]) {
+    if (other.textContent === text || !other.classList.contains("problem")) other.remove();
+  }
+  const close = tool("close", "Dismiss", () => element.remove());
+  const element = h("div", { class: problem ? "toast problem" : "toast" }, h("span", {}, text), close);
+  shown.append(element);
+  if (!problem) setTimeout(() => element.remove(), TOAST_MS);
+}
+
+export const complain = (error) => toast(error.message, { problem: true });
+
+export const announce = (text) => setText(byId("spoken"), text);
+
+/** A server's messages start small, quote with backticks and have no full stop. */
+export const sentence = (text) =>
+  text
+    .replace(/^[a-z]/, (first) => first.toUpperCase())
+    .replace(/`([^`]*)`/g, "“$1”")
+    .replace(/[^.!?]$/, "$&.");
+
+export const field = (label, control) => h("label", { class: "field" }, h("span", {}, label), control);
+
+/** If `act` throws, the dialog stays open with the message and with what was typed. */
+export function ask({ title, text, fields = [], confirm, danger = false, act }) {
+  const problem = h("p", { class: "problem", role: "alert" });
+  const go = h("button", { class: `button ${danger ? "danger" : "primary"}` }, confirm);
+  const cancel = button("Cancel", () => dialog.close());
+  async function onsubmit(event) {
+    event.preventDefault();
+    if (go.ariaDisabled === "true") return;
+    go.ariaDisabled = "true";
+    problem.textContent = "";
+    try {
+      await act();
+      dialog.close();
+    } catch (error) {
+      if (dialog.open) problem.textContent = error.message;
+      else complain(error);
+    }
+    go.ariaDisabled = "false";
+  }
+  const body = [h("h2", {}, title), text && h("p", {}, text), ...fields, problem, h("footer", {}, cancel, go)];
+  const dialog = h("dialog", { class: "question", "aria-label": title }, h("form", { onsubmit }, body));
+  dialog.addEventListener("close", () => dialog.remove());
+  document.body.append(dialog);
+  dialog.showModal();
+  dialog.querySelector("input")?.select();
+  return dialog;
+}

@@ -1,0 +1,97 @@
+// The format of stored and exported chats. docs/webui.md describes it.
+
+export const VERSION = 1;
+const NAME = "llmsrv-chats";
+
+const isText = (value) => typeof value === "string";
+const isId = (value) => isText(value) && /^[\w-]{1,64}$/.test(value);
+const isAmount = (value) => Number.isFinite(value) && value >= 0;
+const isTime = (value) => isAmount(value) && value < 8e15;
+const isObject = (value) => typeof value === "object" && value !== null && !Array.isArray(value);
+const listOf = (test) => (value) => Array.isArray(value) && value.every(test);
+const oneOf =
+  (...values) =>
+  (value) =>
+    values.includes(value);
+const optional = (test) => (value) => value == null || test(value);
+const isChance = (value) => Array.isArray(value) && isText(value[0]) && isAmount(value[1]);
+
+const CHAT = {
+  id: isId,
+  title: isText,
+  created: isTime,
+  updated: isTime,
+  leaf: optional(isId),
+  dropped: optional((value) => Number.isInteger(value) && value >= 0),
+};
+const MESSAGE = {
+  id: isId,
+  parent: optional(isId),
+  role: oneOf("user", "assistant"),
+  created: isTime,
+  content: isText,
+  reasoning: optional(isText),
+  files: optional(listOf((file) => isText(file?.name) && isText(file.text))),
+  model: optional(isText),
+  ending: optional(oneOf("eos", "word", "limit", "window", "stopped", "edited")),
+  stats: optional((stats) => isObject(stats) && Object.values(stats).every(isAmount)),
+  tokens: optional(listOf((token) => isChance(token) && listOf(isChance)(token[2]))),
+};
+
+/** `crypto.randomUUID` is missing on plain HTTP. */
+export const newId = () =>
+  [...crypto.getRandomValues(new Uint8Array(10))].map((byte) => byte.toString(16).padStart(2, "0")).join("");
+
+export const byAge = (one, other) => one.created - other.created || (one.id < other.id ? -1 : 1);
+
+const known = (shape, record) =>
+  Object.fromEntries(Object.keys(shape).flatMap((name) => (record[name] == null ? [] : [[name, record[name]]])));
+
+export function exportText(chats) {
+  const shaped = chats.map(({ record, messages }) => ({
+    ...known(CHAT, record),
+    messages: [...messages].sort(byAge).map((message) => known(MESSAGE, message)),
+  }));
+  return `${JSON.stringify({ format: NAME, version: VERSION, chats: shaped })}\n`;
+}
+
+const damaged = (where, problem) => new Error(`is damaged: ${where} ${problem}. Export it again.`);
+
+function checked(shape, record, where) {
+  if (!isObject(record)) throw damaged(where, "is not an object");
+  for (const [name, test] of Object.entries(shape)) {
+    if (!test(record[name])) throw damaged(where, `has ${name in record ? "a wrong" : "no"} “${name}”`);
+  }
+  return known(shape, record);
+}
+
+function checkedChat(chat, place) {
+  const where = `chat ${place + 1}`;
+  const record = checked(CHAT, chat, where);
+  if (!Array.isArray(chat.messages)) throw damaged(where, "has no “messages”");
+  const seen = new Set();
+  const messages = chat.messages.map((each, at) => {
+    const here = `message ${at + 1} of ${where}`;
+    const message = checked(MESSAGE, each, here);
+    if (seen.has(message.id)) throw damaged(here, "has the id of an earlier one");
+    if (message.parent && !seen.has(message.parent)) throw damaged(here, "answers no earlier message");
+    seen.add(message.id);
+    return message;
+  });
+  return { record, messages };
+}
+
+/** Checks all of it before any is used. An error's message goes after the file's name. */
+export function parseExport(text) {
+  let file;
+  try {
+    file = JSON.parse(text);
+  } catch (error) {
+    throw new Error("is not JSON, or is cut short. Choose a file that Export wrote.", { cause: error });
+  }
+  if (file?.format !== NAME) throw new Error("is not an export of llmsrv's chats. Choose a file that Export wrote.");
+  if (file.version > VERSION) throw new Error(`has format ${file.version}, from a newer llmsrv. Update this one.`);
+  if (file.version !== VERSION) throw damaged("it", "has a wrong “version”");
+  if (!Array.isArray(file.chats)) throw damaged("it", "has no “chats”");
+  return file.chats.map(checkedChat);
+}

@@ -1,0 +1,184 @@
+// One message on the page, with its figures, its actions and its editor.
+
+import { button, fitHeight, h, icon, isComposing, isSendKey, setChildren, setText, tool } from "./dom.js";
+import { counted, duration, rate, size, whole } from "./figures.js";
+import { copyWithNote, Prose } from "./prose.js";
+import { coloursTokens } from "./settings.js";
+import { TokenView } from "./tokens.js";
+
+const ENDINGS = {
+  stopped: "Stopped",
+  limit: "Reached the length limit",
+  window: "The context is full",
+  edited: "Edited",
+  undefined: "Unfinished",
+};
+const MOST_PREVIEWED = 20_000;
+
+export const fileLabel = ({ name, text }) => [
+  icon("file"),
+  h("bdi", {}, name),
+  h("small", {}, size(new Blob([text]).size)),
+];
+
+function attachment(file) {
+  const shown = file.text.length > MOST_PREVIEWED ? `${file.text.slice(0, MOST_PREVIEWED)}\n…` : file.text;
+  return h("details", {}, h("summary", { class: "file" }, fileLabel(file)), h("pre", { tabindex: 0 }, shown));
+}
+
+function statsText({ written = 0, seconds = 0, wait, reused = 0, prompt = 0, shifted = 0 } = {}) {
+  if (wait === undefined) return "";
+  const parts = [
+    written > 1 && seconds > 0 && `${rate((written - 1) / seconds)} tok/s`,
+    counted(written, "token"),
+    `first in ${duration(wait)}`,
+    `${whole(reused)} of ${whole(prompt)} reused`,
+    shifted > 0 && `${whole(shifted)} shifted out`,
+  ];
+  return parts
+    .filter(Boolean)
+    .map((part) => part.replaceAll(" ", "\u00a0"))
+    .join("\u00a0· ");
+}
+
+export class MessageView {
+  #content = new Prose();
+  #reasoning = new Prose();
+  #summary = h("summary");
+  #thought = h("details", { class: "thought" }, this.#summary, this.#reasoning.element);
+  #progress = h("div", { class: "progress" }, h("span"), h("span", { class: "meter" }, h("span")));
+  #body = h("div", { class: "body" });
+  #tools = h("div", { class: "tools" });
+  #stats = h("span", { class: "stats" });
+  #footer = h("footer", {}, this.#tools, this.#stats);
+  #tokens = null;
+  #editor = null;
+  #toolsFor = "";
+  #live = false;
+
+  /** `actions` has edit, regenerate, resume and follow. */
+  constructor(message, actions) {
+    this.message = message;
+    this.actions = actions;
+    const own = message.role === "user";
+    const attributes = { class: `message ${message.role}`, "aria-label": own ? "You" : "The model" };
+    this.element = h("article", attributes, this.#body, this.#footer);
+    if (own && message.files?.length) this.#body.append(h("div", { class: "files" }, message.files.map(attachment)));
+    if (own && message.content) this.#body.append(h("div", { class: "bubble", dir: "auto" }, message.content));
+  }
+
+  get isEditing() {
+    return this.#editor !== null;
+  }
+
+  /** `live` if this tab is writing this message, and `busy` if it is writing any in the chat. */
+  update(message, { siblings, live, busy, last }) {
+    [this.message, this.#live] = [message, live];
+    this.element.ariaBusy = String(live);
+    this.element.classList.toggle("last", last);
+    if (message.role === "assistant") {
+      if (!live) this.#content.show(message.content);
+      if (!live) this.#reasoning.show(message.reasoning ?? "");
+      this.#drawReply();
+    }
+    const toolsFor = JSON.stringify([siblings.map(({ id }) => id), live, busy, last, message.ending, !message.content]);
+    if (toolsFor !== this.#toolsFor) this.#tools.replaceChildren(...(live ? [] : this.#toolsOf(siblings, busy, last)));
+    this.#toolsFor = toolsFor;
+  }
+
+  grow({ content, reasoning, read, stats }) {
+    if (content) this.#content.grow(content);
+    if (reasoning) this.#reasoning.grow(reasoning);
+    if (!stats.written) this.#drawProgress(read, stats.prompt);
+    this.#drawReply();
+  }
+
+  focusTool(label) {
+    const named = this.#tools.querySelector(`[aria-label="${label}"]:enabled`);
+    (named ?? this.#tools.querySelector("button:enabled"))?.focus();
+  }
+
+  release() {
+    this.#content.release();
+    this.#reasoning.release();
+  }
+
+  #drawProgress(read, prompt) {
+    const text =
+      read === null ? `Starting on ${counted(prompt, "token")}` : `Read ${whole(read)} of ${counted(prompt, "token")}`;
+    setText(this.#progress.firstChild, text);
+    this.#progress.lastChild.style.setProperty("--share", (read ?? 0) / prompt);
+  }
+
+  #drawReply() {
+    const { content, reasoning, tokens, stats, model } = this.message;
+    const coloured = tokens?.length > 0 && coloursTokens();
+    if (coloured) (this.#tokens ??= new TokenView()).show(tokens);
+    setText(this.#summary, this.#live && !content ? "Reasoning…" : "Reasoning");
+    const parts = coloured ? [this.#tokens.element] : [reasoning && this.#thought, this.#content.element];
+    setChildren(this.#body, [...parts, this.#live && !stats?.written && this.#progress].filter(Boolean));
+    setText(this.#stats, statsText(stats));
+    if (model && this.#stats.title !== model) this.#stats.title = model;
+  }
+
+  #toolsOf(siblings, disabled, last) {
+    const { message, actions } = this;
+    const place = siblings.findIndex(({ id }) => id === message.id);
+    const turn = (name, label, other) =>
+      tool(name, label, () => actions.follow(other, label), { disabled: disabled || !other });
+    const copy = tool("copy", "Copy the message", () =>
+      copyWithNote(this.message.content, (copied) => copy.replaceChildren(icon(copied ? "check" : "copy"))),
+    );
+    const tools = [copy, tool("pencil", "Edit", () => this.edit(), { disabled })];
+    if (siblings.length > 1) {
+      const count = h("span", { class: "branch" }, `${place + 1} / ${siblings.length}`);
+      tools.unshift(
+        turn("left", "Previous version", siblings[place - 1]),
+        count,
+        turn("right", "Next version", siblings[place + 1]),
+      );
+    }
+    if (message.role === "user") return tools;
+    tools.push(tool("redo", "Regenerate", () => actions.regenerate(this.message), { disabled }));
+    if (message.ending in ENDINGS) tools.push(h("span", { class: "ending" }, ENDINGS[message.ending]));
+    if (message.ending in ENDINGS && message.ending !== "window" && last && message.content) {
+      tools.push(button("Continue", () => actions.resume(this.message), { class: "button small", disabled }));
+    }
+    return tools;
+  }
+
+  edit() {
+    if (this.#editor) return this.#editor.firstChild.focus();
+    const area = h("textarea", { "aria-label": "Edited message", dir: "auto", oninput: () => fitHeight(area) });
+    const problem = h("p", { class: "problem", role: "alert" });
+    const close = () => {
+      this.#editor = null;
+      setChildren(this.element, [this.#body, this.#footer]);
+      this.focusTool("Edit");
+    };
+    const onsubmit = (event) => {
+      event.preventDefault();
+      problem.textContent = this.actions.edit(this.message, area.value, close) ?? "";
+    };
+    area.addEventListener("keydown", (event) => {
+      if (isSendKey(event)) onsubmit(event);
+      if (event.key === "Escape" && !isComposing(event)) close();
+    });
+    const save = h(
+      "button",
+      { class: "button primary" },
+      this.message.role === "user" ? "Send as a new version" : "Save as a new version",
+    );
+    this.#editor = h(
+      "form",
+      { class: "editor", onsubmit },
+      area,
+      problem,
+      h("div", { class: "buttons" }, button("Cancel", close), save),
+    );
+    setChildren(this.element, [this.#editor]);
+    area.value = this.message.content;
+    fitHeight(area);
+    area.focus();
+  }
+}

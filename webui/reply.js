@@ -1,0 +1,60 @@
+// A reply as it is written. It goes on, and is saved, while the tab shows another chat.
+
+import { server } from "./server.js";
+
+const SAVE_MS = 2000;
+
+export class Reply {
+  #job;
+  #savedAt = 0;
+
+  /** With `resumed`, a stored message, the reply starts as a copy of it. */
+  constructor(chat, parent, resumed) {
+    this.chat = chat;
+    this.leafBefore = chat.leaf;
+    this.resumed = resumed;
+    this.message = chat.add({ role: "assistant", parent, content: "", model: server.props?.model_alias });
+  }
+
+  stop() {
+    this.#job?.stop();
+  }
+
+  /** Whatever was written before a failure is kept. */
+  async write(request, onNews) {
+    const { chat, message } = this;
+    const saveNow = () => this.#hasText && chat.save(message);
+    addEventListener("pagehide", saveNow);
+    try {
+      this.#job = server.start("chat", request(), (news) => {
+        this.#take(news);
+        onNews(news);
+      });
+      message.ending = (await this.#job.done).ending;
+    } finally {
+      removeEventListener("pagehide", saveNow);
+      if (this.#hasText || (message.ending && message.ending !== "stopped")) await chat.save(message);
+      else chat.discard(message, this.leafBefore);
+    }
+  }
+
+  get #hasText() {
+    return Boolean(this.message.stats?.written && (this.message.content || this.message.reasoning));
+  }
+
+  #take(news) {
+    const { message, resumed } = this;
+    if (!message.stats && resumed?.reasoning) message.reasoning = resumed.reasoning;
+    if (news.content) message.content += news.content.text;
+    if (news.reasoning) message.reasoning = (message.reasoning ?? "") + news.reasoning.text;
+    // Tokens that would not spell the whole text are not kept.
+    if (news.tokens.length && (!resumed || resumed.tokens)) {
+      message.tokens = (message.tokens ?? resumed?.tokens ?? []).concat(news.tokens);
+    }
+    message.stats = news.stats;
+    if (this.#hasText && Date.now() > this.#savedAt + SAVE_MS) {
+      this.#savedAt = Date.now();
+      this.chat.save(message);
+    }
+  }
+}

@@ -1,0 +1,160 @@
+// The link to the server: its key, plain requests, and this tab's one WebSocket.
+
+import { sentence } from "./dialogs.js";
+import { lasting, thisTab } from "./local.js";
+
+const PROTOCOL = "llmsrv.page.1";
+const KEY = `key.${new URL(".", location.href).pathname}`; // servers behind one proxy share this storage
+const MOST_BYTES = 32 << 20;
+const SILENCE_MS = 35_000; // the server speaks every ten seconds
+const LONGEST_PAUSE_MS = 4000;
+
+export class Refusal extends Error {
+  constructor({ message, code = 0, ...details }) {
+    super(sentence(message));
+    this.code = code;
+    this.details = details;
+  }
+}
+
+const lost = () => new Refusal({ message: "the connection to the server was lost" });
+const keyBytes = (key) => [...new TextEncoder().encode(key)];
+const wellFormed = (_, value) => (typeof value === "string" ? (value.toWellFormed?.() ?? value) : value);
+
+/** Fires "change" with each new `state`: connecting, loading, locked, blocked, offline or ready. */
+class Server extends EventTarget {
+  state = "connecting";
+  props = null;
+  key = thisTab.get(KEY) ?? lasting.get(KEY) ?? "";
+  #socket = null;
+  #jobs = new Map();
+  #lastJob = 0;
+  #attempt = 0;
+  #failures = 0;
+  #timer = 0;
+
+  get window() {
+    return this.props?.default_generation_settings.n_ctx;
+  }
+
+  async call(path, { method = "GET", body, key = this.key, signal } = {}) {
+    const headers = key
+      ? {
+          Authorization: `Bearer ${keyBytes(key)
+            .map((byte) => String.fromCharCode(byte))
+            .join("")}`,
+        }
+      : {};
+    const options = { method, headers, signal, cache: "no-store", body: body && JSON.stringify(body, wellFormed) };
+    const reply = await fetch(path, options).catch(() => Promise.reject(lost()));
+    const answer = await reply.json().catch(() => null);
+    if (reply.ok && answer) return answer;
+    const foreign = { message: `something other than llmsrv answered (HTTP ${reply.status}); check the proxy` };
+    throw new Refusal(answer?.error?.message ? answer.error : foreign);
+  }
+
+  /** Keeps the key only if the server takes it. */
+  async useKey(key, remember) {
+    await this.call("props", { key }).catch((error) => {
+      if (error.code === 401) throw new Error("The server refused this key. Check it against --api-key.");
+      if (error.code !== 503) throw error;
+    });
+    this.key = key;
+    thisTab.set(KEY, key);
+    lasting.set(KEY, remember ? key : null);
+    this.connect();
+  }
+
+  forgetKey() {
+    this.key = "";
+    for (const shelf of [thisTab, lasting]) shelf.set(KEY, null);
+    this.connect();
+  }
+
+  /** Asks over HTTP first, since a browser does not tell why a WebSocket was refused. */
+  async connect() {
+    const attempt = ++this.#attempt;
+    this.#drop();
+    try {
+      const props = await this.call("props", { signal: AbortSignal.timeout(SILENCE_MS) });
+      if (attempt !== this.#attempt) return;
+      this.props = props;
+      this.#open();
+    } catch (error) {
+      if (attempt !== this.#attempt) return;
+      if (error.code === 401) this.#become("locked");
+      else this.#retry(error.code === 503 ? "loading" : "offline");
+    }
+  }
+
+  /** Starts a job. `onNews` gets its updates, and `done` its result. */
+  start(verb, body, onNews) {
+    const id = ++this.#lastJob;
+    const text = `${id} ${verb} ${JSON.stringify(body, wellFormed)}`;
+    const done = new Promise((resolve, reject) => {
+      if (this.state !== "ready" || !this.#socket) throw lost();
+      if (text.length > MOST_BYTES / 3 && new Blob([text]).size > MOST_BYTES) {
+        throw new Refusal({ message: "this chat is over 32 MiB, which the server does not take; start a new one" });
+      }
+      this.#jobs.set(id, { resolve, reject, onNews });
+      this.#socket.send(text);
+    });
+    return { done, stop: () => this.#jobs.has(id) && this.#socket.send(`${id} stop {}`) };
+  }
+
+  #open() {
+    const address = new URL("ui/socket", location.href);
+    address.protocol = address.protocol.replace("http", "ws");
+    const hex = keyBytes(this.key).map((byte) => byte.toString(16).padStart(2, "0"));
+    const socket = new WebSocket(address, this.key ? [PROTOCOL, `llmsrv.key.${hex.join("")}`] : [PROTOCOL]);
+    let opened = false;
+    const heard = () => {
+      clearTimeout(this.#timer);
+      this.#timer = setTimeout(socket.onclose, SILENCE_MS);
+    };
+    socket.onclose = () => this.#retry(!opened && this.#failures > 0 ? "blocked" : "offline");
+    socket.onopen = () => {
+      [opened, this.#failures] = [true, 0];
+      heard();
+      this.#become("ready");
+    };
+    socket.onmessage = ({ data }) => {
+      heard();
+      this.#receive(JSON.parse(data));
+    };
+    this.#socket = socket;
+    heard();
+  }
+
+  #receive({ id, done, error, ...news }) {
+    const job = this.#jobs.get(id);
+    if (!job) return;
+    if (done || error) this.#jobs.delete(id);
+    if (error) job.reject(new Refusal(error));
+    else if (done) job.resolve(done);
+    else job.onNews(news);
+  }
+
+  #drop() {
+    clearTimeout(this.#timer);
+    if (this.#socket) Object.assign(this.#socket, { onopen: null, onmessage: null, onclose: null }).close();
+    this.#socket = null;
+    for (const job of this.#jobs.values()) job.reject(lost());
+    this.#jobs.clear();
+  }
+
+  #retry(state) {
+    this.#drop();
+    const pause = state === "loading" ? 500 : Math.min(LONGEST_PAUSE_MS, 250 * 2 ** this.#failures++);
+    this.#timer = setTimeout(() => this.connect(), pause);
+    this.#become(state);
+  }
+
+  #become(state) {
+    if (state === this.state && state !== "ready") return;
+    this.state = state;
+    this.dispatchEvent(new Event("change"));
+  }
+}
+
+export const server = new Server();

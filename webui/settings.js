@@ -1,0 +1,167 @@
+// The settings. Only what differs from the server's defaults is kept and sent.
+
+import { button, byId, h } from "./dom.js";
+import { lasting } from "./local.js";
+import { server } from "./server.js";
+import { askForKey } from "./status.js";
+
+const ALTERNATIVES = 5;
+// Each has its name on the wire, its label, and the range and step of its slider. A typed value may go past those.
+const USUAL = [
+  ["temperature", "Temperature", 0, 2, 0.05],
+  ["top_p", "Top P", 0, 1, 0.01],
+  ["top_k", "Top K", 0, 200, 1],
+  ["min_p", "Min P", 0, 1, 0.01],
+  ["repeat_penalty", "Repeat penalty", 1, 2, 0.01],
+  ["max_tokens", "Longest reply, in tokens"],
+  ["seed", "Seed"],
+];
+const RARE = [
+  ["presence_penalty", "Presence penalty", -2, 2, 0.05],
+  ["frequency_penalty", "Frequency penalty", -2, 2, 0.05],
+  ["repeat_last_n", "Tokens that penalties see", 0, 1024, 1],
+  ["typical_p", "Typical P", 0, 1, 0.01],
+  ["dynatemp_range", "Dynamic temperature range", 0, 2, 0.05],
+  ["xtc_probability", "XTC probability", 0, 1, 0.01],
+  ["xtc_threshold", "XTC threshold", 0, 0.5, 0.01],
+  ["dry_multiplier", "DRY multiplier", 0, 2, 0.05],
+  ["dry_base", "DRY base", 1, 4, 0.05],
+  ["dry_allowed_length", "DRY allowed length", 0, 20, 1],
+];
+const NUMBERS = [...USUAL, ...RARE].map(([name]) => name);
+const UNSET = { max_tokens: [-1, "no limit"], seed: [2 ** 32 - 1, "random"] };
+
+export const coloursTokens = () => lasting.get("colour") === true;
+
+function extraFields() {
+  let fields = null;
+  try {
+    fields = JSON.parse(lasting.get("extra")?.trim() || "{}");
+  } catch {
+    // The message below covers this too.
+  }
+  if (fields?.constructor === Object) return fields;
+  throw new Error('The extra request fields must be a JSON object, such as {"stop": ["END"]}. Mend them in Settings.');
+}
+
+export function requestFor(history) {
+  const [system, thinking] = [lasting.get("system"), lasting.get("thinking")];
+  return {
+    ...Object.fromEntries(NUMBERS.map((name) => [name, lasting.get(name)])),
+    grammar: lasting.get("grammar")?.trim(),
+    chat_template_kwargs: thinking && { enable_thinking: thinking === "on" },
+    ...(coloursTokens() && { logprobs: true, top_logprobs: ALTERNATIVES }),
+    ...extraFields(),
+    messages: system?.trim() ? [{ role: "system", content: system }, ...history] : history,
+  };
+}
+
+function numberRow([name, label, min, max, step]) {
+  const usual = server.props?.default_generation_settings.params[name];
+  const placeholder = name in UNSET && UNSET[name][0] === usual ? UNSET[name][1] : usual;
+  const box = h("input", { id: `set-${name}`, type: "number", step: "any", placeholder, value: lasting.get(name) });
+  const slider = step && h("input", { type: "range", min, max, step, tabindex: -1, "aria-hidden": "true" });
+  const place = () => slider && (slider.value = lasting.get(name) ?? usual ?? min);
+  function keep() {
+    lasting.set(name, box.value === "" ? null : box.valueAsNumber);
+    box.ariaInvalid = String(box.validity.badInput);
+    place();
+  }
+  box.addEventListener("input", keep);
+  slider?.addEventListener("input", () => {
+    box.value = slider.value;
+    keep();
+  });
+  place();
+  return h("div", { class: "setting" }, h("label", { for: box.id }, label), slider ?? h("span"), box);
+}
+
+function textRow(name, label, placeholder, check = () => {}) {
+  const area = h("textarea", { id: `set-${name}`, rows: 3, placeholder, dir: "auto" }, lasting.get(name));
+  const problem = h("p", { class: "problem", role: "alert" });
+  function verify() {
+    try {
+      check();
+      problem.textContent = "";
+    } catch (error) {
+      problem.textContent = error.message.replace(" Mend them in Settings.", "");
+    }
+  }
+  area.addEventListener("input", () => {
+    lasting.set(name, area.value || null);
+    verify();
+  });
+  verify();
+  return h("div", { class: "field" }, h("label", { for: area.id }, label), area, problem);
+}
+
+function choiceRow(name, label, choices) {
+  const options = Object.entries(choices).map(([value, text]) => h("option", { value }, text));
+  const select = h("select", { id: `set-${name}` }, options);
+  select.value = lasting.get(name) ?? "";
+  select.addEventListener("change", () => {
+    lasting.set(name, select.value || null);
+    applyLooks();
+  });
+  return h("div", { class: "setting choice" }, h("label", { for: select.id }, label), select);
+}
+
+function keyRow() {
+  const closing = (action) => () => {
+    byId("settings").close();
+    action();
+  };
+  const actions = [
+    button("Change", closing(askForKey)),
+    button(
+      "Forget",
+      closing(() => server.forgetKey()),
+    ),
+  ];
+  return h("div", { class: "setting choice" }, h("span", {}, "API key"), h("span", { class: "buttons" }, actions));
+}
+
+function draw() {
+  const rare = [
+    ...RARE.map(numberRow),
+    textRow("grammar", "Grammar (GBNF)", 'root ::= "yes" | "no"'),
+    textRow("extra", "Extra request fields (JSON)", '{"stop": ["END"]}', extraFields),
+  ];
+  const open = ["grammar", "extra", ...RARE.map(([name]) => name)].some((name) => lasting.get(name) != null);
+  byId("settings-fields").replaceChildren(
+    textRow("system", "System prompt", "Sent before every chat. Empty leaves it to the model's template."),
+    choiceRow("thinking", "Reasoning", { "": "Server's default", on: "On", off: "Off" }),
+    choiceRow("theme", "Theme", { "": "As the system", light: "Light", dark: "Dark" }),
+    server.key ? keyRow() : "",
+    h("h3", {}, "Sampling", h("span", { class: "aside" }, "A grey value is the server's default")),
+    ...USUAL.map(numberRow),
+    h("details", { open }, h("summary", {}, "More samplers and constraints"), rare),
+  );
+}
+
+export function openSettings() {
+  draw();
+  byId("settings").showModal();
+}
+
+function applyLooks() {
+  document.documentElement.dataset.theme = lasting.get("theme") ?? "";
+  byId("colour").ariaPressed = String(coloursTokens());
+  dispatchEvent(new Event("looks"));
+}
+
+export function startSettings() {
+  byId("open-settings").addEventListener("click", openSettings);
+  byId("close-settings").addEventListener("click", () => byId("settings").close());
+  byId("reset-settings").addEventListener("click", () => {
+    NUMBERS.forEach((name) => lasting.set(name, null));
+    draw();
+  });
+  byId("colour").addEventListener("click", () => {
+    lasting.set("colour", !coloursTokens());
+    applyLooks();
+  });
+  addEventListener("storage", applyLooks);
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", applyLooks);
+  applyLooks();
+}
