@@ -111,7 +111,7 @@ _CACHE = (
 _REASONING_FORMAT = v.one_of("auto", "deepseek", "deepseek-legacy", "none")
 _CHAT = (
     Flag("chat_template", "--chat-template", str, "JINJA|NAME", "in place of the model's own", "CHAT_TEMPLATE"),
-    Flag("chat_template", "--chat-template-file", v.template_file, "FILE",
+    Flag("chat_template", "--chat-template-file", v.filled_file, "FILE",
          "the same, from a file", "CHAT_TEMPLATE_FILE"),
     Flag("chat_template_kwargs", "--chat-template-kwargs", v.json_object, "JSON",
          "variables for the template", "LLAMA_CHAT_TEMPLATE_KWARGS"),
@@ -128,7 +128,7 @@ _GENERATION = (
     _switch("ignore_eos", "--ignore-eos", "never let the model end a reply"),
     _switch("special", "-sp --special", "show control tokens in replies"),
     Flag("grammar", "--grammar", str, "GBNF", "constrain replies"),
-    Flag("grammar", "--grammar-file", v.file_text, "FILE", "the same, from a file"),
+    Flag("grammar", "--grammar-file", v.filled_file, "FILE", "the same, from a file"),
     Flag("json_schema", "-j --json-schema", v.json_object, "JSON", "constrain replies to this schema"),
     Flag("json_schema", "-jf --json-schema-file", lambda name: v.json_object(v.file_text(name)), "FILE",
          "the same, from a file"),

@@ -88,7 +88,7 @@ def file_text(name: str) -> str:
         raise ValueError(f"{name!r} is not Unicode text; save it as UTF-8") from error
 
 
-def template_file(name: str) -> str:
+def filled_file(name: str) -> str:
     if not (text := file_text(name)).strip():
         raise ValueError(f"{name!r} is empty")
     return text

@@ -76,6 +76,7 @@ def test_a_whole_command_line_of_llama_server():
         ("--ssl-key-file k", "both"),
         ("-m a -hf b/c", "give one"),
         ("--chat-template-kwargs []", "not a JSON object"),
+        ("--grammar-file /dev/null", "is empty"),
         ("--api-key-file /no/such", "cannot read"),
     ],
 )
