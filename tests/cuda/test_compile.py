@@ -57,14 +57,16 @@ def nvrtc_compile(module, architecture):
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90", "sm_120"])
 @pytest.mark.parametrize("group", MODULES)
 def test_nvrtc_compiles_without_spills(group, architecture):
+    spills = []
     for module in MODULES[group]:
         log, ptx = nvrtc_compile(module, architecture)
         local = dict(re.findall(r"properties for (\w+)\n\D+(\d+ bytes stack frame, .* loads)", log))
-        nothing = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
-        assert local == dict.fromkeys(kernel_names(module.text), nothing), module
+        assert set(local) == set(kernel_names(module.text))
+        spills += [f"{name} {module.defines}: {text}" for name, text in local.items() if re.search("[1-9]", text)]
         assert "warning" not in log, log
         takes_floats = {"WEIGHT_TYPE=F32", "KEY_TYPE=0", "VALUE_TYPE=0"} & set(module.defines)
         assert ("mma.sync" in ptx) == (module.file in _MATRIX_KERNELS and not takes_floats), module
+    assert not spills, "\n".join(spills)
 
 
 @pytest.fixture(scope="module", params=["gfx1030", "gfx90a"])

@@ -8,9 +8,24 @@ import gguf
 import numpy as np
 import pytest
 
-from llmsrv.graph import Act, BackendError, Batch, Graph, Layer, Move, Rows, RunnerOptions, Span, Want, Weight
+from llmsrv.graph import (
+    Act,
+    BackendError,
+    Batch,
+    Graph,
+    Layer,
+    Move,
+    Rows,
+    RunnerOptions,
+    Span,
+    Want,
+    Weight,
+    synthetic,
+)
 from llmsrv.graph.synthetic import WEIGHT_TYPES, matrix, transformer
 from llmsrv_cupy import CupyBackend
+from llmsrv_cupy.backend import RESERVED_BYTES
+from llmsrv_cupy.weights import Weights
 from tests.cuda import host_build
 from tests.cuda.emulated import EmulatedCupy, emulated_backend
 from tests.cuda.graphs import bare_attention
@@ -145,3 +160,24 @@ def test_what_has_no_kernel_is_named():
             CupyBackend().weight_bytes(graph)
         with pytest.raises(BackendError, match=words):
             emulated_backend().compile(graph, RunnerOptions(4))
+
+
+def test_the_reserve_covers_the_working_memory_of_a_large_model(monkeypatch):
+    """It has Llama 70B's widths, and twice its vocabulary. The weights are never touched."""
+
+    def hollow(rng, rows, columns, kind):
+        return Weight(kind, kind, (rows, columns), np.broadcast_to(np.uint8(0), (rows, 2 * columns)))
+
+    monkeypatch.setattr(synthetic, "matrix", hollow)
+    monkeypatch.setattr(Weights, "load", lambda *_: None)
+    graph = transformer(kind="F16", width=8192, heads=64, kv_heads=8, size=128, vocabulary=262_144)
+    wide = {"gate": (28672, 8192), "up": (28672, 8192), "down": (8192, 28672)}
+    ops = [
+        replace(op, weight=hollow(None, *wide[op.out], "F16")) if op.out in wide else op for op in graph.layers[0].ops
+    ]
+    graph = replace(graph, layers=(replace(graph.layers[0], ops=tuple(ops)),) * 3)
+    backend = emulated_backend(memory=1 << 40)
+    before = backend.devices()[0].free_bytes
+    _runner = backend.compile(graph, RunnerOptions(1))
+    working = before - backend.devices()[0].free_bytes - backend.weight_bytes(graph)
+    assert 0 < working < RESERVED_BYTES - (128 << 20)  # the rest is for kernels and graphs

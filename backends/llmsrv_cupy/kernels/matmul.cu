@@ -1,6 +1,13 @@
 // Matmuls of many tokens, on tensor cores where there are any. Warps share operands through the first-level cache.
 #include "products.cuh"
 
+// From Blackwell on, the compiler needs more registers for a large patch of these types.
+#if __CUDA_ARCH__ >= 1000
+constexpr int kFewerResident = kSuper || kType == Type::BF16;
+#else
+constexpr int kFewerResident = 0;
+#endif
+
 template <int R, int T>
 INLINE Patch<R, T, 2> warp_patch(int row_tile, int token_tile) {
   return {row_tile * R / 2, lane_id() / 4, token_tile * T / 2, lane_id() % 4 * 2};
@@ -28,6 +35,7 @@ INLINE void multiply_split(const Matmul& job) {
 #pragma unroll
     for (int own = 0; own < kOwn; ++own) {
       const int pair = own * kWarps + warp_id();
+#pragma unroll 1
       for (int warp = 0; pair < kPairs && warp < count; ++warp) {
         const Vec<float, 2> part = partial[warp][pair][lane_id()];
         totals[own][0] += part.at[0];
@@ -43,12 +51,12 @@ INLINE void multiply_split(const Matmul& job) {
   }
 }
 
-KERNEL(kThreads, 3) matmul_8(MATMUL_PARAMETERS) { multiply_split<2, 2>(MATMUL_ARGUMENTS); }
-KERNEL(kThreads, 2) matmul_32(MATMUL_PARAMETERS) { multiply_split<4, 8>(MATMUL_ARGUMENTS); }
+KERNEL(kThreads, 2) matmul_8(MATMUL_PARAMETERS) { multiply_split<2, 2>(MATMUL_ARGUMENTS); }
+KERNEL(kThreads, 2 - kFewerResident) matmul_32(MATMUL_PARAMETERS) { multiply_split<4, 8>(MATMUL_ARGUMENTS); }
 
 // Grid: [tokens / 64][rows / 64], tokens first so that blocks which run together read the same weights.
 // Each of four warps has 32 rows by 32 tokens.
-KERNEL(4 * kWarp, 3) matmul_wide(MATMUL_PARAMETERS) {
+KERNEL(4 * kWarp, 3 - kFewerResident) matmul_wide(MATMUL_PARAMETERS) {
   constexpr int R = 4, T = 8;
   const Matmul job = MATMUL_ARGUMENTS;
   const auto patch = warp_patch<R, T>(2 * blockIdx.y + warp_id() / 2, 2 * blockIdx.x + warp_id() % 2);
@@ -61,9 +69,12 @@ KERNEL(4 * kWarp, 3) matmul_wide(MATMUL_PARAMETERS) {
 #pragma unroll
     for (int i = 0; i < R * T; ++i) totals[i / T][i % T] += sums[i / T][i % T];
   }
+  // Shifting the registers along keeps the long epilogue from being unrolled.
+#pragma unroll 1
+  for (int j = 0; j < T; ++j) {
+    job.finish(patch.token_of(j), patch.strip, patch.row, totals[0][0], totals[1][0]);
+    job.finish(patch.token_of(j), patch.strip + 1, patch.row, totals[2][0], totals[3][0]);
 #pragma unroll
-  for (int pair = 0; pair < R / 2 * T; ++pair) {
-    const int r = pair / T * 2, j = pair % T;
-    job.finish(patch.token_of(j), patch.strip + r / 2, patch.row, totals[r][j], totals[r + 1][j]);
+    for (int i = 0; i < R * (T - 1); ++i) totals[i % R][i / R] = totals[i % R][i / R + 1];
   }
 }

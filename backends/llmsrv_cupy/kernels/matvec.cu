@@ -28,5 +28,5 @@ INLINE void multiply_strip(const Matmul& job) {
   if (own_token < T) job.finish(own_token, patch.strip, own_row, upper, lower);
 }
 
-KERNEL(kThreads, 4) matvec_1(MATMUL_PARAMETERS) { multiply_strip<1>(MATMUL_ARGUMENTS); }
-KERNEL(kThreads, 3) matvec_4(MATMUL_PARAMETERS) { multiply_strip<4>(MATMUL_ARGUMENTS); }
+KERNEL(kThreads, 3) matvec_1(MATMUL_PARAMETERS) { multiply_strip<1>(MATMUL_ARGUMENTS); }
+KERNEL(kThreads, 2) matvec_4(MATMUL_PARAMETERS) { multiply_strip<4>(MATMUL_ARGUMENTS); }

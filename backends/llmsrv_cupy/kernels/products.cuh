@@ -107,7 +107,7 @@ INLINE void add_codes_alone(const Cursor& at, Patch<R, T, Run> patch, const Scal
 
 template <int R, int T, int Run>
 INLINE void add_floats_alone(const Cursor& at, Patch<R, T, Run> patch, const Scales (&scales)[R], float (&sums)[R][T]) {
-  constexpr int kUnroll = R == 1 ? 4 : 1;
+  constexpr int kUnroll = R * T == 1 ? 4 : 1;
 #pragma unroll kUnroll
   for (int quarter = 0; quarter < 4; ++quarter) {
     float weights[R][8];
@@ -200,6 +200,7 @@ template <int Strips, int Lanes>
 INLINE void prefetch_group(const Matmul& job, int strip, int group) {
   const u8* weights = job.matrix + group_offset(strip, job.blocks, group);
   const int bytes = smaller(kGroupBlocks, job.blocks - group * kGroupBlocks) * kRecordBytes;
+#pragma unroll 1
   for (int at = threadIdx.x % Lanes * kLineBytes; at < bytes; at += Lanes * kLineBytes) {
 #pragma unroll
     for (int i = 0; i < Strips; ++i) prefetch(weights + i * strip_bytes(job.blocks) + at);
@@ -211,7 +212,7 @@ template <int R, int T, int Run>
 INLINE void sum_group(const Matmul& job, Patch<R, T, Run> patch, int group, float (&sums)[R][T]) {
   constexpr bool kTogether = TENSOR_CORES && R > 1 && kType != Type::F32;
   // Small patches wait on memory, so they keep many blocks' loads in flight. Large ones need the registers.
-  constexpr int kUnroll = !kTogether && !kQuantized ? (R * T == 1 ? 2 : 1) : R * T <= 4 ? 4 : 1;
+  constexpr int kUnroll = R * T > 4 || !(kTogether || kQuantized) ? 1 : R * T == 1 && kPieces == 1 ? 4 : 2;
   const int tile_bytes = job.blocks * kInputRecordBytes;
   Cursor at = {job.matrix + group_offset(patch.strip, job.blocks, group), strip_bytes(job.blocks),
                job.staged + i64(patch.tile) * tile_bytes + group * kGroupBlocks * kInputRecordBytes, tile_bytes};

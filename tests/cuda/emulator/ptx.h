@@ -1,4 +1,4 @@
-// The instructions of the backend's ptx.cuh, with operands laid out over lanes as in NVIDIA's PTX manual.
+// The instructions of the backend's ptx.cuh, with operands laid out over lanes as CUTLASS's MMA traits give them.
 #pragma once
 
 namespace ptx {
