@@ -1,0 +1,231 @@
+"""Chatting, in Chromium."""
+
+import json
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.server.running import serve, wait_for
+
+pytestmark = pytest.mark.slow
+
+RICH = "# Title\n\n| a | b |\n|---|---|\n| 1 | 2 |\n\n```python\nif a < b:\n\tpass\n```\n\nSo $x^2$."
+
+
+@pytest.fixture
+def sent(profile):
+    """The chat requests of the tabs opened after this."""
+    requests = []
+
+    def note(frame):
+        _, verb, body = frame.split(" ", 2)
+        requests.extend([json.loads(body)] * (verb == "chat"))
+
+    profile.on("page", lambda page: page.on("websocket", lambda socket: socket.on("framesent", note)))
+    return requests
+
+
+def clipboard(tab):
+    return tab.page.evaluate("navigator.clipboard.readText()")
+
+
+def test_a_reply_is_rendered_measured_and_there_after_a_reload(tab):
+    tab.exchange("Show me", RICH)
+    streamed = tab.texts.inner_html()
+    expect(tab.texts.get_by_role("cell")).to_have_text(["1", "2"])
+    expect(tab.texts.locator(".hl-keyword")).to_have_text(["if", "pass"])
+    expect(tab.texts.locator("math msup")).to_be_visible()
+    expect(tab.replies.locator(".stats")).to_have_text(re.compile(r"tok/s.*first\sin\s\d.*\sof\s\d+\sreused"))
+    assert int(tab.page.get_by_role("meter").get_attribute("aria-valuenow")) > len(RICH) / 2
+    tab.button("Copy").click()
+    expect(tab.button("Copied")).to_be_visible()
+    assert clipboard(tab) == "if a < b:\n\tpass"
+    tab.button("Copy the message").last.click()
+    wait_for(lambda: clipboard(tab) == RICH)
+
+    tab.input.fill("not sent yet")
+    tab.reload()
+    expect(tab.texts.get_by_role("table")).to_be_visible()
+    assert tab.texts.inner_html() == streamed
+    expect(tab.input).to_have_value("not sent yet")
+    expect(tab.chats).to_have_text(["Show me"])
+
+
+def test_stop_keeps_the_text_and_continue_goes_on_from_it(tab, server):
+    tab.never_end()
+    tab.send("Count")
+    expect(tab.texts.locator("p").nth(2)).to_be_attached()
+    first = tab.texts.locator("p").first.element_handle()
+    expect(tab.texts.locator("p").nth(tab.texts.locator("p").count() + 2)).to_be_attached()
+    assert first.evaluate("block => block.isConnected"), "a finished block was rendered again"
+    tab.send("too soon")
+    expect(tab.page.locator("#composer-problem")).to_contain_text("stop it first")
+    tab.button("Stop").click()
+    expect(tab.replies).to_contain_text("Stopped")
+    expect(tab.input).to_have_value("too soon")
+    wait_for(lambda: not server.busy())
+
+    tab.set(max_tokens=3)
+    tab.button("Regenerate").click()
+    expect(tab.replies).to_contain_text("Reached the length limit")
+    begun = tab.texts.inner_text()
+    tab.set(max_tokens=None)
+    tab.force(" END")
+    tab.button("Continue").click()
+    expect(tab.texts).to_have_text(re.compile(rf"^{re.escape(begun.strip())}\s+END\s*$"))
+
+
+def test_edits_and_regenerations_are_branches(sent, tab):
+    tab.exchange("first", "one")
+    tab.exchange("second", "two")
+    tab.force("uno")
+    tab.button("Edit").first.click()
+    editor = tab.page.get_by_role("textbox", name="Edited message")
+    editor.fill("primero")
+    editor.press("Enter")
+    expect(tab.texts).to_have_text(["uno"])
+    tab.finished()
+    assert sent[-1]["messages"] == [{"role": "user", "content": "primero"}]
+    tab.force("eins")
+    tab.button("Regenerate").click()
+    expect(tab.texts).to_have_text(["eins"])
+    expect(tab.page.locator(".branch")).to_have_text(["2 / 2", "2 / 2"])
+
+    tab.button("Previous version").first.click()
+    expect(tab.questions).to_have_text(["first", "second"])
+    tab.export()  # waits for the store
+    tab.reload()
+    expect(tab.texts).to_have_text(["one", "two"])
+
+
+def test_markup_in_a_reply_a_message_or_a_file_name_stays_text(tab):
+    markup = "<img src=x onerror=alert(1)><script>alert(1)</script>"
+    tab.choose("Attach text files", "<img src=x>.txt", markup.encode())
+    tab.exchange(markup, f"{markup} [a](javascript:alert(1)) ![b](https://example.com/b.png)")
+    expect(tab.texts).to_have_text(f"{markup} [a](javascript:alert(1)) Image: b")
+    expect(tab.questions).to_have_text(markup)
+    expect(tab.chats).to_have_text([markup])
+    expect(tab.page.locator(".user .file")).to_contain_text("<img src=x>.txt")
+    expect(tab.page.locator("main, #chats").locator("img, script, [href^=javascript]")).to_have_count(0)
+
+
+def test_settings_and_attachments_reach_the_server(sent, tab):
+    tab.button("Settings").click()
+    expect(tab.page.get_by_label("Temperature", exact=True)).to_have_attribute("placeholder", "0.65")
+    tab.page.get_by_label("System prompt").fill("Be brief.")
+    tab.page.get_by_label("Top K").fill("3")
+    tab.page.get_by_label("Theme").select_option("Dark")
+    tab.page.keyboard.press("Escape")
+    tab.choose("Attach text files", "picture.png", b"\x89PNG\r\n\x1a\n\0")
+    expect(tab.page.locator("#composer-problem")).to_contain_text("“picture.png” is not text")
+    tab.choose("Attach text files", "a.md", "\ufeffGröße\r\n```\r\n".encode("utf-16-le"))
+    expect(tab.button("Remove a.md")).to_be_visible()
+    tab.reload()
+    expect(tab.page.locator("html")).to_have_css("color-scheme", "dark")
+    tab.exchange("Read it", "ok")
+    assert (sent[0]["top_k"], sent[0]["temperature"]) == (3, None)
+    assert [each["content"] for each in sent[0]["messages"]] == [
+        "Be brief.",
+        "File: a.md\n````\nGröße\n```\n````\n\nRead it",
+    ]
+
+
+def test_enter_sends_except_with_shift_or_within_a_composition(tab, profile):
+    tab.force("ok")
+    keyboard, devtools = tab.page.keyboard, profile.new_cdp_session(tab.page)
+    expect(tab.input).to_be_focused()
+    keyboard.type("a")
+    keyboard.press("Shift+Enter")
+    devtools.send("Input.imeSetComposition", {"text": "にほん", "selectionStart": 3, "selectionEnd": 3})
+    devtools.send("Input.dispatchKeyEvent", {"type": "rawKeyDown", "key": "Enter", "windowsVirtualKeyCode": 13})
+    devtools.send("Input.insertText", {"text": "日本"})
+    tab.input.dispatch_event("keydown", {"key": "Enter", "keyCode": 229})  # as Safari does
+    expect(tab.input).to_have_value("a\n日本")
+    keyboard.press("Enter")
+    tab.finished()
+    keyboard.press("ArrowUp")
+    expect(tab.page.get_by_role("textbox", name="Edited message")).to_have_value("a\n日本")
+    keyboard.press("Escape")
+    keyboard.press("Control+k")
+    expect(tab.page.get_by_role("searchbox")).to_be_focused()
+
+
+def test_tokens_are_coloured_and_show_their_alternatives(tab):
+    tab.button("Colour tokens by probability").click()
+    tab.exchange("Hi", "**Hello** 🙂")
+    coloured = tab.page.locator(".tokens")
+    expect(coloured).to_have_text("**Hello** 🙂")
+    coloured.press("ArrowRight")
+    expect(tab.page.locator("#token-card .chosen")).to_have_text(re.compile(r"^\*.*%$"))
+    assert tab.page.locator("#token-card li").count() >= 5
+    tab.button("Colour tokens by probability").click()
+    expect(tab.texts.locator("strong")).to_have_text("Hello")
+
+
+def test_reasoning_is_folded(tab):
+    tab.exchange("Hi", "<think>Let me *see*.</think>Done.")
+    expect(tab.texts).to_have_text("Done.")
+    thought = tab.page.locator(".thought em")
+    expect(thought).to_be_hidden()
+    tab.page.locator(".thought summary").click()
+    expect(thought).to_be_visible()
+
+
+def test_a_refused_request_is_explained_and_can_be_tried_again(tab):
+    tab.force("ok")
+    tab.set(top_p=7)
+    tab.send("Keep me")
+    expect(tab.notice).to_contain_text("“top_p” must be from 0 to 1")
+    tab.set(top_p=None, extra="{oops")
+    tab.button("Try again").click()
+    expect(tab.notice).to_contain_text("must be a JSON object")
+    tab.set(extra=None)
+    tab.export()  # waits for the store
+    tab.reload()
+    tab.button("Get a reply").click()
+    expect(tab.questions).to_have_text(["Keep me"])
+    expect(tab.texts).to_have_text(["ok"])
+
+
+def test_a_chat_that_outgrows_the_window_may_drop_its_oldest_turns(sent, visit, model):
+    with serve(model, "-c", 512) as small:
+        tab = visit(small.url).ready()
+        for letter in "xyz":
+            tab.exchange(letter * 130, "ok")
+        tab.send("q" * 130)
+        expect(tab.notice).to_contain_text("the context holds 512")
+        tab.button("Drop the oldest 2 turns and go on").click()
+        expect(tab.texts).to_have_text(["ok"] * 4)
+        tab.finished()
+        assert [each["content"][0] for each in sent[-1]["messages"]] == ["z", "o", "q"]
+        expect(tab.page.locator(".divider")).to_contain_text("2 turns above")
+
+        tab.force("j" * 250)
+        tab.send("more")
+        expect(tab.notice).to_contain_text("The reply filled the context")
+        tab.force("!")
+        tab.notice.get_by_role("button").click()
+        expect(tab.texts.last).to_have_text(re.compile(r"^j+!\s*$"))
+        tab.finished()
+
+        tab.send("k" * 600)
+        expect(tab.notice).to_contain_text("Shorten the message")
+        tab.page.close()
+
+
+def test_ten_tabs_stream_at_once(tab, visit, server):
+    tab.never_end()
+    tabs = [tab, *(visit(server.url) for _ in range(9))]
+    for number, each in enumerate(tabs):
+        each.page.set_viewport_size({"width": 820, "height": 300})  # less to paint, ten times over
+        each.ready().input.fill(f"tab {number}")
+    for each in tabs:
+        each.page.keyboard.press("Enter")
+    for each in tabs:
+        expect(each.texts).to_contain_text("one")
+    assert server.busy() == 10
+    for each in tabs:
+        each.page.keyboard.press("Escape")
+    expect(tab.chats).to_have_count(10)
+    wait_for(lambda: not server.busy())
