@@ -39,6 +39,8 @@ class Chat:
         self._variables = {"enable_thinking": thinking} | (variables or {})
         if reserved := self._variables.keys() & _RESERVED:
             raise StartupError(f"--chat-template-kwargs cannot set {', '.join(sorted(reserved))}; leave it out")
+        if not isinstance(self._variables["enable_thinking"], bool):
+            raise StartupError("enable_thinking in --chat-template-kwargs must be true or false, with no quotes")
         self._traits = find_traits(template, self._variables)
         self._syntax = self._traits.syntax
 
@@ -129,6 +131,8 @@ class Chat:
             messages = history.with_one_system_message(messages)
         if not traits.repeated_roles:
             messages = history.joined_runs(messages)
+        if not traits.loose_turns:
+            messages = history.with_missing_turns(messages, after_system=traits.system_role)
         if not traits.system_role:
             return history.with_system_in_user_turn(messages, last=False)
         if not traits.system_after_reply and messages[-1]["role"] != "user":
@@ -146,6 +150,8 @@ def _check(conversation: Conversation) -> None:
         raise RequestError("`messages` ends with tool calls; add their results")
     if reserved := conversation.variables.keys() & _RESERVED:
         raise RequestError(f"`chat_template_kwargs` cannot set {', '.join(sorted(reserved))}; leave it out")
+    if not isinstance(conversation.variables.get("enable_thinking", True), bool):
+        raise RequestError("`chat_template_kwargs.enable_thinking` must be true or false, with no quotes")
     for name, count in names.items():
         if count > 1:
             raise RequestError(f"`tools` has {count} tools named `{name}`; give each its own name")

@@ -79,6 +79,19 @@ def joined_runs(messages: list[Message]) -> list[Message]:
     return [run[-1] | {"content": paragraphs(*(message["content"] for message in run))} for run in runs]
 
 
+def with_missing_turns(messages: list[Message], *, after_system: bool) -> list[Message]:
+    """An empty turn stands in for the user's before a greeting, and for the assistant's after an interrupted call."""
+    result: list[Message] = []
+    for message in messages:
+        before = result[-1]["role"] if result else None
+        if message["role"] == "assistant" and (before is None or (before == "system" and after_system)):
+            result.append({"role": "user", "content": ""})
+        elif message["role"] == "user" and before == "tool":
+            result.append({"role": "assistant", "content": ""})
+        result.append(message)
+    return result
+
+
 def with_single_calls(messages: list[Message]) -> list[Message]:
     """A turn of several calls becomes several turns, each followed by its result."""
     result: list[Message] = []

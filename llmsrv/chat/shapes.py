@@ -17,7 +17,21 @@ _LIMITS = frozenset({
     "required", "items", "minItems", "maxItems", "pattern", "minLength", "maxLength",
     "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf",
 })  # fmt: skip
-_KEYWORDS = _MEMBERS | _RARE | _LIMITS | {"type", "enum", "const", *_BRANCHING}
+_KEYWORDS = _MEMBERS | _RARE | _LIMITS | {"type", "enum", "const", "format", *_BRANCHING}
+_DATE = r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31|02-29)"
+_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+_HOST = r"[a-zA-Z0-9]([a-zA-Z0-9-]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([a-zA-Z0-9-]*[a-zA-Z0-9])?)*"
+_OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "hostname": _HOST,
+    "email": rf"[a-zA-Z0-9_+-]+(\.[a-zA-Z0-9_+-]+)*@{_HOST}",
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+    "uri": r"[a-zA-Z][a-zA-Z0-9+.-]*:([a-zA-Z0-9._~:\/?#@!$&'()*+,;=-]|%[0-9a-fA-F]{2})*",
+}
 _PYTHON_TYPES = {str: "string", float: "number", int: "integer", bool: "boolean", list: "array", dict: "object"}
 
 
@@ -115,6 +129,10 @@ def members_of(shape: Schema) -> tuple[list[Member], Any]:
 def string_limits(shape: Schema) -> list[str]:
     """Lark's regular expressions, all of which the string must match."""
     limits = []
+    if "format" in shape:
+        if str(shape["format"]) not in _FORMATS:
+            raise UnenforceableError(f"this model's syntax can apply only the formats {', '.join(_FORMATS)}")
+        limits.append(f"/{_FORMATS[shape['format']]}/")
     if shape.keys() & {"minLength", "maxLength"}:
         limits.append(f"/(?s:.{{{shape.get('minLength', 0)},{shape.get('maxLength', '')}}})/")
     if pattern := shape.get("pattern"):

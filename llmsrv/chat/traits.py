@@ -34,6 +34,7 @@ class Traits:
     system_after_reply: bool  # Mistral shows the system message only while the user has the last word
     later_system_messages: bool
     repeated_roles: bool
+    loose_turns: bool  # the assistant may speak first, and the user right after a result
     reasons: bool
     keeps_reasoning: bool
 
@@ -68,6 +69,7 @@ def find_traits(template: ChatTemplate, variables: dict[str, Any]) -> Traits:
         system_after_reply=shows(_SYSTEM, _USER, _ASSISTANT),
         later_system_messages=shows(_SYSTEM, _USER, _ASSISTANT, _SYSTEM | {"content": "@later"}, _USER),
         repeated_roles=shows(_USER, _USER | {"content": "@again"}),
+        loose_turns=shows(_ASSISTANT, _USER) and (isinstance(syntax, Generic) or shows(_USER, _CALLER, _RESULT, _USER)),
         reasons=syntax.thoughts.closer in template.source,
         keeps_reasoning="@reasoning" in render(*reasoned, tools=tools),
     )

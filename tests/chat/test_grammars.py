@@ -134,3 +134,21 @@ def test_whatever_a_forced_grammar_allows_parses_as_a_call(syntax, controls):
         assert (
             set(parameters.get("required", [])) <= json.loads(arguments).keys() <= set(parameters.get("properties", []))
         )
+
+
+@pytest.mark.parametrize(
+    ("name", "right", "wrong"),
+    [
+        ("date", "2024-02-29", "2024-02-30"),
+        ("date-time", "2024-01-31T23:59:00Z", "2024-01-31"),
+        ("email", "a.b@example.org", "a.b"),
+        ("ipv4", "10.0.0.255", "10.0.0.256"),
+        ("uri", "https://example.org/a?b=%20", "no scheme"),
+        ("uuid", "123e4567-e89b-12d3-a456-426614174000", "123e4567"),
+    ],
+)
+def test_string_formats(syntax, controls, name, right, wrong):
+    tool = Tool("f", "", {"properties": {"a": {"type": "string", "format": name}}, "required": ["a"]})
+    prepared = prepare(syntax, controls, tools=(tool,), tool_choice="required")
+    assert accepts(prepared, written(syntax, ("f", {"a": right})))
+    assert not accepts(prepared, written(syntax, ("f", {"a": wrong})))

@@ -159,3 +159,10 @@ def test_schemas_as_clients_write_them(name):
 def test_each_result_follows_its_call_where_a_turn_holds_one():
     prompt = prepare("openai-gpt-oss-120b", messages=[USER, CALLS, *reversed(RESULTS)]).prompt
     assert re.findall(r'functions\.(\w+) to=assistant.*?"(\w+)"', prompt) == [("weather", "Wet"), ("write", "Saved")]
+
+
+@every_template
+def test_a_greeting_and_an_interrupted_call(name):
+    messages = [SYSTEM, ANSWER, USER, CALLS, *RESULTS, AGAIN]
+    prompt = chat_of(name, True).prepare(Conversation(messages, TOOLS)).prompt
+    assert all(text in prompt for text in ("Be brief.", "It rains.", "Saved", "And tomorrow?"))
