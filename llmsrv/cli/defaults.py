@@ -15,6 +15,7 @@ from llmsrv.engine.grammar import Grammars
 from llmsrv.engine.request import Request
 from llmsrv.engine.sampling_checks import check_sampling
 from llmsrv.errors import RequestError, StartupError
+from llmsrv.http.chats import effort_variables
 from llmsrv.models import Model
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ class Defaults(NamedTuple):
 def read_defaults(settings: Settings, model: Model) -> Defaults:
     tokenizer, template = model.tokenizer, _template(settings, model)
     controls = {tokenizer.decode([token]): token for token in tokenizer.control_ids}
+    effort = effort_variables(None if settings.reasoning_effort == "default" else settings.reasoning_effort)
 
     @cache
     def chat(reasoning_format: ReasoningFormat | None) -> Chat:
@@ -38,7 +40,7 @@ def read_defaults(settings: Settings, model: Model) -> Defaults:
             controls,
             reasoning_format=reasoning_format or settings.reasoning_format,
             thinking=settings.reasoning and settings.reasoning_allowed,
-            variables=settings.chat_template_kwargs,
+            variables=effort | settings.chat_template_kwargs,
         )
 
     chat(None)  # so that a fault shows now

@@ -16,21 +16,21 @@ class Flag:
     read: Callable[[str], Any]
     value_name: str | None  # None for a switch
     help: str
-    env: str = ""  # after LLAMA_ARG_, unless it starts with LLAMA_
+    env: str = ""  # names after LLAMA_ARG_, unless they start with LLAMA_; later ones are older spellings
     off_names: str = ""  # a switch's opposites
     adds: bool = False  # each use adds to a tuple
 
     @property
-    def variable(self) -> str:
-        return self.env if not self.env or self.env.startswith("LLAMA_") else f"LLAMA_ARG_{self.env}"
+    def variables(self) -> list[str]:
+        return [name if name.startswith("LLAMA_") else f"LLAMA_ARG_{name}" for name in self.env.split()]
 
 
 def _switch(field: str, names: str, help: str, env: str = "", off: str = "") -> Flag:
     return Flag(field, names, v.truth, None, help, env, off)
 
 
-def _number(field: str, names: str, help: str) -> Flag:
-    return Flag(field, names, v.between(float), "X", help)
+def _number(field: str, names: str, help: str, env: str = "") -> Flag:
+    return Flag(field, names, v.between(float), "X", help, env)
 
 
 # fmt: off
@@ -39,7 +39,7 @@ _MODEL = (
     Flag("hf_repo", "-hf -hfr --hf-repo", str, "OWNER/REPO[:QUANT]", "download it, or use the cached copy", "HF_REPO"),
     Flag("hf_file", "-hff --hf-file", str, "FILE", "this file of the repository", "HF_FILE"),
     Flag("hf_token", "-hft --hf-token", str, "TOKEN", "for gated models (from HF_TOKEN)"),
-    _switch("offline", "--offline", "use only what is downloaded already", "LLAMA_OFFLINE"),
+    _switch("offline", "--offline", "use only what is downloaded already", "OFFLINE LLAMA_OFFLINE"),
     Flag("alias", "-a --alias", v.listed, "NAME,...", "the model's names; replies carry the first", "ALIAS"),
     Flag("tags", "--tags", v.listed, "TAG,...", "shown in /v1/models", "TAGS"),
 )
@@ -48,11 +48,11 @@ _NETWORK = (
     Flag("port", "--port", v.count(0, 65535), "N", "0 is any free one (8080)", "PORT"),
     _switch("reuse_port", "--reuse-port", "let several servers share the port", "REUSE_PORT"),
     Flag("api_prefix", "--api-prefix", v.prefix, "PATH", "serve every route below this path", "API_PREFIX"),
-    Flag("timeout", "-to --timeout", v.count(1), "SECONDS",
-         "for a body to arrive or a write to be taken (600)", "TIMEOUT"),
+    Flag("timeout", "-to --timeout", v.seconds, "SECONDS",
+         "for a body to arrive or a write to be taken; 0 is for ever (600)", "TIMEOUT"),
 )
 _SECURITY = (
-    Flag("api_keys", "--api-key", v.listed, "KEY,...", "require one of these keys", "LLAMA_API_KEY", adds=True),
+    Flag("api_keys", "--api-key", v.keys, "KEY,...", "require one of these keys", "LLAMA_API_KEY", adds=True),
     Flag("api_keys", "--api-key-file", v.key_file, "FILE", "or one of this file's lines", "API_KEY_FILE", adds=True),
     Flag("cors_origins", "--cors-origins", v.origins, "URL,...",
          "sites whose pages may call; * is all (none)", "CORS_ORIGINS"),
@@ -114,11 +114,12 @@ _CHAT = (
     Flag("chat_template", "--chat-template-file", v.filled_file, "FILE",
          "the same, from a file", "CHAT_TEMPLATE_FILE"),
     Flag("chat_template_kwargs", "--chat-template-kwargs", v.json_object, "JSON",
-         "variables for the template", "LLAMA_CHAT_TEMPLATE_KWARGS"),
+         "variables for the template", "CHAT_TEMPLATE_KWARGS LLAMA_CHAT_TEMPLATE_KWARGS"),
     Flag("reasoning_format", "--reasoning-format", _REASONING_FORMAT, "FORMAT",
          "auto splits it off as reasoning_content, none leaves it in, deepseek-legacy does both (auto)", "THINK"),
     Flag("reasoning", "-rea --reasoning", v.truth_or_auto, "MODE",
          "on, off or auto: whether the model is asked to reason (auto)", "REASONING"),
+    Flag("reasoning_effort", "--reasoning-effort", str, "LEVEL", "for templates that read it", "REASONING_EFFORT"),
     Flag("reasoning_allowed", "--reasoning-budget", v.reasoning_budget, "N",
          "0 turns reasoning off (-1)", "THINK_BUDGET"),
 )
@@ -135,18 +136,18 @@ _GENERATION = (
 )
 _SAMPLING = (
     Flag("seed", "-s --seed", v.count(-1, 2**63 - 1), "N", "-1 is random (-1)"),
-    _number("temperature", "--temp --temperature", "0 is greedy (0.8)"),
+    _number("temperature", "--temp --temperature", "0 is greedy (0.8)", "TEMPERATURE"),
     Flag("top_k", "--top-k", v.count(-1), "N", "0 is off (40)", "TOP_K"),
-    _number("top_p", "--top-p", "1 is off (0.95)"),
-    _number("min_p", "--min-p", "0 is off (0.05)"),
+    _number("top_p", "--top-p", "1 is off (0.95)", "TOP_P"),
+    _number("min_p", "--min-p", "0 is off (0.05)", "MIN_P"),
     _number("typical_p", "--typical --typical-p", "1 is off (1)"),
     _number("top_n_sigma", "--top-nsigma --top-n-sigma", "-1 is off (-1)"),
     _number("xtc_probability", "--xtc-probability", "0 is off (0)"),
     _number("xtc_threshold", "--xtc-threshold", "(0.1)"),
-    _number("repeat_penalty", "--repeat-penalty", "1 is off (1)"),
+    _number("repeat_penalty", "--repeat-penalty", "1 is off (1)", "REPEAT_PENALTY"),
     Flag("repeat_last_n", "--repeat-last-n", v.count(-1), "N", "tokens that penalties look back over; -1 is all (64)"),
-    _number("presence_penalty", "--presence-penalty", "(0)"),
-    _number("frequency_penalty", "--frequency-penalty", "(0)"),
+    _number("presence_penalty", "--presence-penalty", "(0)", "PRESENCE_PENALTY"),
+    _number("frequency_penalty", "--frequency-penalty", "(0)", "FREQUENCY_PENALTY"),
     _number("dry_multiplier", "--dry-multiplier", "0 is off (0)"),
     _number("dry_base", "--dry-base", "(1.75)"),
     Flag("dry_allowed_length", "--dry-allowed-length", v.count(), "N", "(2)"),
@@ -164,11 +165,11 @@ _SAMPLING = (
          "such as 15043+1 or 15043-inf; may be repeated", adds=True),
 )
 _LOGGING = (
-    Flag("log_file", "--log-file", v.path, "FILE", "append the log to this file too", "LLAMA_LOG_FILE"),
+    Flag("log_file", "--log-file", v.path, "FILE", "append the log to this file too", "LOG_FILE LLAMA_LOG_FILE"),
     Flag("log_format", "--log-format", v.one_of("text", "json"), "FORMAT", "text or json (text)", "LOG_FORMAT"),
     _switch("log_disable", "--log-disable", "log nothing"),
     Flag("verbosity", "-lv --verbosity --log-verbosity", v.count(-1), "N",
-         "1 errors, 2 warnings, 3 requests, 4 their prompts (3)", "LLAMA_LOG_VERBOSITY"),
+         "1 errors, 2 warnings, 3 requests, 4 their prompts (3)", "LOG_VERBOSITY LLAMA_LOG_VERBOSITY"),
     _switch("verbose", "-v --verbose --log-verbose", "log everything, prompts included"),
 )
 # fmt: on

@@ -8,7 +8,9 @@ NEEDLESS_SWITCHES = frozenset(
     --cache-idle-slots --no-cache-idle-slots --swa-full --warmup --no-warmup --perf --no-perf --props --check-tensors
     -kvo --kv-offload -nkvo --no-kv-offload --op-offload --no-op-offload -cmoe --cpu-moe -bs --backend-sampling
     --mmproj-auto --no-mmproj --no-mmproj-auto --mmproj-offload --no-mmproj-offload --prefill-assistant -e --escape
-    --no-skip-chat-parsing --no-ui-mcp-proxy --no-webui-mcp-proxy --spec-default
+    --no-skip-chat-parsing --no-ui-mcp-proxy --no-webui-mcp-proxy --spec-default --no-escape
+    --spec-draft-cpu-moe -cmoed --cpu-moe-draft --spec-draft-backend-sampling --no-spec-draft-backend-sampling
+    --cors-credentials --no-log-jsonl -no-ag --no-agent
     --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps
     """.split()  # noqa: SIM905
 )
@@ -21,6 +23,13 @@ NEEDLESS_WITH_VALUE = frozenset(
     -md --model-draft --spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf --spec-type
     --draft --draft-n --draft-max --draft-min --draft-n-min --draft-p-min --spec-draft-n-max --spec-draft-n-min
     --spec-draft-p-min -ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl -ctkd -ctvd
+    --spec-draft-type-k --cache-type-k-draft --spec-draft-type-v --cache-type-v-draft --spec-draft-p-split
+    --draft-p-split --spec-draft-threads -td --threads-draft --spec-draft-threads-batch -tbd --threads-batch-draft
+    --spec-draft-device -devd --device-draft --spec-draft-override-tensor -otd --override-tensor-draft
+    --spec-draft-n-cpu-moe -ncmoed --n-cpu-moe-draft --spec-ngram-mod-n-min --spec-ngram-mod-n-max
+    --spec-ngram-mod-n-match --spec-ngram-simple-size-n --spec-ngram-simple-size-m --spec-ngram-simple-min-hits
+    -lcs --lookup-cache-static -lcd --lookup-cache-dynamic -cms --checkpoint-min-step
+    -lm --load-mode -lzm --lazy-mode --sse-ping-interval
     """.split()  # noqa: SIM905
 )
 NEEDLESS_WITH_MODE = frozenset(("-fa", "--flash-attn", "-fit", "--fit", "--log-colors"))  # on, off, auto or nothing
@@ -43,14 +52,16 @@ _REFUSED = {
     "--rerank --reranking RERANKING": "llmsrv runs no reranking model",
     "--rpc RPC": "llmsrv runs on one machine",
     "-C --cpu-mask -Cr --cpu-range -Cb --cpu-mask-batch -Crb --cpu-range-batch": "start llmsrv under taskset",
-    "-mg --main-gpu MAIN_GPU": "name the GPU with --device",
+    "-mg --main-gpu MAIN_GPU": "only 0 is accepted; name the GPU with --device",
     "-ot --override-tensor OVERRIDE_TENSOR": "llmsrv places whole layers; use -ngl and -ts",
     "--adaptive-target --adaptive-decay": "use --mirostat",
-    "--no-prefill-assistant": "a final assistant message is always continued",
-    "--skip-chat-parsing": "for raw text, use /apply-template and then /completion",
+    "--no-prefill-assistant PREFILL_ASSISTANT": "a final assistant message is always continued",
+    "--log-jsonl LOG_JSONL": "use --log-format json",
+    "--skip-chat-parsing SKIP_CHAT_PARSING": "for raw text, use /apply-template and then /completion",
     "--reasoning-budget-message THINK_BUDGET_MESSAGE": "reasoning has no budget here; leave it out",
-    "--tools --ui-mcp-proxy --webui-mcp-proxy TOOLS": "llmsrv runs no tools itself; run them in the client",
+    "--tools --ui-mcp-proxy --webui-mcp-proxy -ag --agent TOOLS AGENT": "run tools in the client",
 }
+ALWAYS_ON = frozenset({"LLAMA_ARG_PREFILL_ASSISTANT"})  # refused if it is off; the others, unless they are
 REFUSED = {
     name if name.startswith("-") else f"LLAMA_ARG_{name}": mend
     for names, mend in _REFUSED.items()

@@ -10,13 +10,16 @@ from typing import Any
 from llmsrv import __version__
 from llmsrv.cli import values
 from llmsrv.cli.flags import DEFAULT_REPO, GROUPS, Flag
-from llmsrv.cli.other_flags import NEEDLESS_SWITCHES, NEEDLESS_WITH_MODE, NEEDLESS_WITH_VALUE, REFUSED
+from llmsrv.cli.other_flags import ALWAYS_ON, NEEDLESS_SWITCHES, NEEDLESS_WITH_MODE, NEEDLESS_WITH_VALUE, REFUSED
 from llmsrv.cli.settings import Settings
 from llmsrv.engine.request import Sampling
 from llmsrv.errors import StartupError
 
 _FLAGS = [flag for group in GROUPS.values() for flag in group]
 _BY_NAME = {name: flag for flag in _FLAGS for name in f"{flag.names} {flag.off_names}".split()}
+_BY_VARIABLE = {name: flag for flag in _FLAGS for name in flag.variables} | {
+    f"LLAMA_ARG_NO_{flag.env}": flag for flag in _FLAGS if flag.off_names
+}
 _SOURCES = ("model", "hf_repo", "hf_file")
 
 
@@ -28,7 +31,7 @@ def parse_settings(arguments: list[str], environment: Mapping[str, str]) -> Sett
     needless: list[str] = []
     uses = list(_from_arguments(arguments, needless))
     used = {flag for flag, _ in uses}
-    given = _gathered([*uses, *_from_environment(environment, [f for f in _FLAGS if not _is_overridden(f, used)])])
+    given = _gathered([*uses, *_from_environment(environment, used, needless)])
     sampling = {field.name: given.pop(field.name) for field in fields(Sampling) if field.name in given}
     if sampling.get("seed") in (-1, 2**32 - 1):
         del sampling["seed"]
@@ -76,6 +79,8 @@ def _from_arguments(arguments: list[str], needless: list[str]) -> Iterator[tuple
             needless.append(name)
             if name in NEEDLESS_WITH_MODE and not has_value and words and values.is_mode(words[-1]):
                 words.pop()
+        elif name in ("-mg", "--main-gpu") and (text if has_value else words.pop() if words else "") == "0":
+            needless.append(name)
         else:
             raise _not_a_setting(name)
 
@@ -88,26 +93,32 @@ def _not_a_setting(name: str) -> Exception:
     if name in REFUSED:
         return StartupError(f"{name} is not supported: {REFUSED[name]}")
     if not name.startswith("-"):
-        return StartupError(f"{name!r} is neither a flag nor a flag's value; a model's path goes after -m")
+        return StartupError(f"{name!r} is no flag, value or command (check, top); a model's path goes after -m")
     close = difflib.get_close_matches(name, _BY_NAME, 1, 0.8)
     return StartupError(f"{name!r} is not a flag of llmsrv; {f'try {close[0]}, or ' if close else ''}see llmsrv --help")
 
 
-def _from_environment(environment: Mapping[str, str], flags: list[Flag]) -> Iterator[tuple[Flag, Any]]:
-    for name, text in environment.items():
-        if name in REFUSED and text and not _is_off(text):
+def _from_environment(
+    environment: Mapping[str, str], used: set[Flag], needless: list[str]
+) -> Iterator[tuple[Flag, Any]]:
+    for name, text in sorted(environment.items()):
+        flag = _BY_VARIABLE.get(name)
+        if not text or not name.startswith("LLAMA_") or (flag and _is_overridden(flag, used)):
+            continue
+        if flag and name in flag.variables:
+            yield flag, _read(flag, name, text)
+        elif flag:
+            yield from [(flag, False)] if _read(flag, name, text) else []
+        elif name in REFUSED and _as_truth(text) is not (name in ALWAYS_ON):
             raise StartupError(f"{name} is not supported: {REFUSED[name]}")
-    for flag in flags:
-        if text := environment.get(flag.variable, ""):
-            yield flag, _read(flag, flag.variable, text)
-        if flag.off_names and (text := environment.get(opposite := f"LLAMA_ARG_NO_{flag.env}", "")):
-            yield from [(flag, False)] if _read(flag, opposite, text) else []
+        elif name.startswith("LLAMA_ARG_"):
+            needless.append(name)
 
 
-def _is_off(text: str) -> bool:
+def _as_truth(text: str) -> bool | None:
     with suppress(ValueError):
-        return not values.truth(text)
-    return False
+        return values.truth(text)
+    return None
 
 
 class _Formatter(argparse.HelpFormatter):
@@ -132,7 +143,7 @@ def _help() -> str:
     for title, flags in GROUPS.items():
         group = parser.add_argument_group(title)
         for flag in flags:
-            text = f"{flag.help} [{flag.variable}]" if flag.env else flag.help
+            text = f"{flag.help} [{flag.variables[0]}]" if flag.env else flag.help
             group.add_argument(*flag.names.split(), *flag.off_names.split(), help=text).metavar = flag.value_name
     group = parser.add_argument_group("about")
     group.add_argument("-h", "--help", help="show this text")

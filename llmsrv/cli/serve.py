@@ -105,6 +105,6 @@ def _web_options(settings: Settings, *, local: bool) -> WebOptions:
 async def serve(settings: Settings, leave: Leave) -> None:
     """Ends by calling `leave`, with the reason if the server could not start."""
     if settings.needless:
-        log.info("these flags have no effect in llmsrv: %s", " ".join(settings.needless))
+        log.info("these settings have no effect in llmsrv: %s", " ".join(settings.needless))
     allow_many_connections()
     await _Life(settings, leave).run()

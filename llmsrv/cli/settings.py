@@ -65,6 +65,7 @@ class Settings:
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     reasoning_format: ReasoningFormat = "auto"
     reasoning: bool = True
+    reasoning_effort: str = "default"
     reasoning_allowed: bool = True
 
     predict: int = -1
@@ -81,7 +82,7 @@ class Settings:
     verbosity: int = 3
     verbose: bool = False
 
-    needless: tuple[str, ...] = ()  # flags that were given and have no effect
+    needless: tuple[str, ...] = ()  # flags and variables that were given and have no effect
 
     def __post_init__(self) -> None:
         for wrong, message in (

@@ -62,6 +62,17 @@ def listed(text: str) -> tuple[str, ...]:
     return tuple(filter(None, map(str.strip, text.split(","))))
 
 
+def keys(text: str) -> tuple[str, ...]:
+    """Nothing at all is no key, as a script gives for a variable that is not set."""
+    if text and not listed(text):
+        raise ValueError("this key is blank, and the server would be open to all; give a real one")
+    return listed(text)
+
+
+def seconds(text: str) -> int:
+    return max(0, count(-1)(text)) or 2**31
+
+
 def path(text: str) -> Path:
     if not text:
         raise ValueError("the path is empty")
@@ -120,7 +131,7 @@ def origins(text: str) -> tuple[str, ...]:
     for origin in found:
         if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
             raise ValueError(f"{origin!r} is not an origin; write it as https://example.com:8443, or * for all")
-    return found
+    return tuple(re.sub("(?<=^http:)(.*):80$|(?<=^https:)(.*):443$", r"\1\2", origin) for origin in found)
 
 
 def prefix(text: str) -> str:
@@ -153,7 +164,9 @@ def breaker(text: str) -> tuple[str, ...]:
 
 def gpu_layers(text: str) -> int | None:
     named = {"auto": None, "-1": None, "all": 2**31 - 1, "-2": 2**31 - 1}
-    return named[text] if text in named else count()(text)
+    if text not in named and not (text.isascii() and text.isdecimal()):
+        raise ValueError(f"{text!r} is not a number of layers, all or auto")
+    return named[text] if text in named else int(text)
 
 
 def shares(text: str) -> tuple[float, ...]:

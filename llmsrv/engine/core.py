@@ -93,8 +93,15 @@ class Engine:
                 self.disk.forget(each, keep)
         return len(tokens)
 
+    def cancel(self, sequence: Sequence) -> None:
+        if self.scheduler.remove(sequence):
+            log.info("a request was given up after %d tokens", len(sequence.generation.tokens))
+
     def fail(self, sequence: Sequence, error: Exception) -> None:
         if self.scheduler.remove(sequence):
+            log.info(
+                "a request was ended after %d tokens, by %s", len(sequence.generation.tokens), type(error).__name__
+            )
             self._outbox.append((sequence.listener, error))
 
     def abandon(self, error: Exception) -> None:

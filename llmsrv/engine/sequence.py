@@ -62,8 +62,8 @@ class Sequence:
 
     @property
     def may_reuse(self) -> bool:
-        """Even without `reuse_cache`, a preempted sequence takes its own pages back."""
-        return self.request.reuse_cache or self.last_step > 0
+        """Even without `reuse_cache`, a later choice shares the first's pages, and a preempted one takes its own."""
+        return self.request.reuse_cache or self.request.choice > 0 or self.last_step > 0
 
     @property
     def reusable(self) -> int:

@@ -46,9 +46,7 @@ class EngineService:
         if self._refusal:
             raise UnavailableError(self._refusal)
         if len(self.open) >= self.engine.settings.slots + self._queue_limit:
-            raise UnavailableError(
-                f"{self._queue_limit} requests are waiting for a slot already; try again, or raise -np or --queue-limit"
-            )
+            raise UnavailableError("the queue is full; try again, or raise -np or --queue-limit")
 
     def submit(self, requests: list[Request], stored: StoredKv | None = None) -> Reply:
         """The requests are taken or refused together."""
@@ -67,7 +65,7 @@ class EngineService:
 
     def _stop(self, sequence: Sequence) -> None:
         del self.open[sequence.id]
-        self._inbox.put(lambda: self.engine.scheduler.remove(sequence))
+        self._inbox.put(lambda: self.engine.cancel(sequence))
 
     def call(self, function: Callable[[Engine], T]) -> Future[T]:
         """Runs a function on the engine thread, between two steps."""

@@ -1,6 +1,7 @@
 """Save, restore and erase. Files are read and written off both the event loop and the engine thread."""
 
 import asyncio
+import logging
 from collections.abc import Iterator
 from functools import partial
 from itertools import count
@@ -13,6 +14,8 @@ from llmsrv.engine.service import EngineService
 from llmsrv.graph import Bytes
 from llmsrv.kv.folder import SlotFolder, check_name
 from llmsrv.kv.kvfile import BLOCK_TOKENS
+
+log = logging.getLogger(__name__)
 
 # Each action holds a block or two in memory, and must leave threads for tokenizing.
 _FILE_THREADS = 4
@@ -31,6 +34,7 @@ class SlotActions:
         size = await anyio.to_thread.run_sync(
             self.folder.save, name, tokens, self._blocks(tokens), limiter=self._threads
         )
+        log.info("slot %d: saved %d tokens to %r", number, len(tokens), name)
         return len(tokens), size
 
     async def restore(self, number: int, name: str) -> tuple[int, int, int]:
@@ -47,12 +51,14 @@ class SlotActions:
             (finished,) = await reply.finished()
         finally:
             reply.close()
+        log.info("slot %d: restored %d tokens from %r", number, len(saved.tokens), name)
         return len(saved.tokens), saved.size, len(saved.tokens) - finished.cached_tokens
 
     async def erase(self, number: int) -> int:
         engine = self._service.engine
         erased = await asyncio.wrap_future(self._service.call_on_slot(number, engine.erase))
         await self._service.flush_disk()
+        log.info("slot %d: erased %d tokens", number, erased)
         return erased
 
     def _blocks(self, tokens: list[int]) -> Iterator[Bytes]:

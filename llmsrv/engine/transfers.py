@@ -52,7 +52,7 @@ class Transfers:
     def spill(self, sequence: Sequence) -> None:
         """Hands full blocks to the disk tier while the sequence still holds them, so none is evicted unwritten."""
         lease = sequence.lease
-        if self._disk and lease and not lease.shifted:
+        if self._disk and lease and not lease.shifted and sequence.request.reuse_cache:
             self._disk.keep(sequence.history, sequence.disk_keys, lease.held, partial(self._export, lease.table))
 
     def export_block(self, tokens: list[int], index: int) -> Bytes | None:

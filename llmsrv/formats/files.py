@@ -1,5 +1,6 @@
 """Opening the files of a model, and saying in one line what is wrong with one."""
 
+import errno
 import mmap
 import stat
 from pathlib import Path
@@ -46,6 +47,8 @@ def map_file(path: Path) -> mmap.mmap:
 def unreadable(path: Path, error: OSError) -> BadFileError:
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         return BadFileError(path, "there is no such file", "check the path, or download it")
+    if error.errno == errno.ENOMEM:
+        return BadFileError(path, "there is too little memory to map it", "raise `ulimit -v`, or use a smaller model")
     return BadFileError(path, f"it cannot be read ({error.strerror})", "check the path and its permissions")
 
 

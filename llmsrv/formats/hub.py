@@ -130,7 +130,7 @@ def _explain(repo: str, error: Exception) -> str:
         case errors.HfHubHTTPError():
             return f"the hub answered HTTP {error.response.status_code}; try again later{instead}"
         case errors.OfflineModeIsEnabled():
-            return f"it is not in the cache, and HF_HUB_OFFLINE is set; unset that{instead}"
+            return f"it is not in the cache, and --offline or HF_HUB_OFFLINE is set; unset that{instead}"
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):
             return f"the disk that holds {_cache_folder()} is full; make room, or set HF_HUB_CACHE to another folder"
         case OSError(filename=str()):

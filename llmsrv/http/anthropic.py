@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import groupby
+from itertools import compress, groupby
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -27,6 +27,7 @@ from llmsrv.http.chats import (
     prepare_chat,
     render,
     text_of,
+    usable_tools,
 )
 from llmsrv.http.fields import Schema, Stops
 from llmsrv.http.prompts import encode
@@ -44,13 +45,28 @@ _DELTAS = {
 }
 
 
-class _ContentBlock(TextPart):
+class _Source(Struct):
+    type: str
+    data: str | None = None
+
+
+class _Part(TextPart):
+    source: _Source | str | None = None
+    tool_name: str | None = None
+
+    def checked_text(self, where: str) -> str:
+        if self.type == "document" and isinstance(self.source, _Source) and self.source.type == "text":
+            return self.source.data or ""
+        return self.tool_name or "" if self.type == "tool_reference" else super().checked_text(where)
+
+
+class _ContentBlock(_Part):
     thinking: str | None = None
     id: str | None = None
     name: str | None = None
     input: Any = None
     tool_use_id: str | None = None
-    content: str | list[TextPart] | None = None
+    content: str | list[_Part] | None = None
     is_error: bool | None = None
 
 
@@ -60,8 +76,8 @@ class _Turn(Struct):
 
 
 class _ClientTool(Struct):
-    name: str
-    type: Literal["custom"] | None = None
+    name: str = ""
+    type: str | None = None
     description: str | None = None
     input_schema: Schema | None = None
 
@@ -132,10 +148,12 @@ def _conversation(fields: CreateMessage) -> Conversation:
     choice = fields.tool_choice or _ToolChoice("auto")
     if choice.type == "tool" and not choice.name:
         raise RequestError("`tool_choice` has the type tool but no `name`; add it")
+    offered = fields.tools or []
+    tools = compress(offered, usable_tools([tool.type for tool in offered], "custom"))
     shape = (fields.output_config and fields.output_config.format) or fields.output_format
     return Conversation(
         messages=messages,
-        tools=tuple(Tool(each.name, each.description or "", each.input_schema or {}) for each in fields.tools or ()),
+        tools=tuple(Tool(each.name, each.description or "", each.input_schema or {}) for each in tools),
         tool_choice="required" if choice.type in ("any", "tool") else "none" if choice.type == "none" else "auto",
         named_tool=choice.name if choice.type == "tool" else None,
         parallel_tool_calls=not choice.disable_parallel_tool_use,

@@ -1,10 +1,12 @@
 """What the three chat dialects share: a conversation becomes a request, and its updates become deltas."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Annotated, Any, Literal, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from llmsrv.chat.conversation import (
     CallArguments,
@@ -19,9 +21,11 @@ from llmsrv.chat.conversation import (
 from llmsrv.engine.request import Finished, Request, Token
 from llmsrv.errors import RequestError
 from llmsrv.http.body import in_worker
-from llmsrv.http.fields import GenerationFields, Schema, to_request
+from llmsrv.http.fields import GenerationFields, Integer, only_schema, to_request
 from llmsrv.http.prompts import encode_to_fit
 from llmsrv.http.state import Served
+
+log = logging.getLogger(__name__)
 
 MOST_TOOLS = 512
 MOST_MESSAGES = 1 << 16
@@ -32,6 +36,7 @@ _TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_t
 class ChatFields(GenerationFields, kw_only=True):
     chat_template_kwargs: Annotated[dict[str, Any], Meta(max_length=256)] | None = None
     reasoning_format: ReasoningFormat | None = None
+    thinking_budget_tokens: Integer = -1
 
 
 class TextPart(Struct):
@@ -65,19 +70,18 @@ def effort_variables(effort: str | None) -> dict[str, Any]:
     return {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}
 
 
-def answer_schema(kind: str, schema: Schema | bool | None, where: str) -> Schema | None:
-    """For OpenAI's three kinds of response format."""
-    if kind == "text":
-        return None
-    if schema is None and kind == "json_schema":
-        raise RequestError(f"`{where}` has the type json_schema but no `schema`; add one, or use json_object")
-    return {"type": "object"} if schema is None or (kind == "json_object" and schema == {}) else _as_object(schema)
+def usable_tools(kinds: Sequence[str | None], own_kind: str) -> list[bool]:
+    """Agents offer their maker's built-in tools with every request, and work without them."""
+    for kind in set(kinds) - {None, own_kind}:
+        _warn_of_tool(str(kind)[:40])
+    return [kind in (None, own_kind) for kind in kinds]
 
 
-def _as_object(schema: Schema | bool) -> Schema:
-    if schema is False:
-        raise RequestError("the JSON Schema `false` admits no reply; send another")
-    return {} if schema is True else schema
+@lru_cache(64)
+def _warn_of_tool(kind: str) -> None:
+    log.warning(
+        "a client offers tools of the type %r; llmsrv has only function tools, so the model is not shown them", kind
+    )
 
 
 class ChatJob(NamedTuple):
@@ -86,12 +90,12 @@ class ChatJob(NamedTuple):
 
 
 def render(conversation: Conversation, fields: ChatFields, state: Served) -> Prepared:
-    if fields.json_schema is not None:
-        if conversation.schema is not None:
-            raise RequestError("`json_schema` and a response format cannot both be enforced; send one")
-        conversation = replace(conversation, schema=_as_object(fields.json_schema))
+    conversation = replace(conversation, schema=only_schema(conversation.schema, fields.schema))
+    if fields.thinking_budget_tokens > 0:
+        raise RequestError("`thinking_budget_tokens` may only be -1 or 0; cap the whole reply with `max_tokens`")
     # A grammar holds from the first token, so the template must not open a thought.
-    unthinking = {"enable_thinking": False} if fields.grammar or state.defaults.constraint else {}
+    direct = fields.grammar or state.defaults.constraint or fields.thinking_budget_tokens == 0
+    unthinking = {"enable_thinking": False} if direct else {}
     variables = unthinking | conversation.variables | (fields.chat_template_kwargs or {})
     return state.chat(fields.reasoning_format).prepare(replace(conversation, variables=variables))
 
@@ -102,8 +106,8 @@ def chat_job(conversation: Conversation, fields: ChatFields, state: Served) -> C
     if prepared.grammar is not None and fields.grammar:
         raise RequestError("`grammar` cannot be enforced together with tools or a JSON format; send one of them")
     prompt = encode_to_fit(prepared.prompt, state)
-    fields.json_schema = None  # it is in the prepared grammar
-    request = to_request(fields, state)
+    # Its schema is in the prepared grammar.
+    request = to_request(structs.replace(fields, json_schema=None, response_format=None), state)
     if prepared.grammar is not None:
         if request.constraint:
             raise RequestError("this server enforces a grammar of its own, so it takes no tools and no JSON format")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import fields as fields_of
 from dataclasses import replace
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
@@ -35,6 +35,36 @@ _Biases = (
 _SAMPLING_NAMES = [field.name for field in fields_of(Sampling)]
 
 
+class _NamedSchema(Struct):
+    schema: Schema | bool | None = None
+
+
+class ResponseFormat(Struct, omit_defaults=True):
+    """Chat completions put the schema in `json_schema`; llama-server and the Responses API, beside the type."""
+
+    type: Literal["text", "json_object", "json_schema"] | None = None
+    name: str | None = None
+    schema: Schema | bool | None = None
+    json_schema: _NamedSchema | None = None
+
+    def answer_schema(self) -> Schema | None:
+        schema = self.json_schema.schema if self.json_schema else self.schema
+        if self.type == "json_schema" and schema is None:
+            raise RequestError("a format of the type json_schema has no `schema`; add one, or use json_object")
+        if self.type == "json_object" and schema in (None, {}):
+            return {"type": "object"}
+        return None if self.type == "text" else only_schema(schema)
+
+
+def only_schema(*given: Schema | bool | None) -> Schema | None:
+    schemas = [schema for schema in given if schema is not None]
+    if len(schemas) > 1:
+        raise RequestError("`json_schema` and a response format cannot both be enforced; send one")
+    if schemas == [False]:
+        raise RequestError("the JSON Schema `false` admits no reply; send another")
+    return next((schema if isinstance(schema, dict) else {} for schema in schemas), None)
+
+
 class GenerationFields(Struct, kw_only=True):
     """Null means absent, and unknown fields are ignored."""
 
@@ -50,6 +80,7 @@ class GenerationFields(Struct, kw_only=True):
     n_indent: Count = 0
     grammar: str = ""
     json_schema: Schema | bool | None = None
+    response_format: ResponseFormat | None = None
     n_probs: Alternatives = 0
     post_sampling_probs: bool = False
     return_progress: bool = False
@@ -59,7 +90,11 @@ class GenerationFields(Struct, kw_only=True):
     n_cache_reuse: Integer = 0  # needless: only exact prefixes are reused, and those always
     n_keep: Integer | None = None
     n_discard: Count = 0
+
+    # These are refused where they would have an effect.
     lora: list[Any] | None = None
+    image_data: list[Any] | None = None
+    grammar_lazy: bool = False
     adaptive_target: float = -1
 
     # The engine checks these, under the same names.
@@ -95,8 +130,12 @@ class GenerationFields(Struct, kw_only=True):
         return self.n_cmpl or self.n or 1
 
     @property
+    def schema(self) -> Schema | None:
+        return only_schema(self.json_schema, self.response_format.answer_schema() if self.response_format else None)
+
+    @property
     def constrains(self) -> bool:
-        return bool(self.grammar) or self.json_schema is not None
+        return bool(self.grammar) or self.schema is not None
 
 
 def first_given(*values: T | None, otherwise: T) -> T:
@@ -107,6 +146,10 @@ def to_request(fields: GenerationFields, state: Served) -> Request:
     """With no prompt yet. Compiling a grammar is slow, so call it off the loop if `fields.constrains`."""
     if fields.lora:
         raise RequestError("`lora` names adapters, and llmsrv loads none; merge the adapter into the model")
+    if fields.image_data:
+        raise RequestError("`image_data` holds an image, and llmsrv reads only text; leave it out")
+    if fields.grammar_lazy and fields.grammar:
+        raise RequestError("`grammar_lazy` is not supported; let the grammar admit the free text, or use `tools`")
     if fields.adaptive_target >= 0:
         raise RequestError("`adaptive_target` is not supported; leave it out, or use `mirostat`")
     defaults = state.defaults
@@ -139,7 +182,7 @@ def for_each_choice(request: Request, prompts: list[list[int]], choices: int) ->
     requests = []
     for prompt in prompts:
         requests.append(first := replace(request, prompt=prompt))
-        requests += [replace(first, choice=choice, slot=None, reuse_cache=True) for choice in range(1, choices)]
+        requests += [replace(first, choice=choice, slot=None) for choice in range(1, choices)]
     return requests
 
 
@@ -149,11 +192,11 @@ def check_batch(sequences: int) -> None:
 
 
 def _constraint(fields: GenerationFields, state: Served) -> Constraint | None:
-    if fields.json_schema is None:
+    if (schema := fields.schema) is None:
         return state.grammars.gbnf(fields.grammar) if fields.grammar else state.defaults.constraint
     if fields.grammar:
-        raise RequestError("`grammar` and `json_schema` cannot both be enforced; send one")
-    return state.grammars.json_schema(fields.json_schema)
+        raise RequestError("`grammar` and a JSON Schema cannot both be enforced; send one")
+    return state.grammars.json_schema(schema)
 
 
 def _sampling(fields: GenerationFields, usual: Sampling, tokenizer: Tokenizer) -> Sampling:

@@ -8,7 +8,7 @@ from quart import Blueprint, Response
 from llmsrv.engine.core import check_token_ids
 from llmsrv.engine.request import Finished, Progress, Request, Update
 from llmsrv.http.body import off_loop, takes
-from llmsrv.http.fields import GenerationFields, for_each_choice, to_request
+from llmsrv.http.fields import Alternatives, GenerationFields, for_each_choice, to_request
 from llmsrv.http.prompts import ExtraFile, Prompt, Prompts, encode, encode_each, infill_prompt
 from llmsrv.http.reports import Tally, logprobs_json, own_settings_json, timings_json
 from llmsrv.http.state import Served
@@ -19,6 +19,7 @@ routes = Blueprint("native", __name__)
 
 class _NativeFields(GenerationFields, kw_only=True):
     return_tokens: bool = False
+    logprobs: Alternatives | bool = 0  # another name for n_probs
     response_fields: Annotated[list[str], Meta(max_length=128)] | None = None
 
 
@@ -63,6 +64,7 @@ async def infill(fields: Infill, state: Served) -> Response:
 
 
 async def _complete(prompts: list[list[int]], fields: _NativeFields, state: Served) -> Response:
+    fields.n_probs = fields.n_probs or int(fields.logprobs)
     request = await off_loop(lambda: to_request(fields, state), slow=fields.constrains)
     jobs = for_each_choice(request, prompts, fields.choices)
     if prompts == [[]]:

@@ -22,6 +22,8 @@ from llmsrv.http.slow_clients import Paced
 from llmsrv.http.state import EXTENSION, Served
 from llmsrv.http.wire import describe_error, error_reply
 
+log = logging.getLogger(__name__)
+
 _KEYED = (anthropic, chat, completions, embeddings, kv, metrics, native, openapi, ops, responses, slots)
 
 
@@ -74,8 +76,13 @@ class WebServer:
         return response
 
     async def _explain(self, error: Exception) -> Response:
-        own_shape = has_request_context() and request.blueprint == anthropic.routes.name
-        return (anthropic.anthropic_error_reply if own_shape else error_reply)(describe_error(error))
+        described, asked = describe_error(error), request if has_request_context() else websocket
+        if asked.blueprint not in self._open:
+            # Other messages may quote the prompt.
+            reason = described["message"] if described["code"] in (403, 500, 503) else described["type"]
+            log.info("refused %s %.200s with %d: %s", asked.method, asked.path, described["code"], reason)
+        own_shape = asked.blueprint == anthropic.routes.name
+        return (anthropic.anthropic_error_reply if own_shape else error_reply)(described)
 
 
 def _hypercorn_config(options: WebOptions) -> Config:

@@ -37,7 +37,7 @@ class Listing:
 def check_name(name: str) -> None:
     if not _is_plain(name):
         raise RequestError(
-            f"`filename` must be a plain name of 1 to {_MOST_NAME_BYTES} bytes, with no slash and no control character"
+            f"`filename` must be a plain name of 1 to {_MOST_NAME_BYTES} bytes: no /, \\ or control character"
         )
 
 

@@ -137,7 +137,7 @@ def _own_header(start: bytes, size: int) -> Header:
         raise _cut_short(size)
     header = Header._make(_HEADER.unpack_from(start))
     if header.version != VERSION:
-        raise KvFileError(f"has format version {header.version}, and this llmsrv reads {VERSION}; upgrade llmsrv")
+        raise KvFileError(f"has format version {header.version}, not {VERSION}; upgrade llmsrv, or the file is damaged")
     intact = _SUM.unpack_from(start, _HEADER.size)[0] == xxhash.xxh3_64_intdigest(start[: _HEADER.size])
     if not intact or header.kv_tokens > header.tokens:
         raise KvFileError("is damaged: its header checksum is wrong; save the slot again")

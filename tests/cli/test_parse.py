@@ -23,6 +23,11 @@ def parse(line="", **environment):
 def test_spellings():
     assert parse("-c 256") == parse("--ctx-size=256") == parse("--ctx_size 256") == parse(LLAMA_ARG_CTX_SIZE="256")
     assert parse("--api-key -a_b=c").api_keys == parse("--api_key=-a_b=c").api_keys == ("-a_b=c",)
+    assert parse(LLAMA_ARG_LOG_FILE="a") == parse(LLAMA_LOG_FILE="a") == parse("--log-file a")
+    assert parse("--cors-origins http://A.test:80/,https://a.test:80").cors_origins == (
+        "http://a.test",
+        "https://a.test:80",
+    )
     assert parse("-s -1 -n -1 -ngl auto --reasoning-budget -1") == Settings()
 
 
@@ -76,6 +81,7 @@ def test_a_whole_command_line_of_llama_server():
         ("--ssl-key-file k", "both"),
         ("-m a -hf b/c", "give one"),
         ("--chat-template-kwargs []", "not a JSON object"),
+        ("--api-key ,", "blank"),
         ("--grammar-file /dev/null", "is empty"),
         ("--api-key-file /no/such", "cannot read"),
     ],
@@ -88,7 +94,10 @@ def test_refusals(line, said):
 def test_an_unsupported_variable_is_refused_unless_it_is_off():
     with pytest.raises(StartupError, match="LLAMA_ARG_ROPE_SCALE"):
         parse(LLAMA_ARG_ROPE_SCALE="2")
-    assert parse(LLAMA_ARG_RERANKING="false", LLAMA_ARG_MMPROJ="") == Settings()
+    with pytest.raises(StartupError, match="always continued"):
+        parse(LLAMA_ARG_PREFILL_ASSISTANT="0")
+    unread = parse("-mg 0", LLAMA_ARG_RERANKING="false", LLAMA_ARG_MMPROJ="", LLAMA_ARG_NEW="1")
+    assert unread == Settings(needless=("-mg", "LLAMA_ARG_NEW", "LLAMA_ARG_RERANKING"))
 
 
 @pytest.mark.parametrize(("encoding", "line_end"), WINDOWS)

@@ -35,6 +35,8 @@ TOOL = {"type": "function", "function": {"name": "f"}}
         ({"grammar": "root ::= missing"}, "missing"),
         ({"grammar": "#" * 300_000}, "at most"),
         ({"grammar": 'root ::= "a"', "json_schema": {}}, "send one"),
+        ({"grammar": 'root ::= "a"', "grammar_lazy": True}, "`grammar_lazy`"),
+        ({"image_data": [{"data": "AA=="}]}, "an image"),
         ({"lora": [{"id": 0}]}, "`lora`"),
     ],
 )
@@ -56,6 +58,9 @@ def test_completion(tiny, wrong, named, stream):
         ({"response_format": {"type": "json_schema"}}, "`schema`"),
         ({"tool_choice": "required"}, "`tools`"),
         ({"tools": [TOOL], "grammar": 'root ::= "a"'}, "`grammar`"),
+        ({"chat_template_kwargs": {"enable_thinking": "false"}}, "enable_thinking"),
+        ({"thinking_budget_tokens": 2}, "`thinking_budget_tokens`"),
+        ({"response_format": {"type": "json_object"}, "json_schema": {}}, "send one"),
         ({"functions": [{"name": "f"}]}, "`tools`"),
         ({"modalities": ["audio"]}, "`modalities[0]`"),
     ],

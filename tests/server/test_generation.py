@@ -224,3 +224,27 @@ def test_descriptions(tiny):
 def test_the_reported_settings_can_be_sent_back(tiny):
     settings = tiny.get("/props").json()["default_generation_settings"]["params"]
     assert tiny.call("/completion", **settings | {"prompt": "one", "n_predict": 1})["tokens_predicted"] == 1
+
+
+@pytest.mark.parametrize("route", ["/completion", "/v1/completions", CHAT, "/v1/responses", "/v1/messages"])
+def test_a_response_format_holds_on_every_route(tiny, route):
+    shape = {"type": "json_schema", "json_schema": {"schema": {"const": 7654321}}}
+    ask = {"prompt": "one"} if "completion" in route and route != CHAT else {"input": "one", "messages": user("one")}
+    assert "'7654321'" in str(tiny.call(route, **ask, max_tokens=20, response_format=shape))
+
+
+def test_only_allowed_tools_are_called(tiny):
+    tools = [{"type": "function", "function": {"name": name}} for name in ("f", "g", "h")]
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools[1:2]}}
+    reply = tiny.call(CHAT, messages=user("Hi"), tools=tools, tool_choice=choice, n=4)
+    assert {each["message"]["tool_calls"][0]["function"]["name"] for each in reply["choices"]} == {"g"}
+
+
+def test_built_in_tools_are_left_out_with_a_warning(tiny):
+    assert tiny.call("/v1/responses", input="Hi", max_output_tokens=1, tools=[{"type": "web_search"}])["tools"] == []
+    document = {"type": "document", "source": {"type": "text", "data": "Hi"}}
+    with_tool = tiny.call(
+        "/v1/messages/count_tokens", messages=user([document]), tools=[{"type": "bash_1", "name": "b"}]
+    )
+    assert with_tool == tiny.call("/v1/messages/count_tokens", messages=user("Hi"))
+    assert "'web_search'" in tiny.log and "'bash_1'" in tiny.log

@@ -47,7 +47,7 @@ def test_a_client_that_stops_reading_holds_up_no_one_and_is_dropped(tiny_model):
         stalled.sendall(raw_post("/completion", prompt="one", stream=True, ignore_eos=True, n_probs=300))
         wait_for(server.busy)
         assert server.complete("two", 50)["tokens_predicted"] == 50
-        wait_for(lambda: not server.busy())
+        wait_for(lambda: not server.busy() and "given up" in server.log)
 
 
 def test_metrics(tiny):
@@ -68,7 +68,9 @@ def test_flags_give_the_defaults_and_the_log_keeps_no_prompt(tiny_model, tmp_pat
     with serve(tiny_model, *flags, "-l", "116+100", env={"LLAMA_ARG_N_PREDICT": "3"}) as server:
         assert server.call(CHAT, messages=user("a secret"), max_tokens=6)["choices"][0]["message"]["content"] == "qqq"
         assert server.get("/").status_code == 404
+        server.refusal("/completion", prompt="a", grammar="root ::= secret")
     log = "\n".join(json.loads(line)["message"] for line in (tmp_path / "log").read_text().splitlines())
+    assert "refused POST /completion with 400" in log
     assert "wrote 3" in log and "no effect in llmsrv: -fa --jinja" in log and "secret" not in log
 
 

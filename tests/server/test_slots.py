@@ -131,6 +131,8 @@ def test_the_disk_tier_outlives_the_server(tiny_model, tmp_path):
     for _ in range(2):
         with serve(tiny_model, "--cache-disk-path", tmp_path / "cache") as each:
             results.append(each.complete(tokens(600, 7), 3))
+            each.complete(tokens(600, 8), 3, cache_prompt=False, n=2)
+    assert len(list((tmp_path / "cache").iterdir())) == 2
     assert [result["timings"]["cache_n"] for result in results] == [0, 512]
     assert bits(results[0]) == bits(results[1])
 

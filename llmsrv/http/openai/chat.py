@@ -35,7 +35,7 @@ from llmsrv.http.chats import (
     text_of,
 )
 from llmsrv.http.fields import Alternatives, Schema, first_given, for_each_choice
-from llmsrv.http.openai.shared import ResponseFormat, StreamOptions, envelope, extras, finish_reason, last_events, usage
+from llmsrv.http.openai.shared import StreamOptions, envelope, extras, finish_reason, last_events, usage
 from llmsrv.http.reports import Tally, logprobs_json
 from llmsrv.http.state import Served
 from llmsrv.http.wire import Json, event, event_stream, json_reply, submit
@@ -76,12 +76,22 @@ class _FunctionTool(Struct):
     type: Literal["function"] | None = None
 
 
+class _Allowed(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[_FunctionTool]
+
+
+class _Selection(Struct):
+    type: Literal["function", "allowed_tools"] | None = None
+    function: _Function | None = None
+    allowed_tools: _Allowed | None = None
+
+
 class ChatCompletion(ChatFields, kw_only=True):
     messages: Annotated[list[_Message], Meta(min_length=1, max_length=MOST_MESSAGES)]
     tools: Annotated[list[_FunctionTool], Meta(max_length=MOST_TOOLS)] | None = None
-    tool_choice: Literal["auto", "none", "required"] | _FunctionTool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | _Selection = "auto"
     parallel_tool_calls: bool = True
-    response_format: ResponseFormat | None = None
     reasoning_effort: str | None = None
     add_generation_prompt: bool = True
     logprobs: bool = False
@@ -116,13 +126,21 @@ def conversation_of(fields: ChatCompletion) -> Conversation:
     if fields.functions:
         raise RequestError("`functions` is OpenAI's retired form; send them as `tools`")
     functions, choice = [tool.function for tool in fields.tools or ()], fields.tool_choice
+    named = None
+    if isinstance(choice, _Selection):
+        if choice.allowed_tools:
+            allowed = {tool.function.name for tool in choice.allowed_tools.tools}
+            functions, choice = [each for each in functions if each.name in allowed], choice.allowed_tools.mode
+        elif choice.function:
+            named, choice = choice.function.name, "required"
+        else:
+            raise RequestError("`tool_choice` has neither `function` nor `allowed_tools`; add one")
     return Conversation(
         messages=[_message(message, f"messages[{place}]") for place, message in enumerate(fields.messages)],
         tools=tuple(Tool(each.name, each.description or "", each.parameters or {}) for each in functions),
-        tool_choice=choice if isinstance(choice, str) else "required",
-        named_tool=None if isinstance(choice, str) else choice.function.name,
+        tool_choice=choice,
+        named_tool=named,
         parallel_tool_calls=fields.parallel_tool_calls,
-        schema=fields.response_format.answer_schema() if fields.response_format else None,
         variables=effort_variables(fields.reasoning_effort),
         add_generation_prompt=fields.add_generation_prompt,
     )

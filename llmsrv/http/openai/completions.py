@@ -8,7 +8,7 @@ from llmsrv.engine.request import Finished, Logprobs, Progress, Request, Update
 from llmsrv.errors import RequestError
 from llmsrv.http.body import off_loop, takes
 from llmsrv.http.fields import Alternatives, GenerationFields, Integer, first_given, for_each_choice, to_request
-from llmsrv.http.openai.shared import ResponseFormat, StreamOptions, envelope, extras, finish_reason, last_events, usage
+from llmsrv.http.openai.shared import StreamOptions, envelope, extras, finish_reason, last_events, usage
 from llmsrv.http.prompts import Prompts, can_infill, encode_each, infill_prompt
 from llmsrv.http.reports import Tally
 from llmsrv.http.state import Served, Tokenizer
@@ -23,17 +23,12 @@ class TextCompletion(GenerationFields, kw_only=True):
     echo: bool = False
     logprobs: Alternatives | bool | None = None
     best_of: Integer = 1
-    response_format: ResponseFormat | None = None
     stream_options: StreamOptions | None = None
 
 
 def _jobs(fields: TextCompletion, state: Served) -> list[Request]:
     if fields.best_of > fields.choices:
         raise RequestError("`best_of` above `n` is not supported; raise `n` and choose by `logprobs`")
-    if fields.response_format and (schema := fields.response_format.answer_schema()) is not None:
-        if fields.json_schema is not None:
-            raise RequestError("`json_schema` and `response_format` cannot both be enforced; send one")
-        fields.json_schema = schema
     if not fields.suffix:
         prompts = encode_each(fields.prompt, "prompt", state)
     elif can_infill(state) and isinstance(fields.prompt, str) and not fields.echo:
@@ -94,7 +89,7 @@ class _Choice:
 async def completions(fields: TextCompletion, state: Served) -> Response:
     """Continue one prompt or several, in OpenAI's dialect."""
     state.service.check_room()
-    jobs = await off_loop(lambda: _jobs(fields, state), slow=fields.constrains or bool(fields.response_format))
+    jobs = await off_loop(lambda: _jobs(fields, state), slow=fields.constrains)
     reply, wrapper = submit(state, jobs), envelope("cmpl", "text_completion", state)
     choices = [_Choice(index, job, state.tokenizer) for index, job in enumerate(jobs)]
     if not fields.stream:

@@ -136,7 +136,7 @@ class ResponseWriter:
             "output": [self._item(block, done=True) for block in self._reader.blocks],
             "usage": {
                 "input_tokens": read,
-                "input_tokens_details": {"cached_tokens": finished.cached_tokens},
+                "input_tokens_details": {"cached_tokens": finished.cached_tokens, "cache_write_tokens": 0},
                 "output_tokens": written,
                 "output_tokens_details": {"reasoning_tokens": min(thought, written)},
                 "total_tokens": read + written,

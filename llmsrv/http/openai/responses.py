@@ -1,6 +1,7 @@
 """The Responses API: what it takes. It stores nothing, so each request holds its whole conversation."""
 
 from dataclasses import replace
+from itertools import compress
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, to_builtins
@@ -15,13 +16,13 @@ from llmsrv.http.chats import (
     MOST_TOOLS,
     ChatFields,
     TextPart,
-    answer_schema,
     call_message,
     effort_variables,
     prepare_chat,
     text_of,
+    usable_tools,
 )
-from llmsrv.http.fields import Alternatives, Count, Schema
+from llmsrv.http.fields import Alternatives, Count, ResponseFormat, Schema
 from llmsrv.http.openai.response_events import ResponseWriter
 from llmsrv.http.state import Served
 from llmsrv.http.wire import event_stream, json_reply, submit
@@ -53,14 +54,8 @@ class _NamedTool(Struct):
     name: str
 
 
-class _Format(Struct, omit_defaults=True):
-    type: Literal["text", "json_object", "json_schema"]
-    name: str | None = None
-    schema: Schema | bool | None = None
-
-
 class _Text(Struct):
-    format: _Format | None = None
+    format: ResponseFormat | None = None
 
 
 class _Reasoning(Struct):
@@ -126,9 +121,6 @@ def _conversation(fields: CreateResponse) -> Conversation:
             raise RequestError(f"`{name}` needs stored state, and llmsrv keeps none; send the whole chat as `input`")
     if fields.choices > 1:
         raise RequestError("a response has one answer; for `n`, use /v1/chat/completions")
-    for place, tool in enumerate(fields.tools or ()):
-        if tool.type != "function":
-            raise RequestError(f"`tools[{place}]` is of the type {tool.type[:40]!r}; llmsrv has only function tools")
     choice, shape = fields.tool_choice, fields.text.format if fields.text else None
     return Conversation(
         messages=_messages(fields),
@@ -138,7 +130,7 @@ def _conversation(fields: CreateResponse) -> Conversation:
         tool_choice=choice if isinstance(choice, str) else "required",
         named_tool=None if isinstance(choice, str) else choice.name,
         parallel_tool_calls=fields.parallel_tool_calls,
-        schema=answer_schema(shape.type, shape.schema, "text.format") if shape else None,
+        schema=shape.answer_schema() if shape else None,
         variables=effort_variables(fields.reasoning.effort if fields.reasoning else None),
     )
 
@@ -150,6 +142,8 @@ async def responses(fields: CreateResponse, state: Served) -> Response:
     """Answer a chat, in the dialect of OpenAI's Responses API."""
     if fields.max_output_tokens is not None:
         fields.max_tokens = fields.max_output_tokens
+    offered = fields.tools or []
+    fields.tools = list(compress(offered, usable_tools([tool.type for tool in offered], "function")))
     job = await prepare_chat(_conversation(fields), fields, state)
     wants_logprobs = fields.top_logprobs or "message.output_text.logprobs" in (fields.include or ())
     request = replace(job.request, logprobs=fields.top_logprobs if wants_logprobs else None, post_sampling_probs=False)
@@ -159,7 +153,7 @@ async def responses(fields: CreateResponse, state: Served) -> Response:
         "tools": to_builtins(fields.tools or []),
         "tool_choice": to_builtins(fields.tool_choice),
         "parallel_tool_calls": fields.parallel_tool_calls,
-        "text": {"format": to_builtins((fields.text and fields.text.format) or _Format("text"))},
+        "text": {"format": to_builtins((fields.text and fields.text.format) or ResponseFormat("text"))},
         "metadata": fields.metadata or {},
     }
     reply, writer = submit(state, [request]), ResponseWriter(job._replace(request=request), echoed, state)

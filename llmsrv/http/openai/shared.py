@@ -2,14 +2,11 @@
 
 import secrets
 import time
-from typing import Literal
 
 from msgspec import Struct
 
 from llmsrv import __version__
 from llmsrv.engine.request import Finished
-from llmsrv.http.chats import answer_schema
-from llmsrv.http.fields import Schema
 from llmsrv.http.reports import timings_json
 from llmsrv.http.state import Served
 from llmsrv.http.wire import DONE, Json, event
@@ -17,20 +14,6 @@ from llmsrv.http.wire import DONE, Json, event
 
 class StreamOptions(Struct):
     include_usage: bool | None = None
-
-
-class _NamedSchema(Struct):
-    schema: Schema | bool | None = None
-
-
-class ResponseFormat(Struct):
-    type: Literal["text", "json_object", "json_schema"] | None = None
-    schema: Schema | bool | None = None
-    json_schema: _NamedSchema | None = None
-
-    def answer_schema(self) -> Schema | None:
-        schema = self.json_schema.schema if self.json_schema else self.schema
-        return answer_schema(self.type or ("text" if schema is None else "json_schema"), schema, "response_format")
 
 
 def envelope(id_prefix: str, kind: str, state: Served) -> Json:
