@@ -15,6 +15,7 @@ import * as store from "./store.js";
 import { hideCard } from "./tokens.js";
 
 const NEW = "new";
+const FIGURES_MS = 1000; // faster is unreadable, and repaints far more than the line that grew
 const opened = new Map(); // chats that hold something the store does not: a reply under way, or a problem
 const views = new Map();
 let chat = new Conversation();
@@ -92,9 +93,13 @@ async function answer(parent, resumed) {
   scrollToEnd();
   if (document.activeElement === document.body) focusInput();
   announce("Writing a reply.");
+  let figuresDue = 0;
   try {
     await reply.write(request, (news) => {
       view.grow(news);
+      if (performance.now() < figuresDue) return;
+      figuresDue = performance.now() + FIGURES_MS;
+      view.drawStats();
       if (own === chat) drawContext();
     });
     announce(`Reply: ${reply.message.content.slice(0, 1000)}`);

@@ -80,6 +80,7 @@ export class MessageView {
       if (!live) this.#content.show(message.content);
       if (!live) this.#reasoning.show(message.reasoning ?? "");
       this.#drawReply();
+      this.drawStats();
     }
     const toolsFor = JSON.stringify([siblings.map(({ id }) => id), live, busy, last, message.ending, !message.content]);
     if (toolsFor !== this.#toolsFor) this.#tools.replaceChildren(...(live ? [] : this.#toolsOf(siblings, busy, last)));
@@ -91,6 +92,11 @@ export class MessageView {
     if (reasoning) this.#reasoning.grow(reasoning);
     if (!stats.written) this.#drawProgress(read, stats.prompt);
     this.#drawReply();
+  }
+
+  drawStats() {
+    setText(this.#stats, statsText(this.message.stats));
+    this.#stats.title = this.message.model ?? "";
   }
 
   focusTool(label) {
@@ -111,14 +117,12 @@ export class MessageView {
   }
 
   #drawReply() {
-    const { content, reasoning, tokens, stats, model } = this.message;
+    const { content, reasoning, tokens, stats } = this.message;
     const coloured = tokens?.length > 0 && coloursTokens();
     if (coloured) (this.#tokens ??= new TokenView()).show(tokens);
     setText(this.#summary, this.#live && !content ? "Reasoning…" : "Reasoning");
     const parts = coloured ? [this.#tokens.element] : [reasoning && this.#thought, this.#content.element];
     setChildren(this.#body, [...parts, this.#live && !stats?.written && this.#progress].filter(Boolean));
-    setText(this.#stats, statsText(stats));
-    if (model && this.#stats.title !== model) this.#stats.title = model;
   }
 
   #toolsOf(siblings, disabled, last) {

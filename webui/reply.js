@@ -2,7 +2,7 @@
 
 import { server } from "./server.js";
 
-const SAVE_MS = 2000;
+const SAVE_MS = 3000;
 
 export class Reply {
   #job;
