@@ -1,6 +1,10 @@
 """What the server makes of a model's text."""
 
 import asyncio
+import json
+import signal
+import subprocess
+import sys
 from html.parser import HTMLParser
 
 import psutil
@@ -125,3 +129,9 @@ def test_the_renderer_outlasts_a_caller_that_leaves_a_long_text_and_its_process(
         await renderer.close()
 
     asyncio.run(run())
+
+
+def test_a_render_that_overruns_its_cpu_time_ends_the_process():
+    code = "from llmsrv.http.live import worker; worker._MOST_CPU_SECONDS = 0.001; worker.main()"
+    ended = subprocess.run([sys.executable, "-c", code], input=json.dumps("- *a*\n" * 30_000).encode(), check=False)
+    assert ended.returncode == -signal.SIGPROF

@@ -23,7 +23,7 @@ def test_save_erase_restore_and_delete(profile, visit, server):
     name = tab.dialog.get_by_label("File name")
     name.fill("a/b")
     name.press("Enter")
-    expect(tab.dialog).to_contain_text("no slash")
+    expect(tab.dialog).to_contain_text("must be a plain name")
     expect(name).to_have_value("a/b")
     name.fill(NAME)
     name.press("Enter")
