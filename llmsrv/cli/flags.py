@@ -108,6 +108,21 @@ _CACHE = (
          "keep long prompts here, across evictions and restarts (off)", "CACHE_DISK_PATH"),
     Flag("cache_disk_size", "--cache-disk-size", v.count(1), "MIB", "its cap (8192)", "CACHE_DISK_SIZE"),
 )
+_SPECULATION = (
+    Flag("draft_max", "--draft-max --draft --draft-n --spec-draft-n-max", v.count(0, 256), "N",
+         "tokens guessed ahead at most; 0 is off (16)", "DRAFT_MAX SPEC_DRAFT_N_MAX"),
+    Flag("draft_lookup", "--spec-type", lambda kinds: kinds != "none", "TYPE",
+         "none takes no guesses from a request's own text; any other does (ngram)", "SPEC_TYPE"),
+    Flag("draft_model", "-md --model-draft --spec-draft-model", v.path, "PATH",
+         "a small model with the same vocabulary, to guess too", "MODEL_DRAFT SPEC_DRAFT_MODEL"),
+    Flag("draft_hf_repo", "-hfd -hfrd --hf-repo-draft --spec-draft-hf", str, "OWNER/REPO[:QUANT]",
+         "the same, downloaded", "HFD_REPO SPEC_DRAFT_HF_REPO"),
+    Flag("draft_ctx_size", "-cd --ctx-size-draft", v.count(0, 2**30), "N",
+         "tokens in its KV pool (as -c, or 16384)", "CTX_SIZE_DRAFT"),
+    Flag("draft_gpu_layers", "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl", v.gpu_layers, "N",
+         "its layers on GPUs (auto)", "N_GPU_LAYERS_DRAFT"),
+    Flag("draft_devices", "-devd --device-draft --spec-draft-device", v.listed, "NAME,...", "its GPUs (as --device)"),
+)
 _REASONING_FORMAT = v.one_of("auto", "deepseek", "deepseek-legacy", "none")
 _CHAT = (
     Flag("chat_template", "--chat-template", str, "JINJA|NAME", "in place of the model's own", "CHAT_TEMPLATE"),
@@ -182,6 +197,7 @@ GROUPS = {
     "hardware": _HARDWARE,
     "capacity": _CAPACITY,
     "KV cache": _CACHE,
+    "speculation": _SPECULATION,
     "chat": _CHAT,
     "generation (defaults for requests that do not say)": _GENERATION,
     "sampling (likewise)": _SAMPLING,

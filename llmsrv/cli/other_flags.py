@@ -20,12 +20,10 @@ NEEDLESS_WITH_VALUE = frozenset(
     --cache-reuse -cram --cache-ram -sps --slot-prompt-similarity -ctxcp --ctx-checkpoints --swa-checkpoints
     -cpent --checkpoint-every-n-tokens -sm --split-mode -fitt --fit-target -fitc --fit-ctx -ncmoe --n-cpu-moe
     --sleep-idle-seconds --ui-config --ui-config-file --webui-config --webui-config-file
-    -md --model-draft --spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf --spec-type
-    --draft --draft-n --draft-max --draft-min --draft-n-min --draft-p-min --spec-draft-n-max --spec-draft-n-min
-    --spec-draft-p-min -ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl -ctkd -ctvd
+    --draft-min --draft-n-min --draft-p-min --spec-draft-n-min --spec-draft-p-min -ctkd -ctvd
     --spec-draft-type-k --cache-type-k-draft --spec-draft-type-v --cache-type-v-draft --spec-draft-p-split
     --draft-p-split --spec-draft-threads -td --threads-draft --spec-draft-threads-batch -tbd --threads-batch-draft
-    --spec-draft-device -devd --device-draft --spec-draft-override-tensor -otd --override-tensor-draft
+    --spec-draft-override-tensor -otd --override-tensor-draft
     --spec-draft-n-cpu-moe -ncmoed --n-cpu-moe-draft --spec-ngram-mod-n-min --spec-ngram-mod-n-max
     --spec-ngram-mod-n-match --spec-ngram-simple-size-n --spec-ngram-simple-size-m --spec-ngram-simple-min-hits
     -lcs --lookup-cache-static -lcd --lookup-cache-dynamic -cms --checkpoint-min-step

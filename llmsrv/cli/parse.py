@@ -93,7 +93,7 @@ def _not_a_setting(name: str) -> Exception:
     if name in REFUSED:
         return StartupError(f"{name} is not supported: {REFUSED[name]}")
     if not name.startswith("-"):
-        return StartupError(f"{name!r} is no flag, value or command (check, top); a model's path goes after -m")
+        return StartupError(f"{name!r} is no flag, value or command (bench, check, top); a model's path goes after -m")
     close = difflib.get_close_matches(name, _BY_NAME, 1, 0.8)
     return StartupError(f"{name!r} is not a flag of llmsrv; {f'try {close[0]}, or ' if close else ''}see llmsrv --help")
 
@@ -133,6 +133,7 @@ def _help() -> str:
     parser = argparse.ArgumentParser(
         usage="llmsrv [-m PATH | -hf OWNER/REPO[:QUANT]] [flags]\n"
         "       llmsrv check [flags]     compare this machine's devices with the reference, and time them\n"
+        "       llmsrv bench [flags]     load any OpenAI-compatible server, or compare several; see its --help\n"
         "       llmsrv top [URL]         watch a server's slots in the terminal",
         description=f"Serve a language model over HTTP; with neither -m nor -hf, the tiny {DEFAULT_REPO}. "
         "Defaults are in round brackets, and environment variables in square ones.",

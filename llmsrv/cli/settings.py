@@ -61,6 +61,14 @@ class Settings:
     cache_disk_path: Path | None = None
     cache_disk_size: int = 8192
 
+    draft_max: int = 16
+    draft_lookup: bool = True
+    draft_model: Path | None = None
+    draft_hf_repo: str | None = None
+    draft_ctx_size: int = 0
+    draft_gpu_layers: int | None = None
+    draft_devices: tuple[str, ...] | None = None
+
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     reasoning_format: ReasoningFormat = "auto"
@@ -87,6 +95,7 @@ class Settings:
     def __post_init__(self) -> None:
         for wrong, message in (
             (self.model and self.hf_repo, "-m and -hf both name a model; give one"),
+            (self.draft_model and self.draft_hf_repo, "-md and -hfd both name a draft model; give one"),
             (self.hf_file and not self.hf_repo, "--hf-file needs --hf-repo"),
             (bool(self.ssl_cert_file) != bool(self.ssl_key_file), "TLS needs both --ssl-cert-file and --ssl-key-file"),
             (self.grammar and self.json_schema is not None, "a grammar and a JSON Schema cannot both hold; give one"),

@@ -8,11 +8,13 @@ from pathlib import Path
 
 from llmsrv.cli.check import check
 from llmsrv.cli.defaults import Defaults, read_defaults
+from llmsrv.cli.draft import load_draft
 from llmsrv.cli.flags import DEFAULT_REPO
 from llmsrv.cli.placement import Placement, place
 from llmsrv.cli.settings import Settings
 from llmsrv.cli.sizing import USUAL_SLOTS, size_text
 from llmsrv.engine.core import EngineSettings
+from llmsrv.engine.draft_model import DraftModel
 from llmsrv.engine.service import EngineService
 from llmsrv.engine.slot_actions import SlotActions
 from llmsrv.formats import hub
@@ -32,6 +34,7 @@ class Loaded:
     model: Model
     defaults: Defaults
     runner: Runner
+    draft_model: DraftModel | None
     engine_settings: EngineSettings
     slot_folder: SlotFolder | None
     disk: DiskTier | None
@@ -47,6 +50,8 @@ def load(settings: Settings) -> Loaded:
     defaults = read_defaults(settings, model)
     kv_format = KvFormat(settings.cache_type_k, settings.cache_type_v)
     slots = settings.parallel if settings.parallel > 0 else USUAL_SLOTS
+    draft_path = hub.download(settings.draft_hf_repo) if settings.draft_hf_repo else settings.draft_model
+    draft_model = load_draft(draft_path, model, settings, _threads(settings)) if draft_path else None
     placed = place(
         model.graph,
         _wish(settings),
@@ -66,6 +71,8 @@ def load(settings: Settings) -> Loaded:
         step_tokens=min(settings.batch_size, settings.ubatch_size),
         context_shift=settings.context_shift,
         defrag_threshold=settings.defrag_thold,
+        most_guesses=settings.draft_max,
+        looks_up=settings.draft_lookup,
     )
     log.info("model    %s", model.name)
     for line in placed.lines:
@@ -74,7 +81,7 @@ def load(settings: Settings) -> Loaded:
         "cache    %d tokens (%s once full), shared by %d slots of up to %d tokens each",
         *(tokens, size_text(tokens * cell_bytes), slots, engine_settings.window),
     )
-    return Loaded(model, defaults, runner, engine_settings, *storage)
+    return Loaded(model, defaults, runner, draft_model, engine_settings, *storage)
 
 
 def check_devices(settings: Settings) -> bool:
@@ -125,7 +132,9 @@ def start(settings: Settings, loaded: Loaded) -> Served:
         embedding_norm=settings.embd_normalize,
         suffix_first=settings.spm_infill,
     )
-    service = EngineService(loaded.runner, model.tokenizer, loaded.engine_settings, loaded.disk, settings.queue_limit)
+    service = EngineService(
+        loaded.runner, model.tokenizer, loaded.engine_settings, loaded.disk, settings.queue_limit, loaded.draft_model
+    )
     actions = SlotActions(service, loaded.slot_folder) if loaded.slot_folder else None
     _, chat, grammars, request = loaded.defaults
     return Served(card, model.tokenizer, chat, grammars, service, actions, features, request)
@@ -137,11 +146,11 @@ def _as_text(name: str) -> str:
 
 
 def _locate(settings: Settings) -> Path:
-    if settings.model:
-        return settings.model
     # huggingface_hub reads these when it is imported, which it has not been yet.
     os.environ.update({"HF_HUB_OFFLINE": "1"} if settings.offline else {})
     os.environ.update({"HF_TOKEN": settings.hf_token} if settings.hf_token else {})
+    if settings.model:
+        return settings.model
     if settings.hf_repo is None:
         log.info("serving the tiny default model, %s; it is quick but often wrong", DEFAULT_REPO)
         log.info("for a better one, try `llmsrv -hf bartowski/Llama-3.2-3B-Instruct-GGUF` or `llmsrv -m FILE.gguf`")

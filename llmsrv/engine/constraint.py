@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llmsrv.errors import RequestError
+from llmsrv.graph import Floats
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -72,6 +73,12 @@ class Gate:
     def exhausted(self) -> bool:
         """The grammar is complete, and nothing more can follow."""
         return self._matcher is not None and self._matcher.is_stopped()
+
+    def masked(self, logits: Floats) -> Floats:
+        """What a backend makes of all the logits when it is given `allowed`."""
+        assert self.allowed is not None
+        admitted = np.unpackbits(self.allowed.view(np.uint8), count=len(logits), bitorder="little")
+        return np.where(admitted, logits, np.float32(-np.inf))
 
     def accept(self, token: int) -> bool:
         """Whether the token ends the text. An end token does not if the grammar needs more after it."""

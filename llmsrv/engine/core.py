@@ -4,10 +4,13 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 
+from llmsrv.engine.draft_model import DraftModel
 from llmsrv.engine.request import Event, Request, Vocabulary
 from llmsrv.engine.scheduler import Plan, Scheduler
 from llmsrv.engine.sequence import Listener, Sequence
+from llmsrv.engine.speculation import Speculator
 from llmsrv.engine.stats import Stats
 from llmsrv.engine.transfers import Background, Transfers
 from llmsrv.errors import PromptTooLongError, RequestError, ServerError
@@ -22,6 +25,7 @@ _MOST_FAILURES = 4
 _DEFRAG_PAGES_PER_STEP = 16
 
 Deliveries = list[tuple[Listener, Event]]
+Drafts = dict[Sequence, list[int]]
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,8 @@ class EngineSettings:
     step_tokens: int = 512
     context_shift: bool = False
     defrag_threshold: float = 0.1  # negative is never
+    most_guesses: int = 16  # for one sequence in one step
+    looks_up: bool = True  # guesses from the sequence's own tokens
 
 
 class Engine:
@@ -44,6 +50,7 @@ class Engine:
         *,
         deliver: Callable[[Deliveries], None],
         background: Background,
+        draft_model: DraftModel | None = None,
     ) -> None:
         """`deliver` gets each step's events together, and must see that each reaches its listener."""
         self.runner = runner
@@ -56,6 +63,9 @@ class Engine:
             runner, self.cache, self.stats, disk, background=background, settle=self._settle, on_loaded=self._on_loaded
         )
         self.scheduler = Scheduler(self.cache, self.slots, settings.step_tokens, self.stats, self.transfers.load)
+        self.speculator = Speculator(
+            self.cache, settings.step_tokens, settings.most_guesses, looks_up=settings.looks_up, model=draft_model
+        )
         self.defragmenting = False
         self.vocabulary = vocabulary
         self._deliver = deliver
@@ -86,9 +96,13 @@ class Engine:
         tokens, history = slot.tokens, slot.history
         self.slots.fill(slot, [], [], 0)
         self.scheduler.latest.pop(slot, None)
+        if model := self.speculator.model:
+            model.keep_only(self.scheduler.running)
         for each in (tokens, history):
             keep = self.slots.held_length(each)
             self.cache.forget(each, keep)
+            if model:
+                model.cache.forget(each, keep)
             if self.disk:
                 self.disk.forget(each, keep)
         return len(tokens)
@@ -107,14 +121,19 @@ class Engine:
     def abandon(self, error: Exception) -> None:
         """The last resort: forgets all KV, and fails whoever has a slot."""
         self.scheduler.restart_all()
+        if self.speculator.model:
+            self.speculator.model.reset()
         for sequence in list(self.scheduler.seated):
             self.fail(sequence, error)
 
     def step(self) -> bool:
         """False if there was nothing to do."""
         plan = self.scheduler.plan()
+        if self.speculator.model:
+            self.speculator.model.keep_only(self.scheduler.running)
+        drafts = self.speculator.draft(plan)
         self._defragment()
-        batch = self._batch(plan, self.cache.take_moves())
+        batch = self._batch(plan, drafts, self.cache.take_moves())
         # Sent now and not when they were made, so that the event loop works while the backend does.
         if self._outbox:
             self._deliver(self._outbox)
@@ -124,8 +143,8 @@ class Engine:
             return False
         started = time.perf_counter()
         if (result := self._run(batch, plan)) is not None and plan:
-            self._record(plan, time.perf_counter() - started)
-            self._advance(plan, result)
+            self._record(plan, drafts, time.perf_counter() - started)
+            self._advance(plan, drafts, result)
         if not self.defragmenting and batch.moves:
             self._release_free_tail()
         return True
@@ -135,7 +154,7 @@ class Engine:
         moves = self.cache.take_moves()
         return not moves or self._run(Batch(moves=moves), []) is not None
 
-    def _batch(self, plan: Plan, moves: list[Move]) -> Batch:
+    def _batch(self, plan: Plan, drafts: Drafts, moves: list[Move]) -> Batch:
         tokens: list[int] = []
         spans: list[Span] = []
         wants: list[Want] = []
@@ -150,9 +169,13 @@ class Engine:
                 else:
                     state_rows += rows
             tokens += sequence.history[start : start + count]
-            spans.append(Span(sequence.lease.held, count, sequence.lease.table))
             if start + count == len(sequence.history) and sequence.samples:
                 wants.append(sequence.generation.want(len(tokens) - 1))
+            guesses = drafts.get(sequence, ())
+            for ahead, token in enumerate(guesses, 1):
+                wants.append(sequence.generation.want(len(tokens), ahead))
+                tokens.append(token)
+            spans.append(Span(sequence.lease.held, count + len(guesses), sequence.lease.table))
         return Batch(tokens, spans, wants, moves, state_rows=state_rows)
 
     def _run(self, batch: Batch, plan: Plan) -> StepResult | None:
@@ -168,7 +191,7 @@ class Engine:
                     self.fail(sequence, ServerError(f"the backend keeps failing on this request: {error!r}"))
             return None
 
-    def _advance(self, plan: Plan, result: StepResult) -> None:
+    def _advance(self, plan: Plan, drafts: Drafts, result: StepResult) -> None:
         rows, now = iter(result.scores), time.perf_counter()
         states = iter(() if result.states is None else result.states)
         for sequence, count in plan:
@@ -187,14 +210,31 @@ class Engine:
             else:
                 self._record_prompt(sequence, now)
             sequence.last_token_at = now
-            if sequence.samples:
-                self._sample(sequence, next(rows))
-            else:
+            if not sequence.samples:
                 self._finish(sequence)
+            elif guesses := drafts.get(sequence):
+                self._verify(sequence, guesses, list(islice(rows, 1 + len(guesses))))
+            else:
+                self._sample(sequence, next(rows))
 
-    def _sample(self, sequence: Sequence, scores: Scores) -> None:
+    def _verify(self, sequence: Sequence, guesses: list[int], rows: list[Scores]) -> None:
+        """The KV of a wrong guess stays past the end of the lease, where the right token will overwrite it."""
+        sequence.drafted += len(guesses)
+        self.stats.drafted_tokens += len(guesses)
+        self._sample(sequence, rows[0])
+        for ahead, guess in enumerate(guesses, 1):
+            if not sequence.lease or sequence.history[-1] != guess:
+                return
+            sequence.accepted += 1
+            self.stats.accepted_tokens += 1
+            self.stats.inter_token_time.add(0.0)
+            self.cache.advance(sequence.lease, sequence.history, 1)
+            self.transfers.spill(sequence)
+            self._sample(sequence, rows[ahead], ahead)
+
+    def _sample(self, sequence: Sequence, scores: Scores, ahead: int = 0) -> None:
         try:
-            token = sequence.generation.add(scores)
+            token = sequence.generation.add(scores, ahead)
         except (RequestError, ServerError) as error:
             self.fail(sequence, error)
             return
@@ -222,10 +262,14 @@ class Engine:
             *(len(finished.tokens), finished.generation_seconds),
         )
 
-    def _record(self, plan: Plan, seconds: float) -> None:
+    def _record(self, plan: Plan, drafts: Drafts, seconds: float) -> None:
         self.stats.stepped_sequences += len(plan)
+        self.stats.backend_seconds += seconds
         streams = sum(sequence.gap == 1 for sequence, _ in plan)
-        self.scheduler.pacer.observe(streams, sum(count for _, count in plan) - streams, seconds)
+        if streams == len(plan):
+            self.speculator.observe(streams, sum(map(len, drafts.values())), seconds)
+        if not drafts:
+            self.scheduler.pacer.observe(streams, sum(count for _, count in plan) - streams, seconds)
 
     def _record_prompt(self, sequence: Sequence, now: float) -> None:
         sequence.first_token_at = now

@@ -45,13 +45,18 @@ class Generation:
     def stop_word(self) -> str:
         return self._stream.stop_word or "" if self.reason == "word" else ""
 
-    def want(self, row: int) -> Want:
-        """Changes nothing, so a replay may ask again."""
+    def want(self, row: int, ahead: int = 0) -> Want:
+        """For the next token, or the one `ahead` of it. Changes nothing, so a replay may ask again."""
         report = None if self._request.post_sampling_probs else self._request.logprobs
-        return Want(row, self._sampler.top_k, self._gate.allowed, report)
+        if ahead and self._request.constraint:  # its mask is not known yet
+            return Want(row, 0, None, report)
+        return Want(row, self._sampler.top_k(ahead), self._gate.allowed, report)
 
-    def add(self, scores: Scores) -> Token:
-        """After a RequestError or ServerError the generation cannot go on."""
+    def add(self, scores: Scores, ahead: int = 0) -> Token:
+        """`ahead` is as it was for `want`. After a RequestError or ServerError the generation cannot go on."""
+        if ahead and self._request.constraint:
+            assert scores.all_logits is not None
+            scores = scores._replace(all_logits=self._gate.masked(scores.all_logits))
         pick = self._sampler.pick(scores)
         if pick is None:
             raise ServerError("the model's output is not a number; its file may be damaged, so download it again")

@@ -17,12 +17,15 @@ LONGEST_DRY_WINDOW = 2**17
 class Adjustment(Protocol):
     only_lowers: bool
     touched: int  # how many tokens it moves at this step
+    growth: int  # the most that one more token can add to that
 
     def __call__(self, candidates: Candidates) -> Candidates: ...
     def accept(self, token: int) -> None: ...
 
 
 class Bias:
+    growth = 0
+
     def __init__(self, pairs: Sequence[tuple[int, float]], vocabulary_size: int) -> None:
         self._biases = np.zeros(vocabulary_size)
         for token, bias in pairs:
@@ -39,6 +42,8 @@ class Bias:
 
 class Penalties:
     """Repeat, presence and frequency penalties on the last tokens, the prompt's included."""
+
+    growth = 1
 
     def __init__(self, settings: Sampling, prompt: Sequence[int], vocabulary_size: int) -> None:
         self._repeat = max(clamp(settings.repeat_penalty), 1 / LARGEST_SETTING)
@@ -74,6 +79,7 @@ class Dry:
     """Penalizes a token that would extend a run of tokens seen before, exponentially in the run's length."""
 
     only_lowers = True
+    growth = LONGEST_DRY_WINDOW
 
     def __init__(self, settings: Sampling, prompt: Sequence[int], pieces: Sequence[bytes]) -> None:
         self._pieces = pieces

@@ -125,6 +125,8 @@ class Finished:
     generation_seconds: float
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
     embedding: Floats | None = None
+    drafted_tokens: int = 0  # guessed ahead
+    accepted_tokens: int = 0  # of those
 
 
 Update = Progress | Token | Finished

@@ -79,15 +79,14 @@ class Sampler:
         if not all(adjustment.only_lowers for adjustment in self._leading):
             self._survivors = 0
 
-    @property
-    def top_k(self) -> int:
-        """How many of the best logits decide the next token; 0 is all of them.
+    def top_k(self, ahead: int = 0) -> int:
+        """How many of the best logits decide the next token, or the one `ahead` of it; 0 is all of them.
 
         If m tokens are lowered and then the best k are kept, those k were among the best k + m to begin with.
         """
         count = self._survivors
         for adjustment in self._leading:
-            count += adjustment.touched
+            count += adjustment.touched + ahead * adjustment.growth
         return count if self._survivors and count <= _MOST_LISTED else 0
 
     def pick(self, scores: Scores) -> Pick | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from itertools import count
 
 from llmsrv.engine.generation import Generation
+from llmsrv.engine.lookup import Lookup
 from llmsrv.engine.readout import Readout
 from llmsrv.engine.request import Event, Finished, Progress, Request, Vocabulary
 from llmsrv.kv.cache import Lease
@@ -34,6 +35,8 @@ class Sequence:
         self.awaits: tuple[Sequence, int] | None = None  # another sequence that is computing its prefix, and how far
         self.last_step = 0  # 0 until it has been in one
         self.failures = 0  # failed steps since its last token
+        self.lookup: Lookup | None = None
+        self.drafted = self.accepted = 0  # guessed tokens
         self.arrived_at = time.perf_counter()
         self.started_at = self.first_token_at = self.last_token_at = 0.0
 
@@ -83,6 +86,15 @@ class Sequence:
         most = min(self.gap, self.capacity - self.held)
         return min(most, self.readout.most_rows) if self.readout.unread else most
 
+    @property
+    def most_guesses(self) -> int:
+        """That may follow a stream's token in one step: none past the next shift, or the last token that it wants."""
+        made, limit = len(self.generation.tokens), self.request.max_tokens
+        if not made or self.failures:
+            return 0
+        most = self.capacity - self.held - 1
+        return most if limit is None else min(most, limit - made - 1)
+
     def progress(self, now: float) -> Progress:
         logprobs = None if self.gap else self.readout.logprobs
         return Progress(self.cached, self.computed, now - self.started_at, logprobs)
@@ -111,4 +123,6 @@ class Sequence:
             generation_seconds=now - first_token_at,
             prompt_logprobs=self.readout.logprobs,
             embedding=self.readout.embedding(),
+            drafted_tokens=self.drafted,
+            accepted_tokens=self.accepted,
         )

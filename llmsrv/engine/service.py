@@ -10,6 +10,7 @@ from queue import SimpleQueue
 from typing import TypeVar
 
 from llmsrv.engine.core import Deliveries, Engine, EngineSettings
+from llmsrv.engine.draft_model import DraftModel
 from llmsrv.engine.reply import Reply
 from llmsrv.engine.request import Request, Vocabulary
 from llmsrv.engine.scheduler import SlotTask
@@ -31,9 +32,23 @@ class EngineService:
     """Made on the event loop's thread, where all but `call` and `call_on_slot` must be used."""
 
     def __init__(
-        self, runner: Runner, vocabulary: Vocabulary, settings: EngineSettings, disk: DiskTier | None, queue_limit: int
+        self,
+        runner: Runner,
+        vocabulary: Vocabulary,
+        settings: EngineSettings,
+        disk: DiskTier | None,
+        queue_limit: int,
+        draft_model: DraftModel | None = None,
     ) -> None:
-        self.engine = Engine(runner, vocabulary, settings, disk, deliver=self._deliver, background=self._in_background)
+        self.engine = Engine(
+            runner,
+            vocabulary,
+            settings,
+            disk,
+            deliver=self._deliver,
+            background=self._in_background,
+            draft_model=draft_model,
+        )
         self._readers = ThreadPoolExecutor(_READER_THREADS, "kv-reader")
         self.open: dict[int, Sequence] = {}  # requests that have not finished or been given up
         self._queue_limit = queue_limit

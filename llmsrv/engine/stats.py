@@ -23,7 +23,10 @@ class Stats:
     loaded_tokens: int = 0  # from slot files and the disk tier
     prompt_seconds: float = 0.0
     generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     steps: int = 0
+    backend_seconds: float = 0.0
     stepped_sequences: int = 0
     failed_steps: int = 0
     longest_context: int = 0

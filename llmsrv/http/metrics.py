@@ -79,6 +79,9 @@ class _EngineCollector(Collector):
             ("context_shifts", "Context shifts, replayed ones included.", stats.shifts),
             ("prompt_tokens_cached", "Prompt tokens that were not computed.", stats.cached_tokens),
             ("kv_tokens_loaded", "Tokens read from slot files and the disk tier.", stats.loaded_tokens),
+            ("draft_tokens", "Tokens that were guessed ahead.", stats.drafted_tokens),
+            ("draft_tokens_accepted", "Guessed tokens that were right.", stats.accepted_tokens),
+            ("backend_seconds", "Time that the backend spent on steps.", stats.backend_seconds),
             ("failed_steps", "Steps that the backend failed.", stats.failed_steps),
         ):
             yield CounterMetricFamily(f"llmsrv:{name}", text, value)

@@ -36,7 +36,8 @@ def own_settings_json(job: Request) -> Json:
 
 def timings_json(finished: Finished) -> Json:
     prompt = Progress(finished.cached_tokens, finished.prompt_tokens, finished.prompt_seconds, None)
-    return _timings(prompt, len(finished.tokens), finished.generation_seconds)
+    drafts = {"draft_n": finished.drafted_tokens, "draft_n_accepted": finished.accepted_tokens}
+    return _timings(prompt, len(finished.tokens), finished.generation_seconds) | (drafts if drafts["draft_n"] else {})
 
 
 def _timings(prompt: Progress, generated: int, generation_seconds: float) -> Json:

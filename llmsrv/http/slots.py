@@ -6,6 +6,7 @@ import anyio.to_thread
 from msgspec import Struct
 from quart import Blueprint, Response, request
 
+from llmsrv.engine.core import Engine
 from llmsrv.engine.sequence import Sequence
 from llmsrv.engine.slot_actions import SlotActions
 from llmsrv.errors import NotEnabledError, RequestError, UnavailableError
@@ -37,15 +38,15 @@ async def list_slots() -> Response:
     if request.args.get("fail_on_no_slot", "0") not in ("", "0") and not engine.slots.idle:
         raise UnavailableError("no slot available")
     latest = dict(engine.scheduler.latest)
-    return json_reply([_describe(slot, latest.get(slot), engine.settings.window) for slot in engine.slots.all])
+    return json_reply([_describe(slot, latest.get(slot), engine) for slot in engine.slots.all])
 
 
-def _describe(slot: Slot, sequence: Sequence | None, window: int) -> Json:
+def _describe(slot: Slot, sequence: Sequence | None, engine: Engine) -> Json:
     busy = slot.running is not None
     described = {
         "id": slot.number,
-        "n_ctx": window,
-        "speculative": False,
+        "n_ctx": engine.settings.window,
+        "speculative": engine.speculator.enabled,
         "is_processing": busy,
         "n_tokens": sequence.held if sequence and busy else len(slot.tokens),
     }

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from llmsrv.engine.core import Engine, EngineSettings
+from llmsrv.engine.draft_model import DraftModel
 from llmsrv.engine.request import Finished, Request, Sampling
 from llmsrv.graph import KvFormat, RunnerOptions
 from llmsrv.graph.fingerprint import fingerprint
@@ -51,8 +52,8 @@ class Job:
         return self.events[-1] if self.events and isinstance(self.events[-1], Finished | Exception) else None
 
 
-def ask(prompt, count, seed=0, **more):
-    sampling = Sampling(temperature=1.5, seed=seed)
+def ask(prompt, count, seed=0, heat=1.5, **more):
+    sampling = Sampling(temperature=heat, seed=seed)
     return Request(list(prompt), count, sampling, ignore_eos=True, logprobs=2, **more)
 
 
@@ -71,12 +72,22 @@ def fingerprint_of(kv_type="f16"):
 
 
 class Rig:
-    def __init__(self, pages=16, slots=4, window=None, disk=None, kv_type="f16", **settings):
-        self.settings = EngineSettings(pages, window or pages * 16, slots, **settings)
+    def __init__(self, pages=16, slots=4, window=None, disk=None, kv_type="f16", draft=None, draft_pages=0, **settings):
+        """`draft` is "lookup" for guesses from the sequence, or "twin" for the model as its own draft model too."""
+        self.settings = EngineSettings(pages, window or pages * 16, slots, most_guesses=16 if draft else 0, **settings)
         self.kv_type = kv_type
         self.runner = FlakyRunner(CpuBackend().compile(GRAPH, RunnerOptions(pages, KvFormat(kv_type, kv_type), 1)))
         self.reads = []
-        self.engine = Engine(self.runner, Letters, self.settings, disk, deliver=_deliver, background=self.reads.append)
+        model, draft_pages = None, draft_pages or pages
+        if draft == "twin":
+            self.draft_runner = FlakyRunner(CpuBackend().compile(GRAPH, RunnerOptions(draft_pages, threads=1)))
+            model = DraftModel(self.draft_runner, draft_pages, draft_pages * 16, VOCABULARY_SIZE)
+        self.engine = Engine(
+            self.runner, Letters, self.settings, disk, deliver=_deliver, background=self.reads.append, draft_model=model
+        )
+        # By the real clock, the same test would guess differently each time.
+        observe = self.engine.speculator.observe
+        self.engine.speculator.observe = lambda streams, guesses, _: observe(streams, guesses, 1e6)
 
     def submit(self, request, stored=None):
         job = Job(request)

@@ -28,6 +28,7 @@ from tests.engine.rig import VOCABULARY_SIZE, Rig, ask, bits, fingerprint_of, pr
 SLOTS = 4
 slots = st.integers(0, SLOTS - 1)
 names = st.sampled_from("ab")
+heats = st.sampled_from([0, 1.5])
 seen = Counter()
 
 
@@ -40,15 +41,16 @@ class Machine(RuleBasedStateMachine):
         threshold=st.sampled_from([-1, 0, 0.3]),
         kv_type=st.sampled_from(["f16", "q8_0"]),
         disk=st.booleans(),
+        draft=st.sampled_from([None, "lookup", "twin"]),
     )
-    def start(self, size, step_tokens, threshold, kv_type, disk):
+    def start(self, size, step_tokens, threshold, kv_type, disk, draft):
         self.path = Path(tempfile.mkdtemp())
         mark = fingerprint_of(kv_type)
         capacity = 2 * kvfile.file_bytes(256, 256, mark.cell_bytes)
         self.disk = DiskTier(self.path / "tier", capacity, mark) if disk else None
         pages, self.window = size
         tuning = {"step_tokens": step_tokens, "context_shift": True, "defrag_threshold": threshold}
-        self.rig = Rig(pages, SLOTS, self.window, self.disk, kv_type, **tuning)
+        self.rig = Rig(pages, SLOTS, self.window, self.disk, kv_type, draft, **tuning)
         self.rig.engine.scheduler.pacer.allowance = lambda streams: 24  # by the clock, it would not replay
         self.folder = SlotFolder(self.path, mark)
         self.jobs, self.saved, self.failures = [], {}, 0
@@ -62,17 +64,23 @@ class Machine(RuleBasedStateMachine):
         keep=st.sampled_from([0, 5, 16, 33, -1, 10**9]),
         discard=st.sampled_from([0, 1, 16, 21, 10**9]),
         reuse=st.booleans(),
+        heat=heats,
     )
-    def submit(self, stem, share, tail, count, slot, keep, discard, reuse):
+    def submit(self, stem, share, tail, count, slot, keep, discard, reuse, heat):
         prompt = (prompt_of(int(share * self.window), stem) + tail)[: self.window - 1]
-        request = ask(prompt, count, len(self.jobs), slot=slot, keep=keep, discard=discard, reuse_cache=reuse)
+        request = ask(prompt, count, len(self.jobs), heat, slot=slot, keep=keep, discard=discard, reuse_cache=reuse)
         self.jobs.append(self.rig.submit(request))
 
-    @rule(shared=st.sampled_from([0, 16, 35]), keep=st.sampled_from([0, 20]), steps=st.sampled_from([0, 25, 60]))
-    def outgrow_the_pool(self, shared, keep, steps):
+    @rule(
+        shared=st.sampled_from([0, 16, 35]),
+        keep=st.sampled_from([0, 20]),
+        steps=st.sampled_from([0, 25, 60]),
+        heat=heats,
+    )
+    def outgrow_the_pool(self, shared, keep, steps, heat):
         for own in range(3):
             prompt = prompt_of(shared, 0) + prompt_of(4, 2 + own)
-            self.jobs.append(self.rig.submit(ask(prompt, min(self.window, 130), len(self.jobs), keep=keep)))
+            self.jobs.append(self.rig.submit(ask(prompt, min(self.window, 130), len(self.jobs), heat, keep=keep)))
         self.step(steps)
 
     @rule(slot=slots, count=st.sampled_from([3, 40]))
@@ -159,6 +167,8 @@ class Machine(RuleBasedStateMachine):
         self.rig.drain()
         engine = self.rig.engine
         assert engine.cache.available == engine.settings.pages and engine.slots.idle == SLOTS
+        if model := engine.speculator.model:
+            assert model.cache.available == engine.settings.pages
         for job in self.jobs:
             if isinstance(job.result, ServerError) and self.failures >= 4:
                 continue
@@ -166,7 +176,15 @@ class Machine(RuleBasedStateMachine):
             assert bits(job.result) == bits(self.rig.solo(job.request))
             assert 0 <= job.result.cached_tokens <= len(job.request.prompt)
             seen["finished"] += 1
-        for name in ("preemptions", "shifts", "pages_moved", "failed_steps", "loaded_tokens", "cached_tokens"):
+        for name in (
+            "preemptions",
+            "shifts",
+            "pages_moved",
+            "failed_steps",
+            "loaded_tokens",
+            "cached_tokens",
+            "accepted_tokens",
+        ):
             seen[name] += getattr(engine.stats, name)
 
 
@@ -183,4 +201,4 @@ def test_any_schedule_equals_the_solo_run(examples):
     )
     run_state_machine_as_test(Machine, settings=seeded)
     print(dict(seen))
-    assert len(seen) == 9 and min(seen.values()) > 0, "some kind of event never happened"
+    assert len(seen) == 10 and min(seen.values()) > 0, "some kind of event never happened"

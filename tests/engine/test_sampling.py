@@ -247,15 +247,15 @@ def test_asking_for_few_logits_changes_nothing():
             # Rounded for ties, and sloped so that the penalized tokens are the best ones.
             logits = np.round(np.array(random_logits(step, 80, 1)) - np.arange(80) / 8)
             logits[rng.randrange(80)] = -math.inf
-            shortcuts += few.top_k > 0
-            one, two = few.pick(scores_of(logits, few.top_k)), every.pick(scores_of(logits))
+            shortcuts += few.top_k() > 0
+            one, two = few.pick(scores_of(logits, few.top_k())), every.pick(scores_of(logits))
             assert (one.token, one.probability, chances_of(one)) == (two.token, two.probability, chances_of(two))
     assert shortcuts > 300
 
 
 def test_the_defaults_ask_for_forty_logits_and_greedy_for_one():
-    assert Sampler(Request([0]), [b"x"] * 99).top_k == 40
-    assert Sampler(Request([0], sampling=Sampling(temperature=0)), [b"x"] * 99).top_k == 1
+    assert Sampler(Request([0]), [b"x"] * 99).top_k() == 40
+    assert Sampler(Request([0], sampling=Sampling(temperature=0)), [b"x"] * 99).top_k() == 1
 
 
 def test_extreme_settings_and_logits_still_give_a_distribution():
@@ -277,7 +277,7 @@ def test_extreme_settings_and_logits_still_give_a_distribution():
         sampler = sampler_for(6, [1, 2] * 9, **settings)
         for _ in range(3):
             logits = [*rng.choices([0, 0, 1, -7, 3e38, -3e38, 1e-45, -math.inf], k=5), rng.choice([0, 3e38])]
-            pick = sampler.pick(scores_of(logits, sampler.top_k))
+            pick = sampler.pick(scores_of(logits, sampler.top_k()))
             assert logits[pick.token] > -math.inf and 0 < pick.probability <= 1, settings
             assert sum(chances_of(pick).values()) == pytest.approx(1), settings
 

@@ -1,0 +1,47 @@
+"""Loads the small model that guesses for the large one, and checks that the two can work together."""
+
+import logging
+from pathlib import Path
+
+from llmsrv.cli.placement import Placement, place
+from llmsrv.cli.settings import Settings
+from llmsrv.engine.draft_model import DraftModel
+from llmsrv.errors import StartupError
+from llmsrv.graph import PAGE_TOKENS, KvFormat
+from llmsrv.models import Model, load_model
+
+log = logging.getLogger(__name__)
+
+_USUAL_POOL_TOKENS = 16384
+
+
+def load_draft(path: Path, model: Model, settings: Settings, threads: int | None) -> DraftModel:
+    """Comes before the large model is placed, since that takes the memory that is left."""
+    draft = load_model(path)
+    shared_ids = _shared_ids(draft, model)
+    placed = place(
+        draft.graph,
+        Placement(settings.backend, settings.draft_gpu_layers, settings.draft_devices or settings.devices),
+        ctx_size=settings.draft_ctx_size or settings.ctx_size or _USUAL_POOL_TOKENS,
+        context=draft.context_length,
+        slots=1,
+        kv_format=KvFormat(),
+        threads=threads,
+    )
+    window = min(placed.pages * PAGE_TOKENS, draft.context_length)
+    log.info("draft    %s, for sequences of up to %d tokens", draft.name, window)
+    for line in placed.lines:
+        log.info("         %s", line)
+    return DraftModel(placed.runner, placed.pages, window, shared_ids)
+
+
+def _shared_ids(draft: Model, model: Model) -> int:
+    """Sizes of one family pad their vocabularies differently, and fine-tunes rename control tokens."""
+    ours, theirs = model.tokenizer, draft.tokenizer
+    for token, (piece, other) in enumerate(zip(ours.pieces, theirs.pieces, strict=False)):
+        if piece != other and piece and other and token not in ours.control_ids | theirs.control_ids:
+            raise StartupError(
+                f"the draft model {draft.name} has another vocabulary than {model.name}, from token {token} on; "
+                "give a smaller model of the same family, or leave out -md"
+            )
+    return min(len(ours.pieces), len(theirs.pieces))
