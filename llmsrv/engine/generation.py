@@ -5,7 +5,7 @@ import time
 
 from llmsrv.engine.constraint import Gate
 from llmsrv.engine.request import Logprobs, Request, StopReason, Token, Vocabulary
-from llmsrv.engine.sampling import Pick, Sampler, check_sampling
+from llmsrv.engine.sampling import Sampler, check_sampling
 from llmsrv.engine.text import IndentLimit, TextStream
 from llmsrv.errors import ServerError
 from llmsrv.graph import Scores, Want
@@ -57,10 +57,9 @@ class Generation:
         if ahead and self._request.constraint:
             assert scores.all_logits is not None
             scores = scores._replace(all_logits=self._gate.masked(scores.all_logits))
-        pick = self._sampler.pick(scores)
-        if pick is None:
-            raise ServerError("the model's output is not a number; its file may be damaged, so download it again")
-        token = pick.token
+        token, logprobs = self._choose(scores)
+        if logprobs:
+            self.logprobs.append(logprobs)
         self.tokens.append(token)
         piece = self._shown(token)
         self.reason = "eos" if self._gate.accept(token) else self._limit_reason(piece)
@@ -74,7 +73,7 @@ class Generation:
         self.has_new_line |= "\n" in text
         if self.reason is None:
             self._gate.prepare()
-        return Token(token, text, self._record_logprobs(pick, scores))
+        return Token(token, text, logprobs)
 
     def _shown(self, token: int) -> bytes:
         vocabulary = self._vocabulary
@@ -99,11 +98,11 @@ class Generation:
             self._deadline = now + self._request.time_limit
         return now > self._deadline and b"\n" in piece
 
-    def _record_logprobs(self, pick: Pick, scores: Scores) -> Logprobs | None:
-        if self._request.logprobs is None:
-            return None
-        if self._request.post_sampling_probs:
-            self.logprobs.append(Logprobs(pick.token, pick.probability, pick.likeliest(self._request.logprobs)))
-        else:
-            self.logprobs.append(logprobs_of(pick.token, scores))
-        return self.logprobs[-1]
+    def _choose(self, scores: Scores) -> tuple[int, Logprobs | None]:
+        count = self._request.logprobs
+        if count is not None and self._request.post_sampling_probs:
+            if pick := self._sampler.pick(scores):
+                return pick.token, Logprobs(pick.token, pick.probability, pick.likeliest(count))
+        elif (token := self._sampler.token(scores)) is not None:
+            return token, None if count is None else logprobs_of(token, scores)
+        raise ServerError("the model's output is not a number; its file may be damaged, so download it again")

@@ -15,6 +15,7 @@ from llmsrv.engine.mirostat import Mirostat
 from llmsrv.engine.penalties import Adjustment, Bias, Dry, Penalties
 from llmsrv.engine.request import Request, Sampling
 from llmsrv.engine.sampling_checks import check_sampling, sampler_order
+from llmsrv.engine.shortlist import Shortlist
 from llmsrv.graph import Scores
 
 __all__ = ["Pick", "Sampler", "check_sampling", "draw", "sampler_order"]
@@ -67,6 +68,7 @@ class Sampler:
         if "dry" in names:
             adjustments["dry"] = Dry(settings, request.prompt, pieces)
         self._adjustments = list(adjustments.values())
+        self._shortlist = Shortlist(names, settings) if Shortlist.covers(names, settings) else None
         self._stages: list[Stage] = [
             adjustments.get(name) or self._filter(name, settings, place) for place, name in enumerate(names, 1)
         ]
@@ -89,8 +91,25 @@ class Sampler:
             count += adjustment.touched + ahead * adjustment.growth
         return count if self._survivors and count <= _MOST_LISTED else 0
 
-    def pick(self, scores: Scores) -> Pick | None:
+    def token(self, scores: Scores) -> int | None:
         """The next token, which from now on counts as generated. None if no logit is usable."""
+        if not self._shortlist:
+            pick = self.pick(scores)
+            return pick.token if pick else None
+        ids, logits = scores.ids, scores.logits
+        if scores.all_logits is not None:
+            if (candidates := _candidates(scores)) is None:
+                return None
+            best = filters.top_k(candidates, self._shortlist.length)
+            ids, logits = best.ids.tolist(), best.logits.tolist()
+        if not ids or logits[0] == math.inf:
+            return None
+        place = self._shortlist.place(logits, self._draw(_TOKEN_DRAW)) if len(ids) > 1 else 0
+        self._index += 1
+        return ids[place]
+
+    def pick(self, scores: Scores) -> Pick | None:
+        """The same, with the chances that the samplers left."""
         candidates = _candidates(scores)
         if candidates is None:
             return None

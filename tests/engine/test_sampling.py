@@ -253,6 +253,21 @@ def test_asking_for_few_logits_changes_nothing():
     assert shortcuts > 300
 
 
+def test_the_usual_samplers_draw_on_lists_what_they_draw_on_arrays():
+    choices = {
+        "temperature": [0, 0.001, 0.3, 1, 1e300], "top_k": [1, 5, 40, 100], "top_p": [0, 0.5, 0.95, 1],
+        "min_p": [0, 0.05, 1], "min_keep": [0, 3, 10**30], "mirostat": [0] * 7 + [2], "dynatemp_range": [0] * 7 + [1],
+    }  # fmt: skip
+    for seed in range(300):
+        rng = random.Random(seed)
+        settings = {name: rng.choice(values) for name, values in choices.items()}
+        listed, unlisted, plain = (sampler_for(80, seed=seed, **settings) for _ in range(3))
+        for step in range(8):
+            logits = np.round(random_logits(step, 80), step % 2)  # for ties
+            expected = plain.pick(scores_of(logits)).token
+            assert listed.token(scores_of(logits, listed.top_k())) == unlisted.token(scores_of(logits)) == expected
+
+
 def test_the_defaults_ask_for_forty_logits_and_greedy_for_one():
     assert Sampler(Request([0]), [b"x"] * 99).top_k() == 40
     assert Sampler(Request([0], sampling=Sampling(temperature=0)), [b"x"] * 99).top_k() == 1
@@ -286,6 +301,7 @@ def test_extreme_settings_and_logits_still_give_a_distribution():
 @pytest.mark.parametrize("logits", [[-math.inf, -math.inf], [0, math.inf]])
 def test_unusable_logits_give_no_token(logits, top_k):
     assert sampler_for(2, top_k=top_k).pick(scores_of(logits, top_k)) is None
+    assert sampler_for(2, top_k=2).token(scores_of(logits, top_k)) is None
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from llmsrv.engine.grammar import Grammars
 from llmsrv.engine.lookup import Lookup
 from llmsrv.engine.request import Sampling, Token
 from llmsrv.engine.speculation import Speculator
+from llmsrv.kv.index import common_length
 from tests.engine.rig import Letters, Rig, ask, bits, prompt_of
 
 
@@ -18,9 +19,7 @@ def looked_up(prompt, text, price=0.3):
     lookup, whole = Lookup(history), prompt + text
     while len(history) < len(whole):
         guesses = lookup.guess(16, price)
-        right = next(
-            (n for n, pair in enumerate(zip(guesses, whole[len(history) :])) if pair[0] != pair[1]), len(guesses)
-        )  # noqa: B905
+        right = common_length(guesses, whole[len(history) :])
         history += whole[len(history) : len(history) + right + 1]
         steps, wrong = steps + 1, wrong + len(guesses) - right
     return steps, wrong
