@@ -1,0 +1,33 @@
+"""Speculation as a client sees it."""
+
+import subprocess
+
+from tests.server.running import CHAT, COMMAND, bits, environment, serve, tokens, user
+from tests.tiny import TOKENS, write_gguf
+
+
+def test_a_draft_model_changes_no_bit_and_is_counted(tiny_model, tmp_path):
+    with serve(tiny_model, "--draft-max", 0) as server:
+        expected = server.complete(tokens(30, 1), 60)
+    assert "draft_n" not in expected["timings"]
+    with serve(tiny_model, "-md", write_gguf(tmp_path / "draft.gguf", layers=1), "--metrics") as server:
+        reply = server.complete(tokens(30, 1), 60)
+        assert bits(reply) == bits(expected)
+        assert server.metric("llmsrv:draft_tokens_total") == reply["timings"].get("draft_n", 0)
+        assert "draft    " in server.log
+
+
+def test_a_draft_model_of_another_vocabulary_is_refused(tiny_model, tmp_path):
+    swapped = [*TOKENS[:10], TOKENS[11], TOKENS[10], *TOKENS[12:]]
+    draft = write_gguf(tmp_path / "draft.gguf", metadata={"tokenizer.ggml.tokens": swapped})
+    words = [*COMMAND, "-m", tiny_model, "-md", draft, "--port", "0"]
+    ended = subprocess.run(words, capture_output=True, text=True, env=environment(), timeout=60, check=False)
+    assert ended.returncode == 1
+    assert "another vocabulary" in ended.stderr.splitlines()[-1]
+
+
+def test_a_real_model_that_copies_is_guessed_by_default(smol):
+    text = "The council planted the dunes again, forbade the cutting, and paid for slate roofs out of the money."
+    reply = smol.call(CHAT, messages=user(f"Repeat this text exactly, word for word:\n\n{text}"), max_tokens=30)
+    assert text[:60] in reply["choices"][0]["message"]["content"]
+    assert 0 < reply["timings"]["draft_n_accepted"] <= reply["timings"]["draft_n"]
