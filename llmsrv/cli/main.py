@@ -33,6 +33,10 @@ def _run(arguments: list[str]) -> None:
         from llmsrv.cli import top  # a server need not import the terminal's libraries
 
         return top.main(arguments[1:])
+    if arguments[:1] == ["bench"]:
+        from llmsrv.bench import main as bench
+
+        sys.exit(bench.main(arguments[1:]))
     checking = arguments[:1] == ["check"]
     settings = parse_settings(arguments[checking:], os.environ)
     start_logging(settings)

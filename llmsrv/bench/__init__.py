@@ -1,0 +1,1 @@
+"""`llmsrv bench`: a load generator for any OpenAI-compatible server, and its reports."""

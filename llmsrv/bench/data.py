@@ -1,0 +1,146 @@
+"""Reads prompts from a ShareGPT or JSONL file, and reports a bad one by line."""
+
+import codecs
+import io
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from llmsrv.bench.text import printable
+from llmsrv.errors import StartupError
+
+MOST_TOKENS = 1_000_000
+_MOST_FILE_BYTES = 1 << 30
+_MOST_RECORD_BYTES = 16 << 20
+_MOST_PROBLEMS = 5
+_SHAPES = 'Give one JSON object a line, or one array of them, each with "prompt", "messages" or "conversations"'
+_Limit = Annotated[int, Meta(ge=1, le=MOST_TOKENS)]
+
+
+class Sample(NamedTuple):
+    messages: list[tuple[str, str]]  # roles and texts
+    max_tokens: int | None = None
+
+
+class _Part(Struct):
+    text: str
+
+
+class _Message(Struct):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[_Part]
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
+
+
+class _Turn(Struct, rename={"speaker": "from"}):
+    speaker: str
+    value: str
+
+
+class _Record(Struct):
+    prompt: str | None = None
+    messages: list[_Message] | None = None
+    conversations: list[_Turn] | None = None
+    max_tokens: _Limit | None = None
+    max_completion_tokens: _Limit | None = None
+
+
+def read_samples(path: Path) -> tuple[list[Sample], int]:
+    """Also says how many conversations had no turn of a human's, as published ShareGPT files hold such."""
+    data, name = _read(path), printable(str(path))
+    samples, problems, skipped = [], [], 0
+    for line, record in _array(data, name) if re.match(rb"\s*\[", data) else _lines(data):
+        try:
+            if sample := _sample(record):
+                samples.append(sample)
+            else:
+                skipped += 1
+        except (ValueError, RecursionError) as error:
+            problems.append(f"{name}, line {line}: {_cause(error)}")
+            if len(problems) == _MOST_PROBLEMS:
+                problems.append("The lines after that were not checked.")
+                break
+    if problems:
+        raise StartupError("\n".join([*problems, _SHAPES]))
+    if not samples:
+        raise StartupError(f"{name} has no prompts. {_SHAPES}")
+    return samples, skipped
+
+
+def _read(path: Path) -> bytes:
+    """As UTF-8, whatever Windows saved it as."""
+    try:
+        with path.open("rb") as file:
+            data = b"" if (large := path.stat().st_size > _MOST_FILE_BYTES) else file.read(_MOST_FILE_BYTES + 1)
+        if large or len(data) > _MOST_FILE_BYTES:
+            raise StartupError(f"--data: {str(path)!r} is over {_MOST_FILE_BYTES >> 30} GiB; give a part of it")
+        encoding = json.detect_encoding(data)
+        return data.removeprefix(codecs.BOM_UTF8) if encoding.startswith("utf-8") else data.decode(encoding).encode()
+    except OSError as error:
+        raise StartupError(f"--data: cannot read {str(path)!r} ({error.strerror}); check the path") from error
+    except UnicodeError as error:
+        raise StartupError(f"--data: {str(path)!r} is not Unicode text; save it as UTF-8") from error
+
+
+def _lines(data: bytes) -> Iterator[tuple[int, bytes]]:
+    lines = io.BytesIO(data if b"\n" in data else data.replace(b"\r", b"\n"))
+    return ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+
+
+def _array(data: bytes, name: str) -> Iterator[tuple[int, bytes]]:
+    """Each element, with the line that it starts on. They stay undecoded, since ShareGPT is most of a gigabyte."""
+    try:
+        elements = msgspec.json.decode(data, type=list[Raw])
+    except RecursionError as error:
+        raise StartupError(f"{name}: {_cause(error)}. {_SHAPES}") from error
+    except ValueError as error:
+        at = re.search(r"\(byte (\d+)\)", str(error))
+        line = 1 + data.count(b"\n", 0, int(at[1]) if at else len(data.rstrip()))
+        raise StartupError(f"{name}, line {line}: {_cause(error)}\n{_SHAPES}") from error
+    line, start, end = 1, 0, data.index(b"[") + 1
+    for element in map(bytes, elements):
+        before, start = start, data.index(element[:1], end)  # only a comma and spaces lie between
+        line, end = line + data.count(b"\n", before, start), start + len(element)
+        yield line, element
+
+
+def _sample(text: bytes) -> Sample | None:
+    if len(text) > _MOST_RECORD_BYTES:
+        raise ValueError(f"this record is over {_MOST_RECORD_BYTES >> 20} MiB")
+    record = msgspec.json.decode(text, type=_Record)
+    limit = record.max_completion_tokens or record.max_tokens
+    if record.messages is not None:
+        messages: list[tuple[str, str]] = [(message.role, message.text) for message in record.messages]
+        while messages and messages[-1][0] != "user":  # the reply is the server's to write
+            messages.pop()
+        if not messages:
+            raise ValueError('"messages" has none whose role is "user"')
+        return Sample(messages, limit)
+    if record.conversations is not None:
+        turns = [(turn.speaker.strip().lower(), turn.value) for turn in record.conversations if turn.value.strip()]
+        system = [turn for turn in turns[:1] if turn[0] == "system"]
+        asked = next((value for speaker, value in turns if speaker in ("human", "user")), None)
+        return Sample([*system, ("user", asked)], limit) if asked else None
+    if record.prompt is None:
+        raise ValueError('there is no "prompt", "messages" or "conversations"')
+    if not record.prompt.strip():
+        raise ValueError('"prompt" is empty')
+    return Sample([("user", record.prompt)], limit)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return "the JSON is nested too deeply"
+    if "utf-8" in str(error).lower():
+        return "this is not UTF-8; save the file as UTF-8"
+    return printable(
+        re.sub(r" \(byte \d+\)", "", str(error)).replace("Input data was truncated", "the JSON ends early")
+    )
