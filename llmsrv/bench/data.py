@@ -18,6 +18,7 @@ MOST_TOKENS = 1_000_000
 _MOST_FILE_BYTES = 1 << 30
 _MOST_RECORD_BYTES = 16 << 20
 _MOST_PROBLEMS = 5
+_MACHINES = ("system", "gpt", "assistant", "chatgpt", "bing", "bard")
 _SHAPES = 'Give one JSON object a line, or one array of them, each with "prompt", "messages" or "conversations"'
 _Limit = Annotated[int, Meta(ge=1, le=MOST_TOKENS)]
 
@@ -115,7 +116,7 @@ def _array(data: bytes, name: str) -> Iterator[tuple[int, bytes]]:
 def _sample(text: bytes) -> Sample | None:
     if len(text) > _MOST_RECORD_BYTES:
         raise ValueError(f"this record is over {_MOST_RECORD_BYTES >> 20} MiB")
-    record = msgspec.json.decode(text, type=_Record)
+    record = msgspec.json.decode(text, type=_Record, strict=False)  # exports write 20 as 20.0 or "20"
     limit = record.max_completion_tokens or record.max_tokens
     if record.messages is not None:
         messages: list[tuple[str, str]] = [(message.role, message.text) for message in record.messages]
@@ -128,6 +129,8 @@ def _sample(text: bytes) -> Sample | None:
         turns = [(turn.speaker.strip().lower(), turn.value) for turn in record.conversations if turn.value.strip()]
         system = [turn for turn in turns[:1] if turn[0] == "system"]
         asked = next((value for speaker, value in turns if speaker in ("human", "user")), None)
+        if not asked and (odd := next((speaker for speaker, _ in turns if speaker not in _MACHINES), None)):
+            raise ValueError(f'no turn is from "human" or "user", and {odd[:40]!r} is not known')
         return Sample([*system, ("user", asked)], limit) if asked else None
     if record.prompt is None:
         raise ValueError('there is no "prompt", "messages" or "conversations"')

@@ -12,7 +12,7 @@ from llmsrv.errors import StartupError
 
 GOOD = '{"prompt": "Hi"}'
 RECORDS = [
-    {"prompt": "Grüße\u2028你好", "max_tokens": 9, "id": 1},
+    {"prompt": "Grüße\u2028你好", "max_tokens": 9.0, "id": 1},
     {
         "messages": [
             {"role": "system", "content": "Be brief"},
@@ -53,6 +53,7 @@ BAD_FILES = {
     "bad length": ('{"prompt": "a", "max_tokens": 0}', "line 1: .*max_tokens"),
     "not UTF-8": (f'{GOOD}\n{{"prompt": "caf\xe9"}}', "line 2: .*save the file as UTF-8"),
     "element": (f'[\n{GOOD},\n{{\n"prompt": "{{"\n}},\n{{"conversations": [{{}}]}}]', "line 6: .*`from`"),
+    "odd speaker": ('{"conversations": [{"from": "humna", "value": "a"}]}', "line 1: .*'humna' is not known"),
     "no comma": (f"[\n{GOOD}\n{GOOD}\n]", "line 3: JSON is malformed"),
     "cut array": (f"[\n{GOOD},\n", "line 2: the JSON ends early"),
     "deep line": ('{"x":' + "[" * 100_000, "line 1: .*nested too deeply"),
