@@ -25,7 +25,7 @@ text { font: 12px system-ui, sans-serif; fill: #1f2328 } .title { font-size: 14p
 }
 """
 _SMALL_PANELS = (
-    ("Generation tok/s per sequence", "generation_tps_per_sequence"),
+    ("Tok/s per sequence", "generation_tps_per_sequence"),
     ("First token, p99 ms", "first_token_ms_p99"),
     ("Inter-token, p99 ms", "inter_token_ms_p99"),
 )

@@ -71,10 +71,10 @@ _CHOICES = (
 
 
 class KvWatch:
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, *, enabled: bool) -> None:
         self.gauge: Gauge | None = None
         self._endpoint = endpoint
-        self._choices = list(_CHOICES)
+        self._choices = list(_CHOICES) if enabled else []
 
     async def watch(self, readings: list[float]) -> None:
         """Until cancelled. It looks often at first, so that a short run is seen, and then seldom, to cost little."""

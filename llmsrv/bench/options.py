@@ -140,6 +140,7 @@ def _parser() -> _Parser:
     add = parser.add_argument_group("output").add_argument
     add("--json", metavar="FILE", type=_checked(_output), help="write JSON; - prints it in place of the table")
     add("--chart", metavar="FILE", type=_checked(_output), help="write an SVG chart")
+    add("--no-kv", action="store_true", help="do not ask the server for its KV use")
     return parser
 
 
@@ -179,6 +180,7 @@ def parse_plan(arguments: list[str]) -> Plan:
         seed=secrets.randbits(32) if options.seed is None else options.seed,  # the last command's prompts are cached
         timeout=options.timeout,
         start_timeout=options.start_timeout,
+        watch_kv=not options.no_kv,
         json=options.json,
         chart=options.chart,
     )

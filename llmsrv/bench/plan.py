@@ -54,6 +54,7 @@ class Plan:
     seed: int
     timeout: float
     start_timeout: float
+    watch_kv: bool
     json: Path | None
     chart: Path | None
 

@@ -63,7 +63,7 @@ class Session:
             return await self._sweep(target.name, child.endpoint, index, child)
 
     async def _sweep(self, name: str, endpoint: Endpoint, index: int, child: Child | None) -> None:
-        model, kv = await self._model(name, endpoint), KvWatch(endpoint)
+        model, kv = await self._model(name, endpoint), KvWatch(endpoint, enabled=self._plan.watch_kv)
         for count in range(self._plan.warmup):
             outcome = await self._send(endpoint, self._workload.body(model, f"{index} warm-up", count), [])
             if outcome.error:

@@ -144,6 +144,12 @@ def test_kv_use_comes_from_whatever_is_offered(bench, route, page, shown):
     assert run.out.rstrip().endswith(shown)
 
 
+def test_kv_use_need_not_be_asked_for(bench):
+    with mock(pages={"/metrics": b"llmsrv:kv_usage_ratio 0.5"}) as server:
+        run = bench(server.url, "--no-kv", "--duration", 0.1)
+    assert set(server.asked) == {"/v1/models"} and run.figures["kv_peak_share"] is None
+
+
 def test_json_can_take_the_place_of_the_table(capsys):
     with mock() as server:
         assert main([server.url, "--json", "-"]) == 0
