@@ -48,7 +48,7 @@ class RowStage final : public Stage {
 
 Program::Program(const Kernels& kernels, int threads, std::vector<CacheShape> caches, int pages, KvType key_type,
                  KvType value_type)
-    : kernels_(kernels), threads_(std::max(1, threads)), kv_(kernels, std::move(caches), pages, key_type, value_type) {}
+    : kernels_(kernels), kv_(kernels, std::move(caches), pages, key_type, value_type), threads_(std::max(1, threads)) {}
 
 Buffer& Program::new_buffer(int width, bool quantized, bool selected) {
   return buffers_.emplace_back(kernels_, width, quantized, selected);
@@ -170,7 +170,7 @@ void Program::add(const Buffer& a, const Buffer& b, const Buffer& out) {
 }
 
 void Program::project(const Buffer& x, std::vector<Projection> projections) {
-  add_stage(std::make_unique<ProjectStage>(x, std::move(projections)));
+  add_stage(std::make_unique<ProjectStage>(x, std::move(projections), threads_));
 }
 
 void Program::attend(const Buffer& q, const Buffer& k, const Buffer& v, int layer, float scale, const Buffer& out) {
@@ -223,6 +223,15 @@ void Program::check_inputs(const Batch& batch, int tokens) const {
   }
 }
 
+void Program::run_stage(size_t index, const StepContext& step) {
+  const Bytes* next = nullptr;
+  for (size_t ahead = 1; !next && ahead <= stages_.size(); ++ahead) {
+    next = stages_[(index + ahead) % stages_.size()]->first_reads();
+  }
+  threads_.expect(next);
+  stages_[index]->run(step);
+}
+
 StepResult Program::step(const Batch& batch) {
   StepContext step{kernels_, threads_, kv_, batch, {}, {}, {}};
   locate_tokens(step);
@@ -233,9 +242,9 @@ StepResult Program::step(const Batch& batch) {
   if (step.tokens() == 0) return {};
   for (Buffer& buffer : buffers_) buffer.reserve(step.rows(buffer.selected()));
   for (Turns& turns : turns_) turns.table.resize(size_t{2} * step.tokens() * turns.rotation.pairs());
-  for (const auto& stage : std::span(stages_).first(stages_.size() - 1)) stage->run(step);
+  for (size_t index = 0; index + 1 < stages_.size(); ++index) run_stage(index, step);
   if (states_) return run_head(step);
-  stages_.back()->run(step);
+  run_stage(stages_.size() - 1, step);
   return {{}, rows_of(*result_, 0, step.tokens()), {}};
 }
 
@@ -243,7 +252,7 @@ StepResult Program::run_head(StepContext& step) {
   const int wants = static_cast<int>(step.batch.wants.size());
   StepResult result{std::vector<Scores>(wants), {}, rows_of(*states_, wants, step.rows(true))};
   step.selection.resize(wants);  // the state rows need no logits
-  stages_.back()->run(step);
+  run_stage(stages_.size() - 1, step);
   threads_.run(wants, [&](int row, int /*thread*/) {
     result.scores[row] = score_row(kernels_, result_->row(row), result_->width(), step.batch.wants[row]);
   });

@@ -57,10 +57,10 @@ class Program {
   const Turns& turns_for(const Rotation& rotation);
   void locate_tokens(StepContext& step) const;
   void check_inputs(const Batch& batch, int tokens) const;
+  void run_stage(size_t index, const StepContext& step);
   StepResult run_head(StepContext& step);
 
   const Kernels& kernels_;
-  ThreadPool threads_;
   KvPool kv_;
   Arena weights_;
   std::deque<Matrix> matrices_;
@@ -72,6 +72,7 @@ class Program {
   int vocabulary_ = 0, hidden_width_ = 0;  // of whichever input the program takes
   const Buffer* result_ = nullptr;
   const Buffer* states_ = nullptr;
+  ThreadPool threads_;  // last, so that it stops reading ahead before the stages go
 };
 
 }  // namespace llmsrv

@@ -7,6 +7,8 @@
 namespace llmsrv {
 namespace {
 
+constexpr size_t kMostReadAhead = size_t{256} << 10;  // fits any core's second-level cache
+
 void apply(const Kernels& kernels, const Affine& affine, int strip, const MatmulInput& input, float* out) {
   kernels.matmul(*affine.matrix, strip, input, affine.matrix->strip(strip + 1), out);
   if (!affine.bias) return;
@@ -17,7 +19,7 @@ void apply(const Kernels& kernels, const Affine& affine, int strip, const Matmul
 
 }  // namespace
 
-ProjectStage::ProjectStage(const Buffer& input, std::vector<Projection> projections)
+ProjectStage::ProjectStage(const Buffer& input, std::vector<Projection> projections, const ThreadPool& threads)
     : input_(input), projections_(std::move(projections)) {
   for (const Projection& projection : projections_) {
     const int width = projection.out->width();
@@ -30,6 +32,19 @@ ProjectStage::ProjectStage(const Buffer& input, std::vector<Projection> projecti
     }
     strips_ += projection.linear.matrix->strips();
   }
+  for (int thread = 0; thread < threads.size(); ++thread) {
+    const int first = threads.first_task(thread, strips_);
+    const auto [projection, strip] = locate(first);
+    const Matrix& matrix = *projection->linear.matrix;
+    const int strips = std::min(matrix.strips() - strip, threads.first_task(thread + 1, strips_) - first);
+    first_reads_.emplace_back(matrix.strip(strip), std::min(kMostReadAhead, strips * matrix.strip_bytes()));
+  }
+}
+
+std::pair<const Projection*, int> ProjectStage::locate(int strip) const {
+  const Projection* projection = projections_.data();
+  for (; strip >= projection->linear.matrix->strips(); ++projection) strip -= projection->linear.matrix->strips();
+  return {projection, strip};
 }
 
 void ProjectStage::run(const StepContext& step) {
@@ -39,9 +54,7 @@ void ProjectStage::run(const StepContext& step) {
   const int chunk = round_up(ceil_div(rows, ceil_div(rows, kMatmulTokens)), step.kernels.tile_tokens);
   step.threads.run(ceil_div(rows, chunk) * strips_, [&](int task, int /*thread*/) {
     const int first = task / strips_ * chunk;
-    int strip = task % strips_;
-    const Projection* projection = projections_.data();
-    for (; strip >= projection->linear.matrix->strips(); ++projection) strip -= projection->linear.matrix->strips();
+    const auto [projection, strip] = locate(task % strips_);
     run_strip(step.kernels, *projection, strip, first, std::min(chunk, rows - first));
   });
 }

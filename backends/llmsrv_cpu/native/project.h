@@ -23,15 +23,19 @@ struct Projection {
 
 class ProjectStage final : public Stage {
  public:
-  ProjectStage(const Buffer& input, std::vector<Projection> projections);
+  ProjectStage(const Buffer& input, std::vector<Projection> projections, const ThreadPool& threads);
   void run(const StepContext& step) override;
+  [[nodiscard]] const Bytes* first_reads() const override { return first_reads_.data(); }
 
  private:
+  // Which projection a strip of the stage belongs to, and which of its strips it is.
+  [[nodiscard]] std::pair<const Projection*, int> locate(int strip) const;
   void run_strip(const Kernels& kernels, const Projection& projection, int strip, int first, int count) const;
 
   const Buffer& input_;
   std::vector<Projection> projections_;
   int strips_ = 0;
+  std::vector<Bytes> first_reads_;
 };
 
 }  // namespace llmsrv

@@ -29,6 +29,8 @@ class Stage {
   Stage& operator=(const Stage&) = delete;
   virtual ~Stage() = default;
   virtual void run(const StepContext& step) = 0;
+  // The weights that each thread reads first when there are few tokens, or nullptr.
+  [[nodiscard]] virtual const Bytes* first_reads() const { return nullptr; }
 };
 
 }  // namespace llmsrv

@@ -7,11 +7,15 @@ namespace {
 
 constexpr auto kSpinTime = std::chrono::microseconds(300);  // outlasts the gap between two steps
 
+}  // namespace
+
 // Spins for a few microseconds at most.
 template <class Done>
-bool spin(const Done& done) {
+bool ThreadPool::spin(int thread, const Done& done) {
   for (int turn = 0; turn < 128; ++turn) {
     if (done()) return true;
+    const Bytes* expected = expected_.load(std::memory_order_acquire);
+    if (expected && shares_[thread].ahead.advance(expected + thread)) continue;
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -20,8 +24,6 @@ bool spin(const Done& done) {
   }
   return false;
 }
-
-}  // namespace
 
 ThreadPool::ThreadPool(int threads) : shares_(threads) {
   try {
@@ -46,7 +48,7 @@ void ThreadPool::stop() {
 
 void ThreadPool::dispatch(int count) {
   unfinished_.store(count, std::memory_order_relaxed);
-  const auto boundary = [&](int thread) { return static_cast<uint64_t>(count) * thread / size(); };
+  const auto boundary = [&](int thread) { return static_cast<uint64_t>(first_task(thread, count)); };
   for (int thread = 0; thread < size(); ++thread) {
     shares_[thread].bounds.store(boundary(thread + 1) << 32 | boundary(thread), std::memory_order_release);
   }
@@ -59,7 +61,7 @@ void ThreadPool::dispatch(int count) {
     wake_.notify_all();
   }
   drain(0);
-  while (!spin([this] { return unfinished_.load(std::memory_order_acquire) == 0; })) std::this_thread::yield();
+  while (!spin(0, [this] { return unfinished_.load(std::memory_order_acquire) == 0; })) std::this_thread::yield();
 }
 
 void ThreadPool::drain(int thread) {
@@ -84,17 +86,17 @@ void ThreadPool::serve(int thread) {
     const uint64_t job = job_;
     if (stopping_) return;
     drain(thread);
-    await_job_after(job);
+    await_job_after(thread, job);
   }
 }
 
-void ThreadPool::await_job_after(uint64_t job) {
+void ThreadPool::await_job_after(int thread, uint64_t job) {
   const auto arrived = [&] { return job_ != job; };
-  if (spin(arrived)) return;
+  if (spin(thread, arrived)) return;
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   while (std::chrono::steady_clock::now() < deadline) {
     std::this_thread::yield();  // the event loop shares these cores
-    if (spin(arrived)) return;
+    if (spin(thread, arrived)) return;
   }
   std::unique_lock lock(mutex_);
   ++sleepers_;

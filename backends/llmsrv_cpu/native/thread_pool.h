@@ -9,6 +9,8 @@
 #include <thread>
 #include <vector>
 
+#include "read_ahead.h"
+
 namespace llmsrv {
 
 class ThreadPool {
@@ -19,6 +21,14 @@ class ThreadPool {
   ~ThreadPool();
 
   [[nodiscard]] int size() const { return static_cast<int>(shares_.size()); }
+
+  // The first of `count` tasks that a thread takes.
+  [[nodiscard]] int first_task(int thread, int count) const {
+    return static_cast<int>(int64_t{count} * thread / size());
+  }
+
+  // What each thread should read while it waits. It must outlive the pool.
+  void expect(const Bytes* for_each_thread) { expected_.store(for_each_thread, std::memory_order_release); }
 
   // Calls task(index, thread) for each index below count. Tasks must not throw.
   template <class Task>
@@ -38,12 +48,15 @@ class ThreadPool {
   // Each thread starts on its own run of tasks, so that it reads memory in order, then helps with the others'.
   struct alignas(kCacheLine) Share {
     std::atomic<uint64_t> bounds{0};  // end << 32 | next
+    alignas(kCacheLine) ReadAhead ahead;
   };
 
+  template <class Done>
+  bool spin(int thread, const Done& done);
   void dispatch(int count);
   void drain(int thread);
   void serve(int thread);
-  void await_job_after(uint64_t job);
+  void await_job_after(int thread, uint64_t job);
   void stop();
 
   std::vector<Share> shares_;
@@ -53,6 +66,7 @@ class ThreadPool {
   void (*call_)(const void*, int, int) = nullptr;
   alignas(kCacheLine) std::atomic<uint64_t> job_{0};
   std::atomic<bool> stopping_{false};
+  std::atomic<const Bytes*> expected_{nullptr};
   alignas(kCacheLine) std::atomic<int> unfinished_{0};
   alignas(kCacheLine) std::atomic<int> sleepers_{0};
   std::mutex mutex_;

@@ -14,6 +14,16 @@ constexpr int kHalfVectorBytes = kVectorBytes / 2;
 // Both panels of a strip share each activation if their sums fit the registers.
 constexpr int panels_for(int tokens) { return kRegs == 1 || tokens * kRegs <= 4 ? 2 : 1; }
 
+// How far prefetching runs ahead of one pass over a strip: about what memory delivers in the time that one read takes.
+constexpr int kInOrderLead = 6144;
+constexpr int kInterleavedLead = 16384;
+
+template <int Count>
+LLMSRV_INLINE void prefetch(const uint8_t* at) {
+  unroll<ceil_div(Count, kVectorBytes)>([&](auto line)
+                                            LLMSRV_LAMBDA { __builtin_prefetch(at + line * kVectorBytes, 0, 2); });
+}
+
 // Reads weights into the cache at an even pace while other weights are being multiplied.
 struct Prefetcher {
   const uint8_t* at;
@@ -21,8 +31,7 @@ struct Prefetcher {
 
   template <int MostBytes>
   LLMSRV_INLINE void advance() {
-    unroll<ceil_div(MostBytes, kVectorBytes)>(
-        [&](auto line) LLMSRV_LAMBDA { __builtin_prefetch(at + line * kVectorBytes, 0, 2); });
+    prefetch<MostBytes>(at);
     at += pace;
   }
 };
@@ -114,6 +123,41 @@ LLMSRV_INLINE void add_part(const PanelBlock<Type> (&weights)[Panels], const Qua
 }
 
 template <WeightType Type, int Panels, int Tokens>
+LLMSRV_INLINE void add_block(const PanelBlock<Type> (&weights)[Panels], const QuantBlock* x,
+                             Vec (&sums)[Panels][Tokens]) {
+  using Block = PanelBlock<Type>;
+  unroll<Block::kParts>([&](auto part) LLMSRV_LAMBDA { add_part<Type, decltype(part)::value>(weights, x, sums); });
+  if constexpr (Block::kForm.has_minimum()) {
+    unroll<Panels>([&](auto p) LLMSRV_LAMBDA {
+      const Vec minimum = weights[p].minimum();
+      unroll<Tokens>([&](auto t) LLMSRV_LAMBDA { sums[p][t] = fma(minimum, splat(x[t].total), sums[p][t]); });
+    });
+  }
+}
+
+// One token waits only for memory, which is fastest when it is read in strict order: so the panels take turns.
+template <WeightType Type>
+__attribute__((noinline)) void quantized_stream(const uint8_t* group, int blocks, const QuantBlock* x, float* out) {
+  constexpr Form kForm = form_of(Type);
+  Vec sums[2][1][1] = {};
+  for (int first = 0; first < blocks; first += kForm.group_blocks()) {
+    const int count = kForm.is_super() ? kForm.group_blocks() : lesser(kForm.group_blocks(), blocks - first);
+    unroll<2>([&](auto p) LLMSRV_LAMBDA {
+      prefetch<kForm.header_bytes()>(group + kInOrderLead);
+#pragma GCC unroll 1
+      for (int index = 0; index < count; ++index) {
+        prefetch<kForm.block_bytes()>(group + kInOrderLead + kForm.header_bytes() + index * kForm.block_bytes());
+        const PanelBlock<Type> weights[1] = {{group, static_cast<unsigned>(index)}};
+        add_block(weights, x + (first + index) * kQuantTileTokens, sums[p]);
+      }
+      group += kForm.group_bytes();
+    });
+  }
+  store_sums(sums[0], out);
+  store_sums(sums[1], out + kLanes);
+}
+
+template <WeightType Type, int Panels, int Tokens>
 __attribute__((noinline)) void quantized_tile(const uint8_t* panel, int blocks, const QuantBlock* x, Prefetcher ahead,
                                               float* out) {
   using Block = PanelBlock<Type>;
@@ -122,13 +166,7 @@ __attribute__((noinline)) void quantized_tile(const uint8_t* panel, int blocks, 
     ahead.advance<Panels * Block::kForm.group_bytes() / Block::kForm.group_blocks()>();
     Block weights[Panels];
     unroll<Panels>([&](auto p) LLMSRV_LAMBDA { weights[p] = Block::at(panel, p, block); });
-    unroll<Block::kParts>([&](auto part) LLMSRV_LAMBDA { add_part<Type, decltype(part)::value>(weights, x, sums); });
-    if constexpr (Block::kForm.has_minimum()) {
-      unroll<Panels>([&](auto p) LLMSRV_LAMBDA {
-        const Vec minimum = weights[p].minimum();
-        unroll<Tokens>([&](auto t) LLMSRV_LAMBDA { sums[p][t] = fma(minimum, splat(x[t].total), sums[p][t]); });
-      });
-    }
+    add_block(weights, x, sums);
   }
   store_sums(sums, out);
 }
@@ -159,11 +197,14 @@ void strip_matmul(const uint8_t* strip, int columns, const MatmulInput& input, c
   constexpr Form kForm = form_of(Type);
   constexpr int kTile = kForm.quantized() ? kQuantTileTokens : kFloatTileTokens;
   constexpr int kPanelPace = kForm.group_bytes() / kForm.group_blocks();
-  constexpr int kNearBytes = 16384;  // about what memory delivers in the time that one read takes
+  constexpr int kLead = kForm.quantized() ? kInterleavedLead : kInOrderLead;
   const int rounds = kForm.quantized() ? columns / kBlockColumns : columns;
+  if constexpr (kForm.quantized()) {
+    if (input.tokens == 1) return quantized_stream<Type>(strip, rounds, input.blocks, out);
+  }
   const int tiles = ceil_div(input.tokens, kTile);
   // One pass over the strip reads just ahead of itself. Several share the reading of the next strip.
-  const uint8_t* ahead = tiles == 1 && panels_for(input.tokens) == 2 ? strip + kNearBytes : next;
+  const uint8_t* ahead = tiles == 1 && panels_for(input.tokens) == 2 ? strip + kLead : next;
 
   for (int token = 0; token < input.tokens; token += kTile) {
     with_count<kTile>(lesser(kTile, input.tokens - token), [&](auto count) LLMSRV_LAMBDA {
