@@ -44,7 +44,7 @@ def _run(arguments: list[str]) -> None:
         return print(*device_lines(), sep="\n")
     if checking:
         sys.exit(not check_devices(settings))
-    return anyio.run(serve, settings, _leave)
+    return anyio.run(serve, settings, _leave, backend_options={"use_uvloop": True})
 
 
 def _leave(error: Exception | None) -> NoReturn:

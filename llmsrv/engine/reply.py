@@ -1,6 +1,7 @@
 """The event loop's end of the requests that one client sent together."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 
@@ -25,7 +26,9 @@ class Reply:
         self._start, self._stop = start, stop
         self._running: dict[int, Sequence] = {}
         self._results: dict[int, Finished] = {}
-        self._events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
+        self._events: deque[tuple[int, Event]] = deque()  # lighter than asyncio.Queue, which every token would pay for
+        self._loop = asyncio.get_running_loop()
+        self._arrival: asyncio.Future[None] | None = None
         try:
             while self._waiting and len(self._running) < at_once:
                 self._start_next()
@@ -39,7 +42,7 @@ class Reply:
 
     @property
     def has_more_ready(self) -> bool:
-        return not self._events.empty()
+        return bool(self._events)
 
     @property
     def results(self) -> list[Finished]:
@@ -48,7 +51,10 @@ class Reply:
 
     async def next(self) -> tuple[int, Update]:
         """An update, and the index of its request."""
-        index, event = await self._events.get()
+        if not self._events:
+            self._arrival = self._loop.create_future()
+            await self._arrival
+        index, event = self._events.popleft()
         if isinstance(event, Exception):
             raise event
         if isinstance(event, Finished):
@@ -73,4 +79,6 @@ class Reply:
         self._running[index] = self._start(request, partial(self._receive, index))
 
     def _receive(self, index: int, event: Event) -> None:
-        self._events.put_nowait((index, event))
+        self._events.append((index, event))
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)

@@ -82,7 +82,10 @@ class Scheduler:
         if self._seating_due:
             self._seat()
         for sequence in list(self.running):
-            self._make_room(sequence)
+            lease = sequence.lease
+            needed = len(sequence.history) - sequence.dropped
+            if lease and (needed > len(lease.table) * PAGE_TOKENS or needed > sequence.capacity):
+                self._make_room(sequence)
         if self.seated:
             self._admit()
         plan = self._share_tokens()

@@ -53,11 +53,13 @@ class Sequence:
     @property
     def computed(self) -> int:
         """How much of the history is done."""
-        return self.dropped + self.held
+        lease = self.lease
+        return self.dropped + (lease.held if lease else 0)
 
     @property
     def gap(self) -> int:
-        return len(self.history) - self.computed
+        lease = self.lease  # spelled out, since every step asks every stream several times
+        return len(self.history) - self.dropped - (lease.held if lease else 0)
 
     @property
     def samples(self) -> bool:

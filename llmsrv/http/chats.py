@@ -134,7 +134,7 @@ class ChoiceReader:
             deltas = self._parser.feed(update.text)
         else:
             deltas = self._parser.feed("" if self._streamed else update.text) + self._parser.finish()
-        self.has_calls = self.has_calls or any(isinstance(delta, CallStart) for delta in deltas)
+        self.has_calls = self.has_calls or CallStart in map(type, deltas)
         return deltas
 
 
