@@ -5,10 +5,12 @@ import { button, byId, h, setText, tool } from "./dom.js";
 const TOAST_MS = 5000;
 
 /** A problem stays until it is dismissed. */
-export function toast(text, { problem = false } = {}) {
+/** A problem stays until it is dismissed, or until a text that `settles` it: one that names how it begins. */
+export function toast(text, { problem = false, settles } = {}) {
   const shown = byId("toasts");
   for (const other of [...shown.children]) {
-    if (other.textContent === text || !other.classList.contains("problem")) other.remove();
+    const settled = settles && other.textContent.startsWith(settles);
+    if (settled || other.textContent === text || !other.classList.contains("problem")) other.remove();
   }
   const close = tool("close", "Dismiss", () => element.remove());
   const element = h("div", { class: problem ? "toast problem" : "toast" }, h("span", {}, text), close);

@@ -1,6 +1,7 @@
 // A reply as it is written. It goes on, and is saved, while the tab shows another chat.
 
 import { server } from "./server.js";
+import { saveOnLeaving } from "./store.js";
 
 const SAVE_MS = 3000;
 
@@ -23,7 +24,7 @@ export class Reply {
   /** Whatever was written before a failure is kept. */
   async write(request, onNews) {
     const { chat, message } = this;
-    const saveNow = () => this.#hasText && chat.save(message);
+    const saveNow = () => this.#hasText && chat.stored && saveOnLeaving(chat.id, message);
     addEventListener("pagehide", saveNow);
     try {
       this.#job = server.start("chat", request(), (news) => {

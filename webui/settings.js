@@ -29,6 +29,7 @@ const RARE = [
   ["dry_allowed_length", "DRY allowed length", 0, 20, 1],
 ];
 const NUMBERS = [...USUAL, ...RARE].map(([name]) => name);
+const SHARES = ["top_p", "min_p", "typical_p", "xtc_probability", "xtc_threshold"];
 const UNSET = { max_tokens: [-1, "no limit"], seed: [2 ** 32 - 1, "random"] };
 
 export const coloursTokens = () => lasting.get("colour") === true;
@@ -60,11 +61,15 @@ function numberRow([name, label, min, max, step]) {
   const usual = server.props?.default_generation_settings.params[name];
   const placeholder = name in UNSET && UNSET[name][0] === usual ? UNSET[name][1] : usual;
   const box = h("input", { id: `set-${name}`, type: "number", step: "any", placeholder, value: lasting.get(name) });
+  if (SHARES.includes(name)) Object.assign(box, { min: 0, max: 1 });
   const slider = step && h("input", { type: "range", min, max, step, tabindex: -1, "aria-hidden": "true" });
-  const place = () => slider && (slider.value = lasting.get(name) ?? usual ?? min);
+  function place() {
+    if (slider) slider.value = lasting.get(name) ?? usual ?? min;
+    box.ariaInvalid = String(!box.validity.valid);
+    box.title = box.validationMessage;
+  }
   function keep() {
     lasting.set(name, box.value === "" ? null : box.valueAsNumber);
-    box.ariaInvalid = String(box.validity.badInput);
     place();
   }
   box.addEventListener("input", keep);

@@ -67,12 +67,14 @@ async function exportAll() {
   else toast("There is no chat to export yet.");
 }
 
+const NOT_IMPORTED = "Nothing was imported";
+
 async function importFile(file) {
-  const named = (error) => Promise.reject(new Error(`Nothing was imported: “${file.name}” ${error.message}`));
+  const named = (error) => Promise.reject(new Error(`${NOT_IMPORTED}: “${file.name}” ${error.message}`));
   const chats = await readText(file, MOST_IMPORT_BYTES).then(parseExport).catch(named);
   const gained = await store.merge(chats);
   const rest = chats.length > gained ? ` ${counted(chats.length - gained, "chat")} had nothing new.` : "";
-  toast(`Imported ${counted(gained, "chat")}.${rest}`);
+  toast(`Imported ${counted(gained, "chat")}.${rest}`, { settles: NOT_IMPORTED });
 }
 
 /** On a narrow screen the sidebar is a drawer over the page. */

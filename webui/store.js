@@ -78,6 +78,13 @@ export async function save(id, { fresh, changes, added = [] }) {
   changed(id);
 }
 
+/** For a page that is closing: it will get no answer from the database, so this asks nothing and commits at once. */
+export const saveOnLeaving = (id, message) =>
+  transact("readwrite", (chats, messages) => {
+    messages.put({ ...message, chat: id });
+    messages.transaction.commit();
+  });
+
 export async function remove(id) {
   await transact("readwrite", (chats, messages) => {
     chats.delete(id);

@@ -114,6 +114,9 @@ def test_settings_and_attachments_reach_the_server(sent, tab):
     tab.button("Settings").click()
     expect(tab.page.get_by_label("Temperature", exact=True)).to_have_attribute("placeholder", "0.65")
     tab.page.get_by_label("System prompt").fill("Be brief.")
+    for typed, invalid in (("5", "true"), ("", "false")):
+        tab.page.get_by_label("Top P").fill(typed)
+        expect(tab.page.get_by_label("Top P")).to_have_attribute("aria-invalid", invalid)
     tab.page.get_by_label("Top K").fill("3")
     tab.page.get_by_label("Theme").select_option("Dark")
     tab.page.keyboard.press("Escape")

@@ -1,10 +1,13 @@
 """Chats in the browser's storage, in Chromium."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
+
+from tests.server.running import wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -64,6 +67,10 @@ def test_a_bad_import_names_its_fault_and_changes_nothing(tab):
         tab.button("Dismiss").click()
     tab.reload()
     expect(tab.page.locator("#chats")).to_have_text("Your chats will be listed here.")
+    load(tab, b"null")
+    expect(tab.toasts).to_contain_text("Nothing was imported")
+    load(tab, GOLDEN.encode())
+    expect(tab.toasts).to_have_text(re.compile(r"^Imported[^:]*$"))
 
 
 def test_search_finds_titles_messages_and_files(tab):
@@ -112,8 +119,12 @@ def test_a_reply_goes_on_behind_another_page_and_outlasts_a_reload(tab):
     expect(tab.replies).to_have_count(0)
     tab.chats.click()
     expect(tab.button("Stop")).to_be_visible()
+    tab.page.evaluate("Date.now = () => 0")  # no more saves along the way
+    before = len(tab.texts.inner_text())
+    seen = wait_for(lambda: (length := len(tab.texts.inner_text())) > before + 20 and length)
     tab.reload()
     expect(tab.replies).to_contain_text("Unfinished")
+    assert len(tab.texts.inner_text()) >= seen
 
 
 def test_with_storage_blocked_it_says_so_and_still_chats(profile, visit, server):
