@@ -13,6 +13,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 NATIVE := $(sort $(shell find backends -name '*.cpp' -o -name '*.h'))
 CPP := $(NATIVE) $(wildcard tests/native/*.cpp)
 CUDA := $(wildcard backends/llmsrv_cupy/kernels/*.cu* tests/cuda/emulator/*.cpp tests/cuda/emulator/*.h)
+FORMATTED := $(CPP) $(CUDA) benchmarks/ceilings.cpp
 # An editable install lists the files it saw, so adding or moving one calls for a new install.
 LAYOUT := $(shell find llmsrv backends webui -type f ! -name '*.pyc' ! -name '.*' | sort | cksum | cut -d' ' -f1)
 BUILT := $(VENV)/built-$(LAYOUT)
@@ -67,7 +68,7 @@ lint-python: $(BUILT) $(VENV)/extra-lint
 	$(VENV)/bin/lint-imports --no-logo
 
 lint-cpp: $(BUILT) $(VENV)/extra-lint
-	@$(VENV)/bin/clang-format --dry-run --Werror $(CPP) $(CUDA)
+	@$(VENV)/bin/clang-format --dry-run --Werror $(FORMATTED)
 	@printf '%s\n' $(filter %.cpp,$(CPP)) | xargs -n 1 -P "$$(getconf _NPROCESSORS_ONLN)" \
 		$(VENV)/bin/clang-tidy --quiet -p build/host
 
@@ -77,7 +78,7 @@ lint-js: node_modules/ready
 format: $(VENV)/extra-lint
 	$(VENV)/bin/ruff check --fix-only .
 	$(VENV)/bin/ruff format .
-	$(VENV)/bin/clang-format -i $(CPP) $(CUDA)
+	$(VENV)/bin/clang-format -i $(FORMATTED)
 
 clean:
 	rm -rf $(VENV) build dist node_modules .hypothesis .*_cache
