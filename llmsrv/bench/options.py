@@ -209,6 +209,8 @@ def _targets(options: argparse.Namespace, key: str) -> list[Target]:
 
     targets = []
     for address in options.urls or ([] if options.server else ["8080"]):
+        if address.strip().endswith(".sock"):
+            raise StartupError(f"{address!r} is a Unix socket, and llmsrv bench needs TCP; serve on a --port")
         try:
             endpoint = Endpoint.parse(address.strip(), key, trust)
         except ValueError:

@@ -47,7 +47,9 @@ def _say(*lines: str) -> None:
 
 
 def _check_ops(target: Target) -> bool:
-    _say(f"Ops on {target.device.name}, with the worst error as a share of a typical value")
+    _say(
+        f"Ops on {target.device.name}, with the worst error as a share of a typical value; each case has its own limit"
+    )
     passed = True
     for group, cases in groupby(CASES, lambda case: case.group):
         errors, failures = [], []

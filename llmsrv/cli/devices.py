@@ -47,7 +47,10 @@ def choose_targets(wish: Placement) -> list[Target]:
         raise StartupError(f"-ngl {wish.gpu_layers} is not a count of layers; give 0 or more, or leave it out")
     if wish.gpu_layers == 0 or wish.devices == (_NO_DEVICE,):
         named = _targets_of(load_backend(wish.backend)) if wish.backend else []
-        return [target for target in named if target.is_host] or [host_target()]
+        hosts = [target for target in named if target.is_host]
+        if wish.backend and not hosts:
+            log.warning("ignoring --backend %s, since -ngl 0 or --device none asks for the CPU alone", wish.backend)
+        return hosts or [host_target()]
     targets = _named_targets(wish.backend, wish.devices) if wish.devices else _all_targets(wish.backend)
     if targets[0].is_host:
         if flags := [flag for flag, given in (("-ngl", wish.gpu_layers), ("-ts", wish.tensor_split)) if given]:

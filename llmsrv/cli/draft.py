@@ -1,12 +1,12 @@
 """Loads the small model that guesses for the large one, and checks that the two can work together."""
 
 import logging
-from pathlib import Path
 
 from llmsrv.cli.placement import Placement, place
 from llmsrv.cli.settings import Settings
 from llmsrv.engine.draft_model import DraftModel
 from llmsrv.errors import StartupError
+from llmsrv.formats import hub
 from llmsrv.graph import PAGE_TOKENS, KvFormat
 from llmsrv.models import Model, load_model
 
@@ -15,8 +15,14 @@ log = logging.getLogger(__name__)
 _USUAL_POOL_TOKENS = 16384
 
 
-def load_draft(path: Path, model: Model, settings: Settings, threads: int | None) -> DraftModel:
+def load_draft(model: Model, settings: Settings, threads: int | None) -> DraftModel | None:
     """Comes before the large model is placed, since that takes the memory that is left."""
+    if not settings.draft_max and (settings.draft_hf_repo or settings.draft_model):
+        log.warning("not loading the draft model, since --draft-max is 0")
+        return None
+    path = hub.download(settings.draft_hf_repo) if settings.draft_hf_repo else settings.draft_model
+    if path is None:
+        return None
     draft = load_model(path)
     shared_ids = _shared_ids(draft, model)
     placed = place(

@@ -111,8 +111,8 @@ _CACHE = (
 _SPECULATION = (
     Flag("draft_max", "--draft-max --draft --draft-n --spec-draft-n-max", v.count(0, 256), "N",
          "tokens guessed ahead at most; 0 is off (16)", "DRAFT_MAX SPEC_DRAFT_N_MAX"),
-    Flag("draft_lookup", "--spec-type", lambda kinds: kinds != "none", "TYPE",
-         "none takes no guesses from a request's own text; any other does (ngram)", "SPEC_TYPE"),
+    Flag("draft_lookup", "--spec-type", v.looks_up, "TYPE",
+         "none takes no guesses from a request's own text; ngram and draft types do (ngram)", "SPEC_TYPE"),
     Flag("draft_model", "-md --model-draft --spec-draft-model", v.path, "PATH",
          "a small model with the same vocabulary, to guess too", "MODEL_DRAFT SPEC_DRAFT_MODEL"),
     Flag("draft_hf_repo", "-hfd -hfrd --hf-repo-draft --spec-draft-hf", str, "OWNER/REPO[:QUANT]",

@@ -76,7 +76,7 @@ class _Life:
     async def _drain(self, state: Served, waiting: anyio.CancelScope) -> None:
         state.service.refuse_new("the server is shutting down")
         if state.service.open:
-            log.info("stopping once %d requests finish; signal again to stop now", len(state.service.open))
+            log.info("stopping once the open requests finish, or in %d s; signal again to stop now", _DRAIN_SECONDS)
         with anyio.move_on_after(_DRAIN_SECONDS):
             await self._connections_closed.wait()
         waiting.cancel()

@@ -50,8 +50,7 @@ def load(settings: Settings) -> Loaded:
     defaults = read_defaults(settings, model)
     kv_format = KvFormat(settings.cache_type_k, settings.cache_type_v)
     slots = settings.parallel if settings.parallel > 0 else USUAL_SLOTS
-    draft_path = hub.download(settings.draft_hf_repo) if settings.draft_hf_repo else settings.draft_model
-    draft_model = load_draft(draft_path, model, settings, _threads(settings)) if draft_path else None
+    draft_model = load_draft(model, settings, _threads(settings))
     placed = place(
         model.graph,
         _wish(settings),

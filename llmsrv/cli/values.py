@@ -44,6 +44,14 @@ def one_of(*choices: str) -> Callable[[str], str]:
     return parse
 
 
+def looks_up(text: str) -> bool:
+    """llama-server has many kinds of each family, and adds more."""
+    families = {kind.strip().partition("-")[0] for kind in text.split(",")}
+    if not families <= {"none", "ngram", "draft"}:
+        raise ValueError(f"{text!r} is not a type of speculation; use none or ngram")
+    return families != {"none"}
+
+
 def truth(text: str) -> bool:
     if text.strip().lower() not in _TRUTHS:
         raise ValueError(f"{text!r} is neither on nor off; use 1 or 0, true or false, on or off")

@@ -2,12 +2,17 @@
 
 import subprocess
 
+import pytest
+
+from llmsrv.cli.parse import parse_settings
+from llmsrv.errors import StartupError
 from tests.server.running import CHAT, COMMAND, bits, environment, serve, tokens, user
 from tests.tiny import TOKENS, write_gguf
 
 
 def test_a_draft_model_changes_no_bit_and_is_counted(tiny_model, tmp_path):
-    with serve(tiny_model, "--draft-max", 0) as server:
+    with serve(tiny_model, "--draft-max", 0, "-md", tmp_path / "missing.gguf") as server:
+        assert "not loading the draft model" in server.log
         expected = server.complete(tokens(30, 1), 60)
     assert "draft_n" not in expected["timings"]
     with serve(tiny_model, "-md", write_gguf(tmp_path / "draft.gguf", layers=1), "--metrics") as server:
@@ -24,6 +29,13 @@ def test_a_draft_model_of_another_vocabulary_is_refused(tiny_model, tmp_path):
     ended = subprocess.run(words, capture_output=True, text=True, env=environment(), timeout=60, check=False)
     assert ended.returncode == 1
     assert "another vocabulary" in ended.stderr.splitlines()[-1]
+
+
+def test_a_mistyped_type_is_refused():
+    assert parse_settings(["--spec-type", "draft-simple,ngram-mod"], {}).draft_lookup
+    assert not parse_settings(["--spec-type", "none"], {}).draft_lookup
+    with pytest.raises(StartupError, match="use none or ngram"):
+        parse_settings(["--spec-type", "nonee"], {})
 
 
 def test_a_real_model_that_copies_is_guessed_by_default(smol):
