@@ -6,6 +6,7 @@
 namespace llmsrv {
 
 constexpr int kMatmulTokens = 96;  // the most in one call: a multiple of every tile, and their inputs stay in L2
+constexpr int kUsualLead = 16384;
 constexpr int kAttendRows = 6;
 constexpr int kTilePages = 16;  // attention works in tiles fixed by position, which is what makes it exact
 constexpr int kTileTokens = kTilePages * kPageTokens;
@@ -15,6 +16,7 @@ struct MatmulInput {
   int stride;
   const QuantBlock* blocks;  // from the start of a tile, for quantized weights
   int tokens;
+  int lead = kUsualLead;  // how many bytes prefetching runs ahead, if one pass over the weights serves all the tokens
 };
 
 // Unnormalized attention of one query: head_size weighted sums padded to whole vectors, then the greatest score

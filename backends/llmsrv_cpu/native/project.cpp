@@ -49,19 +49,25 @@ std::pair<const Projection*, int> ProjectStage::locate(int strip) const {
 
 void ProjectStage::run(const StepContext& step) {
   const int rows = step.rows(input_.selected());
-  if (rows == 0) return;
+  if (rows == 1) tuner_.run([&](int lead) { run_rows(step, 1, lead); });
+  if (rows > 1) run_rows(step, rows, kUsualLead);
+}
+
+void ProjectStage::run_rows(const StepContext& step, int rows, int lead) const {
   // Even chunks, since a short last one would read all the weights again for little.
   const int chunk = round_up(ceil_div(rows, ceil_div(rows, kMatmulTokens)), step.kernels.tile_tokens);
   step.threads.run(ceil_div(rows, chunk) * strips_, [&](int task, int /*thread*/) {
     const int first = task / strips_ * chunk;
     const auto [projection, strip] = locate(task % strips_);
-    run_strip(step.kernels, *projection, strip, first, std::min(chunk, rows - first));
+    MatmulInput input = input_.input(first, std::min(chunk, rows - first));
+    input.lead = lead;
+    run_strip(step.kernels, *projection, strip, first, input);
   });
 }
 
 void ProjectStage::run_strip(const Kernels& kernels, const Projection& projection, int strip, int first,
-                             int count) const {
-  const MatmulInput input = input_.input(first, count);
+                             const MatmulInput& input) const {
+  const int count = input.tokens;
   const int column = strip * kStripRows;
   alignas(kVectorBytes) float sums[kMatmulTokens * kStripRows];
   apply(kernels, projection.linear, strip, input, sums);

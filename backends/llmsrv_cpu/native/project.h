@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "lead_tuner.h"
 #include "stage.h"
 
 namespace llmsrv {
@@ -30,12 +31,15 @@ class ProjectStage final : public Stage {
  private:
   // Which projection a strip of the stage belongs to, and which of its strips it is.
   [[nodiscard]] std::pair<const Projection*, int> locate(int strip) const;
-  void run_strip(const Kernels& kernels, const Projection& projection, int strip, int first, int count) const;
+  void run_rows(const StepContext& step, int rows, int lead) const;
+  void run_strip(const Kernels& kernels, const Projection& projection, int strip, int first,
+                 const MatmulInput& input) const;
 
   const Buffer& input_;
   std::vector<Projection> projections_;
   int strips_ = 0;
   std::vector<Bytes> first_reads_;
+  LeadTuner tuner_;
 };
 
 }  // namespace llmsrv

@@ -14,14 +14,20 @@ constexpr int kHalfVectorBytes = kVectorBytes / 2;
 // Both panels of a strip share each activation if their sums fit the registers.
 constexpr int panels_for(int tokens) { return kRegs == 1 || tokens * kRegs <= 4 ? 2 : 1; }
 
-// How far prefetching runs ahead of one pass over a strip: about what memory delivers in the time that one read takes.
-constexpr int kInOrderLead = 6144;
-constexpr int kInterleavedLead = 16384;
-
 template <int Count>
 LLMSRV_INLINE void prefetch(const uint8_t* at) {
   unroll<ceil_div(Count, kVectorBytes)>([&](auto line)
                                             LLMSRV_LAMBDA { __builtin_prefetch(at + line * kVectorBytes, 0, 2); });
+}
+
+// A step's share of them. The empty statement keeps the compiler from gathering the shares into a burst, which is
+// slower.
+template <int Count, int Step>
+LLMSRV_INLINE void prefetch_share(const uint8_t* at) {
+  constexpr int kLines = ceil_div(Count, kVectorBytes);
+  constexpr int kFirst = ceil_div(Step * kLines, kSteps);
+  prefetch<(ceil_div((Step + 1) * kLines, kSteps) - kFirst) * kVectorBytes>(at + kFirst * kVectorBytes);
+  asm volatile("" ::: "memory");
 }
 
 // Reads weights into the cache at an even pace while other weights are being multiplied.
@@ -94,8 +100,8 @@ LLMSRV_INLINE void store_sums(const Vec (&sums)[Panels][Tokens], float* out) {
 }
 
 // Adds the part of one block that has one scale. The products are summed in integers, which is exact.
-template <WeightType Type, int Part, int Panels, int Tokens>
-LLMSRV_INLINE void add_part(const PanelBlock<Type> (&weights)[Panels], const QuantBlock* x,
+template <WeightType Type, int Part, int AheadBytes, int Panels, int Tokens>
+LLMSRV_INLINE void add_part(const PanelBlock<Type> (&weights)[Panels], const QuantBlock* x, const uint8_t* ahead,
                             Vec (&sums)[Panels][Tokens]) {
   using Block = PanelBlock<Type>;
   constexpr Form kForm = Block::kForm;
@@ -107,6 +113,7 @@ LLMSRV_INLINE void add_part(const PanelBlock<Type> (&weights)[Panels], const Qua
   });
   unroll<Block::kPartSteps>([&](auto step) LLMSRV_LAMBDA {
     constexpr int kStep = Part * Block::kPartSteps + decltype(step)::value;
+    if constexpr (AheadBytes > 0) prefetch_share<AheadBytes, kStep>(ahead);
     RegU codes[Panels * kRegs];
     unroll_grid<Panels, kRegs>(
         [&](auto p, auto r) LLMSRV_LAMBDA { codes[p * kRegs + r] = weights[p].template codes<kStep>(r); });
@@ -122,11 +129,13 @@ LLMSRV_INLINE void add_part(const PanelBlock<Type> (&weights)[Panels], const Qua
   });
 }
 
-template <WeightType Type, int Panels, int Tokens>
-LLMSRV_INLINE void add_block(const PanelBlock<Type> (&weights)[Panels], const QuantBlock* x,
+// Meanwhile it prefetches AheadBytes at `ahead`.
+template <WeightType Type, int AheadBytes, int Panels, int Tokens>
+LLMSRV_INLINE void add_block(const PanelBlock<Type> (&weights)[Panels], const QuantBlock* x, const uint8_t* ahead,
                              Vec (&sums)[Panels][Tokens]) {
   using Block = PanelBlock<Type>;
-  unroll<Block::kParts>([&](auto part) LLMSRV_LAMBDA { add_part<Type, decltype(part)::value>(weights, x, sums); });
+  unroll<Block::kParts>(
+      [&](auto part) LLMSRV_LAMBDA { add_part<Type, decltype(part)::value, AheadBytes>(weights, x, ahead, sums); });
   if constexpr (Block::kForm.has_minimum()) {
     unroll<Panels>([&](auto p) LLMSRV_LAMBDA {
       const Vec minimum = weights[p].minimum();
@@ -137,18 +146,19 @@ LLMSRV_INLINE void add_block(const PanelBlock<Type> (&weights)[Panels], const Qu
 
 // One token waits only for memory, which is fastest when it is read in strict order: so the panels take turns.
 template <WeightType Type>
-__attribute__((noinline)) void quantized_stream(const uint8_t* group, int blocks, const QuantBlock* x, float* out) {
+__attribute__((noinline)) void quantized_stream(const uint8_t* group, int blocks, const QuantBlock* x, int lead,
+                                                float* out) {
   constexpr Form kForm = form_of(Type);
   Vec sums[2][1][1] = {};
   for (int first = 0; first < blocks; first += kForm.group_blocks()) {
     const int count = kForm.is_super() ? kForm.group_blocks() : lesser(kForm.group_blocks(), blocks - first);
     unroll<2>([&](auto p) LLMSRV_LAMBDA {
-      prefetch<kForm.header_bytes()>(group + kInOrderLead);
+      prefetch<kForm.header_bytes()>(group + lead);
 #pragma GCC unroll 1
       for (int index = 0; index < count; ++index) {
-        prefetch<kForm.block_bytes()>(group + kInOrderLead + kForm.header_bytes() + index * kForm.block_bytes());
+        const uint8_t* ahead = group + lead + kForm.header_bytes() + index * kForm.block_bytes();
         const PanelBlock<Type> weights[1] = {{group, static_cast<unsigned>(index)}};
-        add_block(weights, x + (first + index) * kQuantTileTokens, sums[p]);
+        add_block<Type, kForm.block_bytes()>(weights, x + (first + index) * kQuantTileTokens, ahead, sums[p]);
       }
       group += kForm.group_bytes();
     });
@@ -163,10 +173,10 @@ __attribute__((noinline)) void quantized_tile(const uint8_t* panel, int blocks, 
   using Block = PanelBlock<Type>;
   Vec sums[Panels][Tokens] = {};
   for (int block = 0; block < blocks; ++block, x += kQuantTileTokens) {
-    ahead.advance<Panels * Block::kForm.group_bytes() / Block::kForm.group_blocks()>();
     Block weights[Panels];
     unroll<Panels>([&](auto p) LLMSRV_LAMBDA { weights[p] = Block::at(panel, p, block); });
-    add_block(weights, x, sums);
+    add_block<Type, Panels * Block::kForm.group_bytes() / Block::kForm.group_blocks()>(weights, x, ahead.at, sums);
+    ahead.at += ahead.pace;
   }
   store_sums(sums, out);
 }
@@ -197,14 +207,13 @@ void strip_matmul(const uint8_t* strip, int columns, const MatmulInput& input, c
   constexpr Form kForm = form_of(Type);
   constexpr int kTile = kForm.quantized() ? kQuantTileTokens : kFloatTileTokens;
   constexpr int kPanelPace = kForm.group_bytes() / kForm.group_blocks();
-  constexpr int kLead = kForm.quantized() ? kInterleavedLead : kInOrderLead;
   const int rounds = kForm.quantized() ? columns / kBlockColumns : columns;
   if constexpr (kForm.quantized()) {
-    if (input.tokens == 1) return quantized_stream<Type>(strip, rounds, input.blocks, out);
+    if (input.tokens == 1) return quantized_stream<Type>(strip, rounds, input.blocks, input.lead, out);
   }
   const int tiles = ceil_div(input.tokens, kTile);
   // One pass over the strip reads just ahead of itself. Several share the reading of the next strip.
-  const uint8_t* ahead = tiles == 1 && panels_for(input.tokens) == 2 ? strip + kLead : next;
+  const uint8_t* ahead = tiles == 1 && panels_for(input.tokens) == 2 ? strip + input.lead : next;
 
   for (int token = 0; token < input.tokens; token += kTile) {
     with_count<kTile>(lesser(kTile, input.tokens - token), [&](auto count) LLMSRV_LAMBDA {
