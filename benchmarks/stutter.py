@@ -1,9 +1,14 @@
-"""The gaps between a stream's tokens while a long prompt is read, against its usual gap."""
+"""The gaps between a stream's tokens while a long prompt is read, against its usual gap.
+
+A host may pause a busy virtual machine whole. A sleeping thread of this process notices that, and the result is given
+with and without the gaps that held such a pause.
+"""
 
 import argparse
 import random
 import statistics
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
@@ -11,20 +16,40 @@ from tests.server.running import Server, serve
 
 TOKENS = 4096
 _CALM_TOKENS = 100
+_TICK_SECONDS, _PAUSE_SECONDS = 0.01, 0.06
 
 
-def gaps_around_a_prompt(server: Server, streams: int, rng: random.Random) -> tuple[list[float], list[float], float]:
-    """One stream's gaps before and during the prompt, and the seconds that the prompt took."""
+def pauses_until(done: Callable[[], bool]) -> list[float]:
+    """The middle of each."""
+    ticks = []
+    while not done():
+        ticks.append(time.perf_counter())
+        time.sleep(_TICK_SECONDS)
+    return [(start + end) / 2 for start, end in pairwise(ticks) if end - start > _PAUSE_SECONDS]
+
+
+def p99(gaps: list[float]) -> float:
+    return statistics.quantiles(gaps, n=100, method="inclusive")[-1]
+
+
+def measure(server: Server, streams: int, rng: random.Random) -> tuple[float, float]:
     prompts = [rng.choices(range(300, 20000), k=16) for _ in range(streams)]
     events = server.events("/completion", prompt=prompts, temperature=1.5, ignore_eos=True)
     arrivals = (time.perf_counter() for event in events if event["index"] == 0)
     calm = [next(arrivals) for _ in range(_CALM_TOKENS)]
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(2) as pool:
         reading = pool.submit(server.complete, rng.choices(range(300, 20000), k=TOKENS), 0)
+        pausing = pool.submit(pauses_until, reading.done)
         busy = [next(arrivals) for _ in iter(reading.done, True)]
     events.close()
-    before, during = ([later - earlier for earlier, later in pairwise(times)] for times in (calm, busy))
-    return before, during, reading.result()["timings"]["prompt_ms"] / 1000
+    usual, pauses = statistics.median(end - start for start, end in pairwise(calm)), pausing.result()
+    gaps = [end - start for start, end in pairwise(busy)]
+    unpaused = [end - start for start, end in pairwise(busy) if not any(start < pause < end for pause in pauses)]
+    print(
+        f"usual gap {1000 * usual:.1f} ms, p99 {1000 * p99(gaps):.1f} ms, or {1000 * p99(unpaused):.1f} ms outside "
+        f"{len(pauses)} pauses; the prompt took {reading.result()['timings']['prompt_ms'] / 1000:.1f} s"
+    )
+    return p99(gaps) / usual, p99(unpaused) / usual
 
 
 def main() -> None:
@@ -33,14 +58,11 @@ def main() -> None:
     parser.add_argument("--streams", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    rng, ratios = random.Random(0), []
+    rng = random.Random(0)
     with serve(options.model, "-t", -1, "-c", 16384) as server:
-        for _ in range(options.rounds):
-            before, during, seconds = gaps_around_a_prompt(server, options.streams, rng)
-            usual, worst = statistics.median(before), statistics.quantiles(during, n=100, method="inclusive")[-1]
-            ratios.append(worst / usual)
-            print(f"usual gap {1000 * usual:.1f} ms, p99 {1000 * worst:.1f} ms; the prompt took {seconds:.1f} s")
-    print(f"p99 is {statistics.median(ratios):.2f} times the usual gap ({min(ratios):.2f} to {max(ratios):.2f})")
+        rounds = [measure(server, options.streams, rng) for _ in range(options.rounds)]
+    for name, ratios in zip(("all gaps", "outside pauses"), zip(*rounds, strict=True), strict=True):
+        print(f"{name}: p99 is {statistics.median(ratios):.1f} usual gaps ({min(ratios):.1f} to {max(ratios):.1f})")
 
 
 if __name__ == "__main__":

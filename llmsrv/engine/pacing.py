@@ -1,7 +1,8 @@
 """How many prompt tokens to mix into a step, so that streams in progress do not stutter."""
 
-_SLOWDOWN = 3.5  # a mixed step may take this many times as long as one that only decodes
-_LEAST_TOKENS = 16  # below this, reading the weights is most of the step anyway
+_SLOWDOWN = 2.5  # a mixed step may take this many times as long as one that only decodes
+_LEAST_TOKENS = 4  # these come almost free with the reading of the weights
+_FIRST_TOKENS = 16.0
 
 
 class Pacer:
@@ -9,13 +10,17 @@ class Pacer:
 
     def __init__(self) -> None:
         self._decode_seconds = 0.0
-        self._tokens = 4.0 * _LEAST_TOKENS
+        self._tokens = _FIRST_TOKENS
 
     def allowance(self, streams: int) -> int:
-        return max(_LEAST_TOKENS, 2 * streams, round(self._tokens))
+        return max(_LEAST_TOKENS, streams, round(self._tokens))
 
     def observe(self, streams: int, prompt_tokens: int, seconds: float) -> None:
         if not prompt_tokens:
-            self._decode_seconds += (seconds - self._decode_seconds) * (0.2 if self._decode_seconds else 1)
-        elif streams and self._decode_seconds and prompt_tokens >= _LEAST_TOKENS:
-            self._tokens = (self._tokens + prompt_tokens * _SLOWDOWN * self._decode_seconds / seconds) / 2
+            usual = self._decode_seconds or seconds
+            self._decode_seconds = 0.8 * usual + 0.2 * min(seconds, 2 * usual)  # one stalled step is not the new usual
+        elif streams and self._decode_seconds:
+            fitting = prompt_tokens * _SLOWDOWN * self._decode_seconds / seconds
+            # A short prompt that was done in time says little about how many more tokens would have been.
+            if fitting < prompt_tokens or 2 * prompt_tokens >= self._tokens:
+                self._tokens = (self._tokens + fitting) / 2

@@ -80,7 +80,13 @@ def test_the_pacer_settles_on_what_fits_the_time():
     for _ in range(30):
         tokens = pacer.allowance(1)
         pacer.observe(1, tokens, 0.010 + tokens * 0.0001)
-    assert pacer.allowance(1) == pytest.approx(250, abs=5)
+    assert pacer.allowance(1) == pytest.approx(150, abs=5)
+    pacer.observe(1, 3, 0.011)
+    assert pacer.allowance(1) == pytest.approx(150, abs=5)
+    for _ in range(30):  # deep in a context, where each token costs more
+        tokens = pacer.allowance(1)
+        pacer.observe(1, tokens, 0.010 + tokens * 0.003)
+    assert pacer.allowance(1) == 5
 
 
 def test_a_full_window_ends_the_reply():
