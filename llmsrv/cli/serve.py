@@ -13,6 +13,7 @@ import anyio.to_thread
 from llmsrv.cli import startup
 from llmsrv.cli.settings import Settings
 from llmsrv.errors import UnavailableError
+from llmsrv.graph.host import use_one_heap
 from llmsrv.http.access import Access
 from llmsrv.http.listener import allow_many_connections, is_local, listen, url_of
 from llmsrv.http.server import WebOptions, WebServer
@@ -107,4 +108,5 @@ async def serve(settings: Settings, leave: Leave) -> None:
     if settings.needless:
         log.info("these settings have no effect in llmsrv: %s", " ".join(settings.needless))
     allow_many_connections()
+    use_one_heap()
     await _Life(settings, leave).run()

@@ -12,6 +12,7 @@ from llmsrv.engine.core import Engine
 from llmsrv.engine.request import Request
 from llmsrv.engine.service import EngineService
 from llmsrv.graph import Bytes
+from llmsrv.graph.host import release_freed_memory
 from llmsrv.kv.folder import SlotFolder, check_name
 from llmsrv.kv.kvfile import BLOCK_TOKENS
 
@@ -34,6 +35,7 @@ class SlotActions:
         size = await anyio.to_thread.run_sync(
             self.folder.save, name, tokens, self._blocks(tokens), limiter=self._threads
         )
+        await self._tidy()
         log.info("slot %d: saved %d tokens to %r", number, len(tokens), name)
         return len(tokens), size
 
@@ -51,6 +53,7 @@ class SlotActions:
             (finished,) = await reply.finished()
         finally:
             reply.close()
+        await self._tidy()
         log.info("slot %d: restored %d tokens from %r", number, len(saved.tokens), name)
         return len(saved.tokens), saved.size, len(saved.tokens) - finished.cached_tokens
 
@@ -60,6 +63,10 @@ class SlotActions:
         await self._service.flush_disk()
         log.info("slot %d: erased %d tokens", number, erased)
         return erased
+
+    async def _tidy(self) -> None:
+        """Blocks of many sizes, made on one thread and freed on another, would leave ever more holes in the heap."""
+        await anyio.to_thread.run_sync(release_freed_memory, limiter=self._threads)
 
     def _blocks(self, tokens: list[int]) -> Iterator[Bytes]:
         """Whatever the cache has lost is left out, and a restore computes it."""

@@ -1,5 +1,6 @@
 """How much of this machine the process may use: affinity and container limits count."""
 
+import ctypes
 import math
 import os
 import subprocess
@@ -10,6 +11,21 @@ from pathlib import Path
 import psutil
 
 _ROOT = Path("/")
+_LIBC = ctypes.CDLL(None)
+_IS_GLIBC = hasattr(_LIBC, "malloc_trim")
+_M_ARENA_MAX = -8
+
+
+def use_one_heap() -> None:
+    """glibc gives each new thread a heap, and never releases the last blocks that were freed there. Call it early."""
+    if _IS_GLIBC:
+        _LIBC.mallopt(_M_ARENA_MAX, 1)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what was freed between live allocations, unless it is asked."""
+    if _IS_GLIBC:
+        _LIBC.malloc_trim(0)
 
 
 def host_memory(root: Path = _ROOT) -> tuple[int, int]:

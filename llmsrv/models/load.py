@@ -1,6 +1,5 @@
 """From a path to a model that is ready to compile."""
 
-import ctypes
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from llmsrv.formats.tokenizer import Tokenizer
 from llmsrv.formats.tokenizer_folder import chat_template_from_folder, tokenizer_from_folder
 from llmsrv.formats.tokenizer_gguf import chat_template_from_gguf, tokenizer_from_gguf
 from llmsrv.graph import Graph, Linear
+from llmsrv.graph.host import release_freed_memory
 from llmsrv.models.checkpoint import Checkpoint
 from llmsrv.models.families import Family, find_family
 
@@ -45,7 +45,7 @@ def load_model(path: Path) -> Model:
             model = _load_gguf(path)
     except OSError as error:
         raise unreadable(Path(error.filename or path), error) from error
-    _release_freed_memory()
+    release_freed_memory()  # compiling Llama 3's tokenizer frees some 150 MB
     return model
 
 
@@ -94,9 +94,3 @@ def _folder_name(folder: Path) -> str:
     if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):
         return folder.parent.parent.name.split("--")[-1]
     return folder.name
-
-
-def _release_freed_memory() -> None:
-    """Compiling Llama 3's tokenizer frees some 150 MB, which glibc keeps unless it is asked."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
