@@ -17,7 +17,7 @@ from llmsrv.http.openai.chat import ChatCompletion, conversation_of, with_logpro
 from llmsrv.http.state import Served
 from llmsrv.http.wire import Json, submit
 
-_TICK_SECONDS = 1 / 6  # each update is a frame for a browser that may share the model's cores
+_TICK_SECONDS = 0.125  # each update is a frame for a browser that may share the model's cores
 
 Send = Callable[[Json], Awaitable[None]]
 
