@@ -4,7 +4,6 @@ import { button, byId, h, setText, tool } from "./dom.js";
 
 const TOAST_MS = 5000;
 
-/** A problem stays until it is dismissed. */
 /** A problem stays until it is dismissed, or until a text that `settles` it: one that names how it begins. */
 export function toast(text, { problem = false, settles } = {}) {
   const shown = byId("toasts");

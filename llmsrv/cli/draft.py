@@ -44,8 +44,9 @@ def load_draft(model: Model, settings: Settings, threads: int | None) -> DraftMo
 def _shared_ids(draft: Model, model: Model) -> int:
     """Sizes of one family pad their vocabularies differently, and fine-tunes rename control tokens."""
     ours, theirs = model.tokenizer, draft.tokenizer
+    control_ids = ours.control_ids | theirs.control_ids
     for token, (piece, other) in enumerate(zip(ours.pieces, theirs.pieces, strict=False)):
-        if piece != other and piece and other and token not in ours.control_ids | theirs.control_ids:
+        if piece != other and piece and other and token not in control_ids:
             raise StartupError(
                 f"the draft model {draft.name} has another vocabulary than {model.name}, from token {token} on; "
                 "give a smaller model of the same family, or leave out -md"

@@ -53,8 +53,7 @@ class Sequence:
     @property
     def computed(self) -> int:
         """How much of the history is done."""
-        lease = self.lease
-        return self.dropped + (lease.held if lease else 0)
+        return self.dropped + self.held
 
     @property
     def gap(self) -> int:
