@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from llmsrv.engine.request import Event, Finished, Request, Update
+from llmsrv.engine.request import Event, Finished, Request, Token, Update
 from llmsrv.engine.sequence import Listener, Sequence
 
 
@@ -29,6 +29,8 @@ class Reply:
         self._events: deque[tuple[int, Event]] = deque()  # lighter than asyncio.Queue, which every token would pay for
         self._loop = asyncio.get_running_loop()
         self._arrival: asyncio.Future[None] | None = None
+        # Is offered each token that `next` is waiting for, and returns whether it took it.
+        self.shortcut: Callable[[int, Token], bool] | None = None
         try:
             while self._waiting and len(self._running) < at_once:
                 self._start_next()
@@ -79,6 +81,14 @@ class Reply:
         self._running[index] = self._start(request, partial(self._receive, index))
 
     def _receive(self, index: int, event: Event) -> None:
+        arrival = self._arrival
+        if arrival is None or arrival.done():
+            self._events.append((index, event))
+            return
+        try:
+            if self.shortcut and type(event) is Token and self.shortcut(index, event):
+                return
+        except Exception as error:
+            event = error
         self._events.append((index, event))
-        if self._arrival and not self._arrival.done():
-            self._arrival.set_result(None)
+        arrival.set_result(None)

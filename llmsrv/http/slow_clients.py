@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import closing, suppress
+from typing import cast
 
 from hypercorn.typing import (
     ASGIFramework,
@@ -12,6 +13,8 @@ from hypercorn.typing import (
     ASGISendEvent,
     Scope,
 )
+
+from llmsrv.http.shortcut import SCOPE_KEY, Shortcut
 
 _LATE_BODY_SECONDS = 2
 # Hypercorn buffers HTTP/2 output without bound for a client that does not read.
@@ -68,6 +71,8 @@ class Paced:
     async def __call__(self, scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        if scope["http_version"] == "1.1":
+            cast(dict[str, object], scope)[SCOPE_KEY] = Shortcut.behind(send)
         multiplexed = scope["http_version"] == "2"
         body_arrived, sent, watchdog = asyncio.Event(), 0, _Watchdog(send, self._timeout)
 

@@ -3,16 +3,18 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from typing import Any
 
 import orjson
-from quart import Response
+from quart import Response, request
 from werkzeug.exceptions import HTTPException
 
 from llmsrv.engine.reply import Reply
-from llmsrv.engine.request import Request, Update
+from llmsrv.engine.request import Request, Token, Update
 from llmsrv.errors import NotEnabledError, PromptTooLongError, RequestError, ServerError, UnavailableError
 from llmsrv.http.body import MOST_BODY_BYTES
+from llmsrv.http.shortcut import SCOPE_KEY, Shortcut
 from llmsrv.http.state import Served
 
 log = logging.getLogger(__name__)
@@ -88,6 +90,15 @@ async def event_stream(
 ) -> Response:
     """Waits for the first update, so that a failure before it is a plain HTTP error."""
     first = await reply.next()
+
+    def take(shortcut: Shortcut, index: int, token: Token) -> bool:
+        if is_clear := shortcut.is_clear():
+            shortcut.write(encode(index, token))
+        return is_clear
+
+    # `chunks` waits only once the headers and all before are sent, so the order holds.
+    if isinstance(shortcut := request.scope.get(SCOPE_KEY), Shortcut):
+        reply.shortcut = partial(take, shortcut)
 
     async def chunks() -> AsyncIterator[bytes]:
         pending = b""
