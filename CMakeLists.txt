@@ -21,27 +21,30 @@ set(native ${CMAKE_CURRENT_SOURCE_DIR}/backends/llmsrv_cpu/native)
 set(exact_options -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
 add_library(core STATIC
-  ${native}/attend.cpp ${native}/dispatch.cpp ${native}/kv_pool.cpp ${native}/memory.cpp ${native}/pack.cpp
-  ${native}/program.cpp ${native}/project.cpp ${native}/scores.cpp ${native}/thread_pool.cpp)
+  ${native}/attend.cpp ${native}/delta.cpp ${native}/dispatch.cpp ${native}/experts.cpp ${native}/kv_pool.cpp
+  ${native}/lattice.cpp ${native}/memory.cpp ${native}/pack.cpp ${native}/program.cpp ${native}/program_ops.cpp
+  ${native}/project.cpp ${native}/scores.cpp ${native}/state_pool.cpp ${native}/thread_pool.cpp)
 target_compile_options(core PRIVATE ${exact_options})
 target_link_libraries(core PUBLIC Threads::Threads)
 
-function(add_kernels isa)
+function(add_kernels isa header)
   add_library(kernels_${isa} OBJECT ${native}/kernels/table.cpp)
   target_compile_options(kernels_${isa} PRIVATE ${exact_options} ${ARGN})
   # GCC 12 warns about the undefined vectors in its own intrinsics.
   target_compile_options(kernels_${isa} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
   target_compile_definitions(kernels_${isa} PRIVATE
-    LLMSRV_ISA="${isa}" LLMSRV_SIMD_HEADER="${isa}.h" LLMSRV_TABLE=kernels_${isa})
+    LLMSRV_ISA="${isa}" LLMSRV_SIMD_HEADER="${header}" LLMSRV_TABLE=kernels_${isa})
   target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
 endfunction()
 
-add_kernels(portable)
+add_kernels(portable portable.h)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  add_kernels(avx2 -mavx2 -mfma -mf16c)
-  add_kernels(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  add_kernels(avx2 avx2.h -mavx2 -mfma -mf16c)
+  set(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_kernels(avx512bw avx512.h ${avx512})
+  add_kernels(avx512 avx512.h ${avx512} -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_kernels(neon -march=armv8.2-a+dotprod)
+  add_kernels(neon neon.h -march=armv8.2-a+dotprod)
 endif()
 
 if(SKBUILD)

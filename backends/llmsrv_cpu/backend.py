@@ -2,13 +2,16 @@
 
 import os
 import platform
+from dataclasses import astuple
 
 import numpy as np
 
 from llmsrv.graph import (
+    PAGE_TOKENS,
     BackendError,
     Batch,
     Bytes,
+    CacheKind,
     Device,
     FinishedStep,
     Graph,
@@ -24,6 +27,7 @@ from llmsrv_cpu.emit import emit, packed_type
 ISA_VARIABLE = "LLMSRV_CPU_ISA"
 # Raise this with any change to a kernel's bits, so that stored KV is recomputed and not mixed with new.
 KERNEL_VERSION = 1
+_SAME_BITS = {"avx512bw": "avx2"}
 
 
 class CpuBackend:
@@ -65,8 +69,8 @@ class CpuRunner:
     def __init__(self, graph: Graph, options: RunnerOptions, instruction_set: str) -> None:
         threads = options.threads or usable_cores()
         self.description = f"CPU, {instruction_set} kernels, {threads} thread{'s' * (threads > 1)}"
-        self.numerics = f"cpu/{KERNEL_VERSION}/{instruction_set}"
-        self._cell_bytes = options.kv_format.cell_bytes(graph)
+        self.numerics = f"cpu/{KERNEL_VERSION}/{_SAME_BITS.get(instruction_set, instruction_set)}"
+        self._cell_bytes = options.kv_format.sizes(graph)
         caches = [
             (
                 cache.kv_heads,
@@ -77,12 +81,14 @@ class CpuRunner:
             for cache in graph.caches
         ]
         keys, values = (_native.KvType[kind.upper()] for kind in (options.kv_format.keys, options.kv_format.values))
-        self._program = _native.Program(instruction_set, threads, caches, options.pages, keys, values)
+        recurrent = [astuple(cache) for cache in graph.recurrent]
+        sizes = options.pages, options.cells(CacheKind.WINDOW) // PAGE_TOKENS, options.states
+        self._program = _native.Program(instruction_set, threads, caches, recurrent, sizes, keys, values)
         emit(graph, self._program)
 
     def start(self, batch: Batch) -> FinishedStep:
         scores, hidden, states = self._program.step(
-            batch.tokens, batch.spans, batch.wants, batch.moves, batch.hidden, batch.state_rows
+            batch.tokens, batch.spans, batch.wants, batch.moves, batch.hidden, batch.state_rows, batch.segments
         )
         if hidden is not None:
             hidden = hidden.reshape(sum(span.length for span in batch.spans), -1)
@@ -90,13 +96,13 @@ class CpuRunner:
             states = states.reshape(len(batch.state_rows), -1)
         return FinishedStep(StepResult([Scores(*row) for row in scores], hidden, states))
 
-    def export_kv(self, cells: Ints) -> Bytes:
-        data = np.empty((len(cells), self._cell_bytes), np.uint8)
-        self._program.export_kv(cells, data)
+    def export_kv(self, cells: Ints, kind: CacheKind = CacheKind.FULL) -> Bytes:
+        data = np.empty((len(cells), self._cell_bytes[kind]), np.uint8)
+        self._program.export_kv(kind, cells, data)
         return data
 
-    def import_kv(self, cells: Ints, data: Bytes) -> None:
-        self._program.import_kv(cells, data)
+    def import_kv(self, cells: Ints, data: Bytes, kind: CacheKind = CacheKind.FULL) -> None:
+        self._program.import_kv(kind, cells, data)
 
     def release_pages(self, first: int) -> None:
         self._program.release_pages(first)

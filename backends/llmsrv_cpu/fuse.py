@@ -3,7 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from llmsrv.graph import INPUT, Act, Add, Attention, Graph, Linear, Norm, Op, Rope, Rows
+from llmsrv.graph import INPUT, Act, Activation, Add, Graph, Linear, Op
+from llmsrv.graph.ops import inputs_of, needs_every_row, renamed
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,13 @@ class Select:
 
 @dataclass(frozen=True)
 class Projection:
-    """out = silu(gate) * linear + residual."""
+    """out = function(gate) * linear + residual."""
 
     out: str
     linear: Linear
     gate: Linear | None = None
     residual: str | None = None
+    function: Activation = "silu"
 
 
 @dataclass(frozen=True)
@@ -36,15 +38,13 @@ class Project:
 
 
 _Plain = Op | ReadHidden | Select
-Instruction = Rows | Norm | Rope | Attention | Act | Add | ReadHidden | Select | Project
-
-_INPUT_FIELDS = ("x", "q", "k", "v", "gate", "up", "a", "b")
+Instruction = _Plain | Project  # but never a bare Linear
 
 
-def reads(op: Instruction | Linear) -> list[str]:
+def reads(op: Instruction) -> list[str]:
     if isinstance(op, Project):
         return [op.x, *(projection.residual for projection in op.projections if projection.residual)]
-    return [getattr(op, field) for field in _INPUT_FIELDS if hasattr(op, field)]
+    return list(inputs_of(op).values())
 
 
 def writes(op: Instruction) -> list[str]:
@@ -59,26 +59,21 @@ def lower(graph: Graph) -> tuple[list[Instruction], str]:
     return _share_inputs(_fuse_epilogues(ops)), ops[-1].out
 
 
-def _renamed(op: _Plain, names: dict[str, str]) -> _Plain:
-    fields = {field: getattr(op, field) for field in ("out", *_INPUT_FIELDS) if hasattr(op, field)}
-    return replace(op, **{field: names.get(name, name) for field, name in fields.items()})  # type: ignore[arg-type]
-
-
 def _flatten(graph: Graph) -> list[_Plain]:
     ops: list[_Plain] = [] if graph.embed else [ReadHidden("hidden")]
-    for number, block in enumerate((graph.embed, *(layer.ops for layer in graph.layers), graph.head)):
+    for number, block in enumerate(block for block, _ in graph.blocks()):
         names = {op.out: f"{number}.{op.out}" for op in block} | ({INPUT: ops[-1].out} if ops else {})
-        ops += [_renamed(op, names) for op in block]
+        ops += [renamed(op, names) for op in block]
     return ops
 
 
 def _select_early(ops: list[_Plain]) -> list[_Plain]:
     """After the last op that needs every token, only wanted rows matter: a prefill skips most of its last layer."""
-    cut = 1 + max(index for index, op in enumerate(ops) if isinstance(op, Rows | ReadHidden | Rope | Attention))
+    cut = 1 + max(index for index, op in enumerate(ops) if isinstance(op, ReadHidden) or needs_every_row(op))
     before, after = ops[:cut], ops[cut:]
     needed = {name for op in after for name in reads(op)}
     names = {op.out: f"{op.out}.selected" for op in before if op.out in needed}
-    return [*before, *(Select(new, old) for old, new in names.items()), *(_renamed(op, names) for op in after)]
+    return [*before, *(Select(new, old) for old, new in names.items()), *(renamed(op, names) for op in after)]
 
 
 def _fuse_epilogues(ops: list[_Plain]) -> list[Instruction]:
@@ -104,8 +99,10 @@ def _fuse_epilogues(ops: list[_Plain]) -> list[Instruction]:
             and gate
             and last
             and (gate.linear.out, last.linear.out, gate.linear.x) == (op.gate, op.up, last.linear.x)
+            and gate.linear.weight.rows == last.linear.weight.rows
+            and not (gate.linear.cap or last.linear.cap)
         ):
-            fused[-2:] = [Project(last.linear.x, (Projection(op.out, last.linear, gate.linear),))]
+            fused[-2:] = [Project(last.linear.x, (Projection(op.out, last.linear, gate.linear, function=op.function),))]
         else:
             fused.append(op)
     return fused

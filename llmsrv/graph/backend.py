@@ -7,8 +7,8 @@ from typing import Literal, Protocol, runtime_checkable
 
 import gguf
 
-from llmsrv.graph.batch import Batch, StepResult
-from llmsrv.graph.ops import Graph
+from llmsrv.graph.batch import PAGE_TOKENS, Batch, StepResult
+from llmsrv.graph.ops import CacheKind, Graph
 from llmsrv.graph.weights import Bytes, Ints, Weight
 
 ENTRY_POINT_GROUP = "llmsrv.backends"
@@ -34,19 +34,25 @@ class KvFormat:
     keys: KvType = "f16"
     values: KvType = "f16"
 
-    def cell_bytes(self, graph: Graph) -> int:
-        """The size of one token's KV in the neutral layout."""
+    def cell_bytes(self, graph: Graph, kind: CacheKind = CacheKind.FULL) -> int:
+        """The size of one cell in the neutral layout."""
+        if kind is CacheKind.STATE:
+            return 4 * sum(cache.floats for cache in graph.recurrent)
         total = 0
-        for kind in (self.keys, self.values):
-            block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind.upper()]]
-            for cache in graph.caches:
+        for encoding in (self.keys, self.values):
+            block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[encoding.upper()]]
+            for cache in (each for each in graph.caches if each.kind is kind):
                 if cache.head_size % block:
                     raise BackendError(
-                        f"a {kind} KV cache needs heads whose size is a multiple of {block}, "
+                        f"a {encoding} KV cache needs heads whose size is a multiple of {block}, "
                         f"but this model's is {cache.head_size}; use f16"
                     )
                 total += cache.kv_heads * cache.head_size // block * block_bytes
         return total
+
+    def sizes(self, graph: Graph) -> tuple[int, ...]:
+        """`cell_bytes` for each kind."""
+        return tuple(self.cell_bytes(graph, kind) for kind in CacheKind)
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,12 @@ class RunnerOptions:
     kv_format: KvFormat = KvFormat()
     threads: int | None = None  # None lets the backend choose
     device: str | None = None  # the name of one of the backend's devices; None is the first
+    window_pages: int | None = None  # None is as many as `pages`
+    states: int = 1
+
+    def cells(self, kind: CacheKind) -> int:
+        windowed = self.pages if self.window_pages is None else self.window_pages
+        return (self.pages * PAGE_TOKENS, windowed * PAGE_TOKENS, self.states)[kind]
 
 
 class PendingStep(Protocol):
@@ -85,13 +97,15 @@ class Runner(Protocol):
 
     def start(self, batch: Batch) -> PendingStep: ...
 
-    def export_kv(self, cells: Ints) -> Bytes:
-        """[cells, cell_bytes] in the neutral layout: layer by layer, all keys then all values, in GGUF's encoding."""
+    def export_kv(self, cells: Ints, kind: CacheKind = CacheKind.FULL) -> Bytes:
+        """[cells, cell_bytes] in the neutral layout: layer by layer, all keys then all values in GGUF's encoding, or
+        the recurrent state.
+        """
 
-    def import_kv(self, cells: Ints, data: Bytes) -> None: ...
+    def import_kv(self, cells: Ints, data: Bytes, kind: CacheKind = CacheKind.FULL) -> None: ...
 
     def release_pages(self, first: int) -> None:
-        """Pages from `first` on hold nothing, so their memory may go back to the system."""
+        """Full layers' pages from `first` on hold nothing, so their memory may go back to the system."""
 
 
 class Backend(Protocol):

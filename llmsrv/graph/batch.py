@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from llmsrv.graph.ops import CacheKind
 from llmsrv.graph.weights import Floats, Ints
 
-# A cell holds one token's KV in every layer; its number is page * PAGE_TOKENS + offset.
+# A cell holds one token's KV in every layer of one kind; its number is page * PAGE_TOKENS + offset.
 PAGE_TOKENS = 16
 
 
@@ -19,6 +20,12 @@ class Span(NamedTuple):
     position: int  # of the first token; the cache holds all earlier ones
     length: int
     pages: Sequence[int]  # the page table, from position 0 to at least the last token
+    window_pages: Sequence[int] | None = None  # for layers with a window, if not the same; older entries are unread
+    state: int = 0  # the cell of its recurrent state, which is updated in place, and cleared at position 0
+    saves: Sequence[tuple[int, int]] = ()  # rising: after this many tokens, the state is copied to this cell
+
+    def table(self, kind: CacheKind) -> Sequence[int]:
+        return self.pages if kind is CacheKind.FULL or self.window_pages is None else self.window_pages
 
 
 class Move(NamedTuple):
@@ -28,6 +35,7 @@ class Move(NamedTuple):
     target: int
     length: int
     position_delta: int = 0
+    kind: CacheKind = CacheKind.FULL
 
 
 class Want(NamedTuple):
@@ -60,6 +68,17 @@ class Batch:
     moves: Sequence[Move] = ()
     hidden: Floats | None = None  # [rows, width], for a range that does not start the model
     state_rows: Sequence[int] = ()  # rows whose final state is wanted, for embeddings
+    segments: Sequence[int] = ()  # for each row, which text of a pair it is from; empty is all 0
+
+    def positions(self) -> Ints:
+        return np.concatenate([span.position + np.arange(span.length, dtype=np.int32) for span in self.spans])
+
+    def indices(self, by: str) -> Ints:
+        """What a Rows op looks up."""
+        if by == "position":
+            return self.positions()
+        given = self.tokens if by == "token" else self.segments
+        return np.asarray(given, np.int32) if len(given) else np.zeros(len(self.tokens), np.int32)
 
 
 @dataclass(slots=True)

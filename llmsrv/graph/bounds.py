@@ -1,8 +1,8 @@
 """Checks a batch before a device sees it, since a stray index there corrupts memory and raises nothing."""
 
 from llmsrv.graph.backend import RunnerOptions
-from llmsrv.graph.batch import PAGE_TOKENS, Batch
-from llmsrv.graph.ops import Graph, Linear, Rows
+from llmsrv.graph.batch import PAGE_TOKENS, Batch, Span
+from llmsrv.graph.ops import CacheKind, Graph, Linear, Rows
 from llmsrv.graph.weights import Bytes, Ints
 
 
@@ -11,28 +11,24 @@ class Bounds:
 
     def __init__(self, graph: Graph, options: RunnerOptions) -> None:
         self._width = graph.width
-        self._cells = options.pages * PAGE_TOKENS
-        self._cell_bytes = options.kv_format.cell_bytes(graph)
-        self._tokens = next((op.table.rows for op in graph.embed if isinstance(op, Rows)), None)
+        self._cells = [options.cells(kind) for kind in CacheKind]
+        self._cell_bytes = options.kv_format.sizes(graph)
+        self._tables = [(op.by, op.table.rows) for op in graph.embed if isinstance(op, Rows)]
         self._logits = next((op.weight.rows for op in reversed(graph.head) if isinstance(op, Linear)), graph.width)
 
-    def check(self, batch: Batch) -> int:
-        """How many cells, from the first on, the batch may touch."""
-        reach = rows = 0
+    def check(self, batch: Batch) -> list[int]:
+        """For each kind of cache, how many cells, from the first on, the batch may touch."""
+        reach = [0] * len(CacheKind)
         for move in batch.moves:
             if min(move.source, move.target, move.length) < 0:
                 raise ValueError("a move lies outside the pool")
-            reach = max(reach, move.source + move.length, move.target + move.length)
-        for span in batch.spans:
-            end = span.position + span.length
-            if span.position < 0 or span.length < 1 or end > len(span.pages) * PAGE_TOKENS:
-                raise ValueError("a span is empty or runs past its page table")
-            used = span.pages[: -(-end // PAGE_TOKENS)]
-            if min(used) < 0:
-                raise ValueError("a page lies outside the pool")
-            reach, rows = max(reach, (max(used) + 1) * PAGE_TOKENS), rows + span.length
-        if reach > self._cells:
+            reach[move.kind] = max(reach[move.kind], move.source + move.length, move.target + move.length)
+        for kind in CacheKind:
+            if kind is CacheKind.FULL or self._cell_bytes[kind]:
+                reach[kind] = max([reach[kind], *(_reach(span, kind) for span in batch.spans)])
+        if any(needed > cells for needed, cells in zip(reach, self._cells, strict=True)):
             raise ValueError("a page or a move lies outside the pool")
+        rows = sum(span.length for span in batch.spans)
         self._check_input(batch, rows)
         if not all(0 <= row < rows for row in (*(want.row for want in batch.wants), *batch.state_rows)):
             raise ValueError("a wanted row lies outside the batch")
@@ -43,17 +39,34 @@ class Bounds:
                 raise ValueError("a mask is shorter than the vocabulary")
         return reach
 
-    def check_cells(self, cells: Ints, data: Bytes | None = None) -> None:
-        if len(cells) and not 0 <= cells.min() <= cells.max() < self._cells:
+    def check_cells(self, cells: Ints, kind: CacheKind, data: Bytes | None = None) -> None:
+        if len(cells) and not 0 <= cells.min() <= cells.max() < self._cells[kind]:
             raise ValueError("a cell lies outside the pool")
-        if data is not None and data.shape != (len(cells), self._cell_bytes):
+        if data is not None and data.shape != (len(cells), self._cell_bytes[kind]):
             raise ValueError("the KV data does not match its cells")
 
     def _check_input(self, batch: Batch, rows: int) -> None:
-        if self._tokens is None:
+        if not self._tables:
             if rows and (batch.hidden is None or batch.hidden.shape != (rows, self._width)):
                 raise ValueError("the hidden states do not match the spans")
-        elif len(batch.tokens) != rows:
+        elif len(batch.tokens) != rows or len(batch.segments) not in (0, rows):
             raise ValueError("the tokens do not match the spans")
-        elif rows and not 0 <= min(batch.tokens) <= max(batch.tokens) < self._tokens:
-            raise ValueError("a token lies outside the vocabulary")
+        for by, size in self._tables if rows else ():
+            indices = batch.indices(by)
+            if not 0 <= indices.min() <= indices.max() < size:
+                raise ValueError(f"a {by} lies outside the {'vocabulary' if by == 'token' else 'model'}")
+
+
+def _reach(span: Span, kind: CacheKind) -> int:
+    if kind is CacheKind.STATE:
+        counts, states = [0, *(count for count, _ in span.saves)], [span.state, *(state for _, state in span.saves)]
+        if min(states) < 0 or counts != sorted(set(counts)) or counts[-1] > span.length:
+            raise ValueError("a state lies outside the pool, or is saved out of order")
+        return max(states) + 1
+    end, pages = span.position + span.length, span.table(kind)
+    if span.position < 0 or span.length < 1 or end > len(pages) * PAGE_TOKENS:
+        raise ValueError("a span is empty or runs past its page table")
+    used = pages[: -(-end // PAGE_TOKENS)]
+    if min(used) < 0:
+        raise ValueError("a page lies outside the pool")
+    return (max(used) + 1) * PAGE_TOKENS

@@ -1,6 +1,6 @@
 """What stored KV depends on."""
 
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass
 
 import numpy as np
 import xxhash
@@ -15,29 +15,42 @@ class Fingerprint:
     model: bytes  # 16 bytes. If it differs, stored tokens and KV belong to another model
     numerics: bytes  # 16 bytes. If only this differs, the tokens still serve, and the KV is computed again
     cell_bytes: int
+    window_bytes: int = 0
+    state_bytes: int = 0
+
+    def bytes_of(self, kind: int) -> int:
+        """A cell's, for a kind of cache."""
+        return (self.cell_bytes, self.window_bytes, self.state_bytes)[kind]
 
 
 def fingerprint(graph: Graph, kv_format: KvFormat, runner_numerics: str) -> Fingerprint:
-    """Reads every weight once."""
-    digests = {weight: _stored_bytes_digest(weight) for weight in graph.weights()}
+    """Reads every stored tensor once, however many weights are cut from it."""
+    tensors = {id(weight.data): weight for weight in graph.weights()}
+    digests = {key: _stored_bytes_digest(weight) for key, weight in tensors.items()}
 
     def spell(part: object) -> object:
         if isinstance(part, Weight):
-            return digests[part], spell(part.row_order)
+            stored = digests[id(part.data)], spell(part.row_order)
+            return (stored, part.type) if part.recode else stored
         if isinstance(part, np.ndarray):
             return xxhash.xxh3_128_digest(part.tobytes())
         if is_dataclass(part):
-            return type(part).__name__, [spell(getattr(part, field.name)) for field in fields(part)]
+            values = ((field, getattr(part, field.name)) for field in fields(part))
+            return type(part).__name__, [
+                (field.name, spell(value)) if field.kw_only else spell(value)
+                for field, value in values
+                if not field.kw_only or value != field.default
+            ]
         return [spell(each) for each in part] if isinstance(part, tuple) else part
 
     # Slot files outlive releases, so the model's part must never depend on names or on how the graph is built.
     model = xxhash.xxh3_128_digest(b"".join(sorted(digests.values())))
     numerics = xxhash.xxh3_128_digest(repr(spell((graph, kv_format, runner_numerics))).encode())
-    return Fingerprint(model, numerics, kv_format.cell_bytes(graph))
+    return Fingerprint(model, numerics, *kv_format.sizes(graph))
 
 
 def _stored_bytes_digest(weight: Weight) -> bytes:
     digest = xxhash.xxh3_128()
-    for _, rows in replace(weight, row_order=None).chunks():
+    for _, rows in Weight(weight.name, "I8", weight.data.shape, weight.data, weight.origin).chunks():
         digest.update(rows.data)
     return digest.digest()

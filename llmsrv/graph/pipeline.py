@@ -10,14 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from llmsrv.graph.backend import PendingStep, Runner
-from llmsrv.graph.batch import Batch, StepResult
+from llmsrv.graph.batch import Batch, Span, StepResult
+from llmsrv.graph.ops import CacheKind
 from llmsrv.graph.weights import Bytes, Ints
 
 
 class Stage(NamedTuple):
     runner: Runner
     layers: int
-    cell_bytes: int  # its share of the neutral layout
+    cell_bytes: Sequence[int]  # its share of the neutral layout, for each kind of cache
 
 
 class Pipeline:
@@ -50,7 +51,7 @@ class Pipeline:
         own = replace(
             batch,
             tokens=list(batch.tokens),
-            spans=[span._replace(pages=list(span.pages)) for span in batch.spans],
+            spans=[_with_own_tables(span) for span in batch.spans],
             wants=[
                 want if want.allowed is None else want._replace(allowed=want.allowed.copy()) for want in batch.wants
             ],
@@ -62,21 +63,22 @@ class Pipeline:
             self._flying.append(flight)
         return flight
 
-    def export_kv(self, cells: Ints) -> Bytes:
+    def export_kv(self, cells: Ints, kind: CacheKind = CacheKind.FULL) -> Bytes:
         self._land()
         if self._failure:
             raise self._failure  # or undefined cells would be saved
-        return np.concatenate([stage.runner.export_kv(cells) for stage in self.stages if stage.cell_bytes], axis=1)
+        parts = [stage.runner.export_kv(cells, kind) for stage in self.stages if stage.cell_bytes[kind]]
+        return np.concatenate([np.empty((len(cells), 0), np.uint8), *parts], axis=1)
 
-    def import_kv(self, cells: Ints, data: Bytes) -> None:
-        if data.shape != (len(cells), sum(stage.cell_bytes for stage in self.stages)):
+    def import_kv(self, cells: Ints, data: Bytes, kind: CacheKind = CacheKind.FULL) -> None:
+        if data.shape != (len(cells), sum(stage.cell_bytes[kind] for stage in self.stages)):
             raise ValueError("the KV data does not match its cells")
         self._land()
         start = 0
         for stage in self.stages:
-            if stage.cell_bytes:
-                stage.runner.import_kv(cells, np.ascontiguousarray(data[:, start : start + stage.cell_bytes]))
-            start += stage.cell_bytes
+            if size := stage.cell_bytes[kind]:
+                stage.runner.import_kv(cells, np.ascontiguousarray(data[:, start : start + size]), kind)
+            start += size
 
     def release_pages(self, first: int) -> None:
         self._land()
@@ -114,6 +116,10 @@ class Pipeline:
     def _land(self) -> None:
         while self._flying:
             self._advance()
+
+
+def _with_own_tables(span: Span) -> Span:
+    return span._replace(pages=list(span.pages), window_pages=span.window_pages and list(span.window_pages))
 
 
 class _Flight:

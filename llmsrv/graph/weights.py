@@ -1,8 +1,9 @@
 """Weights: references into mapped files, in the encoding that the file uses."""
 
+import math
 import mmap
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import gguf
@@ -12,6 +13,9 @@ from numpy.typing import NDArray
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
+Index = slice | Ints
+
+FLOAT_TYPES = ("F32", "F16", "BF16")
 
 _CHUNK_BYTES = 8 << 20
 
@@ -32,7 +36,8 @@ class Weight:
     shape: tuple[int, ...]  # outermost first, so a matrix is (outputs, inputs)
     data: Bytes  # [rows, bytes per row], as stored
     origin: Origin | None = None
-    row_order: Ints | None = None  # row i is stored row row_order[i]
+    row_order: Ints | range | None = None  # row i is stored row row_order[i]
+    recode: Callable[[Index], Bytes] | None = None  # makes the stored rows from `data`, if they are not there as such
 
     @classmethod
     def from_floats(cls, name: str, values: NDArray[np.floating]) -> "Weight":
@@ -41,30 +46,64 @@ class Weight:
 
     @property
     def rows(self) -> int:
-        return len(self.data)
+        return math.prod(self.shape[:-1])
 
     @property
     def columns(self) -> int:
         return self.shape[-1]
 
+    @property
+    def row_bytes(self) -> int:
+        block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.type]]
+        return int(self.columns // block * block_bytes)
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    def take(self, rows: Ints | range) -> "Weight":
+        """A matrix of these rows, which stay in their file."""
+        order = self.row_order
+        if isinstance(order, range) and isinstance(rows, range):
+            rows = order[_as_slice(rows)]
+        elif order is not None:
+            rows = np.asarray(order, np.int32)[rows]
+        return replace(self, shape=(len(rows), self.columns), row_order=rows)
+
+    def encoded(self, rows: Index) -> Bytes:
+        order = self.row_order
+        if isinstance(order, range):
+            rows = _as_slice(order[rows]) if isinstance(rows, slice) else order.start + order.step * rows
+        elif order is not None:
+            rows = order[rows]
+        return self.recode(rows) if self.recode else np.ascontiguousarray(self.data[rows])
+
     def chunks(self, row_multiple: int = 1) -> Iterator[tuple[int, Bytes]]:
         """Yield (first row, encoded rows), and unmap each chunk after use so that no weight is resident twice."""
-        step = max(1, _CHUNK_BYTES // (self.data.shape[1] * row_multiple)) * row_multiple
+        step = max(1, _CHUNK_BYTES // (self.row_bytes * row_multiple)) * row_multiple
         for first in range(0, self.rows, step):
-            span = slice(first, first + step)
-            yield first, self.data[span] if self.row_order is None else self.data[self.row_order[span]]
+            yield first, self.encoded(slice(first, min(self.rows, first + step)))
             self._release()
 
-    def to_floats(self, rows: Ints | None = None) -> Floats:
+    def to_floats(self, rows: Index | None = None) -> Floats:
         """The whole weight in its shape, or only the given rows."""
-        if self.row_order is not None:
-            encoded = self.data[self.row_order if rows is None else self.row_order[rows]]
-        else:
-            encoded = self.data if rows is None else self.data[rows]
+        encoded = self.encoded(slice(0, self.rows) if rows is None else rows)
         values = np.array(gguf.dequantize(encoded, gguf.GGMLQuantizationType[self.type]), np.float32)
         return values.reshape(self.shape) if rows is None else values
+
+    def converted(self, kind: str) -> "Weight":
+        """The same values in another encoding, rounded as they are read."""
+
+        def recode(rows: Index) -> Bytes:
+            return np.asarray(gguf.quantize(self.to_floats(rows), gguf.GGMLQuantizationType[kind])).view(np.uint8)
+
+        return replace(self, type=kind, row_order=None, recode=recode)
 
     def _release(self) -> None:
         if self.origin is not None:
             start = self.origin.offset - self.origin.offset % mmap.PAGESIZE
             self.origin.mapping.madvise(mmap.MADV_DONTNEED, start, self.origin.offset + self.data.nbytes - start)
+
+
+def _as_slice(rows: range) -> slice:
+    return slice(rows.start, rows.stop, rows.step)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from llmsrv.graph import Batch, Move, RunnerOptions, Span, Want
+from llmsrv.graph import Batch, CacheKind, Move, RunnerOptions, Span, Want
 from llmsrv.graph.bounds import Bounds
 from tests.synthetic import transformer
 
@@ -30,8 +30,8 @@ def test_a_bad_batch_is_refused(batch):
 
 def test_a_later_range_needs_hidden_states_and_learns_how_far_a_batch_reaches():
     bounds, spans = Bounds(GRAPH.layer_range(1, 2), RunnerOptions(4)), [Span(15, 2, [2, 0, 3])]
-    assert bounds.check(Batch(spans=spans, hidden=np.zeros((2, 64), np.float32))) == 48
-    assert bounds.check(Batch(moves=[Move(59, 0, 5)])) == 64
+    assert bounds.check(Batch(spans=spans, hidden=np.zeros((2, 64), np.float32))) == [48, 0, 0]
+    assert bounds.check(Batch(moves=[Move(59, 0, 5)])) == [64, 0, 0]
     for hidden in (None, np.zeros((2, 63), np.float32)):
         with pytest.raises(ValueError, match="hidden states"):
             bounds.check(Batch(spans=spans, hidden=hidden))
@@ -40,4 +40,4 @@ def test_a_later_range_needs_hidden_states_and_learns_how_far_a_batch_reaches():
 @pytest.mark.parametrize(("cells", "width"), [([64], 512), ([-1], 512), ([0], 511)])
 def test_bad_cells_are_refused(cells, width):
     with pytest.raises(ValueError, match=r"outside|match"):
-        Bounds(GRAPH, RunnerOptions(4)).check_cells(np.int32(cells), np.zeros((1, width), np.uint8))
+        Bounds(GRAPH, RunnerOptions(4)).check_cells(np.int32(cells), CacheKind.FULL, np.zeros((1, width), np.uint8))

@@ -6,20 +6,21 @@ import gguf
 import numpy as np
 import pytest
 
-from llmsrv.graph import BackendError, Batch, Graph, KvFormat, Move, Rows, RunnerOptions, Span, Want, Weight
+from llmsrv.graph import BackendError, Batch, CacheKind, Graph, KvFormat, Move, Rows, RunnerOptions, Span, Want, Weight
+from llmsrv.graph.bounds import Bounds
 from llmsrv_cpu import CpuBackend, _native
-from tests.synthetic import WEIGHT_TYPES, matrix, transformer
+from tests.synthetic import WEIGHT_TYPES, hybrid, matrix, transformer
 
 TOKENS = np.random.default_rng(0).integers(0, 100, 560).tolist()
 
 
 def logits_in_chunks(backend, graph, lengths, *, threads, company=False, kv="f16"):
     """The logits of every position."""
-    runner = backend.compile(graph, RunnerOptions(64, KvFormat(kv, kv), threads))
+    runner = backend.compile(graph, RunnerOptions(64, KvFormat(kv, kv), threads, states=2))
     pages = np.random.default_rng(threads).permutation(60).tolist()
     found, position = [], 0
     for length in lengths:
-        others = [Span(0, 1 + position % 29, [62, 63])] if company else []
+        others = [Span(0, 1 + position % 29, [62, 63], state=1)] if company else []
         skip = sum(span.length for span in others)
         tokens = [7] * skip + TOKENS[position : position + length]
         batch = Batch(tokens, [*others, Span(position, length, pages)], [Want(skip + i, 0) for i in range(length)])
@@ -43,6 +44,34 @@ def test_attention_bits_ignore_chunks_threads_and_pages(cpu, kv, window):
     assert np.array_equal(alone, logits_in_chunks(cpu, graph, [560], threads=2, kv=kv))
     lengths = [250, 9, 1, 1, 240, 17, 2, 40]
     assert np.array_equal(alone, logits_in_chunks(cpu, graph, lengths, threads=5, company=True, kv=kv))
+
+
+@pytest.mark.parametrize("kind", ["F16", "Q8_0"])
+def test_states_and_experts_ignore_chunks_threads_and_company(cpu, kind):
+    graph = hybrid("recurrent experts window borrower experts", kind=kind)
+    alone = logits_in_chunks(cpu, graph, [1] * 300, threads=1)
+    assert np.array_equal(alone, logits_in_chunks(cpu, graph, [300], threads=2))
+    assert np.array_equal(alone, logits_in_chunks(cpu, graph, [17, 1, 2, 240, 40], threads=5, company=True))
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        Batch([1], [Span(0, 1, [0], [2])]),
+        Batch([1], [Span(16, 1, [0, 1], [0])]),
+        Batch([1], [Span(0, 1, [0], state=2)]),
+        Batch([1], [Span(0, 1, [0], saves=[(1, -1)])]),
+        Batch([1, 1], [Span(0, 2, [0], saves=[(2, 1), (1, 1)])]),
+        Batch([1], [Span(0, 1, [0], saves=[(2, 1)])]),
+        Batch(moves=[Move(0, 32, 1, kind=CacheKind.WINDOW)]),
+        Batch(moves=[Move(0, 2, 1, kind=CacheKind.STATE)]),
+    ],
+)
+def test_a_batch_that_points_outside_the_other_pools_is_refused(batch):
+    graph, options = hybrid("window recurrent"), RunnerOptions(4, window_pages=2, states=2)
+    for check in (CpuBackend().compile(graph, options).start, Bounds(graph, options).check):
+        with pytest.raises(ValueError, match=r"outside|past|order"):
+            check(batch)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +99,7 @@ def test_a_batch_that_points_outside_is_refused(batch):
 def test_packed_weights_are_about_their_file_size(kind):
     weight = matrix(np.random.default_rng(0), 64, 2048, kind)
     packed = CpuBackend().weight_bytes(Graph(2048, (Rows("x", weight),), (), ()))
-    assert weight.data.nbytes <= packed <= 1.03 * weight.data.nbytes
+    assert weight.data.nbytes <= packed <= (1.06 if kind in ("Q3_K", "MXFP4") else 1.03) * weight.data.nbytes
 
 
 def test_an_unsupported_type_is_named():

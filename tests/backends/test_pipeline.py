@@ -44,7 +44,7 @@ def pipeline(*cuts, backends=None):
     busy, parts = {}, [GRAPH.layer_range(*pair) for pair in pairwise((0, *cuts, 4))]
     return Pipeline(
         [
-            Stage(Deferred(backend.compile(part, OPTIONS), busy), len(part.layers), KvFormat().cell_bytes(part))
+            Stage(Deferred(backend.compile(part, OPTIONS), busy), len(part.layers), KvFormat().sizes(part))
             for part, backend in zip(parts, backends or [CpuBackend()] * len(parts), strict=True)
         ]
     )

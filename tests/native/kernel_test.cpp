@@ -12,7 +12,7 @@
 #include <string>
 #include <vector>
 
-#include "pack.h"
+#include "lattice.h"
 #include "program.h"
 
 using namespace llmsrv;
@@ -20,9 +20,10 @@ using namespace llmsrv;
 namespace {
 
 constexpr int kWidth = 256, kVocabulary = 70, kHeadSize = 64, kKvHeads = 2, kTokens = 270;
+constexpr StateShape kState{1, 2, kHeadSize, kHeadSize, 4};
 
 // Of the bits that AVX2, AVX-512 and NEON all give. When it changes, raise KERNEL_VERSION in backend.py too.
-constexpr uint64_t kDigest = 17628185805497532952U;
+constexpr uint64_t kDigest = 1842773618667343504U;
 
 int passed = 0, failed = 0;
 
@@ -31,26 +32,41 @@ void check(bool holds, const std::string& what) {
   if (!holds) std::printf("FAILED %s\n", what.c_str());
 }
 
+// Where a block of the file has the top byte of each of its scales.
+std::vector<size_t> scale_bytes(WeightType type) {
+  switch (type) {
+    case WeightType::Q6_K: return {209};
+    case WeightType::Q2_K: return {81, 83};
+    case WeightType::Q3_K: return {109};
+    default: return form_of(type).has_minimum() ? std::vector<size_t>{1, 3} : std::vector<size_t>{1};
+  }
+}
+
 // Random bytes, except that every float in them is given a small exponent.
 Matrix& random_matrix(Program& program, std::mt19937& random, WeightType type, int rows) {
   const Form form = form_of(type);
   const size_t row_bytes = source_row_bytes(type, kWidth);
   std::vector<uint8_t> bytes(rows * row_bytes);
   std::ranges::generate(bytes, [&] { return static_cast<uint8_t>(random()); });
-  const size_t unit = source_row_bytes(type, form.is_super() ? 256 : std::min(form.group_columns(), kBlockColumns));
+  const size_t unit = source_block(type).bytes;
   for (size_t at = 0; at < bytes.size(); at += unit) {
     const auto tame = [&](size_t top_byte, int keep, int set) {
       bytes[at + top_byte] = (bytes[at + top_byte] & keep) | set;
     };
     if (type == WeightType::F32 || type == WeightType::BF16) {
       tame(unit - 1, 0x80, 0x3C);
+    } else if (type == WeightType::MXFP4) {
+      tame(0, 1, 120);
     } else {
-      const int exponent = form.quantized() ? 12 - form.bits - (form.is_super() ? 6 : 0) : 10;
-      tame(type == WeightType::Q6_K ? 209 : 1, 0x83, exponent << 2);
-      if (form.has_minimum()) tame(3, 0x83, exponent << 2);
+      const int bits = form.codebook == Codebook::None ? form.bits : form.dot_bits();
+      const int exponent = form.quantized() ? std::max(0, 12 - bits - (form.is_super() ? 6 : 0)) : 10;
+      for (const size_t top_byte : scale_bytes(type))
+        tame(top_byte, exponent || type <= WeightType::Q6_K ? 0x83 : 0x80, exponent << 2);
     }
   }
-  Matrix& matrix = program.new_matrix(type, rows, kWidth);
+  std::vector<uint8_t> lattice(lattice_bytes(type));
+  for (size_t at = 0; at < lattice.size(); ++at) lattice[at] = at * at % 61;
+  Matrix& matrix = program.new_matrix(type, rows, kWidth, lattice);
   program.pack(matrix, 0, bytes.data(), rows, row_bytes);
   return matrix;
 }
@@ -72,13 +88,34 @@ void build(Program& program, WeightType type, const Rotation& rotation) {
                &mixed = buffer(kWidth);
   const Buffer &wanted = buffer(kWidth, true), &logits = buffer(kVocabulary, true);
 
-  program.look_up(*matrix(kVocabulary).matrix, x);
-  program.norm(x, program.keep_vector(gains, kWidth), 1e-5F, h);
+  program.look_up(*matrix(kVocabulary).matrix, Lookup::Token, x);
+  program.norm(x, {kWidth, program.keep_vector(gains, kWidth), 1e-5F}, h);
   program.project(h, {plain(q), plain(k), plain(v)});
   program.rope(q, rotation, kHeadSize, turned_q);
   program.rope(k, rotation, kHeadSize, turned_k);
-  program.attend(turned_q, turned_k, v, 0, 0.125F, seen);
-  program.project(seen, {{matrix(kWidth), matrix(kWidth), &x, &mixed, true}});
+  const bool hybrid = type > WeightType::Q6_K;
+  program.remember(turned_k, v, 0);
+  program.attend(turned_q, 0, {0.125F, hybrid ? 5.0F : 0.0F}, seen);
+  if (hybrid) {
+    const Buffer &rates = buffer(kState.value_heads), &recalled = buffer(kWidth / 2), &both = buffer(kWidth),
+                 &half = buffer(kWidth / 2), &centred = buffer(kWidth);
+    const float* vector = program.keep_vector(gains, kWidth);
+    std::vector<float> taps(size_t{kState.taps} * kWidth, 0.5F), falling(kWidth, -0.5F);
+    program.project(h, {plain(rates)});
+    program.gated_delta(
+        h, rates, rates, 0,
+        {program.keep_vector(taps, kState.taps * kWidth), program.keep_vector(falling, kWidth), vector, 1e-6F, false},
+        recalled);
+    program.columns(seen, 0, half);
+    program.join(recalled, half, both);
+    program.norm(both, {kHeadSize, vector, 1e-5F, true, vector}, centred);
+    const Expert expert{matrix(kWidth), matrix(kWidth), matrix(kWidth)};
+    const auto function = static_cast<Activation>(static_cast<int>(type) % 5);
+    program.mix_experts(centred, rates, {expert, {expert.up, expert.down, expert.gate}}, {2, function, true, nullptr},
+                        mixed);
+  } else {
+    program.project(seen, {{matrix(kWidth), matrix(kWidth), &x, &mixed, true}});
+  }
   program.select(mixed, wanted);
   program.project(wanted, {plain(logits)});
   program.finish(logits, &wanted);
@@ -91,7 +128,8 @@ std::vector<float> run(const Kernels& kernels, WeightType type, KvType kv, int t
   for (int i = 0; i < kHeadSize / 2; ++i) rotation.frequencies.push_back(std::ldexp(1.0, -i / 2));
   std::vector<int> pages(ceil_div(kTokens, kPageTokens));
   std::iota(pages.begin(), pages.end(), 0);
-  Program program(kernels, threads, {{kKvHeads, kHeadSize, 0, rotation}}, static_cast<int>(pages.size()), kv, kv);
+  Program program(kernels, threads,
+                  {{{kKvHeads, kHeadSize, 0, rotation}}, {kState}, static_cast<int>(pages.size()), 0, 1, kv, kv});
   build(program, type, rotation);
 
   std::vector<float> found;
@@ -134,8 +172,10 @@ int main(int argc, char** argv) {  // NOLINT(misc-const-correctness): the standa
   if (argc > 1) check(std::string(argv[1]) == tables.front()->name, std::string("dispatch to ") + argv[1]);
 
   uint64_t digest = 0;
-  for (int number = 0; number <= static_cast<int>(WeightType::Q6_K); ++number) {
-    const auto type = static_cast<WeightType>(number);
+  // The lattice types differ only before the kernels, so one stands for all.
+  for (int number = 0; number <= static_cast<int>(WeightType::Widened); ++number) {
+    const auto type =
+        number == static_cast<int>(WeightType::Widened) ? WeightType::IQ2_XS : static_cast<WeightType>(number);
     const auto kv = static_cast<KvType>(number % 3);
     const std::vector<float> portable = run(*tables.back(), type, kv, 1, {kTokens});
     std::vector<float> fastest;

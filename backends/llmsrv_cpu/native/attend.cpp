@@ -1,7 +1,7 @@
 #include "attend.h"
 
 #include <algorithm>
-#include <stdexcept>
+#include <cmath>
 
 namespace llmsrv {
 namespace {
@@ -11,24 +11,28 @@ constexpr size_t kGroupsPerThread = 4;
 
 }  // namespace
 
-AttendStage::AttendStage(const Buffer& queries, const Buffer& out, int layer, const CacheShape& shape, float scale,
+AttendStage::AttendStage(const Buffer& queries, const Buffer& out, const KvPool& pool, int layer, Scoring scoring,
                          AttendScratch& scratch)
     : queries_(queries),
       out_(out),
+      pool_(pool),
       layer_(layer),
-      shape_(shape),
-      scale_(scale),
+      shape_(pool.shape(layer)),
+      scoring_(scoring),
       scratch_(scratch),
-      heads_per_kv_(queries.width() / (shape.kv_heads * shape.head_size)),
+      heads_per_kv_(queries.width() / (shape_.kv_heads * shape_.head_size)),
       group_tokens_(std::max(1, kGroupQueries / std::max(1, heads_per_kv_))),
-      group_floats_(static_cast<size_t>(group_tokens_) * heads_per_kv_ * partial_floats(shape.head_size)) {
-  if (queries.width() % (shape.kv_heads * shape.head_size) || out.width() != queries.width()) {
-    throw std::invalid_argument("the query heads do not divide among the KV heads");
-  }
+      group_floats_(static_cast<size_t>(group_tokens_) * heads_per_kv_ * partial_floats(shape_.head_size)) {
+  require(queries.width() % (shape_.kv_heads * shape_.head_size) == 0 && out.width() == queries.width(),
+          "the query heads do not divide among the KV heads");
 }
 
 int AttendStage::first_seen(int position) const {
   return shape_.window ? std::max(0, position + 1 - shape_.window) : 0;
+}
+
+int AttendStage::end_seen(const Span& span, int position) const {
+  return scoring_.causal ? position + 1 : span.position + span.length;
 }
 
 std::vector<AttendStage::Group> AttendStage::plan(const Batch& batch) const {
@@ -41,7 +45,7 @@ std::vector<AttendStage::Group> AttendStage::plan(const Batch& batch) const {
         const int position = span.position + offset;
         const int tokens = std::min(group_tokens_, span.length - offset);
         const int first_tile = first_seen(position) / kTileTokens;
-        const int end_tile = ceil_div(position + tokens, kTileTokens);
+        const int end_tile = ceil_div(end_seen(span, position + tokens - 1), kTileTokens);
         groups.push_back({&span, row + offset, position, tokens, kv_head, first_tile, end_tile, tasks});
         tasks += end_tile - first_tile;
       }
@@ -59,7 +63,8 @@ float* AttendStage::head_of(const Buffer& buffer, const Group& group, int query)
 void AttendStage::gather_queries(const Group& group, float* queries) const {
   for (int query = 0; query < group.tokens * heads_per_kv_; ++query) {
     const float* head = head_of(queries_, group, query);
-    queries = std::transform(head, head + shape_.head_size, queries, [scale = scale_](float x) { return x * scale; });
+    queries =
+        std::transform(head, head + shape_.head_size, queries, [scale = scoring_.scale](float x) { return x * scale; });
   }
 }
 
@@ -67,14 +72,17 @@ void AttendStage::attend_tile(const StepContext& step, const Group& group, int t
                               float* partials) const {
   const int start = tile * kTileTokens;
   AttendTile work{};
-  work.key_type = step.kv.key_type();
-  work.value_type = step.kv.value_type();
+  work.key_type = pool_.key_type();
+  work.value_type = pool_.value_type();
   work.head_size = shape_.head_size;
-  const int pages = std::min(kTilePages, ceil_div(group.position + group.tokens - start, kPageTokens));
+  work.cap = scoring_.cap;
+  const int end = end_seen(*group.span, group.position + group.tokens - 1);
+  const int pages = std::min(kTilePages, ceil_div(end - start, kPageTokens));
+  const std::vector<int>& table = group.span->table(shape_.kind());
   for (int index = 0; index < pages; ++index) {
-    const int page = group.span->pages[tile * kTilePages + index];
-    work.keys[index] = step.kv.keys(page, layer_, group.kv_head);
-    work.values[index] = step.kv.values(page, layer_, group.kv_head);
+    const int page = table[tile * kTilePages + index];
+    work.keys[index] = pool_.keys(page, layer_, group.kv_head);
+    work.values[index] = pool_.values(page, layer_, group.kv_head);
   }
   const int count = group.tokens * heads_per_kv_;
   const int rows_at_once = ceil_div(count, ceil_div(count, kAttendRows));
@@ -84,7 +92,7 @@ void AttendStage::attend_tile(const StepContext& step, const Group& group, int t
     for (int row = 0; row < work.rows; ++row) {
       const int position = group.position + (query + row) / heads_per_kv_;
       work.first[row] = std::clamp(first_seen(position) - start, 0, kTileTokens);
-      work.last[row] = std::clamp(position + 1 - start, 0, kTileTokens);
+      work.last[row] = std::clamp(end_seen(*group.span, position) - start, 0, kTileTokens);
     }
     step.kernels.attend(work, partials + query * partial_floats(shape_.head_size));
   }
@@ -100,7 +108,12 @@ void AttendStage::merge_tile(const Kernels& kernels, const Group& group, const f
 void AttendStage::write_out(const Group& group, const float* running) const {
   const int stride = partial_floats(shape_.head_size);
   for (int query = 0; query < group.tokens * heads_per_kv_; ++query, running += stride) {
-    const float inverse = 1.0F / running[stride - kLanes + 1];
+    float total = running[stride - kLanes + 1];
+    if (scoring_.sinks) {
+      const double sink = scoring_.sinks[group.kv_head * heads_per_kv_ + query % heads_per_kv_];
+      total += static_cast<float>(std::exp(std::min(sink - running[stride - kLanes], 80.0)));
+    }
+    const float inverse = 1.0F / total;
     std::transform(running, running + shape_.head_size, head_of(out_, group, query),
                    [inverse](float x) { return x * inverse; });
   }
@@ -111,7 +124,8 @@ void AttendStage::run(const StepContext& step) {
   const int tasks = groups.back().first_task + groups.back().end_tile - groups.back().first_tile;
   scratch_.per_thread.reserve(sizeof(float) * 3 * group_floats_ * step.threads.size());
   const bool too_few = step.threads.size() > 1 && groups.size() < kGroupsPerThread * step.threads.size();
-  too_few&& tasks > static_cast<int>(groups.size()) ? run_split(step, groups, tasks) : run_whole(step, groups);
+  if (too_few && tasks > std::ssize(groups)) return run_split(step, groups, tasks);
+  run_whole(step, groups);
 }
 
 void AttendStage::run_whole(const StepContext& step, const std::vector<Group>& groups) {

@@ -2,6 +2,7 @@
 // Tiles are always merged in rising order, so both ways give the same bits.
 #pragma once
 
+#include "kv_pool.h"
 #include "stage.h"
 
 namespace llmsrv {
@@ -11,9 +12,16 @@ struct AttendScratch {
   Region per_thread, per_tile;
 };
 
+struct Scoring {
+  float scale;
+  float cap = 0;                 // 0 is none
+  const float* sinks = nullptr;  // one for each head
+  bool causal = true;
+};
+
 class AttendStage final : public Stage {
  public:
-  AttendStage(const Buffer& queries, const Buffer& out, int layer, const CacheShape& shape, float scale,
+  AttendStage(const Buffer& queries, const Buffer& out, const KvPool& pool, int layer, Scoring scoring,
               AttendScratch& scratch);
   void run(const StepContext& step) override;
 
@@ -28,6 +36,7 @@ class AttendStage final : public Stage {
 
   [[nodiscard]] std::vector<Group> plan(const Batch& batch) const;
   [[nodiscard]] int first_seen(int position) const;
+  [[nodiscard]] int end_seen(const Span& span, int position) const;
   [[nodiscard]] float* head_of(const Buffer& buffer, const Group& group, int query) const;
   void gather_queries(const Group& group, float* queries) const;
   void attend_tile(const StepContext& step, const Group& group, int tile, const float* queries, float* partials) const;
@@ -38,9 +47,10 @@ class AttendStage final : public Stage {
 
   const Buffer& queries_;
   const Buffer& out_;
+  const KvPool& pool_;
   int layer_;
   const CacheShape& shape_;
-  float scale_;
+  Scoring scoring_;
   AttendScratch& scratch_;
   int heads_per_kv_, group_tokens_;
   size_t group_floats_;  // room for one group's queries or partials

@@ -3,17 +3,28 @@
 
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 namespace llmsrv {
 
+enum class CacheKind : uint8_t { Full, Window, State };
+
 struct Span {
   int position, length;
   std::vector<int> pages;
+  std::vector<int> window_pages{};  // empty if they are the same
+  int state = 0;
+  std::vector<std::pair<int, int>> saves{};
+
+  [[nodiscard]] const std::vector<int>& table(CacheKind kind) const {
+    return kind == CacheKind::Full || window_pages.empty() ? pages : window_pages;
+  }
 };
 
 struct Move {
   int source, target, length, position_delta;
+  CacheKind kind = CacheKind::Full;
 };
 
 struct Want {
@@ -29,6 +40,7 @@ struct Batch {
   std::vector<Move> moves;
   std::span<const float> hidden;
   std::vector<int> state_rows;
+  std::vector<int> segments{};
 };
 
 struct Ranking {

@@ -28,10 +28,20 @@ struct AttendTile {
   KvType key_type, value_type;
   int head_size;
   int rows;
+  float cap;                                  // of the scores, or 0
   const float* queries;                       // [rows][head_size], already scaled
   int first[kAttendRows], last[kAttendRows];  // row r sees [first, last) of the tile; both never fall with r
   const uint8_t* keys[kTilePages];
   const uint8_t* values[kTilePages];
+};
+
+constexpr int kStateColumns = 32;  // a recurrent head's state is kept in blocks of [key size][kStateColumns]
+
+// One token, for one block of the state.
+struct DeltaToken {
+  const float *query, *key, *value;
+  float decay, share;
+  float* out;
 };
 
 // Unless a function says otherwise, `count` is a multiple of 32.
@@ -45,14 +55,21 @@ struct Kernels {
   void (*quantize)(const float* x, int count, QuantBlock* out);  // out steps by tile_tokens
 
   void (*rms_norm)(const float* x, const float* weight, int width, float epsilon, float* out);  // zero-padded
+  void (*centre)(const float* x, int width, float* out);                                        // likewise
   void (*add)(const float* a, const float* b, int count, float* out);
-  void (*silu_times)(const float* gate, const float* up, int count, float* out);
-  void (*rotate)(const float* cos, const float* sin, int pairs, float* head);  // any count
+  void (*multiply)(const float* a, const float* b, int count, float* out);
+  void (*cap)(float limit, int count, float* x);
+  void (*activate)(Activation function, const float* gate, const float* up, int count, float* out);  // up may be null
+  void (*rotate)(const float* cos, const float* sin, int pairs, float* head);                        // any count
 
   void (*encode_kv)(KvType type, const float* x, int size, uint8_t* row);  // any size the type admits
   void (*decode_kv)(KvType type, const uint8_t* row, int size, float* x);
   void (*attend)(const AttendTile& tile, float* partials);
   void (*merge)(const float* partial, int head_size, float* running);
+
+  void (*convolve)(const float* const* inputs, const float* const* weights, int taps, int count,
+                   float* out);  // and SiLU
+  void (*delta_rule)(const DeltaToken& token, int key_size, float* state);
 
   int (*skip_at_most)(const float* x, int from, int count, float bound);  // to the next vector with a greater value
   double (*log_sum_exp)(const float* x, int count, float greatest);       // NaN counts as -inf

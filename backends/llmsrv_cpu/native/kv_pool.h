@@ -18,6 +18,8 @@ struct CacheShape {
   int kv_heads, head_size;
   int window;         // 0 is unlimited
   Rotation rotation;  // without frequencies, keys do not turn
+
+  [[nodiscard]] CacheKind kind() const { return window ? CacheKind::Window : CacheKind::Full; }
 };
 
 class KvPool {

@@ -15,41 +15,85 @@ constexpr int kPageTokens = kLanes;
 constexpr int ceil_div(int n, int unit) { return (n + unit - 1) / unit; }
 constexpr int round_up(int n, int unit) { return ceil_div(n, unit) * unit; }
 
-enum class WeightType : uint8_t { F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K };
+// clang-format off
+enum class WeightType : uint8_t {
+  F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, Q2_K, Q3_K, IQ4_NL, IQ4_XS, MXFP4,
+  Widened,  // a strip of one of the following, which stay as they are in the file until they are used
+  IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S,
+};
+// clang-format on
+
+constexpr bool is_lattice(WeightType type) { return type > WeightType::Widened; }
+
+constexpr int kSuperColumns = 256;
+
+// A block as it lies in a file.
+struct SourceBlock {
+  int columns, bytes;
+};
+
+constexpr SourceBlock source_block(WeightType type) {
+  constexpr int kBytes[] = {4,   2,  2,   34, 18, 20, 22, 24, 144, 176, 210, 84,
+                            110, 18, 136, 17, 0,  50, 56, 66, 74,  82,  98,  110};
+  const bool short_block = type <= WeightType::Q5_1 || type == WeightType::IQ4_NL || type == WeightType::MXFP4;
+  const int columns = short_block ? kBlockColumns : kSuperColumns;
+  return {type <= WeightType::BF16 ? 1 : columns, kBytes[static_cast<int>(type)]};
+}
+
+// The length of a row in the file, or 0 if the type cannot have that many columns.
+constexpr size_t source_row_bytes(WeightType type, int columns) {
+  const SourceBlock block = source_block(type);
+  return columns % block.columns ? 0 : static_cast<size_t>(columns / block.columns) * block.bytes;
+}
 
 // What a group's header holds. Each entry is an array with one element per row of the panel.
 enum class Scaling : uint8_t {
-  None,         // floats, no header
-  Block,        // 2 blocks: an f16 scale each
-  BlockMin,     // 1 block: f16 scale, f16 minimum
-  SuperMin,     // 8 blocks: f16 scale, f16 minimum, then a u8 factor of both for each block
-  SuperHalves,  // 8 blocks: f16 scale, padding, then an i8 factor for each half block
+  None,            // floats, no header
+  Block,           // 2 blocks: an f16 scale each, or a bf16 one for Codebook::Float4
+  BlockMin,        // 1 block: f16 scale, f16 minimum
+  Super,           // 8 blocks: f16 scale, padding, then an i8 factor for each block
+  SuperMin,        // 8 blocks: f16 scale, f16 minimum, then a u8 factor of both for each block
+  SuperHalves,     // 8 blocks: f16 scale, padding, then an i8 factor for each half block
+  SuperHalvesMin,  // 8 blocks: f16 scale, f16 to subtract, then a 4-bit factor of both for each half block
 };
+
+// What a code stands for: itself, or an entry of a table.
+enum class Codebook : uint8_t { None, NonLinear, Float4 };
 
 // A matrix is a run of strips; a strip is a run of groups along the columns, each stored for two panels in turn.
 // A panel's 16 rows are interleaved, so that each SIMD lane owns one output and no horizontal sum is needed.
 //
 // A quantized group is its header, then `bits` vectors per block. A lane's 4 bytes are 4 adjacent columns, and
-// step s is columns 4s to 4s+3. With 8 bits, vector s is step s. Otherwise vector s/2 has the low 4 bits of step s
-// in nibble s%2, and the higher bits follow in vectors 4 and 5, lowest step first. A float group is one column.
+// step s is columns 4s to 4s+3. With 8 bits, vector s is step s. Otherwise the first vectors have the low 4 or 2
+// bits of each step, and the others the higher bits, lowest step first. A float group is one column.
 struct Form {
   int bits;
   Scaling scaling;
   int zero;  // the code that stands for 0
+  Codebook codebook = Codebook::None;
 
   [[nodiscard]] constexpr bool quantized() const { return scaling != Scaling::None; }
   [[nodiscard]] constexpr bool has_minimum() const {
     return scaling == Scaling::BlockMin || scaling == Scaling::SuperMin;
   }
-  [[nodiscard]] constexpr bool is_super() const {
-    return scaling == Scaling::SuperMin || scaling == Scaling::SuperHalves;
+  [[nodiscard]] constexpr bool is_super() const { return scaling >= Scaling::Super; }
+  [[nodiscard]] constexpr bool has_halves() const { return scaling >= Scaling::SuperHalves; }
+  [[nodiscard]] constexpr int low_bits() const { return bits < 4 ? 2 : 4; }
+  // How wide its unpacked codes count for a Dot: 8 is signed, and a half block must end a run of 16-bit sums.
+  [[nodiscard]] constexpr int dot_bits() const {
+    if (codebook != Codebook::None) return codebook == Codebook::NonLinear ? 8 : 5;
+    if (bits == 8) return zero ? 7 : 8;
+    return bits < 4 ? 5 : bits;
   }
   [[nodiscard]] constexpr int group_blocks() const {
     if (is_super()) return 8;
     return scaling == Scaling::Block ? 2 : 1;
   }
   [[nodiscard]] constexpr int group_columns() const { return quantized() ? group_blocks() * kBlockColumns : 1; }
-  [[nodiscard]] constexpr int header_bytes() const { return (is_super() ? 5 : 1) * kVectorBytes; }
+  [[nodiscard]] constexpr int header_bytes() const {
+    if (scaling == Scaling::Super) return 3 * kVectorBytes;
+    return (is_super() ? 5 : 1) * kVectorBytes;
+  }
   [[nodiscard]] constexpr int block_bytes() const { return bits * kVectorBytes; }
   [[nodiscard]] constexpr int group_bytes() const {
     return quantized() ? header_bytes() + group_blocks() * block_bytes() : bits / 8 * kLanes;
@@ -72,8 +116,13 @@ constexpr Form form_of(WeightType type) {
     case WeightType::Q4_K: return {4, Scaling::SuperMin, 0};
     case WeightType::Q5_K: return {5, Scaling::SuperMin, 0};
     case WeightType::Q6_K: return {6, Scaling::SuperHalves, 32};
+    case WeightType::Q2_K: return {2, Scaling::SuperHalvesMin, 0};
+    case WeightType::Q3_K: return {3, Scaling::SuperHalves, 4};
+    case WeightType::IQ4_NL: return {4, Scaling::Block, 0, Codebook::NonLinear};
+    case WeightType::IQ4_XS: return {4, Scaling::Super, 0, Codebook::NonLinear};
+    case WeightType::MXFP4: return {4, Scaling::Block, 12, Codebook::Float4};
+    default: return {8, Scaling::SuperHalves, 64};
   }
-  return {};
 }
 
 template <auto Value>
@@ -81,22 +130,11 @@ struct Constant {
   static constexpr auto value = Value;
 };
 
-// Calls visit(Constant<type>), so that a run-time type selects a template.
-template <class Visit>
+// Calls visit(Constant<type>), so that a run-time type, from First to Last, selects a template.
+template <WeightType First = WeightType::F32, WeightType Last = WeightType::Widened, class Visit>
 void with_weight_type(WeightType type, const Visit& visit) {
-  switch (type) {
-    case WeightType::F32: return visit(Constant<WeightType::F32>{});
-    case WeightType::F16: return visit(Constant<WeightType::F16>{});
-    case WeightType::BF16: return visit(Constant<WeightType::BF16>{});
-    case WeightType::Q8_0: return visit(Constant<WeightType::Q8_0>{});
-    case WeightType::Q4_0: return visit(Constant<WeightType::Q4_0>{});
-    case WeightType::Q4_1: return visit(Constant<WeightType::Q4_1>{});
-    case WeightType::Q5_0: return visit(Constant<WeightType::Q5_0>{});
-    case WeightType::Q5_1: return visit(Constant<WeightType::Q5_1>{});
-    case WeightType::Q4_K: return visit(Constant<WeightType::Q4_K>{});
-    case WeightType::Q5_K: return visit(Constant<WeightType::Q5_K>{});
-    case WeightType::Q6_K: return visit(Constant<WeightType::Q6_K>{});
-  }
+  if (type == First) return visit(Constant<First>{});
+  if constexpr (First < Last) with_weight_type<static_cast<WeightType>(static_cast<int>(First) + 1), Last>(type, visit);
 }
 
 // Rows past `rows`, up to a whole strip, are zero.
@@ -105,9 +143,12 @@ struct Matrix {
   int rows;
   int columns;
   uint8_t* data;
+  const uint8_t* lattice = nullptr;  // of the types that have one: its points, a byte for each coordinate
 
   [[nodiscard]] constexpr int strips() const { return ceil_div(rows, kStripRows); }
-  [[nodiscard]] constexpr size_t strip_bytes() const { return form_of(type).strip_bytes(columns); }
+  [[nodiscard]] constexpr size_t strip_bytes() const {
+    return is_lattice(type) ? kStripRows * source_row_bytes(type, columns) : form_of(type).strip_bytes(columns);
+  }
   [[nodiscard]] constexpr uint8_t* strip(int index) const { return data + index * strip_bytes(); }
 };
 
@@ -118,6 +159,8 @@ struct QuantBlock {
   float total;             // scale * the sum of the codes, for weights with a minimum
   int32_t negated_sum[3];  // of the first half, the second half and the whole, for weights with a zero code
 };
+
+enum class Activation : uint8_t { Silu, Gelu, GeluTanh, Sigmoid, ClampedSwiglu };
 
 enum class KvType : uint8_t { F32, F16, Q8_0 };
 

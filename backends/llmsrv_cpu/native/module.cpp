@@ -22,12 +22,15 @@ using Vector = Array<const float, 1>;
 using Cells = Array<const int, 1>;
 
 using CacheTuple = std::tuple<int, int, int, std::vector<double>>;
+using StateTuple = std::tuple<int, int, int, int, int>;
 using AffineTuple = std::pair<const Matrix*, std::optional<Vector>>;
-using ProjectionTuple =
-    std::tuple<AffineTuple, std::optional<AffineTuple>, std::optional<const Buffer*>, const Buffer*, bool>;
-using SpanTuple = std::tuple<int, int, std::vector<int>>;
+using ExpertTuple = std::tuple<AffineTuple, AffineTuple, AffineTuple>;
+using ProjectionTuple = std::tuple<AffineTuple, std::optional<AffineTuple>, std::optional<const Buffer*>, const Buffer*,
+                                   bool, Activation, float>;
+using SpanTuple =
+    std::tuple<int, int, std::vector<int>, std::optional<std::vector<int>>, int, std::vector<std::pair<int, int>>>;
 using WantTuple = std::tuple<int, int, std::optional<Array<const uint32_t, 1>>, std::optional<int>>;
-using MoveTuple = std::tuple<int, int, int, int>;
+using MoveTuple = std::tuple<int, int, int, int, int>;
 
 template <class AnyArray>
 auto span_of(const AnyArray& array) {
@@ -47,28 +50,70 @@ const Kernels& kernels_named(const std::string& name) {
   throw std::invalid_argument("this processor cannot run " + name);
 }
 
+CacheKind kind_numbered(int number) {
+  require(number >= 0 && number <= static_cast<int>(CacheKind::State), "there is no such kind of cache");
+  return static_cast<CacheKind>(number);
+}
+
 void construct(Program* program, const std::string& instruction_set, int threads, const std::vector<CacheTuple>& caches,
-               int pages, KvType key_type, KvType value_type) {
-  std::vector<CacheShape> shapes;
-  shapes.reserve(caches.size());
+               const std::vector<StateTuple>& recurrent, std::tuple<int, int, int> sizes, KvType key_type,
+               KvType value_type) {
+  CachePlan plan{{}, {}, std::get<0>(sizes), std::get<1>(sizes), std::get<2>(sizes), key_type, value_type};
   for (const auto& [kv_heads, head_size, window, frequencies] : caches) {
-    shapes.push_back({kv_heads, head_size, window, {frequencies}});
+    plan.attention.push_back({kv_heads, head_size, window, {frequencies}});
   }
-  new (program) Program(kernels_named(instruction_set), threads, std::move(shapes), pages, key_type, value_type);
+  for (const auto& [key_heads, value_heads, key_size, value_size, taps] : recurrent) {
+    plan.recurrent.push_back({key_heads, value_heads, key_size, value_size, taps});
+  }
+  new (program) Program(kernels_named(instruction_set), threads, plan);
+}
+
+const float* keep(Program& program, const std::optional<Vector>& values, int width) {
+  return values ? program.keep_vector(span_of(*values), width) : nullptr;
+}
+
+Affine affine(Program& program, const AffineTuple& tuple) {
+  return {tuple.first, keep(program, tuple.second, tuple.first->rows)};
 }
 
 void project(Program& program, const Buffer& x, const std::vector<ProjectionTuple>& tuples) {
-  const auto affine = [&](const AffineTuple& tuple) {
-    const auto& [matrix, bias] = tuple;
-    return Affine{matrix, bias ? program.keep_vector(span_of(*bias), matrix->rows) : nullptr};
-  };
   std::vector<Projection> projections;
   projections.reserve(tuples.size());
-  for (const auto& [linear, gate, residual, out, keep_floats] : tuples) {
-    projections.push_back({affine(linear), gate ? std::optional(affine(*gate)) : std::nullopt,
-                           residual.value_or(nullptr), out, keep_floats});
+  for (const auto& [linear, gate, residual, out, keep_floats, function, cap] : tuples) {
+    projections.push_back({affine(program, linear), gate ? std::optional(affine(program, *gate)) : std::nullopt,
+                           residual.value_or(nullptr), out, keep_floats, function, cap});
   }
   program.project(x, std::move(projections));
+}
+
+void norm(Program& program, const Buffer& x, const Vector& weight, float epsilon, bool centred,
+          const std::optional<Vector>& bias, const Buffer& out) {
+  const auto size = static_cast<int>(weight.size());
+  program.norm(x, {size, keep(program, weight, size), epsilon, centred, keep(program, bias, size)}, out);
+}
+
+void attend(Program& program, const Buffer& q, int cache, int heads, float scale, float cap,
+            const std::optional<Vector>& sinks, bool causal, const Buffer& out) {
+  program.attend(q, cache, {scale, cap, keep(program, sinks, heads), causal}, out);
+}
+
+void gated_delta(Program& program, const Buffer& x, const Buffer& forget, const Buffer& learn, int cache, int tap_count,
+                 const std::tuple<Vector, Vector, Vector>& vectors, float epsilon, bool tiled, const Buffer& out) {
+  const auto& [taps, rates, bias] = vectors;
+  const DeltaWeights weights{keep(program, taps, tap_count * x.width()), keep(program, rates, forget.width()),
+                             keep(program, bias, forget.width()), epsilon, tiled};
+  program.gated_delta(x, forget, learn, cache, weights, out);
+}
+
+void mix_experts(Program& program, const Buffer& x, const Buffer& scores, const std::vector<ExpertTuple>& tuples,
+                 int used, Activation function, bool renormalized, const std::optional<Vector>& gains,
+                 const Buffer& out) {
+  std::vector<Expert> experts;
+  experts.reserve(tuples.size());
+  for (const auto& [gate, up, down] : tuples) {
+    experts.push_back({affine(program, gate), affine(program, up), affine(program, down)});
+  }
+  program.mix_experts(x, scores, experts, {used, function, renormalized, keep(program, gains, scores.width())}, out);
 }
 
 nb::object to_numpy(std::vector<float>&& values) {
@@ -80,15 +125,22 @@ nb::object to_numpy(std::vector<float>&& values) {
 
 nb::tuple step(Program& program, std::vector<int> tokens, std::vector<SpanTuple> spans,
                const std::vector<WantTuple>& wants, const std::vector<MoveTuple>& moves,
-               const std::optional<Array<const float, 2>>& hidden, std::vector<int> state_rows) {
+               const std::optional<Array<const float, 2>>& hidden, std::vector<int> state_rows,
+               std::vector<int> segments) {
   Batch batch;
   batch.state_rows = std::move(state_rows);
+  batch.segments = std::move(segments);
   batch.tokens = std::move(tokens);
-  for (auto& [position, length, pages] : spans) batch.spans.push_back({position, length, std::move(pages)});
+  for (auto& [position, length, pages, window_pages, state, saves] : spans) {
+    batch.spans.push_back({position, length, std::move(pages), std::move(window_pages).value_or(std::vector<int>()),
+                           state, std::move(saves)});
+  }
   for (const auto& [row, top_k, allowed, report] : wants) {
     batch.wants.push_back({row, top_k, allowed ? span_of(*allowed) : std::span<const uint32_t>(), report.value_or(-1)});
   }
-  for (const auto& [source, target, length, delta] : moves) batch.moves.push_back({source, target, length, delta});
+  for (const auto& [source, target, length, delta, kind] : moves) {
+    batch.moves.push_back({source, target, length, delta, kind_numbered(kind)});
+  }
   if (hidden) batch.hidden = span_of(*hidden);
 
   StepResult result;
@@ -105,36 +157,45 @@ nb::tuple step(Program& program, std::vector<int> tokens, std::vector<SpanTuple>
 }
 
 template <class Byte>
-void check_kv_shape(Program& program, const Cells& cells, const Array<Byte, 2>& data) {
-  if (data.shape(0) != cells.size() || data.shape(1) != program.kv().cell_bytes()) {
-    throw std::invalid_argument("KV data must be [cells, cell_bytes]");
+void check_kv_shape(Program& program, int kind, const Cells& cells, const Array<Byte, 2>& data) {
+  require(data.shape(0) == cells.size() && data.shape(1) == program.cell_bytes(kind_numbered(kind)),
+          "KV data must be [cells, cell_bytes]");
+}
+
+// The names are in the order of the values, and an empty one hides its value.
+template <class Enum>
+void bind_enum(const nb::module_& module, const char* title, std::initializer_list<const char*> names) {
+  nb::enum_<Enum> bound(module, title);
+  int number = 0;
+  for (const char* name : names) {
+    if (*name) bound.value(name, static_cast<Enum>(number));
+    ++number;
   }
 }
 
 void bind_types(const nb::module_& module) {
-  nb::enum_<WeightType>(module, "WeightType")
-      .value("F32", WeightType::F32)
-      .value("F16", WeightType::F16)
-      .value("BF16", WeightType::BF16)
-      .value("Q8_0", WeightType::Q8_0)
-      .value("Q4_0", WeightType::Q4_0)
-      .value("Q4_1", WeightType::Q4_1)
-      .value("Q5_0", WeightType::Q5_0)
-      .value("Q5_1", WeightType::Q5_1)
-      .value("Q4_K", WeightType::Q4_K)
-      .value("Q5_K", WeightType::Q5_K)
-      .value("Q6_K", WeightType::Q6_K);
-  nb::enum_<KvType>(module, "KvType").value("F32", KvType::F32).value("F16", KvType::F16).value("Q8_0", KvType::Q8_0);
+  bind_enum<WeightType>(module, "WeightType",
+                        {"F32",  "F16",   "BF16",  "Q8_0",    "Q4_0",   "Q4_1",   "Q5_0",    "Q5_1",
+                         "Q4_K", "Q5_K",  "Q6_K",  "Q2_K",    "Q3_K",   "IQ4_NL", "IQ4_XS",  "MXFP4",
+                         "",     "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S",  "IQ3_XXS", "IQ3_S"});
+  bind_enum<Activation>(module, "Activation", {"silu", "gelu", "gelu_tanh", "sigmoid", "clamped_swiglu"});
+  bind_enum<Lookup>(module, "Lookup", {"token", "position", "segment"});
+  bind_enum<KvType>(module, "KvType", {"F32", "F16", "Q8_0"});
   nb::class_<Buffer>(module, "Buffer").def_prop_ro("width", &Buffer::width);
   nb::class_<Matrix>(module, "Matrix").def_ro("rows", &Matrix::rows);
 }
 
 void bind_program(const nb::module_& module) {
   using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+  const nb::arg given;  // each argument must be listed if one may be None
   nb::class_<Program>(module, "Program")
       .def("__init__", construct)
       .def("new_buffer", &Program::new_buffer, nb::rv_policy::reference_internal)
-      .def("new_matrix", &Program::new_matrix, nb::rv_policy::reference_internal)
+      .def(
+          "new_matrix",
+          [](Program& program, WeightType type, int rows, int columns, const Array<const uint8_t, 1>& lattice)
+              -> Matrix& { return program.new_matrix(type, rows, columns, span_of(lattice)); },
+          nb::rv_policy::reference_internal)
       .def(
           "pack",
           [](Program& program, const Matrix& matrix, int first_row, const Array<const uint8_t, 2>& rows) {
@@ -144,34 +205,38 @@ void bind_program(const nb::module_& module) {
       .def("read_hidden", &Program::read_hidden)
       .def("look_up", &Program::look_up)
       .def("select", &Program::select)
-      .def("norm",
-           [](Program& program, const Buffer& x, const Vector& weight, float epsilon, const Buffer& out) {
-             program.norm(x, program.keep_vector(span_of(weight), x.width()), epsilon, out);
-           })
+      .def("norm", norm, given, given, given, given, nb::arg().none(), given)
       .def("rope", [](Program& program, const Buffer& x, const std::vector<double>& frequencies, int head_size,
                       const Buffer& out) { program.rope(x, {frequencies}, head_size, out); })
-      .def("silu_times", &Program::silu_times)
+      .def("activate", &Program::activate, given, given, nb::arg().none(), given)
+      .def("scale", [](Program& program, const Buffer& x, const Vector& factors,
+                       const Buffer& out) { program.scale(x, keep(program, factors, x.width()), out); })
+      .def("columns", &Program::columns)
+      .def("join", &Program::join)
       .def("add", &Program::add)
       .def("project", project)
-      .def("attend", &Program::attend)
+      .def("remember", &Program::remember)
+      .def("attend", attend, given, given, given, given, given, nb::arg().none(), given, given)
+      .def("gated_delta", gated_delta)
+      .def("mix_experts", mix_experts, given, given, given, given, given, given, nb::arg().none(), given)
       .def("finish", &Program::finish, nb::arg("result"), nb::arg("states").none())
       .def("step", step, nb::arg("tokens"), nb::arg("spans"), nb::arg("wants"), nb::arg("moves"),
-           nb::arg("hidden").none(), nb::arg("state_rows"))
+           nb::arg("hidden").none(), nb::arg("state_rows"), nb::arg("segments"))
       .def(
           "export_kv",
-          [](Program& program, const Cells& cells, const Array<uint8_t, 2>& out) {
-            check_kv_shape(program, cells, out);
-            program.export_kv(span_of(cells), out.data());
+          [](Program& program, int kind, const Cells& cells, const Array<uint8_t, 2>& out) {
+            check_kv_shape(program, kind, cells, out);
+            program.export_kv(kind_numbered(kind), span_of(cells), out.data());
           },
           WithoutGil())
       .def(
           "import_kv",
-          [](Program& program, const Cells& cells, const Array<const uint8_t, 2>& data) {
-            check_kv_shape(program, cells, data);
-            program.import_kv(span_of(cells), data.data());
+          [](Program& program, int kind, const Cells& cells, const Array<const uint8_t, 2>& data) {
+            check_kv_shape(program, kind, cells, data);
+            program.import_kv(kind_numbered(kind), span_of(cells), data.data());
           },
           WithoutGil())
-      .def("release_pages", [](Program& program, int first) { program.kv().release_pages(first); }, WithoutGil());
+      .def("release_pages", &Program::release_pages, WithoutGil());
 }
 
 }  // namespace

@@ -10,28 +10,6 @@ namespace {
 using Codes = std::array<uint32_t, kBlockColumns / 4>;  // a block's codes, a byte each
 
 constexpr uint32_t kEachByte = 0x01010101;
-constexpr int kSuperColumns = 256;
-
-struct SourceBlock {
-  int columns, bytes;
-};
-
-constexpr SourceBlock source_block(WeightType type) {
-  switch (type) {
-    case WeightType::F32: return {1, 4};
-    case WeightType::F16:
-    case WeightType::BF16: return {1, 2};
-    case WeightType::Q8_0: return {kBlockColumns, 34};
-    case WeightType::Q4_0: return {kBlockColumns, 18};
-    case WeightType::Q4_1: return {kBlockColumns, 20};
-    case WeightType::Q5_0: return {kBlockColumns, 22};
-    case WeightType::Q5_1: return {kBlockColumns, 24};
-    case WeightType::Q4_K: return {kSuperColumns, 144};
-    case WeightType::Q5_K: return {kSuperColumns, 176};
-    case WeightType::Q6_K: return {kSuperColumns, 210};
-  }
-  return {};
-}
 
 uint32_t word(const uint8_t* from, int index) {
   uint32_t value;
@@ -54,6 +32,11 @@ Codes read_codes(const uint8_t* source, int index) {
       const int half = index / 4;
       codes[step] = field(word(source + 64 * half + index % 2 * 32, step), index % 4 / 2 * 4, 4) |
                     field(word(source + 128 + 32 * half, step), index % 4 * 2, 2) << 4;
+    } else if constexpr (kForm.bits < 4) {
+      codes[step] = field(word(source + (kForm.bits == 2 ? 16 : 32) + index / 4 * 32, step), index % 4 * 2, 2);
+      if (kForm.bits == 3) codes[step] |= field(word(source, step), index, 1) << 2;
+    } else if constexpr (Type == WeightType::IQ4_XS) {
+      codes[step] = field(word(source + 8 + 16 * index, step % 4), step / 4 * 4, 4);
     } else if constexpr (kForm.is_super()) {
       codes[step] = field(word(source + (kForm.bits == 5 ? 48 : 16) + index / 2 * 32, step), index % 2 * 4, 4);
       if (kForm.bits == 5) codes[step] |= field(word(source + 16, step), index, 1) << 4;
@@ -67,16 +50,16 @@ Codes read_codes(const uint8_t* source, int index) {
   return codes;
 }
 
-template <int Bits>
+template <int Bits, int Low>
 void write_codes(const Codes& codes, uint8_t* lane) {
   std::array<uint32_t, Bits> vectors{};
   for (int step = 0; step < static_cast<int>(codes.size()); ++step) {
     if constexpr (Bits == 8) {
       vectors[step] = codes[step];
     } else {
-      vectors[step / 2] |= field(codes[step], 0, 4) << step % 2 * 4;
-      constexpr int kExtra = Bits - 4;
-      if constexpr (kExtra > 0) vectors[4 + step * kExtra / 8] |= field(codes[step], 4, kExtra) << step * kExtra % 8;
+      vectors[step * Low / 8] |= field(codes[step], 0, Low) << step * Low % 8;
+      constexpr int kHigh = Bits - Low;
+      if constexpr (kHigh > 0) vectors[Low + step * kHigh / 8] |= field(codes[step], Low, kHigh) << step * kHigh % 8;
     }
   }
   for (int v = 0; v < Bits; ++v) std::memcpy(lane + v * kVectorBytes, &vectors[v], 4);
@@ -92,8 +75,27 @@ void write_scales(const uint8_t* source, int index, uint8_t* header, int lane) {
   const auto set_factor = [&](int which, int value) {
     header[kVectorBytes + (2 * index + which) * kLanes + lane] = static_cast<uint8_t>(value);
   };
-  if constexpr (kForm.scaling == Scaling::Block) {
+  if constexpr (Type == WeightType::MXFP4) {
+    // Half of a power of two, since the table's entries are doubled.
+    const auto bf16 = static_cast<uint16_t>(source[0] < 2 ? 0x20 << source[0] : (source[0] - 1) << 7);
+    std::memcpy(header + 2 * (index * kLanes + lane), &bf16, 2);
+  } else if constexpr (kForm.scaling == Scaling::Block) {
     copy_half(index, 0);
+  } else if constexpr (Type == WeightType::IQ4_XS) {
+    copy_half(0, 0);
+    const int factor = (source[4 + index / 2] >> index % 2 * 4 & 15) | (source[2 + index / 4] >> index % 4 * 2 & 3)
+                                                                           << 4;
+    header[kVectorBytes + index * kLanes + lane] = static_cast<uint8_t>(factor - 32);
+  } else if constexpr (Type == WeightType::Q2_K) {
+    copy_half(0, 80);
+    copy_half(1, 82);
+    for (int which = 0; which < 2; ++which) set_factor(which, source[2 * index + which]);
+  } else if constexpr (Type == WeightType::Q3_K) {
+    copy_half(0, 108);
+    for (int half = 2 * index; half < 2 * index + 2; ++half) {
+      const int low = source[96 + half % 8] >> half / 8 * 4 & 15;
+      set_factor(half % 2, (low | (source[104 + half % 4] >> half / 4 * 2 & 3) << 4) - 32);
+    }
   } else if constexpr (kForm.scaling == Scaling::SuperHalves) {
     copy_half(0, 208);
     for (int which = 0; which < 2; ++which) set_factor(which, source[192 + 2 * index + which]);
@@ -127,8 +129,8 @@ void pack_rows(const uint8_t* source, int rows, int columns, uint8_t* strip) {
         if constexpr (kForm.quantized()) {
           const int index = column / kBlockColumns % kForm.group_blocks();
           write_scales<Type>(from, index, group, lane);
-          write_codes<kForm.bits>(read_codes<Type>(from, index),
-                                  group + kForm.header_bytes() + index * kForm.block_bytes() + 4 * lane);
+          write_codes<kForm.bits, kForm.low_bits()>(
+              read_codes<Type>(from, index), group + kForm.header_bytes() + index * kForm.block_bytes() + 4 * lane);
         } else {
           std::memcpy(group + lane * kSource.bytes, from, kSource.bytes);
         }
@@ -139,13 +141,12 @@ void pack_rows(const uint8_t* source, int rows, int columns, uint8_t* strip) {
 
 }  // namespace
 
-size_t source_row_bytes(WeightType type, int columns) {
-  const SourceBlock block = source_block(type);
-  return columns % block.columns ? 0 : static_cast<size_t>(columns / block.columns) * block.bytes;
-}
-
 void pack_strip(const Matrix& matrix, int strip, const uint8_t* source, int rows) {
-  with_weight_type(matrix.type, [&](auto type) {
+  if (is_lattice(matrix.type)) {
+    std::copy_n(source, rows * source_row_bytes(matrix.type, matrix.columns), matrix.strip(strip));
+    return;
+  }
+  with_weight_type<WeightType::F32, WeightType::MXFP4>(matrix.type, [&](auto type) {
     pack_rows<decltype(type)::value>(source, rows, matrix.columns, matrix.strip(strip));
   });
 }

@@ -5,9 +5,6 @@
 
 namespace llmsrv {
 
-// The length of a row in the file, or 0 if the type cannot have that many columns.
-size_t source_row_bytes(WeightType type, int columns);
-
 // Packs up to kStripRows consecutive rows into a strip, which must be zero beforehand.
 void pack_strip(const Matrix& matrix, int strip, const uint8_t* source, int rows);
 

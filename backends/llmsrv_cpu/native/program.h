@@ -3,43 +3,63 @@
 
 #include <deque>
 #include <functional>
+#include <map>
 #include <memory>
 
 #include "attend.h"
+#include "caches.h"
+#include "delta.h"
+#include "experts.h"
 #include "project.h"
 
 namespace llmsrv {
 
 class RowStage;
 
+struct Normalizing {
+  int size;  // of each head that is normalized on its own
+  const float* weight;
+  float epsilon;
+  bool centred = false;
+  const float* bias = nullptr;
+};
+
 class Program {
  public:
-  Program(const Kernels& kernels, int threads, std::vector<CacheShape> caches, int pages, KvType key_type,
-          KvType value_type);
+  Program(const Kernels& kernels, int threads, const CachePlan& plan);
 
   // Storage. It lives as long as the program.
   Buffer& new_buffer(int width, bool quantized, bool selected);
-  Matrix& new_matrix(WeightType type, int rows, int columns);
+  Matrix& new_matrix(WeightType type, int rows, int columns, std::span<const uint8_t> lattice);
   void pack(const Matrix& matrix, int first_row, const uint8_t* source, int rows, size_t row_bytes);
   const float* keep_vector(std::span<const float> values, int width);
 
   // Ops, in the order in which they run. An output is never also an input.
   void read_hidden(const Buffer& out);
-  void look_up(const Matrix& table, const Buffer& out);
+  void look_up(const Matrix& table, Lookup by, const Buffer& out);
   void select(const Buffer& x, const Buffer& out);
-  void norm(const Buffer& x, const float* weight, float epsilon, const Buffer& out);
+  void norm(const Buffer& x, Normalizing how, const Buffer& out);
   void rope(const Buffer& x, const Rotation& rotation, int head_size, const Buffer& out);
-  void silu_times(const Buffer& gate, const Buffer& up, const Buffer& out);
+  void activate(Activation function, const Buffer& gate, const Buffer* up, const Buffer& out);
+  void scale(const Buffer& x, const float* factors, const Buffer& out);
+  void columns(const Buffer& x, int start, const Buffer& out);
+  void join(const Buffer& a, const Buffer& b, const Buffer& out);
   void add(const Buffer& a, const Buffer& b, const Buffer& out);
   void project(const Buffer& x, std::vector<Projection> projections);
-  void attend(const Buffer& q, const Buffer& k, const Buffer& v, int layer, float scale, const Buffer& out);
+  void remember(const Buffer& k, const Buffer& v, int cache);
+  void attend(const Buffer& q, int cache, Scoring scoring, const Buffer& out);
+  void gated_delta(const Buffer& x, const Buffer& forget, const Buffer& learn, int cache, DeltaWeights weights,
+                   const Buffer& out);
+  void mix_experts(const Buffer& x, const Buffer& scores, const std::vector<Expert>& experts, Routing routing,
+                   const Buffer& out);
   // With `states`, the last op is a matmul from them to logits. Without, the result is hidden states.
   void finish(const Buffer& result, const Buffer* states);
 
   StepResult step(const Batch& batch);
-  void export_kv(std::span<const int> cells, uint8_t* out) { kv_.export_cells(threads_, cells, out); }
-  void import_kv(std::span<const int> cells, const uint8_t* data) { kv_.import_cells(threads_, cells, data); }
-  KvPool& kv() { return kv_; }
+  size_t cell_bytes(CacheKind kind);
+  void export_kv(CacheKind kind, std::span<const int> cells, uint8_t* out);
+  void import_kv(CacheKind kind, std::span<const int> cells, const uint8_t* data);
+  void release_pages(int first) { caches_.pool(CacheKind::Full).release_pages(first); }
 
  private:
   using RowOp = std::function<void(const StepContext&, int row)>;
@@ -54,22 +74,26 @@ class Program {
   template <class Write>
   void write_rows(const Buffer& out, Write write);
   void add_stage(std::unique_ptr<Stage> stage);
+  void add_head_stage(std::unique_ptr<Stage> stage, const Buffer& out);
   const Turns& turns_for(const Rotation& rotation);
-  void locate_tokens(StepContext& step) const;
-  void check_inputs(const Batch& batch, int tokens) const;
+  void locate_tokens(StepContext& step);
+  void check_inputs(const StepContext& step) const;
   void run_stage(size_t index, const StepContext& step);
   StepResult run_head(StepContext& step);
 
   const Kernels& kernels_;
-  KvPool kv_;
+  Caches caches_;
   Arena weights_;
   std::deque<Matrix> matrices_;
+  std::map<WeightType, std::vector<uint8_t>> lattices_;
   std::deque<Buffer> buffers_;
   std::deque<Turns> turns_;
   AttendScratch attend_scratch_;
+  ExpertScratch expert_scratch_;
   std::vector<std::unique_ptr<Stage>> stages_;
   RowStage* open_rows_ = nullptr;
-  int vocabulary_ = 0, hidden_width_ = 0;  // of whichever input the program takes
+  std::vector<std::pair<Lookup, int>> tables_;  // with their rows
+  int hidden_width_ = 0;                        // if it takes hidden states
   const Buffer* result_ = nullptr;
   const Buffer* states_ = nullptr;
   ThreadPool threads_;  // last, so that it stops reading ahead before the stages go

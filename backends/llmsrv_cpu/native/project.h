@@ -13,14 +13,25 @@ struct Affine {
   const float* bias;  // or nullptr
 };
 
-// out = (gate ? silu(gate(x)) : 1) * linear(x) + (residual ? residual : 0)
+// out = function(gate(x)) * linear(x), capped, + residual; all but `linear` may be missing.
 struct Projection {
   Affine linear;
   std::optional<Affine> gate;
   const Buffer* residual;
   const Buffer* out;
   bool keep_floats;  // false if only quantized matmuls read `out`
+  Activation function = Activation::Silu;
+  float cap = 0;
+
+  void check(const Buffer& input) const;
+  // One strip of the outputs of the rows from `first` on.
+  void run_strip(const Kernels& kernels, int strip, int first, const MatmulInput& input) const;
 };
+
+// How many rows go in one call. Even chunks, since a short last one would read all the weights again for little.
+inline int chunk_rows(const Kernels& kernels, int rows) {
+  return round_up(ceil_div(rows, ceil_div(rows, kMatmulTokens)), kernels.tile_tokens);
+}
 
 class ProjectStage final : public Stage {
  public:
@@ -32,8 +43,6 @@ class ProjectStage final : public Stage {
   // Which projection a strip of the stage belongs to, and which of its strips it is.
   [[nodiscard]] std::pair<const Projection*, int> locate(int strip) const;
   void run_rows(const StepContext& step, int rows, int lead) const;
-  void run_strip(const Kernels& kernels, const Projection& projection, int strip, int first,
-                 const MatmulInput& input) const;
 
   const Buffer& input_;
   std::vector<Projection> projections_;

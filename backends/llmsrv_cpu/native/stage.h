@@ -1,25 +1,36 @@
 // A program is a list of stages. Each one's tasks run in parallel, and the next starts when they are done.
 #pragma once
 
+#include <array>
+#include <stdexcept>
 #include <vector>
 
 #include "batch.h"
 #include "buffer.h"
-#include "kv_pool.h"
 #include "thread_pool.h"
 
 namespace llmsrv {
 
+inline void require(bool holds, const char* message) {
+  if (!holds) throw std::invalid_argument(message);
+}
+
+enum class Lookup : uint8_t { Token, Position, Segment };
+
 struct StepContext {
   const Kernels& kernels;
   ThreadPool& threads;
-  KvPool& kv;
   const Batch& batch;
-  std::vector<int> positions, cells;  // of each token
-  std::vector<int> selection;         // the wants' rows, then the state rows
+  std::vector<int> positions;             // of each token
+  std::array<std::vector<int>, 2> cells;  // likewise, in full layers and in those with a window
+  std::vector<int> selection;             // the wants' rows, then the state rows
 
   [[nodiscard]] int tokens() const { return static_cast<int>(positions.size()); }
   [[nodiscard]] int rows(bool selected) const { return selected ? static_cast<int>(selection.size()) : tokens(); }
+  [[nodiscard]] const std::vector<int>& indices(Lookup by) const {
+    if (by == Lookup::Position) return positions;
+    return by == Lookup::Token ? batch.tokens : batch.segments;
+  }
 };
 
 class Stage {

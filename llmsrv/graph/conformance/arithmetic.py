@@ -1,12 +1,14 @@
 """The ops that need no cache."""
 
+from typing import get_args
+
 import numpy as np
 
 from llmsrv.graph.batch import Batch, Span
 from llmsrv.graph.conformance.trial import TABLE, Cases, Trial, hidden, one_layer, rows
-from llmsrv.graph.ops import INPUT, Act, Add, Graph, Linear, Norm, Rope, Rows
-from llmsrv.graph.synthetic import FLOAT_TYPES, WEIGHT_TYPES, matrix, rotation, vector
-from llmsrv.graph.weights import Weight
+from llmsrv.graph.ops import INPUT, Act, Activation, Add, Columns, Graph, Join, Linear, Norm, Rope, Rows, Scale
+from llmsrv.graph.synthetic import USUAL_TYPES, WEIGHT_TYPES, matrix, rotation, vector
+from llmsrv.graph.weights import FLOAT_TYPES, Weight
 
 cases = Cases()
 
@@ -29,7 +31,7 @@ def linear_on_inputs_that_survive_quantizing(trial: Trial, kind: str) -> None:
         trial.same_hidden(runners, rows(x.reshape(count, 512).astype(np.float32)))
 
 
-@cases.add(WEIGHT_TYPES)
+@cases.add(USUAL_TYPES)
 def linear_keeps_small_inputs_beside_an_outlier(trial: Trial, kind: str) -> None:
     weight = matrix(trial.rng, 64, 256, kind)
     x, spike = trial.normal(5, 256), np.zeros((5, 256), np.float32)
@@ -72,6 +74,42 @@ def norm(trial: Trial, width: int) -> None:
     trial.same_hidden(trial.both(one_layer(width, Norm("y", INPUT, vector(trial.rng, width), 1e-5))), rows(x))
 
 
+@cases.add([(100, 100, True), (96, 32, False), (120, 20, True), (512, 256, False)])
+def norm_of_heads_or_with_a_bias(trial: Trial, width: int, size: int, centred: bool) -> None:
+    op = Norm(
+        "y", INPUT, vector(trial.rng, size), 1e-5, centred=centred, bias=vector(trial.rng, size) if centred else None
+    )
+    trial.same_hidden(trial.both(one_layer(width, op)), rows(trial.normal(5, width) + 1))
+
+
+@cases.add()
+def rows_by_position_and_segment(trial: Trial) -> None:
+    tables = [Rows(by, matrix(trial.rng, 100, 40), by=by) for by in ("token", "position", "segment")]
+    runners = trial.both(Graph(40, (*tables, Add("sum", "token", "position"), Add("y", "sum", "segment")), (), ()))
+    for segments in ((), (0, 1, 1, 0, 1)):
+        trial.same_hidden(runners, Batch(trial.tokens(5), [Span(0, 3, TABLE), Span(98, 2, TABLE)], segments=segments))
+
+
+@cases.add()
+def small_ops(trial: Trial) -> None:
+    """Each result is joined on, so that none hides another's fault."""
+    rng = trial.rng
+    ops = (
+        Linear("capped", INPUT, matrix(rng, 50, 60), vector(rng, 50), cap=1.5),
+        Linear("one", INPUT, matrix(rng, 1, 60)),
+        Act("spread", "one", "capped", "sigmoid"),
+        Columns("part", INPUT, 7, 30),
+        Scale("scaled", "part", vector(rng, 10)),
+        Act("alone", "scaled", None, "sigmoid"),
+        Linear("gate", "alone", matrix(rng, 33, 30)),
+        Linear("up", "alone", matrix(rng, 33, 30)),
+        Act("gated", "gate", "up", "gelu_tanh"),
+        Join("two", "spread", "scaled"),
+        Join("three", "two", "gated"),
+    )
+    trial.same_hidden(trial.both(one_layer(60, *ops)), rows(trial.normal(9, 60)))
+
+
 @cases.add([(64, 64), (100, 100), (64, 16)])
 def rope(trial: Trial, size: int, turned: int) -> None:
     runners = trial.both(one_layer(3 * size, Rope("y", INPUT, rotation(size, turned))))
@@ -79,11 +117,11 @@ def rope(trial: Trial, size: int, turned: int) -> None:
     trial.same_hidden(runners, Batch(spans=[Span(0, 4, TABLE), far], hidden=trial.normal(7, 3 * size)))
 
 
-@cases.add()
-def act_over_the_whole_range(trial: Trial) -> None:
+@cases.add(get_args(Activation))
+def act_over_the_whole_range(trial: Trial, function: Activation) -> None:
     most = 250 if trial.half_precision else 1e4
     x = np.array([[-most, -90, -20, -3, -1e-3, 0, 1e-3, 0.7, 5, 90, most]], np.float32)
-    got, want = (hidden(runner, rows(x)) for runner in trial.both(one_layer(11, Act("y", INPUT, INPUT))))
+    got, want = (hidden(runner, rows(x)) for runner in trial.both(one_layer(11, Act("y", INPUT, INPUT, function))))
     trial.close(1 + (got - want) / (np.abs(want) + np.float32(0.1)), np.ones_like(want), 1e-5)  # each by its own size
 
 

@@ -1,12 +1,15 @@
 """Attention, and everything else that touches the KV pool."""
 
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 
 from llmsrv.graph.backend import KvFormat, Runner
 from llmsrv.graph.batch import PAGE_TOKENS, Batch, Move, Span, cells_of
 from llmsrv.graph.conformance.trial import F16_KV, PAGES, TABLE, Cases, Trial, hidden, one_layer, rows
-from llmsrv.graph.ops import INPUT, Attention, AttentionCache, Graph, Linear
-from llmsrv.graph.synthetic import rotation
+from llmsrv.graph.ops import INPUT, Attention, AttentionCache, CacheKind, Graph, Linear
+from llmsrv.graph.synthetic import rotation, vector
 from llmsrv.graph.weights import Ints, Weight
 
 KV_FORMATS = [F16_KV, KvFormat("f32", "f32"), KvFormat("q8_0", "q8_0"), KvFormat("q8_0", "f16")]
@@ -14,13 +17,15 @@ KV_FORMATS = [F16_KV, KvFormat("f32", "f32"), KvFormat("q8_0", "q8_0"), KvFormat
 cases = Cases()
 
 
-def attention_graph(heads: int, kv_heads: int, size: int, window: int | None = None) -> Graph:
+def attention_graph(heads: int, kv_heads: int, size: int, window: int | None = None, **scoring: Any) -> Graph:
     """Keys and values are copies of inputs, so that every backend rounds the same numbers into its cache."""
     q_width, kv_width = heads * size, kv_heads * size
     picks = np.split(np.eye(q_width + 2 * kv_width), [q_width, q_width + kv_width])
     ops = [Linear(name, INPUT, Weight.from_floats(name, pick)) for name, pick in zip("qkv", picks, strict=True)]
     cache = AttentionCache(kv_heads, size, rotation(size), window)
-    return one_layer(q_width + 2 * kv_width, *ops, Attention("y", "q", "k", "v", heads, 2 * size**-0.5), cache=cache)
+    return one_layer(
+        q_width + 2 * kv_width, *ops, Attention("y", "q", "k", "v", heads, 2 * size**-0.5, **scoring), cache=cache
+    )
 
 
 def _cells(start: int, stop: int) -> Ints:
@@ -29,7 +34,10 @@ def _cells(start: int, stop: int) -> Ints:
 
 def _poison(runner: Runner, graph: Graph, kv_format: KvFormat) -> None:
     cells = _cells(0, PAGES * PAGE_TOKENS)
-    runner.import_kv(cells, np.full((len(cells), kv_format.cell_bytes(graph)), 0xFF, np.uint8))  # NaN in every type
+    kind = graph.caches[0].kind
+    runner.import_kv(
+        cells, np.full((len(cells), kv_format.cell_bytes(graph, kind)), 0xFF, np.uint8), kind
+    )  # always NaN
 
 
 def _tolerance(trial: Trial, kv_format: KvFormat) -> float:
@@ -44,6 +52,7 @@ def _tolerance(trial: Trial, kv_format: KvFormat) -> float:
         (2, 2, 20, None, F16_KV),
         (7, 1, 80, None, F16_KV),
         (50, 1, 8, None, F16_KV),
+        (2, 1, 512, None, F16_KV),
         *((2, 2, 32, window, F16_KV) for window in (1, 3, 40, 300)),
     ]
 )
@@ -80,6 +89,40 @@ def attention_of_many_streams_beside_a_prompt(trial: Trial, window: int | None, 
         spans.insert(1, Span(9 * turn, 9, [20, 21, 22]))
         step(spans)
         held = [length + (stream in streams) for stream, length in enumerate(held)]
+
+
+@cases.add(["cap", "sinks", "both"])
+def attention_with_a_cap_or_sinks(trial: Trial, which: str) -> None:
+    sinks = None if which == "cap" else vector(trial.rng, 4)
+    graph = attention_graph(4, 2, 32, 270, cap=None if which == "sinks" else 1.5, sinks=sinks)
+    runners = trial.both(graph)
+    for position, length in ((0, 1), (1, 299), (300, 1)):
+        spans = [Span(position, length, TABLE), *(Span(0, 1, [page]) for page in TABLE[-3:])]
+        trial.same_hidden(runners, Batch(spans=spans, hidden=trial.normal(length + 3, graph.width)), 5e-5)
+
+
+@cases.add()
+def attention_of_an_encoder(trial: Trial) -> None:
+    graph = replace(attention_graph(2, 2, 32, causal=False), longest_input=600)
+    runners = trial.both(graph)
+    _poison(runners[0], graph, F16_KV)
+    spans = [Span(0, 70, TABLE[:5]), Span(0, 1, TABLE[5:6]), Span(0, 530, TABLE[6:])]
+    trial.same_hidden(runners, Batch(spans=spans, hidden=trial.normal(601, graph.width)), 5e-5)
+
+
+@cases.add()
+def windows_have_a_pool_of_their_own(trial: Trial) -> None:
+    graph = attention_graph(4, 2, 32, 20)
+    (ours, reference), kind = trial.both(graph), CacheKind.WINDOW
+    hidden(reference, Batch(spans=[Span(0, 37, TABLE, [0, 1, 2])], hidden=trial.normal(37, graph.width)))
+    data = reference.export_kv(_cells(0, 37), kind)
+    ours.import_kv(_cells(0, 37), data, kind)
+    for runner in (ours, reference):
+        runner.start(Batch(moves=[Move(32, 64, 5, kind=kind), Move(0, 16, 16)])).collect()
+    trial.equal("cells and their copies", ours.export_kv(_cells(64, 69), kind), data[32:])
+    trial.same_hidden(
+        (ours, reference), Batch(spans=[Span(37, 1, TABLE, [7, 1, 4])], hidden=trial.normal(1, graph.width)), 5e-5
+    )
 
 
 @cases.add()

@@ -12,7 +12,7 @@ from llmsrv.graph.ops import AttentionCache, Graph, Layer, Op
 from llmsrv.graph.reference import ReferenceBackend
 from llmsrv.graph.weights import Floats
 
-PAGES = 48
+PAGES, STATES = 48, 8
 TABLE: list[int] = np.random.default_rng(0).permutation(PAGES).tolist()
 F16_KV = KvFormat()
 
@@ -39,10 +39,12 @@ class Trial:
     def ours(self, graph: Graph, kv_format: KvFormat = F16_KV) -> Runner:
         if isinstance(self._backend, Lossy) and self._backend.requantized(graph):
             self._least_tolerance = max(self._least_tolerance, _REQUANTIZED_ERROR)
-        return self._backend.compile(graph, RunnerOptions(PAGES, kv_format, 2, self._device))
+        return self._backend.compile(graph, RunnerOptions(PAGES, kv_format, 2, self._device, states=STATES))
 
     def both(self, graph: Graph, kv_format: KvFormat = F16_KV) -> tuple[Runner, Runner]:
-        return self.ours(graph, kv_format), ReferenceBackend().compile(graph, RunnerOptions(PAGES, kv_format))
+        return self.ours(graph, kv_format), ReferenceBackend().compile(
+            graph, RunnerOptions(PAGES, kv_format, states=STATES)
+        )
 
     def normal(self, *shape: int) -> Floats:
         return self.rng.standard_normal(shape, np.float32)

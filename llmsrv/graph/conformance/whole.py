@@ -6,8 +6,8 @@ from llmsrv.graph.backend import KvFormat
 from llmsrv.graph.batch import Batch, Span, Want
 from llmsrv.graph.conformance.trial import TABLE, Cases, MismatchError, Trial
 from llmsrv.graph.ops import INPUT, Add, Graph, Rows
-from llmsrv.graph.synthetic import FLOAT_TYPES, WEIGHT_TYPES, transformer
-from llmsrv.graph.weights import Weight
+from llmsrv.graph.synthetic import USUAL_TYPES, hybrid, transformer
+from llmsrv.graph.weights import FLOAT_TYPES, Weight
 
 cases = Cases()
 
@@ -35,12 +35,22 @@ def scores(trial: Trial, size: int, most: int) -> None:
                 raise MismatchError(f"its log-sum-exp is {got.log_sum_exp}, and not {want.log_sum_exp}")
 
 
-@cases.add(WEIGHT_TYPES)
+@cases.add(USUAL_TYPES)
 def whole_model(trial: Trial, kind: str) -> None:
     runners = trial.both(transformer(kind=kind, width=256, size=64), KvFormat("f32", "f32"))
     batch = Batch(trial.tokens(30), [Span(0, 30, TABLE)], [Want(29, 0), Want(4, 0)])
     got, want = (np.array([row.all_logits for row in runner.start(batch).collect().scores]) for runner in runners)
     trial.close(got, want, 1e-4 if kind in FLOAT_TYPES else 0.15)
+
+
+@cases.add()
+def layers_of_every_kind(trial: Trial) -> None:
+    """The two pools have different pages, and what lies before the window names a page that holds something else."""
+    runners = trial.both(hybrid("recurrent window borrower full borrower experts"), KvFormat("f32", "f32"))
+    for position, length, windowed in ((0, 40, [5, 3, 9]), (40, 1, [9, 3, 9]), (41, 12, [9, 3, 9, 5])):
+        batch = Batch(trial.tokens(length), [Span(position, length, TABLE, windowed, 3)], [Want(length - 1, 0)])
+        got, want = (runner.start(batch).collect().scores[0].all_logits for runner in runners)
+        trial.close(got, want, 1e-4)
 
 
 @cases.add()

@@ -76,9 +76,10 @@ __attribute__((noinline)) void score_pages(const AttendTile& tile, int first_pag
 }
 
 // Turns scores[first, last) into weights, and writes the greatest score and the sum of weights.
-LLMSRV_INLINE void weigh(float* scores, int first, int last, float* totals) {
+LLMSRV_INLINE void weigh(float* scores, int first, int last, float cap, float* totals) {
   const int start = first - first % kLanes;
   const int end = round_up(last, kLanes);
+  for (int t = start; cap > 0 && t < end; t += kLanes) store_f32(scores + t, soft_cap(load_f32(scores + t), cap));
   for (int t = start; t < first; ++t) scores[t] = -kInfinity;
   for (int t = last; t < end; ++t) scores[t] = -kInfinity;
   Vec greatest = splat(-kInfinity);
@@ -158,7 +159,7 @@ void attend(const AttendTile& tile, float* partials) {
   for (int row = 0; row < tile.rows; ++row) {
     float* totals = partials + (row + 1) * stride - kLanes;
     totals[0] = -kInfinity;
-    if (tile.first[row] < tile.last[row]) weigh(scores[row], tile.first[row], tile.last[row], totals);
+    if (tile.first[row] < tile.last[row]) weigh(scores[row], tile.first[row], tile.last[row], tile.cap, totals);
   }
   with_kv_type(tile.value_type, [&](auto type) LLMSRV_LAMBDA { sum_values<decltype(type)::value>(tile, scores, partials); });
 }

@@ -2,14 +2,12 @@
 #pragma once
 
 #include "../kernels.h"
-#include "../simd/vec.h"
+#include "panel_block.h"
 
 namespace llmsrv {
 namespace {
 
 constexpr int kFloatTileTokens = 6;
-constexpr int kSteps = kBlockColumns / 4;
-constexpr int kHalfVectorBytes = kVectorBytes / 2;
 
 // Both panels of a strip share each activation if their sums fit the registers.
 constexpr int panels_for(int tokens) { return kRegs == 1 || tokens * kRegs <= 4 ? 2 : 1; }
@@ -42,57 +40,6 @@ struct Prefetcher {
   }
 };
 
-// One register of a step's codes, a byte each.
-template <int Bits, int Step>
-LLMSRV_INLINE RegU unpack(const uint8_t* codes) {
-  if constexpr (Bits == 8) {
-    return load<RegU>(codes + Step * kVectorBytes);
-  } else {
-    const RegU low = load<RegU>(codes + Step / 2 * kVectorBytes) >> (Step % 2 * 4) & 0x0F0F0F0FU;
-    if constexpr (Bits == 4) return low;
-    constexpr int kExtra = Bits - 4;
-    constexpr int kShift = Step * kExtra % 8;
-    const RegU high = load<RegU>(codes + (4 + Step * kExtra / 8) * kVectorBytes);
-    const RegU placed = kShift < 4 ? high << greater(0, 4 - kShift) : high >> greater(0, kShift - 4);
-    return low | (placed & ((1U << kExtra) - 1) * 0x10101010U);
-  }
-}
-
-// One block of one panel: weight = scale * (code - zero) + minimum.
-template <WeightType Type>
-struct PanelBlock {
-  static constexpr Form kForm = form_of(Type);
-  static constexpr int kParts = kForm.scaling == Scaling::SuperHalves ? 2 : 1;  // each has its own scale
-  static constexpr int kPartSteps = kSteps / kParts;
-
-  const uint8_t* header;
-  unsigned index;
-
-  static LLMSRV_INLINE PanelBlock at(const uint8_t* first_panel, int panel, unsigned block) {
-    const size_t group = block / kForm.group_blocks();
-    return {first_panel + (2 * group + panel) * kForm.group_bytes(), block % kForm.group_blocks()};
-  }
-
-  template <int Step>
-  [[nodiscard]] LLMSRV_INLINE RegU codes(int reg) const {
-    return unpack<kForm.bits, Step>(header + kForm.header_bytes() + index * kForm.block_bytes() + reg * sizeof(RegU));
-  }
-
-  [[nodiscard]] LLMSRV_INLINE Vec factor(int which) const {
-    return load_i8(header + kVectorBytes + (2 * index + which) * kLanes);
-  }
-
-  [[nodiscard]] LLMSRV_INLINE Vec scale(int part) const {
-    if constexpr (kForm.is_super()) return load_f16(header) * factor(part);
-    return load_f16(header + index * kHalfVectorBytes);
-  }
-
-  [[nodiscard]] LLMSRV_INLINE Vec minimum() const {
-    if constexpr (kForm.is_super()) return load_f16(header + kHalfVectorBytes) * factor(1);
-    return load_f16(header + kHalfVectorBytes);
-  }
-};
-
 template <int Panels, int Tokens>
 LLMSRV_INLINE void store_sums(const Vec (&sums)[Panels][Tokens], float* out) {
   unroll_grid<Panels, Tokens>(
@@ -105,15 +52,15 @@ LLMSRV_INLINE void add_part(const PanelBlock<Type> (&weights)[Panels], const Qua
                             Vec (&sums)[Panels][Tokens]) {
   using Block = PanelBlock<Type>;
   constexpr Form kForm = Block::kForm;
-  constexpr unsigned kZero = kForm.bits == 8 ? kSignedBias : kForm.zero;
+  constexpr unsigned kZero = kForm.dot_bits() == 8 ? kSignedBias : kForm.zero;
 
-  Dot<kForm.bits> dots[Panels * kRegs][Tokens];
+  Dot<kForm.dot_bits()> dots[Panels * kRegs][Tokens];
   unroll_grid<Tokens, Panels * kRegs>([&](auto t, auto column) LLMSRV_LAMBDA {
     dots[column][t].start((RegI)((RegU)(RegI{} + x[t].negated_sum[Block::kParts == 2 ? Part : 2]) * kZero));
   });
   unroll<Block::kPartSteps>([&](auto step) LLMSRV_LAMBDA {
     constexpr int kStep = Part * Block::kPartSteps + decltype(step)::value;
-    if constexpr (AheadBytes > 0) prefetch_share<AheadBytes, kStep>(ahead);
+    prefetch_share<AheadBytes, kStep>(ahead);
     RegU codes[Panels * kRegs];
     unroll_grid<Panels, kRegs>(
         [&](auto p, auto r) LLMSRV_LAMBDA { codes[p * kRegs + r] = weights[p].template codes<kStep>(r); });
@@ -122,9 +69,12 @@ LLMSRV_INLINE void add_part(const PanelBlock<Type> (&weights)[Panels], const Qua
   });
   unroll<Panels>([&](auto p) LLMSRV_LAMBDA {
     const Vec scale = weights[p].scale(Part);
+    const Vec excess = Block::kHasExcess ? weights[p].excess(Part) : scale;
     unroll<Tokens>([&](auto t) LLMSRV_LAMBDA {
-      const Vec dot = LLMSRV_EACH(reg_to_float(dots[p * kRegs + r][t].finish()));
-      sums[p][t] = fma(dot * scale, splat(x[t].scale), sums[p][t]);
+      Vec dot = LLMSRV_EACH(reg_to_float(dots[p * kRegs + r][t].finish())) * scale;
+      if constexpr (Block::kHasExcess)
+        dot = fma(excess, LLMSRV_EACH(reg_to_float(RegI{} + x[t].negated_sum[Part])), dot);
+      sums[p][t] = fma(dot, splat(x[t].scale), sums[p][t]);
     });
   });
 }
@@ -254,9 +204,10 @@ void unpack_row(const uint8_t* strip, int columns, int panel, int lane, float* o
     using Block = PanelBlock<Type>;
     for (int block = 0; block < columns / kBlockColumns; ++block) {
       const Block weights = Block::at(strip, panel, block);
-      const float minimum = kForm.has_minimum() ? lane_of(weights.minimum(), lane) : 0.0F;
+      float minimum = kForm.has_minimum() ? lane_of(weights.minimum(), lane) : 0.0F;
       unroll<kSteps>([&](auto step) LLMSRV_LAMBDA {
         const float scale = lane_of(weights.scale(step / Block::kPartSteps), lane);
+        if constexpr (Block::kHasExcess) minimum = -lane_of(weights.excess(step / Block::kPartSteps), lane);
         const uint32_t four = weights.template codes<decltype(step)::value>(lane / kRegLanes)[lane % kRegLanes];
         for (int byte = 0; byte < 4; ++byte) {
           *out++ = scale * static_cast<float>(static_cast<int8_t>(four >> 8 * byte) - Block::kForm.zero) + minimum;

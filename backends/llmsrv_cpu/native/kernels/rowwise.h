@@ -48,10 +48,51 @@ void add(const float* a, const float* b, int count, float* out) {
   for (int i = 0; i < count; i += kLanes) store_f32(out + i, load_f32(a + i) + load_f32(b + i));
 }
 
-void silu_times(const float* gate, const float* up, int count, float* out) {
+void centre(const float* x, int width, float* out) {
+  const int padded = round_up(width, kBlockColumns);
+  Vec sum = splat(0);
+  for (int i = 0; i < padded; i += kLanes) sum = sum + load_f32(x + i);
+  const Vec mean = splat(sum_lanes(sum) / static_cast<float>(width));
+  for (int i = 0; i < padded; i += kLanes) store_f32(out + i, load_f32(x + i) - mean);
+  for (int i = width; i < padded; ++i) out[i] = 0;
+}
+
+void multiply(const float* a, const float* b, int count, float* out) {
+  for (int i = 0; i < count; i += kLanes) store_f32(out + i, load_f32(a + i) * load_f32(b + i));
+}
+
+void cap(float limit, int count, float* x) {
+  for (int i = 0; i < count; i += kLanes) store_f32(x + i, soft_cap(load_f32(x + i), limit));
+}
+
+LLMSRV_INLINE Vec times_sigmoid(Vec x, Vec of) { return x / (splat(1) + exp(-of)); }
+
+// With formula 7.1.26 of Abramowitz and Stegun for the error function, which is within 1.5e-7.
+LLMSRV_INLINE Vec gelu(Vec x) {
+  const Vec z = abs(x) * splat(0.70710678F);
+  const Vec t = splat(1) / fma(z, splat(0.3275911F), splat(1));
+  Vec series = splat(1.061405429F);
+  for (const float term : {-1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F})
+    series = fma(series, t, splat(term));
+  return max(splat(0), x) - abs(x) * splat(0.5F) * series * t * exp(-(z * z));
+}
+
+void activate(Activation function, const float* gate, const float* up, int count, float* out) {
+  constexpr float kLimit = 7;
   for (int i = 0; i < count; i += kLanes) {
-    const Vec x = load_f32(gate + i);
-    store_f32(out + i, x / (splat(1) + exp(-x)) * load_f32(up + i));
+    Vec x = load_f32(gate + i);
+    Vec other = up ? load_f32(up + i) : splat(1);
+    switch (function) {
+      case Activation::Silu: x = times_sigmoid(x, x); break;
+      case Activation::Gelu: x = gelu(x); break;
+      case Activation::GeluTanh: x = times_sigmoid(x, x * fma(x * x, splat(0.0713548163F), splat(1.59576912F))); break;
+      case Activation::Sigmoid: x = times_sigmoid(splat(1), x); break;
+      case Activation::ClampedSwiglu:
+        x = min(splat(kLimit), x);
+        x = times_sigmoid(x, x * splat(1.702F));
+        other = clamp(other, kLimit) + splat(1);
+    }
+    store_f32(out + i, x * other);
   }
 }
 

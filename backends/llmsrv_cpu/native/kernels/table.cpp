@@ -1,6 +1,7 @@
 // Compiled once per instruction set; the build names the set's header and this table.
 #include "attention.h"
 #include "matmul.h"
+#include "recurrence.h"
 #include "rowwise.h"
 
 namespace llmsrv {
@@ -12,13 +13,18 @@ extern const Kernels LLMSRV_TABLE = {
     .matrix_row = matrix_row,
     .quantize = quantize,
     .rms_norm = rms_norm,
+    .centre = centre,
     .add = add,
-    .silu_times = silu_times,
+    .multiply = multiply,
+    .cap = cap,
+    .activate = activate,
     .rotate = rotate,
     .encode_kv = encode_kv,
     .decode_kv = decode_kv,
     .attend = attend,
     .merge = merge,
+    .convolve = convolve,
+    .delta_rule = delta_rule,
     .skip_at_most = skip_at_most,
     .log_sum_exp = log_sum_exp,
 };

@@ -32,6 +32,10 @@ LLMSRV_INLINE void reg_store_i8(void* to, RegI x) {
   store<int64_t>(to, _mm_cvtsi128_si64(_mm_packs_epi16(words, words)));
 }
 
+LLMSRV_INLINE RegU reg_look_up(const int8_t* table, RegU nibbles) {
+  return (RegU)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)nibbles);
+}
+
 template <class Combine>
 LLMSRV_INLINE float reg_fold(RegF x, const Combine& combine) {
   x = combine(x, (RegF)_mm256_permute2f128_ps(x, x, 1));
@@ -39,36 +43,17 @@ LLMSRV_INLINE float reg_fold(RegF x, const Combine& combine) {
   return combine(x, (RegF)_mm256_permute_ps(x, 0xB1))[0];
 }
 
-constexpr int kSignedBias = 0;
-
-template <int Bits>
-struct Dot {
-  // This many steps of narrow codes sum in 16 bits without overflow, which saves widening each one.
-  static constexpr int kNarrowSteps = Bits == 8 ? 1 : 128 >> Bits;
-
-  RegI sum;
-  __m256i narrow;
-
-  LLMSRV_INLINE void start(RegI initial) { sum = initial; }
-
-  template <int Step>
-  LLMSRV_INLINE void add(RegU weights, const int8_t* codes) {
-    const __m256i four = _mm256_set1_epi32(load<int32_t>(codes + 4 * Step));
-    const auto bytes = (__m256i)weights;
-    const __m256i pairs = Bits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(bytes), _mm256_sign_epi8(four, bytes))
-                                    : _mm256_maddubs_epi16(bytes, four);
-    narrow = Step % kNarrowSteps == 0 ? pairs : _mm256_add_epi16(narrow, pairs);
-    // The empty statements stop the compiler from regrouping the sums, which spills every product to the stack.
-    if constexpr ((Step + 1) % kNarrowSteps == 0) {
-      sum += (RegI)_mm256_madd_epi16(narrow, _mm256_set1_epi16(1));
-      asm("" : "+x"(sum));
-    } else {
-      asm("" : "+x"(narrow));
-    }
-  }
-
-  [[nodiscard]] LLMSRV_INLINE RegI finish() const { return sum; }
-};
+LLMSRV_INLINE RegI reg_pair_products(RegU unsigned_bytes, int32_t four) {
+  return (RegI)_mm256_maddubs_epi16((__m256i)unsigned_bytes, _mm256_set1_epi32(four));
+}
+LLMSRV_INLINE RegI reg_signed_pair_products(RegU bytes, int32_t four) {
+  const __m256i matched = _mm256_sign_epi8(_mm256_set1_epi32(four), (__m256i)bytes);
+  return (RegI)_mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)bytes), matched);
+}
+LLMSRV_INLINE RegI reg_add_i16(RegI a, RegI b) { return (RegI)_mm256_add_epi16((__m256i)a, (__m256i)b); }
+LLMSRV_INLINE RegI reg_widen_pairs(RegI x) { return (RegI)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1)); }
 
 }  // namespace
 }  // namespace llmsrv
+
+#include "paired_dot.h"

@@ -1,4 +1,4 @@
-// AVX-512 with VNNI.
+// AVX-512, with VNNI or without.
 #pragma once
 
 #include <immintrin.h>
@@ -11,8 +11,6 @@ namespace {
 using RegF = float __attribute__((vector_size(64)));
 using RegI = int32_t __attribute__((vector_size(64)));
 using RegU = uint32_t __attribute__((vector_size(64)));
-
-constexpr int kQuantTileTokens = 6;
 
 LLMSRV_INLINE RegF reg_splat(float x) { return _mm512_set1_ps(x); }
 LLMSRV_INLINE RegF reg_fma(RegF a, RegF b, RegF c) { return _mm512_fmadd_ps(a, b, c); }
@@ -27,6 +25,10 @@ LLMSRV_INLINE RegI reg_load_i8(const void* from) { return (RegI)_mm512_cvtepi8_e
 LLMSRV_INLINE void reg_store_f16(void* to, RegF x) { store(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 LLMSRV_INLINE void reg_store_i8(void* to, RegI x) { store(to, _mm512_cvtsepi32_epi8((__m512i)x)); }
 
+LLMSRV_INLINE RegU reg_look_up(const int8_t* table, RegU nibbles) {
+  return (RegU)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)nibbles);
+}
+
 template <class Combine>
 LLMSRV_INLINE float reg_fold(RegF x, const Combine& combine) {
   x = combine(x, (RegF)_mm512_shuffle_f32x4(x, x, 0x4E));
@@ -34,6 +36,10 @@ LLMSRV_INLINE float reg_fold(RegF x, const Combine& combine) {
   x = combine(x, (RegF)_mm512_permute_ps(x, 0x4E));
   return combine(x, (RegF)_mm512_permute_ps(x, 0xB1))[0];
 }
+
+#ifdef __AVX512VNNI__
+
+constexpr int kQuantTileTokens = 6;
 
 // VNNI takes unsigned weights, so signed ones get this added.
 constexpr int kSignedBias = 128;
@@ -55,5 +61,26 @@ struct Dot {
   [[nodiscard]] LLMSRV_INLINE RegI finish() const { return sum; }
 };
 
+#else
+
+constexpr int kQuantTileTokens = 4;
+
+LLMSRV_INLINE RegI reg_pair_products(RegU unsigned_bytes, int32_t four) {
+  return (RegI)_mm512_maddubs_epi16((__m512i)unsigned_bytes, _mm512_set1_epi32(four));
+}
+LLMSRV_INLINE RegI reg_signed_pair_products(RegU bytes, int32_t four) {
+  const __m512i all = _mm512_set1_epi32(four);
+  const __m512i matched = _mm512_mask_sub_epi8(all, _mm512_movepi8_mask((__m512i)bytes), _mm512_setzero_si512(), all);
+  return (RegI)_mm512_maddubs_epi16(_mm512_abs_epi8((__m512i)bytes), matched);
+}
+LLMSRV_INLINE RegI reg_add_i16(RegI a, RegI b) { return (RegI)_mm512_add_epi16((__m512i)a, (__m512i)b); }
+LLMSRV_INLINE RegI reg_widen_pairs(RegI x) { return (RegI)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1)); }
+
+#endif
+
 }  // namespace
 }  // namespace llmsrv
+
+#ifndef __AVX512VNNI__
+#include "paired_dot.h"
+#endif

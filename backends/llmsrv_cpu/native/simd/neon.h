@@ -32,6 +32,10 @@ LLMSRV_INLINE void reg_store_i8(void* to, RegI x) {
   store<uint32_t>(to, vget_lane_u32(vreinterpret_u32_s8(vqmovn_s16(vcombine_s16(words, words))), 0));
 }
 
+LLMSRV_INLINE RegU reg_look_up(const int8_t* table, RegU nibbles) {
+  return vreinterpretq_u32_s8(vqtbl1q_s8(vld1q_s8(table), vreinterpretq_u8_u32(nibbles)));
+}
+
 template <class Combine>
 LLMSRV_INLINE float reg_fold(RegF x, const Combine& combine) {
   x = combine(x, vextq_f32(x, x, 2));

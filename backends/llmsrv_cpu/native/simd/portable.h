@@ -58,6 +58,13 @@ LLMSRV_INLINE void reg_store_f16(void* to, RegF x) {
   }
 }
 
+LLMSRV_INLINE RegU reg_look_up(const int8_t* table, RegU nibbles) {
+  uint8_t bytes[sizeof(RegU)];
+  store(bytes, nibbles);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return load<RegU>(bytes);
+}
+
 template <class Combine>
 LLMSRV_INLINE float reg_fold(RegF x, const Combine& combine) {
   x = combine(x, RegF{x[2], x[3], x[0], x[1]});

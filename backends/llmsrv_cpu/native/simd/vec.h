@@ -34,6 +34,7 @@ LLMSRV_INLINE Vec operator/(Vec a, Vec b) { return LLMSRV_EACH(a.reg[r] / b.reg[
 LLMSRV_INLINE Vec operator-(Vec a) { return LLMSRV_EACH(-a.reg[r]); }
 LLMSRV_INLINE Vec fma(Vec a, Vec b, Vec c) { return LLMSRV_EACH(reg_fma(a.reg[r], b.reg[r], c.reg[r])); }
 LLMSRV_INLINE Vec max(Vec a, Vec b) { return LLMSRV_EACH(reg_max(a.reg[r], b.reg[r])); }
+LLMSRV_INLINE Vec min(Vec a, Vec b) { return LLMSRV_EACH(reg_min(a.reg[r], b.reg[r])); }
 LLMSRV_INLINE Vec abs(Vec a) { return LLMSRV_EACH((RegF)((RegU)a.reg[r] & 0x7FFFFFFFU)); }
 LLMSRV_INLINE Vec round(Vec a) { return LLMSRV_EACH(reg_to_float(reg_round(a.reg[r]))); }
 
@@ -95,6 +96,11 @@ LLMSRV_INLINE Vec exp(Vec x) {
   Vec series = splat(1.0F / 720);
   for (const float term : {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) series = fma(series, rest, splat(term));
   return series * LLMSRV_EACH((RegF)(((RegU)reg_round(n.reg[r]) + 127U) << 23));
+}
+
+// y becomes cap * tanh(y / cap).
+LLMSRV_INLINE Vec soft_cap(Vec y, float cap) {
+  return splat(cap) - splat(2 * cap) / (exp(y * splat(2 / cap)) + splat(1));
 }
 
 }  // namespace

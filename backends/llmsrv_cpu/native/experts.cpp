@@ -1,0 +1,118 @@
+#include "experts.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace llmsrv {
+namespace {
+
+bool takes_floats(const Affine& affine) { return !form_of(affine.matrix->type).quantized(); }
+
+}  // namespace
+
+Buffer& ExpertScratch::buffer(const Kernels& kernels, Role role, int width) {
+  for (auto& [own, buffer] : buffers_) {
+    if (own == role && buffer.width() == width) return buffer;
+  }
+  return buffers_.emplace_back(role, Buffer(kernels, width, role != Role::Results, false)).second;
+}
+
+ExpertStage::ExpertStage(const Kernels& kernels, const Buffer& x, const Buffer& scores,
+                         const std::vector<Expert>& experts, Routing routing, ExpertScratch& scratch)
+    : x_(x),
+      scores_(scores),
+      routing_(routing),
+      inputs_(scratch.buffer(kernels, ExpertScratch::Role::Inputs, x.width())),
+      hidden_(scratch.buffer(kernels, ExpertScratch::Role::Hidden, experts.at(0).up.matrix->rows)),
+      results_(scratch.buffer(kernels, ExpertScratch::Role::Results, x.width())),
+      reads_floats_(std::ranges::any_of(
+          experts, [](const Expert& each) { return takes_floats(each.gate) || takes_floats(each.up); })) {
+  require(std::ssize(experts) == scores.width() && routing.used > 0 && routing.used <= scores.width(),
+          "the scores do not fit the experts");
+  for (const Expert& expert : experts) {
+    ups_.push_back({expert.up, expert.gate, nullptr, &hidden_, takes_floats(expert.down), routing.function});
+    downs_.push_back({expert.down, {}, nullptr, &results_, true});
+    ups_.back().check(inputs_);
+    downs_.back().check(hidden_);
+  }
+}
+
+void ExpertStage::choose(int row) {
+  const float* scores = scores_.row(row);
+  Choice* best = &choices_[static_cast<size_t>(row) * routing_.used];
+  for (int expert = 0; expert < scores_.width(); ++expert) {
+    int at = std::min(expert, routing_.used);
+    for (; at > 0 && scores[expert] > scores[best[at - 1].expert]; --at) {
+      if (at < routing_.used) best[at] = best[at - 1];
+    }
+    if (at < routing_.used) best[at].expert = expert;
+  }
+  const auto weight = [&](int expert) { return std::exp(double{scores[expert]} - scores[best->expert]); };
+  double total = 0;
+  for (int at = 0; at < (routing_.renormalized ? routing_.used : scores_.width()); ++at) {
+    total += weight(routing_.renormalized ? best[at].expert : at);
+  }
+  for (Choice& choice : std::span(best, routing_.used)) {
+    const double gain = routing_.gains ? routing_.gains[choice.expert] : 1;
+    choice.share = static_cast<float>(weight(choice.expert) / total * gain);
+  }
+}
+
+std::vector<ExpertStage::Piece> ExpertStage::sort_by_expert(const Kernels& kernels) {
+  std::vector<int> next(ups_.size());
+  for (const Choice& choice : choices_) ++next[choice.expert];
+  std::vector<Piece> pieces;
+  int end = 0;
+  for (int expert = 0; expert < std::ssize(next); ++expert) {
+    const int rows = std::exchange(next[expert], end);
+    if (rows == 0) continue;
+    const int chunk = chunk_rows(kernels, rows);
+    for (int done = 0; done < rows; done += chunk) pieces.push_back({expert, end + done, std::min(chunk, rows - done)});
+    end += round_up(rows, kernels.tile_tokens);  // a matmul starts at a tile
+  }
+  for (Choice& choice : choices_) choice.place = next[choice.expert]++;
+  for (Buffer* buffer : {&inputs_, &hidden_, &results_}) buffer->reserve(end);
+  return pieces;
+}
+
+void ExpertStage::project(const StepContext& step, const std::vector<Piece>& pieces, const Buffer& input,
+                          const std::vector<Projection>& projections, int lead) {
+  const int strips = projections[0].linear.matrix->strips();
+  step.threads.run(static_cast<int>(pieces.size()) * strips, [&](int task, int /*thread*/) {
+    const Piece& piece = pieces[task / strips];
+    MatmulInput rows = input.input(piece.first, piece.rows);
+    rows.lead = lead;
+    projections[piece.expert].run_strip(step.kernels, task % strips, piece.first, rows);
+  });
+}
+
+void ExpertStage::run(const StepContext& step) {
+  const int rows = step.rows(x_.selected());
+  choices_.resize(static_cast<size_t>(rows) * routing_.used);
+  step.threads.run(rows, [&](int row, int /*thread*/) { choose(row); });
+  const std::vector<Piece> pieces = sort_by_expert(step.kernels);
+  step.threads.run(rows, [&](int row, int /*thread*/) {
+    for (const Choice& choice : std::span(choices_).subspan(static_cast<size_t>(row) * routing_.used, routing_.used)) {
+      if (reads_floats_) std::copy_n(x_.row(row), x_.stride(), inputs_.row(choice.place));
+      inputs_.quantize(choice.place, 0, x_.row(row), x_.stride());
+    }
+  });
+  const auto pass = [&](int lead) {
+    project(step, pieces, inputs_, ups_, lead);
+    project(step, pieces, hidden_, downs_, lead);
+  };
+  if (rows == 1) return tuner_.run(pass);
+  pass(kUsualLead);
+}
+
+void ExpertStage::combine(int row, float* out) const {
+  const int width = results_.width();
+  std::fill_n(out, width, 0.0F);
+  for (const Choice& choice : std::span(choices_).subspan(static_cast<size_t>(row) * routing_.used, routing_.used)) {
+    const float* result = results_.row(choice.place);
+    const float share = choice.share;
+    for (int column = 0; column < width; ++column) out[column] += share * result[column];
+  }
+}
+
+}  // namespace llmsrv

@@ -1,0 +1,65 @@
+// A mixture of experts. Tokens are sorted by expert, so that each expert's weights are read once for all of its own.
+#pragma once
+
+#include <deque>
+
+#include "project.h"
+
+namespace llmsrv {
+
+struct Expert {
+  Affine gate, up, down;
+};
+
+struct Routing {
+  int used;
+  Activation function;
+  bool renormalized;
+  const float* gains;  // or nullptr
+};
+
+// One for all layers, since they run in turn.
+class ExpertScratch {
+ public:
+  enum class Role : uint8_t { Inputs, Hidden, Results };
+  Buffer& buffer(const Kernels& kernels, Role role, int width);
+
+ private:
+  std::deque<std::pair<Role, Buffer>> buffers_;
+};
+
+class ExpertStage final : public Stage {
+ public:
+  ExpertStage(const Kernels& kernels, const Buffer& x, const Buffer& scores, const std::vector<Expert>& experts,
+              Routing routing, ExpertScratch& scratch);
+  void run(const StepContext& step) override;
+  // After `run`: the weighted sum of a row's experts, best first.
+  void combine(int row, float* out) const;
+
+ private:
+  struct Choice {
+    int expert;
+    float share;
+    int place;  // its row in the scratch
+  };
+  // Rows of the scratch that go through one expert in one call.
+  struct Piece {
+    int expert, first, rows;
+  };
+
+  void choose(int row);
+  [[nodiscard]] std::vector<Piece> sort_by_expert(const Kernels& kernels);
+  static void project(const StepContext& step, const std::vector<Piece>& pieces, const Buffer& input,
+                      const std::vector<Projection>& projections, int lead);
+
+  const Buffer& x_;
+  const Buffer& scores_;
+  Routing routing_;
+  Buffer &inputs_, &hidden_, &results_;
+  bool reads_floats_;
+  std::vector<Projection> ups_, downs_;  // by expert
+  std::vector<Choice> choices_;          // [row][used]
+  LeadTuner tuner_;
+};
+
+}  // namespace llmsrv

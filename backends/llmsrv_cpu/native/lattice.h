@@ -1,0 +1,15 @@
+// The IQ1, IQ2 and IQ3 types, whose codes name points of a lattice. They stay compressed: a strip is widened to 8 bits
+// each time that it is used, exactly, and then goes through the usual kernels.
+#pragma once
+
+#include "kernels.h"
+
+namespace llmsrv {
+
+// Of `Matrix::lattice`. IQ1's coordinates count from -1.
+size_t lattice_bytes(WeightType type);
+
+void lattice_matmul(const Kernels& kernels, const Matrix& matrix, int strip, const MatmulInput& input, float* out);
+void lattice_row(const Kernels& kernels, const Matrix& matrix, int row, float* out);
+
+}  // namespace llmsrv

@@ -1,0 +1,211 @@
+// The half of Program that turns ops into stages.
+#include <algorithm>
+
+#include "lattice.h"
+#include "program.h"
+
+namespace llmsrv {
+namespace {
+
+void require_alike(const Buffer& a, const Buffer& b) {
+  require(a.width() == b.width() && a.selected() == b.selected(), "an op's operands differ in shape");
+}
+
+// `x` and `out` are padded with zeros to whole blocks, and may be the same.
+void normalize(const Kernels& kernels, const Normalizing& how, const float* x, float* out) {
+  if (how.centred) kernels.centre(x, how.size, out);
+  kernels.rms_norm(how.centred ? out : x, how.weight, how.size, how.epsilon, out);
+  if (how.bias) kernels.add(out, how.bias, round_up(how.size, kBlockColumns), out);
+}
+
+}  // namespace
+
+// Consecutive ops that need only their own token's row, run with no wait between them.
+class RowStage final : public Stage {
+ public:
+  explicit RowStage(bool selected) : selected(selected) {}
+
+  void run(const StepContext& step) override {
+    constexpr int kLeastRows = 4;  // fewer cost less than handing them over
+    const int rows = step.rows(selected);
+    const int share = std::clamp(rows / step.threads.size(), kLeastRows, kPageTokens);
+    step.threads.run(ceil_div(rows, share), [&](int task, int /*thread*/) {
+      for (int row = task * share; row < std::min(rows, (task + 1) * share); ++row) {
+        for (const auto& op : ops) op(step, row);
+      }
+    });
+  }
+
+  const bool selected;
+  std::vector<std::function<void(const StepContext&, int)>> ops;
+};
+
+void Program::add_stage(std::unique_ptr<Stage> stage) {
+  stages_.push_back(std::move(stage));
+  open_rows_ = nullptr;
+}
+
+void Program::add_row_op(bool selected, RowOp op) {
+  if (!open_rows_ || open_rows_->selected != selected) {
+    auto stage = std::make_unique<RowStage>(selected);
+    open_rows_ = stage.get();
+    stages_.push_back(std::move(stage));
+  }
+  open_rows_->ops.push_back(std::move(op));
+}
+
+template <class Write>
+void Program::write_rows(const Buffer& out, Write write) {
+  add_row_op(out.selected(), [&out, write](const StepContext& step, int row) {
+    write(step, row, out.row(row));
+    out.quantize(row, 0, out.row(row), out.stride());
+  });
+}
+
+void Program::read_hidden(const Buffer& out) {
+  const size_t width = hidden_width_ = out.width();
+  write_rows(out, [width](const StepContext& step, int row, float* to) {
+    std::copy_n(&step.batch.hidden[row * width], width, to);
+  });
+}
+
+void Program::look_up(const Matrix& table, Lookup by, const Buffer& out) {
+  require(table.columns == out.width(), "a table does not fit its output");
+  tables_.emplace_back(by, table.rows);
+  write_rows(out, [&table, by](const StepContext& step, int row, float* to) {
+    const int index = step.indices(by).empty() ? 0 : step.indices(by)[row];
+    if (is_lattice(table.type)) return lattice_row(step.kernels, table, index, to);
+    step.kernels.matrix_row(table, index, to);
+  });
+}
+
+void Program::select(const Buffer& x, const Buffer& out) {
+  require(x.width() == out.width() && !x.selected() && out.selected(), "select goes from all rows to wanted rows");
+  write_rows(out, [&x](const StepContext& step, int row, float* to) {
+    std::copy_n(x.row(step.selection[row]), x.width(), to);
+  });
+}
+
+void Program::norm(const Buffer& x, Normalizing how, const Buffer& out) {
+  require_alike(x, out);
+  const bool in_place = how.size == x.width() || how.size % kBlockColumns == 0;
+  require(x.width() % how.size == 0 && (in_place || how.size <= kMostHeadSize), "a norm does not fit its heads");
+  write_rows(out, [&x, how, in_place](const StepContext& step, int row, float* to) {
+    for (int column = 0; column < x.width(); column += how.size) {
+      if (in_place) {
+        normalize(step.kernels, how, x.row(row) + column, to + column);
+        continue;
+      }
+      float head[kMostHeadSize];
+      std::fill(std::copy_n(x.row(row) + column, how.size, head), head + round_up(how.size, kBlockColumns), 0.0F);
+      normalize(step.kernels, how, head, head);
+      std::copy_n(head, how.size, to + column);
+    }
+  });
+}
+
+const Program::Turns& Program::turns_for(const Rotation& rotation) {
+  for (const Turns& known : turns_) {
+    if (known.rotation.frequencies == rotation.frequencies) return known;
+  }
+  Turns& turns = turns_.emplace_back(Turns{rotation, {}});
+  add_row_op(false, [&turns](const StepContext& step, int row) {
+    turns.rotation.turn_for(step.positions[row], turns.table.data() + size_t{2} * row * turns.rotation.pairs());
+  });
+  return turns;
+}
+
+void Program::rope(const Buffer& x, const Rotation& rotation, int head_size, const Buffer& out) {
+  require_alike(x, out);
+  const int pairs = rotation.pairs();
+  require(!x.selected() && pairs > 0 && 2 * pairs <= head_size && x.width() % head_size == 0,
+          "a rotation does not fit its heads");
+  write_rows(out, [&x, &turns = turns_for(rotation), pairs, head_size](const StepContext& step, int row, float* to) {
+    const float* cos = turns.table.data() + size_t{2} * row * pairs;
+    std::copy_n(x.row(row), x.width(), to);
+    for (int column = 0; column < x.width(); column += head_size)
+      step.kernels.rotate(cos, cos + pairs, pairs, to + column);
+  });
+}
+
+void Program::activate(Activation function, const Buffer& gate, const Buffer* up, const Buffer& out) {
+  require_alike(up ? *up : gate, out);
+  const bool spread = gate.width() == 1;
+  if (!spread) require_alike(gate, out);
+  write_rows(out, [function, &gate, up, &out, spread](const StepContext& step, int row, float* to) {
+    if (spread) std::fill_n(to, out.width(), *gate.row(row));
+    step.kernels.activate(function, spread ? to : gate.row(row), up ? up->row(row) : nullptr, out.stride(), to);
+    std::fill(to + out.width(), to + out.stride(), 0.0F);
+  });
+}
+
+void Program::scale(const Buffer& x, const float* factors, const Buffer& out) {
+  require_alike(x, out);
+  write_rows(out, [&x, factors](const StepContext& step, int row, float* to) {
+    step.kernels.multiply(x.row(row), factors, x.stride(), to);
+  });
+}
+
+void Program::columns(const Buffer& x, int start, const Buffer& out) {
+  require(start >= 0 && start + out.width() <= x.width(), "columns lie outside their value");
+  write_rows(out, [&x, start, count = out.width()](const StepContext& /*step*/, int row, float* to) {
+    std::copy_n(x.row(row) + start, count, to);
+  });
+}
+
+void Program::join(const Buffer& a, const Buffer& b, const Buffer& out) {
+  require(a.width() + b.width() == out.width(), "a join does not fit its output");
+  write_rows(out, [&a, &b](const StepContext& /*step*/, int row, float* to) {
+    std::copy_n(b.row(row), b.width(), std::copy_n(a.row(row), a.width(), to));
+  });
+}
+
+void Program::add(const Buffer& a, const Buffer& b, const Buffer& out) {
+  require_alike(a, out);
+  require_alike(b, out);
+  write_rows(out, [&a, &b](const StepContext& step, int row, float* to) {
+    step.kernels.add(a.row(row), b.row(row), a.stride(), to);
+  });
+}
+
+void Program::project(const Buffer& x, std::vector<Projection> projections) {
+  add_stage(std::make_unique<ProjectStage>(x, std::move(projections), threads_));
+}
+
+void Program::remember(const Buffer& k, const Buffer& v, int cache) {
+  const auto [pool, layer] = caches_.locate(cache);
+  const CacheShape& shape = pool->shape(layer);
+  require_alike(k, v);
+  require(!k.selected() && k.width() == shape.kv_heads * shape.head_size, "keys do not fit their cache");
+  add_row_op(false, [&k, &v, pool = pool, layer = layer, kind = static_cast<size_t>(shape.kind())](
+                        const StepContext& step, int row) {
+    pool->write(layer, step.cells[kind][row], k.row(row), v.row(row));
+  });
+}
+
+void Program::add_head_stage(std::unique_ptr<Stage> stage, const Buffer& out) {
+  add_stage(std::move(stage));
+  // A block may straddle heads, so quantizing waits for all of them.
+  if (out.quantized()) write_rows(out, [](const StepContext& /*step*/, int /*row*/, float* /*to*/) {});
+}
+
+void Program::attend(const Buffer& q, int cache, Scoring scoring, const Buffer& out) {
+  const auto [pool, layer] = caches_.locate(cache);
+  add_head_stage(std::make_unique<AttendStage>(q, out, *pool, layer, scoring, attend_scratch_), out);
+}
+
+void Program::gated_delta(const Buffer& x, const Buffer& forget, const Buffer& learn, int cache, DeltaWeights weights,
+                          const Buffer& out) {
+  add_head_stage(std::make_unique<DeltaStage>(x, forget, learn, out, caches_.states(), cache, weights), out);
+}
+
+void Program::mix_experts(const Buffer& x, const Buffer& scores, const std::vector<Expert>& experts, Routing routing,
+                          const Buffer& out) {
+  require_alike(x, out);
+  auto stage = std::make_unique<ExpertStage>(kernels_, x, scores, experts, routing, expert_scratch_);
+  const ExpertStage* mixture = stage.get();
+  add_stage(std::move(stage));
+  write_rows(out, [mixture](const StepContext& /*step*/, int row, float* to) { mixture->combine(row, to); });
+}
+
+}  // namespace llmsrv

@@ -1,0 +1,54 @@
+// Recurrent states. One keeps all layers together: for each, the convolution's last inputs as [taps - 1][channels],
+// then [value head][block of columns][key size][kStateColumns], so that a block is one run of the first-level cache.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "batch.h"
+#include "kernels.h"
+#include "memory.h"
+#include "thread_pool.h"
+
+namespace llmsrv {
+
+constexpr int kMostStateHead = 256;
+constexpr int kMostTaps = 8;
+
+struct StateShape {
+  int key_heads, value_heads, key_size, value_size, taps;
+
+  [[nodiscard]] int channels() const { return 2 * key_heads * key_size + value_heads * value_size; }
+  [[nodiscard]] size_t recent_floats() const { return static_cast<size_t>(taps - 1) * channels(); }
+  [[nodiscard]] size_t head_floats() const { return static_cast<size_t>(key_size) * value_size; }
+  [[nodiscard]] size_t floats() const { return recent_floats() + value_heads * head_floats(); }
+};
+
+class StatePool {
+ public:
+  StatePool(std::vector<StateShape> shapes, int states);
+
+  [[nodiscard]] const StateShape& shape(int layer) const { return shapes_.at(layer); }
+  [[nodiscard]] size_t cell_bytes() const { return sizeof(float) * offsets_.back(); }
+  [[nodiscard]] float* at(int state, int layer) const {
+    return memory_.data<float>() + state * offsets_.back() + offsets_[layer];
+  }
+
+  void check(const Span& span) const;
+  void apply(ThreadPool& threads, std::span<const Move> moves) const;
+  void export_cells(ThreadPool& threads, std::span<const int> cells, uint8_t* out) const;
+  void import_cells(ThreadPool& threads, std::span<const int> cells, const uint8_t* data) const;
+
+ private:
+  void check_cells(int first, int count) const;
+  // Calls copy(in the pool, offset in the neutral layout, bytes) for each run that the two have alike.
+  template <class Copy>
+  void transfer(ThreadPool& threads, std::span<const int> cells, const Copy& copy) const;
+
+  std::vector<StateShape> shapes_;
+  std::vector<size_t> offsets_{0};
+  int states_;
+  Region memory_;
+};
+
+}  // namespace llmsrv
