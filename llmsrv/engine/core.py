@@ -13,9 +13,9 @@ from llmsrv.engine.sequence import Listener, Sequence
 from llmsrv.engine.speculation import Speculator
 from llmsrv.engine.stats import Stats
 from llmsrv.engine.transfers import Background, Transfers
-from llmsrv.errors import PromptTooLongError, RequestError, ServerError
+from llmsrv.errors import NotEnabledError, PromptTooLongError, RequestError, ServerError
 from llmsrv.graph import Batch, Move, Runner, Scores, Span, StepResult, Want
-from llmsrv.kv.cache import KvCache
+from llmsrv.kv.cache import NO_OTHER_POOLS, KvCache, OtherPools
 from llmsrv.kv.disk import DiskTier
 from llmsrv.kv.slots import Slot, Slots
 
@@ -38,6 +38,10 @@ class EngineSettings:
     defrag_threshold: float = 0.1  # negative is never
     most_guesses: int = 16  # for one sequence in one step
     looks_up: bool = True  # guesses from the sequence's own tokens
+    other_pools: OtherPools = NO_OTHER_POOLS
+    can_shift: bool = True  # or else a shift computes the survivors again
+    writes_text: bool = True
+    encodes: bool = False  # the model reads each input whole, and that may fill the window
 
 
 class Engine:
@@ -56,13 +60,21 @@ class Engine:
         self.runner = runner
         self.settings = settings
         self.stats = Stats()
-        self.cache = KvCache(settings.pages)
+        self.cache = KvCache(settings.pages, settings.other_pools)
         self.slots = Slots(settings.slots)
         self.disk = disk
         self.transfers = Transfers(
             runner, self.cache, self.stats, disk, background=background, settle=self._settle, on_loaded=self._on_loaded
         )
-        self.scheduler = Scheduler(self.cache, self.slots, settings.step_tokens, self.stats, self.transfers.load)
+        self.scheduler = Scheduler(
+            self.cache,
+            self.slots,
+            settings.step_tokens,
+            self.stats,
+            self.transfers.load,
+            can_shift=settings.can_shift,
+            encodes=settings.encodes,
+        )
         self.speculator = Speculator(
             self.cache, settings.step_tokens, settings.most_guesses, looks_up=settings.looks_up, model=draft_model
         )
@@ -75,13 +87,16 @@ class Engine:
     def prepare(self, request: Request, listener: Listener) -> Sequence:
         """Any thread may call this, and the two checks."""
         self.check(request)
-        return Sequence(request, listener, self.vocabulary, self.settings.window, self.settings.context_shift)
+        settings = self.settings
+        return Sequence(request, listener, self.vocabulary, settings.window + settings.encodes, settings.context_shift)
 
     def check(self, request: Request) -> None:
         settings, size = self.settings, len(self.vocabulary.pieces)
         if not request.prompt:
             raise RequestError("the prompt is empty; send at least one token")
-        if len(request.prompt) >= settings.window:
+        if not settings.writes_text and not request.pooling:
+            raise NotEnabledError("this model writes no text; use /v1/embeddings or /v1/rerank, or serve another")
+        if len(request.prompt) >= settings.window + settings.encodes:
             raise PromptTooLongError(len(request.prompt), settings.window)
         check_token_ids(request.prompt, size)
         if request.slot is not None:
@@ -159,6 +174,7 @@ class Engine:
         spans: list[Span] = []
         wants: list[Want] = []
         state_rows: list[int] = []
+        segments: list[int] = []
         for sequence, count in plan:
             assert sequence.lease
             start, readout = sequence.computed, sequence.readout
@@ -168,15 +184,19 @@ class Engine:
                     wants += [Want(row, 0, None, sequence.request.logprobs or 0) for row in rows]
                 else:
                     state_rows += rows
-            tokens += sequence.history[start : start + count]
+            if (second := sequence.request.second_text) is not None:
+                segments += [0] * (len(tokens) - len(segments))
+                segments += [int(position >= second) for position in range(start, start + count)]
+            tokens += sequence.next_tokens(count)
             if start + count == len(sequence.history) and sequence.samples:
                 wants.append(sequence.generation.want(len(tokens) - 1))
             guesses = drafts.get(sequence, ())
             for ahead, token in enumerate(guesses, 1):
                 wants.append(sequence.generation.want(len(tokens), ahead))
                 tokens.append(token)
-            spans.append(Span(sequence.lease.held, count + len(guesses), sequence.lease.table))
-        return Batch(tokens, spans, wants, moves, state_rows=state_rows)
+            spans.append(self.cache.span(sequence.lease, sequence.lease.held, count + len(guesses)))
+        segments += [0] * (len(tokens) - len(segments)) if segments else []
+        return Batch(tokens, spans, wants, moves, state_rows=state_rows, segments=segments)
 
     def _run(self, batch: Batch, plan: Plan) -> StepResult | None:
         try:
@@ -218,19 +238,20 @@ class Engine:
                 self._sample(sequence, next(rows))
 
     def _verify(self, sequence: Sequence, guesses: list[int], rows: list[Scores]) -> None:
-        """The KV of a wrong guess stays past the end of the lease, where the right token will overwrite it."""
         sequence.drafted += len(guesses)
         self.stats.drafted_tokens += len(guesses)
         self._sample(sequence, rows[0])
         for ahead, guess in enumerate(guesses, 1):
             if not sequence.lease or sequence.history[-1] != guess:
-                return
+                break
             sequence.accepted += 1
             self.stats.accepted_tokens += 1
             self.stats.inter_token_time.add(0.0)
             self.cache.advance(sequence.lease, sequence.history, 1)
             self.transfers.spill(sequence)
             self._sample(sequence, rows[ahead], ahead)
+        if sequence.lease:
+            self.cache.take_back_guesses(sequence.lease)
 
     def _sample(self, sequence: Sequence, scores: Scores, ahead: int = 0) -> None:
         try:
@@ -250,6 +271,9 @@ class Engine:
         if not sequence.gap:
             sequence.cached = sequence.held
             self._finish(sequence)
+        elif sequence.lease and sequence.lease.hollow:
+            sequence.just_loaded = True
+            self.scheduler.reseat(sequence)
 
     def _finish(self, sequence: Sequence) -> None:
         finished = sequence.finished()

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 
 from llmsrv.engine.sequence import Sequence
 from llmsrv.graph import Batch, Runner, Scores, Span, Want
-from llmsrv.kv.cache import KvCache, Lease
+from llmsrv.kv.cache import NO_OTHER_POOLS, KvCache, OtherPools
 from llmsrv.kv.index import common_length
+from llmsrv.kv.lease import Lease
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,11 @@ class _Follower:
     rested: int = 0
     rest: int = _FIRST_REST_STEPS
 
+    @property
+    def guessed_at(self) -> int:
+        """The position of the last guess."""
+        return self.lease.held + len(self.guesses) - 1
+
     def learn(self, actual: list[int]) -> int:
         """Compares the guesses with the tokens that came, and returns how many were right."""
         right = common_length(self.guesses, actual)
@@ -58,13 +64,15 @@ class _Follower:
 
 
 class DraftModel:
-    def __init__(self, runner: Runner, pages: int, window: int, vocabulary_size: int) -> None:
+    def __init__(
+        self, runner: Runner, pages: int, window: int, vocabulary_size: int, others: OtherPools = NO_OTHER_POOLS
+    ) -> None:
         """`vocabulary_size` counts the ids that both models have."""
         self._runner = runner
         self._window = window
         self._vocabulary_size = vocabulary_size
         self._followers: dict[Sequence, _Follower] = {}
-        self.cache = KvCache(pages)
+        self.cache = KvCache(pages, others)
         self._step_seconds = 0.0
 
     def guess(self, most: dict[Sequence, int], least_chance: float, step_seconds: float) -> dict[Sequence, list[int]]:
@@ -81,7 +89,9 @@ class DraftModel:
             while active := [
                 each
                 for each in active
-                if len(each.guesses) < most[followers[each]] and each.reached * each.mean_chance >= worth_a_step
+                if len(each.guesses) < most[followers[each]]
+                and each.reached * each.mean_chance >= worth_a_step
+                and self.cache.allow_guesses(each.lease, each.guessed_at, 1)
             ]:
                 active = self._guess_further(active)
         except Exception as error:
@@ -116,6 +126,7 @@ class DraftModel:
             if follower.guesses:
                 computed = min(follower.learn(new), len(follower.guesses) - 1, len(new) - 1)
                 self.cache.advance(follower.lease, follower.tokens, max(0, computed))
+            self.cache.take_back_guesses(follower.lease)
             follower.guesses, follower.kinds, follower.reached = [], [], 1.0
             return follower
         if follower:
@@ -123,7 +134,7 @@ class DraftModel:
         if sequence.held >= self._window - 1 or not self.cache.available:
             return None
         tokens = self._known(sequence.context() + sequence.history[-1:])
-        match = self.cache.index.match(tokens, len(tokens) - 1)
+        match = self.cache.resumable(self.cache.index.match(tokens, len(tokens) - 1))
         if lease := self.cache.lease(match, match.length + 1):
             self._followers[sequence] = _Follower(tokens, sequence.dropped, lease)
         return self._followers.get(sequence)
@@ -141,7 +152,7 @@ class DraftModel:
             count = min(gap, 2 + spare)
             spare -= max(0, count - 2)
             tokens += each.tokens[held : held + count]
-            spans.append(Span(held, count, each.lease.table))
+            spans.append(self.cache.span(each.lease, held, count))
             if count == gap:
                 wants.append(Want(len(tokens) - 1, 1, None, 0))
                 current.append(each)
@@ -151,7 +162,7 @@ class DraftModel:
         return self._note(current, scores)
 
     def _guess_further(self, followers: list[_Follower]) -> list[_Follower]:
-        spans = [Span(each.lease.held + len(each.guesses) - 1, 1, each.lease.table) for each in followers]
+        spans = [self.cache.span(each.lease, each.guessed_at, 1) for each in followers]
         wants = [Want(row, 1, None, 0) for row in range(len(followers))]
         return self._note(followers, self._run([each.guesses[-1] for each in followers], spans, wants, timed=True))
 

@@ -76,6 +76,7 @@ class Request:
     report_progress: bool = False
     prompt_logprobs: bool = False  # with as many alternatives as `logprobs`
     pooling: Pooling | None = None  # asks for the prompt's embedding; not with `prompt_logprobs`
+    second_text: int | None = None  # where in the prompt the second of a pair starts, for a model that is told
 
 
 class Logprobs(NamedTuple):

@@ -19,6 +19,8 @@ from llmsrv.kv.index import common_length
 from llmsrv.kv.slots import Slot, Slots
 
 _SUSPECT_FAILURES = 2
+# A chat's next turn parts from this one within the prompt's last tokens, where the template opens the reply.
+_REPLY_OPENER_TOKENS = 8
 _by_age = attrgetter("id")
 
 Plan = list[tuple[Sequence, int]]  # how many tokens each computes
@@ -34,8 +36,18 @@ class SlotTask:
 
 class Scheduler:
     def __init__(
-        self, cache: KvCache, slots: Slots, step_tokens: int, stats: Stats, on_admit: Callable[[Sequence], None]
+        self,
+        cache: KvCache,
+        slots: Slots,
+        step_tokens: int,
+        stats: Stats,
+        on_admit: Callable[[Sequence], None],
+        *,
+        can_shift: bool = True,
+        encodes: bool = False,
     ) -> None:
+        self._can_shift = can_shift
+        self._encodes = encodes
         self._on_admit = on_admit
         self._cache = cache
         self._slots = slots
@@ -70,6 +82,11 @@ class Scheduler:
         sequence.slot, self._seating_due = None, True
         return True
 
+    def reseat(self, sequence: Sequence) -> None:
+        """It gives up its pages, and goes on later from what the cache then has."""
+        self._stop_running(sequence)
+        insort(self.seated, sequence, key=_by_age)
+
     def restart_all(self) -> None:
         """After a failed step no page can be trusted, so everyone replays."""
         self._cache.reset()
@@ -84,7 +101,7 @@ class Scheduler:
         for sequence in list(self.running):
             lease = sequence.lease
             needed = len(sequence.history) - sequence.dropped
-            if lease and (needed > len(lease.table) * PAGE_TOKENS or needed > sequence.capacity):
+            if lease and (needed > len(lease.table) * PAGE_TOKENS or needed > sequence.capacity or self._cache.windows):
                 self._make_room(sequence)
         if self.seated:
             self._admit()
@@ -125,14 +142,21 @@ class Scheduler:
         for sequence in list(self.seated):
             if sequence.awaits and sequence.awaits[0].lease and sequence.awaits[0].computed < sequence.awaits[1]:
                 continue
-            match = self._cache.index.match(sequence.history, sequence.reusable)
+            found = self._cache.index.match(sequence.history, sequence.reusable)
+            match = self._cache.resumable(found)
+            last_mark = len(sequence.request.prompt) - _REPLY_OPENER_TOKENS
             sequence.awaits = self._prefix_in_progress(sequence, match.length)
             if sequence.awaits:
+                other, shared = sequence.awaits
+                assert other.lease
+                other.lease.marks.add(min(shared, last_mark))
                 continue
             # A page to spare for each of the others, or the newcomer would be preempted at once.
             lease = self._cache.lease(match, min(len(sequence.history), sequence.capacity), spare=len(self.running))
             if lease is None:
                 return
+            lease.private = self._encodes
+            lease.marks = {last_mark, min(last_mark, found.length - found.length % PAGE_TOKENS)}
             sequence.lease = lease
             if not sequence.started_at:
                 sequence.started_at = time.perf_counter()
@@ -143,18 +167,22 @@ class Scheduler:
 
     def _prefix_in_progress(self, sequence: Sequence, found: int) -> tuple[Sequence, int] | None:
         page_end = (found // PAGE_TOKENS + 1) * PAGE_TOKENS
-        for other in self.running if page_end <= sequence.reusable else ():
-            if other.computed < page_end <= len(other.history) and not other.dropped:
+        for other in self.running if page_end <= sequence.reusable and not self._encodes else ():
+            # A window or a state may be there only once the other has reached the end of what they share.
+            ahead = other.computed >= page_end and not (self._cache.attached and other.gap > 1)
+            if not ahead and page_end <= len(other.history) and not other.dropped:
                 shared = min(sequence.reusable, common_length(sequence.history, other.history))
-                if shared >= page_end:
-                    return other, shared - shared % PAGE_TOKENS
+                if (end := shared - shared % PAGE_TOKENS) > max(found, other.computed):
+                    return other, end
         return None
 
     def _make_room(self, sequence: Sequence) -> None:
         """Shifts a full context, and finds pages for the gap. Whoever is newest gives way, perhaps itself."""
         while lease := sequence.lease:
             if lease.held == sequence.capacity:
-                if self._cache.shift(lease, sequence.keep, sequence.discard):
+                if not self._can_shift:
+                    sequence.lease = self._cache.start_over(lease, sequence.history)
+                if not self._can_shift or self._cache.shift(lease, sequence.keep, sequence.discard):
                     sequence.dropped += sequence.discard
                     self._stats.shifts += 1
                     continue
@@ -162,8 +190,7 @@ class Scheduler:
                 return
             # Shifted sequences go last, since they must replay everything they ever dropped.
             victim = max(self.running, key=lambda each: (len(each.history) <= each.capacity, each.id))
-            self._stop_running(victim)
-            insort(self.seated, victim, key=_by_age)
+            self.reseat(victim)
             self._stats.preemptions += 1
 
     def _stop_running(self, sequence: Sequence) -> None:
@@ -177,6 +204,8 @@ class Scheduler:
         ready = [each for each in self.running if each.lease and not each.lease.loading]
         # One that was in several failed steps runs alone, so that it cannot fail the others.
         suspect = next((each for each in ready if each.failures >= _SUSPECT_FAILURES), None)
+        if self._encodes:
+            return _whole_inputs([suspect] if suspect else ready, budget)
         if suspect:
             return [(suspect, min(budget, suspect.most_tokens))]
         streams = [each for each in ready if each.gap == 1]
@@ -198,3 +227,13 @@ class Scheduler:
                 shares[sequence] = shares.get(sequence, 0) + extra
                 budget -= extra
         return plan + list(shares.items())
+
+
+def _whole_inputs(ready: list[Sequence], budget: int) -> Plan:
+    """An encoder's tokens see those after them, so no input is cut, even if it is longer than a step."""
+    plan: Plan = []
+    for sequence in ready:
+        if not plan or sequence.gap <= budget:
+            plan.append((sequence, sequence.gap))
+            budget -= sequence.gap
+    return plan

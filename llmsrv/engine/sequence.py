@@ -8,7 +8,7 @@ from llmsrv.engine.generation import Generation
 from llmsrv.engine.lookup import Lookup
 from llmsrv.engine.readout import Readout
 from llmsrv.engine.request import Event, Finished, Progress, Request, Vocabulary
-from llmsrv.kv.cache import Lease
+from llmsrv.kv.lease import Lease
 from llmsrv.kv.slots import Slot
 from llmsrv.kv.stored import StoredKv
 
@@ -27,6 +27,7 @@ class Sequence:
         self.readout = Readout(request)
         self.history = list(request.prompt)
         self.stored: StoredKv | None = None  # from a slot file
+        self.just_loaded = False  # so its next admission need not look at the disk
         self.disk_keys: list[bytes] = []  # of the blocks offered to the disk tier so far
         self.slot: Slot | None = None
         self.lease: Lease | None = None
@@ -95,6 +96,13 @@ class Sequence:
             return 0
         most = self.capacity - self.held - 1
         return most if limit is None else min(most, limit - made - 1)
+
+    def next_tokens(self, count: int) -> list[int]:
+        """After a shift that starts over, these begin with the kept ones."""
+        held = self.held
+        if self.dropped and held < self.keep:
+            return (self.history[held : self.keep] + self.history[self.keep + self.dropped :])[:count]
+        return self.history[held + self.dropped : held + self.dropped + count]
 
     def progress(self, now: float) -> Progress:
         logprobs = None if self.gap else self.readout.logprobs

@@ -13,8 +13,10 @@ from llmsrv.engine.request import Request
 from llmsrv.engine.service import EngineService
 from llmsrv.graph import Bytes
 from llmsrv.graph.host import release_freed_memory
+from llmsrv.kv.extras import Part
 from llmsrv.kv.folder import SlotFolder, check_name
 from llmsrv.kv.kvfile import BLOCK_TOKENS
+from llmsrv.kv.stored import Extra
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +33,11 @@ class SlotActions:
     async def save(self, number: int, name: str) -> tuple[int, int]:
         """The tokens and the bytes saved."""
         check_name(name)
-        tokens = await asyncio.wrap_future(self._service.call_on_slot(number, lambda slot: slot.tokens))
-        size = await anyio.to_thread.run_sync(
-            self.folder.save, name, tokens, self._blocks(tokens), limiter=self._threads
-        )
+        plan = self._service.engine.transfers.plan_export
+        asked = self._service.call_on_slot(number, lambda slot: (slot.tokens, *plan(slot.tokens)))
+        tokens, length, parts = await asyncio.wrap_future(asked)
+        contents = self._blocks(tokens[:length]), self._extras(tokens[:length], parts)
+        size = await anyio.to_thread.run_sync(self.folder.save, name, tokens, *contents, limiter=self._threads)
         await self._tidy()
         log.info("slot %d: saved %d tokens to %r", number, len(tokens), name)
         return len(tokens), size
@@ -67,6 +70,12 @@ class SlotActions:
     async def _tidy(self) -> None:
         """Blocks of many sizes, made on one thread and freed on another, would leave ever more holes in the heap."""
         await anyio.to_thread.run_sync(release_freed_memory, limiter=self._threads)
+
+    def _extras(self, tokens: list[int], parts: list[Part]) -> Iterator[Extra]:
+        def export(part: Part, engine: Engine) -> Extra | None:
+            return engine.transfers.export_extra(tokens, part)
+
+        return filter(None, (self._service.call(partial(export, part)).result() for part in parts))
 
     def _blocks(self, tokens: list[int]) -> Iterator[Bytes]:
         """Whatever the cache has lost is left out, and a restore computes it."""

@@ -60,9 +60,11 @@ class Speculator:
         if self.model:
             drafts |= self.model.guess(unguessed, price, costs.seconds)
         return {
-            sequence: guesses
+            sequence: guesses[:count]
             for sequence, guesses in drafts.items()
-            if guesses and sequence.lease and self._cache.grow(sequence.lease, sequence.held + 1 + len(guesses))
+            if guesses
+            and sequence.lease
+            and (count := self._cache.allow_guesses(sequence.lease, sequence.held + 1, len(guesses)))
         }
 
     def observe(self, streams: int, guesses: int, seconds: float) -> None:

@@ -1,18 +1,24 @@
 """Moves KV between the pool and the disk, a block at a time, so that other streams keep flowing."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import TypeVar
 
 from llmsrv.engine.sequence import Sequence
 from llmsrv.engine.stats import Stats
-from llmsrv.graph import Bytes, Runner, cells_of
-from llmsrv.kv.cache import KvCache, Lease
-from llmsrv.kv.disk import DiskTier
+from llmsrv.graph import Batch, Bytes, Runner, cells_of
+from llmsrv.kv import extras
+from llmsrv.kv.cache import KvCache
+from llmsrv.kv.disk import Contents, DiskTier
 from llmsrv.kv.kvfile import BLOCK_TOKENS
-from llmsrv.kv.stored import StoredKv
+from llmsrv.kv.lease import Lease
+from llmsrv.kv.pool import Page
+from llmsrv.kv.stored import Extra, StoredKv
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # Runs a job on another thread, then runs the function that it returns on the engine's.
 Background = Callable[[Callable[[], Callable[[], None]]], None]
@@ -41,19 +47,30 @@ class Transfers:
     def load(self, sequence: Sequence) -> None:
         """Starts to fill a newly admitted sequence's pages from its slot file or the disk tier, if either helps."""
         assert sequence.lease
-        stored = sequence.stored
+        lease, stored = sequence.lease, sequence.stored
         if stored is None and self._disk and sequence.may_reuse:
             stored = self._disk.find(sequence.history)
         stop = min(stored.length, sequence.loadable) if stored else 0
-        if stored and stop > sequence.held:
-            sequence.lease.loading = True
-            self._fetch(sequence, sequence.lease, stored, sequence.held // BLOCK_TOKENS, stop)
+        if sequence.just_loaded or not stored or stop <= lease.held:
+            sequence.just_loaded = False
+            return
+        lease.loading = True
+        self._cache.hollow_out(lease)
+        if lease.hollow:
+            self._fetch_extra(sequence, lease, stored, stored.extras(stop), stop)
+        else:
+            self._fetch(sequence, lease, stored, lease.held // BLOCK_TOKENS, stop)
 
     def spill(self, sequence: Sequence) -> None:
         """Hands full blocks to the disk tier while the sequence still holds them, so none is evicted unwritten."""
         lease = sequence.lease
-        if self._disk and lease and not lease.shifted and sequence.request.reuse_cache:
-            self._disk.keep(sequence.history, sequence.disk_keys, lease.held, partial(self._export, lease.table))
+        if self._disk and lease and not lease.private and sequence.request.reuse_cache:
+            self._disk.keep(sequence.history, sequence.disk_keys, lease.held, partial(self._export_entry, lease))
+
+    def plan_export(self, tokens: list[int]) -> tuple[int, list[extras.Part]]:
+        """How many of these tokens a file can bring back without computing, and what that takes beside the blocks."""
+        match = self._cache.resumable(self._cache.index.match(tokens, len(tokens)))
+        return match.length, extras.parts_of_slot(self._cache, match)
 
     def export_block(self, tokens: list[int], index: int) -> Bytes | None:
         """As much of this block as the cache has."""
@@ -61,23 +78,41 @@ class Transfers:
         match = self._cache.index.match(tokens, min(len(tokens), start + BLOCK_TOKENS))
         if match.length <= start or not self._settle():
             return None
-        return self._export([page.number for page in match.pages], start, match.length)
+        return self._runner.export_kv(cells_of([page.number for page in match.pages], start, match.length))
 
-    def _export(self, table: list[int], start: int, stop: int) -> Bytes:
-        return self._runner.export_kv(cells_of(table, start, stop))
+    def export_extra(self, tokens: list[int], part: extras.Part) -> Extra | None:
+        match = self._cache.index.match(tokens, len(tokens))
+        return self._export_part(match.pages, part) if match.length == len(tokens) and self._settle() else None
+
+    def _export_part(self, pages: list[Page], part: extras.Part) -> Extra | None:
+        cells = extras.find_cells(self._cache, pages, part)
+        return None if cells is None else Extra(part.kind, part.position, self._runner.export_kv(cells, part.kind))
+
+    def _export_entry(self, lease: Lease, start: int, stop: int) -> Contents:
+        if self._cache.states and (moves := self._cache.take_moves()):  # one of them may make the checkpoint
+            self._runner.start(Batch(moves=moves)).collect()
+        found = (
+            self._export_part(lease.pages, part)
+            for part in extras.parts_of_block(self._cache, lease.pages, start, stop)
+        )
+        return self._runner.export_kv(cells_of(lease.table, start, stop)), list(filter(None, found))
+
+    def _fetch_extra(
+        self, sequence: Sequence, lease: Lease, stored: StoredKv, rest: Iterator[Extra], stop: int
+    ) -> None:
+        """These come before the blocks, so that each page has its own by the time that others can find it."""
+
+        def take(extra: Extra | None) -> None:
+            if extra is None:
+                return self._fetch(sequence, lease, stored, lease.held // BLOCK_TOKENS, stop)
+            self._fetch_extra(sequence, lease, stored, rest, stop)
+            with extras.room_for(self._cache, lease, extra, stop) as cells:
+                return self._runner.import_kv(cells, extra.data[: len(cells)], extra.kind)
+
+        self._read(sequence, lease, lambda: next(rest, None), take)
 
     def _fetch(self, sequence: Sequence, lease: Lease, stored: StoredKv, index: int, stop: int) -> None:
-        def read() -> Callable[[], None]:
-            try:
-                data = stored.block(index)
-            except Exception as error:
-                log.warning("stored KV is unusable and will be computed again: %s", error)
-                data = None
-            return partial(take, data)
-
         def take(data: Bytes | None) -> None:
-            if sequence.lease is not lease or not self._settle():
-                return  # it ended or was preempted meanwhile
             start = index * BLOCK_TOKENS
             end = min(stop, start + BLOCK_TOKENS)
             lease.loading = data is not None and end < stop
@@ -90,4 +125,20 @@ class Transfers:
             if not lease.loading:
                 self._on_loaded(sequence)
 
-        self._background(read)
+        self._read(sequence, lease, partial(stored.block, index), take)
+
+    def _read(self, sequence: Sequence, lease: Lease, read: Callable[[], T], take: Callable[[T | None], None]) -> None:
+        """`read` runs off the engine's thread, and `take` on it, with None if that failed."""
+
+        def job() -> Callable[[], None]:
+            try:
+                return partial(hand_over, read())
+            except Exception as error:
+                log.warning("stored KV is unusable and will be computed again: %s", error)
+                return partial(hand_over, None)
+
+        def hand_over(found: T | None) -> None:
+            if sequence.lease is lease and self._settle():  # unless it ended or was preempted meanwhile
+                take(found)
+
+        self._background(job)

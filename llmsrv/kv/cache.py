@@ -2,37 +2,49 @@
 
 A page is free, in use, or idle: computed and findable, but evictable. The pages that a sequence has in the index
 are always a path from its root, so a page is never idle while one that follows from it is in use.
+
+These are the pages of full layers, and they hold the index even if a model has none. Layers with a window and
+recurrent ones have pools of their own, whose contents are attached to these pages.
 """
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from llmsrv.graph import PAGE_TOKENS, Move
-from llmsrv.kv.index import Match, PrefixIndex
+from llmsrv.graph import PAGE_TOKENS, Move, Span
+from llmsrv.kv.index import Match, PrefixIndex, Tokens
+from llmsrv.kv.lease import Lease, pages_for
 from llmsrv.kv.pool import Page, PagePool
+from llmsrv.kv.states import States
+from llmsrv.kv.windows import Windows
 
 
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+@dataclass(frozen=True)
+class OtherPools:
+    """Of a model whose layers are not all full ones."""
+
+    window: int = 0  # the widest
+    window_pages: int = 0  # at least a window, a step and a page more, or as many as there are full pages
+    states: int = 0
+    step_tokens: int = 512  # the most that one sequence computes at once
 
 
-@dataclass(slots=True, eq=False)
-class Lease:
-    """One running sequence's pages."""
-
-    pages: list[Page] = field(default_factory=list)
-    table: list[int] = field(default_factory=list)  # their numbers, for the backend
-    held: int = 0  # positions whose KV is there, or will be once the pending moves are done
-    indexed: int = 0  # leading pages that are in the index
-    shifted: bool = False  # its KV saw tokens that are gone, so no one else may reuse it
-    loading: bool = False  # its next positions are on their way from disk
+NO_OTHER_POOLS = OtherPools()
 
 
 class KvCache:
-    def __init__(self, pages: int) -> None:
-        self.pool = PagePool(pages)
+    def __init__(self, pages: int, others: OtherPools = NO_OTHER_POOLS) -> None:
+        self._size, self._others = pages, others
+        self.reset()
+
+    def reset(self) -> None:
+        """Every page is undefined, and every lease void."""
+        others = self._others
+        self.pool = PagePool(self._size)
         self.index = PrefixIndex()
+        self.windows = Windows(others.window_pages, others.window, others.step_tokens) if others.window else None
+        self.states = States(others.states) if others.states else None
+        self.attached = [each for each in (self.windows, self.states) if each]
         self._idle: OrderedDict[Page, None] = OrderedDict()  # least recently used first
         self._leases: set[Lease] = set()
         self._moves: list[Move] = []
@@ -50,14 +62,27 @@ class KvCache:
         moves, self._moves = self._moves, []
         return moves
 
+    def resumable(self, match: Match) -> Match:
+        """As much of a match as every kind of cache can go on from."""
+        length = match.length
+        while (agreed := min((each.resumable(match.pages, length) for each in self.attached), default=length)) < length:
+            length = agreed
+        return Match(match.pages[: pages_for(length)], length)
+
     def lease(self, match: Match, length: int, spare: int = 0) -> Lease | None:
-        """Room for `length` positions that start with the match, if that leaves `spare` pages available."""
+        """Room for `length` positions that start with a resumable match, if that leaves `spare` pages available."""
         whole = match.pages[: match.length // PAGE_TOKENS]
         if pages_for(length) - sum(page.users > 0 for page in whole) + spare > self.available:
+            return None
+        if self.windows and self.windows.needed(match.pages, match.length, length) + spare > self.windows.available:
+            return None
+        if self.states and not self.states.available:
             return None
         lease = Lease(list(whole), [page.number for page in whole], match.length, len(whole))
         for page in whole:
             self._use(page)
+        for each in self.attached:
+            self._moves += each.begin(lease, match.pages)
         self._leases.add(lease)
         # The source may be evicted right here, but moves run in order and before any write, so it is still whole.
         sources = [page.first_cell for page in match.pages[len(whole) :]]
@@ -66,25 +91,68 @@ class KvCache:
         return lease
 
     def grow(self, lease: Lease, length: int) -> bool:
-        missing = pages_for(length) - len(lease.pages)
-        if missing > self.available:
+        missing, windows = pages_for(length) - len(lease.pages), self.windows
+        if missing > self.available or (windows and windows.missing(lease, length) > windows.available):
             return False
         for _ in range(missing):
             lease.pages.append(self._allocate())
             lease.table.append(lease.pages[-1].number)
+        if windows:
+            windows.grow(lease, length)
         return True
+
+    def allow_guesses(self, lease: Lease, position: int, count: int) -> int:
+        """How many of `count` tokens from this position on may be computed and then taken back."""
+        if not self.grow(lease, position + count):
+            return 0
+        if self.states:
+            count, moves = self.states.allow_guesses(lease, position, count)
+            self._moves += moves
+        return count
+
+    def span(self, lease: Lease, position: int, count: int) -> Span:
+        """For the next step. It follows the lease's last one, or what is left of that."""
+        if not self.attached:
+            return Span(position, count, lease.table)
+        state, saves = (lease.state.number, self.states.saves(lease, count)) if self.states and lease.state else (0, [])
+        return Span(position, count, lease.table, lease.window_table if self.windows else None, state, saves)
 
     def advance(self, lease: Lease, tokens: Sequence[int], count: int) -> None:
         """Records `count` more computed positions, and offers each page that is now full to other sequences."""
         lease.held += count
-        while not lease.shifted and lease.indexed < lease.held // PAGE_TOKENS:
+        while not lease.private and lease.indexed < lease.held // PAGE_TOKENS:
             self._publish(lease, tokens, PAGE_TOKENS)
+        if self.windows:
+            self.windows.slide(lease)
+        if self.states:
+            self._moves += self.states.advance(lease)
+
+    def take_back_guesses(self, lease: Lease) -> None:
+        """Those that `advance` has not passed. Their KV stays past the end, where the right tokens overwrite it."""
+        if self.states:
+            self.states.take_back_guesses(lease)
+
+    def hollow_out(self, lease: Lease) -> None:
+        """Before a load. Its other kinds of cache come back as checkpoints, for a new lease to go on from."""
+        for each in self.attached:
+            each.end(lease)
+            lease.hollow = True
 
     def release(self, lease: Lease, tokens: Sequence[int]) -> None:
-        if not lease.shifted and lease.held % PAGE_TOKENS:
+        if not lease.private and lease.held % PAGE_TOKENS:
             self._publish(lease, tokens, lease.held % PAGE_TOKENS)
+        for each in self.attached:
+            each.end(lease)
         self._leases.remove(lease)
         self._unuse_all(lease.pages)
+
+    def start_over(self, lease: Lease, tokens: Sequence[int]) -> Lease:
+        """In place of a shift, for a model that cannot: an empty lease, to compute the survivors again."""
+        self.release(lease, tokens)
+        fresh = self.lease(Match([], 0), 0)
+        assert fresh
+        fresh.private = True
+        return fresh
 
     def shift(self, lease: Lease, keep: int, discard: int) -> bool:
         """Drops `discard` positions after the first `keep`. False if pages shared with others leave no room."""
@@ -106,7 +174,7 @@ class KvCache:
         kept = set(new)
         self._unuse_all([page for page in old if page not in kept])
         lease.pages, lease.table = new, [page.number for page in new]
-        lease.held, lease.indexed, lease.shifted = held, min(lease.indexed, changed.start), True
+        lease.held, lease.indexed, lease.private = held, min(lease.indexed, changed.start), True
         return True
 
     def forget(self, tokens: Sequence[int], keep: int) -> None:
@@ -116,7 +184,7 @@ class KvCache:
             page = match.pages[at]
             removed = self.index.remove(page)
             if part := tuple(tokens[at * PAGE_TOKENS : keep]):
-                standing, replaced = self.index.insert(match.pages[at - 1] if at else None, part, page)
+                standing, replaced = self._insert(match.pages[at - 1] if at else None, part, page)
                 removed = [each for each in removed if each is not standing] + replaced
             self._discard(removed)
 
@@ -128,23 +196,25 @@ class KvCache:
             lease.table = [page.number for page in lease.pages]
         return len(moves)
 
-    def reset(self) -> None:
-        """Every page is undefined, and every lease void."""
-        self.pool, self.index = PagePool(self.pool.size), PrefixIndex()
-        self._idle.clear()
-        self._leases.clear()
-        self._moves.clear()
-
     def _publish(self, lease: Lease, tokens: Sequence[int], count: int) -> None:
         at, start = lease.indexed, lease.indexed * PAGE_TOKENS
         own, after = lease.pages[at], lease.pages[at - 1] if at else None
-        standing, replaced = self.index.insert(after, tuple(tokens[start : start + count]), own)
+        standing, replaced = self._insert(after, tuple(tokens[start : start + count]), own)
         self._discard(replaced)
         if standing is not own:  # the same tokens give the same KV, so one copy serves both
             self._use(standing)
             self._unuse_all([own])
             lease.pages[at], lease.table[at] = standing, standing.number
+        if self.windows:
+            self.windows.publish(lease, at, count)
         lease.indexed += 1
+
+    def _insert(self, after: Page | None, tokens: Tokens, page: Page) -> tuple[Page, list[Page]]:
+        standing, replaced = self.index.insert(after, tokens, page)
+        for each in self.attached:
+            for old in (page, *replaced):
+                each.hand_over(old, standing, len(tokens))
+        return standing, replaced
 
     def _allocate(self) -> Page:
         if not self.pool.free:
@@ -165,13 +235,18 @@ class KvCache:
             if page in self.index:
                 self._idle[page] = None
             else:
-                self.pool.give_back(page)
+                self._free(page)
 
     def _discard(self, unindexed: Iterable[Page]) -> None:
         for page in unindexed:
             if not page.users:
                 del self._idle[page]
-                self.pool.give_back(page)
+                self._free(page)
+
+    def _free(self, page: Page) -> None:
+        for each in self.attached:
+            each.drop(page)
+        self.pool.give_back(page)
 
 
 def _moves(old: list[Page], new: list[Page], start: int, stop: int, distance: int) -> Iterator[Move]:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal
 
-from llmsrv.kv.cache import KvCache, Lease
+from llmsrv.kv.cache import KvCache
+from llmsrv.kv.lease import Lease
 from llmsrv.kv.pool import Page
 from llmsrv.kv.slots import Slots
 

@@ -11,22 +11,25 @@ from array import array
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from llmsrv.errors import StartupError
-from llmsrv.graph import Bytes
+from llmsrv.graph import Bytes, CacheKind
 from llmsrv.graph.fingerprint import Fingerprint
 from llmsrv.kv import kvfile
 from llmsrv.kv.files import open_regular, replacing, sweep_unfinished
 from llmsrv.kv.kvfile import BLOCK_TOKENS, KvFile, KvFileError
-from llmsrv.kv.stored import StoredKv
+from llmsrv.kv.stored import Extra, StoredKv
 
 log = logging.getLogger(__name__)
 
 _NAME = re.compile(r"([0-9a-f]{32})-([0-9a-f]{32})\.kv")
 _MOST_UNWRITTEN_BYTES = 256 << 20
+
+Contents = tuple[Bytes, list[Extra]]
 
 
 @dataclass(slots=True, eq=False)
@@ -34,7 +37,7 @@ class _Entry:
     key: bytes
     prefix: bytes
     size: int
-    unwritten: Bytes | None = None
+    unwritten: Contents | None = None
     lost: bool = False  # set by whichever thread finds that its file is no good
 
     @property
@@ -43,22 +46,22 @@ class _Entry:
 
 
 class DiskTier:
-    def __init__(self, path: Path, capacity: int, fingerprint: Fingerprint) -> None:
+    def __init__(self, path: Path, capacity: int, fingerprint: Fingerprint, window: int = 0) -> None:
         self.size = 0
         self.capacity = capacity
         self._path = path
         self._fingerprint = fingerprint
         self._root = _hash(fingerprint.model + fingerprint.numerics)
-        self._entry_size = kvfile.file_bytes(BLOCK_TOKENS, BLOCK_TOKENS, fingerprint.cell_bytes)
+        self._window = window
+        self._plain_size = kvfile.file_bytes(BLOCK_TOKENS, BLOCK_TOKENS, fingerprint.cell_bytes)
         self._entries: OrderedDict[bytes, _Entry] = OrderedDict()  # least recently used first
         self._following: defaultdict[bytes, set[bytes]] = defaultdict(set)
         self._writer = ThreadPoolExecutor(1, "disk-writer")
-        self._asked = self._written = 0  # each counted by one thread
+        self._asked = self._written = 0  # in bytes, each counted by one thread
         self._failing = False
-        if capacity < self._entry_size:
-            raise StartupError(
-                f"--cache-disk-size is too small for one entry; give {(self._entry_size >> 20) + 1} or more"
-            )
+        entry_size = self._plain_size + min(window, BLOCK_TOKENS) * fingerprint.window_bytes + fingerprint.state_bytes
+        if capacity < entry_size:
+            raise StartupError(f"--cache-disk-size is too small for one entry; give {(entry_size >> 20) + 1} or more")
         try:
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
             if not os.access(path, os.W_OK | os.X_OK):
@@ -79,9 +82,13 @@ class DiskTier:
         if found:
             self._touch(found[-1].key)
             self._writer.submit(os.utime, self._path / found[-1].name)  # so that a restart knows what is in use
-        return StoredKv(len(found) * BLOCK_TOKENS, lambda index: self._read(found[index]))
+        return StoredKv(
+            len(found) * BLOCK_TOKENS, lambda index: self._block(found[index]), partial(self._extras, found)
+        )
 
-    def keep(self, tokens: Sequence[int], keys: list[bytes], length: int, export: Callable[[int, int], Bytes]) -> None:
+    def keep(
+        self, tokens: Sequence[int], keys: list[bytes], length: int, export: Callable[[int, int], Contents]
+    ) -> None:
         """Stores the full blocks of tokens[:length] that come after `keys`, and appends theirs to it."""
         while (start := len(keys) * BLOCK_TOKENS) + BLOCK_TOKENS <= length:
             block, prefix = tokens[start : start + BLOCK_TOKENS], keys[-1] if keys else self._root
@@ -89,13 +96,14 @@ class DiskTier:
             known = self._entries.get(key)
             reachable = prefix in self._entries or not keys
             if reachable and (known is None or known.lost):
-                if (self._asked - self._written) * self._entry_size >= _MOST_UNWRITTEN_BYTES:
+                if self._asked - self._written >= _MOST_UNWRITTEN_BYTES:
                     return  # the disk is behind, and must not slow the streams
-                entry = _Entry(key, prefix, self._entry_size, export(start, start + BLOCK_TOKENS))
+                contents = export(start, start + BLOCK_TOKENS)
+                entry = _Entry(key, prefix, self._plain_size + sum(map(kvfile.extra_bytes, contents[1])), contents)
                 self._add(entry)
                 self._trim()
                 if key in self._entries:
-                    self._asked += 1
+                    self._asked += entry.size
                     self._writer.submit(self._write, entry, block)
             keys.append(key)
 
@@ -152,28 +160,54 @@ class DiskTier:
 
     def _write(self, entry: _Entry, tokens: Sequence[int]) -> None:
         assert entry.unwritten is not None
+        block, extras = entry.unwritten
         try:
             with replacing(self._path / entry.name, durable=False) as file:  # a torn entry is only a miss
-                kvfile.write(file, self._fingerprint, tokens, [entry.unwritten], entry.prefix)
+                kvfile.write(file, self._fingerprint, tokens, [block], entry.prefix, extras)
         except OSError as error:
             entry.lost = True
             if not self._failing:
                 log.warning("cannot write to the disk cache (%s); make room in --cache-disk-path", error.strerror)
         self._failing, entry.unwritten = entry.lost, None
-        self._written += 1
+        self._written += entry.size
 
     def _delete(self, entry: _Entry) -> None:
         with suppress(OSError):
             (self._path / entry.name).unlink()
 
-    def _read(self, entry: _Entry) -> Bytes:
-        if (data := entry.unwritten) is not None:
-            return data
+    def _block(self, entry: _Entry) -> Bytes:
+        if contents := entry.unwritten:
+            return contents[0]
+        with self._opened(entry) as file:
+            return file.block(0)
+
+    def _extras(self, entries: list[_Entry], stop: int) -> Iterator[Extra]:
+        """From the last entries: back to the last state before `stop`, and a window before that."""
+        found: list[Extra] = []
+        reach = None if self._fingerprint.state_bytes else stop - stop % BLOCK_TOKENS - self._window
+        for index in reversed(range(-(-stop // BLOCK_TOKENS))):
+            if reach is not None and (index + 1) * BLOCK_TOKENS <= reach:
+                break
+            if contents := entries[index].unwritten:
+                extras = contents[1]
+            else:
+                with self._opened(entries[index]) as file:
+                    extras = list(file.extras(self._fingerprint))
+            states = [each.position for each in extras if each.kind is CacheKind.STATE and each.position <= stop]
+            if reach is None and states:
+                reach = states[-1] - self._window
+            found[:0] = extras
+        yield from found
+
+    @contextmanager
+    def _opened(self, entry: _Entry) -> Iterator[KvFile]:
         try:
             file = KvFile(open_regular(self._path / entry.name))
-            if file.size != self._entry_size or _next_key(file.header.prefix, file.tokens()) != entry.key:
+            header = file.header
+            whole = (header.kv_tokens, header.cell_bytes) == (BLOCK_TOKENS, self._fingerprint.cell_bytes)
+            if not whole or _next_key(header.prefix, file.tokens()) != entry.key:
                 raise KvFileError("is not the entry that its name says")
-            return file.block(0)
+            yield file
         except (OSError, KvFileError):
             entry.lost = True
             raise

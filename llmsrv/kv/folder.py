@@ -13,7 +13,7 @@ from llmsrv.graph.fingerprint import Fingerprint
 from llmsrv.kv import kvfile
 from llmsrv.kv.files import UNFINISHED_PREFIX, open_regular, replacing, sweep_unfinished
 from llmsrv.kv.kvfile import KvFile, KvFileError
-from llmsrv.kv.stored import StoredKv
+from llmsrv.kv.stored import Extra, StoredKv
 
 _MOST_NAME_BYTES = 255
 
@@ -61,12 +61,12 @@ class SlotFolder:
         self._fingerprint = fingerprint
         sweep_unfinished(path)
 
-    def save(self, name: str, tokens: list[int], blocks: Iterable[Bytes]) -> int:
+    def save(self, name: str, tokens: list[int], blocks: Iterable[Bytes], extras: Iterable[Extra] = ()) -> int:
         with self._about(name, "saved") as path:
             with suppress(FileNotFoundError):
                 _check_is_slot_file(path)
             with replacing(path, durable=True) as file:
-                return kvfile.write(file, self._fingerprint, tokens, blocks)
+                return kvfile.write(file, self._fingerprint, tokens, blocks, extras=extras)
 
     def load(self, name: str, window: int, vocabulary_size: int) -> SavedSlot:
         """Checks every byte first."""
@@ -78,9 +78,10 @@ class SlotFolder:
             tokens = file.tokens()
             if max(tokens, default=0) >= vocabulary_size:
                 raise KvFileError("holds tokens that this model lacks; start the server with the model that saved it")
-            file.check_blocks()
             usable = (header.numerics, header.cell_bytes) == (mine.numerics, mine.cell_bytes)
-            return SavedSlot(tokens, StoredKv(header.kv_tokens, file.block) if usable else None, file.size)
+            file.check_kv(mine if usable else None)
+            stored = StoredKv(header.kv_tokens, file.block, lambda _: file.extras())
+            return SavedSlot(tokens, stored if usable else None, file.size)
 
     def delete(self, name: str) -> None:
         with self._about(name, "deleted") as path:

@@ -3,22 +3,24 @@
 import os
 import struct
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
 
 from llmsrv.errors import RequestError
-from llmsrv.graph import Bytes
+from llmsrv.graph import PAGE_TOKENS, Bytes, CacheKind
 from llmsrv.graph.fingerprint import Fingerprint
+from llmsrv.kv.stored import Extra
 
 MAGIC = b"LLMSRVKV"
-VERSION = 1
+VERSIONS = (1, 2)  # the second has extras after the blocks, and is written only if there are any
 BLOCK_TOKENS = 256
 LLAMA_SERVER_MAGIC = b"qsgg"
 
 _HEADER = struct.Struct("<8sIII Q 16s16s 16s Q")
+_EXTRA = struct.Struct("<IIIQ")  # kind, position, cells, bytes of a cell
 _SUM = struct.Struct("<Q")
 _TOKENS_AT = _HEADER.size + _SUM.size
 _LLAMA_SERVER_HEADER = struct.Struct("<4sII iII")
@@ -53,8 +55,17 @@ def file_bytes(tokens: int, kv_tokens: int, cell_bytes: int) -> int:
     return _TOKENS_AT + 4 * tokens + kv_tokens * cell_bytes + _SUM.size * (1 - -kv_tokens // BLOCK_TOKENS)
 
 
+def extra_bytes(extra: Extra) -> int:
+    return _EXTRA.size + extra.data.nbytes + 2 * _SUM.size
+
+
 def write(
-    file: BinaryIO, fingerprint: Fingerprint, tokens: Sequence[int], blocks: Iterable[Bytes], prefix: bytes = NO_PREFIX
+    file: BinaryIO,
+    fingerprint: Fingerprint,
+    tokens: Sequence[int],
+    blocks: Iterable[Bytes],
+    prefix: bytes = NO_PREFIX,
+    extras: Iterable[Extra] = (),
 ) -> int:
     """Every block but the last has BLOCK_TOKENS rows. Returns the file's size."""
     last_sum = kv_tokens = 0
@@ -68,13 +79,18 @@ def write(
     file.seek(_TOKENS_AT)
     append(np.array(tokens, "<u4").data)
     for block in blocks:
-        append(block.data)
+        append(block.ravel().data)
         kv_tokens += len(block)
-    sizes = len(tokens), kv_tokens, fingerprint.cell_bytes
-    header = _HEADER.pack(MAGIC, VERSION, *sizes, fingerprint.model, fingerprint.numerics, prefix, last_sum)
+    version = VERSIONS[0]
+    for kind, position, data in extras:
+        append(memoryview(_EXTRA.pack(kind, position, *data.shape)))
+        append(data.data)
+        version = VERSIONS[1]
+    size, sizes = file.tell(), (len(tokens), kv_tokens, fingerprint.cell_bytes)
+    header = _HEADER.pack(MAGIC, version, *sizes, fingerprint.model, fingerprint.numerics, prefix, last_sum)
     file.seek(0)
     file.write(header + _SUM.pack(xxhash.xxh3_64_intdigest(header)))
-    return file_bytes(*sizes)
+    return size
 
 
 class KvFile:
@@ -102,13 +118,32 @@ class KvFile:
         """[tokens, cell_bytes], checked."""
         header = self.header
         rows = min(BLOCK_TOKENS, header.kv_tokens - index * BLOCK_TOKENS)
-        return self._checked(header.block_offset(index), rows * header.cell_bytes, seeded=True).reshape(rows, -1)
+        data = self._checked(header.block_offset(index), rows * header.cell_bytes, seeded=True)
+        return data.reshape(rows, header.cell_bytes)
 
-    def check_blocks(self) -> None:
+    def extras(self, fingerprint: Fingerprint | None = None) -> Iterator[Extra]:
+        """Checked, and against a fingerprint's sizes if one is given."""
+        offset = self.header.block_offset(self.header.blocks)
+        while self.header.magic == MAGIC and offset < self.size:
+            kind, position, cells, size = _EXTRA.unpack(self._checked(offset, _EXTRA.size, seeded=True).data)
+            offset += _EXTRA.size + _SUM.size
+            is_window = kind == CacheKind.WINDOW and position % PAGE_TOKENS == 0 and cells > 0
+            is_state = kind == CacheKind.STATE and position > 0 and cells == 1
+            if not (is_window or is_state) or not size or (fingerprint and size != fingerprint.bytes_of(kind)):
+                raise KvFileError("is damaged: it holds a cache that does not fit the model; save the slot again")
+            data = self._checked(offset, cells * size, seeded=True)
+            offset += cells * size + _SUM.size
+            yield Extra(CacheKind(kind), position, data.reshape(cells, size))
+
+    def check_kv(self, fingerprint: Fingerprint | None) -> None:
         for index in range(self.header.blocks):
             self.block(index)
+        for _ in self.extras(fingerprint):
+            pass
 
     def _checked(self, offset: int, size: int, *, seeded: bool) -> Bytes:
+        if offset + size + _SUM.size > self.size:
+            raise _cut_short(self.size)
         framed = self._read(offset - _SUM.size, size + 2 * _SUM.size)
         data = framed[_SUM.size : -_SUM.size]
         seed, stored = (_SUM.unpack(part.data)[0] for part in (framed[: _SUM.size], framed[-_SUM.size :]))
@@ -136,14 +171,14 @@ def _own_header(start: bytes, size: int) -> Header:
     if len(start) < _TOKENS_AT:
         raise _cut_short(size)
     header = Header._make(_HEADER.unpack_from(start))
-    if header.version != VERSION:
-        raise KvFileError(f"has format version {header.version}, not {VERSION}; upgrade llmsrv, or the file is damaged")
+    if header.version not in VERSIONS:
+        raise KvFileError(f"has format version {header.version}, not 1 or 2; upgrade llmsrv, or the file is damaged")
     intact = _SUM.unpack_from(start, _HEADER.size)[0] == xxhash.xxh3_64_intdigest(start[: _HEADER.size])
     if not intact or header.kv_tokens > header.tokens:
         raise KvFileError("is damaged: its header checksum is wrong; save the slot again")
     if size < (expected := header.block_offset(header.blocks)):
         raise _cut_short(size)
-    if size > expected:
+    if size > expected and header.version == VERSIONS[0]:
         raise KvFileError(f"has {size - expected} stray bytes at its end; copy it again, or save the slot again")
     return header
 

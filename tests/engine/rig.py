@@ -9,11 +9,20 @@ from llmsrv.engine.draft_model import DraftModel
 from llmsrv.engine.request import Finished, Request, Sampling
 from llmsrv.graph import KvFormat, RunnerOptions
 from llmsrv.graph.fingerprint import fingerprint
+from llmsrv.kv.cache import OtherPools
+from llmsrv.kv.lease import pages_for
 from llmsrv_cpu import CpuBackend
-from tests.synthetic import transformer
+from tests.synthetic import hybrid, transformer
 
 VOCABULARY_SIZE = 100
 GRAPH = transformer(kind="Q8_0", vocabulary=VOCABULARY_SIZE)
+GRAPHS = {
+    "plain": GRAPH,
+    "windowed": hybrid("window full", kind="Q8_0"),
+    "only windows": hybrid("window borrower", kind="Q8_0"),
+    "recurrent": hybrid("recurrent full experts", kind="Q8_0"),
+    "both": hybrid("recurrent window", kind="Q8_0"),
+}
 
 
 class Letters:
@@ -67,21 +76,46 @@ def bits(finished):
 
 
 @cache
-def fingerprint_of(kv_type="f16"):
-    return fingerprint(GRAPH, KvFormat(kv_type, kv_type), CpuBackend().compile(GRAPH, RunnerOptions(1)).numerics)
+def fingerprint_of(kv_type="f16", model="plain"):
+    return fingerprint(
+        GRAPHS[model], KvFormat(kv_type, kv_type), CpuBackend().compile(GRAPH, RunnerOptions(1)).numerics
+    )
 
 
 class Rig:
-    def __init__(self, pages=16, slots=4, window=None, disk=None, kv_type="f16", draft=None, draft_pages=0, **settings):
-        """`draft` is "lookup" for guesses from the sequence, or "twin" for the model as its own draft model too."""
-        self.settings = EngineSettings(pages, window or pages * 16, slots, most_guesses=16 if draft else 0, **settings)
-        self.kv_type = kv_type
-        self.runner = FlakyRunner(CpuBackend().compile(GRAPH, RunnerOptions(pages, KvFormat(kv_type, kv_type), 1)))
-        self.reads = []
+    def __init__(
+        self,
+        pages=16,
+        slots=4,
+        window=None,
+        disk=None,
+        kv_type="f16",
+        draft=None,
+        draft_pages=0,
+        model="plain",
+        tight=False,
+        **settings,
+    ):
+        """`draft` is "lookup" for guesses from the sequence, or "twin" for the model as its own draft model too.
+
+        If `tight`, the pools for windows and states are as small as they can be.
+        """
+        graph = GRAPHS[model]
+
+        def compiled(pages, step_tokens, kv_format):
+            least = min(pages, pages_for(graph.window + step_tokens) + 2)
+            sizes = (least if tight else pages) * bool(graph.window), (3 if tight else 24) * bool(graph.recurrent)
+            runner = CpuBackend().compile(graph, RunnerOptions(pages, kv_format, 1, None, *sizes))
+            return FlakyRunner(runner), OtherPools(graph.window, *sizes, step_tokens)
+
+        self.kv_type, self.model, self.reads = kv_type, model, []
+        self.runner, others = compiled(pages, settings.get("step_tokens", 512), KvFormat(kv_type, kv_type))
+        settings |= {"most_guesses": 16 if draft else 0, "other_pools": others, "can_shift": graph.can_shift}
+        self.settings = EngineSettings(pages, window or pages * 16, slots, **settings)
         model, draft_pages = None, draft_pages or pages
         if draft == "twin":
-            self.draft_runner = FlakyRunner(CpuBackend().compile(GRAPH, RunnerOptions(draft_pages, threads=1)))
-            model = DraftModel(self.draft_runner, draft_pages, draft_pages * 16, VOCABULARY_SIZE)
+            self.draft_runner, others = compiled(draft_pages, 512, KvFormat())
+            model = DraftModel(self.draft_runner, draft_pages, draft_pages * 16, VOCABULARY_SIZE, others)
         self.engine = Engine(
             self.runner, Letters, self.settings, disk, deliver=_deliver, background=self.reads.append, draft_model=model
         )
@@ -112,10 +146,24 @@ class Rig:
         self.drain()
         return job.result
 
+    def save(self, folder, name, tokens):
+        transfers = self.engine.transfers
+        length, parts = transfers.plan_export(tokens)
+        blocks = (transfers.export_block(tokens[:length], index) for index in range(-(-length // 256)))
+        return folder.save(name, tokens, blocks, (transfers.export_extra(tokens[:length], part) for part in parts))
+
     def solo(self, request):
         """What a fresh engine with room to spare gives for this request alone."""
         window, shifts = self.settings.window, self.settings.context_shift
-        fresh = Rig(window // 16 + 8, 1, window, kv_type=self.kv_type, context_shift=shifts, defrag_threshold=-1)
+        fresh = Rig(
+            window // 16 + 8,
+            1,
+            window,
+            kv_type=self.kv_type,
+            model=self.model,
+            context_shift=shifts,
+            defrag_threshold=-1,
+        )
         return fresh.run(replace(request, slot=None))
 
     def audit(self):
@@ -134,7 +182,21 @@ class Rig:
             assert [page in cache.index for page in lease.pages] == [
                 at < lease.indexed for at in range(len(lease.pages))
             ]
+        if cache.windows:
+            _audit_attached(cache, cache.windows, [twin for lease in leases for twin in lease.window.values()])
+            for lease in leases:
+                assert all(lease.window_table[at] == twin.number for at, twin in lease.window.items())
+                assert min(lease.window, default=lease.held) >= cache.windows.first_seen(lease.held)
+        if cache.states:
+            _audit_attached(cache, cache.states, [lease.state for lease in leases if lease.state])
         assert self.engine.slots.idle == self.settings.slots - len(scheduler.running) - len(scheduler.seated)
+
+
+def _audit_attached(cache, pool, in_use):
+    taken, users = [item for item in pool.pool.pages if item], Counter(in_use)
+    attached = {item for page in cache.pool.pages if page for item in pool.on(page).values()}
+    assert all(item.users == users[item] for item in taken) and pool.valued <= attached
+    assert set(taken) == attached | users.keys() and pool.available == pool.pool.size - len(users)
 
 
 def _deliver(deliveries):

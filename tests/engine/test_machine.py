@@ -23,7 +23,7 @@ from llmsrv.errors import ServerError
 from llmsrv.kv import kvfile
 from llmsrv.kv.disk import DiskTier
 from llmsrv.kv.folder import SlotFolder
-from tests.engine.rig import VOCABULARY_SIZE, Rig, ask, bits, fingerprint_of, prompt_of
+from tests.engine.rig import GRAPHS, VOCABULARY_SIZE, Rig, ask, bits, fingerprint_of, prompt_of
 
 SLOTS = 4
 slots = st.integers(0, SLOTS - 1)
@@ -34,6 +34,7 @@ seen = Counter()
 
 class Machine(RuleBasedStateMachine):
     rig = None
+    models = ("plain",)
 
     @initialize(
         size=st.sampled_from([(4, 64), (6, 64), (7, 50), (12, 96), (20, 320), (24, 288)]),
@@ -42,15 +43,18 @@ class Machine(RuleBasedStateMachine):
         kv_type=st.sampled_from(["f16", "q8_0"]),
         disk=st.booleans(),
         draft=st.sampled_from([None, "lookup", "twin"]),
+        tight=st.booleans(),
+        data=st.data(),
     )
-    def start(self, size, step_tokens, threshold, kv_type, disk, draft):
+    def start(self, size, step_tokens, threshold, kv_type, disk, draft, tight, data):
+        model = data.draw(st.sampled_from(self.models))
         self.path = Path(tempfile.mkdtemp())
-        mark = fingerprint_of(kv_type)
-        capacity = 2 * kvfile.file_bytes(256, 256, mark.cell_bytes)
-        self.disk = DiskTier(self.path / "tier", capacity, mark) if disk else None
+        mark = fingerprint_of(kv_type, model)
+        capacity = 2 * kvfile.file_bytes(256, 256, mark.cell_bytes + mark.window_bytes) + 3 * mark.state_bytes
+        self.disk = DiskTier(self.path / "tier", capacity, mark, GRAPHS[model].window) if disk else None
         pages, self.window = size
         tuning = {"step_tokens": step_tokens, "context_shift": True, "defrag_threshold": threshold}
-        self.rig = Rig(pages, SLOTS, self.window, self.disk, kv_type, draft, **tuning)
+        self.rig = Rig(pages, SLOTS, self.window, self.disk, kv_type, draft, model=model, tight=tight, **tuning)
         self.rig.engine.scheduler.pacer.allowance = lambda streams: 24  # by the clock, it would not replay
         self.folder = SlotFolder(self.path, mark)
         self.jobs, self.saved, self.failures = [], {}, 0
@@ -136,8 +140,7 @@ class Machine(RuleBasedStateMachine):
     @rule(slot=slots, name=names)
     def save(self, slot, name):
         tokens = self.rig.engine.slots.all[slot].tokens
-        blocks = (self.rig.engine.transfers.export_block(tokens, index) for index in range(2))
-        self.folder.save(name, tokens, (block for block in blocks if block is not None))
+        self.rig.save(self.folder, name, tokens)
         self.saved[name] = tokens
 
     @rule(slot=slots, name=names)
@@ -169,6 +172,7 @@ class Machine(RuleBasedStateMachine):
         assert engine.cache.available == engine.settings.pages and engine.slots.idle == SLOTS
         if model := engine.speculator.model:
             assert model.cache.available == engine.settings.pages
+            assert all(each.available == each.pool.size for each in model.cache.attached)
         for job in self.jobs:
             if isinstance(job.result, ServerError) and self.failures >= 4:
                 continue
@@ -188,8 +192,13 @@ class Machine(RuleBasedStateMachine):
             seen[name] += getattr(engine.stats, name)
 
 
-@pytest.mark.parametrize("examples", [100, pytest.param(400, marks=pytest.mark.slow)])
-def test_any_schedule_equals_the_solo_run(examples):
+class MachineWithWindowsAndStates(Machine):
+    models = tuple(name for name in GRAPHS if name != "plain")
+
+
+@pytest.mark.parametrize("machine", [Machine, MachineWithWindowsAndStates])
+@pytest.mark.parametrize("examples", [60, pytest.param(250, marks=pytest.mark.slow)])
+def test_any_schedule_equals_the_solo_run(examples, machine):
     seen.clear()
     seeded = settings(
         max_examples=examples,
@@ -199,6 +208,6 @@ def test_any_schedule_equals_the_solo_run(examples):
         deadline=None,
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(Machine, settings=seeded)
+    run_state_machine_as_test(machine, settings=seeded)
     print(dict(seen))
     assert len(seen) == 10 and min(seen.values()) > 0, "some kind of event never happened"

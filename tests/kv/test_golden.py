@@ -5,9 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
+from llmsrv.graph import CacheKind
 from llmsrv.graph.fingerprint import Fingerprint
 from llmsrv.kv.disk import DiskTier
 from llmsrv.kv.folder import SlotFolder
+from llmsrv.kv.stored import Extra
 from tests.server.running import serve, tokens
 from tests.tiny import write_gguf
 
@@ -15,6 +17,15 @@ GOLDEN = Path(__file__).parent / "golden"
 MARK = Fingerprint(b"m" * 16, b"n" * 16, 2)
 TOKENS = list(range(1000, 1260))
 KV = (np.arange(520) % 251).astype(np.uint8).reshape(260, 2)
+MARK_2 = Fingerprint(b"m" * 16, b"n" * 16, 2, window_bytes=3, state_bytes=5)
+EXTRAS = [
+    Extra(CacheKind.WINDOW, 240, np.arange(48, dtype=np.uint8).reshape(16, 3)),
+    Extra(CacheKind.STATE, 256, np.arange(50, 55, dtype=np.uint8).reshape(1, 5)),
+]
+
+
+def listed(extras):
+    return [(kind, position, data.tolist()) for kind, position, data in extras]
 
 
 def test_every_byte_of_a_version_1_slot_file():
@@ -34,3 +45,16 @@ def test_a_version_1_slot_file_still_belongs_to_its_model(tmp_path):
 def test_a_version_1_disk_cache(tmp_path):
     found = DiskTier(shutil.copytree(GOLDEN / "cache-v1", tmp_path / "cache"), 1 << 20, MARK).find(TOKENS)
     assert found.length == 256 and (found.block(0) == KV[:256]).all()
+
+
+def test_every_byte_of_a_version_2_slot_file():
+    saved = SlotFolder(GOLDEN, MARK_2).load("extras-v2.slot", 512, 2000)
+    assert saved.tokens == TOKENS
+    assert (np.concatenate([saved.kv.block(0), saved.kv.block(1)]) == KV).all()
+    assert listed(saved.kv.extras(260)) == listed(EXTRAS)
+
+
+def test_a_version_2_disk_cache(tmp_path):
+    found = DiskTier(shutil.copytree(GOLDEN / "cache-v2", tmp_path / "cache"), 1 << 20, MARK_2, 16).find(TOKENS)
+    assert found.length == 256 and (found.block(0) == KV[:256]).all()
+    assert listed(found.extras(256)) == listed(EXTRAS)
