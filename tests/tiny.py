@@ -97,14 +97,23 @@ class Tiny:
             yield "output.weight", "lm_head.weight", normal(2 * self.width**-0.5, rows, self.width)
 
     def encode(self, values):
+        if values.dtype == np.uint8:
+            return gguf.GGMLQuantizationType.I8, values
         kind = gguf.GGMLQuantizationType[self.weight_type if values.ndim == 2 else "F32"]
         return kind, gguf.quantize(values, kind)
 
 
 def write_gguf(path, *, metadata=None, tensors=None, alignment=None, split_max_tensors=0, **options) -> Path:
     """Returns the file, or its first shard. `metadata` and `tensors` add or replace entries; None removes one."""
-    tiny, path = Tiny(**options), Path(path)
-    values = _gguf_metadata(tiny) | (metadata or {})
+    tiny = Tiny(**options)
+    encoded = {
+        name: tiny.encode(each) for name, each in (_gguf_tensors(tiny) | (tensors or {})).items() if each is not None
+    }
+    return save_gguf(path, _gguf_metadata(tiny) | (metadata or {}), encoded, alignment, split_max_tensors)
+
+
+def save_gguf(path, metadata, encoded, alignment=None, split_max_tensors=0) -> Path:
+    path, values = Path(path), dict(metadata)
     writer = gguf.GGUFWriter(path, values.pop("general.architecture"), split_max_tensors=split_max_tensors)
     if alignment:
         writer.add_custom_alignment(alignment)
@@ -114,10 +123,8 @@ def write_gguf(path, *, metadata=None, tensors=None, alignment=None, split_max_t
             writer.add_key_value(
                 key, value, gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value)
             )
-    for name, tensor in (_gguf_tensors(tiny) | (tensors or {})).items():
-        if tensor is not None:
-            kind, data = tiny.encode(tensor)
-            writer.add_tensor(name, data, raw_dtype=kind)
+    for name, (kind, data) in encoded.items():
+        writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -128,9 +135,13 @@ def write_gguf(path, *, metadata=None, tensors=None, alignment=None, split_max_t
 def write_safetensors(folder, *, config=None, tensors=None, shards=1, **options) -> Path:
     """Returns the folder. `config` and `tensors` add or replace entries; None removes a tensor."""
     tiny, folder = Tiny(**options), Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
     named = {name: values for _, name, values in tiny.tensors()} | (tensors or {})
     named = {name: values for name, values in named.items() if values is not None}
+    return save_folder(folder, _config(tiny) | (config or {}), named, tiny, shards)
+
+
+def save_folder(folder, config, named, tiny, shards=1) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
     files = (
         [f"model-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)] if shards > 1 else ["model.safetensors"]
     )
@@ -138,7 +149,7 @@ def write_safetensors(folder, *, config=None, tensors=None, shards=1, **options)
     for file in files:
         _write_tensor_file(folder / file, {name: tiny.encode(named[name]) for name in named if homes[name] == file})
     documents = {
-        "config.json": _config(tiny) | (config or {}),
+        "config.json": config,
         "tokenizer.json": _tokenizer_json(),
         "tokenizer_config.json": {
             "bos_token": SPECIALS[BOS_ID],
@@ -177,6 +188,11 @@ def _gguf_metadata(tiny):
         "llama.rope.freq_base": float(tiny.rope_base),
         "llama.rope.scaling.type": "linear" if linear else None,
         "llama.rope.scaling.factor": float(tiny.rope_scaling["factor"]) if linear else None,
+    } | tokenizer_metadata(tiny)
+
+
+def tokenizer_metadata(tiny):
+    return {
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "gpt-2",
         "tokenizer.ggml.tokens": TOKENS,
@@ -189,19 +205,26 @@ def _gguf_metadata(tiny):
     }
 
 
+def paired(values, head_size):
+    """GGUF's llama keeps the two dimensions that turn together side by side."""
+    heads = values.reshape(-1, head_size, *values.shape[1:])
+    return np.stack(np.split(heads, 2, axis=1), axis=2).reshape(values.shape)
+
+
+def llama3_divisors(scaling, base, head_size):
+    turns = scaling["original_max_position_embeddings"] / (2 * np.pi * base ** (np.arange(0, head_size, 2) / head_size))
+    speeds = np.interp(turns, [scaling["low_freq_factor"], scaling["high_freq_factor"]], [1 / scaling["factor"], 1])
+    return (1 / speeds).astype(np.float32)
+
+
 def _gguf_tensors(tiny):
     tensors = {}
     for name, _, values in tiny.tensors():
         if ".attn_q." in name or ".attn_k." in name:
-            # GGUF keeps the two dimensions that turn together side by side.
-            heads = values.reshape(-1, tiny.head, *values.shape[1:])
-            values = np.stack(np.split(heads, 2, axis=1), axis=2).reshape(values.shape)
+            values = paired(values, tiny.head)
         tensors[name] = values
     if (scaling := tiny.rope_scaling) and scaling["rope_type"] == "llama3":
-        wavelengths = 2 * np.pi * tiny.rope_base ** (np.arange(0, tiny.head, 2) / tiny.head)
-        turns = scaling["original_max_position_embeddings"] / wavelengths
-        speeds = np.interp(turns, [scaling["low_freq_factor"], scaling["high_freq_factor"]], [1 / scaling["factor"], 1])
-        tensors["rope_freqs.weight"] = (1 / speeds).astype(np.float32)
+        tensors["rope_freqs.weight"] = llama3_divisors(scaling, tiny.rope_base, tiny.head)
     return tensors
 
 
@@ -245,7 +268,11 @@ def _write_tensor_file(path, encoded):
     header, position = {"__metadata__": {"format": "pt"}}, 0
     for name, (kind, data) in encoded.items():
         shape = gguf.quant_shape_from_byte_shape(data.view(np.uint8).shape, kind)
-        header[name] = {"dtype": kind.name, "shape": shape, "data_offsets": [position, position + data.nbytes]}
+        header[name] = {
+            "dtype": kind.name.replace("I8", "U8"),
+            "shape": shape,
+            "data_offsets": [position, position + data.nbytes],
+        }
         position += data.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)

@@ -12,7 +12,7 @@ from llmsrv.formats.tokenizer import Tokenizer
 from llmsrv.graph import Batch, Floats, Graph, KvFormat, Runner, RunnerOptions, Span, Want
 from llmsrv.graph.conformance import CASES, MismatchError
 from llmsrv.graph.reference import ReferenceBackend
-from llmsrv.kv.cache import pages_for
+from llmsrv.kv.lease import pages_for
 
 _PROMPT = "The three largest planets of the solar system are"
 _NEW_TOKENS = 8

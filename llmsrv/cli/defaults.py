@@ -79,7 +79,7 @@ def _template(settings: Settings, model: Model) -> ChatTemplate:
                 f"the chat template {given[:40]!r} is neither Jinja nor a name that llmsrv knows; "
                 f"give a Jinja file with --chat-template-file, or one of: {', '.join(TEMPLATE_NAMES)}"
             )
-    if source is None:
+    if source is None and model.writes_text and not model.ranker:
         log.warning("the model has no chat template, so chats use ChatML; give another with --chat-template-file")
     bos, eos = ("" if token is None else tokenizer.decode([token]) for token in (tokenizer.bos_id, tokenizer.eos_id))
     return ChatTemplate(source, bos_token=bos, eos_token=eos)

@@ -13,6 +13,7 @@ from llmsrv.models import Model, load_model
 log = logging.getLogger(__name__)
 
 _USUAL_POOL_TOKENS = 16384
+_USUAL_STREAMS = 8  # with more, checking guesses costs too much for them to be made
 
 
 def load_draft(model: Model, settings: Settings, threads: int | None) -> DraftModel | None:
@@ -24,13 +25,15 @@ def load_draft(model: Model, settings: Settings, threads: int | None) -> DraftMo
     if path is None:
         return None
     draft = load_model(path)
+    if not (draft.writes_text and model.writes_text):
+        raise StartupError("a draft model is for two models that write text; leave out -md")
     shared_ids = _shared_ids(draft, model)
     placed = place(
         draft.graph,
         Placement(settings.backend, settings.draft_gpu_layers, settings.draft_devices or settings.devices),
         ctx_size=settings.draft_ctx_size or settings.ctx_size or _USUAL_POOL_TOKENS,
         context=draft.context_length,
-        slots=1,
+        slots=_USUAL_STREAMS,
         kv_format=KvFormat(),
         threads=threads,
     )
@@ -38,7 +41,7 @@ def load_draft(model: Model, settings: Settings, threads: int | None) -> DraftMo
     log.info("draft    %s, for sequences of up to %d tokens", draft.name, window)
     for line in placed.lines:
         log.info("         %s", line)
-    return DraftModel(placed.runner, placed.pages, window, shared_ids)
+    return DraftModel(placed.runner, placed.pages, window, shared_ids, placed.other_pools)
 
 
 def _shared_ids(draft: Model, model: Model) -> int:

@@ -1,4 +1,4 @@
-"""The flags that do something. Each one's `field` is in Settings, or else in Sampling."""
+"""The flags that do something. Each one's `field` is in Settings, or else in Sampling or RopeFlags."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -42,6 +42,21 @@ _MODEL = (
     _switch("offline", "--offline", "use only what is downloaded already", "OFFLINE LLAMA_OFFLINE"),
     Flag("alias", "-a --alias", v.listed, "NAME,...", "the model's names; replies carry the first", "ALIAS"),
     Flag("tags", "--tags", v.listed, "TAG,...", "shown in /v1/models", "TAGS"),
+    Flag("quantize", "--quantize", v.one_of("q8_0", "q4_0"), "TYPE",
+         "pack a safetensors model as q8_0 or q4_0 while it loads", "QUANTIZE"),
+)
+_POSITIONS = (
+    Flag("rope_scaling", "--rope-scaling", v.one_of("none", "linear", "yarn"), "KIND",
+         "none, linear or yarn", "ROPE_SCALING_TYPE"),
+    Flag("rope_scale", "--rope-scale", v.between(float, 0), "X", "stretch the context this many times", "ROPE_SCALE"),
+    Flag("rope_scale", "--rope-freq-scale", v.inverse, "X", "the same, as its inverse", "ROPE_FREQ_SCALE"),
+    Flag("rope_freq_base", "--rope-freq-base", v.between(float, 0), "X", "the base frequency", "ROPE_FREQ_BASE"),
+    Flag("yarn_orig_ctx", "--yarn-orig-ctx", v.count(), "N", "the context before stretching", "YARN_ORIG_CTX"),
+    Flag("yarn_ext_factor", "--yarn-ext-factor", v.between(float, -1, 1), "X",
+         "how much of the fast dimensions stays unscaled", "YARN_EXT_FACTOR"),
+    _number("yarn_attn_factor", "--yarn-attn-factor", "multiplies queries and keys", "YARN_ATTN_FACTOR"),
+    _number("yarn_beta_fast", "--yarn-beta-fast", "turns from which a dimension is fast", "YARN_BETA_FAST"),
+    _number("yarn_beta_slow", "--yarn-beta-slow", "turns up to which it is slow", "YARN_BETA_SLOW"),
 )
 _NETWORK = (
     Flag("host", "--host", str, "HOST", "an address, or a path that ends in .sock (127.0.0.1)", "HOST"),
@@ -66,9 +81,11 @@ _ROUTES = (
     _switch("ui", "--ui", "serve the web page (on)", "UI", "--no-ui"),
     _switch("ui", "--webui", "the same", "WEBUI", "--no-webui"),
     Flag("static_path", "--path", v.folder, "DIR", "serve these files in place of the web page", "STATIC_PATH"),
-    _switch("embeddings", "--embedding --embeddings", "serve embeddings too", "EMBEDDINGS"),
-    Flag("pooling", "--pooling", v.one_of("none", "mean", "cls", "last"), "KIND",
-         "none, mean, cls or last (the model's)", "POOLING"),
+    _switch("embeddings", "--embedding --embeddings",
+            "serve embeddings too (on if the model writes no text)", "EMBEDDINGS"),
+    _switch("reranking", "--rerank --reranking", "insist on a model that can serve /v1/rerank", "RERANKING"),
+    Flag("pooling", "--pooling", v.one_of("none", "mean", "cls", "last", "rank"), "KIND",
+         "none, mean, cls, last or rank (the model's)", "POOLING"),
     Flag("embd_normalize", "--embd-normalize", v.count(-1, 16), "P",
          "scale embeddings by this p-norm; -1 is not at all (2)"),
     _switch("spm_infill", "--spm-infill", "put the suffix before the prefix in /infill"),
@@ -191,6 +208,7 @@ _LOGGING = (
 
 GROUPS = {
     "model": _MODEL,
+    "positions (the model's own, unless given)": _POSITIONS,
     "network": _NETWORK,
     "security": _SECURITY,
     "routes": _ROUTES,

@@ -32,13 +32,9 @@ NEEDLESS_WITH_VALUE = frozenset(
 )
 NEEDLESS_WITH_MODE = frozenset(("-fa", "--flash-attn", "-fit", "--fit", "--log-colors"))  # on, off, auto or nothing
 
-_ROPE = "llmsrv takes rope settings from the model's file; use a file that has the ones you want"
 _ONE_MODEL = "one llmsrv serves one model; start one for each"
 # Names in capitals are variables, after LLAMA_ARG_.
 _REFUSED = {
-    "--rope-scaling --rope-scale --rope-freq-base --rope-freq-scale ROPE_SCALING_TYPE ROPE_SCALE ROPE_FREQ_BASE": _ROPE,
-    "ROPE_FREQ_SCALE --yarn-orig-ctx --yarn-ext-factor --yarn-attn-factor --yarn-beta-slow --yarn-beta-fast": _ROPE,
-    "YARN_ORIG_CTX YARN_EXT_FACTOR YARN_ATTN_FACTOR YARN_BETA_SLOW YARN_BETA_FAST": _ROPE,
     "--lora --lora-scaled --lora-init-without-apply": "merge the adapter into the model",
     "--control-vector --control-vector-scaled --control-vector-layer-range": "leave it out",
     "--override-kv": "change the file's metadata instead",
@@ -47,7 +43,6 @@ _REFUSED = {
     ),
     "-mu --model-url -dr --docker-repo MODEL_URL DOCKER_REPO": "download the file and give -m, or use -hf",
     "--models-dir --models-preset --models-max --models-autoload MODELS_DIR MODELS_PRESET": _ONE_MODEL,
-    "--rerank --reranking RERANKING": "llmsrv runs no reranking model",
     "--rpc RPC": "llmsrv runs on one machine",
     "-C --cpu-mask -Cr --cpu-range -Cb --cpu-mask-batch -Crb --cpu-range-batch": "start llmsrv under taskset",
     "-mg --main-gpu MAIN_GPU": "only 0 is accepted; name the GPU with --device",

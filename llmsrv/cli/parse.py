@@ -14,6 +14,7 @@ from llmsrv.cli.other_flags import ALWAYS_ON, NEEDLESS_SWITCHES, NEEDLESS_WITH_M
 from llmsrv.cli.settings import Settings
 from llmsrv.engine.request import Sampling
 from llmsrv.errors import StartupError
+from llmsrv.models.options import RopeFlags
 
 _FLAGS = [flag for group in GROUPS.values() for flag in group]
 _BY_NAME = {name: flag for flag in _FLAGS for name in f"{flag.names} {flag.off_names}".split()}
@@ -35,7 +36,10 @@ def parse_settings(arguments: list[str], environment: Mapping[str, str]) -> Sett
     sampling = {field.name: given.pop(field.name) for field in fields(Sampling) if field.name in given}
     if sampling.get("seed") in (-1, 2**32 - 1):
         del sampling["seed"]
-    return Settings(**given, sampling=Sampling(**sampling), needless=tuple(dict.fromkeys(needless)))
+    rope = {field.name: given.pop(field.name) for field in fields(RopeFlags) if field.name in given}
+    return Settings(
+        **given, rope=RopeFlags(**rope), sampling=Sampling(**sampling), needless=tuple(dict.fromkeys(needless))
+    )
 
 
 def _is_overridden(flag: Flag, used: set[Flag]) -> bool:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -10,10 +10,11 @@ from llmsrv.cli import sizing
 from llmsrv.cli.devices import Placement, Target, choose_targets, device_lines, host_target
 from llmsrv.cli.sizing import size_text
 from llmsrv.errors import StartupError
-from llmsrv.graph import PAGE_TOKENS, Graph, KvFormat, Runner, RunnerOptions
+from llmsrv.graph import PAGE_TOKENS, CacheKind, Graph, KvFormat, Runner, RunnerOptions
 from llmsrv.graph.backend import Lossy
 from llmsrv.graph.pipeline import Pipeline, Stage
-from llmsrv.kv.cache import pages_for
+from llmsrv.kv.cache import OtherPools
+from llmsrv.kv.lease import pages_for
 
 __all__ = ["Placed", "Placement", "device_lines", "place"]
 
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 class Placed:
     runner: Runner
     pages: int
+    other_pools: OtherPools
     lines: tuple[str, ...]  # for the banner: what runs where, and what was requantized
     targets: tuple[Target, ...]
 
@@ -33,29 +35,41 @@ class _Part(NamedTuple):
     layers: range
     graph: Graph
     weight_bytes: int
-    cell_bytes: int
+    cell_bytes: tuple[int, ...]  # by kind of cache
 
 
 def place(
-    graph: Graph, wish: Placement, *, ctx_size: int, context: int, slots: int, kv_format: KvFormat, threads: int | None
+    graph: Graph,
+    wish: Placement,
+    *,
+    ctx_size: int,
+    context: int,
+    slots: int,
+    kv_format: KvFormat,
+    threads: int | None,
+    step_tokens: int = 512,
 ) -> Placed:
     """`ctx_size` is the pool's tokens, or 0 to choose; `context` is the model's window. Warnings go to the log."""
-    parts = _Planner(graph, wish, kv_format, ctx_size, context).parts()
-    pages = _pages(parts, ctx_size, context, slots)
+    needs = sizing.OtherNeeds(kv_format.sizes(graph), graph.window, slots, step_tokens)
+    parts = _Planner(graph, wish, kv_format, ctx_size, context, needs).parts()
+    pages, others = _pools(parts, ctx_size, context, needs)
+    options = RunnerOptions(pages, kv_format, threads, window_pages=others.window_pages, states=others.states)
     runners = [
-        part.target.backend.compile(part.graph, RunnerOptions(pages, kv_format, threads, part.target.device.name))
-        for part in parts
+        part.target.backend.compile(part.graph, replace(options, device=part.target.device.name)) for part in parts
     ]
     lines = [line for part, runner in zip(parts, runners, strict=True) for line in _lines(part, runner, len(parts) > 1)]
     stages = [Stage(runner, len(part.layers), part.cell_bytes) for part, runner in zip(parts, runners, strict=True)]
     runner = Pipeline(stages) if len(stages) > 1 else runners[0]
-    return Placed(runner, pages, tuple(lines), tuple(part.target for part in parts))
+    return Placed(runner, pages, others, tuple(lines), tuple(part.target for part in parts))
 
 
 class _Planner:
     """As in llama-server, GPUs take the last layers, and the processor keeps the first."""
 
-    def __init__(self, graph: Graph, wish: Placement, kv_format: KvFormat, ctx_size: int, context: int) -> None:
+    def __init__(
+        self, graph: Graph, wish: Placement, kv_format: KvFormat, ctx_size: int, context: int, needs: sizing.OtherNeeds
+    ) -> None:
+        self._needs = needs
         self._graph = graph
         self._wish = wish
         self._kv_format = kv_format
@@ -74,6 +88,8 @@ class _Planner:
             self._report_spill(count, decent)
         else:
             count = min(self._wish.gpu_layers, self._layers)
+            if (whole := self._layers - self._graph.cut_before(self._layers - count)) != count:
+                raise StartupError(f"this model's last {whole} layers share their KV; use -ngl 0, or {whole} or more")
         ranges = self._split(count, decent)
         if not self._fits(ranges, decent):
             least = self._ctx_size or min(self._context, sizing.LEAST_TOKENS)
@@ -85,15 +101,18 @@ class _Planner:
 
     def _part(self, target: Target, layers: range) -> _Part:
         graph = self._graph.layer_range(layers.start, layers.stop)
-        return _Part(target, layers, graph, target.backend.weight_bytes(graph), self._kv_format.cell_bytes(graph))
+        return _Part(target, layers, graph, target.backend.weight_bytes(graph), self._kv_format.sizes(graph))
 
-    def _measure(self, index: int, start: int, stop: int) -> tuple[int, int]:
+    def _measure(self, index: int, start: int, stop: int) -> tuple[int, tuple[int, ...]]:
         part = self._part(self._targets[index], range(start, stop))
         return part.weight_bytes, part.cell_bytes
 
     def _need(self, index: int, tokens: int, start: int, stop: int) -> int:
-        weight_bytes, cell_bytes = self._sizes(index, start, stop)
-        return weight_bytes + sizing.WORKING_BYTES + pages_for(tokens) * PAGE_TOKENS * cell_bytes
+        weight_bytes, cell_bytes = self._sizes(index, self._graph.cut_before(start), stop)
+        kv_bytes = pages_for(tokens) * PAGE_TOKENS * cell_bytes[CacheKind.FULL]
+        return (
+            weight_bytes + sizing.WORKING_BYTES + kv_bytes + sizing.other_bytes(self._needs.least(tokens), cell_bytes)
+        )
 
     def _load(self, index: int, tokens: int, start: int, stop: int) -> float:
         usable = sizing.usable_gpu_bytes(self._targets[index].device)
@@ -102,8 +121,12 @@ class _Planner:
     def _split(self, count: int, tokens: int) -> list[range]:
         first, devices = self._layers - count, len(self._targets)
         if shares := self._wish.tensor_split:
-            return sizing.split_by_shares(first, self._layers, (*shares, *[0] * devices)[:devices])
-        return sizing.split_by_memory(first, self._layers, [partial(self._load, at, tokens) for at in range(devices)])
+            ranges = sizing.split_by_shares(first, self._layers, (*shares, *[0] * devices)[:devices])
+        else:
+            ranges = sizing.split_by_memory(
+                first, self._layers, [partial(self._load, at, tokens) for at in range(devices)]
+            )
+        return [range(self._graph.cut_before(each.start), self._graph.cut_before(each.stop)) for each in ranges]
 
     def _fits(self, ranges: list[range], tokens: int) -> bool:
         return all(self._load(index, tokens, each.start, each.stop) <= 1 for index, each in enumerate(ranges))
@@ -133,34 +156,58 @@ class _Planner:
         )
 
 
-def _pages(parts: list[_Part], ctx_size: int, context: int, slots: int) -> int:
-    """Every stage has the same pages, so the tightest memory decides."""
+class _Memory(NamedTuple):
+    name: str
+    free_bytes: int
+    dedicated: bool
+    parts: list[_Part]
 
-    def within(some: list[_Part], free_bytes: int, memory: str, dedicated: bool) -> int:
-        return sizing.pool_pages(
-            asked=ctx_size,
-            context=context,
-            slots=slots,
-            cell_bytes=sum(part.cell_bytes for part in some),
-            weight_bytes=sum(part.weight_bytes for part in some),
-            free_bytes=free_bytes,
-            memory=memory,
-            dedicated=dedicated,
-            whole_cell_bytes=sum(part.cell_bytes for part in parts),
-        )
+    @property
+    def weight_bytes(self) -> int:
+        return sum(part.weight_bytes for part in self.parts)
 
-    limits = []
-    for part in parts:
-        device = part.target.device
-        if not part.target.is_host:
-            usable = sizing.usable_gpu_bytes(device)
-            limits.append(within([part], usable, f"{device.name}'s memory", not device.shares_host_memory))
+    @property
+    def cell_bytes(self) -> list[int]:
+        return [sum(part.cell_bytes[kind] for part in self.parts) for kind in CacheKind]
+
+
+def _memories(parts: list[_Part]) -> list[_Memory]:
+    memories = [
+        _Memory(f"{device.name}'s memory", sizing.usable_gpu_bytes(device), not device.shares_host_memory, [part])
+        for part in parts
+        if (device := part.target.device) and not part.target.is_host
+    ]
     if in_host_memory := [part for part in parts if part.target.is_host or part.target.device.shares_host_memory]:
         devices = [part.target.device for part in in_host_memory]
         # Apple's GPU may take more than the system calls available, which then makes room; none can pass the total.
         free = min(sum(each.free_bytes for each in devices), max(each.total_bytes for each in devices))
-        limits.append(within(in_host_memory, free, "memory", False))
-    return min(limits)
+        memories.append(_Memory("memory", free, False, in_host_memory))
+    return memories
+
+
+def _pools(parts: list[_Part], ctx_size: int, context: int, needs: sizing.OtherNeeds) -> tuple[int, OtherPools]:
+    """Every stage has the same pools, so the tightest memory decides."""
+    memories = _memories(parts)
+    fitting = [
+        needs.within(ctx_size, context, each.cell_bytes, each.free_bytes - each.weight_bytes) for each in memories
+    ]
+    window_pages, states = min(each.window_pages for each in fitting), min(each.states for each in fitting)
+    others = replace(fitting[0], window_pages=window_pages, states=states)
+    pages = min(
+        sizing.pool_pages(
+            asked=ctx_size,
+            context=context,
+            slots=needs.slots,
+            cell_bytes=memory.cell_bytes[CacheKind.FULL],
+            weight_bytes=memory.weight_bytes + sizing.other_bytes(others, memory.cell_bytes),
+            free_bytes=memory.free_bytes,
+            memory=memory.name,
+            dedicated=memory.dedicated,
+            whole_cell_bytes=needs.cell_bytes[CacheKind.FULL] or needs.cell_bytes[CacheKind.WINDOW],
+        )
+        for memory in memories
+    )
+    return pages, others
 
 
 def _lines(part: _Part, runner: Runner, is_split: bool) -> list[str]:
@@ -171,7 +218,7 @@ def _lines(part: _Part, runner: Runner, is_split: bool) -> list[str]:
     if isinstance(backend, Lossy) and (sizes := backend.requantized(part.graph)):
         counts = Counter(weight.type for weight in sizes)
         kinds = " and ".join(f"{count} {kind}" for kind, count in sorted(counts.items()))
-        before, after = sum(weight.data.nbytes for weight in sizes), sum(sizes.values())
+        before, after = sum(weight.nbytes for weight in sizes), sum(sizes.values())
         lines.append(
             f"requantized to 8 bits for lack of an exact form on {part.target.device.name}: {kinds} "
             f"tensor{'s' * (len(sizes) > 1)}, now {size_text(after)}, {size_text(after - before)} more than in the file"

@@ -8,6 +8,7 @@ from llmsrv.chat.conversation import ReasoningFormat
 from llmsrv.engine.request import Pooling, Sampling
 from llmsrv.errors import StartupError
 from llmsrv.graph.backend import KvType
+from llmsrv.models.options import RopeFlags
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Settings:
     offline: bool = False
     alias: tuple[str, ...] = ()
     tags: tuple[str, ...] = ()
+    quantize: Literal["q8_0", "q4_0"] | None = None
+    rope: RopeFlags = field(default_factory=RopeFlags)
 
     host: str = "127.0.0.1"
     port: int = 8080
@@ -35,7 +38,8 @@ class Settings:
     ui: bool = True
     static_path: Path | None = None
     embeddings: bool = False
-    pooling: Pooling | None = None
+    reranking: bool = False
+    pooling: Pooling | Literal["rank"] | None = None
     embd_normalize: int = 2
     spm_infill: bool = False
 

@@ -2,17 +2,21 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 from llmsrv.errors import StartupError
-from llmsrv.graph import PAGE_TOKENS, Device
-from llmsrv.kv.cache import pages_for
+from llmsrv.graph import PAGE_TOKENS, CacheKind, Device
+from llmsrv.kv.cache import OtherPools
+from llmsrv.kv.lease import pages_for
 
 USUAL_SLOTS = 64
 LEAST_TOKENS = 512
 DECENT_TOKENS = 4096  # unless -c says otherwise, layers leave a GPU before the pool gets smaller than this
 WORKING_BYTES = 64 << 20  # activations and requests
 _USUAL_POOL_BYTES = 4 << 30  # idle pages stay cached, so a busy server comes to fill its pool
+_USUAL_STATES_BYTES = 2 << 30
+_LEAST_STATES = 3  # one to run in, and two to come back to
 _GPU_MARGIN_BYTES = 512 << 20
 
 # The share of a device's memory that the layers from start to stop would take.
@@ -26,6 +30,45 @@ def size_text(size: int) -> str:
 def usable_gpu_bytes(device: Device) -> int:
     """A margin stays for a step's buffers, the driver and the desktop."""
     return max(0, device.free_bytes - min(_GPU_MARGIN_BYTES, device.total_bytes // 8))
+
+
+def other_bytes(pools: OtherPools, cell_bytes: Sequence[int]) -> int:
+    return pools.window_pages * PAGE_TOKENS * cell_bytes[CacheKind.WINDOW] + pools.states * cell_bytes[CacheKind.STATE]
+
+
+@dataclass(frozen=True)
+class OtherNeeds:
+    """What a model's windows and recurrent states call for."""
+
+    cell_bytes: Sequence[int]  # of the whole model, by kind
+    window: int
+    slots: int
+    step_tokens: int
+
+    def least(self, tokens: int) -> OtherPools:
+        """For one sequence of this many."""
+        pages = min(pages_for(tokens), pages_for(self.window + self.step_tokens) + 2) if self.window else 0
+        states = _LEAST_STATES if self.cell_bytes[CacheKind.STATE] else 0
+        return OtherPools(self.window, pages, states, self.step_tokens)
+
+    def within(self, asked: int, context: int, own_bytes: Sequence[int], room: int) -> OtherPools:
+        """Enough for each slot to run, and to keep the end of its prompt too, in up to half of what `room` can spare.
+
+        `own_bytes` is one device's share of `cell_bytes`.
+        """
+        least = self.least(min(asked or context, context))
+        _, window_bytes, state_bytes = (max(1, size) for size in self.cell_bytes)
+        pages = 2 * self.slots * (pages_for(self.window) + 3) + pages_for(self.step_tokens)
+        pages = min(pages, pages_for(asked or min(self.slots * context, _USUAL_POOL_BYTES // window_bytes)))
+        states = max(self.slots + 4, min(3 * self.slots + 16, _USUAL_STATES_BYTES // state_bytes))
+        wanted = replace(least, window_pages=pages * bool(self.window), states=states * bool(least.states))
+        spare = room - asked * own_bytes[CacheKind.FULL]
+        share = min(1, spare / (2 if asked else 4) / max(1, other_bytes(wanted, own_bytes)))
+        return replace(
+            least,
+            window_pages=max(least.window_pages, int(wanted.window_pages * share)),
+            states=max(least.states, int(wanted.states * share)),
+        )
 
 
 def pool_pages(

@@ -12,19 +12,20 @@ from llmsrv.cli.draft import load_draft
 from llmsrv.cli.flags import DEFAULT_REPO
 from llmsrv.cli.placement import Placement, place
 from llmsrv.cli.settings import Settings
-from llmsrv.cli.sizing import USUAL_SLOTS, size_text
+from llmsrv.cli.sizing import USUAL_SLOTS, other_bytes, size_text
 from llmsrv.engine.core import EngineSettings
 from llmsrv.engine.draft_model import DraftModel
 from llmsrv.engine.service import EngineService
 from llmsrv.engine.slot_actions import SlotActions
+from llmsrv.errors import StartupError
 from llmsrv.formats import hub
-from llmsrv.graph import PAGE_TOKENS, Graph, KvFormat, Runner
+from llmsrv.graph import PAGE_TOKENS, CacheKind, Graph, KvFormat, Runner
 from llmsrv.graph.backend import load_backend
 from llmsrv.graph.fingerprint import fingerprint
 from llmsrv.http.state import Features, ModelCard, Served
 from llmsrv.kv.disk import DiskTier
 from llmsrv.kv.folder import SlotFolder, check_folder
-from llmsrv.models import Model, load_model
+from llmsrv.models import LoadOptions, Model, load_model
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,9 @@ def load(settings: Settings) -> Loaded:
         load_backend(settings.backend)  # a wrong name is refused before any download
     if settings.slot_save_path:
         check_folder(settings.slot_save_path)
-    model = load_model(_locate(settings))
+    model = _load_model(settings)
+    if (settings.reranking or settings.pooling == "rank") and not model.ranker:
+        raise StartupError(f"{model.name} has no classifier to rank with; use a reranker, or leave out --reranking")
     defaults = read_defaults(settings, model)
     kv_format = KvFormat(settings.cache_type_k, settings.cache_type_v)
     slots = settings.parallel if settings.parallel > 0 else USUAL_SLOTS
@@ -59,33 +62,53 @@ def load(settings: Settings) -> Loaded:
         slots=slots,
         kv_format=kv_format,
         threads=_threads(settings),
+        step_tokens=min(settings.batch_size, settings.ubatch_size),
     )
-    runner, pages, cell_bytes = placed.runner, placed.pages, kv_format.cell_bytes(model.graph)
+    runner, pages, others, cell_bytes = placed.runner, placed.pages, placed.other_pools, kv_format.sizes(model.graph)
     storage = _storage(settings, model.graph, kv_format, runner)
     tokens = pages * PAGE_TOKENS
     engine_settings = EngineSettings(
         pages=pages,
         window=min(tokens, model.context_length),
         slots=slots,
-        step_tokens=min(settings.batch_size, settings.ubatch_size),
+        step_tokens=others.step_tokens,
         context_shift=settings.context_shift,
         defrag_threshold=settings.defrag_thold,
         most_guesses=settings.draft_max,
         looks_up=settings.draft_lookup,
+        other_pools=others,
+        can_shift=model.graph.can_shift,
+        writes_text=model.writes_text,
+        encodes=bool(model.graph.longest_input),
     )
     log.info("model    %s", model.name)
     for line in placed.lines:
         log.info("         %s", line)
     log.info(
         "cache    %d tokens (%s once full), shared by %d slots of up to %d tokens each",
-        *(tokens, size_text(tokens * cell_bytes), slots, engine_settings.window),
+        *(
+            tokens,
+            size_text(tokens * cell_bytes[CacheKind.FULL] + other_bytes(others, cell_bytes)),
+            slots,
+            engine_settings.window,
+        ),
     )
+    if others.window:
+        log.info(
+            "         layers with a window of %d hold %d of them", others.window, others.window_pages * PAGE_TOKENS
+        )
+    if others.states:
+        log.info("         %d recurrent states, for running requests and checkpoints", others.states)
     return Loaded(model, defaults, runner, draft_model, engine_settings, *storage)
 
 
 def check_devices(settings: Settings) -> bool:
-    model = load_model(_locate(settings))
+    model = _load_model(settings)
     return check(model.graph, model.tokenizer, _wish(settings), _threads(settings))
+
+
+def _load_model(settings: Settings) -> Model:
+    return load_model(_locate(settings), LoadOptions(settings.rope, settings.ctx_size, settings.quantize))
 
 
 def _wish(settings: Settings) -> Placement:
@@ -105,7 +128,7 @@ def _storage(
     mark = fingerprint(graph, kv_format, runner.numerics)
     return (
         SlotFolder(slot_path, mark) if slot_path else None,
-        DiskTier(disk_path, settings.cache_disk_size << 20, mark) if disk_path else None,
+        DiskTier(disk_path, settings.cache_disk_size << 20, mark, graph.window) if disk_path else None,
     )
 
 
@@ -118,16 +141,17 @@ def start(settings: Settings, loaded: Loaded) -> Served:
         path=_as_text(str(model.path)),
         chat_template=loaded.defaults.template.source,
         trained_context=model.context_length,
-        width=model.graph.width,
+        width=model.graph.state_width,
         parameters=sum(weight.rows * weight.columns for weight in weights),
-        file_bytes=sum(weight.data.nbytes for weight in weights),
+        file_bytes=sum({id(weight.data): weight.data.nbytes for weight in weights}.values()),
         loaded_at=int(time.time()),
     )
+    pooling = model.pooling if settings.pooling is None or settings.pooling == "rank" else settings.pooling
     features = Features(
         metrics=settings.metrics,
         slots=settings.slots,
         ui=settings.ui,
-        pooling=(settings.pooling or model.pooling) if settings.embeddings else None,
+        pooling=pooling if settings.embeddings or not (model.writes_text or model.ranker) else None,
         embedding_norm=settings.embd_normalize,
         suffix_first=settings.spm_infill,
     )
@@ -136,7 +160,7 @@ def start(settings: Settings, loaded: Loaded) -> Served:
     )
     actions = SlotActions(service, loaded.slot_folder) if loaded.slot_folder else None
     _, chat, grammars, request = loaded.defaults
-    return Served(card, model.tokenizer, chat, grammars, service, actions, features, request)
+    return Served(card, model.tokenizer, chat, grammars, service, actions, features, request, model.ranker)
 
 
 def _as_text(name: str) -> str:

@@ -35,6 +35,12 @@ def count(least: int = 0, most: int = 2**31 - 1) -> Callable[[str], int]:
     return between(int, least, most)
 
 
+def inverse(text: str) -> float:
+    """0 stays 0."""
+    number = between(float, 0)(text)
+    return number and 1 / number
+
+
 def one_of(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text not in choices:

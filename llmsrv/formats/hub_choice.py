@@ -9,14 +9,14 @@ from llmsrv.formats.shards import shard_names
 
 DEFAULT_QUANT = "Q4_K_M"
 
-# Near the default in size first, and only types that the CPU backend runs.
+# Near the default in size first.
 _FALLBACK_QUANTS = ("Q4_K_S", "Q4_K", "Q5_K_M", "Q5_K_S", "Q4_0", "Q5_0", "Q6_K", "Q8_0", "F16", "BF16", "F32")
 _QUANT = re.compile(r"(?<![a-z0-9])(?:[it]?q\d\w*|bf16|fp?16|fp?32|mxfp4\w*)(?=[-./])", re.IGNORECASE)
 _NOT_A_MODEL = re.compile(r"mmproj|(?:^|/)imatrix[^/]*$|[-._]imatrix\.gguf$", re.IGNORECASE)
 _REQUIRED_FILES = ("config.json", "tokenizer.json")
 _OPTIONAL_FILES = (
     "generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
-    "chat_template.json",
+    "chat_template.json", "modules.json", "1_Pooling/config.json",
 )  # fmt: skip
 _MOST_LISTED = 30
 

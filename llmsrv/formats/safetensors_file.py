@@ -10,13 +10,14 @@ from llmsrv.formats.fields import Fields
 from llmsrv.formats.files import BadFileError, map_file, quote
 from llmsrv.formats.shards import shard_names
 from llmsrv.formats.tensors import map_weight
-from llmsrv.graph import Origin, Weight
+from llmsrv.graph import FLOAT_TYPES, Origin, Weight
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 USE_UNQUANTIZED = "use a GGUF build of this model, or its unquantized safetensors"
 
-_FLOAT_TYPES = ("F32", "F16", "BF16")
+# Whole numbers are for masks, positions and gpt-oss's MXFP4. No other matrix may have them.
+_TYPES = {name: name for name in (*FLOAT_TYPES, "I64")} | {"U8": "I8", "BOOL": "I8"}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
@@ -79,13 +80,11 @@ def _read_one(path: Path) -> dict[str, Weight]:
 
     tensors, position = {}, 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
-        if entry.dtype not in _FLOAT_TYPES:
-            cause = (
-                f"tensor {quote(name)} has type {quote(entry.dtype)}, but only {', '.join(_FLOAT_TYPES)} can be read"
-            )
+        if entry.dtype not in _TYPES:
+            cause = f"tensor {quote(name)} has type {quote(entry.dtype)}, but only {', '.join(FLOAT_TYPES)} can be read"
             raise BadFileError(path, cause, USE_UNQUANTIZED)
         origin = Origin(path, mapping, data_start + position)
-        tensors[name] = map_weight(name, gguf.GGMLQuantizationType[entry.dtype], entry.shape, origin)
+        tensors[name] = map_weight(name, gguf.GGMLQuantizationType[_TYPES[entry.dtype]], entry.shape, origin)
         start, position = position, position + tensors[name].data.nbytes
         if entry.data_offsets != (start, position):
             raise BadFileError(path, f"the file is damaged: tensor {quote(name)} is out of place")

@@ -11,7 +11,7 @@ import tokenizers
 
 from llmsrv.formats.files import BadFileError
 
-Kind = Literal["spm", "bpe"]
+Kind = Literal["spm", "bpe", "wordpiece"]
 
 SPM_SPACE = "\u2581"
 
@@ -19,7 +19,7 @@ SPM_SPACE = "\u2581"
 END_TOKENS = (
     "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<|end_of_turn|>",
     "<|EOT|>", "<end_of_turn>", "<end_of_utterance>", "<EOT>", "<\uff5cend\u2581of\u2581sentence\uff5c>",
-    "<|call|>", "<|return|>", "<turn|>", "<|tool_response>",
+    "<|call|>", "<|return|>", "<turn|>", "<|tool_response>", "<eos>",
 )  # fmt: skip
 
 # The marks of fill-in-the-middle prompts, by their role, as model families spell them.
@@ -57,7 +57,7 @@ class Tokenizer:
     bos_id: int | None
     eos_id: int | None
     adds_bos: bool
-    adds_eos: bool
+    closing_id: int | None  # what follows a text, if anything does
     infill_ids: Mapping[str, int]  # by role: prefix, suffix, middle, repository and file, of those it has
 
     def encode(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]:
@@ -65,8 +65,8 @@ class Tokenizer:
         ids = self._encode(text if text.isascii() else _SURROGATE.sub("\ufffd", text), parse_special)
         if add_special and self.adds_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
             ids.insert(0, self.bos_id)
-        if add_special and self.adds_eos and self.eos_id is not None:
-            ids.append(self.eos_id)
+        if add_special and self.closing_id is not None:
+            ids.append(self.closing_id)
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -88,6 +88,12 @@ def named_infill_ids(vocabulary: Mapping[str, int]) -> dict[str, int]:
     return {role: vocabulary[name] for role, names in _INFILL_TOKENS.items() for name in names if name in vocabulary}
 
 
+def named_end_ids(vocabulary: Mapping[str, int]) -> set[int]:
+    """In gpt-oss, <|end|> closes one message of a reply that goes on."""
+    goes_on = "<|return|>" in vocabulary and "<|call|>" in vocabulary
+    return {vocabulary[name] for name in END_TOKENS if name in vocabulary and not (goes_on and name == "<|end|>")}
+
+
 def compile_encoder(path: Path, definition: str) -> tokenizers.CompiledTokenizer:
     """Compiles the text of a tokenizer.json."""
     # The cores belong to the backend; a pool here would stall every running stream.
@@ -102,7 +108,9 @@ def compile_encoder(path: Path, definition: str) -> tokenizers.CompiledTokenizer
 
 def spell_pieces(kind: Kind, tokens: Sequence[str], literals: Mapping[int, str], rows: int) -> list[bytes]:
     """Each token's raw bytes. `literals` are the tokens that stand for their own text, such as added ones."""
-    if kind == "spm":
+    if kind == "wordpiece":
+        pieces = [(token[2:] if token.startswith("##") else f" {token}").encode() if token else b"" for token in tokens]
+    elif kind == "spm":
         pieces = [_SPM_BYTES.get(token) or token.replace(SPM_SPACE, " ").encode() for token in tokens]
     else:
         table = codecs.charmap_build(BYTE_ALPHABET)

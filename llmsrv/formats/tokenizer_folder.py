@@ -9,11 +9,11 @@ from tokenizers import AddedToken, CompiledTokenizer
 from llmsrv.formats.fields import CORRECT_IT, Fields
 from llmsrv.formats.files import BadFileError, quote, read_text
 from llmsrv.formats.tokenizer import (
-    END_TOKENS,
     SPM_SPACE,
     Kind,
     Tokenizer,
     compile_encoder,
+    named_end_ids,
     named_infill_ids,
     spell_pieces,
 )
@@ -36,6 +36,7 @@ class _Model(msgspec.Struct):
     type: str = "BPE"
     byte_level: bool = False
     dropout: float | None = None
+    continuing_subword_prefix: str | None = None
 
 
 class _NamedTemplate(msgspec.Struct):
@@ -68,11 +69,14 @@ def tokenizer_from_folder(folder: Path, rows: int) -> Tokenizer:
         return vocabulary[name] if name in vocabulary else next(iter(listed_ids(role)), None)
 
     added = encoder.added_tokens
-    named_ends = {vocabulary[name] for name in END_TOKENS if name in vocabulary}
+    named_ends = named_end_ids(vocabulary)
     bos_id, eos_id = token_id("bos"), token_id("eos")
     before, after = _frame(encoder)
     if bos_id is None and before:
         bos_id = before[0]
+    if eos_id is None and after:
+        eos_id = after[-1]
+    closer = after[-1] if after else eos_id  # which embedders such as Qwen3's do not call their EOS
     return Tokenizer(
         encoder=encoder,
         kind=kind,
@@ -83,7 +87,7 @@ def tokenizer_from_folder(folder: Path, rows: int) -> Tokenizer:
         eos_id=eos_id,
         infill_ids=named_infill_ids(vocabulary),
         adds_bos=settings.get("add_bos_token", bool, bos_id in before) and bos_id in range(rows),
-        adds_eos=settings.get("add_eos_token", bool, eos_id in after) and eos_id is not None,
+        closing_id=closer if settings.get("add_eos_token", bool, bool(after)) else None,
     )
 
 
@@ -109,11 +113,17 @@ def _read_definition(path: Path, rows: int) -> tuple[Kind, str]:
         steps = repr([msgspec.json.decode(parts.get(key, b"null")) for key in ("pre_tokenizer", "decoder")])
     except (ValueError, RecursionError) as error:
         raise BadFileError(path, f"this is not a valid tokenizer ({error})", CORRECT_IT) from error
+    if model.type == "BPE" and model.continuing_subword_prefix == "##":
+        model.type = "WordPiece"  # the oldest files name no type
     kind: Kind = "bpe" if model.byte_level or "ByteLevel" in steps else "spm"
     known = model.type == "BPE" and not model.dropout and (kind == "bpe" or SPM_SPACE in steps)
+    if model.type == "WordPiece" and model.continuing_subword_prefix == "##":
+        kind, known = "wordpiece", True
     if not known or isinstance(model.vocab, list):
         cause = f"this kind of {quote(model.type)} tokenizer is not supported"
-        raise BadFileError(path, cause, "use a model with byte-level or SentencePiece BPE, without dropout")
+        raise BadFileError(
+            path, cause, "use a model with WordPiece, or byte-level or SentencePiece BPE without dropout"
+        )
     # The library sizes its tables by the largest id, so one wrong id could take all memory.
     _check_ids(path, model.vocab, rows)
     # Fine-tunes often add a padding token for which the weights have no row.

@@ -9,16 +9,16 @@ from llmsrv.formats.fields import Fields
 from llmsrv.formats.files import BadFileError, quote
 from llmsrv.formats.pretokenizers import PRE_TOKENIZERS, PreTokenizer
 from llmsrv.formats.tokenizer import (
-    END_TOKENS,
     SPM_SPACE,
     Kind,
     Tokenizer,
     compile_encoder,
+    named_end_ids,
     named_infill_ids,
     spell_pieces,
 )
 
-_KINDS: dict[str, Kind] = {"llama": "spm", "gpt2": "bpe"}
+_KINDS: dict[str, Kind] = {"llama": "spm", "gpt2": "bpe", "gemma4": "spm", "bert": "wordpiece"}
 _OTHER_END_KEYS = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _INFILL_KEYS = {
     "prefix": "prefix",
@@ -30,6 +30,7 @@ _INFILL_KEYS = {
     "fim_rep": "repository",
     "fim_sep": "file",
 }
+_PHI3_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>")
 _LONGEST_SPM_TOKEN = 256  # finding a token's merges takes time quadratic in its length
 
 
@@ -44,13 +45,15 @@ def tokenizer_from_gguf(metadata: Fields, rows: int | None = None) -> Tokenizer:
     rows = len(tokens) if rows is None else rows
     if not 0 < len(tokens) <= rows:
         raise BadFileError(metadata.path, f"its tokenizer has {len(tokens)} tokens, but its weights have {rows}")
+    if kind == "wordpiece":
+        tokens = list(map(_usual_spelling, tokens))
     vocabulary = {token: index for index, token in enumerate(tokens) if token}
 
-    def token_id(role: str, spm_default: int | None = None) -> int | None:
+    def token_id(role: str, spm_default: int | None = None, bert_default: int | None = None) -> int | None:
         key = f"tokenizer.ggml.{role}_token_id"
         index = metadata.optional(key, int)
-        if index is None and kind == "spm":
-            index = spm_default
+        if index is None:
+            index = {"llama": spm_default, "bert": bert_default}.get(model)
         if index in (None, -1, 2**32 - 1):  # converters write "none" in all three ways
             return None
         if index not in range(len(tokens)):
@@ -58,24 +61,42 @@ def tokenizer_from_gguf(metadata: Fields, rows: int | None = None) -> Tokenizer:
         return index
 
     types = _per_token(metadata, "token_type", int, len(tokens), TokenType.NORMAL.value)
-    named_ends = {vocabulary[name] for name in END_TOKENS if name in vocabulary}
+    named_ends = named_end_ids(vocabulary)
     control = named_ends | _ids_of(types, TokenType.CONTROL, TokenType.UNKNOWN)
     added = {index: tokens[index] for index in sorted(control | _ids_of(types, TokenType.USER_DEFINED))}
     unused = dict.fromkeys(_ids_of(types, TokenType.UNUSED), "")
 
-    if kind == "spm":
+    if kind == "wordpiece":
+        definition = _wordpiece_definition(metadata, vocabulary, tokens[token_id("unknown", None, 100) or 0])
+        adds_bos = True
+    elif kind == "spm":
         definition = _spm_definition(metadata, tokens, vocabulary, control, token_id("unknown", 0))
         adds_bos = True
     else:
         rule = _pre_tokenizer(metadata)
         definition = _bpe_definition(metadata, vocabulary, rule)
         adds_bos = rule.adds_bos
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    flags = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
+    # Phi-3's tokens swallow the white space after them, which GGUF cannot say.
+    is_phi3 = kind == "spm" and metadata.values.get("general.architecture") == "phi3"
     definition["added_tokens"] = [
-        {"id": index, "content": text, "special": index in control, **flags} for index, text in added.items() if text
+        {
+            "id": index,
+            "content": text,
+            "special": index in control,
+            "rstrip": is_phi3 and text not in _PHI3_KEEPS_SPACE,
+            **flags,
+        }
+        for index, text in added.items()
+        if text
     ]
 
     bos_id, eos_id = token_id("bos", 1), token_id("eos", 2)
+    closing_id = eos_id if metadata.get("tokenizer.ggml.add_eos_token", bool, False) else None
+    if kind == "wordpiece":
+        bos_id = token_id("cls") if bos_id is None else bos_id
+        bos_id = token_id("bos", None, 101) if bos_id is None else bos_id
+        eos_id = closing_id = token_id("seperator", None, 102)  # as GGUF spells it
     ends = {eos_id, *map(token_id, _OTHER_END_KEYS), *named_ends}
     infill = {role: index for key, role in _INFILL_KEYS.items() if (index := token_id(key)) is not None}
     return Tokenizer(
@@ -87,7 +108,7 @@ def tokenizer_from_gguf(metadata: Fields, rows: int | None = None) -> Tokenizer:
         bos_id=bos_id,
         eos_id=eos_id,
         adds_bos=metadata.get("tokenizer.ggml.add_bos_token", bool, adds_bos) and bos_id is not None,
-        adds_eos=metadata.get("tokenizer.ggml.add_eos_token", bool, False) and eos_id is not None,
+        closing_id=closing_id,
         infill_ids=named_infill_ids(vocabulary) | infill,
     )
 
@@ -131,11 +152,28 @@ def _bpe_definition(metadata: Fields, vocabulary: dict[str, int], rule: PreToken
     }
 
 
-def _spm_definition(
-    metadata: Fields, tokens: list[str], vocabulary: dict[str, int], control: set[int], unknown_id: int | None
-) -> dict[str, Any]:
-    """SentencePiece joins the two neighbours that make the best-scoring token, which is BPE with derived merges."""
-    scores = _per_token(metadata, "scores", float, len(tokens), 0.0)
+def _usual_spelling(token: str) -> str:
+    """GGUF marks a word's first piece, and WordPiece the others."""
+    if token.startswith(SPM_SPACE):
+        return token[1:]
+    return token if token.startswith("[") and token.endswith("]") else f"##{token}"
+
+
+def _wordpiece_definition(metadata: Fields, vocabulary: dict[str, int], unknown: str) -> dict[str, Any]:
+    lowercase = metadata.get("tokenizer.ggml.normalizer.lowercase", bool, True)
+    cleaning = {"clean_text": True, "handle_chinese_chars": True, "lowercase": lowercase}
+    strips = metadata.get("tokenizer.ggml.normalizer.strip_accents", bool, lowercase)
+    spelling = {"unk_token": unknown, "continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
+    return {
+        "normalizer": {"type": "BertNormalizer", "strip_accents": strips, **cleaning},
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "model": {"type": "WordPiece", "vocab": vocabulary, **spelling},
+    }
+
+
+def _derived_merges(metadata: Fields, vocabulary: dict[str, int], count: int, control: set[int]) -> list[Any]:
+    """SentencePiece joins the two neighbours that make the best-scoring token, which is BPE with these merges."""
+    scores = _per_token(metadata, "scores", float, count, 0.0)
     ranked = [
         # Equal scores (runs of spaces) are joined leftmost first, which preferring the longer left part reproduces.
         (-scores[index], -cut, index, token[:cut], token[cut:])
@@ -144,15 +182,27 @@ def _spm_definition(
         for cut in range(1, len(token))
         if token[:cut] in vocabulary and token[cut:] in vocabulary
     ]
+    return [merge[-2:] for merge in sorted(ranked)]
+
+
+def _spm_definition(
+    metadata: Fields, tokens: list[str], vocabulary: dict[str, int], control: set[int], unknown_id: int | None
+) -> dict[str, Any]:
+    is_gemma4 = metadata.values["tokenizer.ggml.model"] == "gemma4"
+    merges = (
+        metadata.get("tokenizer.ggml.merges", list[str])
+        if is_gemma4
+        else _derived_merges(metadata, vocabulary, len(tokens), control)
+    )
     normalizers: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPM_SPACE}]
-    if metadata.get("tokenizer.ggml.add_space_prefix", bool, True):
+    if metadata.get("tokenizer.ggml.add_space_prefix", bool, not is_gemma4):
         normalizers.insert(0, {"type": "Prepend", "prepend": SPM_SPACE})
     return {
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "model": {
             "type": "BPE",
             "vocab": vocabulary,
-            "merges": [merge[-2:] for merge in sorted(ranked)],
+            "merges": merges,
             "byte_fallback": True,
             "unk_token": None if unknown_id is None else tokens[unknown_id],
         },

@@ -12,7 +12,7 @@ from llmsrv.http.wire import Json, json_reply
 routes = Blueprint("ops", __name__)
 open_routes = Blueprint("open", __name__)  # these need no API key
 
-_VOCABULARY_TYPES = {"spm": 1, "bpe": 2}
+_VOCABULARY_TYPES = {"spm": 1, "bpe": 2, "wordpiece": 3}
 
 
 @open_routes.get("/health")
@@ -97,11 +97,3 @@ async def adapters() -> Response:
 @routes.post("/props")
 async def change_properties() -> Response:
     raise NotEnabledError("settings cannot change while the server runs; restart it with other flags")
-
-
-@routes.post("/rerank")
-@routes.post("/reranking")
-@routes.post("/v1/rerank")
-@routes.post("/v1/reranking")
-async def rerank() -> Response:
-    raise NotEnabledError("llmsrv runs no reranking model; rank by --embeddings instead")

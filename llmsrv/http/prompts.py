@@ -32,11 +32,15 @@ def encode(prompt: Prompt, state: Served, *, add_special: bool = True, parse_spe
     return tokens
 
 
-def encode_to_fit(prompt: Prompt, state: Served, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
+def check_could_fit(characters: int, state: Served) -> None:
     """Refuses a text that cannot fit however it is cut, without the seconds that cutting it would take."""
-    characters = len(prompt) if isinstance(prompt, str) else sum(len(part) for part in prompt if isinstance(part, str))
     if characters > 1 << 20 and (least := characters // state.longest_piece) >= state.window:
         raise PromptTooLongError(least, state.window, at_least=True)
+
+
+def encode_to_fit(prompt: Prompt, state: Served, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
+    characters = len(prompt) if isinstance(prompt, str) else sum(len(part) for part in prompt if isinstance(part, str))
+    check_could_fit(characters, state)
     return encode(prompt, state, add_special=add_special, parse_special=parse_special)
 
 

@@ -13,7 +13,7 @@ from quart import Quart, Response, has_request_context, request, websocket
 from werkzeug.routing import RequestRedirect
 
 from llmsrv.errors import StartupError
-from llmsrv.http import anthropic, embeddings, kv, metrics, native, openapi, ops, slots, ui
+from llmsrv.http import anthropic, embeddings, kv, metrics, native, openapi, ops, rerank, slots, ui
 from llmsrv.http.access import Access
 from llmsrv.http.body import MOST_BODY_BYTES
 from llmsrv.http.listener import BACKLOG
@@ -24,7 +24,7 @@ from llmsrv.http.wire import describe_error, error_reply
 
 log = logging.getLogger(__name__)
 
-_KEYED = (anthropic, chat, completions, embeddings, kv, metrics, native, openapi, ops, responses, slots)
+_KEYED = (anthropic, chat, completions, embeddings, kv, metrics, native, openapi, ops, rerank, responses, slots)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from llmsrv.engine.request import Pooling, Request, Vocabulary
 from llmsrv.engine.service import EngineService
 from llmsrv.engine.slot_actions import SlotActions
 from llmsrv.errors import UnavailableError
+from llmsrv.graph import Floats
 
 EXTENSION = "llmsrv"
 
@@ -31,6 +32,13 @@ class Tokenizer(Vocabulary, Protocol):
     def infill_ids(self) -> Mapping[str, int]: ...
     def encode(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]: ...
     def decode(self, ids: Sequence[int]) -> str: ...
+
+
+class Ranker(Protocol):
+    @property
+    def pooling(self) -> Pooling: ...
+    def prompt(self, query: str, document: str) -> tuple[list[int], int | None]: ...
+    def score(self, state: Floats) -> float: ...
 
 
 @dataclass(frozen=True)
@@ -70,6 +78,7 @@ class Served:
     slot_actions: SlotActions | None
     features: Features
     defaults: Request  # from the flags; its max_tokens is a cap
+    ranker: Ranker | None
 
     @property
     def window(self) -> int:

@@ -3,27 +3,48 @@
 Wherever the two formats differ in a name, a method takes both: GGUF's first, then Hugging Face's.
 """
 
+import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+import gguf
+import numpy as np
+
 from llmsrv.formats.fields import Fields
 from llmsrv.formats.files import BadFileError, quote
-from llmsrv.graph import Ints, Linear, Norm, Weight
+from llmsrv.formats.safetensors_file import USE_UNQUANTIZED
+from llmsrv.graph import FLOAT_TYPES, Bytes, Floats, Ints, Linear, Norm, Weight
+from llmsrv.graph.weights import Index
+from llmsrv.models.options import LoadOptions
 
 T = TypeVar("T")
 
 Names = tuple[str, str]
 
-_NOT_THIS_FAMILY = "the file is damaged or of an unsupported variant, so download it again or use another model"
+NOT_THIS_FAMILY = "the file is damaged or of an unsupported variant, so download it again or use another model"
 
 
 class Checkpoint:
-    def __init__(self, path: Path, family: str, settings: Fields, tensors: dict[str, Weight], *, is_gguf: bool) -> None:
+    def __init__(
+        self,
+        path: Path,
+        family: str,
+        settings: Fields,
+        tensors: dict[str, Weight],
+        options: LoadOptions,
+        *,
+        is_gguf: bool,
+    ) -> None:
         self.path = path
         self.family = family
         self.settings = settings
+        self.options = options
         self.is_gguf = is_gguf
+        self.context_length = self.count("context_length", "max_position_embeddings")  # rope scaling may raise it
+        self.has_rope = False
+        self.is_headless = False  # an embedder that was saved without the matrix that gives logits
         self._tensors = tensors
         self._unused = set(tensors)
 
@@ -37,54 +58,131 @@ class Checkpoint:
     def count(self, gguf: str, hugging_face: str, default: int | None = None) -> int:
         return self.settings.count(self.key(gguf, hugging_face), default)
 
+    def count_or_zero(self, gguf: str, hugging_face: str) -> int:
+        return self.count(gguf, hugging_face) if self.settings.values.get(self.key(gguf, hugging_face)) else 0
+
+    def count_at(self, layer: int, gguf: str, hugging_face: str, default: int | None = None) -> int:
+        """Of a setting that GGUF may give for each layer."""
+        key = self.key(gguf, hugging_face)
+        value = self.settings.values.get(key)
+        own = value[layer] if isinstance(value, list) and layer < len(value) else value
+        return Fields(self.settings.path, {key: own}).count(key, default)
+
     def positive(self, gguf: str, hugging_face: str, default: float | None = None) -> float:
         return self.settings.positive(self.key(gguf, hugging_face), default)
+
+    def positive_or_none(self, gguf: str, hugging_face: str) -> float | None:
+        return self.positive(gguf, hugging_face) if self.settings.values.get(self.key(gguf, hugging_face)) else None
 
     def unsupported(self, what: str) -> BadFileError:
         return BadFileError(self.settings.path, f"{what} is not supported", "use another model")
 
-    def has(self, names: Names, part: str = "weight") -> bool:
-        return f"{self.pick(*names)}.{part}" in self._tensors
+    def expect(self, key: str, *allowed: object) -> None:
+        """Refuses a config.json that has any other value for a key."""
+        if key in self.settings and self.settings.values[key] not in allowed:
+            raise self.unsupported(f"{key} {quote(self.settings.values[key])}")
 
-    def weight(self, names: Names, *shape: int | None, part: str = "weight") -> Weight:
-        """The tensor NAME.PART. A dimension of None may have any size."""
-        name = f"{self.pick(*names)}.{part}"
+    def has(self, names: Names, part: str = "weight") -> bool:
+        return self._name(names, part) in self._tensors
+
+    def is_vector(self, names: Names) -> bool:
+        return self.has(names) and len(self._tensors[self._name(names, "weight")].shape) == 1
+
+    def stored(self, names: Names, *shape: int | None, part: str = "weight") -> Weight:
+        """The tensor NAME.PART, or NAME if `part` is empty, of any type. A dimension of None may have any size."""
+        name = self._name(names, part)
         if name not in self._tensors:
-            raise BadFileError(self.path, f"tensor {name} is missing", _NOT_THIS_FAMILY)
+            raise BadFileError(self.path, f"tensor {name} is missing", NOT_THIS_FAMILY)
         weight = self._tensors[name]
         if len(weight.shape) != len(shape) or any(a not in (None, b) for a, b in zip(shape, weight.shape, strict=True)):
             expected = " x ".join("any" if size is None else str(size) for size in shape)
             cause = f"tensor {name} is {' x '.join(map(str, weight.shape))}, but the settings make it {expected}"
-            raise BadFileError(self.path, cause, _NOT_THIS_FAMILY)
+            raise BadFileError(self.path, cause, NOT_THIS_FAMILY)
         self._unused.discard(name)
         return weight
 
-    def vector(self, names: Names, size: int, part: str = "weight") -> Weight:
-        weight = self.weight(names, size, part=part)
-        if weight.type not in ("F32", "F16", "BF16"):
-            raise BadFileError(self.path, f"tensor {weight.name} is {weight.type}, not floats", _NOT_THIS_FAMILY)
+    def floats(self, names: Names, *shape: int | None, part: str = "weight") -> Weight:
+        weight = self.stored(names, *shape, part=part)
+        if weight.type not in FLOAT_TYPES:
+            mend = self.pick(NOT_THIS_FAMILY, USE_UNQUANTIZED)
+            raise BadFileError(self.path, f"tensor {weight.name} is {weight.type}, not floats", mend)
         return weight
+
+    def vector(self, names: Names, size: int, part: str = "weight") -> Weight:
+        return self.floats(names, size, part=part)
+
+    def weight(self, names: Names, *shape: int | None, part: str = "weight") -> Weight:
+        """A matrix, or a stack of them."""
+        return (
+            self.stored(names, *shape, part=part)
+            if self.is_gguf
+            else self.packed(self.floats(names, *shape, part=part))
+        )
+
+    def unpacked(self, names: Names, *shape: int | None) -> Weight:
+        """A small matrix that --quantize leaves alone."""
+        return self.stored(names, *shape) if self.is_gguf else self.floats(names, *shape)
+
+    def packed(self, weight: Weight) -> Weight:
+        """As --quantize asks, if its rows are whole blocks."""
+        kind = self.options.quantize and self.options.quantize.upper()
+        if not kind or weight.columns % gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0]:
+            return weight
+        return weight.converted(kind)
 
     def norm(self, out: str, x: str, names: Names, width: int, epsilon: float) -> Norm:
         return Norm(out, x, self.vector(names, width), epsilon)
 
+    def layer_norm(self, out: str, x: str, names: Names, width: int, epsilon: float) -> Norm:
+        return Norm(out, x, self.vector(names, width), epsilon, centred=True, bias=self.vector(names, width, "bias"))
+
+    def bias(self, names: Names, outputs: int) -> Weight | None:
+        return self.vector(names, outputs, "bias") if self.has(names, "bias") else None
+
     def linear(self, out: str, x: str, names: Names, outputs: int, inputs: int) -> Linear:
         """With a bias if the file has one."""
-        bias = self.vector(names, outputs, "bias") if self.has(names, "bias") else None
-        return Linear(out, x, self.weight(names, outputs, inputs), bias)
+        return Linear(out, x, self.weight(names, outputs, inputs), self.bias(names, outputs))
 
-    def ignore(self, suffix: str) -> None:
-        self._unused = {name for name in self._unused if not name.endswith(suffix)}
+    def ignore(self, pattern: str) -> None:
+        """Tensors whose whole names match play no part in the model's results."""
+        self._unused = {name for name in self._unused if not re.fullmatch(pattern, name)}
 
     def check_all_used(self) -> None:
         """A tensor left over means that the model computes something that the graph does not."""
         if self._unused:
             others = f" and {len(self._unused) - 1} more" if len(self._unused) > 1 else ""
             cause = f"the {self.family} family has no use for tensor {quote(min(self._unused))}{others}"
-            raise BadFileError(self.path, cause, _NOT_THIS_FAMILY)
+            raise BadFileError(self.path, cause, NOT_THIS_FAMILY)
+
+    def _name(self, names: Names, part: str) -> str:
+        return f"{self.pick(*names)}.{part}" if part else self.pick(*names)
 
 
-def reorder_outputs(op: Linear, order: Ints) -> Linear:
+def outputs_of(op: Linear, out: str, order: Ints | range) -> Linear:
     """Output i becomes the stored output order[i]. The matrix stays in its file."""
     bias = op.bias and Weight.from_floats(op.bias.name, op.bias.to_floats()[order])
-    return replace(op, weight=replace(op.weight, row_order=order), bias=bias)
+    return replace(op, out=out, weight=op.weight.take(order), bias=bias)
+
+
+def constant(*values: float) -> Weight:
+    return Weight.from_floats("constant", np.array(values))
+
+
+def reworked(weight: Weight, size: int, change: Callable[[Floats], Floats]) -> Weight:
+    """A vector that is computed from a small tensor, and counts as that tensor in the model's identity."""
+
+    def recode(rows: Index) -> Bytes:
+        return np.ascontiguousarray(change(weight.to_floats()), np.float32).reshape(1, size).view(np.uint8)[rows]
+
+    return replace(weight, type="F32", shape=(size,), row_order=None, recode=recode)
+
+
+def transposed(weight: Weight, first: int = 0) -> Weight:
+    """Of a matrix of floats, or of the one at this index in a stack of them. It is turned as it is read."""
+    inputs, outputs = weight.shape[-2:]
+    elements = weight.data[first * inputs : (first + 1) * inputs].view(f"u{weight.row_bytes // outputs}")
+
+    def recode(rows: Index) -> Bytes:
+        return np.ascontiguousarray(elements[:, rows].T).view(np.uint8)
+
+    return replace(weight, shape=(outputs, inputs), recode=recode)

@@ -1,10 +1,12 @@
 """From a path to a model that is ready to compile."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Literal
 
+from llmsrv.errors import StartupError
 from llmsrv.formats.fields import Fields
 from llmsrv.formats.files import BadFileError, quote, unreadable
 from llmsrv.formats.gguf_file import read_gguf
@@ -12,13 +14,17 @@ from llmsrv.formats.safetensors_file import INDEX_FILE, USE_UNQUANTIZED, read_sa
 from llmsrv.formats.tokenizer import Tokenizer
 from llmsrv.formats.tokenizer_folder import chat_template_from_folder, tokenizer_from_folder
 from llmsrv.formats.tokenizer_gguf import chat_template_from_gguf, tokenizer_from_gguf
-from llmsrv.graph import Graph, Linear
+from llmsrv.graph import Graph
 from llmsrv.graph.host import release_freed_memory
 from llmsrv.models.checkpoint import Checkpoint
 from llmsrv.models.families import Family, find_family
+from llmsrv.models.folder import Pooling, read_pooling, text_settings, text_tensors
+from llmsrv.models.options import LoadOptions, RopeFlags
+from llmsrv.models.ranker import Ranker, read_ranker
 
 _CONFIG_FILE = "config.json"
-_POOLINGS: dict[int, Literal["mean", "cls", "last"]] = {1: "mean", 2: "cls", 3: "last"}  # GGUF's pooling_type
+_POOLINGS: dict[int, Pooling] = {1: "mean", 2: "cls", 3: "last"}  # GGUF's pooling_type
+_AS_IT_IS = LoadOptions()
 
 
 @dataclass(frozen=True)
@@ -28,40 +34,43 @@ class Model:
     graph: Graph
     tokenizer: Tokenizer
     context_length: int
-    chat_template: str | None
-    pooling: Literal["none", "mean", "cls", "last"] = "none"  # of its embeddings
+    ranker: Ranker | None
+    writes_text: bool
+    chat_template: str | None = None
+    pooling: Pooling = "none"  # of its embeddings
 
 
-def load_model(path: Path) -> Model:
+def load_model(path: Path, options: LoadOptions = _AS_IT_IS) -> Model:
     """Maps a GGUF file or a safetensors folder without reading its matrices. Raises StartupError for a bad one."""
     try:
         if path.is_dir():
-            model = _load_folder(path)
+            model = _load_folder(path, options)
         elif path.name in (_CONFIG_FILE, INDEX_FILE) and path.exists():
-            model = _load_folder(path.parent)
+            model = _load_folder(path.parent, options)
         elif path.suffix == ".safetensors" and path.exists():
-            model = _load_folder(path.parent, path.name)
+            model = _load_folder(path.parent, options, path.name)
         else:
-            model = _load_gguf(path)
+            model = _load_gguf(path, options)
     except OSError as error:
         raise unreadable(Path(error.filename or path), error) from error
     release_freed_memory()  # compiling Llama 3's tokenizer frees some 150 MB
     return model
 
 
-def _load_gguf(path: Path) -> Model:
+def _load_gguf(path: Path, options: LoadOptions) -> Model:
     metadata, tensors = read_gguf(path)
     name, family = find_family(metadata, is_gguf=True)
     if metadata.values.get("general.type") == "adapter":
         raise BadFileError(path, "this is an adapter, not a whole model", "give the model that it was trained on")
-    graph, context_length = _build(family, Checkpoint(metadata.path, name, metadata, tensors, is_gguf=True))
-    tokenizer = tokenizer_from_gguf(metadata, _logit_count(graph))
-    template, pooling = chat_template_from_gguf(metadata), metadata.get(f"{name}.pooling_type", int, 0)
-    model = Model(metadata.path.name, metadata.path, graph, tokenizer, context_length, template)
-    return replace(model, pooling=_POOLINGS[pooling]) if pooling in _POOLINGS else model
+    if options.quantize:
+        raise StartupError("--quantize is for safetensors; leave it out, or download the GGUF file in that type")
+    file = Checkpoint(metadata.path, name, metadata, tensors, options, is_gguf=True)
+    model = _build(metadata.path.name, family, file, partial(tokenizer_from_gguf, metadata))
+    pooling = _POOLINGS.get(metadata.get(f"{name}.pooling_type", int, 0), "none")
+    return replace(model, chat_template=chat_template_from_gguf(metadata), pooling=pooling)
 
 
-def _load_folder(folder: Path, chosen: str | None = None) -> Model:
+def _load_folder(folder: Path, options: LoadOptions, chosen: str | None = None) -> Model:
     if not (folder / _CONFIG_FILE).exists():
         found = min(folder.glob("*.gguf"), default=None)
         mend = f"give the path of a file, such as {found}" if found else "give a whole model's folder, or a .gguf file"
@@ -69,23 +78,24 @@ def _load_folder(folder: Path, chosen: str | None = None) -> Model:
     config = Fields.from_json(folder / _CONFIG_FILE)
     name, family = find_family(config, is_gguf=False)
     for key in ("quantization_config", "quantization"):
-        if config.values.get(key):
-            method = config.section(key).get("quant_method", str, "an unnamed method")
+        method = config.values.get(key) and config.section(key).get("quant_method", str, "an unnamed method")
+        if method and (name, method) != ("gpt_oss", "mxfp4"):
             raise BadFileError(config.path, f"weights quantized by {quote(method)} are not supported", USE_UNQUANTIZED)
-    tensors = read_safetensors(folder, chosen)
-    graph, context_length = _build(family, Checkpoint(folder, name, config, tensors, is_gguf=False))
-    tokenizer = tokenizer_from_folder(folder, _logit_count(graph))
-    return Model(_folder_name(folder), folder, graph, tokenizer, context_length, chat_template_from_folder(folder))
+    tensors = text_tensors(read_safetensors(folder, chosen))
+    file = Checkpoint(folder, name, text_settings(config, family.defaults), tensors, options, is_gguf=False)
+    model = _build(_folder_name(folder), family, file, partial(tokenizer_from_folder, folder))
+    return replace(model, chat_template=chat_template_from_folder(folder), pooling=read_pooling(folder))
 
 
-def _build(family: Family, checkpoint: Checkpoint) -> tuple[Graph, int]:
-    graph = family.build(checkpoint)
-    checkpoint.check_all_used()
-    return graph, checkpoint.count("context_length", "max_position_embeddings")
-
-
-def _logit_count(graph: Graph) -> int:
-    return next(op.weight.rows for op in reversed(graph.head) if isinstance(op, Linear))
+def _build(name: str, family: Family, file: Checkpoint, read_tokenizer: Callable[[int], Tokenizer]) -> Model:
+    graph = family.build(file)
+    if file.options.rope != RopeFlags() and not file.has_rope:
+        raise StartupError(f"the {file.family} family has no rope; leave out the --rope and --yarn flags")
+    tokenizer = read_tokenizer(graph.logits.weight.rows)
+    ranker = read_ranker(file, graph, tokenizer)
+    file.check_all_used()
+    writes_text = not graph.longest_input and not file.is_headless
+    return Model(name, file.path, graph, tokenizer, file.context_length, ranker, writes_text)
 
 
 def _folder_name(folder: Path) -> str:

@@ -1,4 +1,8 @@
-"""Rotary position settings. Every kind of scaling ends here, as a table of frequencies."""
+"""Rotary position settings. Every kind of scaling ends here, as a table of frequencies and a magnitude."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -7,20 +11,49 @@ from llmsrv.formats.fields import Fields
 from llmsrv.formats.files import BadFileError, quote
 from llmsrv.graph import Ints, Rotation
 from llmsrv.models.checkpoint import Checkpoint
+from llmsrv.models.options import RopeFlags
 
 _DEFAULT_BASE = 10000.0
-_DIVISORS = ("rope_freqs", "")
+_MOST_CONTEXT = 2**30
 
 _Table = NDArray[np.float64]
 
 
-def read_rotation(checkpoint: Checkpoint, head_size: int) -> Rotation:
+class Turning(NamedTuple):
+    rotation: Rotation
+    magnitude: float  # by which the turned dimensions of both queries and keys grow
+
+
+@dataclass(frozen=True)
+class _Rope:
+    base: float
+    turned: int
+    original: int  # the context that the unscaled frequencies were trained on
+    kind: str = "linear"  # or "yarn"
+    factor: float = 1
+    divisors: _Table | float = 1  # of each frequency
+    gain: float = 1
+    yarn_magnitude: float | None = None  # None follows from the factor
+    kept: float = 1  # how much of the fast dimensions YaRN leaves unscaled
+    beta_fast: float = 32
+    beta_slow: float = 1
+    whole_dimensions: bool = True  # YaRN's ramp starts and ends at them
+
+
+def read_turning(file: Checkpoint, head_size: int, *, local: bool = False) -> Turning:
+    """`local` is for the windowed layers of a family that gives them a rope of their own, which flags leave alone."""
     # A damaged setting may overflow; the check below reports it.
     with np.errstate(all="ignore"):
-        frequencies = (_from_gguf if checkpoint.is_gguf else _from_config)(checkpoint, head_size)
-    if not (np.isfinite(frequencies) & (frequencies > 0)).all():
-        raise BadFileError(checkpoint.settings.path, "its rope settings give frequencies that are not positive numbers")
-    return Rotation(frequencies, head_size)
+        rope = (_from_gguf if file.is_gguf else _from_config)(file, head_size, local)
+        if not local:
+            rope = _with_flags(file, rope)
+        frequencies, magnitude = _table(rope)
+    if not (np.isfinite(frequencies) & (frequencies >= 0)).all() or not frequencies[0] or not 0 < magnitude < 1e6:
+        raise BadFileError(file.settings.path, "its rope settings give frequencies that are not positive numbers")
+    if rope.kind == "yarn" or file.options.rope.rope_scale > 0:
+        file.context_length = max(file.context_length, int(min(_MOST_CONTEXT, rope.original * rope.factor)))
+    file.has_rope = True
+    return Turning(Rotation(frequencies, head_size), magnitude)
 
 
 def halves_from_pairs(rotation: Rotation, heads: int) -> Ints:
@@ -31,54 +64,161 @@ def halves_from_pairs(rotation: Rotation, heads: int) -> Ints:
     return order
 
 
-def _unscaled(checkpoint: Checkpoint, base: float, turned: int, head_size: int) -> _Table:
-    if turned % 2 or turned > head_size:
-        raise checkpoint.unsupported(f"rope over {turned} dimensions of a head of {head_size}")
-    return base ** (-np.arange(0, turned, 2, dtype=np.float64) / turned)
+def _unscaled(rope: _Rope) -> _Table:
+    return rope.base ** (-np.arange(0, rope.turned, 2, dtype=np.float64) / rope.turned)
 
 
-def _from_gguf(checkpoint: Checkpoint, head_size: int) -> _Table:
-    settings, rope = checkpoint.settings, f"{checkpoint.family}.rope"
-    kind = settings.get(f"{rope}.scaling.type", str, "linear")
-    if kind not in ("none", "linear"):
-        raise checkpoint.unsupported(f"rope scaling of type {quote(kind)}")
-    turned = settings.count(f"{rope}.dimension_count", head_size)
-    frequencies = _unscaled(checkpoint, settings.positive(f"{rope}.freq_base", _DEFAULT_BASE), turned, head_size)
-    if kind == "linear":
-        frequencies /= (
-            settings.get(f"{rope}.scaling.factor", float, settings.get(f"{rope}.scale_linear", float, 0)) or 1
-        )
-    if checkpoint.has(_DIVISORS):
-        frequencies /= checkpoint.vector(_DIVISORS, len(frequencies)).to_floats()
-    return frequencies
+def _table(rope: _Rope) -> tuple[_Table, float]:
+    if rope.kind != "yarn" or not rope.kept:
+        return _unscaled(rope) / rope.factor / rope.divisors, rope.gain
+    # The dimensions that turn this many times in the original context.
+    turns = rope.original / (2 * np.pi * np.array([rope.beta_fast, rope.beta_slow]))
+    low, high = rope.turned * np.log(turns) / (2 * np.log(rope.base))
+    if rope.whole_dimensions:
+        low, high = np.floor(low), np.ceil(high)
+    low, high = max(low, 0), min(high, rope.turned - 1)
+    kept = rope.kept * (1 - np.clip((np.arange(rope.turned // 2) - low) / max(high - low, 1e-3), 0, 1))
+    magnitude = rope.yarn_magnitude or _yarn_magnitude(rope.factor)
+    return _unscaled(rope) / rope.divisors * (kept + (1 - kept) / rope.factor), rope.gain * magnitude
 
 
-def _from_config(checkpoint: Checkpoint, head_size: int) -> _Table:
-    config = checkpoint.settings
-    checkpoint.ignore(".rotary_emb.inv_freq")  # older checkpoints store the unscaled table
-    rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
-    if any(isinstance(value, dict) for value in rope.values.values()):
-        raise checkpoint.unsupported("rope that differs between layers")
-    if rope.get("partial_rotary_factor", float, config.get("partial_rotary_factor", float, 1)) != 1:
-        raise checkpoint.unsupported("partial_rotary_factor")
-    base = rope.positive("rope_theta", config.positive("rope_theta", _DEFAULT_BASE))
-    frequencies = _unscaled(checkpoint, base, head_size, head_size)
-    match kind := rope.get("rope_type", str, rope.get("type", str, "default")):
+def _yarn_magnitude(factor: float, weight: float = 1) -> float:
+    return 1 + 0.1 * weight * math.log(max(1, factor))
+
+
+def _with_flags(file: Checkpoint, rope: _Rope) -> _Rope:
+    flags: RopeFlags = file.options.rope
+    if flags.rope_scale > 0:
+        rope = replace(rope, factor=flags.rope_scale, yarn_magnitude=None)
+    if flags.rope_scaling:
+        rope = replace(rope, kind=flags.rope_scaling, factor=1 if flags.rope_scaling == "none" else rope.factor)
+    if flags.yarn_ext_factor >= 0:
+        rope = replace(rope, kind="yarn" if flags.yarn_ext_factor else rope.kind, kept=flags.yarn_ext_factor)
+
+    def given(flag: float, otherwise: float) -> float:
+        return flag if flag > 0 else otherwise
+
+    return replace(
+        rope,
+        base=given(flags.rope_freq_base, rope.base),
+        original=flags.yarn_orig_ctx or rope.original,
+        gain=rope.gain * given(flags.yarn_attn_factor, 1),
+        beta_fast=given(flags.yarn_beta_fast, rope.beta_fast),
+        beta_slow=given(flags.yarn_beta_slow, rope.beta_slow),
+    )
+
+
+def _checked(file: Checkpoint, turned: int, head_size: int) -> int:
+    if turned % 2 or not 0 < turned <= head_size:
+        raise file.unsupported(f"rope over {turned} dimensions of a head of {head_size}")
+    return turned
+
+
+def _is_long(file: Checkpoint, original: int) -> bool:
+    """LongRoPE has two tables. One serves all requests, or a reply would depend on how long it is going to be."""
+    return min(file.context_length, file.options.context or file.context_length) > original
+
+
+def _from_gguf(file: Checkpoint, head_size: int, local: bool) -> _Rope:
+    settings, key, suffix = file.settings, f"{file.family}.rope", "_swa" * local
+    rope = _Rope(
+        base=settings.positive(f"{key}.freq_base{suffix}", _DEFAULT_BASE),
+        turned=_checked(file, settings.count(f"{key}.dimension_count{suffix}", head_size), head_size),
+        original=settings.count(f"{key}.scaling.original_context_length", file.context_length),
+    )
+    if local:
+        return rope
+    kind = settings.get(f"{key}.scaling.type", str, "linear")
+    if kind not in ("none", "linear", "yarn", "longrope"):
+        raise file.unsupported(f"rope scaling of type {quote(kind)}")
+    factor = settings.get(f"{key}.scaling.factor", float, settings.get(f"{key}.scale_linear", float, 0)) or 1
+    tables = {
+        name: file.vector((f"rope_{name}", ""), rope.turned // 2).to_floats().astype(np.float64)
+        for name in ("freqs", "factors_long", "factors_short")
+        if file.has((f"rope_{name}", ""))
+    }
+    return replace(
+        rope,
+        kind=kind,
+        factor=1 if kind == "none" else factor,
+        divisors=tables.get(
+            "freqs", tables.get("factors_long" if _is_long(file, rope.original) else "factors_short", 1)
+        ),
+        gain=settings.positive(f"{key}.scaling.attn_factor", 1),
+        yarn_magnitude=settings.optional(f"{key}.scaling.yarn_attn_factor", float),
+        beta_fast=settings.positive(f"{key}.scaling.yarn_beta_fast", rope.beta_fast),
+        beta_slow=settings.positive(f"{key}.scaling.yarn_beta_slow", rope.beta_slow),
+    )
+
+
+def _from_config(file: Checkpoint, head_size: int, local: bool) -> _Rope:
+    config = file.settings
+    file.ignore(r".*\.rotary_emb\.inv_freq")  # older checkpoints store the unscaled table
+    own = config.section("rope_scaling" if config.values.get("rope_scaling") and not local else "rope_parameters")
+    if any(isinstance(value, dict) for value in own.values.values()):
+        if "rope_local_base_freq" not in config:
+            raise file.unsupported("rope that differs between layers")
+        own = own.section("sliding_attention" if local else "full_attention")
+    kind = own.get("rope_type", str, own.get("type", str, "default"))
+    share = own.positive("partial_rotary_factor", config.positive("partial_rotary_factor", 1))
+    original = "original_max_position_embeddings"
+    rope = _Rope(
+        base=own.positive(
+            "rope_theta", config.positive("rope_local_base_freq" if local else "rope_theta", _DEFAULT_BASE)
+        ),
+        turned=_checked(file, head_size if kind == "proportional" else int(head_size * min(share, 2)), head_size),
+        original=own.count(original, config.count(original, file.context_length)),
+    )
+    match "longrope" if "long_factor" in own else kind:
         case "default":
-            return frequencies
+            return rope
         case "linear":
-            return frequencies / rope.positive("factor")
+            return replace(rope, factor=own.positive("factor"))
         case "llama3":
-            return _llama3(frequencies, rope)
-    raise checkpoint.unsupported(f"rope scaling of type {quote(kind)}")
+            return replace(rope, divisors=_llama3(rope, own))
+        case "proportional":
+            still = np.arange(head_size // 2) >= share * head_size // 2
+            return replace(rope, factor=own.positive("factor", 1), divisors=np.where(still, np.inf, 1))
+        case "yarn":
+            return _yarn(rope, own, own.positive("factor", file.context_length / rope.original))
+        case "longrope":
+            return _longrope(file, rope, own)
+    raise file.unsupported(f"rope scaling of type {quote(kind)}")
 
 
-def _llama3(frequencies: _Table, rope: Fields) -> _Table:
+def _llama3(rope: _Rope, own: Fields) -> _Table:
     """Slows the dimensions that turn few times in the original context, keeps the fast ones, and blends between."""
-    few, many = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
+    few, many = own.positive("low_freq_factor"), own.positive("high_freq_factor")
     if many < few:
-        raise rope.wrong("high_freq_factor", "at least low_freq_factor")
-    turns = frequencies * rope.count("original_max_position_embeddings") / (2 * np.pi)
+        raise own.wrong("high_freq_factor", "at least low_freq_factor")
+    turns = _unscaled(rope) * own.count("original_max_position_embeddings") / (2 * np.pi)
     kept = np.clip((turns - few) / (many - few), 0, 1)
-    scaled: _Table = frequencies * (kept + (1 - kept) / rope.positive("factor"))
-    return scaled
+    divisors: _Table = 1 / (kept + (1 - kept) / own.positive("factor"))
+    return divisors
+
+
+def _yarn(rope: _Rope, own: Fields, factor: float) -> _Rope:
+    magnitude = own.optional("attention_factor", float)
+    if not magnitude and own.values.get("mscale") and own.values.get("mscale_all_dim"):
+        magnitude = _yarn_magnitude(factor, own.positive("mscale")) / _yarn_magnitude(
+            factor, own.positive("mscale_all_dim")
+        )
+    return replace(
+        rope,
+        kind="yarn",
+        factor=factor,
+        yarn_magnitude=magnitude,
+        beta_fast=own.positive("beta_fast", rope.beta_fast),
+        beta_slow=own.positive("beta_slow", rope.beta_slow),
+        whole_dimensions=own.get("truncate", bool, True),
+    )
+
+
+def _longrope(file: Checkpoint, rope: _Rope, own: Fields) -> _Rope:
+    key = "long_factor" if _is_long(file, rope.original) else "short_factor"
+    divisors = np.array(own.get(key, list[float]))
+    if len(divisors) != rope.turned // 2:
+        raise own.wrong(key, f"a list of {rope.turned // 2} numbers")
+    stretch = max(1, own.positive("factor", file.context_length / rope.original))
+    usual = math.sqrt(1 + math.log(stretch) / math.log(max(2, rope.original)))
+    return replace(rope, divisors=divisors, gain=own.positive("attention_factor", usual))

@@ -96,8 +96,8 @@ def test_an_unsupported_variable_is_refused_unless_it_is_off():
         parse(LLAMA_ARG_ROPE_SCALE="2")
     with pytest.raises(StartupError, match="always continued"):
         parse(LLAMA_ARG_PREFILL_ASSISTANT="0")
-    unread = parse("-mg 0", LLAMA_ARG_RERANKING="false", LLAMA_ARG_MMPROJ="", LLAMA_ARG_NEW="1")
-    assert unread == Settings(needless=("-mg", "LLAMA_ARG_NEW", "LLAMA_ARG_RERANKING"))
+    unread = parse("-mg 0", LLAMA_ARG_AGENT="false", LLAMA_ARG_MMPROJ="", LLAMA_ARG_NEW="1")
+    assert unread == Settings(needless=("-mg", "LLAMA_ARG_AGENT", "LLAMA_ARG_NEW"))
 
 
 @pytest.mark.parametrize(("encoding", "line_end"), WINDOWS)

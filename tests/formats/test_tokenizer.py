@@ -59,7 +59,7 @@ def smol():
 
 
 @pytest.mark.skipif("LLMSRV_TEST_DATA" not in os.environ, reason="LLMSRV_TEST_DATA names no folder of test vectors")
-@pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "gpt-2", "qwen2", "falcon"])
+@pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "gpt-2", "qwen2", "falcon", "bert-bge"])
 def test_vectors_of_llama_cpp(name):
     path = Path(os.environ["LLMSRV_TEST_DATA"]) / "tokenizers" / f"ggml-vocab-{name}.gguf"
     tokenizer = tokenizer_from_gguf(read_gguf(path).metadata)
@@ -69,7 +69,8 @@ def test_vectors_of_llama_cpp(name):
     for text, line in zip(texts, lines, strict=True):
         ids = encode(tokenizer, text, parse_special=False)
         assert ids == [int(word) for word in line.split()], text
-        assert tokenizer.decode(ids) == (" " + text if text and tokenizer.kind == "spm" else text)
+        if tokenizer.kind != "wordpiece":  # which forgets case and spacing
+            assert tokenizer.decode(ids) == (" " + text if text and tokenizer.kind == "spm" else text)
 
 
 def test_gguf_and_json_agree_on_smollm2(smol):

@@ -11,6 +11,8 @@ GOLDEN = Path(__file__).with_name("golden.json")
 
 PROMPT = [(37 * n * n + 11) % 300 for n in range(40)]
 
+SAMPLED_ROWS = [0, 19, 39]
+
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -27,14 +29,21 @@ CASES = {
 }
 
 
-def logits_of(model, tokens=PROMPT):
-    """[tokens, vocabulary] from the reference backend."""
+def logits_of(model, tokens=PROMPT, backend=None):
+    """[tokens, vocabulary], or an encoder's [tokens, width]; by default from the reference backend."""
     pages = -(-len(tokens) // PAGE_TOKENS)
-    runner = ReferenceBackend().compile(model.graph, RunnerOptions(pages, KvFormat("f32", "f32")))
-    batch = Batch(tokens, [Span(0, len(tokens), range(pages))], [Want(row, 0) for row in range(len(tokens))])
+    runner = (backend or ReferenceBackend()).compile(model.graph, RunnerOptions(pages, KvFormat("f32", "f32")))
+    rows, spans = range(len(tokens)), [Span(0, len(tokens), list(range(pages)))]
+    if model.graph.longest_input:
+        return runner.start(Batch(tokens, spans, state_rows=list(rows))).collect().states
+    batch = Batch(tokens, spans, [Want(row, 0) for row in rows])
     return np.array([scores.all_logits for scores in runner.start(batch).collect().scores])
+
+
+def log_probabilities(logits):
+    return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
 
 
 def sample(logits):
     """The few logits that golden.json keeps."""
-    return np.asarray(logits)[[0, 19, 39], ::40].ravel()
+    return np.asarray(logits)[SAMPLED_ROWS, ::40].ravel()

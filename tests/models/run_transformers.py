@@ -9,18 +9,30 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+_CLASSES = {"write": AutoModelForCausalLM, "encode": AutoModel, "rank": AutoModelForSequenceClassification}
 
 
 def answer(job, out):
-    result = {}
-    if "messages" in job:
+    result, task = {}, job.get("task", "write")
+    if "tokens" in job:
+        inputs = {"input_ids": torch.tensor([job["tokens"]])}
+    else:
         tokenizer = AutoTokenizer.from_pretrained(job["folder"])
-        result["prompt"] = tokenizer.apply_chat_template(job["messages"], tokenize=False, add_generation_prompt=True)
-        result["tokens"] = tokenizer.encode(result["prompt"], add_special_tokens=False)
-    model = AutoModelForCausalLM.from_pretrained(job["folder"], dtype=torch.float32, attn_implementation="eager")
+        if "messages" in job:
+            result["prompt"] = tokenizer.apply_chat_template(
+                job["messages"], tokenize=False, add_generation_prompt=True
+            )
+        texts = job.get("texts") or [result["prompt"]]
+        inputs = tokenizer(*texts, add_special_tokens="texts" in job, return_tensors="pt")
+        result["tokens"] = inputs["input_ids"][0].numpy()
+    model, report = _CLASSES[task].from_pretrained(
+        job["folder"], dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not report["missing_keys"], report  # it would make them up
     with torch.no_grad():
-        result["logits"] = model(torch.tensor([(job | result)["tokens"]])).logits[0].numpy()
+        result["logits"] = model(**inputs)[0][0].numpy()
     np.savez(out, **result)
 
 

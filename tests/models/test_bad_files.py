@@ -77,17 +77,20 @@ def test_damaged_gguf(tmp_path, sound, cause):
 @pytest.mark.parametrize(
     "cause, metadata",
     [
-        ("family 'mam\\nba' is not supported; use a model of one of these: llama", {"general.architecture": "mam\nba"}),
+        (
+            "family 'mam\\nba' is not supported; use a model of one of these: bert, falcon",
+            {"general.architecture": "mam\nba"},
+        ),
         ("llama.block_count is missing", {"llama.block_count": None}),
         ("llama.block_count has the wrong type", {"llama.block_count": "two"}),
         ("tensor blk.1.attn_q.weight is missing", {"llama.block_count": 2**31 - 1}),
         ("head_count is 0", {"llama.attention.head_count": 0}),
         ("sharing 3 KV heads among 2", {"llama.attention.head_count_kv": 3}),
-        ("the settings make it 2147483648 x 32", {"llama.attention.key_length": 2**30}),
+        ("a head of 1073741824 dimensions", {"llama.attention.key_length": 2**30}),
         ("must be a positive number", {"llama.attention.layer_norm_rms_epsilon": float("nan")}),
-        ("a mixture of experts", {"llama.expert_count": 8}),
+        ("tensor blk.0.ffn_gate_inp.weight is missing", {"llama.expert_count": 8}),
         ("an adapter", {"general.type": "adapter"}),
-        ("rope scaling of type 'yarn'", {"llama.rope.scaling.type": "yarn"}),
+        ("rope scaling of type 'wavy'", {"llama.rope.scaling.type": "wavy"}),
         ("rope over 64 dimensions", {"llama.rope.dimension_count": 64}),
         ("not positive numbers", {"llama.rope.scaling.factor": -1.0}),
         ("tokenizer model 'rwkv'", {"tokenizer.ggml.model": "rwkv"}),
@@ -145,17 +148,16 @@ def test_bad_gguf_shards(tmp_path):
 @pytest.mark.parametrize(
     "cause, config",
     [
-        ("family 'mixtral' is not supported; use a model of one of these: llama, mistral", {"model_type": "mixtral"}),
+        ("family 'mamba' is not supported; use a model of one of these: bert, falcon", {"model_type": "mamba"}),
         ("hidden_size is missing", {"hidden_size": None}),
         ("hidden_size has the wrong type", {"hidden_size": "32"}),
         ("quantized by 'gptq'", {"quantization_config": {"quant_method": "gptq"}}),
-        ("activation 'gelu'", {"hidden_act": "gelu"}),
-        ("a mixture of experts", {"num_local_experts": 8}),
+        ("activation 'relu2'", {"hidden_act": "relu2"}),
         ("rope scaling of type 'dynamic'", {"rope_scaling": {"type": "dynamic", "factor": 2}}),
         ("low_freq_factor is missing", {"rope_scaling": {"rope_type": "llama3"}}),
         ("differs between layers", {"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}),
-        ("partial_rotary_factor", {"partial_rotary_factor": 0.5}),
-        ("layer_types", {"layer_types": ["full_attention", "sliding_attention"]}),
+        ("rope over 48 dimensions", {"partial_rotary_factor": 1.5, "head_dim": 32}),
+        ("layer_types", {"layer_types": ["full_attention", "chunked_attention"]}),
     ],
 )
 def test_bad_config(tmp_path, cause, config):

@@ -4,10 +4,6 @@ LLMSRV_ORACLE_PYTHON names a Python that has torch and transformers. LLMSRV_WRIT
 """
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +11,7 @@ import pytest
 from llmsrv.chat.template import ChatTemplate
 from llmsrv.models import load_model
 from tests import tiny
+from tests.models import oracles
 from tests.models.cases import CASES, GOLDEN, PROMPT, logits_of, sample
 
 pytestmark = pytest.mark.oracle
@@ -28,13 +25,8 @@ def answers(tmp_path_factory):
     root = tmp_path_factory.mktemp("oracle")
     jobs = {name: {"folder": tiny.write_safetensors(root / name, **CASES[name]), "tokens": PROMPT} for name in CASES}
     jobs["smol"] = {"folder": tiny.smol_folder(), "messages": MESSAGES}
-    (root / "jobs.json").write_text(json.dumps(jobs, default=str))
-    python = os.environ.get("LLMSRV_ORACLE_PYTHON", sys.executable)
-    subprocess.run([python, Path(__file__).with_name("run_transformers.py"), root / "jobs.json", root], check=True)
-    found = {name: {**job, **np.load(root / f"{name}.npz")} for name, job in jobs.items()}
-    if os.environ.get("LLMSRV_WRITE_GOLDEN"):
-        rows = {name: [round(float(x), 5) for x in sample(found[name]["logits"])] for name in CASES}
-        GOLDEN.write_text("{\n" + ",\n".join(f'"{name}": {row}' for name, row in rows.items()) + "\n}\n")
+    found = oracles.ask_transformers(jobs, root)
+    oracles.write_golden(GOLDEN, {name: sample(found[name]["logits"]) for name in CASES})
     return found
 
 

@@ -118,4 +118,4 @@ def test_unknown_routes_and_features_that_are_off(tiny):
         == "not_found_error"
     )
     assert "--slot-save-path" in tiny.refusal("/slots/0?action=erase", 501)
-    assert "rerank" in tiny.refusal("/v1/rerank", 501)
+    assert "rerank" in tiny.refusal("/v1/rerank", 501, query="a", documents=["b"])

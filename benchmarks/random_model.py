@@ -1,0 +1,135 @@
+"""Writes a GGUF file of random weights with a published model's layer shapes, in Q4_K_M's mix of types.
+
+It is for speed and memory only. The vocabulary comes from another file, and is padded to the real one's size.
+"""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from llmsrv.formats.gguf_file import read_gguf
+from llmsrv.graph.synthetic import matrix
+
+_DISTINCT_ROWS = 4099
+
+Tensors = Iterator[tuple[str, str, tuple[int, ...]]]  # name, type and shape
+
+
+def _settings(layers: int, width: int, heads: int, kv_heads: int, size: int, feed: int) -> dict[str, Any]:
+    return {
+        "block_count": layers,
+        "context_length": 32768,
+        "embedding_length": width,
+        "feed_forward_length": feed,
+        "attention.head_count": heads,
+        "attention.head_count_kv": kv_heads,
+        "attention.key_length": size,
+        "attention.value_length": size,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "rope.freq_base": 1e6,
+    }
+
+
+_EXPERTS = {"expert_count": 128, "expert_used_count": 8, "expert_feed_forward_length": 768}
+_DELTA = {"ssm.conv_kernel": 4, "ssm.state_size": 128, "ssm.group_count": 16, "ssm.time_step_rank": 32}
+_DELTA_REST = {"ssm.inner_size": 4096, "rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0]}
+# The family, the vocabulary's size if it is padded, and the settings.
+MODELS = {
+    "llama-8b": ("llama", 128256, _settings(32, 4096, 32, 8, 128, 14336)),  # Llama 3.1 8B
+    "experts": ("qwen3moe", 0, _settings(8, 2048, 32, 4, 128, 6144) | _EXPERTS),  # 8 layers of Qwen3-30B-A3B
+    "hybrid": ("qwen35", 0, _settings(8, 2560, 16, 4, 256, 9216) | _DELTA | _DELTA_REST),  # 8 layers of Qwen3.5-4B
+}
+
+
+def _layer(family: str, own: dict[str, Any], index: int) -> Tensors:
+    width, size, layers = own["embedding_length"], own["attention.key_length"], own["block_count"]
+    queries, keys = own["attention.head_count"] * size, own["attention.head_count_kv"] * size
+    edge = layers // 8
+    finer = "Q6_K" if not edge <= index < layers - edge or (index - edge) % 3 == 2 else "Q4_K"
+    yield "attn_norm.weight", "F32", (width,)
+    yield f"{'post_attention' if family == 'qwen35' else 'ffn'}_norm.weight", "F32", (width,)
+    if family == "qwen35" and (index + 1) % 4:
+        heads, inner = own["ssm.time_step_rank"], own["ssm.inner_size"]
+        channels = inner + 2 * own["ssm.group_count"] * own["ssm.state_size"]
+        yield from (("attn_qkv.weight", finer, (channels, width)), ("attn_gate.weight", "Q4_K", (inner, width)))
+        yield from ((f"ssm_{name}.weight", "Q4_K", (heads, width)) for name in ("alpha", "beta"))
+        yield from (
+            ("ssm_a", "F32", (heads,)),
+            ("ssm_dt.bias", "F32", (heads,)),
+            ("ssm_norm.weight", "F32", (inner // heads,)),
+        )
+        yield from (
+            ("ssm_conv1d.weight", "F32", (channels, own["ssm.conv_kernel"])),
+            ("ssm_out.weight", "Q4_K", (width, inner)),
+        )
+    else:
+        yield "attn_q.weight", "Q4_K", (queries * (1 + (family == "qwen35")), width)
+        yield from (("attn_k.weight", "Q4_K", (keys, width)), ("attn_v.weight", finer, (keys, width)))
+        yield "attn_output.weight", "Q4_K", (width, queries)
+        yield from ((f"attn_{name}_norm.weight", "F32", (size,)) for name in "qk" if family != "llama")
+    count, feed = own.get("expert_count"), own.get("expert_feed_forward_length", own["feed_forward_length"])
+    stack, suffix = ((count,), "_exps") if count else ((), "")
+    yield from [("ffn_gate_inp.weight", "F32", (count, width))] if count else []
+    yield from ((f"ffn_{name}{suffix}.weight", "Q4_K", (*stack, feed, width)) for name in ("gate", "up"))
+    yield f"ffn_down{suffix}.weight", finer, (*stack, width, feed)
+
+
+def _values(rng: np.random.Generator, name: str, kind: str, shape: tuple[int, ...]) -> Any:
+    if len(shape) == 1:
+        return np.full(shape, -0.1 if name.endswith("ssm_a") else 1, np.float32)
+    rows = int(np.prod(shape[:-1]))
+    some = matrix(rng, min(rows, _DISTINCT_ROWS), shape[-1], kind).data
+    data = some[np.arange(rows) % len(some)].reshape(*shape[:-1], -1)
+    return data.view(np.float32) if kind == "F32" else data
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("vocabulary", type=Path, help="any GGUF file with byte-level BPE")
+    parser.add_argument("out", type=Path)
+    options = parser.parse_args()
+    family, least_tokens, own = MODELS[options.model]
+    words = {
+        key: value
+        for key, value in read_gguf(options.vocabulary).metadata.values.items()
+        if key.startswith("tokenizer.")
+    }
+    padding = range(len(words["tokenizer.ggml.tokens"]), least_tokens)
+    words["tokenizer.ggml.tokens"] += [f"[PAD{token}]" for token in padding]
+    words["tokenizer.ggml.token_type"] += [gguf.TokenType.UNUSED.value] * len(padding)
+    writer = gguf.GGUFWriter(options.out, family)
+    for key, value in ({f"{family}.{key}": value for key, value in own.items()} | words).items():
+        writer.add_key_value(
+            key, value, gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        )
+    table = len(words["tokenizer.ggml.tokens"]), own["embedding_length"]
+    tensors = [
+        ("token_embd.weight", "Q4_K", table),
+        ("output.weight", "Q6_K", table),
+        ("output_norm.weight", "F32", table[1:]),
+    ]
+    tensors += [
+        (f"blk.{index}.{name}", *rest)
+        for index in range(own["block_count"])
+        for name, *rest in _layer(family, own, index)
+    ]
+    for name, kind, shape in tensors:
+        encoding = gguf.GGMLQuantizationType[kind]
+        size = int(np.prod(gguf.quant_shape_to_byte_shape(shape, encoding)))
+        writer.add_tensor_info(name, shape, np.dtype(np.float32), size, encoding)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    rng = np.random.default_rng(0)
+    for tensor in tensors:
+        writer.write_tensor_data(_values(rng, *tensor))
+    writer.close()
+
+
+if __name__ == "__main__":
+    main()

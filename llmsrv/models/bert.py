@@ -1,0 +1,89 @@
+"""BERT and Nomic's BERT with rope: encoders, for embeddings and reranking."""
+
+from collections.abc import Callable, Iterable
+
+from llmsrv.graph import INPUT, Add, Block, Graph, Layer, Linear, Op, Rows
+from llmsrv.models.checkpoint import Checkpoint
+from llmsrv.models.decoder import LayerNormDecoder
+from llmsrv.models.rope import read_turning
+
+_NOMIC_NAMES = {"gate": "fc12", "up": "fc11", "down": "fc2"}
+
+
+class _Encoder(LayerNormDecoder):
+    layer_prefix = "encoder.layer"
+
+    def normed_after(self, index: int, mixing: Iterable[Op], feeding: Block, norms: tuple[str, str]) -> Block:
+        return (
+            *mixing,
+            Add("middle", INPUT, "o"),
+            self.norm("y", "middle", self.names(index, "attn_output_norm", norms[0])),
+            *feeding,
+            Add("sum", "y", "down"),
+            self.norm("output", "sum", self.names(index, "layer_output_norm", norms[1])),
+        )
+
+    def fused(self, index: int, name: str) -> list[Linear]:
+        names = self.names(index, "attn_qkv", name)
+        return self.split(self.file.linear("qkv", INPUT, names, sum(self.heads.widths), self.width), self.heads.widths)
+
+    def encoder(self, layer: Callable[[int], Layer], norm: str, *, places: bool) -> Graph:
+        file, width = self.file, self.width
+        file.expect("is_decoder", False)
+        file.expect("causal", False)
+        file.ignore(r"embeddings\.position_ids|cls\.(predictions|seq_relationship)\..*")
+        table = file.weight(("token_embd", "embeddings.word_embeddings"), None, width)
+        embed: list[Op] = [Rows("embedded", table)]
+        if file.has(kinds := ("token_types", "embeddings.token_type_embeddings")):
+            embed += Rows("kind", file.unpacked(kinds, None, width), by="segment"), Add("typed", "embedded", "kind")
+        if places:
+            rows = file.unpacked(("position_embd", "embeddings.position_embeddings"), file.context_length, width)
+            embed += Rows("place", rows, by="position"), Add("placed", embed[-1].out, "place")
+        embed.append(self.norm("normed", embed[-1].out, ("token_embd_norm", norm)))
+        layers = tuple(map(layer, range(self.layer_count)))
+        # Its logits are never asked for, but what the head's last Linear reads is the embedding.
+        return Graph(width, tuple(embed), layers, (Linear("logits", INPUT, table),), longest_input=file.context_length)
+
+
+class _Nomic(_Encoder):
+    layer_prefix = "encoder.layers"
+    usual_activation = "silu"
+
+
+def build(file: Checkpoint) -> Graph:
+    model = _Encoder(file)
+    file.expect("position_embedding_type", "absolute")
+    width = model.width
+
+    def projection(index: int, name: str) -> Linear:
+        return file.linear(
+            name[0], INPUT, model.names(index, f"attn_{name[0]}", f"attention.self.{name}"), width, width
+        )
+
+    def layer(index: int) -> Layer:
+        is_fused = file.has(model.names(index, "attn_qkv", "qkv"))
+        qkv = model.fused(index, "qkv") if is_fused else [projection(index, name) for name in ("query", "key", "value")]
+        attention, cache = model.attend(None, causal=False)
+        out = file.linear("o", "attended", model.names(index, "attn_output", "attention.output.dense"), width, width)
+        feeding = model.ungated(index, "y", "intermediate.dense", "output.dense")
+        norms = "attention.output.LayerNorm", "output.LayerNorm"
+        return Layer(model.normed_after(index, (*qkv, *attention, out), feeding, norms), cache)
+
+    return model.encoder(layer, "embeddings.LayerNorm", places=True)
+
+
+def build_nomic(file: Checkpoint) -> Graph:
+    model = _Nomic(file)
+    for key, value in (("prenorm", False), ("rotary_emb_interleaved", False), ("rotary_emb_fraction", 1)):
+        file.expect(key, value)
+    width, turning = model.width, read_turning(file, model.heads.size)
+    size = file.count("feed_forward_length", "intermediate_size")
+
+    def layer(index: int) -> Layer:
+        attention, cache = model.attend(turning, causal=False)
+        out = file.linear("o", "attended", model.names(index, "attn_output", "attn.out_proj"), width, width)
+        feeding = model.gated(lambda part: model.names(index, f"ffn_{part}", f"mlp.{_NOMIC_NAMES[part]}"), size)
+        mixing = *model.fused(index, "attn.Wqkv"), *attention, out
+        return Layer(model.normed_after(index, mixing, feeding, ("norm1", "norm2")), cache)
+
+    return model.encoder(layer, "emb_ln", places=False)

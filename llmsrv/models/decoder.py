@@ -1,0 +1,244 @@
+"""The parts that Llama's descendants share. A family takes what it can, and overrides or adds the rest."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from llmsrv.formats.files import quote
+from llmsrv.graph import (
+    INPUT,
+    Act,
+    Activation,
+    Add,
+    Attention,
+    AttentionCache,
+    Block,
+    Graph,
+    Layer,
+    Linear,
+    Norm,
+    Op,
+    Rope,
+    Rows,
+    Scale,
+    Weight,
+)
+from llmsrv.models.checkpoint import Checkpoint, Names, outputs_of, reworked
+from llmsrv.models.rope import Turning
+
+_EMBEDDING = ("token_embd", "model.embed_tokens")
+_OUTPUT = ("output", "lm_head")
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "swiglu": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+@dataclass(frozen=True)
+class Heads:
+    count: int
+    kv_count: int
+    size: int
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of queries, keys and values."""
+        return self.count * self.size, self.kv_count * self.size, self.kv_count * self.size
+
+
+class Attended(NamedTuple):
+    ops: Block  # they end in "attended"
+    cache: AttentionCache
+
+
+class Decoder:
+    """Its methods read and write values by the usual names: x, q, k, v, attended, o, middle, y, down and output."""
+
+    layer_prefix = "model.layers"
+    usual_activation: Activation = "silu"
+    norms_add_one = False  # in safetensors; GGUF has the sums
+
+    def __init__(self, file: Checkpoint) -> None:
+        self.file = file
+        self.width = file.count("embedding_length", "hidden_size")
+        self.layer_count = file.count("block_count", "num_hidden_layers")
+        self.epsilon = self.read_epsilon()
+        self.activation = self.read_activation()
+        self.heads = self.read_heads()
+        if self.heads.count % self.heads.kv_count:
+            raise file.unsupported(f"sharing {self.heads.kv_count} KV heads among {self.heads.count} heads")
+        if self.heads.size > 4096:  # before any table is made from it
+            raise file.unsupported(f"a head of {self.heads.size} dimensions")
+
+    def read_epsilon(self) -> float:
+        return self.file.positive("attention.layer_norm_rms_epsilon", "rms_norm_eps", self.file.pick(None, 1e-6))
+
+    def read_activation(self) -> Activation:
+        name = self.file.settings.optional(self.file.key("hidden_activation", "hidden_act"), str)
+        if name is not None and name not in _ACTIVATIONS:
+            raise self.file.unsupported(f"the activation {quote(name)}")
+        return _ACTIVATIONS[name] if name else self.usual_activation
+
+    def read_heads(self) -> Heads:
+        count = self.file.count("attention.head_count", "num_attention_heads")
+        kv_count = self.file.count_at(0, "attention.head_count_kv", "num_key_value_heads", count)
+        return Heads(count, kv_count, self.file.count("attention.key_length", "head_dim", self.width // count))
+
+    def names(self, layer: int, gguf: str, hugging_face: str) -> Names:
+        return f"blk.{layer}.{gguf}", f"{self.layer_prefix}.{layer}.{hugging_face}"
+
+    def window(self, default: int | None = None) -> int | None:
+        """None too if it is as long as the context."""
+        key = self.file.key("attention.sliding_window", "sliding_window")
+        size = self.file.count_or_zero("attention.sliding_window", key) if key in self.file.settings.values else default
+        return size if size and size < self.file.context_length else None
+
+    def kinds(self, usual: Callable[[int], bool], key: str, kind: str) -> list[bool]:
+        """For each layer, whether it is of a kind other than full attention. `key` is GGUF's list of them."""
+        file, key = self.file, self.file.key(key, "layer_types")
+        if not isinstance(file.settings.values.get(key), list):
+            return [usual(layer) for layer in range(min(self.layer_count, 1 << 16))]
+        listed = file.settings.get(key, list[bool | int | str])
+        if len(listed) < self.layer_count or not set(listed) <= {False, True, kind, "full_attention"}:
+            raise file.settings.wrong(key, f"{kind} or full_attention for each of {self.layer_count} layers")
+        return [each in (True, kind) for each in listed]
+
+    def sliding(self, period: int) -> list[bool]:
+        """By default, each layer but every so manyth."""
+        key = self.file.key("attention.sliding_window_pattern", "sliding_window_pattern")
+        if not isinstance(self.file.settings.values.get(key), list):
+            period = self.file.settings.count(key, period)
+        return self.kinds(
+            lambda layer: (layer + 1) % period > 0, "attention.sliding_window_pattern", "sliding_attention"
+        )
+
+    def norm(self, out: str, x: str, names: Names, size: int | None = None) -> Norm:
+        norm = self.file.norm(out, x, names, size or self.width, self.epsilon)
+        if self.norms_add_one and not self.file.is_gguf:
+            return replace(norm, weight=reworked(norm.weight, norm.weight.columns, lambda values: values + 1))
+        return norm
+
+    def split(self, fused: Linear, widths: Iterable[int], outs: Iterable[str] = "qkv") -> list[Linear]:
+        starts = np.cumsum([0, *widths]).tolist()
+        return [outputs_of(fused, out, range(starts[at], starts[at + 1])) for at, out in enumerate(outs)]
+
+    def qkv(self, layer: int, widths: tuple[int, ...] | None = None) -> list[Linear]:
+        """From one matrix or from three."""
+        file, widths = self.file, widths or self.heads.widths
+        if file.has(fused := self.names(layer, "attn_qkv", "self_attn.qkv_proj")):
+            return self.split(file.linear("qkv", "x", fused, sum(widths), self.width), widths)
+        return [
+            file.linear(name, "x", self.names(layer, f"attn_{name}", f"self_attn.{name}_proj"), width, self.width)
+            for name, width in zip("qkv", widths, strict=False)
+        ]
+
+    def head_norms(self, layer: int, size: int, which: str = "qk") -> list[Norm]:
+        """They give q_normed and k_normed."""
+        return [
+            self.norm(f"{name}_normed", name, self.names(layer, f"attn_{name}_norm", f"self_attn.{name}_norm"), size)
+            for name in which
+        ]
+
+    def attend(
+        self,
+        turning: Turning | None,
+        window: int | None = None,
+        *,
+        inputs: tuple[str, str | None, str | None] = ("q", "k", "v"),
+        heads: Heads | None = None,
+        scale: float | None = None,
+        cap: float | None = None,
+        sinks: Weight | None = None,
+        causal: bool = True,
+    ) -> Attended:
+        heads, (q, k, v) = heads or self.heads, inputs
+        scale = scale or heads.size**-0.5
+        ops: list[Op] = []
+        if turning:
+            rotation, growth = turning.rotation, turning.magnitude**2
+            turned = np.arange(heads.size) < 2 * len(rotation.frequencies)
+            if turned.all():
+                scale *= growth
+            elif growth != 1:
+                ops.append(Scale("q_grown", q, Weight.from_floats("growth", np.where(turned, growth, 1.0))))
+            ops.append(Rope("q_turned", ops[0].out if ops else q, rotation))
+            ops += [Rope("k_turned", k, rotation)] if k else []
+            q, k = "q_turned", k and "k_turned"
+        ops.append(Attention("attended", q, k, v, heads.count, scale, cap=cap, sinks=sinks, causal=causal))
+        return Attended(tuple(ops), AttentionCache(heads.kv_count, heads.size, turning and turning.rotation, window))
+
+    def project_out(self, layer: int, x: str = "attended", heads: Heads | None = None) -> Linear:
+        names = self.names(layer, "attn_output", "self_attn.o_proj")
+        return self.file.linear("o", x, names, self.width, (heads or self.heads).widths[0])
+
+    def gated(self, names: Callable[[str], Names], size: int, x: str = "y") -> Block:
+        """A feed-forward block that ends in "down". `names` takes gate, up or down."""
+        return (
+            self.file.linear("gate", x, names("gate"), size, self.width),
+            self.file.linear("up", x, names("up"), size, self.width),
+            Act("gated", "gate", "up", self.activation),
+            self.file.linear("down", "gated", names("down"), self.width, size),
+        )
+
+    def feed_forward(self, layer: int, size: int | None = None) -> Block:
+        size = size or self.file.count_at(layer, "feed_forward_length", "intermediate_size")
+        return self.gated(lambda part: self.names(layer, f"ffn_{part}", f"mlp.{part}_proj"), size)
+
+    def residuals(self, layer: int, mixing: Iterable[Op], feeding: Block, second_norm: str = "ffn_norm") -> Block:
+        """The usual layer: `mixing` takes x and gives o, and `feeding` takes y."""
+        return (
+            self.norm("x", INPUT, self.names(layer, "attn_norm", "input_layernorm")),
+            *mixing,
+            Add("middle", INPUT, "o"),
+            self.norm("y", "middle", self.names(layer, second_norm, "post_attention_layernorm")),
+            *feeding,
+            Add("output", "middle", feeding[-1].out),
+        )
+
+    def tables(self, embedding: Names = _EMBEDDING) -> tuple[Weight, Linear]:
+        """The embeddings, and the head's Linear of x. Tied ones are stored once, under either name."""
+        file = self.file
+        may_tie = file.is_gguf or file.settings.get("tie_word_embeddings", bool, False)
+        table = file.weight(
+            _OUTPUT if may_tie and file.has(_OUTPUT) and not file.has(embedding) else embedding, None, self.width
+        )
+        is_bare = any(name.endswith("Model") for name in file.settings.get("architectures", list[str], []))
+        file.is_headless = is_bare and not may_tie and not file.has(_OUTPUT)
+        if (file.has(_OUTPUT) and file.has(embedding)) or not (may_tie or file.is_headless):
+            return table, file.linear("logits", "x", _OUTPUT, table.rows, self.width)
+        return table, Linear("logits", "x", table, file.bias(_OUTPUT, table.rows))
+
+    def graph(self, layer: Callable[[int], Layer]) -> Graph:
+        table, logits = self.tables()
+        head = self.norm("x", INPUT, ("output_norm", "model.norm")), logits
+        return Graph(self.width, (Rows("embedded", table),), tuple(map(layer, range(self.layer_count))), head)
+
+
+class LayerNormDecoder(Decoder):
+    """The older kind, with layer norms and a feed-forward block that has no gate."""
+
+    usual_activation: Activation = "gelu"
+
+    def read_epsilon(self) -> float:
+        return self.file.positive("attention.layer_norm_epsilon", "layer_norm_eps")
+
+    def norm(self, out: str, x: str, names: Names, size: int | None = None) -> Norm:
+        return self.file.layer_norm(out, x, names, size or self.width, self.epsilon)
+
+    def linear(self, out: str, x: str, names: Names, outputs: int, inputs: int) -> Linear:
+        return self.file.linear(out, x, names, outputs, inputs)
+
+    def ungated(self, layer: int, x: str, up: str, down: str) -> Block:
+        """Takes Hugging Face's names, and ends in "down"."""
+        size = self.file.count("feed_forward_length", "intermediate_size", 4 * self.width)
+        return (
+            self.linear("up", x, self.names(layer, "ffn_up", up), size, self.width),
+            Act("opened", "up", None, self.activation),
+            self.linear("down", "opened", self.names(layer, "ffn_down", down), self.width, size),
+        )

@@ -1,0 +1,82 @@
+"""Mixtures of experts, however their matrices are stored."""
+
+from collections.abc import Sequence
+
+from llmsrv.formats.files import BadFileError
+from llmsrv.graph import Activation, Affine, Expert, Experts, Linear, Weight
+from llmsrv.models.checkpoint import NOT_THIS_FAMILY, Names, reworked
+from llmsrv.models.decoder import Decoder
+
+_MIXTRAL_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
+
+
+def expert_count(model: Decoder) -> int:
+    return model.file.count_or_zero("expert_count", "num_experts")
+
+
+def router(model: Decoder, layer: int, name: str, x: str = "y") -> Linear:
+    """It stays in floats under --quantize: a small error there picks another expert."""
+    file, names = model.file, model.names(layer, "ffn_gate_inp", name)
+    count = file.count("expert_count", "num_experts")
+    return Linear("scores", x, file.unpacked(names, count, model.width), file.bias(names, count))
+
+
+def read_experts(model: Decoder, layer: int, module: str, size: int) -> list[Expert]:
+    """`module` is Hugging Face's name for all of them."""
+    file, count = model.file, expert_count(model)
+
+    def stack(part: str, rows: int, columns: int) -> Weight | None:
+        names, suffix = model.names(layer, f"ffn_{part}_exps", f"{module}.{part}_proj"), file.pick("weight", "")
+        return file.weight(names, count, rows, columns, part=suffix) if file.has(names, suffix) else None
+
+    def matrices(part: str, rows: int, columns: int) -> list[Weight]:
+        if whole := stack(part, rows, columns):
+            return [whole.take(range(number * rows, (number + 1) * rows)) for number in range(count)]
+        if part != "down" and (both := stack("gate_up", 2 * rows, columns)):
+            starts = range(rows * (part == "up"), 2 * rows * count, 2 * rows)
+            return [both.take(range(start, start + rows)) for start in starts]
+        own = _MIXTRAL_NAMES[part] if module.startswith("block_sparse_moe") else f"{part}_proj"
+        names = (model.names(layer, f"ffn_{part}.{number}", f"{module}.{number}.{own}") for number in range(count))
+        found = [file.weight(each, rows, columns) for each in names]
+        if len({weight.type for weight in found}) > 1:
+            raise BadFileError(file.path, f"the experts of layer {layer} differ in type", NOT_THIS_FAMILY)
+        return found
+
+    def affines(part: str, rows: int, columns: int) -> list[Affine]:
+        names = model.names(layer, f"ffn_{part}_exps", f"{module}.{part}_proj")
+        biases = split_biases(model, names, "bias", rows) if file.has(names, "bias") else [None] * count
+        return [Affine(*pair) for pair in zip(matrices(part, rows, columns), biases, strict=True)]
+
+    return list(
+        map(
+            Expert,
+            affines("gate", size, model.width),
+            affines("up", size, model.width),
+            affines("down", model.width, size),
+        )
+    )
+
+
+def split_biases(model: Decoder, names: Names, part: str, size: int, columns: slice = slice(None)) -> list[Weight]:
+    whole = model.file.floats(names, expert_count(model), size, part=part)
+    kept = len(range(size)[columns])
+    return [
+        reworked(whole.take(range(number, number + 1)), kept, lambda row: row[:, columns])
+        for number in range(whole.rows)
+    ]
+
+
+def mixture(
+    model: Decoder,
+    experts: Sequence[Expert],
+    x: str = "y",
+    *,
+    function: Activation | None = None,
+    renormalized: bool = True,
+    gains: Weight | None = None,
+) -> Experts:
+    """Reads "scores" too, and gives "mixed"."""
+    used = model.file.count("expert_used_count", "num_experts_per_tok")
+    if used > len(experts):
+        raise model.file.unsupported(f"using {used} of {len(experts)} experts")
+    return Experts("mixed", x, "scores", tuple(experts), used, function or model.activation, renormalized, gains)

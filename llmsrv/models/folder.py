@@ -1,0 +1,88 @@
+"""Brings a Hugging Face folder's settings and tensor names to one spelling, and to its text model alone."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from llmsrv.formats.fields import CORRECT_IT, Fields
+from llmsrv.formats.files import BadFileError, quote, read_text
+from llmsrv.graph import Weight
+
+Pooling = Literal["none", "mean", "cls", "last"]
+
+# The name that families use, and others for it in order of preference.
+_ALIASES = {
+    "hidden_size": ("n_embd", "n_embed"),
+    "num_hidden_layers": ("n_layer",),
+    "num_attention_heads": ("n_head",),
+    "intermediate_size": ("n_inner", "ffn_hidden_size"),
+    "max_position_embeddings": ("max_trained_positions", "n_positions"),
+    "layer_norm_eps": ("layer_norm_epsilon",),
+    "hidden_act": ("hidden_activation", "activation_function", "activation"),
+    "num_experts": ("num_local_experts",),
+    "num_experts_per_tok": ("top_k_experts",),
+    "rope_theta": ("rotary_emb_base",),
+}
+_NOT_TEXT = re.compile(r"(model\.)?(visual|vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.")
+_RENAMES = (
+    (re.compile(r"^(model\.language_model|language_model\.model)\.|^(?=(embed_tokens|layers|norm)\.)"), "model."),
+    (re.compile(r"^(language_model|transformer|bert|nomic_bert)\."), ""),
+    (re.compile(r"LayerNorm\.gamma$"), "LayerNorm.weight"),
+    (re.compile(r"LayerNorm\.beta$"), "LayerNorm.bias"),
+)
+_POOLINGS: dict[str, Pooling] = {
+    "mean_tokens": "mean",
+    "cls_token": "cls",
+    "lasttoken": "last",
+    "mean": "mean",
+    "cls": "cls",
+}
+
+
+class _Module(msgspec.Struct):
+    path: str
+    type: str
+
+
+def text_settings(config: Fields, defaults: Mapping[str, Any]) -> Fields:
+    """A file may leave out whatever equals the default in transformers."""
+    outer = {key: value for key, value in config.values.items() if key == "tie_word_embeddings"}
+    values = dict(config.section("text_config").values) | outer if "text_config" in config else dict(config.values)
+    for name, others in _ALIASES.items():
+        if found := [values[key] for key in (name, *others) if values.get(key) is not None]:
+            values[name] = found[0]
+    return Fields(config.path, {**defaults, **values})
+
+
+def text_tensors(tensors: dict[str, Weight]) -> dict[str, Weight]:
+    def usual(name: str) -> str:
+        for pattern, replacement in _RENAMES:
+            name = pattern.sub(replacement, name, count=1)
+        return name
+
+    return {usual(name): weight for name, weight in tensors.items() if not _NOT_TEXT.match(name)}
+
+
+def read_pooling(folder: Path) -> Pooling:
+    """From the files of sentence-transformers, if it has them."""
+    listing = folder / "modules.json"
+    try:
+        modules = msgspec.json.decode(read_text(listing), type=list[_Module]) if listing.exists() else []
+    except (ValueError, RecursionError) as error:
+        raise BadFileError(listing, f"this is not a list of modules ({error})", CORRECT_IT) from error
+    kinds = {module.type.rpartition(".")[2]: module.path for module in modules}
+    if others := kinds.keys() - {"Transformer", "Pooling", "Normalize"}:
+        raise BadFileError(listing, f"the module {quote(min(others))} is not supported", "use another model")
+    pooling = Fields.from_json(folder / Path(kinds.get("Pooling", "1_Pooling")).name / "config.json", optional=True)
+    modes = [
+        key.removeprefix("pooling_mode_")
+        for key, on in pooling.values.items()
+        if key.startswith("pooling_mode_") and on
+    ]
+    modes += [pooling.get("pooling_mode", str)] if "pooling_mode" in pooling else []
+    if len(modes) > 1 or not set(modes) <= _POOLINGS.keys():
+        raise BadFileError(pooling.path, f"pooling by {quote(modes)} is not supported", "use another model")
+    return _POOLINGS[modes[0]] if modes else "none"

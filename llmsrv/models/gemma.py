@@ -1,0 +1,78 @@
+"""Gemma; Gemma 2, with windows, caps and norms after each block; and Gemma 3, with norms of each head."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from llmsrv.graph import INPUT, Activation, Add, Block, Graph, Layer, Op, Scale
+from llmsrv.models.checkpoint import Checkpoint, constant
+from llmsrv.models.decoder import Decoder
+from llmsrv.models.rope import read_turning
+
+# GGUF does not say that the 27B models scale queries by width / heads, so they are known by their depth.
+_LARGEST = {"gemma2": 46, "gemma3": 62}
+
+
+class Gemma(Decoder):
+    usual_activation = "gelu_tanh"
+    norms_add_one = True
+
+    def read_activation(self) -> Activation:
+        activation = super().read_activation()
+        return "gelu_tanh" if activation == "gelu" else activation  # which the first configs meant
+
+    def sandwich(self, index: int, x: str, mixing: Iterable[Op], feeding: Block) -> Block:
+        """Like `residuals`, with a norm after each half too."""
+        return (
+            self.norm("x", x, self.names(index, "attn_norm", "input_layernorm")),
+            *mixing,
+            self.norm("o_normed", "o", self.names(index, "post_attention_norm", "post_attention_layernorm")),
+            Add("middle", x, "o_normed"),
+            self.norm("y", "middle", self.names(index, "ffn_norm", "pre_feedforward_layernorm")),
+            *feeding,
+            self.norm("fed", feeding[-1].out, self.names(index, "post_ffw_norm", "post_feedforward_layernorm")),
+            Add("output", "middle", "fed"),
+        )
+
+    def graph(self, layer: Callable[[int], Layer]) -> Graph:
+        file, graph = self.file, super().graph(layer)
+        file.expect("use_bidirectional_attention", False, "vision")
+        cap = file.positive_or_none("final_logit_softcapping", "final_logit_softcapping")
+        return replace(
+            graph,
+            embed=(*graph.embed, Scale("scaled", "embedded", constant(self.width**0.5))),
+            head=(*graph.head[:-1], replace(graph.logits, cap=cap)),
+        )
+
+
+def build_first(file: Checkpoint) -> Graph:
+    model = Gemma(file)
+    turning = read_turning(file, model.heads.size)
+
+    def layer(index: int) -> Layer:
+        attention, cache = model.attend(turning)
+        mixing = *model.qkv(index), *attention, model.project_out(index)
+        return Layer(model.residuals(index, mixing, model.feed_forward(index)), cache)
+
+    return model.graph(layer)
+
+
+def build(file: Checkpoint) -> Graph:
+    model, is_third = Gemma(file), file.family != "gemma2"
+    heads = model.heads
+    far = read_turning(file, heads.size)
+    near = read_turning(file, heads.size, local=True) if is_third else far
+    has_window = not is_third or bool(file.count_or_zero("attention.sliding_window", "sliding_window"))
+    window, sliding = model.window(None if is_third else 4096), model.sliding(6 if is_third else 2)
+    usual_divisor = model.width // heads.count if _LARGEST.get(file.family) == model.layer_count else heads.size
+    scale = file.settings.positive("query_pre_attn_scalar", usual_divisor) ** -0.5
+    cap = None if is_third else file.positive_or_none("attn_logit_softcapping", "attn_logit_softcapping")
+
+    def layer(index: int) -> Layer:
+        norms = model.head_norms(index, heads.size) if is_third else []
+        inputs = ("q_normed", "k_normed", "v") if norms else ("q", "k", "v")
+        turning, seen = (near, window) if sliding[index] and has_window else (far, None)
+        attention, cache = model.attend(turning, seen, inputs=inputs, scale=scale, cap=cap)
+        mixing = *model.qkv(index), *norms, *attention, model.project_out(index)
+        return Layer(model.sandwich(index, INPUT, mixing, model.feed_forward(index)), cache)
+
+    return model.graph(layer)

@@ -1,0 +1,25 @@
+"""What the flags can change about how a model is built."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class RopeFlags:
+    """Named as llama-server's flags are. 0 and negative numbers leave the file's own setting."""
+
+    rope_scaling: Literal["none", "linear", "yarn"] | None = None
+    rope_scale: float = 0
+    rope_freq_base: float = 0
+    yarn_orig_ctx: int = 0
+    yarn_ext_factor: float = -1
+    yarn_attn_factor: float = -1
+    yarn_beta_fast: float = -1
+    yarn_beta_slow: float = -1
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    rope: RopeFlags = RopeFlags()
+    context: int = 0  # the most tokens that a sequence will have, or 0 for as many as the model takes
+    quantize: Literal["q8_0", "q4_0"] | None = None

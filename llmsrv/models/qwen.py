@@ -1,0 +1,34 @@
+"""Qwen2, Qwen2.5 and QwQ; Qwen3, which norms each head; and Qwen3's mixtures of experts."""
+
+from llmsrv.graph import Block, Graph, Layer
+from llmsrv.models import experts
+from llmsrv.models.checkpoint import Checkpoint
+from llmsrv.models.decoder import Decoder
+from llmsrv.models.rope import read_turning
+
+
+def build(file: Checkpoint) -> Graph:
+    model = Decoder(file)
+    turning = read_turning(file, model.heads.size)
+    window = model.window(4096) if file.settings.get("use_sliding_window", bool, False) else None
+    first_sliding = 0 if "moe" in file.family else file.settings.get("max_window_layers", int, 28)
+    sliding = model.kinds(lambda index: index >= first_sliding, "attention.sliding_window_pattern", "sliding_attention")
+
+    def feed_forward(index: int) -> Block:
+        if not file.has(model.names(index, "ffn_gate_inp", "mlp.gate")):
+            return model.feed_forward(index)
+        scores = experts.router(model, index, "mlp.gate")
+        size = file.count("expert_feed_forward_length", "moe_intermediate_size")
+        renormalized = file.settings.get("norm_topk_prob", bool, file.is_gguf)
+        return scores, experts.mixture(
+            model, experts.read_experts(model, index, "mlp.experts", size), renormalized=renormalized
+        )
+
+    def layer(index: int) -> Layer:
+        norms = [] if file.family == "qwen2" else model.head_norms(index, model.heads.size)
+        inputs = ("q_normed", "k_normed", "v") if norms else ("q", "k", "v")
+        attention, cache = model.attend(turning, window if sliding[index] else None, inputs=inputs)
+        mixing = *model.qkv(index), *norms, *attention, model.project_out(index)
+        return Layer(model.residuals(index, mixing, feed_forward(index)), cache)
+
+    return model.graph(layer)

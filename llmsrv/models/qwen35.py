@@ -1,0 +1,99 @@
+"""Qwen3.5, dense or with experts: most layers are gated delta nets, and the rest have gated attention."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from llmsrv.graph import Act, Add, Block, GatedDelta, Graph, Layer, Linear, RecurrentCache
+from llmsrv.models import experts
+from llmsrv.models.checkpoint import Checkpoint, Names, outputs_of, reworked
+from llmsrv.models.decoder import Decoder
+from llmsrv.models.rope import Turning, read_turning
+
+
+class _Qwen35(Decoder):
+    norms_add_one = True
+
+    def attention(self, index: int, turning: Turning) -> Layer:
+        heads = self.heads
+        both, k, v = self.qkv(index, (2 * heads.widths[0], *heads.widths[1:]))
+        queries, gates = np.arange(both.weight.rows, dtype=np.int32).reshape(heads.count, 2, -1).swapaxes(0, 1)
+        attention, cache = self.attend(turning, inputs=("q_normed", "k_normed", "v"))
+        mixing = (
+            outputs_of(both, "q", queries.ravel()),
+            outputs_of(both, "z", gates.ravel()),
+            k,
+            v,
+            *self.head_norms(index, heads.size),
+            *attention,
+            Act("opened", "z", "attended", "sigmoid"),
+            self.project_out(index, "opened"),
+        )
+        return Layer(self.residuals(index, mixing, self.feeding(index), "post_attention_norm"), cache)
+
+    def delta_net(self, index: int) -> Layer:
+        def names(gguf: str, hugging_face: str) -> Names:
+            return self.names(index, gguf, f"linear_attn.{hugging_face}")
+
+        file, width = self.file, self.width
+        heads = file.count("ssm.time_step_rank", "linear_num_value_heads")
+        cache = RecurrentCache(
+            key_heads=file.count("ssm.group_count", "linear_num_key_heads"),
+            value_heads=heads,
+            key_size=file.count("ssm.state_size", "linear_key_head_dim"),
+            value_size=file.count("ssm.inner_size", "linear_value_head_dim") // file.pick(heads, 1),
+            taps=file.count("ssm.conv_kernel", "linear_conv_kernel_dim"),
+        )
+        if heads % cache.key_heads:
+            raise file.unsupported(f"sharing {cache.key_heads} key heads among {heads} value heads")
+        taps = file.floats(names("ssm_conv1d", "conv1d"), cache.channels, *file.pick((), (1,)), cache.taps)
+        rates = file.vector(names("ssm_a", "A_log"), heads, part="")
+        mixing = (
+            file.linear("qkv", "x", names("attn_qkv", "in_proj_qkv"), cache.channels, width),
+            file.linear("z", "x", names("attn_gate", "in_proj_z"), heads * cache.value_size, width),
+            file.linear("forget", "x", names("ssm_alpha", "in_proj_a"), heads, width),
+            file.linear("learn", "x", names("ssm_beta", "in_proj_b"), heads, width),
+            GatedDelta(
+                *("recalled", "qkv", "forget", "learn"),
+                taps=reworked(taps, cache.taps * cache.channels, lambda values: values.T),
+                rates=rates if file.is_gguf else reworked(rates, heads, lambda logs: -np.exp(logs)),
+                forget_bias=file.vector(names("ssm_dt.bias", "dt_bias"), heads, part=""),
+                epsilon=file.pick(self.epsilon, 1e-6),
+                tiled=file.is_gguf,
+            ),
+            file.norm("normed", "recalled", names("ssm_norm", "norm"), cache.value_size, self.epsilon),
+            Act("opened", "z", "normed"),
+            file.linear("o", "opened", names("ssm_out", "out_proj"), width, heads * cache.value_size),
+        )
+        return Layer(self.residuals(index, mixing, self.feeding(index), "post_attention_norm"), cache)
+
+    def feeding(self, index: int) -> Block:
+        file = self.file
+        if not experts.expert_count(self):
+            return self.feed_forward(index)
+        names = self.names(index, "ffn_gate_inp_shexp", "mlp.shared_expert_gate")
+        opener = replace(file.floats(names, *file.pick((), (1,)), self.width), shape=(1, self.width))
+        size = file.count("expert_feed_forward_length", "moe_intermediate_size")
+        shared = file.count("expert_shared_feed_forward_length", "shared_expert_intermediate_size")
+        return (
+            experts.router(self, index, "mlp.gate"),
+            Linear("opener", "y", opener),
+            *self.gated(lambda part: self.names(index, f"ffn_{part}_shexp", f"mlp.shared_expert.{part}_proj"), shared),
+            experts.mixture(self, experts.read_experts(self, index, "mlp.experts", size)),
+            Act("shared", "opener", "down", "sigmoid"),
+            Add("fed", "mixed", "shared"),
+        )
+
+
+def build(file: Checkpoint) -> Graph:
+    model = _Qwen35(file)
+    # The last layers guess further tokens, and the model is whole without them.
+    guessers = file.count_or_zero("nextn_predict_layers", "")
+    if guessers >= min(model.layer_count, 16):
+        raise file.unsupported("a file of prediction layers alone")
+    model.layer_count -= guessers
+    file.ignore("|".join([r"mtp\..*", *(rf"blk\.{model.layer_count + each}\..*" for each in range(guessers))]))
+    period = file.count("full_attention_interval", "full_attention_interval", 4)
+    recurrent = model.kinds(lambda index: (index + 1) % period > 0, "attention.recurrent_layers", "linear_attention")
+    turning = read_turning(file, model.heads.size)  # for text, its three axes of position are one
+    return model.graph(lambda index: model.delta_net(index) if recurrent[index] else model.attention(index, turning))

@@ -1,0 +1,71 @@
+"""A reranker's last step: from the state of one token to how well a document answers a query."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from llmsrv.formats.tokenizer import Tokenizer
+from llmsrv.graph import Floats, Graph, Rows
+from llmsrv.models.checkpoint import Checkpoint, Names
+
+_POOLER = ("cls", "pooler.dense")
+_CLASSIFIER = ("cls.output", "classifier")
+
+_Affine = tuple[Floats, Floats]
+
+
+@dataclass(frozen=True, eq=False)
+class Ranker:
+    pooling: Literal["cls", "last"]
+    tokenizer: Tokenizer
+    template: str | None  # with {query} and {document}
+    tells_texts_apart: bool
+    pooler: _Affine | None
+    classifier: _Affine
+
+    def prompt(self, query: str, document: str) -> tuple[list[int], int | None]:
+        """The tokens, and where the document's segment starts if the model has segments."""
+        encode = self.tokenizer.encode
+        if self.template:
+            texts = {"{query}": query, "{document}": document}
+            parts = re.split(r"(\{query\}|\{document\})", self.template)
+            return encode("".join(texts.get(part, part) for part in parts), add_special=False, parse_special=True), None
+        first = encode(query, add_special=True, parse_special=False)
+        second = encode(document, add_special=True, parse_special=False)[self.tokenizer.adds_bos :]
+        return first + second, len(first) if self.tells_texts_apart else None
+
+    def score(self, state: Floats) -> float:
+        """An encoder's first logit. A decoder's two are yes and no, and it gives the chance of yes."""
+        if self.pooler:
+            state = np.tanh(_apply(self.pooler, state))
+        logits = _apply(self.classifier, state)
+        return float(logits[0] if self.pooling == "cls" else np.exp(logits[0] - np.logaddexp.reduce(logits)))
+
+
+def _apply(affine: _Affine, x: Floats) -> Floats:
+    """Not a matmul, whose order of summing depends on the library's threads."""
+    y: Floats = (affine[0] * x).sum(axis=1) + affine[1]
+    return y
+
+
+def read_ranker(file: Checkpoint, graph: Graph, tokenizer: Tokenizer) -> Ranker | None:
+    def affine(names: Names, outputs: int | None) -> _Affine:
+        # GGUF may drop a dimension of 1.
+        shape = (graph.state_width,) if file.is_vector(names) else (outputs, graph.state_width)
+        weight = file.unpacked(names, *shape).to_floats().reshape(-1, graph.state_width)
+        bias = file.bias(names, len(weight))
+        return weight, bias.to_floats() if bias else np.zeros(len(weight), np.float32)
+
+    if not file.has(_CLASSIFIER):
+        file.ignore(r"pooler\.dense\..*")  # embeddings are taken before it
+        return None
+    return Ranker(
+        pooling="cls" if graph.longest_input else "last",
+        tokenizer=tokenizer,
+        template=file.settings.optional("tokenizer.chat_template.rerank", str),
+        tells_texts_apart=any(isinstance(op, Rows) and op.by == "segment" and op.table.rows > 1 for op in graph.embed),
+        pooler=affine(_POOLER, graph.state_width) if file.has(_POOLER) else None,
+        classifier=affine(_CLASSIFIER, None),
+    )

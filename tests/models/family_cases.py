@@ -1,0 +1,126 @@
+"""A tiny config.json for each family and variant. Windows and original contexts are shorter than the prompt."""
+
+from tests import tiny
+from tests.models.cases import LLAMA3_ROPE
+
+_USUAL = {
+    "vocab_size": tiny.VOCAB_SIZE,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000.0,
+    "bos_token_id": tiny.BOS_ID,
+    "eos_token_id": tiny.EOS_ID,
+    "pad_token_id": 0,
+}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+_MIXTRAL = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 32}
+_LONGROPE = {
+    "partial_rotary_factor": 0.75,
+    "original_max_position_embeddings": 32,
+    "rope_scaling": {
+        "type": "longrope",
+        "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+        "long_factor": [1.5, 2.0, 4.0, 7.0, 11.0, 16.0],
+    },
+}
+_GEMMA = {"head_dim": 32, "tie_word_embeddings": True}
+_WINDOWED = _GEMMA | {"sliding_window": 7, "query_pre_attn_scalar": 32}
+_LOCAL, _GLOBAL = "sliding_attention", "full_attention"
+_GEMMA4 = _GEMMA | {
+    "sliding_window": 7,
+    "global_head_dim": 64,
+    "final_logit_softcapping": 8.0,
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+    "layer_types": [_LOCAL, _GLOBAL],
+    "rope_parameters": {
+        _LOCAL: {"rope_type": "default", "rope_theta": 500.0},
+        _GLOBAL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 20000.0},
+    },
+}
+_HYBRID = {
+    "head_dim": 32,
+    "num_hidden_layers": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_conv_kernel_dim": 4,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 10000.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [2, 1, 1],
+    },
+}
+_OSS = _MIXTRAL | {"head_dim": 32, "sliding_window": 7, "intermediate_size": 64}
+_OLDER = {
+    "layer_norm_epsilon": 1e-5,
+    "num_key_value_heads": None,
+    "intermediate_size": None,
+    "tie_word_embeddings": True,
+}
+_BERT = {"layer_norm_eps": 1e-5, "type_vocab_size": 2, "num_key_value_heads": None}
+
+_CASES = {
+    "llama3": ("llama", {"rope_scaling": LLAMA3_ROPE}),
+    "mixtral": ("mixtral", _MIXTRAL),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen2-yarn": ("qwen2", {"rope_scaling": _YARN}),
+    "qwen3": ("qwen3", {"head_dim": 32}),
+    "qwen3moe": ("qwen3_moe", _EXPERTS | {"head_dim": 32, "norm_topk_prob": True}),
+    "qwen35": ("qwen3_5_text", _HYBRID),
+    "qwen35moe": ("qwen3_5_moe_text", _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 64}),
+    "gemma": ("gemma", _GEMMA | {"hidden_act": "gelu"}),
+    "gemma2": ("gemma2", _WINDOWED | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 8.0}),
+    "gemma3": (
+        "gemma3_text",
+        _WINDOWED
+        | {
+            "num_hidden_layers": 6,
+            "rope_local_base_freq": 500.0,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        },
+    ),
+    "gemma4": ("gemma4_text", _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
+    "gemma4-small": (
+        "gemma4_text",
+        _GEMMA4
+        | {"num_hidden_layers": 6, "layer_types": [_LOCAL, _GLOBAL] * 3, "num_kv_shared_layers": 2}
+        | {
+            "hidden_size_per_layer_input": 32,
+            "vocab_size_per_layer_input": tiny.VOCAB_SIZE,
+            "use_double_wide_mlp": True,
+        },
+    ),
+    "gemma4-moe": (
+        "gemma4_text",
+        _GEMMA4 | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 32},
+    ),
+    "phi3": ("phi3", _LONGROPE),
+    "gpt-oss": ("gpt_oss", _OSS | {"rope_scaling": _YARN}),
+    "falcon-7b": ("falcon", _OLDER | {"multi_query": True}),
+    "falcon-40b": ("falcon", _OLDER | {"new_decoder_architecture": True, "num_kv_heads": 2}),
+    "gpt2": ("gpt2", _OLDER),
+    "bert": ("bert", _BERT),
+    "nomic-bert": ("nomic_bert", _BERT),
+    # GGUF cannot say what sets these apart, or llama.cpp does not heed it.
+    "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
+    "qwen3moe-unnormed": ("qwen3_moe", _EXPERTS | {"head_dim": 32, "norm_topk_prob": False, "mlp_only_layers": [0]}),
+    "phi3-window": ("phi3", {"sliding_window": 7}),
+    "gpt-oss-smooth": ("gpt_oss", _OSS | {"rope_scaling": _YARN | {"truncate": False}}),
+}
+
+CONFIGS = {
+    name: {key: value for key, value in (_USUAL | {"model_type": kind} | own).items() if value is not None}
+    for name, (kind, own) in _CASES.items()
+}
+SAFETENSORS_ONLY = ("qwen2-window", "qwen3moe-unnormed", "phi3-window", "gpt-oss-smooth")
+IN_GGUF = [name for name in CONFIGS if name not in SAFETENSORS_ONLY]
+ENCODERS = ("bert", "nomic-bert")

@@ -1,0 +1,70 @@
+"""The two programs that llmsrv's models are checked against."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import numpy as np
+
+from tests.models.cases import PROMPT, SAMPLED_ROWS
+
+PEER = os.environ.get("LLMSRV_PEER_SERVER")
+
+
+def ask_transformers(jobs, folder):
+    """Each job with its results."""
+    (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
+    python = os.environ.get("LLMSRV_ORACLE_PYTHON", sys.executable)
+    subprocess.run([python, Path(__file__).with_name("run_transformers.py"), folder / "jobs.json", folder], check=True)
+    return {name: {**job, **np.load(folder / f"{name}.npz")} for name, job in jobs.items()}
+
+
+@contextmanager
+def llama_server(path, *flags):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    exact = "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-np", "1", "-t", "1", "--no-warmup", "--log-disable"
+    process = subprocess.Popen([PEER, "-m", path, "--port", str(port), *exact, *flags], stderr=subprocess.DEVNULL)
+    try:
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False) as client:
+            while not _is_ready(client):
+                assert process.poll() is None, f"llama-server cannot load {path}"
+                time.sleep(0.02)
+            yield client
+    finally:
+        process.kill()
+        process.wait()
+
+
+def _is_ready(client):
+    try:
+        return client.get("/health").is_success
+    except httpx.TransportError:
+        return False
+
+
+def ask_llama_cpp(path, vocabulary_size, *flags, encoder=False):
+    """An encoder's states, or else log-probabilities, of which only the sampled rows are filled."""
+    with llama_server(path, "-c", "512", *flags, *["--embeddings", "--pooling", "none"] * encoder) as client:
+        if encoder:
+            return np.array(client.post("/embedding", json={"content": PROMPT}).json()[0]["embedding"])
+        found = np.full((len(PROMPT), vocabulary_size), np.nan)
+        for row in SAMPLED_ROWS:
+            # The token that it writes is a letter, since it reports nothing for part of a character.
+            body = {"prompt": PROMPT[: row + 1], "n_predict": 1, "n_probs": vocabulary_size, "cache_prompt": False}
+            reply = client.post("/completion", json=body | {"logit_bias": [[100, 100]]}).json()
+            for each in reply["completion_probabilities"][0]["top_logprobs"]:
+                found[row, each["id"]] = each["logprob"]
+        return found
+
+
+def write_golden(path, rows):
+    if os.environ.get("LLMSRV_WRITE_GOLDEN"):
+        lines = (f'"{name}": {[round(float(x), 5) for x in values]}' for name, values in rows.items())
+        path.write_text("{\n" + ",\n".join(lines) + "\n}\n")

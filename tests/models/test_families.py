@@ -1,0 +1,159 @@
+"""Every family against what the two oracles gave; test_family_oracles.py asks them afresh."""
+
+import json
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+
+from llmsrv.errors import StartupError
+from llmsrv.graph import KvFormat
+from llmsrv.graph.fingerprint import fingerprint
+from llmsrv.models import LoadOptions, RopeFlags, load_model
+from llmsrv_cpu import CpuBackend
+from tests import tiny
+from tests.models.cases import log_probabilities, logits_of, sample
+from tests.models.family_cases import CONFIGS, ENCODERS, IN_GGUF
+from tests.models.family_gguf import write_file
+from tests.models.family_tensors import random_tensors, write_folder
+
+GOLDEN = {oracle: Path(__file__).with_name(f"golden-{oracle}.json") for oracle in ("transformers", "llama.cpp")}
+
+
+def comparable(name, outputs):
+    return outputs if name in ENCODERS else log_probabilities(outputs)
+
+
+def check_family(name, backend, folder):
+    """For any backend that computes in float32."""
+    paths = {"transformers": write_folder(folder / "model", CONFIGS[name])}
+    paths |= {"llama.cpp": write_file(folder / "model.gguf", CONFIGS[name])} if name in IN_GGUF else {}
+    for oracle, path in paths.items():
+        found = sample(comparable(name, logits_of(load_model(path), backend=backend)))
+        expected = json.loads(GOLDEN[oracle].read_text())[name]
+        np.testing.assert_allclose(found, expected, atol=1e-3 if oracle == "transformers" else 0.02, err_msg=oracle)
+
+
+def on_cpu(path, options=None):
+    return logits_of(load_model(path, options or LoadOptions()), backend=CpuBackend())
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_the_cpu_gives_what_both_oracles_gave(tmp_path, name):
+    check_family(name, CpuBackend(), tmp_path)
+
+
+def test_mixtral_with_a_tensor_for_each_expert(tmp_path):
+    merged, apart = (
+        write_file(tmp_path / f"{merge}.gguf", CONFIGS["mixtral"], merge_experts=merge) for merge in (True, False)
+    )
+    assert b"blk.1.ffn_down.3.weight" in apart.read_bytes()
+    np.testing.assert_array_equal(on_cpu(apart), on_cpu(merged))
+
+
+def test_gpt_oss_as_published_in_mxfp4(tmp_path):
+    config, kind = CONFIGS["gpt-oss"], gguf.GGMLQuantizationType.MXFP4
+    plain, packed = random_tensors(config), {}
+    for name in [name for name in plain if name.endswith("_proj")]:
+        blocks = gguf.quantize(np.ascontiguousarray(plain[name].swapaxes(1, 2)), kind)
+        plain[name] = np.ascontiguousarray(gguf.dequantize(blocks, kind).swapaxes(1, 2))
+        blocks = blocks.reshape(*blocks.shape[:2], -1, 17)
+        codes = np.concatenate([blocks[..., 1:] & 15, blocks[..., 1:] >> 4], axis=-1)
+        packed |= {f"{name}_blocks": codes[..., ::2] | codes[..., 1::2] << 4, f"{name}_scales": blocks[..., 0].copy()}
+    packed |= {name: values for name, values in plain.items() if not name.endswith("_proj")}
+    model = load_model(
+        write_folder(tmp_path / "packed", config | {"quantization_config": {"quant_method": "mxfp4"}}, tensors=packed)
+    )
+    assert "MXFP4" in {weight.type for weight in model.graph.weights()}
+    np.testing.assert_allclose(
+        logits_of(model), logits_of(load_model(write_folder(tmp_path / "plain", config, tensors=plain))), atol=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    "name, outer, prefix, other",
+    [
+        ("gemma3", "gemma3", "language_model.model.", "vision_tower.patch.weight"),
+        ("gemma4-small", "gemma4", "model.language_model.", "model.audio_tower.conv.weight"),
+        ("qwen35", "qwen3_5", "model.language_model.", "mtp.fc.weight"),
+    ],
+)
+def test_the_text_model_is_taken_from_one_that_sees_and_hears(tmp_path, name, outer, prefix, other):
+    config = CONFIGS[name]
+    tensors = {key.replace("model.", prefix, 1): values for key, values in random_tensors(config).items()}
+    whole = write_folder(
+        tmp_path / "whole",
+        {"model_type": outer, "text_config": config},
+        tensors=tensors | {other: np.ones(3, np.float32)},
+    )
+    np.testing.assert_array_equal(on_cpu(whole), on_cpu(write_folder(tmp_path / "text", config)))
+
+
+def test_layers_that_predict_further_tokens_are_left_out(tmp_path):
+    more = {
+        "metadata": {"qwen35.block_count": 5, "qwen35.nextn_predict_layers": 1},
+        "tensors": {"blk.4.nextn.enorm.weight": np.ones(64)},
+    }
+    np.testing.assert_array_equal(
+        *(on_cpu(write_file(tmp_path / f"{at}.gguf", CONFIGS["qwen35"], **own)) for at, own in enumerate(({}, more)))
+    )
+
+
+@pytest.mark.parametrize("name", IN_GGUF)
+def test_a_tensor_left_over_is_refused_by_name(tmp_path, name):
+    with pytest.raises(StartupError, match=r"no use for tensor .blk\.1\.gadget\.weight"):
+        load_model(write_file(tmp_path / "model.gguf", CONFIGS[name], tensors={"blk.1.gadget.weight": np.ones(4)}))
+
+
+@pytest.mark.parametrize(
+    "name, change, message",
+    [
+        ("falcon-7b", {"alibi": True}, "alibi"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gpt-oss", {"swiglu_limit": 9.0}, "swiglu_limit"),
+        ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
+        ("mixtral", {"num_experts_per_tok": 5}, "using 5 of 4 experts"),
+        ("qwen3", {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
+        ("qwen35", {"layer_types": ["mamba"] * 4}, "layer_types"),
+        ("gemma4", {"num_kv_shared_layers": 1}, "no KV to borrow"),
+    ],
+)
+def test_a_variant_is_refused_by_name(tmp_path, name, change, message):
+    with pytest.raises(StartupError, match=message):
+        load_model(write_folder(tmp_path, CONFIGS[name] | change, tensors=random_tensors(CONFIGS[name])))
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen35moe", "gpt-oss", "gpt2"])
+@pytest.mark.parametrize("kind", ["q8_0", "q4_0"])
+def test_quantize_packs_as_gguf_would(tmp_path, name, kind):
+    folder = write_folder(tmp_path / "model", CONFIGS[name])
+    plain, packed = load_model(folder), load_model(folder, LoadOptions(quantize=kind))
+    file = load_model(write_file(tmp_path / "model.gguf", CONFIGS[name], kind.upper()))
+    assert CpuBackend().weight_bytes(packed.graph) == CpuBackend().weight_bytes(file.graph)
+    np.testing.assert_allclose(logits_of(packed), logits_of(file), atol=1e-3)
+    first, second = (fingerprint(model.graph, KvFormat(), "") for model in (plain, packed))
+    assert first.model == second.model and first.numerics != second.numerics  # so slots restore, by computing
+
+
+def test_quantize_is_refused_for_gguf(tmp_path):
+    with pytest.raises(StartupError, match="--quantize is for safetensors"):
+        load_model(tiny.write_gguf(tmp_path / "model.gguf"), LoadOptions(quantize="q8_0"))
+
+
+def test_longrope_takes_its_short_table_if_no_sequence_can_be_long(tmp_path):
+    for path in (
+        write_file(tmp_path / "model.gguf", CONFIGS["phi3"]),
+        write_folder(tmp_path / "model", CONFIGS["phi3"]),
+    ):
+        tables = [
+            load_model(path, LoadOptions(context=size)).graph.caches[0].rotation.frequencies for size in (32, 33, 0)
+        ]
+        assert [round(1 / table[0], 3) for table in tables] == [1, 1.5, 1.5]
+
+
+def test_scaling_by_flags_lengthens_the_context(tmp_path):
+    path = write_file(tmp_path / "model.gguf", CONFIGS["qwen2"])
+    assert load_model(path, LoadOptions(RopeFlags("yarn", 4))).context_length == 2048
+    with pytest.raises(StartupError, match="gpt2 family has no rope"):
+        load_model(write_file(tmp_path / "gpt2.gguf", CONFIGS["gpt2"]), LoadOptions(RopeFlags("yarn", 4)))

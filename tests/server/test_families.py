@@ -1,0 +1,60 @@
+"""Hybrids, windows, encoders and rerankers, over a real socket."""
+
+import numpy as np
+import pytest
+
+from llmsrv.formats import hub
+from tests.models.family_cases import CONFIGS
+from tests.models.family_gguf import write_file
+from tests.server.running import bits, serve, together, tokens
+
+DOCUMENTS = ["Bananas are yellow.", "Paris is the capital and largest city of France.", "Berlin is in Germany."]
+
+
+@pytest.mark.parametrize("name", ["qwen35moe", "gemma4-small"])
+def test_turns_and_restored_slots_compute_only_what_is_new(tmp_path, name):
+    model, prompt = write_file(tmp_path / "model.gguf", CONFIGS[name], "Q8_0"), tokens(300, 0)
+    with serve(model, "--slot-save-path", tmp_path) as server:
+        history = prompt + server.complete(prompt, 40, id_slot=0)["tokens"][:-1]
+        server.slot(0, "save", "chat").raise_for_status()
+        turns = [history + tokens(9, 1), prompt[:-2] + tokens(9, 2)]
+        expected = [bits(server.complete(turn, 8, cache_prompt=False)) for turn in turns]
+        for restored in (False, True):
+            if restored:
+                for number in range(4):
+                    server.slot(number, "erase").raise_for_status()
+                assert server.complete(turns[0][:200], 0, id_slot=1)["timings"]["cache_n"] == 0
+                assert server.slot(2, "restore", "chat").json()["n_restored"] == len(history)
+            results = together(lambda turn: server.complete(turn, 8, id_slot=0), turns)
+            assert list(map(bits, results)) == expected
+            assert results[0]["timings"]["prompt_n"] <= 9 and results[1]["timings"]["prompt_n"] <= 9 + 8
+
+
+def test_an_encoder_embeds_without_a_flag_and_writes_no_text(tmp_path):
+    with serve(write_file(tmp_path / "bert.gguf", CONFIGS["bert"]), "--pooling", "mean", "-b", 64) as server:
+        inputs = [tokens(length, 0) for length in (512, 3, 100, 40, 40)]
+        at_once = [each["embedding"] for each in server.call("/v1/embeddings", input=inputs)["data"]]
+        assert at_once == [server.call("/v1/embeddings", input=each)["data"][0]["embedding"] for each in inputs]
+        assert "513 tokens" in server.refusal("/v1/embeddings", input=tokens(513, 0))
+        assert "writes no text" in server.refusal("/completion", 501, prompt="Hello")
+        assert "no classifier" in server.refusal("/v1/rerank", 501, query="a", documents=["b"])
+
+
+def test_a_real_embedder_pools_as_its_files_say():
+    with serve(hub.download("sentence-transformers/all-MiniLM-L6-v2")) as server:
+        found = server.call("/v1/embeddings", input=["What is the capital of France?", *DOCUMENTS])["data"]
+        query, *documents = (np.array(each["embedding"]) for each in found)
+        assert query.shape == (384,) and np.argsort([query @ each for each in documents]).tolist() == [0, 2, 1]
+
+
+def test_a_real_reranker_in_both_dialects():
+    with serve(hub.download("cross-encoder/ms-marco-MiniLM-L6-v2"), "--reranking") as server:
+        ask = {"query": "What is the capital of France?"}
+        reply = server.call("/v1/rerank", documents=DOCUMENTS, top_n=2, return_documents=True, **ask)
+        best, second = reply["results"]
+        assert best["document"] == {"text": DOCUMENTS[1]} and best["relevance_score"] > 0 > second["relevance_score"]
+        assert reply["usage"]["prompt_tokens"] == 49
+        other = server.call("/rerank", texts=DOCUMENTS, **ask)
+        assert len(other) == 3 and other[0] == {"index": 1, "score": best["relevance_score"]}
+        assert "no `documents`" in server.refusal("/v1/rerank", documents=[], **ask)
+        assert "exceeds" in server.refusal("/v1/rerank", documents=["word " * 600], **ask)
