@@ -4,12 +4,12 @@ from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 
-from llmsrv.graph import BackendError, Device, Graph, RunnerOptions
+from llmsrv.graph import BackendError, Device, Graph, RunnerOptions, Weight
 from llmsrv_cupy.device import Gpu, card_memory
 from llmsrv_cupy.discovery import Found, discover, hiding_variable, visible_vendor
 from llmsrv_cupy.lower import lower
 from llmsrv_cupy.runner import CupyRunner
-from llmsrv_cupy.weights import packed_bytes
+from llmsrv_cupy.weights import REQUANTIZED, packed_bytes
 
 # Activations, logits, kernels and recorded graphs. They do not grow with the layers, so they come off what is free.
 RESERVED_BYTES = 640 << 20
@@ -17,6 +17,7 @@ RESERVED_BYTES = 640 << 20
 
 class CupyBackend:
     priority = 10
+    half_precision = False
 
     def __init__(self, cupy: ModuleType | None = None, root: Path = Path("/")) -> None:
         """Tests give a stand-in for CuPy, or for the file system. CuPy itself is imported when first needed."""
@@ -47,6 +48,9 @@ class CupyBackend:
                 description, total, free = f"{description}; cannot be opened ({error})", 0, 0
             devices.append(Device(card.name, description, total, max(0, free - RESERVED_BYTES)))
         return devices
+
+    def requantized(self, graph: Graph) -> dict[Weight, int]:
+        return {weight: weight.converted("Q8_0").nbytes for weight in graph.weights() if weight.type in REQUANTIZED}
 
     def weight_bytes(self, graph: Graph) -> int:
         return packed_bytes(lower(graph))

@@ -2,11 +2,28 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
-from llmsrv.graph import INPUT, Act, Add, Attention, BackendError, Graph, Linear, Norm, Op, Rope, Rotation, Rows
+from llmsrv.graph import (
+    INPUT,
+    Act,
+    Activation,
+    Add,
+    Attention,
+    BackendError,
+    GatedDelta,
+    Graph,
+    Linear,
+    Op,
+    Rope,
+    Rotation,
+    Weight,
+)
+from llmsrv.graph.ops import Experts, inputs_of, needs_every_row
 
-_MOST_HEAD_SIZE = 256  # as in kernels/cells.cuh
+FUNCTIONS = get_args(Activation)  # in the order of kernels/rowwise.cu
+_MOST_HEAD_SIZE = 512  # as in kernels/cells.cuh
+_MOST_EXPERTS = 1024  # as in kernels/experts.cu
 
 
 @dataclass(frozen=True)
@@ -34,29 +51,29 @@ class Attend:
 
     out: str
     q: str
-    k: str
-    v: str
+    k: str | None
+    v: str | None
     heads: int
     scale: float
     cache: int
+    cap: float | None
+    sinks: Weight | None
+    causal: bool
     q_rotation: Rotation | None = None
     k_rotation: Rotation | None = None
 
 
-Instruction = Rows | Norm | Rope | Act | Add | Select | Project | Attend
+@dataclass(frozen=True)
+class Scan:
+    out: str
+    x: str
+    forget: str
+    learn: str
+    op: GatedDelta  # for its weights
+    cache: int
 
-_INPUTS: dict[type, tuple[str, ...]] = {
-    Rows: (),
-    Norm: ("x",),
-    Rope: ("x",),
-    Linear: ("x",),
-    Select: ("x",),
-    Act: ("gate", "up"),
-    Add: ("a", "b"),
-    Attention: ("q", "k", "v"),
-    Attend: ("q", "k", "v"),
-    Project: ("x", "residual"),
-}
+
+Instruction = Op | Select | Project | Attend | Scan  # but never a bare Linear, Attention or GatedDelta
 
 
 @dataclass(frozen=True)
@@ -73,8 +90,8 @@ class Lowered:
         return self.body + self.tail
 
 
-def reads(op: Instruction | Op) -> list[str]:
-    return [name for field in _INPUTS[type(op)] if (name := getattr(op, field))]
+def reads(op: Instruction) -> list[str]:
+    return list(_inputs(op).values())
 
 
 def writes(op: Instruction) -> tuple[str, ...]:
@@ -83,17 +100,10 @@ def writes(op: Instruction) -> tuple[str, ...]:
 
 def lower(graph: Graph) -> Lowered:
     """A graph without `embed` reads its hidden states as INPUT. Raises BackendError for what has no kernel."""
-    if (size := max((cache.head_size for cache in graph.caches), default=0)) > _MOST_HEAD_SIZE:
-        raise BackendError(
-            f"the cuda backend takes heads of up to {_MOST_HEAD_SIZE} dimensions, "
-            f"and this model's have {size}; use --backend cpu"
-        )
+    _check(graph)
     ops: list[Instruction] = []
     result = states = INPUT
-    blocks = [(graph.embed, False), *((layer.ops, bool(layer.cache)) for layer in graph.layers), (graph.head, False)]
-    cache = -1
-    for number, (block, cached) in enumerate(blocks):
-        cache += cached
+    for number, (block, cache) in enumerate(graph.blocks()):
         names = {INPUT: result} | {op.out: f"{number}/{op.out}" for op in block}
         for op in block:
             ops.append(_renamed(_instruction(op, cache), names))
@@ -102,7 +112,9 @@ def lower(graph: Graph) -> Lowered:
         return Lowered(_fused(ops, {result}, graph), [], result, result)
 
     # Once no op needs a row's token or position, unwanted rows can go: a prefill skips most of its last layer.
-    cut = max((index + 1 for index, op in enumerate(ops) if isinstance(op, Rows | Rope | Attend)), default=0)
+    cut = max(
+        (index + 1 for index, op in enumerate(ops) if isinstance(op, Attend | Scan) or needs_every_row(op)), default=0
+    )
     early = {INPUT, *(name for op in ops[:cut] for name in writes(op))}
     needed = [states, *(name for op in ops[cut:] for name in reads(op))]
     kept = {name: f"{name}/wanted" for name in needed if name in early}
@@ -112,18 +124,39 @@ def lower(graph: Graph) -> Lowered:
     return Lowered(_fused(ops[:cut], set(kept), graph), tail, result, states)
 
 
+def _check(graph: Graph) -> None:
+    size = max((cache.head_size for cache in graph.caches), default=0)
+    experts = max((len(op.experts) for op in graph.ops() if isinstance(op, Experts)), default=0)
+    for wrong, limit in (
+        (size > _MOST_HEAD_SIZE, f"heads of up to {_MOST_HEAD_SIZE} dimensions, and this model's have {size}"),
+        (experts > _MOST_EXPERTS, f"up to {_MOST_EXPERTS} experts, and this model has {experts}"),
+        (
+            any(cache.value_size % 32 or cache.key_size % 32 for cache in graph.recurrent),
+            "recurrent heads only in multiples of 32",
+        ),
+    ):
+        if wrong:
+            raise BackendError(f"the cuda backend takes {limit}; use --backend cpu")
+
+
 def _instruction(op: Op, cache: int) -> Instruction:
-    if type(op) not in _INPUTS or (isinstance(op, Act) and op.function != "silu"):
+    if isinstance(op, Act) and op.function not in FUNCTIONS:
         raise BackendError(f"the cuda backend has no kernel for this model's {type(op).__name__}; use --backend cpu")
     if isinstance(op, Linear):
         return Project((op.out,), op.x, (op,))
     if isinstance(op, Attention):
-        return Attend(op.out, op.q, op.k, op.v, op.heads, op.scale, cache)
+        return Attend(op.out, op.q, op.k, op.v, op.heads, op.scale, cache, op.cap, op.sinks, op.causal)
+    if isinstance(op, GatedDelta):
+        return Scan(op.out, op.x, op.forget, op.learn, op, cache)
     return op
 
 
+def _inputs(op: Instruction) -> dict[str, str]:
+    return inputs_of(op) | ({"residual": op.residual} if isinstance(op, Project) and op.residual else {})
+
+
 def _renamed(op: Instruction, names: dict[str, str]) -> Instruction:
-    changes: dict[str, Any] = {field: names.get(getattr(op, field), getattr(op, field)) for field in _INPUTS[type(op)]}
+    changes: dict[str, Any] = {field: names.get(name, name) for field, name in _inputs(op).items()}
     outs = tuple(names.get(name, name) for name in writes(op))
     changes |= {"outs": outs} if isinstance(op, Project) else {"out": outs[0]}
     return replace(op, **changes)
@@ -146,9 +179,14 @@ def _fused(ops: list[Instruction], needed: set[str], graph: Graph) -> list[Instr
         return name, None
 
     for op in ops:
-        if isinstance(op, Act):
+        if isinstance(op, Act) and op.function == "silu" and op.up:
             gate, up = sole_linear(op.gate), sole_linear(op.up)
-            if gate and up and _stack_key(gate) == _stack_key(up):
+            if (
+                gate
+                and up
+                and _stack_key(gate) == _stack_key(up)
+                and gate.linears[0].weight.rows == up.linears[0].weight.rows
+            ):
                 del made[op.gate], made[op.up]
                 op = Project((op.out,), up.x, gate.linears + up.linears, gated=True)
         elif isinstance(op, Add):
@@ -158,7 +196,8 @@ def _fused(ops: list[Instruction], needed: set[str], graph: Graph) -> list[Instr
                 op = replace(linear, outs=(op.out,), residual=other)
         elif isinstance(op, Attend):
             size = graph.caches[op.cache].head_size
-            (q, q_rotation), (k, k_rotation) = unturned(op.q, size), unturned(op.k, size)
+            q, q_rotation = unturned(op.q, size)
+            k, k_rotation = unturned(op.k, size) if op.k else (None, None)
             op = replace(op, q=q, k=k, q_rotation=q_rotation, k_rotation=k_rotation)
         made[writes(op)[0]] = op
     return _stacked(list(made.values()), needed)
@@ -179,7 +218,7 @@ def _stacked(ops: list[Instruction], needed: set[str]) -> list[Instruction]:
 
 
 def _plain(op: Project) -> bool:
-    return not op.gated and op.residual is None
+    return not op.gated and op.residual is None and not op.linears[0].cap
 
 
 def _stack_key(op: Project) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""The KV pool on the device: a store of keys and one of values for each layer."""
+"""A KV pool on the device, for one kind of cache: a store of keys and one of values for each of its layers."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llmsrv.graph import PAGE_TOKENS, Bytes, Graph, Ints, KvType, Move, Rotation, RunnerOptions
+from llmsrv.graph import Bytes, CacheKind, Graph, Ints, KvType, Move, Rotation, RunnerOptions
 from llmsrv_cupy.device import NULL, Gpu, Launch, Pointer
 from llmsrv_cupy.sources import Module
 from llmsrv_cupy.weights import aligned
@@ -16,9 +16,9 @@ _CELL_TYPES: tuple[KvType, ...] = ("f32", "f16", "q8_0")
 _BLOCK_BYTES = (128, 64, 34)  # of 32 elements
 
 
-def attention_module(head_size: int, keys: KvType, values: KvType) -> Module:
+def attention_module(head_size: int, keys: KvType, values: KvType, *, capped: bool = False) -> Module:
     types = f"KEY_TYPE={_CELL_TYPES.index(keys)}", f"VALUE_TYPE={_CELL_TYPES.index(values)}"
-    return Module("attention.cu", (f"HEAD_SIZE={head_size}", *types))
+    return Module("attention.cu", (f"HEAD_SIZE={head_size}", *types, f"CAPPED={capped:d}"))
 
 
 class Rates:
@@ -49,18 +49,20 @@ class _Store(NamedTuple):
 
 
 class Pool:
-    def __init__(self, gpu: Gpu, graph: Graph, options: RunnerOptions, rates: Rates) -> None:
+    def __init__(self, gpu: Gpu, graph: Graph, options: RunnerOptions, rates: Rates, kind: CacheKind) -> None:
         self._gpu = gpu
         self._format = options.kv_format
-        self.cell_bytes = options.kv_format.cell_bytes(graph)
+        self.cell_bytes = options.kv_format.cell_bytes(graph, kind)
+        self._kind = kind
+        self._caches = [index for index, cache in enumerate(graph.caches) if cache.kind is kind]
         stores, offset = [], 0
-        for cache in graph.caches:
-            for kind, rotation in ((self._format.keys, cache.rotation), (self._format.values, None)):
-                code = _CELL_TYPES.index(kind)
+        for cache in (graph.caches[index] for index in self._caches):
+            for encoding, rotation in ((self._format.keys, cache.rotation), (self._format.values, None)):
+                code = _CELL_TYPES.index(encoding)
                 size = cache.head_size * _BLOCK_BYTES[code] // 32
                 stores.append(_Store(NULL, *rates[rotation], code, cache.kv_heads, cache.head_size, size, offset))
                 offset += cache.kv_heads * size
-        sizes = [aligned(options.pages * PAGE_TOKENS * store.heads * store.head_bytes) for store in stores]
+        sizes = [aligned(options.cells(kind) * store.heads * store.head_bytes) for store in stores]
         base = gpu.allocate(sum(sizes))
         self._stores = [store._replace(cells=base + sum(sizes[:index])) for index, store in enumerate(stores)]
         if stores:
@@ -68,14 +70,17 @@ class Pool:
             self._move, self._transfer = gpu.kernel(MODULE, "move_cells"), gpu.kernel(MODULE, "transfer_cells")
 
     def keys_and_values(self, cache: int) -> tuple[Pointer, Pointer]:
-        return self._stores[2 * cache].cells, self._stores[2 * cache + 1].cells
+        first = 2 * self._caches.index(cache)
+        return self._stores[first].cells, self._stores[first + 1].cells
 
-    def attention_module(self, cache: int) -> Module:
-        return attention_module(self._stores[2 * cache].head_size, self._format.keys, self._format.values)
+    def attention_module(self, head_size: int, *, capped: bool) -> Module:
+        return attention_module(head_size, self._format.keys, self._format.values, capped=capped)
 
     def move_table(self, moves: Sequence[Move]) -> Ints:
         """[moves, 4]; empty if there is nothing to do."""
-        return np.array(moves if self._stores else (), np.int32).reshape(-1, 4)
+        return np.array([move[:4] for move in moves if move.kind == self._kind and self._stores], np.int32).reshape(
+            -1, 4
+        )
 
     def move(self, table: Pointer, count: int) -> Launch:
         grid = max(store.heads for store in self._stores), len(self._stores)

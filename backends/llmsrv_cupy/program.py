@@ -2,20 +2,21 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import assert_never
 
-from llmsrv.graph import INPUT, Act, Add, Graph, Norm, Rope, Rows
+from llmsrv.graph import INPUT, Graph, Norm, Rows, ops
+from llmsrv_cupy import mixture
 from llmsrv_cupy.buffers import Buffers, Value
 from llmsrv_cupy.device import NULL, THREADS, Gpu, Kernel, Launch, Pointer
-from llmsrv_cupy.lower import Attend, Instruction, Lowered, Project, Select, reads, writes
-from llmsrv_cupy.passes import EVERYTHING, PASS_ROWS, SLOTS, Layout, Pattern
+from llmsrv_cupy.lower import FUNCTIONS, Attend, Instruction, Lowered, Project, Scan, Select, reads, writes
+from llmsrv_cupy.passes import EVERYTHING, SLOTS_PER_ROW, Layout, Pattern, pass_rows
 from llmsrv_cupy.pool import Pool, Rates
 from llmsrv_cupy.scores import OUTPUT_ROWS
-from llmsrv_cupy.sources import Module
+from llmsrv_cupy.sources import ROWWISE
+from llmsrv_cupy.states import States, delta_module
 from llmsrv_cupy.weights import BLOCK, GROUP_BLOCKS, Form, Matrix, Weights, ceil_div, input_form, typed_module
-
-ROWWISE = Module("rowwise.cu")
 
 Launcher = Callable[[Pointer, int], Launch]  # from the table and the padded number of rows
 
@@ -23,11 +24,20 @@ Launcher = Callable[[Pointer, int], Launch]  # from the table and the padded num
 class Program:
     """`body`, `states` and `logits` are the launchers of the three stretches that a pass may run, in that order."""
 
-    def __init__(self, gpu: Gpu, graph: Graph, lowered: Lowered, weights: Weights, pool: Pool, rates: Rates) -> None:
-        self._gpu, self._weights, self._pool, self._rates = gpu, weights, pool, rates
-        self._caches = graph.caches
+    def __init__(
+        self,
+        gpu: Gpu,
+        graph: Graph,
+        lowered: Lowered,
+        weights: Weights,
+        pools: Sequence[Pool],
+        states: States,
+        rates: Rates,
+    ) -> None:
+        self._gpu, self._weights, self._pools, self._states, self._rates = gpu, weights, pools, states, rates
+        self._caches, self._recurrent = graph.caches, graph.recurrent
         self._buffers = Buffers(gpu)
-        self._capacity = PASS_ROWS
+        self._capacity = pass_rows(graph)
         self._launchers: list[Launcher] = []
         self.patterns: list[Pattern] = []
         self.values: dict[str, Value] = {}
@@ -64,21 +74,35 @@ class Program:
                 self._project(op)
             case Attend():
                 self._attend(op)
+            case Norm() if op.centred or op.bias or op.weight.columns < self.values[op.x].width:
+                self._head_norm(op)
             case Norm():
                 self._norm(op)
             case Rows():
                 self._look_up(op)
             case Select():
                 self._rowwise("select_rows", op.x, op.out, lambda table, rows: (table,))
-            case Rope():
+            case ops.Rope():
                 turn = op.rotation.head_size, *self._rates[op.rotation]
                 self._rowwise("rope", op.x, op.out, lambda table, rows: (*turn, table + 4 * Layout(rows).positions))
-            case Act():
-                up = self.values[op.up].view
-                self._rowwise("silu_times", op.gate, op.out, lambda table, rows: up)
-            case Add():
+            case ops.Act():
+                self._activate(op)
+            case ops.Add():
                 other = self.values[op.b].view
                 self._rowwise("add", op.a, op.out, lambda table, rows: other)
+            case ops.Scale():
+                self._rowwise("scale", op.x, op.out, lambda table, rows: (self._weights[op.weight], op.weight.columns))
+            case ops.Columns():
+                x = self.values[op.x]
+                self._side_by_side(op.out, Value(op.count, x.floats + 4 * op.start, x.stride))
+            case ops.Join():
+                self._side_by_side(op.out, self.values[op.a], self.values[op.b])
+            case ops.Experts():
+                self._experts(op)
+            case Scan():
+                self._scan(op)
+            case ops.Linear() | ops.Attention() | ops.GatedDelta():
+                raise AssertionError("lowering replaces these")
             case _:
                 assert_never(op)
 
@@ -115,11 +139,86 @@ class Program:
         )
 
     def _look_up(self, op: Rows) -> None:
-        kernel = self._gpu.kernel(typed_module("weights.cu", op.table.type), "look_up")
+        kernel = self._gpu.kernel(typed_module("weights.cu", Matrix.of(op).kind), "look_up")
         matrix, width = self._weights[Matrix.of(op)], op.table.columns
         out = self._dense(op.out, width)
-        self._launchers.append(
-            lambda table, rows: kernel.over((rows, ceil_div(width, 8 * THREADS)), matrix, width, table, out)
+
+        def launcher(table: Pointer, rows: int) -> Launch:
+            indices = {"token": 0, "position": Layout(rows).positions, "segment": Layout(rows).segments}[op.by]
+            return kernel.over((rows, ceil_div(width, 8 * THREADS)), matrix, width, table + 4 * indices, out)
+
+        self._launchers.append(launcher)
+
+    def _over_rows(self, kernel: Kernel, threads: int, *arguments: Pointer | int | float) -> None:
+        """Launches a kernel with this many threads for each row."""
+        self._launchers.append(lambda table, rows: kernel.over(_by_column(rows, threads), *arguments))
+
+    def _activate(self, op: ops.Act) -> None:
+        gate, up = self.values[op.gate], self.values[op.up] if op.up else Value(0)
+        width = max(gate.width, up.width)
+        how = int(gate.width == width), *up.view, FUNCTIONS.index(op.function)
+        self._over_rows(
+            self._gpu.kernel(ROWWISE, "activate"), width, *gate.view, width, *how, self._dense(op.out, width)
+        )
+
+    def _side_by_side(self, out: str, *parts: Value) -> None:
+        width = sum(part.width for part in parts)
+        target, kernel = self._dense(out, width), self._gpu.kernel(ROWWISE, "copy_columns")
+        for part in parts:
+            self._over_rows(kernel, part.width, *part.view, part.width, target, width)
+            target += 4 * part.width
+
+    def _head_norm(self, op: Norm) -> None:
+        x, size = self.values[op.x], op.weight.columns
+        how = self._weights[op.weight], self._weights.vector(op.bias), size, op.centred, float(op.epsilon)
+        kernel, out = self._gpu.kernel(ROWWISE, "head_norm"), self._dense(op.out, x.width)
+        self._over_rows(kernel, 32 * (x.width // size), *x.view, x.width, *how, out)
+
+    def _experts(self, op: ops.Experts) -> None:
+        x, take = self.values[op.x], partial(self._buffers.take, holders=["experts"])
+        out = self._dense(op.out, x.width)
+        for each in mixture.launchers(
+            self._gpu, self._weights, op, x, self.values[op.scores], out, self._capacity, take
+        ):
+            self._launchers.append(partial(_without_table, each))
+        self._buffers.release("experts")
+
+    def _scan(self, scan: Scan) -> None:
+        op, cache, weights = scan.op, self._recurrent[scan.cache], self._weights
+        convolve, rule = (self._gpu.kernel(delta_module(cache), name) for name in ("convolve", "delta_rule"))
+        width, floats = cache.value_heads * cache.value_size, self._states.floats
+        mixed, out = self._buffers.take(4 * self._capacity * cache.channels, ["scan"]), self._dense(scan.out, width)
+        self._buffers.release("scan")
+        recent = self._states.of_layer(scan.cache)
+        memories = recent + 4 * (cache.taps - 1) * cache.channels
+        inputs = *self.values[scan.x].view, cache.channels, weights[op.taps]
+        shape = cache.key_heads, cache.value_heads, cache.value_size, op.tiled
+        gates = (
+            *self.values[scan.forget].view,
+            *self.values[scan.learn].view,
+            weights[op.rates],
+            weights[op.forget_bias],
+        )
+
+        def places(table: Pointer, rows: int) -> tuple[Pointer, Pointer]:
+            return table + 4 * Layout(rows).positions, table + 4 * Layout(rows).visits
+
+        self._launchers += (
+            lambda table, rows: convolve.over(
+                _by_column(rows, cache.channels), *inputs, *places(table, rows), recent, floats, mixed
+            ),
+            lambda table, rows: rule.over(
+                (rows, width // 32),
+                mixed,
+                *shape,
+                *gates,
+                float(op.epsilon),
+                *places(table, rows),
+                memories,
+                floats,
+                out,
+                threads=128,
+            ),
         )
 
     def _norm(self, op: Norm) -> None:
@@ -148,42 +247,54 @@ class Program:
             return kernel.over(grid, *head, rows, *residual, out, threads=threads)
 
         self._launchers.append(launcher)
+        if cap := op.linears[0].cap:
+            self._over_rows(self._gpu.kernel(ROWWISE, "cap_in_place"), matrix.outputs, out, matrix.outputs, float(cap))
 
     def _attend(self, op: Attend) -> None:
         cache, gpu = self._caches[op.cache], self._gpu
-        pattern = Pattern(op.heads // cache.kv_heads, min(cache.window or EVERYTHING, EVERYTHING))
+        pattern = Pattern(
+            op.heads // cache.kv_heads, min(cache.window, EVERYTHING - 1) if cache.window else EVERYTHING, op.causal
+        )
         if pattern not in self.patterns:
             self.patterns.append(pattern)
         index = self.patterns.index(pattern)
-        module = self._pool.attention_module(op.cache)
+        pool, slots = self._pools[cache.kind], SLOTS_PER_ROW * self._capacity
+        module = pool.attention_module(cache.head_size, capped=bool(op.cap))
         prepare, attend, merge = (gpu.kernel(module, name) for name in ("prepare", "attend", "merge"))
 
         row_bytes = 4 * op.heads * ceil_div(cache.head_size, BLOCK) * BLOCK
-        sizes = PASS_ROWS * row_bytes, SLOTS * row_bytes, SLOTS * op.heads * 8
+        sizes = self._capacity * row_bytes, slots * row_bytes, slots * op.heads * 8
         queries, *partials = (self._buffers.take(size, ["attention"]) for size in sizes)
         width = op.heads * cache.head_size
         out = self._fused_output(op.out, width)
         self._buffers.release("attention")
 
         q = *self.values[op.q].view, *self._rates[op.q_rotation]
-        k = *self.values[op.k].view, *self._rates[op.k_rotation]
-        inputs = *q, *k, *self.values[op.v].view, op.heads, cache.kv_heads, op.scale * math.log2(math.e)
-        stores = queries, *self._pool.keys_and_values(op.cache)
+        k, v = (self.values[name].view if name else (NULL, 0) for name in (op.k, op.v))
+        scale, cap = (math.log2(math.e) * each for each in (op.scale, op.cap or 0))
+        inputs = *q, *k, *self._rates[op.k_rotation], *v, op.heads, cache.kv_heads if op.k else 0, scale
+        stores, sinks = (queries, *pool.keys_and_values(op.cache)), self._weights.vector(op.sinks)
         head_blocks = ceil_div(op.heads + 2 * cache.kv_heads, THREADS // 32)
         item_blocks = ceil_div(8 * gpu.card.multiprocessors, cache.kv_heads)
 
         def prepare_launcher(table: Pointer, rows: int) -> Launch:
-            places = table + 4 * Layout(rows).positions, table + 4 * Layout(rows).cells
+            places = table + 4 * Layout(rows).positions, table + 4 * Layout(rows).cells(cache.kind)
             return prepare.over((rows, head_blocks), *inputs, *places, *stores)
 
         def attend_launcher(table: Pointer, rows: int) -> Launch:
             grid, plan = (cache.kv_heads, item_blocks), table + 4 * Layout(rows).plan(index)
-            return attend.over(grid, *stores, op.heads, pattern.window, table, plan, *partials, threads=128)
+            return attend.over(grid, *stores, op.heads, pattern.window, cap, table, plan, *partials, threads=128)
 
         def merge_launcher(table: Pointer, rows: int) -> Launch:
-            return merge.over(_by_column(rows, width), *partials, table + 4 * Layout(rows).slots(index), op.heads, *out)
+            return merge.over(
+                _by_column(rows, width), *partials, table + 4 * Layout(rows).slots(index), op.heads, sinks, *out
+            )
 
         self._launchers += prepare_launcher, attend_launcher, merge_launcher
+
+
+def _without_table(launcher: Callable[[int], Launch], table: Pointer, rows: int) -> Launch:
+    return launcher(rows)
 
 
 def _by_column(rows: int, width: int) -> tuple[int, int]:

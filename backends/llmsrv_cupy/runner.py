@@ -5,15 +5,16 @@ from functools import partial
 
 import numpy as np
 
-from llmsrv.graph import INPUT, Batch, Bytes, Floats, Graph, Ints, RunnerOptions, Scores
+from llmsrv.graph import INPUT, Batch, Bytes, CacheKind, Floats, Graph, Ints, RunnerOptions, Scores
 from llmsrv.graph.bounds import Bounds
 from llmsrv_cupy.buffers import Value
 from llmsrv_cupy.device import Gpu, Pointer
 from llmsrv_cupy.lower import lower
-from llmsrv_cupy.passes import PASS_ROWS, Pass, Planner, padded
+from llmsrv_cupy.passes import Pass, Planner, padded, pass_rows
 from llmsrv_cupy.pool import Pool, Rates
 from llmsrv_cupy.program import Launcher, Program
 from llmsrv_cupy.scores import OUTPUT_ROWS, Question, Scorer, row_table
+from llmsrv_cupy.states import States
 from llmsrv_cupy.step import Mailboxes, Step
 from llmsrv_cupy.weights import Weights
 
@@ -44,13 +45,14 @@ class CupyRunner:
         self.numerics = f"cuda/{KERNEL_VERSION}/{card.architecture}/{compiler}"
         self._gpu = gpu
         weights = Weights(gpu, lowered)
-        self._pool = Pool(gpu, graph, options, rates)
-        program = Program(gpu, graph, lowered, weights, self._pool, rates)
+        self._pools = [Pool(gpu, graph, options, rates, kind) for kind in (CacheKind.FULL, CacheKind.WINDOW)]
+        self._states = States(gpu, graph, options.states)
+        program = Program(gpu, graph, lowered, weights, self._pools, self._states, rates)
         self._input = None if graph.embed else program.values[INPUT]
         self._result, self._final_states = program.values[lowered.result], program.values[lowered.states]
 
         self._bounds = Bounds(graph, options)
-        self._planner = Planner(program.patterns, options.pages)
+        self._planner = Planner(program.patterns, options.pages, graph)
         self._scorer = Scorer(gpu, self._result.floats, self._result.width) if graph.head else None
         words = max(self._planner.table_words, 4 * _MOVES_AT_ONCE, Scorer.table_words(self._result.width))
         self._table = gpu.allocate(4 * words)
@@ -58,10 +60,11 @@ class CupyRunner:
         self._body = _Stretch(gpu, self._table, program.body)
         self._to_states = _Stretch(gpu, self._table, program.states)
         self._to_scores = _Stretch(gpu, self._table, [*program.states, *program.logits, *scoring])
-        self._mailboxes = Mailboxes(gpu, (1 << 20) + 2 * PASS_ROWS * 4 * graph.width)
+        self._mailboxes = Mailboxes(gpu, (1 << 20) + 2 * pass_rows(graph) * 4 * graph.width)
 
         # The weights go last, so that a lack of memory or of a compiler shows before the long wait.
-        size = max([_SCRATCH_BYTES, self._pool.cell_bytes + 4, *(weight.data.shape[1] for weight in graph.weights())])
+        row_bytes = (4 * weight.columns for weight in graph.weights())
+        size = max([_SCRATCH_BYTES, *(pool.cell_bytes + 4 for pool in self._pools), *row_bytes])
         self._scratch = gpu.allocate(size), size
         weights.load(*self._scratch)
 
@@ -69,25 +72,31 @@ class CupyRunner:
         self._bounds.check(batch)
         self._gpu.use()
         step = Step(self._gpu, self._mailboxes)
-        moves = self._pool.move_table(batch.moves)
-        for first in range(0, len(moves), _MOVES_AT_ONCE):
-            some = moves[first : first + _MOVES_AT_ONCE]
-            step.send(self._table, some)
-            step.run(partial(self._gpu.launch, self._pool.move(self._table, len(some))))
+        for pool in self._pools if batch.moves else ():
+            moves = pool.move_table(batch.moves)
+            for first in range(0, len(moves), _MOVES_AT_ONCE):
+                some = moves[first : first + _MOVES_AT_ONCE]
+                step.send(self._table, some)
+                step.run(partial(self._gpu.launch, pool.move(self._table, len(some))))
+        if copies := self._states.moves([move for move in batch.moves if move.kind == CacheKind.STATE]):
+            step.run(partial(self._gpu.launch, *copies))
         if passes := self._planner.passes(batch):
             self._compute(step, batch, passes)
         step.start()
         return step
 
-    def export_kv(self, cells: Ints) -> Bytes:
-        self._bounds.check_cells(cells)
+    def export_kv(self, cells: Ints, kind: CacheKind = CacheKind.FULL) -> Bytes:
+        self._bounds.check_cells(cells, kind)
         self._gpu.use()
-        return self._pool.read(cells, *self._scratch)
+        return self._states.read(cells) if kind is CacheKind.STATE else self._pools[kind].read(cells, *self._scratch)
 
-    def import_kv(self, cells: Ints, data: Bytes) -> None:
-        self._bounds.check_cells(cells, data)
+    def import_kv(self, cells: Ints, data: Bytes, kind: CacheKind = CacheKind.FULL) -> None:
+        self._bounds.check_cells(cells, kind, data)
         self._gpu.use()
-        self._pool.write(cells, data, *self._scratch)
+        if kind is CacheKind.STATE:
+            self._states.write(cells, data)
+        else:
+            self._pools[kind].write(cells, data, *self._scratch)
 
     def release_pages(self, first: int) -> None:
         """The pool stays whole: memory given back might be gone when a request needs it."""

@@ -38,6 +38,9 @@ class Module:
         return ("-std=c++17", exact, *(f"-D{define}" for define in defines))
 
 
+ROWWISE = Module("rowwise.cu")
+
+
 @cache
 def _expanded(file: str) -> str:
     """Headers are pasted in, since CuPy's cache of binaries would not notice a change to one."""

@@ -6,9 +6,9 @@ from enum import IntEnum
 import gguf
 import numpy as np
 
-from llmsrv.graph import BackendError, Floats, Linear, Norm, Rows, Weight
+from llmsrv.graph import FLOAT_TYPES, Affine, BackendError, Experts, Floats, Linear, Rows, Weight
 from llmsrv_cupy.device import NULL, THREADS, Gpu, Pointer
-from llmsrv_cupy.lower import Lowered, Project
+from llmsrv_cupy.lower import Lowered, Project, Scan
 from llmsrv_cupy.sources import Module, Target
 
 BLOCK = 32
@@ -24,11 +24,14 @@ ROW_BYTES = {
     "Q4_1": 160,
     "Q5_0": 176,
     "Q5_1": 192,
+    "MXFP4": 144,
     "Q4_K": 148,
     "Q5_K": 180,
     "Q6_K": 210,
 }
-_ALIGNMENT = 256
+# These have no kernels here, and are rounded to Q8_0 as they load.
+REQUANTIZED = ("Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
+ALIGNMENT = 256
 
 
 class Form(IntEnum):
@@ -48,11 +51,11 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def aligned(size: int) -> int:
-    return ceil_div(size, _ALIGNMENT) * _ALIGNMENT
+    return ceil_div(size, ALIGNMENT) * ALIGNMENT
 
 
 def input_form(kind: str, target: Target) -> Form:
-    if kind.startswith("Q"):
+    if kind not in FLOAT_TYPES:
         return Form.BYTES
     return Form.HALVES if target.tensor_cores and kind != "F32" else Form.FLOATS
 
@@ -78,7 +81,7 @@ class Matrix:
 
     @property
     def kind(self) -> str:
-        return self.parts[0].type
+        return "Q8_0" if self.parts[0].type in REQUANTIZED else self.parts[0].type
 
     @property
     def blocks(self) -> int:
@@ -102,7 +105,7 @@ class Matrix:
         if self.kind not in ROW_BYTES:
             raise BackendError(
                 f"the cuda backend cannot run {self.parts[0].name!r}, whose type is {self.kind}; "
-                f"use a file whose tensors are all of these: {', '.join(ROW_BYTES)}"
+                f"use a file whose tensors are all of these: {', '.join((*ROW_BYTES, *REQUANTIZED))}"
             )
         return aligned(self.padded_rows * self.blocks * ROW_BYTES[self.kind] // GROUP_BLOCKS)
 
@@ -114,7 +117,7 @@ class Matrix:
 @dataclass(frozen=True)
 class _Bias:
     matrix: Matrix
-    linears: tuple[Linear, ...]
+    linears: tuple[Linear | Affine, ...]
 
     def to_floats(self) -> Floats:
         values = np.zeros(self.matrix.padded_rows, np.float32)
@@ -125,16 +128,48 @@ class _Bias:
         return values
 
 
-def _sizes(lowered: Lowered) -> dict[Matrix | _Bias | Weight, int]:
-    sizes: dict[Matrix | _Bias | Weight, int] = {}
+@dataclass(frozen=True)
+class Stack:
+    """One of the three matrices of every expert, end to end."""
+
+    affines: tuple[Affine, ...]
+
+    @classmethod
+    def all_of(cls, op: Experts) -> list["Stack"]:
+        return [cls(affines) for affines in zip(*op.experts, strict=True)]
+
+    @property
+    def matrix(self) -> Matrix:
+        """They all have this one's shape."""
+        return Matrix((self.affines[0].weight,))
+
+
+@dataclass(frozen=True)
+class _StackBias:
+    stack: Stack
+
+    def to_floats(self) -> Floats:
+        return np.concatenate([_Bias(self.stack.matrix, (affine,)).to_floats() for affine in self.stack.affines])
+
+
+_Item = Matrix | _Bias | Stack | _StackBias | Weight
+
+
+def _sizes(lowered: Lowered) -> dict[_Item, int]:
+    sizes: dict[_Item, int] = {}
     for op in lowered.instructions:
-        if isinstance(op, Norm):
-            sizes[op.weight] = aligned(4 * op.weight.columns)
-        elif isinstance(op, Project | Rows):
+        if isinstance(op, Project | Rows):
             matrix = Matrix.of(op)
             sizes[matrix] = matrix.size
             if isinstance(op, Project) and any(linear.bias for linear in op.linears):
                 sizes[_Bias(matrix, op.linears)] = aligned(4 * matrix.padded_rows)
+            continue
+        for stack in Stack.all_of(op) if isinstance(op, Experts) else ():
+            sizes[stack] = len(stack.affines) * stack.matrix.size
+            if any(affine.bias for affine in stack.affines):
+                sizes[_StackBias(stack)] = aligned(4 * len(stack.affines) * stack.matrix.padded_rows)
+        parts = vars(op.op if isinstance(op, Scan) else op).values()
+        sizes |= {part: aligned(4 * part.columns) for part in parts if isinstance(part, Weight)}
     return sizes
 
 
@@ -148,32 +183,44 @@ class Weights:
     def __init__(self, gpu: Gpu, lowered: Lowered) -> None:
         self._gpu = gpu
         self._sizes = _sizes(lowered)
-        self._addresses: dict[Matrix | _Bias | Weight, Pointer] = {}
+        self._addresses: dict[_Item, Pointer] = {}
         address = gpu.allocate(sum(self._sizes.values()))
         for item, size in self._sizes.items():
             self._addresses[item] = address
             address += size
 
-    def __getitem__(self, item: Matrix | Weight) -> Pointer:
+    def __getitem__(self, item: Matrix | Stack | Weight) -> Pointer:
         return self._addresses[item]
 
     def bias(self, op: Project) -> Pointer:
         return self._addresses.get(_Bias(Matrix.of(op), op.linears), NULL)
+
+    def stack_bias(self, stack: Stack) -> Pointer:
+        return self._addresses.get(_StackBias(stack), NULL)
+
+    def vector(self, weight: Weight | None) -> Pointer:
+        return self[weight] if weight else NULL
 
     def load(self, scratch: Pointer, scratch_bytes: int) -> None:
         for item, address in self._addresses.items():
             if isinstance(item, Matrix):
                 self._gpu.clear(address, self._sizes[item])
                 for part in range(len(item.parts)):
-                    self._pack(item, part, scratch, scratch_bytes)
+                    self._pack(item, part, address, scratch, scratch_bytes)
+            elif isinstance(item, Stack):
+                self._gpu.clear(address, self._sizes[item])
+                for number, affine in enumerate(item.affines):
+                    self._pack(Matrix((affine.weight,)), 0, address + number * item.matrix.size, scratch, scratch_bytes)
             else:
                 self._gpu.write(address, item.to_floats())
         self._gpu.wait()
 
-    def _pack(self, matrix: Matrix, part: int, scratch: Pointer, scratch_bytes: int) -> None:
+    def _pack(self, matrix: Matrix, part: int, target: Pointer, scratch: Pointer, scratch_bytes: int) -> None:
         gpu, weight = self._gpu, matrix.parts[part]
+        if weight.type != matrix.kind:
+            weight = weight.converted(matrix.kind)
         pack = gpu.kernel(typed_module("weights.cu", matrix.kind), "pack")
-        row_bytes = weight.data.shape[1]
+        row_bytes = weight.row_bytes
         most = scratch_bytes // row_bytes
         for first, chunk in weight.chunks():
             for start in range(0, len(chunk), most):
@@ -181,4 +228,4 @@ class Weights:
                 gpu.write(scratch, rows)
                 grid = (min(ceil_div(len(rows) * matrix.blocks, THREADS), 8 * gpu.card.multiprocessors),)
                 shape = first + start, len(rows), row_bytes, weight.columns
-                gpu.launch(pack.over(grid, scratch, *shape, *matrix.placement(part), self[matrix]))
+                gpu.launch(pack.over(grid, scratch, *shape, *matrix.placement(part), target))

@@ -1,12 +1,14 @@
 """Chains of elementwise ops, each of which MLX fuses into one kernel for any shape."""
 
+from collections.abc import Callable
 from functools import partial
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from llmsrv.graph import Rotation
+from llmsrv.graph import Activation, Rotation
+from llmsrv.graph.ops import SWIGLU_LIMIT, SWIGLU_SLOPE
 
 F16_MAX = 65504.0
 
@@ -14,8 +16,42 @@ _fused = partial(mx.compile, shapeless=True)
 
 
 @_fused
-def silu_times(gate: mx.array, up: mx.array) -> mx.array:
+def _silu_times(gate: mx.array, up: mx.array) -> mx.array:
     return gate * mx.sigmoid(gate) * up
+
+
+@_fused
+def _gelu_times(gate: mx.array, up: mx.array) -> mx.array:
+    return gate * (1 + mx.erf(gate * 0.5**0.5)) / 2 * up
+
+
+@_fused
+def _gelu_tanh_times(gate: mx.array, up: mx.array) -> mx.array:
+    return gate * mx.sigmoid(gate * (1.59576912 + 0.0713548163 * gate * gate)) * up
+
+
+@_fused
+def _sigmoid_times(gate: mx.array, up: mx.array) -> mx.array:
+    return mx.sigmoid(gate) * up
+
+
+@_fused
+def _clamped_swiglu(gate: mx.array, up: mx.array) -> mx.array:
+    gate = mx.minimum(gate, SWIGLU_LIMIT)
+    return gate * mx.sigmoid(SWIGLU_SLOPE * gate) * (mx.clip(up, -SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
+
+
+ACTIVATIONS: dict[Activation, Callable[[mx.array, mx.array], mx.array]] = {
+    "silu": _silu_times,
+    "gelu": _gelu_times,
+    "gelu_tanh": _gelu_tanh_times,
+    "sigmoid": _sigmoid_times,
+    "clamped_swiglu": _clamped_swiglu,
+}
+
+
+def capped(x: mx.array, cap: float | None) -> mx.array:
+    return cap * mx.tanh(x / cap) if cap else x
 
 
 @_fused

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from llmsrv.graph import Ints, Span, cells_of
+from llmsrv.graph import CacheKind, Ints, Span, cells_of
 
 _FEW_STREAMS = 2
 _LONG_CELLS = 1024  # an estimate of where copying a stream's cells costs as much as a call of its own
@@ -33,15 +33,16 @@ def as_run(numbers: Ints) -> slice | Ints:
     return slice(first, first + count) if is_run else numbers
 
 
-def plan_looks(spans: Sequence[Span], window: int | None) -> list[Look]:
+def plan_looks(spans: Sequence[Span], window: int | None, *, causal: bool = True) -> list[Look]:
     looks: list[Look] = []
     crowd: list[tuple[int, Ints]] = []
     few, row = sum(span.length == 1 for span in spans) <= _FEW_STREAMS, 0
     for span in spans:
         first = max(0, span.position + 1 - window) if window else 0
-        cells, rows = cells_of(span.pages, first, span.position + span.length), slice(row, row + span.length)
+        table = span.table(CacheKind.WINDOW if window else CacheKind.FULL)
+        cells, rows = cells_of(table, first, span.position + span.length), slice(row, row + span.length)
         if span.length > 1:
-            looks.append(Look(rows, as_run(cells), _prompt_mask(span.length, len(cells), window)))
+            looks.append(Look(rows, as_run(cells), _prompt_mask(span.length, len(cells), window) if causal else None))
         elif (few or len(cells) >= _LONG_CELLS) and (look := _sliced(rows, cells)):
             looks.append(look)
         else:

@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from llmsrv.graph import Bytes, Weight
+from llmsrv_mlx.device import is_gpu
 from llmsrv_mlx.repack import GROUP, form_of, layout, repack
 
 _PIECE_WEIGHTS = 1 << 19  # so that repacking works within a core's cache
@@ -42,6 +43,26 @@ class Matrix:
             return x @ self._parts[0].T
         codes, scales, *biases = self._parts
         return mx.quantized_matmul(x, codes, scales, biases[0] if biases else None, True, GROUP, bits, mode)
+
+    def stacked(self, count: int) -> None:
+        """Makes it `count` matrices, for `each_times`."""
+        self._parts = [part.reshape(count, -1, part.shape[1]) for part in self._parts]
+        mx.eval(self._parts)
+
+    def each_times(self, x: mx.array, numbers: mx.array) -> mx.array:
+        """Row i of x by matrix numbers[i]. The numbers rise, so that each matrix is read once."""
+        mode, bits = self._form
+        if mode == "dense":
+            dtype = self._dtype if is_gpu() else mx.float32  # which is all that MLX gathers on a processor
+            matrices = self._parts[0].astype(dtype).swapaxes(1, 2)
+            return mx.gather_mm(x[:, None].astype(dtype), matrices, None, numbers, sorted_indices=True)[:, 0].astype(
+                x.dtype
+            )
+        codes, scales, *biases = self._parts
+        form = True, GROUP, bits, mode
+        return mx.gather_qmm(
+            x[:, None], codes, scales, biases[0] if biases else None, None, numbers, *form, sorted_indices=True
+        )[:, 0]
 
     def rows(self, tokens: mx.array) -> mx.array:
         mode, bits = self._form

@@ -11,7 +11,7 @@ from functools import cache
 import mlx.core as mx
 import numpy as np
 
-from llmsrv.graph import PAGE_TOKENS, AttentionCache, Bytes, Graph, Ints, KvType, Move, RunnerOptions
+from llmsrv.graph import PAGE_TOKENS, AttentionCache, Bytes, CacheKind, Graph, Ints, KvType, Move, RunnerOptions
 from llmsrv_mlx.elementwise import Turn, clipped, finite, scaled
 
 Index = slice | mx.array
@@ -86,15 +86,20 @@ class Store:
 
 
 class Pool:
-    """MLX commits an array's memory at once, so the stores grow as pages are touched, and shrink on release."""
+    """Of one kind of cache. MLX commits an array's memory at once, so stores grow when touched, and shrink again."""
 
-    def __init__(self, graph: Graph, options: RunnerOptions) -> None:
+    def __init__(self, graph: Graph, options: RunnerOptions, kind: CacheKind) -> None:
         keys, values = options.kv_format.keys, options.kv_format.values
-        self.layers = [(Store(each, keys, is_keys=True), Store(each, values, is_keys=False)) for each in graph.caches]
-        self._stores = [store for pair in self.layers for store in pair]
-        self._most_pages = options.pages
+        self.layers = {  # by the cache's index in the graph
+            index: (Store(cache, keys, is_keys=True), Store(cache, values, is_keys=False))
+            for index, cache in enumerate(graph.caches)
+            if cache.kind is kind
+        }
+        self._stores = [store for pair in self.layers.values() for store in pair]
+        self._most_pages = options.cells(kind) // PAGE_TOKENS
         self._pages = 0
 
+    @property
     def planes(self) -> list[mx.array]:
         return [plane for store in self._stores for plane in store.planes]
 
@@ -137,7 +142,7 @@ class Pool:
             mx.synchronize()
             for store, cells, parts in writes:
                 store.put(cells, parts)
-            mx.eval(self.planes())
+            mx.eval(self.planes)
 
     def export_cells(self, cells: Ints) -> Bytes:
         if not self._stores or not len(cells):
@@ -154,7 +159,7 @@ class Pool:
         for store in self._stores:
             store.put(index, store.from_neutral(np.ascontiguousarray(data[:, start : start + store.cell_bytes])))
             start += store.cell_bytes
-        mx.eval(self.planes())
+        mx.eval(self.planes)
 
     def _resize(self, pages: int) -> None:
         self._pages = min(self._most_pages, max(_LEAST_PAGES, pages))

@@ -1,6 +1,6 @@
 """Turns blocks of ops into functions that add them to MLX's lazy graph."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from itertools import accumulate, groupby
 from typing import assert_never
@@ -8,10 +8,12 @@ from typing import assert_never
 import mlx.core as mx
 import numpy as np
 
-from llmsrv.graph import INPUT, Act, Add, Attention, Block, Floats, Linear, Norm, Op, Rope, Rows, Weight
-from llmsrv_mlx.elementwise import silu_times
+from llmsrv.graph import INPUT, Affine, Attention, Block, Floats, Graph, Linear, Norm, Op, Weight, ops
+from llmsrv_mlx.elementwise import ACTIVATIONS, capped
+from llmsrv_mlx.experts import Mixture, bias_of
 from llmsrv_mlx.matrix import Matrix
 from llmsrv_mlx.pool import Store
+from llmsrv_mlx.recurrence import DeltaNet, StatePool
 from llmsrv_mlx.repack import form_of
 from llmsrv_mlx.step import Step
 
@@ -21,14 +23,22 @@ Function = Callable[[mx.array, Step], mx.array]
 
 
 class Compiler:
-    def __init__(self, dtype: mx.Dtype, workers: Executor) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        stores: Mapping[int, tuple[Store, Store]],
+        states: StatePool,
+        dtype: mx.Dtype,
+        workers: Executor,
+    ) -> None:
+        self._graph, self._stores, self._states = graph, stores, states
         self._dtype = dtype
         self._workers = workers
         self._matrices: dict[tuple[Weight, ...], Matrix] = {}
 
-    def block(self, ops: Block, stores: tuple[Store, Store] | None = None, window: int | None = None) -> Function:
-        instructions = [([op.out for op in run], self._instruction(run, stores, window)) for run in _runs(ops)]
-        result = ops[-1].out if ops else INPUT
+    def block(self, block: Block, cache: int = -1) -> Function:
+        instructions = [([op.out for op in run], self._instruction(run, cache)) for run in _runs(block)]
+        result = block[-1].out if block else INPUT
 
         def function(x: mx.array, step: Step) -> mx.array:
             values = {INPUT: x}
@@ -38,38 +48,76 @@ class Compiler:
 
         return function
 
-    def _instruction(self, run: Sequence[Op], stores: tuple[Store, Store] | None, window: int | None) -> Instruction:
+    def _instruction(self, run: Sequence[Op], cache: int) -> Instruction:
         match op := run[0]:
-            case Rows():
+            case ops.Rows():
                 table = self._matrix(op.table)
-                return lambda values, step: [table.rows(step.tokens)]
+                return lambda values, step: [table.rows(mx.array(step.batch.indices(op.by)))]
             case Norm():
-                weight = self._vector(op.weight.to_floats())
-                return lambda values, step: [mx.fast.rms_norm(values[op.x], weight, op.epsilon)]
+                return self._norm(op)
             case Linear():
                 return self._linears([each for each in run if isinstance(each, Linear)])
-            case Rope():
+            case ops.Rope():
                 return lambda values, step: [step.rotate(values[op.x], op.rotation)]
             case Attention():
-                assert stores, "attention needs a layer with a cache"
-                return lambda values, step: [step.attend(op, values[op.q], values[op.k], values[op.v], stores, window)]
-            case Act():
-                return lambda values, step: [silu_times(values[op.gate], values[op.up])]
-            case Add():
+                return self._attention(op, cache)
+            case ops.Act():
+                function, one = ACTIVATIONS[op.function], self._vector(np.ones(1, np.float32))
+                return lambda values, step: [function(values[op.gate], values[op.up] if op.up else one)]
+            case ops.Add():
                 return lambda values, step: [values[op.a] + values[op.b]]
+            case ops.Scale():
+                factors = self._vector(op.weight.to_floats())
+                return lambda values, step: [
+                    (values[op.x].reshape(-1, factors.size) * factors).reshape(values[op.x].shape)
+                ]
+            case ops.Columns():
+                return lambda values, step: [values[op.x][:, op.start : op.start + op.count]]
+            case ops.Join():
+                return lambda values, step: [mx.concatenate([values[op.a], values[op.b]], axis=1)]
+            case ops.Experts():
+                mixture = Mixture(op, self._dtype, self._workers, self._vector)
+                return lambda values, step: [mixture(values[op.x], values[op.scores])]
+            case ops.GatedDelta():
+                net = DeltaNet(op, self._graph.recurrent[cache], self._states, cache)
+                return lambda values, step: [net(values[op.x], values[op.forget], values[op.learn], step.batch.spans)]
             case _:
                 assert_never(op)
 
-    def _linears(self, ops: Sequence[Linear]) -> Instruction:
-        matrix, source = self._matrix(*(op.weight for op in ops)), ops[0].x
-        cuts = list(accumulate(op.weight.rows for op in ops[:-1]))
-        biases = [op.bias.to_floats() if op.bias else np.zeros(op.weight.rows, np.float32) for op in ops]
-        bias = self._vector(np.concatenate(biases)) if any(op.bias for op in ops) else None
+    def _norm(self, op: Norm) -> Instruction:
+        weight, bias = self._vector(op.weight.to_floats()), self._vector(op.bias.to_floats()) if op.bias else None
+
+        def normalize(values: Values, step: Step) -> Sequence[mx.array]:
+            heads = values[op.x].reshape(-1, weight.size)
+            y = (
+                mx.fast.layer_norm(heads, weight, None, op.epsilon)
+                if op.centred
+                else mx.fast.rms_norm(heads, weight, op.epsilon)
+            )
+            return [(y if bias is None else y + bias).reshape(values[op.x].shape)]
+
+        return normalize
+
+    def _attention(self, op: Attention, index: int) -> Instruction:
+        cache, stores = self._graph.caches[index], self._stores[index]
+        sinks = self._vector(op.sinks.to_floats()) if op.sinks else None
+
+        def attend(values: Values, step: Step) -> Sequence[mx.array]:
+            if op.k and op.v:
+                step.remember(values[op.k], values[op.v], stores, cache.kind)
+            return [step.attend(op, values[op.q], stores, cache.window, sinks)]
+
+        return attend
+
+    def _linears(self, run: Sequence[Linear]) -> Instruction:
+        matrix, source, cap = self._matrix(*(op.weight for op in run)), run[0].x, run[0].cap
+        cuts = list(accumulate(op.weight.rows for op in run[:-1]))
+        biases = [bias_of(Affine(op.weight, op.bias)) for op in run]
+        bias = self._vector(np.concatenate(biases)) if any(op.bias for op in run) else None
 
         def project(values: Values, step: Step) -> Sequence[mx.array]:
             y = matrix.times(values[source])
-            if bias is not None:
-                y = y + bias
+            y = capped(y if bias is None else y + bias, cap)
             return list(mx.split(y, cuts, axis=1)) if cuts else [y]
 
         return project
@@ -85,7 +133,7 @@ class Compiler:
         return vector
 
 
-def _runs(ops: Block) -> Iterator[list[Op]]:
+def _runs(block: Block) -> Iterator[list[Op]]:
     """Each op alone, but for neighbouring Linears of one input and one form, such as Q, K and V."""
-    for _, run in groupby(ops, lambda op: (op.x, form_of(op.weight)) if isinstance(op, Linear) else op.out):
+    for _, run in groupby(block, lambda op: (op.x, form_of(op.weight), op.cap) if isinstance(op, Linear) else op.out):
         yield list(run)

@@ -9,13 +9,14 @@ from importlib.metadata import version
 import mlx.core as mx
 import numpy as np
 
-from llmsrv.graph import Batch, Bytes, Device, Graph, Ints, RunnerOptions, Scores, StepResult, Want
+from llmsrv.graph import Batch, Bytes, CacheKind, Device, Graph, Ints, RunnerOptions, Scores, StepResult, Want
 from llmsrv.graph.bounds import Bounds
 from llmsrv.graph.host import usable_cores
 from llmsrv_mlx.backend import PRECISION_VARIABLE
 from llmsrv_mlx.device import prepare
 from llmsrv_mlx.pool import Pool
 from llmsrv_mlx.program import Compiler
+from llmsrv_mlx.recurrence import StatePool
 from llmsrv_mlx.scores import Picks
 from llmsrv_mlx.step import Step
 
@@ -33,50 +34,53 @@ class MlxRunner:
         self._dtype = mx.float16 if half_precision else mx.float32
         self._may_overflow = half_precision
         self._bounds = Bounds(graph, options)
-        self._pool = Pool(graph, options)
+        self._full, windowed = Pool(graph, options, CacheKind.FULL), Pool(graph, options, CacheKind.WINDOW)
+        states = StatePool(graph, options.states)
+        self._pools: list[Pool | StatePool] = [self._full, windowed, states]
         prepare()
         with ThreadPoolExecutor(options.threads or usable_cores()) as workers:
-            compiler, stores = Compiler(self._dtype, workers), iter(self._pool.layers)
-            self._body = [compiler.block(graph.embed)] + [
-                compiler.block(layer.ops, next(stores), layer.cache.window)
-                if layer.cache
-                else compiler.block(layer.ops)
-                for layer in graph.layers
-            ]
-            self._head = (compiler.block(graph.head), compiler.block(graph.head[:-1])) if graph.head else None
+            compiler = Compiler(graph, self._full.layers | windowed.layers, states, self._dtype, workers)
+            *body, (head, _) = graph.blocks()
+            self._body = [compiler.block(*each) for each in body]
+            self._head = (compiler.block(head), compiler.block(head[:-1])) if head else None
 
     def start(self, batch: Batch) -> "_Pending":
         reach = self._bounds.check(batch)
         with self.guard():
-            self._pool.reserve(reach)
-            if batch.moves:
-                self._pool.move(batch.moves)
+            for kind, pool in zip(CacheKind, self._pools, strict=True):
+                pool.reserve(reach[kind])
+                if moves := [move for move in batch.moves if move.kind == kind]:
+                    pool.move(moves)
             pending = self._build(batch) if batch.spans else _Pending(self)
-            mx.async_eval(pending.arrays(), self._pool.planes())  # type: ignore[no-untyped-call, unused-ignore]
+            mx.async_eval(pending.arrays(), self._planes())  # type: ignore[no-untyped-call, unused-ignore]
         return pending
 
-    def export_kv(self, cells: Ints) -> Bytes:
-        self._bounds.check_cells(cells)
-        return self._pool.export_cells(cells)
+    def export_kv(self, cells: Ints, kind: CacheKind = CacheKind.FULL) -> Bytes:
+        self._bounds.check_cells(cells, kind)
+        return self._pools[kind].export_cells(cells)
 
-    def import_kv(self, cells: Ints, data: Bytes) -> None:
-        self._bounds.check_cells(cells, data)
-        self._pool.import_cells(cells, data)
+    def import_kv(self, cells: Ints, data: Bytes, kind: CacheKind = CacheKind.FULL) -> None:
+        self._bounds.check_cells(cells, kind, data)
+        self._pools[kind].import_cells(cells, data)
 
     def release_pages(self, first: int) -> None:
-        self._pool.release(first)
+        self._full.release(first)
+
+    def _planes(self) -> list[mx.array]:
+        return [plane for pool in self._pools for plane in pool.planes]
 
     @contextmanager
     def guard(self) -> Iterator[None]:
         try:
             yield
         except Exception:
-            self._pool.forget()
+            for pool in self._pools:
+                pool.forget()
             raise
 
     def wait(self, arrays: list[mx.array]) -> None:
         with self.guard():
-            mx.eval(arrays or self._pool.planes())
+            mx.eval(arrays or self._planes())
 
     def note_overflow(self, wants: Sequence[Want], scores: Sequence[Scores]) -> None:
         if self._may_overflow and any(map(_is_all_nan, wants, scores)):
@@ -87,7 +91,7 @@ class MlxRunner:
 
     def _build(self, batch: Batch) -> "_Pending":
         step = Step(batch)
-        x = step.tokens if batch.hidden is None else mx.array(batch.hidden).astype(self._dtype)
+        x = mx.array([]) if batch.hidden is None else mx.array(batch.hidden).astype(self._dtype)
         for block in self._body:
             x = block(x, step)
         pending = _Pending(self)

@@ -1,13 +1,14 @@
 """What the layers of one step share, and the two ops that depend on it."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
-from llmsrv.graph import Attention, Batch, Rotation, Span, cells_of
-from llmsrv_mlx.elementwise import Turn
+from llmsrv.graph import Attention, Batch, CacheKind, Rotation, Span, cells_of
+from llmsrv_mlx.elementwise import Turn, capped
 from llmsrv_mlx.looks import as_run, plan_looks, row_order
 from llmsrv_mlx.pool import Index, Store
 
@@ -22,34 +23,29 @@ def _upload(part: Any) -> Any:
     return mx.array(part) if isinstance(part, np.ndarray) else part
 
 
-def _uploaded_looks(spans: Sequence[Span], window: int | None) -> tuple[list[_Look], mx.array | None]:
-    looks = plan_looks(spans, window)
+def _uploaded_looks(spans: Sequence[Span], window: int | None, causal: bool) -> tuple[list[_Look], mx.array | None]:
+    looks = plan_looks(spans, window, causal=causal)
     return [_Look(*map(_upload, look)) for look in looks], _upload(row_order(looks))
 
 
 class Step:
     def __init__(self, batch: Batch) -> None:
-        self.tokens = mx.array(np.asarray(batch.tokens, np.uint32))
-        self._spans = spans = batch.spans
-        self._positions = np.concatenate([np.arange(span.position, span.position + span.length) for span in spans])
-        written = np.concatenate([cells_of(span.pages, span.position, span.position + span.length) for span in spans])
-        self._written: Index = _upload(as_run(written))
-        self._turns: dict[Rotation, Turn] = {}
-        self._looks: dict[int | None, tuple[list[_Look], mx.array | None]] = {}
+        self.batch = batch
+        self._turn = cache(lambda rotation: Turn(rotation, batch.positions()))
+        self._looks = cache(partial(_uploaded_looks, batch.spans))
+        self._written = cache(partial(_written_cells, batch.spans))
 
     def rotate(self, x: mx.array, rotation: Rotation) -> mx.array:
-        if rotation not in self._turns:
-            self._turns[rotation] = Turn(rotation, self._positions)
-        return self._turns[rotation](x)
+        return self._turn(rotation)(x)
+
+    def remember(self, k: mx.array, v: mx.array, stores: tuple[Store, Store], kind: CacheKind) -> None:
+        for store, x in zip(stores, (k, v), strict=True):
+            store.put(self._written(kind), store.encode(x))
 
     def attend(
-        self, op: Attention, q: mx.array, k: mx.array, v: mx.array, stores: tuple[Store, Store], window: int | None
+        self, op: Attention, q: mx.array, stores: tuple[Store, Store], window: int | None, sinks: mx.array | None
     ) -> mx.array:
-        for store, x in zip(stores, (k, v), strict=True):
-            store.put(self._written, store.encode(x))
-        if window not in self._looks:
-            self._looks[window] = _uploaded_looks(self._spans, window)
-        looks, order = self._looks[window]
+        looks, order = self._looks(window, op.causal)
         heads, results = q.reshape(q.shape[0], op.heads, -1), []
         for look in looks:
             keys, values = (store.decode(store.take(look.cells), q.dtype) for store in stores)
@@ -58,7 +54,35 @@ class Step:
                 queries, keys, values = queries[:, :, None], keys.transpose(1, 2, 0, 3), values.transpose(1, 2, 0, 3)
             else:
                 queries, keys, values = (each[None].transpose(0, 2, 1, 3) for each in (queries, keys, values))
-            seen = mx.fast.scaled_dot_product_attention(queries, keys, values, scale=op.scale, mask=look.mask)
+            if op.cap:
+                seen = _capped_attention(op, queries, keys, values, look.mask, sinks)
+            else:
+                seen = mx.fast.scaled_dot_product_attention(
+                    queries, keys, values, scale=op.scale, mask=look.mask, sinks=sinks
+                )
             results.append(seen.transpose(0, 2, 1, 3).reshape(-1, q.shape[1]))
         result = mx.concatenate(results)
         return result if order is None else result[order]
+
+
+def _written_cells(spans: Sequence[Span], kind: CacheKind) -> Index:
+    cells = np.concatenate([cells_of(span.table(kind), span.position, span.position + span.length) for span in spans])
+    written: Index = _upload(as_run(cells))
+    return written
+
+
+def _capped_attention(
+    op: Attention, q: mx.array, k: mx.array, v: mx.array, mask: mx.array | str | None, sinks: mx.array | None
+) -> mx.array:
+    """MLX's own kernel has no cap."""
+    (streams, heads, rows, size), (_, kv_heads, cells, _) = q.shape, k.shape
+    scores = (q * op.scale).reshape(streams, kv_heads, -1, size) @ k.swapaxes(2, 3)
+    scores = capped(scores.astype(mx.float32), op.cap).reshape(streams, heads, rows, cells)
+    if isinstance(mask, str):
+        mask = mx.arange(cells - rows, cells)[:, None] >= mx.arange(cells)
+    if mask is not None:
+        scores = mx.where(mask, scores, -mx.inf)
+    if sinks is not None:
+        scores = mx.concatenate([scores, mx.broadcast_to(sinks[:, None, None], (streams, heads, rows, 1))], axis=3)
+    weights = mx.softmax(scores, axis=3)[..., :cells].astype(v.dtype)
+    return (weights.reshape(streams, kv_heads, -1, cells) @ v).reshape(q.shape)

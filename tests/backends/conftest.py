@@ -51,3 +51,11 @@ def served(request):
 @pytest.fixture(params=_BEYOND_THE_CPU)
 def accelerator(request):
     return _backend(request.param)
+
+
+@pytest.fixture(params=[each for each in _BEYOND_THE_CPU if "mlx-f16" not in getattr(each, "values", ())])
+def float32_gpu(request):
+    backend = _backend(request.param)
+    if backend.half_precision:
+        pytest.skip("it computes in f16")
+    return backend

@@ -98,7 +98,7 @@ def test_a_step_does_not_copy_the_pool(mx, batch, kv, precision):
 @on_mlx
 def test_a_copy_of_the_pool_would_show(mx):
     runner, store_bytes = with_a_full_pool()
-    view = runner._pool.planes()[0][:1]
+    view = runner._full.planes[0][:1]
     mx.eval(view)
     assert extra_bytes(mx, lambda: runner.start(decode([[3, 4]])).collect()) >= store_bytes
 

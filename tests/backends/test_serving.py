@@ -43,9 +43,9 @@ class Shadowed:
         del scores[count:]
         return step
 
-    def import_kv(self, cells, data):
-        self.ours.import_kv(cells, data)
-        self.reference.import_kv(cells, data)
+    def import_kv(self, *arguments):
+        self.ours.import_kv(*arguments)
+        self.reference.import_kv(*arguments)
 
 
 class Watched(Rig):

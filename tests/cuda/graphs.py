@@ -24,5 +24,5 @@ def filled(backend, graph, pages, length, kv_format):
         gguf.quantize(rng.standard_normal(shape, np.float32), gguf.GGMLQuantizationType[kind.upper()]).view(np.uint8)
         for kind in (kv_format.keys, kv_format.values)
     ]
-    runner.import_kv(cells_of(pages, 0, length), np.concatenate(stores, axis=1))
+    runner.import_kv(cells_of(pages, 0, length), np.concatenate(stores, axis=1), graph.caches[0].kind)
     return runner

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from llmsrv.graph import FLOAT_TYPES, RecurrentCache
 from llmsrv.graph.synthetic import WEIGHT_TYPES
-from llmsrv_cupy import pool, program, scores, sources
+from llmsrv_cupy import mixture, pool, scores, sources
 from llmsrv_cupy.sources import Target
-from llmsrv_cupy.weights import ROW_BYTES, typed_module
+from llmsrv_cupy.states import delta_module
+from llmsrv_cupy.weights import REQUANTIZED, ROW_BYTES, typed_module
 from tests.cuda.host_build import kernel_names
 
 pytestmark = pytest.mark.cuda
@@ -23,8 +25,15 @@ _HEADS = [
     *((size, kind, kind) for size in (128, 256) for kind in ("f16", "q8_0", "f32")),
 ]
 MODULES = {
-    "common": [program.ROWWISE, pool.MODULE, scores.MODULE],
-    "attention": [pool.attention_module(*head) for head in _HEADS],
+    "common": [
+        sources.ROWWISE,
+        pool.MODULE,
+        scores.MODULE,
+        mixture.MODULE,
+        delta_module(RecurrentCache(16, 32, 128, 128, 4)),
+    ],
+    "attention": [pool.attention_module(*head) for head in _HEADS]
+    + [pool.attention_module(128, "f16", "f16", capped=True)],
     **{kind: [typed_module(file, kind) for file in ("weights.cu", "matvec.cu", "matmul.cu")] for kind in ROW_BYTES},
 }
 _MATRIX_KERNELS = ("matmul.cu", "attention.cu")
@@ -33,7 +42,7 @@ _MATRIX_KERNELS = ("matmul.cu", "attention.cu")
 def test_nothing_is_left_out():
     on_disk = {path.name for path in (Path(sources.__file__).parent / "kernels").glob("*.cu")}
     assert {module.file for modules in MODULES.values() for module in modules} == on_disk
-    assert set(ROW_BYTES) == set(WEIGHT_TYPES)
+    assert {*ROW_BYTES, *REQUANTIZED} == set(WEIGHT_TYPES)
 
 
 def nvrtc_compile(module, architecture):
@@ -86,7 +95,7 @@ def hip(request, tmp_path_factory):
     folder, target = tmp_path_factory.mktemp(request.param), Target.of(request.param)
     header, parsed = folder / "hip.h", folder / "hip.pch"
     header.write_text("#include <hip/hip_runtime.h>\n")
-    run(*program.ROWWISE.options(target), "-Xclang", "-emit-pch", header, "-o", parsed)
+    run(*sources.ROWWISE.options(target), "-Xclang", "-emit-pch", header, "-o", parsed)
     reuse = "-nogpuinc", "-Xclang", "-include-pch", "-Xclang", parsed
     return lambda module: run(*module.options(target), *reuse, "-", "-o", "-", text=module.text)
 
@@ -97,4 +106,4 @@ def test_hip_compiles(hip, group):
         assembly = hip(module)
         assert re.findall(r"\.amdhsa_kernel (\w+)", assembly) == kernel_names(module.text)
         assert set(re.findall(r"; ScratchSize: (\d+)", assembly)) == {"0"}, module
-        assert ("v_dot4" in assembly) == (group.startswith("Q") and module.file.startswith("mat")), module
+        assert ("v_dot4" in assembly) == (group not in FLOAT_TYPES and module.file.startswith("mat")), module

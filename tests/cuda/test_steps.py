@@ -22,10 +22,10 @@ from llmsrv.graph import (
     Weight,
     synthetic,
 )
-from llmsrv.graph.synthetic import WEIGHT_TYPES, matrix, transformer
+from llmsrv.graph.synthetic import matrix, transformer
 from llmsrv_cupy import CupyBackend
 from llmsrv_cupy.backend import RESERVED_BYTES
-from llmsrv_cupy.weights import Weights
+from llmsrv_cupy.weights import ROW_BYTES, Weights
 from tests.cuda import host_build
 from tests.cuda.emulated import EmulatedCupy, emulated_backend
 from tests.cuda.graphs import bare_attention
@@ -119,11 +119,11 @@ def test_a_bad_batch_is_refused_before_any_of_it_is_queued():
     assert cupy.counts == before
 
 
-@pytest.mark.parametrize("kind", WEIGHT_TYPES)
+@pytest.mark.parametrize("kind", ROW_BYTES)
 def test_packed_weights_are_about_their_file_size(kind):
     weight = matrix(np.random.default_rng(0), 64, 2048, kind)
     packed = CupyBackend().weight_bytes(Graph(2048, (Rows("x", weight),), (), ()))
-    assert weight.data.nbytes <= packed <= 1.032 * weight.data.nbytes
+    assert weight.data.nbytes <= packed <= (1.06 if kind == "MXFP4" else 1.032) * weight.data.nbytes
 
 
 def test_too_little_memory_names_the_mend():
@@ -154,7 +154,7 @@ def test_what_has_no_kernel_is_named():
             Graph(8, (), (Layer((Act("y", "input", "input", "mish"),), None),), ()),
             "no kernel .* Act; use --backend cpu",
         ),
-        (bare_attention(None, size=288), "up to 256 .* 288; use --backend cpu"),
+        (bare_attention(None, size=544), "up to 512 .* 544; use --backend cpu"),
     ):
         with pytest.raises(BackendError, match=words):
             CupyBackend().weight_bytes(graph)

@@ -16,6 +16,7 @@ struct Item {
   int pages;  // where the span's page table starts
   int first_chunk, end_chunk;
   int slot, slots_per_row;  // where the first token's partial result goes
+  int seen_anyway;          // the last position that even earlier tokens see, or 0
 };
 
 // The softmax's running state, in base 2.
@@ -139,7 +140,7 @@ INLINE void fold_outputs(const Outputs& outputs, int r, const Fold& fold, bool f
 // recorded launch serves every batch.
 KERNEL(kAttendThreads, 2)
 attend(const u8* __restrict__ queries, const u8* __restrict__ keys, const u8* __restrict__ values, int heads,
-       int window, const int* __restrict__ table, const int* __restrict__ plan, float* __restrict__ partials,
+       int window, float cap, const int* __restrict__ table, const int* __restrict__ plan, float* __restrict__ partials,
        Mass* __restrict__ partial_masses) {
   __shared__ Words key_words[kKeyWords / 4], value_words[kTile * kValuePitch / 4];
   u32* key_tile = reinterpret_cast<u32*>(key_words);
@@ -149,7 +150,8 @@ attend(const u8* __restrict__ queries, const u8* __restrict__ keys, const u8* __
     const Item item = reinterpret_cast<const Item*>(table + plan[1])[index];
     const int start = larger(item.first_chunk * kChunk, item.position + item.first_query / group - (window - 1));
     const int stop =
-        smaller(item.end_chunk * kChunk, item.position + (item.first_query + item.queries - 1) / group + 1);
+        smaller(item.end_chunk * kChunk,
+                larger(item.seen_anyway, item.position + (item.first_query + item.queries - 1) / group) + 1);
     const Context context = {keys, values, table + item.pages, start, stop};
     const bool busy = warp_id() * 16 < item.queries;  // other warps only help to fill tiles
 
@@ -161,7 +163,7 @@ attend(const u8* __restrict__ queries, const u8* __restrict__ keys, const u8* __
       const int query = item.first_query + smaller(own, item.queries - 1);
       const int token = query / group, head = blockIdx.x * group + query % group;
       own_queries[r] = queries + (i64(item.row + token) * heads + head) * 4 * kPadded;
-      positions[r] = item.position + token;
+      positions[r] = larger(item.seen_anyway, item.position + token);
       results[r] = own < item.queries ? (item.slot + token * item.slots_per_row) * heads + head : -1;
     }
 
@@ -179,6 +181,10 @@ attend(const u8* __restrict__ queries, const u8* __restrict__ keys, const u8* __
         if (!busy) continue;
         TileScores scores = {};
         score_tile(own_queries, key_tile, scores);
+#if CAPPED
+#pragma unroll
+        for (int i = 0; i < kTile / 2; ++i) scores[i / 4][i % 4] = soft_cap(scores[i / 4][i % 4], cap);
+#endif
         weigh(scores, tile + lane_id() % 4 * 2, positions, window, masses, outputs);
         add_values(scores, value_tile, outputs);
       }
@@ -197,7 +203,7 @@ attend(const u8* __restrict__ queries, const u8* __restrict__ keys, const u8* __
 // Grid: [token][columns / kThreads]. A row's partial results lie between its entry in `slots` and the next.
 KERNEL(kThreads, 4)
 merge(const float* __restrict__ partials, const Mass* __restrict__ partial_masses, const int* __restrict__ slots,
-      int heads, float* __restrict__ out, int form, u8* __restrict__ staged) {
+      int heads, const float* __restrict__ sinks, float* __restrict__ out, int form, u8* __restrict__ staged) {
   const int width = heads * kHeadSize, blocks = ceil_div(width, kBlock);
   const int column = blockIdx.y * kThreads + threadIdx.x;
   if (column >= blocks * kBlock) return;
@@ -210,6 +216,7 @@ merge(const float* __restrict__ partials, const Mass* __restrict__ partial_masse
       const i64 result = i64(slot) * heads + column / kHeadSize;
       value = Fold(mass, partial_masses[result])(value, partials[result * kPadded + column % kHeadSize]);
     }
+    if (sinks) value = Fold(mass, {sinks[column / kHeadSize] * 1.44269504F, 1.0F})(value, 0.0F);
     if (mass.total != 0.0F) value /= mass.total;
     if (out) out[i64(blockIdx.x) * width + column] = value;
   }

@@ -16,7 +16,7 @@ constexpr int kHeadBlocks = (kHeadSize + kBlock - 1) / kBlock;
 constexpr int kPadded = kHeadBlocks * kBlock;
 constexpr int kAttendThreads = 4 * kWarp;
 // In positions. Tiles must fit 48 KiB of shared memory, and the sums of a large head leave few registers for scores.
-constexpr int kTile = kPadded > 128 ? 16 : HALF_TILES ? 64 : 32;
+constexpr int kTile = kPadded > 256 && !HALF_TILES ? 8 : kPadded > 128 ? 16 : HALF_TILES ? 64 : 32;
 // In words. The padding spreads the lanes of one read over the banks.
 constexpr int kKeyPitch = HALF_TILES ? (kPadded / 2) | 16 : kPadded + 4;
 constexpr int kValuePitch = HALF_TILES ? kPadded / 2 + 4 : kPadded + 4;

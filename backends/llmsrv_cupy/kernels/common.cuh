@@ -43,6 +43,8 @@ INLINE float minus_infinity() { return __uint_as_float(0xFF800000U); }
 INLINE float within_half_range(float value) { return fminf(fmaxf(value, -kHalfMax), kHalfMax); }
 INLINE u32 pack_halves(float first, float second) { return to_half(first) | u32(to_half(second)) << 16; }
 INLINE float silu(float x) { return x / (1.0F + expf(-x)); }
+INLINE float sigmoid(float x) { return 1.0F / (1.0F + expf(-x)); }
+INLINE float soft_cap(float x, float cap) { return cap - 2.0F * cap / (expf(2.0F * x / cap) + 1.0F); }
 
 // Magnitudes order as their bits do, and NaN comes out on top, so that it is not lost.
 INLINE u32 magnitude_bits(float value) { return __float_as_uint(value) & 0x7FFFFFFFU; }

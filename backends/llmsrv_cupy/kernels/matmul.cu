@@ -52,6 +52,20 @@ INLINE void multiply_split(const Matmul& job) {
 }
 
 KERNEL(kThreads, 2) matmul_8(MATMUL_PARAMETERS) { multiply_split<2, 2>(MATMUL_ARGUMENTS); }
+
+// Each tile of tokens has an expert of its own, or -1. Their matrices lie `matrix_step` times 256 bytes apart.
+KERNEL(kThreads, 2)
+matmul_experts(const u8* __restrict__ matrix, int rows, int blocks, const float* __restrict__ bias,
+               const u8* __restrict__ staged, const int* __restrict__ tile_experts, int matrix_step, int bias_step,
+               float* __restrict__ out) {
+  const i64 expert = tile_experts[blockIdx.x];
+  if (expert < 0) return;
+  const float* own_bias = bias ? bias + expert * bias_step : nullptr;
+  const int tokens = gridDim.x * kTileTokens;
+  multiply_split<2, 2>(
+      {matrix + expert * matrix_step * 256, rows, blocks, 0, own_bias, staged, tokens, nullptr, 0, out});
+}
+
 KERNEL(kThreads, 2 - kFewerResident) matmul_32(MATMUL_PARAMETERS) { multiply_split<4, 8>(MATMUL_ARGUMENTS); }
 
 // Grid: [tokens / 64][rows / 64], tokens first so that blocks which run together read the same weights.

@@ -10,17 +10,18 @@
 
 #include "common.cuh"
 
-enum class Type { F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K };
+enum class Type { F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, MXFP4, Q4_K, Q5_K, Q6_K };
 
 constexpr Type kType = Type::WEIGHT_TYPE;
 constexpr bool kQuantized = kType >= Type::Q8_0;
 constexpr bool kSuper = kType >= Type::Q4_K;
 constexpr bool kHasMinimum = kType == Type::Q4_1 || kType == Type::Q5_1 || kType == Type::Q4_K || kType == Type::Q5_K;
 constexpr bool kTwoScales = kType == Type::Q6_K;  // one for each half of a block
+constexpr bool kFloat4 = kType == Type::MXFP4;    // its scale is kept as a bf16
 constexpr int kExtraBits = kTwoScales ? 2 : kType == Type::Q5_0 || kType == Type::Q5_1 || kType == Type::Q5_K;
 constexpr int kPieces = kType == Type::F32 ? 8 : !kQuantized ? 4 : kType == Type::Q8_0 ? 2 : 1;
 // Signed codes are unpacked into the top of a byte, which extends their sign for free.
-constexpr int kCodeShift = kPieces == 1 && !kHasMinimum ? 4 - kExtraBits : 0;
+constexpr int kCodeShift = kPieces == 1 && !kHasMinimum && !kFloat4 ? 4 - kExtraBits : 0;
 // BF16 is kept as halves times a power of two for each block, since not every tensor core takes it as it is.
 constexpr int kScaleBytes = kType <= Type::F16 ? 0 : kHasMinimum && !kSuper ? 4 : 2;
 constexpr int kSuperBytes = !kSuper ? 0 : kHasMinimum ? 4 : 2;
@@ -67,11 +68,20 @@ INLINE Scales read_scales(const u8* record, int row, const Scales& super) {
     return {from_half(pair), 0.0F, from_half(pair >> 16)};
   } else {
     const u16 bits = load<u16>(at);
-    if constexpr (kType == Type::BF16) return {__uint_as_float(u32(bits) << 16), 0.0F, 0.0F};
+    if constexpr (kType == Type::BF16 || kFloat4) return {__uint_as_float(u32(bits) << 16), 0.0F, 0.0F};
     if constexpr (kTwoScales) return {super.first * i8(bits), super.first * i8(bits >> 8), 0.0F};
     if constexpr (kSuper) return {super.first * u8(bits), 0.0F, super.minimum * u8(bits >> 8)};
     return {from_half(bits) * (1.0F / (1 << kCodeShift)), 0.0F, 0.0F};
   }
+}
+
+// Twice each byte's 4-bit float: 0, 1, 2, 3, 4, 6, 8 or 12, with a sign in the top bit.
+INLINE u32 from_float4(u32 nibbles) {
+  constexpr u32 kEachByte = 0x01010101U;
+  const u32 past_four = nibbles & (nibbles >> 2 & kEachByte) * 3;
+  const u32 sizes = (nibbles & 7 * kEachByte) + past_four + 2 * (past_four & past_four >> 1 & kEachByte);
+  const u32 negative = (nibbles >> 3 & kEachByte) * 255;
+  return (sizes & ~negative) | (((128 * kEachByte - sizes) ^ 128 * kEachByte) & negative);
 }
 
 // Unpacks `Count` quarters of a row's block. codes[2 * i + half] has columns 16 * half + 4 * (first + i) and on.
@@ -89,6 +99,7 @@ INLINE void read_codes(const u8* record, int row, int first, u32 (&codes)[2 * Co
       const u32 top = words.at[i] >> 4 * half & 15 * kEachByte;
       const u32 bottom = extra >> kExtraBits * (first + i) & ((1 << kExtraBits) - 1) * kEachByte;
       codes[2 * i + half] = kPieces == 2 ? words.at[i] : (top << kExtraBits | bottom) << kCodeShift;
+      if constexpr (kFloat4) codes[2 * i + half] = from_float4(top);
     }
   }
 }

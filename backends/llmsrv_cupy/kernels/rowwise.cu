@@ -45,9 +45,64 @@ rope(const float* __restrict__ x, int stride, int width, int head_size, const do
   out[own_element(width)] = turned([head](int i) { return head[i]; }, index, rates, pairs, positions[blockIdx.x]);
 }
 
+// Grid: [token][heads / kWarps]. Any norm, of the whole row or of each head, by a warp.
 KERNEL(kThreads, 4)
-silu_times(const float* gate, int gate_stride, int width, const float* up, int up_stride, float* __restrict__ out) {
-  if (own_column() < width) out[own_element(width)] = silu(gate[own_element(gate_stride)]) * up[own_element(up_stride)];
+head_norm(const float* __restrict__ x, int stride, int width, const float* __restrict__ weight,
+          const float* __restrict__ bias, int size, int centred, float epsilon, float* __restrict__ out) {
+  const int first = (blockIdx.y * kWarps + warp_id()) * size;
+  if (first >= width) return;
+  x += i64(blockIdx.x) * stride + first;
+  float sum = 0.0F, squares = 0.0F;
+  for (int i = lane_id(); centred && i < size; i += kWarp) sum += x[i];
+  const float mean = lanes_sum(sum) / size;
+  for (int i = lane_id(); i < size; i += kWarp) squares = fmaf(x[i] - mean, x[i] - mean, squares);
+  const float factor = 1.0F / sqrtf(lanes_sum(squares) / size + epsilon);
+  for (int i = lane_id(); i < size; i += kWarp) {
+    out[i64(blockIdx.x) * width + first + i] = (x[i] - mean) * factor * weight[i] + (bias ? bias[i] : 0.0F);
+  }
+}
+
+enum Function { kSilu, kGelu, kGeluTanh, kSigmoid, kClampedSwiglu };
+
+// A `gate_step` of 0 makes one gate serve every column. `up` may be missing.
+KERNEL(kThreads, 4)
+activate(const float* gate, int gate_stride, int width, int gate_step, const float* up, int up_stride, int function,
+         float* __restrict__ out) {
+  if (own_column() >= width) return;
+  float x = gate[i64(blockIdx.x) * gate_stride + own_column() * gate_step];
+  float other = up ? up[own_element(up_stride)] : 1.0F;
+  if (function == kSilu) {
+    x = silu(x);
+  } else if (function == kGelu) {
+    x *= 0.5F * (1.0F + erff(x * 0.70710678F));
+  } else if (function == kGeluTanh) {
+    x *= sigmoid(x * fmaf(x * x, 0.0713548163F, 1.59576912F));
+  } else if (function == kSigmoid) {
+    x = sigmoid(x);
+  } else {
+    x = smaller(x, 7.0F);
+    x *= sigmoid(1.702F * x);
+    other = larger(smaller(other, 7.0F), -7.0F) + 1.0F;
+  }
+  out[own_element(width)] = x * other;
+}
+
+KERNEL(kThreads, 4) cap_in_place(float* x, int width, float cap) {
+  if (own_column() < width) x[own_element(width)] = soft_cap(x[own_element(width)], cap);
+}
+
+KERNEL(kThreads, 4)
+scale(const float* x, int stride, int width, const float* factors, int count, float* __restrict__ out) {
+  if (own_column() < width) out[own_element(width)] = x[own_element(stride)] * factors[own_column() % count];
+}
+
+KERNEL(kThreads, 4) copy_columns(const float* x, int stride, int width, float* __restrict__ out, int out_stride) {
+  if (own_column() < width) out[own_element(out_stride)] = x[own_element(stride)];
+}
+
+// Grid: [any].
+KERNEL(kThreads, 4) copy_floats(const float* from, int count, float* to) {
+  for (i64 at = blockIdx.x * kThreads + threadIdx.x; at < count; at += gridDim.x * kThreads) to[at] = from[at];
 }
 
 KERNEL(kThreads, 4)

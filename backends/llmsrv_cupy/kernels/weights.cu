@@ -4,7 +4,10 @@
 constexpr int kFileBytes = FILE_BLOCK_BYTES;  // of the file's own unit: a value, a block or a super-block
 
 // Files align their blocks to two bytes at best.
-INLINE u32 file_word(const u8* at) { return load<u16>(at) | u32(load<u16>(at + 2)) << 16; }
+INLINE u32 file_word(const u8* at) {
+  if constexpr (kFileBytes % 2) return at[0] | at[1] << 8 | at[2] << 16 | u32(at[3]) << 24;
+  return load<u16>(at) | u32(load<u16>(at + 2)) << 16;
+}
 
 // The unsigned codes of columns 4 * word and on of block `index` of one unit of the file, a byte each.
 INLINE u32 file_codes(const u8* unit, int index, int word) {
@@ -37,7 +40,7 @@ INLINE void pack_codes(const u8* unit, int index, u8* record, int row) {
       store(record + half * kPieceBytes + 16 * row + 4 * quarter, file_word(unit + 2 + 4 * word));
     } else {
       // Flipping the top bit turns a code that counts from the middle into two's complement.
-      const u32 codes = file_codes(unit, index, word) ^ (kHasMinimum ? 0 : 0x08080808U << kExtraBits);
+      const u32 codes = file_codes(unit, index, word) ^ (kHasMinimum || kFloat4 ? 0 : 0x08080808U << kExtraBits);
       nibbles[quarter] |= (codes >> kExtraBits & 0x0F0F0F0FU) << 4 * half;
       if constexpr (kExtraBits == 1) extra[0] |= (codes & 0x01010101U) << word;
       if constexpr (kExtraBits == 2) extra[half] |= (codes & 0x03030303U) << 2 * quarter;
@@ -49,7 +52,9 @@ INLINE void pack_codes(const u8* unit, int index, u8* record, int row) {
 }
 
 INLINE void pack_scales(const u8* unit, int index, u8* header, u8* scales) {
-  if constexpr (!kSuper) {
+  if constexpr (kFloat4) {
+    store(scales, u16(unit[0] < 2 ? 0x20 << unit[0] : (unit[0] - 1) << 7));  // halved, since the codes are doubled
+  } else if constexpr (!kSuper) {
     for (int i = 0; i < kScaleBytes; ++i) scales[i] = unit[i];
   } else {
     const u8* super = kTwoScales ? unit + 208 : unit;

@@ -52,6 +52,8 @@ float sqrtf(float);
 float expf(float);
 float exp2f(float);
 float logf(float);
+float log1pf(float);
+float erff(float);
 float roundf(float);
 double rint(double);
 double sin(double);

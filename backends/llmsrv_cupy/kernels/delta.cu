@@ -1,0 +1,100 @@
+// A gated delta net, for the shape that KEY_SIZE and TAPS name. A span's tokens are taken in order by the block of its
+// first row, so chunking changes no bit. A state lies in the neutral layout.
+#include "common.cuh"
+
+// One for each row of a pass.
+struct Visit {
+  int tokens;  // of the span that starts here, or 0
+  int state;
+  int save;  // where the state is copied after this row, or -1
+};
+
+// Grid: [token][channels / kThreads]. `states` points at this layer's part of the first state.
+KERNEL(kThreads, 4)
+convolve(const float* __restrict__ x, int stride, int channels, const float* __restrict__ taps,
+         const int* __restrict__ positions, const Visit* __restrict__ visits, float* states, int state_floats,
+         float* __restrict__ out) {
+  const int channel = blockIdx.y * kThreads + threadIdx.x;
+  const Visit first = visits[blockIdx.x];
+  if (!first.tokens || channel >= channels) return;
+  float inputs[TAPS], weights[TAPS];
+  const auto recent = [&](int state, int index) {
+    return states + i64(state) * state_floats + index * channels + channel;
+  };
+  const auto keep = [&](int state) {
+#pragma unroll
+    for (int tap = 1; tap < TAPS; ++tap) *recent(state, tap - 1) = inputs[tap];
+  };
+#pragma unroll
+  for (int tap = 0; tap < TAPS; ++tap) {
+    weights[tap] = taps[tap * channels + channel];
+    inputs[tap] = tap && positions[blockIdx.x] ? *recent(first.state, tap - 1) : 0.0F;
+  }
+  for (i64 row = blockIdx.x; row < blockIdx.x + first.tokens; ++row) {
+    float sum = 0.0F;
+#pragma unroll
+    for (int tap = 0; tap < TAPS; ++tap) {
+      inputs[tap] = tap + 1 < TAPS ? inputs[(tap + 1) % TAPS] : x[row * stride + channel];
+      sum = fmaf(inputs[tap], weights[tap], sum);
+    }
+    out[row * channels + channel] = silu(sum);
+    if (visits[row].save >= 0) keep(visits[row].save);
+  }
+  keep(first.state);
+}
+
+INLINE float inverse_length(const float* head, float epsilon) {
+  float squares = 0.0F;
+  for (int i = lane_id(); i < KEY_SIZE; i += kWarp) squares = fmaf(head[i], head[i], squares);
+  return 1.0F / sqrtf(lanes_sum(squares) + epsilon);
+}
+
+// The lanes that share a column of the state. A whole one would not fit in a lane's registers.
+constexpr int kSharing = 4, kOwn = KEY_SIZE / kSharing;
+
+// Grid: [token][value heads * value size / kWarp]. `memories` points past the convolution's inputs.
+KERNEL(kSharing* kWarp, 1)
+delta_rule(const float* __restrict__ mixed, int key_heads, int value_heads, int value_size, int tiled,
+           const float* __restrict__ forget, int forget_stride, const float* __restrict__ learn, int learn_stride,
+           const float* __restrict__ rates, const float* __restrict__ forget_bias, float epsilon,
+           const int* __restrict__ positions, const Visit* __restrict__ visits, float* memories, int state_floats,
+           float* __restrict__ out) {
+  const Visit first = visits[blockIdx.x];
+  if (!first.tokens) return;
+  const int column = blockIdx.y * kWarp + threadIdx.x / kSharing, start = threadIdx.x % kSharing * kOwn;
+  const int head = column / value_size, width = value_heads * value_size;
+  const int key_head = tiled ? head % key_heads : head / (value_heads / key_heads), keys = key_heads * KEY_SIZE;
+  float memory[kOwn];
+  memories += (head * KEY_SIZE + start) * value_size + column % value_size;
+  const auto keep = [&](int state) {
+    float* to = memories + i64(state) * state_floats;
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i, to += value_size) *to = memory[i];
+  };
+  const float* from = memories + i64(first.state) * state_floats;
+  const bool goes_on = positions[blockIdx.x] > 0;
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i, from += value_size) memory[i] = goes_on ? *from : 0.0F;
+
+  for (i64 row = blockIdx.x; row < blockIdx.x + first.tokens; ++row) {
+    const float *own = mixed + row * (2 * keys + width), *query = own + key_head * KEY_SIZE, *key = query + keys;
+    const float query_scale = inverse_length(query, epsilon) / sqrtf(KEY_SIZE),
+                key_scale = inverse_length(key, epsilon);
+    const float gate = forget[row * forget_stride + head] + forget_bias[head];
+    const float decay = expf(rates[head] * (fmaxf(gate, 0.0F) + log1pf(expf(-fabsf(gate)))));
+    float recalled = 0.0F, result = 0.0F;
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) recalled = fmaf(memory[i], key[start + i], recalled);
+    const float surprise = own[2 * keys + column] - lanes_sum<kSharing>(recalled) * decay * key_scale;
+    const float change = surprise * sigmoid(learn[row * learn_stride + head]) * key_scale;
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      memory[i] = fmaf(key[start + i], change, memory[i] * decay);
+      result = fmaf(memory[i], query[start + i], result);
+    }
+    result = lanes_sum<kSharing>(result);
+    if (!start) out[row * width + column] = result * query_scale;
+    if (visits[row].save >= 0) keep(visits[row].save);
+  }
+  keep(first.state);
+}

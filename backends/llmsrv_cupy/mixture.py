@@ -1,0 +1,69 @@
+"""The launches of a mixture of experts; kernels/experts.cu says how tokens are sorted."""
+
+from collections.abc import Callable
+from functools import partial
+
+from llmsrv.graph import Experts
+from llmsrv_cupy.buffers import Value
+from llmsrv_cupy.device import THREADS, Gpu, Launch, Pointer
+from llmsrv_cupy.lower import FUNCTIONS
+from llmsrv_cupy.sources import ROWWISE, Module
+from llmsrv_cupy.weights import ALIGNMENT, Stack, Weights, ceil_div, input_form, typed_module
+
+MODULE = Module("experts.cu")
+_TILE_TOKENS = 8
+
+
+def launchers(
+    gpu: Gpu,
+    weights: Weights,
+    op: Experts,
+    x: Value,
+    scores: Value,
+    out: Pointer,
+    capacity: int,
+    take: Callable[[int], Pointer],
+) -> list[Callable[[int], Launch]]:
+    """Each takes the number of rows. `take` lends scratch memory of a size."""
+    count, used, (gate, up, down) = len(op.experts), op.used, Stack.all_of(op)
+    size = gate.matrix.outputs
+
+    def tiles(rows: int) -> int:
+        return min(rows * used, rows * used // _TILE_TOKENS + count)
+
+    def by_place(width: int) -> Callable[[int], tuple[int, int]]:
+        return lambda rows: (tiles(rows) * _TILE_TOKENS, ceil_div(width, THREADS))
+
+    most = tiles(capacity) * _TILE_TOKENS
+    chosen, shares, places, sources, tile_experts = (take(4 * most) for _ in range(5))
+    gates, ups, hidden, results = (take(4 * most * width) for width in (size, size, size, x.width))
+    forms = [input_form(stack.matrix.kind, gpu.target) for stack in (gate, up, down)]
+    inputs = {form: take(form.staged_bytes(most, x.width)) for form in dict.fromkeys(forms[:2])}
+    staged = take(forms[2].staged_bytes(most, size))
+    route, sort, gather, combine = (gpu.kernel(MODULE, name) for name in ("route", "sort_choices", "gather", "combine"))
+    activate, stage = gpu.kernel(ROWWISE, "activate"), gpu.kernel(ROWWISE, "stage_rows")
+
+    def gathering(form: int, target: Pointer, rows: int) -> Launch:
+        return gather.over(by_place(x.width)(rows), *x.view, x.width, sources, form, target)
+
+    def multiplying(stack: Stack, source: Pointer, target: Pointer) -> Callable[[int], Launch]:
+        matrix = stack.matrix
+        kernel = gpu.kernel(typed_module("matmul.cu", matrix.kind), "matmul_experts")
+        head = weights[stack], matrix.outputs, matrix.blocks, weights.stack_bias(stack), source
+        steps = matrix.size // ALIGNMENT, matrix.padded_rows
+        return lambda rows: kernel.over((tiles(rows), matrix.strips), *head, tile_experts, *steps, target)
+
+    routing = *scores.view, count, used, op.renormalized, weights.vector(op.gains), chosen, shares
+    return [
+        lambda rows: route.over((rows,), *routing, threads=32),
+        lambda rows: sort.over((1,), chosen, rows * used, used, count, tiles(rows), places, sources, tile_experts),
+        *(partial(gathering, form, target) for form, target in inputs.items()),
+        multiplying(gate, inputs[forms[0]], gates),
+        multiplying(up, inputs[forms[1]], ups),
+        lambda rows: activate.over(
+            by_place(size)(rows), gates, size, size, 1, ups, size, FUNCTIONS.index(op.function), hidden
+        ),
+        lambda rows: stage.over(by_place(size)(rows), hidden, size, size, forms[2], staged),
+        multiplying(down, staged, results),
+        lambda rows: combine.over((rows, ceil_div(x.width, THREADS)), results, x.width, used, places, shares, out),
+    ]

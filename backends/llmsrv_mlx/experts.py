@@ -1,0 +1,45 @@
+"""A mixture of experts. Tokens are sorted by expert, so that each expert's weights are read once for all of its own."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+
+import mlx.core as mx
+import numpy as np
+
+from llmsrv.graph import Affine, Experts, Floats
+from llmsrv_mlx.elementwise import ACTIVATIONS
+from llmsrv_mlx.matrix import Matrix
+
+
+class Mixture:
+    def __init__(self, op: Experts, dtype: mx.Dtype, workers: Executor, upload: Callable[[Floats], mx.array]) -> None:
+        def stack(affines: Sequence[Affine]) -> Callable[[mx.array, mx.array], mx.array]:
+            matrices = Matrix([affine.weight for affine in affines], dtype, workers)
+            matrices.stacked(len(affines))
+            if not any(affine.bias for affine in affines):
+                return matrices.each_times
+            biases = upload(np.stack([bias_of(affine) for affine in affines]))
+            return lambda x, numbers: matrices.each_times(x, numbers) + biases[numbers]
+
+        self._op = op
+        self._gate, self._up, self._down = map(stack, zip(*op.experts, strict=True))
+        self._gains = upload(op.gains.to_floats()) if op.gains else None
+
+    def __call__(self, x: mx.array, scores: mx.array) -> mx.array:
+        op, scores = self._op, scores.astype(mx.float32)
+        chosen = mx.argsort(-scores, axis=1)[:, : op.used]
+        if op.renormalized:
+            shares = mx.softmax(mx.take_along_axis(scores, chosen, axis=1), axis=1)
+        else:
+            shares = mx.take_along_axis(mx.softmax(scores, axis=1), chosen, axis=1)
+        if self._gains is not None:
+            shares = shares * self._gains[chosen]
+        order = mx.argsort(chosen.flatten())
+        numbers, inputs = chosen.flatten()[order], x[order // op.used]
+        results = self._down(ACTIVATIONS[op.function](self._gate(inputs, numbers), self._up(inputs, numbers)), numbers)
+        by_token = results[mx.argsort(order)].reshape(x.shape[0], op.used, -1)
+        return (by_token * shares[..., None]).sum(axis=1).astype(x.dtype)
+
+
+def bias_of(affine: Affine) -> Floats:
+    return affine.bias.to_floats() if affine.bias else np.zeros(affine.weight.rows, np.float32)

@@ -1,0 +1,126 @@
+"""Recurrent states, and the gated delta net that updates them. It is a few MLX ops for each token, in f32."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+
+import mlx.core as mx
+import numpy as np
+
+from llmsrv.graph import Bytes, GatedDelta, Graph, Ints, Move, RecurrentCache, Span
+
+
+class StatePool:
+    """One plane of [states, floats] for each layer, in the neutral layout. They grow as states are touched."""
+
+    def __init__(self, graph: Graph, most: int) -> None:
+        self._sizes = [cache.floats for cache in graph.recurrent]
+        self._most = most
+        self.forget()
+
+    def forget(self) -> None:
+        self.planes: list[mx.array] = []
+        self._count = 0
+
+    def reserve(self, count: int) -> None:
+        if count <= self._count:
+            return
+        kept, self._count = self._count, min(self._most, max(count, 2 * self._count))
+        for layer, size in enumerate(self._sizes):  # one at a time, so that the pool is never there twice
+            more = mx.zeros((self._count - kept, size))
+            self.planes[layer : layer + 1] = [mx.concatenate([self.planes[layer], more]) if kept else more]
+            mx.eval(self.planes[layer])
+
+    def move(self, moves: Sequence[Move]) -> None:
+        for source, target in ((move.source + at, move.target + at) for move in moves for at in range(move.length)):
+            # Read first and wait, or each write would copy its whole plane.
+            copies = [plane[mx.array([source])] for plane in self.planes]
+            mx.eval(copies)
+            mx.synchronize()
+            self._put(mx.array([target]), copies)
+
+    def export_cells(self, cells: Ints) -> Bytes:
+        if not self._sizes or not len(cells):
+            return np.empty((len(cells), 4 * sum(self._sizes)), np.uint8)
+        self.reserve(int(cells.max()) + 1)
+        return np.array(mx.concatenate([plane[mx.array(cells)] for plane in self.planes], axis=1)).view(np.uint8)
+
+    def import_cells(self, cells: Ints, data: Bytes) -> None:
+        if self._sizes and len(cells):
+            self.reserve(int(cells.max()) + 1)
+            mx.synchronize()
+            floats = np.ascontiguousarray(data).view(np.float32)
+            self._put(
+                mx.array(cells),
+                [mx.array(part) for part in np.split(floats, list(accumulate(self._sizes[:-1])), axis=1)],
+            )
+
+    def _put(self, cells: mx.array, parts: Sequence[mx.array]) -> None:
+        for plane, part in zip(self.planes, parts, strict=True):
+            plane[cells] = part
+        mx.eval(self.planes)
+
+
+@mx.compile
+def _take_in(
+    memory: mx.array, q: mx.array, k: mx.array, v: mx.array, decay: mx.array, share: mx.array
+) -> tuple[mx.array, mx.array]:
+    """`memory` is [spans, heads, key size, value size]."""
+    memory = memory * decay[..., None, None]
+    surprise = (v - (memory * k[..., None]).sum(axis=2)) * share[..., None]
+    memory = memory + k[..., None] * surprise[:, :, None]
+    return memory, (memory * q[..., None]).sum(axis=2)
+
+
+class DeltaNet:
+    def __init__(self, op: GatedDelta, cache: RecurrentCache, pool: StatePool, layer: int) -> None:
+        self._cache, self._pool, self._layer, self._epsilon = cache, pool, layer, op.epsilon
+        self._taps = mx.array(op.taps.to_floats().reshape(cache.taps, -1))
+        self._rates, self._bias = mx.array(op.rates.to_floats()), mx.array(op.forget_bias.to_floats())
+        heads = np.arange(cache.value_heads)
+        self._key_heads = mx.array(
+            heads % cache.key_heads if op.tiled else heads * cache.key_heads // cache.value_heads
+        )
+
+    def __call__(self, x: mx.array, forget: mx.array, learn: mx.array, spans: Sequence[Span]) -> mx.array:
+        decays = mx.exp(self._rates * mx.logaddexp(0, forget.astype(mx.float32) + self._bias))
+        inputs = x.astype(mx.float32), decays, mx.sigmoid(learn.astype(mx.float32))
+        alike: dict[int, list[tuple[int, Span]]] = {}  # spans of one length go together
+        for first, span in zip(accumulate((span.length for span in spans), initial=0), spans, strict=False):
+            alike.setdefault(span.length, []).append((first, span))
+        results, rows, kept = [], [], dict[int, mx.array]()
+        for length, group in alike.items():
+            own = np.add.outer([first for first, _ in group], np.arange(length))
+            mixed, decay, share = (each[mx.array(own)] for each in inputs)
+            results.append(self._scan(mixed, decay, share, [span for _, span in group], kept).reshape(own.size, -1))
+            rows.append(own.ravel())
+        self._pool.planes[self._layer][mx.array(list(kept))] = mx.stack(list(kept.values()))
+        return mx.concatenate(results)[mx.array(np.argsort(np.concatenate(rows)))].astype(x.dtype)
+
+    def _scan(
+        self, x: mx.array, decays: mx.array, shares: mx.array, spans: list[Span], kept: dict[int, mx.array]
+    ) -> mx.array:
+        """The arrays are [spans, tokens, ...]. The states to write go into `kept`, by cell."""
+        cache, (count, length, _), held = self._cache, x.shape, self._cache.taps - 1
+        stored = self._pool.planes[self._layer][mx.array([span.state for span in spans])]
+        stored = mx.where(mx.array([[span.position > 0] for span in spans]), stored, 0)
+        recent, memory = mx.split(stored, [held * cache.channels], axis=1)
+        memory = memory.reshape(count, cache.value_heads, cache.key_size, cache.value_size)
+        inputs = mx.concatenate([recent.reshape(count, held, cache.channels), x], axis=1)
+        mixed = mx.stack([inputs[:, tap : tap + length] * self._taps[tap] for tap in range(cache.taps)]).sum(axis=0)
+        directions, v = mx.split(mixed * mx.sigmoid(mixed), [2 * cache.key_heads * cache.key_size], axis=2)
+        directions = directions.reshape(count, length, 2, cache.key_heads, -1)
+        directions = directions * mx.rsqrt(directions.square().sum(axis=4, keepdims=True) + self._epsilon)
+        directions, v = directions[:, :, :, self._key_heads], v.reshape(count, length, cache.value_heads, -1)
+        outputs = []
+        for at in range(length):
+            memory, output = _take_in(
+                memory, directions[:, at, 0], directions[:, at, 1], v[:, at], decays[:, at], shares[:, at]
+            )
+            outputs.append(output)
+            for index, span in enumerate(spans):
+                for cell in (cell for after, cell in (*span.saves, (length, span.state)) if after == at + 1):
+                    kept[cell] = mx.concatenate(
+                        [inputs[index, at + 1 : at + 1 + held].flatten(), memory[index].flatten()]
+                    )
+        return mx.stack(outputs, axis=1) / math.sqrt(cache.key_size)
