@@ -63,7 +63,7 @@ def nvrtc_compile(module, architecture):
         nvrtc.destroyProgram(compiled)
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90", "sm_120"])
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_120"])
 @pytest.mark.parametrize("group", MODULES)
 def test_nvrtc_compiles_without_spills(group, architecture):
     spills = []

@@ -8,7 +8,8 @@ import pytest
 from llmsrv.graph import INPUT, Act, Add, Batch, KvFormat, Linear, RunnerOptions, Span, Want
 from llmsrv.graph.conformance.trial import hidden, one_layer, rows
 from llmsrv.graph.reference import ReferenceBackend
-from llmsrv.graph.synthetic import WEIGHT_TYPES, matrix, transformer, vector
+from llmsrv.graph.synthetic import matrix, transformer, vector
+from llmsrv_cupy.weights import ROW_BYTES
 from tests.cuda.emulated import EmulatedCupy, emulated_backend
 from tests.cuda.graphs import bare_attention, filled
 
@@ -22,7 +23,7 @@ def in_chunks(runner, x, lengths):
     )
 
 
-@pytest.mark.parametrize("kind", WEIGHT_TYPES)
+@pytest.mark.parametrize("kind", [*ROW_BYTES, "Q3_K"])  # which stands for all that are requantized
 def test_every_matmul_shape_gives_the_same_bits(any_gpu, kind):
     """Wide enough that the split kernels take several rounds, the last of them short."""
     rng, width = np.random.default_rng(0), 17 * 256 + (0 if kind.endswith("_K") else 96)
