@@ -22,6 +22,7 @@ from llmsrv.formats import hub
 from llmsrv.graph import PAGE_TOKENS, CacheKind, Graph, KvFormat, Runner
 from llmsrv.graph.backend import load_backend
 from llmsrv.graph.fingerprint import fingerprint
+from llmsrv.graph.host import usable_cores
 from llmsrv.http.state import Features, ModelCard, Served
 from llmsrv.kv.disk import DiskTier
 from llmsrv.kv.folder import SlotFolder, check_folder
@@ -154,6 +155,7 @@ def start(settings: Settings, loaded: Loaded) -> Served:
         pooling=pooling if settings.embeddings or not (model.writes_text or model.ranker) else None,
         embedding_norm=settings.embd_normalize,
         suffix_first=settings.spm_infill,
+        contended_cores=0 if 0 < settings.threads < usable_cores() else usable_cores(),
     )
     service = EngineService(
         loaded.runner, model.tokenizer, loaded.engine_settings, loaded.disk, settings.queue_limit, loaded.draft_model

@@ -30,6 +30,7 @@ _INFILL_KEYS = {
     "fim_rep": "repository",
     "fim_sep": "file",
 }
+_NORMAL = TokenType.NORMAL.value
 _PHI3_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>")
 _LONGEST_SPM_TOKEN = 256  # finding a token's merges takes time quadratic in its length
 
@@ -60,11 +61,12 @@ def tokenizer_from_gguf(metadata: Fields, rows: int | None = None) -> Tokenizer:
             raise metadata.wrong(key, f"below the number of tokens, {len(tokens)}")
         return index
 
-    types = _per_token(metadata, "token_type", int, len(tokens), TokenType.NORMAL.value)
+    types = _per_token(metadata, "token_type", int, len(tokens), _NORMAL)
+    unusual = {index: code for index, code in enumerate(types) if code != _NORMAL}
     named_ends = named_end_ids(vocabulary)
-    control = named_ends | _ids_of(types, TokenType.CONTROL, TokenType.UNKNOWN)
-    added = {index: tokens[index] for index in sorted(control | _ids_of(types, TokenType.USER_DEFINED))}
-    unused = dict.fromkeys(_ids_of(types, TokenType.UNUSED), "")
+    control = named_ends | _ids_of(unusual, TokenType.CONTROL, TokenType.UNKNOWN)
+    added = {index: tokens[index] for index in sorted(control | _ids_of(unusual, TokenType.USER_DEFINED))}
+    unused = dict.fromkeys(_ids_of(unusual, TokenType.UNUSED), "")
 
     if kind == "wordpiece":
         definition = _wordpiece_definition(metadata, vocabulary, tokens[token_id("unknown", None, 100) or 0])
@@ -124,9 +126,8 @@ def _per_token(metadata: Fields, name: str, kind: Any, count: int, default: Any)
     return values
 
 
-def _ids_of(types: list[int], *wanted: TokenType) -> set[int]:
-    codes = {kind.value for kind in wanted}
-    return {index for index, code in enumerate(types) if code in codes}
+def _ids_of(types: dict[int, int], *wanted: TokenType) -> set[int]:
+    return {index for index, code in types.items() if code in wanted}
 
 
 def _pre_tokenizer(metadata: Fields) -> PreTokenizer:

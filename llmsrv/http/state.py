@@ -66,6 +66,7 @@ class Features:
     pooling: Pooling | None  # None if embeddings are off
     embedding_norm: int
     suffix_first: bool  # in fill-in-the-middle prompts
+    contended_cores: int  # the machine's, if the model takes them all; else 0
 
 
 @dataclass(frozen=True)

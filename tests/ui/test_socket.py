@@ -10,6 +10,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
+from llmsrv.http.live.replies import tick_seconds
 from tests.server.running import CHAT, force, serve, tokens, user, wait_for
 
 ENDLESS = {"messages": user("go"), "ignore_eos": True}
@@ -159,3 +160,11 @@ def test_the_overview_counts_a_slots_tokens_and_shifts(server):
     assert slot["tokens_per_second"] > 0
     assert [now["totals"][name] - before[name] for name in ("generated_tokens", "shifts")] == [40, 2]
     assert sum(now["pages"].values()) == server.get("/kv").json()["n_pages"]
+
+
+@pytest.mark.parametrize(
+    "client, cores, a_second",
+    [("127.0.0.1", 2, 3), ("::1", 4, 6), ("127.0.0.1", 16, 8), ("127.0.0.1", 0, 8), ("192.0.2.1", 2, 8), (None, 2, 8)],
+)
+def test_only_a_browser_that_takes_scarce_cores_gets_fewer_updates(client, cores, a_second):
+    assert round(1 / tick_seconds(client, cores)) == a_second

@@ -18,7 +18,7 @@ from llmsrv.errors import UnavailableError
 from llmsrv.http.body import in_worker, parse_body
 from llmsrv.http.live.fitting import turns_to_drop
 from llmsrv.http.live.rendering import Renderer
-from llmsrv.http.live.replies import stream_reply
+from llmsrv.http.live.replies import stream_reply, tick_seconds
 from llmsrv.http.openai.chat import ChatCompletion
 from llmsrv.http.state import Served, served
 from llmsrv.http.wire import Json, describe_error
@@ -113,7 +113,8 @@ class _Connection:
             return {"html": [await self._renderer.whole(text) for text in texts]}
         fields = await in_worker(lambda: parse_body(body, ChatCompletion))
         if verb == "chat":
-            return await stream_reply(fields, self._state, self._renderer, partial(self._send, number), stop)
+            tick = tick_seconds(websocket.remote_addr, self._state.features.contended_cores)
+            return await stream_reply(fields, self._state, self._renderer, partial(self._send, number), stop, tick)
         return {"turns": await in_worker(lambda: turns_to_drop(fields, self._state))}
 
     async def _send(self, number: int, body: Json) -> None:

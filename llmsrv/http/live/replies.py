@@ -17,13 +17,20 @@ from llmsrv.http.openai.chat import ChatCompletion, conversation_of, with_logpro
 from llmsrv.http.state import Served
 from llmsrv.http.wire import Json, submit
 
-_TICK_SECONDS = 0.125  # each update is a frame for a browser that may share the model's cores
+_TICK_SECONDS = 0.125
+_CORE_SECONDS_A_FRAME = 0.67  # a frame takes a browser some 15 ms, and may cost the model a fortieth of its cores
 
 Send = Callable[[Json], Awaitable[None]]
 
 
+def tick_seconds(client: str | None, contended_cores: int) -> float:
+    """The time between updates. `client` is the browser's address."""
+    is_local = (client or "").startswith(("127.", "::ffff:127.")) or client == "::1"
+    return max(_TICK_SECONDS, _CORE_SECONDS_A_FRAME / contended_cores if is_local and contended_cores else 0)
+
+
 async def stream_reply(
-    fields: ChatCompletion, state: Served, renderer: Renderer, send: Send, stop: asyncio.Event
+    fields: ChatCompletion, state: Served, renderer: Renderer, send: Send, stop: asyncio.Event, tick: float
 ) -> Json:
     """Sends the updates, and returns the last."""
     if fields.tools or fields.choices > 1:
@@ -44,8 +51,9 @@ async def stream_reply(
             draft.changed.clear()
             if reading.done() or stop.is_set():
                 break
+            pause = tick if draft.has_tokens else _TICK_SECONDS  # or the first word would be late
             await send(await draft.news())
-            await asyncio.wait([reading, stopping], timeout=_TICK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([reading, stopping], timeout=pause, return_when=asyncio.FIRST_COMPLETED)
     finally:
         reading.cancel()
         stopping.cancel()
@@ -73,13 +81,22 @@ class _Draft:
         self._read: int | None = None  # of the prompt; None while it waits
         self._stats: dict[str, float] = {"prompt": len(job.request.prompt), "reused": 0, "written": 0}
 
+    @property
+    def has_tokens(self) -> bool:
+        return self._stats["written"] > 0
+
     async def read(self, reply: Reply) -> Finished:
-        while True:
-            _, update = await reply.next()
+        def take(_: int, update: Update) -> bool:
             self._take(update)
+            self.changed.set()
+            return True
+
+        reply.shortcut = take
+        while True:
+            index, update = await reply.next()
+            take(index, update)
             if isinstance(update, Finished):
                 return update
-            self.changed.set()
 
     async def news(self, *, last: bool = False) -> Json:
         tokens, self._tokens = self._tokens, []
