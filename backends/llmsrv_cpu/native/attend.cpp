@@ -83,6 +83,8 @@ void AttendStage::attend_tile(const StepContext& step, const Group& group, int t
     const int page = table[tile * kTilePages + index];
     work.keys[index] = pool_.keys(page, layer_, group.kv_head);
     work.values[index] = pool_.values(page, layer_, group.kv_head);
+    const int next = std::min((tile + 1) * kTilePages + index, (end - 1) / kPageTokens);
+    work.next_keys[index] = pool_.keys(table[next], layer_, group.kv_head);
   }
   const int count = group.tokens * heads_per_kv_;
   const int rows_at_once = ceil_div(count, ceil_div(count, kAttendRows));

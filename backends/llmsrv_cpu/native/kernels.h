@@ -33,6 +33,7 @@ struct AttendTile {
   int first[kAttendRows], last[kAttendRows];  // row r sees [first, last) of the tile; both never fall with r
   const uint8_t* keys[kTilePages];
   const uint8_t* values[kTilePages];
+  const uint8_t* next_keys[kTilePages];  // of the tile that follows; only prefetched
 };
 
 constexpr int kStateColumns = 32;  // a recurrent head's state is kept in blocks of [key size][kStateColumns]

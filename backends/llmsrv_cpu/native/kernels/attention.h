@@ -105,7 +105,10 @@ __attribute__((noinline)) void add_dimensions(const AttendTile& tile, const floa
       [&](auto row, auto v) LLMSRV_LAMBDA { sums[row][v] = load_f32(partials + row * stride + d + v * kLanes); });
   for (int t = first; t < last;) {
     const uint8_t* cell = tile.values[t / kPageTokens] + t % kPageTokens * row_bytes;
-    for (const int end = lesser(last, round_up(t + 1, kPageTokens)); t < end; ++t, cell += row_bytes) {
+    const uint8_t* ahead = tile.next_keys[t / kPageTokens] + t % kPageTokens * row_bytes + kv_row_bytes(Type, d);
+    for (const int end = lesser(last, round_up(t + 1, kPageTokens)); t < end; ++t, cell += row_bytes, ahead += row_bytes) {
+      // These values came while the scores were summed, so memory would be idle now.
+      unroll<ceil_div(kv_row_bytes(Type, Vectors * kLanes), kVectorBytes)>([&](auto line) LLMSRV_LAMBDA { __builtin_prefetch(ahead + line * kVectorBytes, 0, 2); });
       Vec value[Vectors];
       unroll<Vectors>([&](auto v) LLMSRV_LAMBDA { value[v] = load_value<Type>(cell, d + v * kLanes); });
       unroll_grid<Rows, Vectors>([&](auto row, auto v) LLMSRV_LAMBDA {
