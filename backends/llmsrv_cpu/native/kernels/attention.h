@@ -50,7 +50,7 @@ __attribute__((noinline)) void score_pages(const AttendTile& tile, int first_pag
     const uint8_t* keys[kPages];
     const uint8_t* values[kPages];
     const uint8_t* next_keys[kPages];
-    unroll<kPages>([&](auto p) LLMSRV_LAMBDA {
+    repeat<kPages>([&](int p) LLMSRV_LAMBDA {
       keys[p] = tile.keys[lesser(page + p, end_page - 1)];
       values[p] = tile.values[lesser(page + p, end_page - 1)];
       next_keys[p] = tile.keys[lesser(page + kPages + p, end_page - 1)];
@@ -58,19 +58,19 @@ __attribute__((noinline)) void score_pages(const AttendTile& tile, int first_pag
     Vec sums[Rows][kPages] = {};
     for (int d = 0; d < size; ++d) {
       Vec key[kPages];
-      unroll<kPages>([&](auto p) LLMSRV_LAMBDA {
+      repeat<kPages>([&](int p) LLMSRV_LAMBDA {
         // Pages lie far apart, so the processor cannot guess the next one.
         __builtin_prefetch((d % 2 ? values[p] : next_keys[p]) + d / 2 * kv_row_bytes(Type, 2 * kPageTokens), 0, 2);
         key[p] = load_keys<Type>(keys[p], d);
       });
-      unroll<Rows>([&](auto row) LLMSRV_LAMBDA {
+      repeat<Rows>([&](int row) LLMSRV_LAMBDA {
         const Vec query = splat(queries[row * size + d]);
-        unroll<kPages>([&](auto p) LLMSRV_LAMBDA { sums[row][p] = fma(query, key[p], sums[row][p]); });
+        repeat<kPages>([&](int p) LLMSRV_LAMBDA { sums[row][p] = fma(query, key[p], sums[row][p]); });
       });
     }
-    unroll<kPages>([&](auto p) LLMSRV_LAMBDA {
+    repeat<kPages>([&](int p) LLMSRV_LAMBDA {
       if (page + p >= end_page) return;
-      unroll<Rows>([&](auto row) LLMSRV_LAMBDA { store_f32(scores[row] + (page + p) * kPageTokens, sums[row][p]); });
+      repeat<Rows>([&](int row) LLMSRV_LAMBDA { store_f32(scores[row] + (page + p) * kPageTokens, sums[row][p]); });
     });
   }
 }
@@ -101,23 +101,25 @@ __attribute__((noinline)) void add_dimensions(const AttendTile& tile, const floa
   const int stride = partial_floats(tile.head_size);
   const int row_bytes = kv_row_bytes(Type, round_up(tile.head_size, kLanes));
   Vec sums[Rows][Vectors];
-  unroll_grid<Rows, Vectors>(
-      [&](auto row, auto v) LLMSRV_LAMBDA { sums[row][v] = load_f32(partials + row * stride + d + v * kLanes); });
+  repeat_grid<Rows, Vectors>(
+      [&](int row, int v) LLMSRV_LAMBDA { sums[row][v] = load_f32(partials + row * stride + d + v * kLanes); });
   for (int t = first; t < last;) {
     const uint8_t* cell = tile.values[t / kPageTokens] + t % kPageTokens * row_bytes;
     const uint8_t* ahead = tile.next_keys[t / kPageTokens] + t % kPageTokens * row_bytes + kv_row_bytes(Type, d);
-    for (const int end = lesser(last, round_up(t + 1, kPageTokens)); t < end; ++t, cell += row_bytes, ahead += row_bytes) {
+    for (const int end = lesser(last, round_up(t + 1, kPageTokens)); t < end;
+         ++t, cell += row_bytes, ahead += row_bytes) {
       // These values came while the scores were summed, so memory would be idle now.
-      unroll<ceil_div(kv_row_bytes(Type, Vectors * kLanes), kVectorBytes)>([&](auto line) LLMSRV_LAMBDA { __builtin_prefetch(ahead + line * kVectorBytes, 0, 2); });
+      repeat<ceil_div(kv_row_bytes(Type, Vectors * kLanes), kVectorBytes)>(
+          [&](int line) LLMSRV_LAMBDA { __builtin_prefetch(ahead + line * kVectorBytes, 0, 2); });
       Vec value[Vectors];
-      unroll<Vectors>([&](auto v) LLMSRV_LAMBDA { value[v] = load_value<Type>(cell, d + v * kLanes); });
-      unroll_grid<Rows, Vectors>([&](auto row, auto v) LLMSRV_LAMBDA {
+      repeat<Vectors>([&](int v) LLMSRV_LAMBDA { value[v] = load_value<Type>(cell, d + v * kLanes); });
+      repeat_grid<Rows, Vectors>([&](int row, int v) LLMSRV_LAMBDA {
         sums[row][v] = fma(splat(weights[row * kTileTokens + t]), value[v], sums[row][v]);
       });
     }
   }
-  unroll_grid<Rows, Vectors>(
-      [&](auto row, auto v) LLMSRV_LAMBDA { store_f32(partials + row * stride + d + v * kLanes, sums[row][v]); });
+  repeat_grid<Rows, Vectors>(
+      [&](int row, int v) LLMSRV_LAMBDA { store_f32(partials + row * stride + d + v * kLanes, sums[row][v]); });
 }
 
 template <KvType Type, int Rows>

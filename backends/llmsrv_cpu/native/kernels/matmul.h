@@ -14,7 +14,7 @@ constexpr int panels_for(int tokens) { return kRegs == 1 || tokens * kRegs <= 4 
 
 template <int Count>
 LLMSRV_INLINE void prefetch(const uint8_t* at) {
-  unroll<ceil_div(Count, kVectorBytes)>([&](auto line)
+  repeat<ceil_div(Count, kVectorBytes)>([&](int line)
                                             LLMSRV_LAMBDA { __builtin_prefetch(at + line * kVectorBytes, 0, 2); });
 }
 
@@ -42,8 +42,8 @@ struct Prefetcher {
 
 template <int Panels, int Tokens>
 LLMSRV_INLINE void store_sums(const Vec (&sums)[Panels][Tokens], float* out) {
-  unroll_grid<Panels, Tokens>(
-      [&](auto p, auto t) LLMSRV_LAMBDA { store_f32(out + t * kStripRows + p * kLanes, sums[p][t]); });
+  repeat_grid<Panels, Tokens>([&](int p, int t)
+                                  LLMSRV_LAMBDA { store_f32(out + t * kStripRows + p * kLanes, sums[p][t]); });
 }
 
 // Adds the part of one block that has one scale. The products are summed in integers, which is exact.
@@ -55,22 +55,22 @@ LLMSRV_INLINE void add_part(const PanelBlock<Type> (&weights)[Panels], const Qua
   constexpr unsigned kZero = kForm.dot_bits() == 8 ? kSignedBias : kForm.zero;
 
   Dot<kForm.dot_bits()> dots[Panels * kRegs][Tokens];
-  unroll_grid<Tokens, Panels * kRegs>([&](auto t, auto column) LLMSRV_LAMBDA {
+  repeat_grid<Tokens, Panels * kRegs>([&](int t, int column) LLMSRV_LAMBDA {
     dots[column][t].start((RegI)((RegU)(RegI{} + x[t].negated_sum[Block::kParts == 2 ? Part : 2]) * kZero));
   });
   unroll<Block::kPartSteps>([&](auto step) LLMSRV_LAMBDA {
     constexpr int kStep = Part * Block::kPartSteps + decltype(step)::value;
     prefetch_share<AheadBytes, kStep>(ahead);
     RegU codes[Panels * kRegs];
-    unroll_grid<Panels, kRegs>(
-        [&](auto p, auto r) LLMSRV_LAMBDA { codes[p * kRegs + r] = weights[p].template codes<kStep>(r); });
-    unroll_grid<Tokens, Panels * kRegs>(
-        [&](auto t, auto column) LLMSRV_LAMBDA { dots[column][t].template add<kStep>(codes[column], x[t].codes); });
+    repeat_grid<Panels, kRegs>(
+        [&](int p, int r) LLMSRV_LAMBDA { codes[p * kRegs + r] = weights[p].template codes<kStep>(r); });
+    repeat_grid<Tokens, Panels * kRegs>(
+        [&](int t, int column) LLMSRV_LAMBDA { dots[column][t].template add<kStep>(codes[column], x[t].codes); });
   });
-  unroll<Panels>([&](auto p) LLMSRV_LAMBDA {
+  repeat<Panels>([&](int p) LLMSRV_LAMBDA {
     const Vec scale = weights[p].scale(Part);
     const Vec excess = Block::kHasExcess ? weights[p].excess(Part) : scale;
-    unroll<Tokens>([&](auto t) LLMSRV_LAMBDA {
+    repeat<Tokens>([&](int t) LLMSRV_LAMBDA {
       Vec dot = LLMSRV_EACH(reg_to_float(dots[p * kRegs + r][t].finish())) * scale;
       if constexpr (Block::kHasExcess)
         dot = fma(excess, LLMSRV_EACH(reg_to_float(RegI{} + x[t].negated_sum[Part])), dot);
@@ -87,9 +87,9 @@ LLMSRV_INLINE void add_block(const PanelBlock<Type> (&weights)[Panels], const Qu
   unroll<Block::kParts>(
       [&](auto part) LLMSRV_LAMBDA { add_part<Type, decltype(part)::value, AheadBytes>(weights, x, ahead, sums); });
   if constexpr (Block::kForm.has_minimum()) {
-    unroll<Panels>([&](auto p) LLMSRV_LAMBDA {
+    repeat<Panels>([&](int p) LLMSRV_LAMBDA {
       const Vec minimum = weights[p].minimum();
-      unroll<Tokens>([&](auto t) LLMSRV_LAMBDA { sums[p][t] = fma(minimum, splat(x[t].total), sums[p][t]); });
+      repeat<Tokens>([&](int t) LLMSRV_LAMBDA { sums[p][t] = fma(minimum, splat(x[t].total), sums[p][t]); });
     });
   }
 }
@@ -102,7 +102,7 @@ __attribute__((noinline)) void quantized_stream(const uint8_t* group, int blocks
   Vec sums[2][1][1] = {};
   for (int first = 0; first < blocks; first += kForm.group_blocks()) {
     const int count = kForm.is_super() ? kForm.group_blocks() : lesser(kForm.group_blocks(), blocks - first);
-    unroll<2>([&](auto p) LLMSRV_LAMBDA {
+    repeat<2>([&](int p) LLMSRV_LAMBDA {
       prefetch<kForm.header_bytes()>(group + lead);
 #pragma GCC unroll 1
       for (int index = 0; index < count; ++index) {
@@ -124,7 +124,7 @@ __attribute__((noinline)) void quantized_tile(const uint8_t* panel, int blocks, 
   Vec sums[Panels][Tokens] = {};
   for (int block = 0; block < blocks; ++block, x += kQuantTileTokens) {
     Block weights[Panels];
-    unroll<Panels>([&](auto p) LLMSRV_LAMBDA { weights[p] = Block::at(panel, p, block); });
+    repeat<Panels>([&](int p) LLMSRV_LAMBDA { weights[p] = Block::at(panel, p, block); });
     add_block<Type, Panels * Block::kForm.group_bytes() / Block::kForm.group_blocks()>(weights, x, ahead.at, sums);
     ahead.at += ahead.pace;
   }
@@ -145,9 +145,9 @@ __attribute__((noinline)) void float_tile(const uint8_t* panel, int columns, con
   for (int column = 0; column < columns; ++column, panel += 2 * kBytes) {
     ahead.advance<Panels * kBytes>();
     Vec weights[Panels];
-    unroll<Panels>([&](auto p) LLMSRV_LAMBDA { weights[p] = load_column<Type>(panel + p * kBytes); });
-    unroll_grid<Tokens, Panels>(
-        [&](auto t, auto p) LLMSRV_LAMBDA { sums[p][t] = fma(weights[p], splat(x[t * stride + column]), sums[p][t]); });
+    repeat<Panels>([&](int p) LLMSRV_LAMBDA { weights[p] = load_column<Type>(panel + p * kBytes); });
+    repeat_grid<Tokens, Panels>(
+        [&](int t, int p) LLMSRV_LAMBDA { sums[p][t] = fma(weights[p], splat(x[t * stride + column]), sums[p][t]); });
   }
   store_sums(sums, out);
 }

@@ -20,11 +20,11 @@ template <class Visit>
 LLMSRV_INLINE void weigh_rows(const float* factors, int rows, Vec (&totals)[2], const Visit& visit) {
   Vec sums[2][2] = {};
   for (int row = 0; row < rows; row += 2) {
-    unroll_grid<2, 2>([&](auto odd, auto v) LLMSRV_LAMBDA {
+    repeat_grid<2, 2>([&](int odd, int v) LLMSRV_LAMBDA {
       sums[odd][v] = fma(visit(row + odd, v), splat(factors[row + odd]), sums[odd][v]);
     });
   }
-  unroll<2>([&](auto v) LLMSRV_LAMBDA { totals[v] = sums[0][v] + sums[1][v]; });
+  repeat<2>([&](int v) LLMSRV_LAMBDA { totals[v] = sums[0][v] + sums[1][v]; });
 }
 
 void delta_rule(const DeltaToken& token, int key_size, float* state) {
@@ -35,7 +35,7 @@ void delta_rule(const DeltaToken& token, int key_size, float* state) {
   Vec change[2];
   Vec result[2];
   weigh_rows(key, key_size, change, [&](int row, int v) LLMSRV_LAMBDA { return load_f32(at(row, v)); });
-  unroll<2>([&](auto v) LLMSRV_LAMBDA {
+  repeat<2>([&](int v) LLMSRV_LAMBDA {
     change[v] = (load_f32(token.value + v * kLanes) - change[v] * decay) * splat(token.share);
   });
   weigh_rows(token.query, key_size, result, [&](int row, int v) LLMSRV_LAMBDA {
@@ -43,7 +43,7 @@ void delta_rule(const DeltaToken& token, int key_size, float* state) {
     store_f32(at(row, v), updated);
     return updated;
   });
-  unroll<2>([&](auto v) LLMSRV_LAMBDA { store_f32(token.out + v * kLanes, result[v]); });
+  repeat<2>([&](int v) LLMSRV_LAMBDA { store_f32(token.out + v * kLanes, result[v]); });
 }
 
 }  // namespace

@@ -41,9 +41,20 @@ LLMSRV_INLINE void unroll(const Body& body) {
   unroll_over(body, std::make_integer_sequence<int, Count>{});
 }
 
+// The same for a body that needs no template argument. It is instantiated once, which compiles several times faster.
+template <int Count, class Body>
+LLMSRV_INLINE void repeat(const Body& body) {
+#pragma GCC unroll 32
+  for (int index = 0; index < Count; ++index) body(index);
+}
+
 template <int Rows, int Columns, class Body>
-LLMSRV_INLINE void unroll_grid(const Body& body) {
-  unroll<Rows>([&](auto row) LLMSRV_LAMBDA { unroll<Columns>([&](auto column) LLMSRV_LAMBDA { body(row, column); }); });
+LLMSRV_INLINE void repeat_grid(const Body& body) {
+#pragma GCC unroll 32
+  for (int row = 0; row < Rows; ++row) {
+#pragma GCC unroll 32
+    for (int column = 0; column < Columns; ++column) body(row, column);
+  }
 }
 
 // Calls body with `count`, which is from 1 to Most, as a constant.

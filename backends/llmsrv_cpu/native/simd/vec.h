@@ -17,7 +17,7 @@ struct Vec {
 template <class Make>
 LLMSRV_INLINE Vec each(const Make& make) {
   Vec result;
-  unroll<kRegs>([&](auto r) LLMSRV_LAMBDA { result.reg[r] = make(r); });
+  repeat<kRegs>([&](int r) LLMSRV_LAMBDA { result.reg[r] = make(r); });
   return result;
 }
 
@@ -57,13 +57,13 @@ LLMSRV_INLINE Vec splat_f16(const uint8_t* from) {
 }
 
 LLMSRV_INLINE void store_f32(void* to, Vec x) {
-  unroll<kRegs>([&](auto r) LLMSRV_LAMBDA { store(static_cast<uint8_t*>(to) + r * sizeof(RegF), x.reg[r]); });
+  repeat<kRegs>([&](int r) LLMSRV_LAMBDA { store(static_cast<uint8_t*>(to) + r * sizeof(RegF), x.reg[r]); });
 }
 LLMSRV_INLINE void store_f16(uint8_t* to, Vec x) {
-  unroll<kRegs>([&](auto r) LLMSRV_LAMBDA { reg_store_f16(to + 2 * r * kRegLanes, x.reg[r]); });
+  repeat<kRegs>([&](int r) LLMSRV_LAMBDA { reg_store_f16(to + 2 * r * kRegLanes, x.reg[r]); });
 }
 LLMSRV_INLINE void store_i8(void* to, Vec x) {
-  unroll<kRegs>([&](auto r)
+  repeat<kRegs>([&](int r)
                     LLMSRV_LAMBDA { reg_store_i8(static_cast<uint8_t*>(to) + r * kRegLanes, reg_round(x.reg[r])); });
 }
 
@@ -84,7 +84,7 @@ LLMSRV_INLINE float max_lane(Vec x) {
 
 LLMSRV_INLINE bool any_greater(Vec a, Vec b) {
   bool found = false;
-  unroll<kRegs>([&](auto r) LLMSRV_LAMBDA { found |= reg_any_greater(a.reg[r], b.reg[r]); });
+  repeat<kRegs>([&](int r) LLMSRV_LAMBDA { found |= reg_any_greater(a.reg[r], b.reg[r]); });
   return found;
 }
 
