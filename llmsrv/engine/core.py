@@ -2,10 +2,13 @@
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
+from llmsrv.engine.batching import Drafts, batch_of
 from llmsrv.engine.draft_model import DraftModel
 from llmsrv.engine.request import Event, Request, Vocabulary
 from llmsrv.engine.scheduler import Plan, Scheduler
@@ -13,8 +16,9 @@ from llmsrv.engine.sequence import Listener, Sequence
 from llmsrv.engine.speculation import Speculator
 from llmsrv.engine.stats import Stats
 from llmsrv.engine.transfers import Background, Transfers
-from llmsrv.errors import NotEnabledError, PromptTooLongError, RequestError, ServerError
-from llmsrv.graph import Batch, Move, Runner, Scores, Span, StepResult, Want
+from llmsrv.errors import NotEnabledError, PromptTooLongError, RequestError, ServerError, UnavailableError
+from llmsrv.graph import Batch, PendingStep, Runner, Scores, StepResult
+from llmsrv.graph.remote import Presence, Remote, WorkerLostError
 from llmsrv.kv.cache import NO_OTHER_POOLS, KvCache, OtherPools
 from llmsrv.kv.disk import DiskTier
 from llmsrv.kv.slots import Slot, Slots
@@ -25,7 +29,6 @@ _MOST_FAILURES = 4
 _DEFRAG_PAGES_PER_STEP = 16
 
 Deliveries = list[tuple[Listener, Event]]
-Drafts = dict[Sequence, list[int]]
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,14 @@ class EngineSettings:
     encodes: bool = False  # the model reads each input whole, and that may fill the window
 
 
+class _Flight(NamedTuple):
+    step: PendingStep
+    plan: Plan
+    drafts: Drafts
+    started: float
+    has_moves: bool
+
+
 class Engine:
     def __init__(
         self,
@@ -58,6 +69,7 @@ class Engine:
     ) -> None:
         """`deliver` gets each step's events together, and must see that each reaches its listener."""
         self.runner = runner
+        self.remote = runner if isinstance(runner, Remote) else None
         self.settings = settings
         self.stats = Stats()
         self.cache = KvCache(settings.pages, settings.other_pools)
@@ -83,6 +95,8 @@ class Engine:
         self._deliver = deliver
         self._outbox: Deliveries = []
         self._touched_pages = 0
+        self._flights: deque[_Flight] = deque()  # oldest first, and at most one for each stage
+        self._landed_at = 0.0
 
     def prepare(self, request: Request, listener: Listener) -> Sequence:
         """Any thread may call this, and the two checks."""
@@ -123,11 +137,11 @@ class Engine:
         return len(tokens)
 
     def cancel(self, sequence: Sequence) -> None:
-        if self.scheduler.remove(sequence):
+        if self._remove(sequence):
             log.info("a request was given up after %d tokens", len(sequence.generation.tokens))
 
     def fail(self, sequence: Sequence, error: Exception) -> None:
-        if self.scheduler.remove(sequence):
+        if self._remove(sequence):
             log.info(
                 "a request was ended after %d tokens, by %s", len(sequence.generation.tokens), type(error).__name__
             )
@@ -135,81 +149,112 @@ class Engine:
 
     def abandon(self, error: Exception) -> None:
         """The last resort: forgets all KV, and fails whoever has a slot."""
-        self.scheduler.restart_all()
+        self._restart_all()
         if self.speculator.model:
             self.speculator.model.reset()
         for sequence in list(self.scheduler.seated):
             self.fail(sequence, error)
 
     def step(self) -> bool:
-        """False if there was nothing to do."""
-        plan = self.scheduler.plan()
+        """Starts a step, collects one, or both. False if there was nothing to do."""
+        if self.remote and not self._attend(self.remote):
+            self._send()
+            return False
+        stages = self.remote.stages if self.remote else 1
+        started = len(self._flights) < stages and self._start(stages)
+        if self._flights and (not started or len(self._flights) >= stages):
+            self._collect()
+        elif not started:
+            self._release_free_tail()
+            return False
+        return True
+
+    def _attend(self, remote: Remote) -> bool:
+        """Whether the workers can take a step. While they cannot, requests keep their slots and wait."""
+        presence = remote.poll()
+        if presence is not Presence.READY:
+            self._restart_all()
+            self.scheduler.seat()
+        while presence is Presence.OVERDUE and self.scheduler.seated:
+            self.fail(self.scheduler.seated[0], UnavailableError(remote.outage or "the workers are away; try again"))
+            self.scheduler.seat()
+        return presence in (Presence.READY, Presence.FRESH)
+
+    def _start(self, stages: int) -> bool:
+        plan = self.scheduler.plan(stages)
         if self.speculator.model:
             self.speculator.model.keep_only(self.scheduler.running)
         drafts = self.speculator.draft(plan)
         self._defragment()
-        batch = self._batch(plan, drafts, self.cache.take_moves())
-        # Sent now and not when they were made, so that the event loop works while the backend does.
+        batch = batch_of(plan, drafts, self.cache)
+        self._send()
+        if not plan and not batch.moves:
+            return False
+        started = time.perf_counter()
+        try:
+            self._flights.append(_Flight(self.runner.start(batch), plan, drafts, started, bool(batch.moves)))
+        except Exception as error:
+            self._replay(plan, error)
+            return True
+        for sequence, _ in plan:
+            sequence.flying = True
+        return True
+
+    def _collect(self) -> None:
+        step, plan, drafts, started, has_moves = self._flights.popleft()
+        for sequence, _ in plan:
+            sequence.flying = False
+        try:
+            result = step.collect()
+        except Exception as error:
+            self._replay(plan, error)
+            return
+        if plan:
+            self._record(plan, drafts, started)
+            try:
+                self._advance(plan, drafts, result)
+            except WorkerLostError as error:  # while a block was fetched for the disk tier
+                self._replay([], error)
+        if has_moves and not self.defragmenting:
+            self._release_free_tail()
+
+    def _send(self) -> None:
+        """Called just before a step and not as events are made, so that the event loop works while the backend does."""
         if self._outbox:
             self._deliver(self._outbox)
             self._outbox = []
-        if not plan and not batch.moves:
-            self._release_free_tail()
-            return False
-        started = time.perf_counter()
-        if (result := self._run(batch, plan)) is not None and plan:
-            self._record(plan, drafts, time.perf_counter() - started)
-            self._advance(plan, drafts, result)
-        if not self.defragmenting and batch.moves:
-            self._release_free_tail()
-        return True
+
+    def _remove(self, sequence: Sequence) -> bool:
+        while sequence.flying:
+            self._collect()
+        return self.scheduler.remove(sequence)
 
     def _settle(self) -> bool:
         """Does the pending moves, so that pages may be exported or imported. False if that failed and all are lost."""
         moves = self.cache.take_moves()
-        return not moves or self._run(Batch(moves=moves), []) is not None
+        return not moves or self._run_moves(Batch(moves=moves))
 
-    def _batch(self, plan: Plan, drafts: Drafts, moves: list[Move]) -> Batch:
-        tokens: list[int] = []
-        spans: list[Span] = []
-        wants: list[Want] = []
-        state_rows: list[int] = []
-        segments: list[int] = []
-        for sequence, count in plan:
-            assert sequence.lease
-            start, readout = sequence.computed, sequence.readout
-            if readout.unread:
-                rows = [len(tokens) + position - start for position in readout.within(start, count)]
-                if readout.scores:
-                    wants += [Want(row, 0, None, sequence.request.logprobs or 0) for row in rows]
-                else:
-                    state_rows += rows
-            if (second := sequence.request.second_text) is not None:
-                segments += [0] * (len(tokens) - len(segments))
-                segments += [int(position >= second) for position in range(start, start + count)]
-            tokens += sequence.next_tokens(count)
-            if start + count == len(sequence.history) and sequence.samples:
-                wants.append(sequence.generation.want(len(tokens) - 1))
-            guesses = drafts.get(sequence, ())
-            for ahead, token in enumerate(guesses, 1):
-                wants.append(sequence.generation.want(len(tokens), ahead))
-                tokens.append(token)
-            spans.append(self.cache.span(sequence.lease, sequence.lease.held, count + len(guesses)))
-        segments += [0] * (len(tokens) - len(segments)) if segments else []
-        return Batch(tokens, spans, wants, moves, state_rows=state_rows, segments=segments)
-
-    def _run(self, batch: Batch, plan: Plan) -> StepResult | None:
+    def _run_moves(self, batch: Batch) -> bool:
         try:
-            return self.runner.start(batch).collect()
+            self.runner.start(batch).collect()
         except Exception as error:
+            self._replay([], error)
+            return False
+        return True
+
+    def _replay(self, plan: Plan, error: Exception) -> None:
+        if not isinstance(error, WorkerLostError):  # which the cluster has reported
             log.error("a step failed (%r); its sequences will be computed again", error)
-            self.stats.failed_steps += 1
-            self.scheduler.restart_all()
-            for sequence, _ in plan:
-                sequence.failures += 1
-                if sequence.failures >= _MOST_FAILURES:
-                    self.fail(sequence, ServerError(f"the backend keeps failing on this request: {error!r}"))
-            return None
+        self.stats.failed_steps += 1
+        self._restart_all()
+        for sequence, _ in plan:
+            sequence.failures += 1
+            if sequence.failures >= _MOST_FAILURES:
+                self.fail(sequence, ServerError(f"the backend keeps failing on this request: {error!r}"))
+
+    def _restart_all(self) -> None:
+        self._flights.clear()
+        self.scheduler.restart_all()
 
     def _advance(self, plan: Plan, drafts: Drafts, result: StepResult) -> None:
         rows, now = iter(result.scores), time.perf_counter()
@@ -286,9 +331,12 @@ class Engine:
             *(len(finished.tokens), finished.generation_seconds),
         )
 
-    def _record(self, plan: Plan, drafts: Drafts, seconds: float) -> None:
+    def _record(self, plan: Plan, drafts: Drafts, started: float) -> None:
+        now = time.perf_counter()
+        seconds = now - started
         self.stats.stepped_sequences += len(plan)
-        self.stats.backend_seconds += seconds
+        self.stats.backend_seconds += now - max(started, self._landed_at)
+        self._landed_at = now
         streams = sum(sequence.gap == 1 for sequence, _ in plan)
         if streams == len(plan):
             self.speculator.observe(streams, sum(map(len, drafts.values())), seconds)

@@ -91,21 +91,29 @@ class Scheduler:
         """After a failed step no page can be trusted, so everyone replays."""
         self._cache.reset()
         for sequence in self.running:
-            sequence.lease, sequence.dropped = None, 0
+            sequence.lease, sequence.dropped, sequence.flying = None, 0, False
         self.seated, self.running = sorted(self.seated + self.running, key=_by_age), []
 
-    def plan(self) -> Plan:
-        """Empty only if there is nothing to do but wait for the disk."""
+    def plan(self, stages: int = 1) -> Plan:
+        """Empty only if there is nothing to do but wait for the disk, or for a step in flight.
+
+        With several stages, a step takes its share of the sequences, and leaves the rest to the steps that follow it.
+        """
         if self._seating_due:
-            self._seat()
+            self.seat()
+        stalled = []
         for sequence in list(self.running):
             lease = sequence.lease
             needed = len(sequence.history) - sequence.dropped
             if lease and (needed > len(lease.table) * PAGE_TOKENS or needed > sequence.capacity or self._cache.windows):
-                self._make_room(sequence)
-        if self.seated:
+                stalled += [] if sequence.flying or self._make_room(sequence) else [sequence]
+        if self.seated and not stalled:
             self._admit()
-        plan = self._share_tokens()
+        ready = [each for each in self.running if each.lease and not (each.lease.loading or each.flying)]
+        if stages > 1 or stalled:
+            longest_waiting = sorted((each for each in ready if each not in stalled), key=attrgetter("last_step"))
+            ready = sorted(longest_waiting[: -(-len(self.running) // stages)], key=_by_age)
+        plan = self._share_tokens(ready)
         self._stats.steps += bool(plan)
         for sequence, _ in plan:
             if not sequence.last_step:
@@ -113,7 +121,7 @@ class Scheduler:
             sequence.last_step = self._stats.steps
         return plan
 
-    def _seat(self) -> None:
+    def seat(self) -> None:
         self._seating_due = False
         placed = []
         for work in self.queued:
@@ -176,8 +184,11 @@ class Scheduler:
                     return other, end
         return None
 
-    def _make_room(self, sequence: Sequence) -> None:
-        """Shifts a full context, and finds pages for the gap. Whoever is newest gives way, perhaps itself."""
+    def _make_room(self, sequence: Sequence) -> bool:
+        """Shifts a full context, and finds pages for the gap. Whoever is newest gives way, perhaps itself.
+
+        False if that one is in flight, and has to be waited for.
+        """
         while lease := sequence.lease:
             if lease.held == sequence.capacity:
                 if not self._can_shift:
@@ -187,11 +198,14 @@ class Scheduler:
                     self._stats.shifts += 1
                     continue
             elif self._cache.grow(lease, min(len(sequence.history) - sequence.dropped, sequence.capacity)):
-                return
+                break
             # Shifted sequences go last, since they must replay everything they ever dropped.
             victim = max(self.running, key=lambda each: (len(each.history) <= each.capacity, each.id))
+            if victim.flying:
+                return False
             self.reseat(victim)
             self._stats.preemptions += 1
+        return True
 
     def _stop_running(self, sequence: Sequence) -> None:
         assert sequence.lease
@@ -199,9 +213,8 @@ class Scheduler:
         sequence.lease, sequence.dropped = None, 0
         self.running.remove(sequence)
 
-    def _share_tokens(self) -> Plan:
+    def _share_tokens(self, ready: list[Sequence]) -> Plan:
         budget = self._step_tokens
-        ready = [each for each in self.running if each.lease and not each.lease.loading]
         # One that was in several failed steps runs alone, so that it cannot fail the others.
         suspect = next((each for each in ready if each.failures >= _SUSPECT_FAILURES), None)
         if self._encodes:
@@ -216,7 +229,7 @@ class Scheduler:
             return plan
 
         budget -= len(streams)
-        if any(each.generation.tokens for each in streams):
+        if any(each.gap == 1 and each.generation.tokens for each in self.running):
             budget = min(budget, self.pacer.allowance(len(streams)))
         # Short prompts overtake long ones, but half of each step is the oldest one's.
         prompts = [each for each in ready if each.gap > 1]

@@ -35,6 +35,7 @@ class Sequence:
         self.cached = 0  # prompt tokens that it had when it first computed
         self.awaits: tuple[Sequence, int] | None = None  # another sequence that is computing its prefix, and how far
         self.last_step = 0  # 0 until it has been in one
+        self.flying = False  # it is in a step that has not been collected, and must be left as it is
         self.failures = 0  # failed steps since its last token
         self.lookup: Lookup | None = None
         self.drafted = self.accepted = 0  # guessed tokens

@@ -54,18 +54,25 @@ class EngineService:
         self._queue_limit = queue_limit
         self._loop = asyncio.get_running_loop()
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        self._refusal: str | None = None
+        self.refusal: str | None = None  # it is stopping
+        if self.engine.remote:
+            self.engine.remote.on_change(lambda: self._inbox.put(lambda: None))
         threading.Thread(target=self._serve, name="engine", daemon=True).start()
 
+    def check_workers(self) -> None:
+        if self.engine.remote and (outage := self.engine.remote.outage):
+            raise UnavailableError(outage)
+
     def check_room(self) -> None:
-        if self._refusal:
-            raise UnavailableError(self._refusal)
+        if self.refusal:
+            raise UnavailableError(self.refusal)
         if len(self.open) >= self.engine.settings.slots + self._queue_limit:
             raise UnavailableError("the queue is full; try again, or raise -np or --queue-limit")
 
     def submit(self, requests: list[Request], stored: StoredKv | None = None) -> Reply:
         """The requests are taken or refused together."""
         self.check_room()
+        self.check_workers()
         for request in requests:
             if request.choice == 0:
                 self.engine.check(request)
@@ -98,7 +105,7 @@ class EngineService:
         return future
 
     def refuse_new(self, reason: str) -> None:
-        self._refusal = reason
+        self.refusal = reason
 
     def fail_open(self, error: Exception) -> None:
         for sequence in self.open.values():

@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
 from llmsrv.engine.sequence import Sequence
 from llmsrv.engine.stats import Stats
 from llmsrv.graph import Batch, Bytes, Runner, cells_of
+from llmsrv.graph.remote import Remote, WorkerLostError
 from llmsrv.kv import extras
 from llmsrv.kv.cache import KvCache
 from llmsrv.kv.disk import Contents, DiskTier
@@ -37,6 +39,7 @@ class Transfers:
         on_loaded: Callable[[Sequence], None],
     ) -> None:
         self._runner = runner
+        self._remote = runner if isinstance(runner, Remote) else None
         self._cache = cache
         self._stats = stats
         self._disk = disk
@@ -44,13 +47,17 @@ class Transfers:
         self._settle = settle
         self._on_loaded = on_loaded
 
+    @property
+    def _matches_files(self) -> bool:
+        return not self._remote or self._remote.keeps_numerics
+
     def load(self, sequence: Sequence) -> None:
         """Starts to fill a newly admitted sequence's pages from its slot file or the disk tier, if either helps."""
         assert sequence.lease
         lease, stored = sequence.lease, sequence.stored
         if stored is None and self._disk and sequence.may_reuse:
             stored = self._disk.find(sequence.history)
-        stop = min(stored.length, sequence.loadable) if stored else 0
+        stop = min(stored.length, sequence.loadable) if stored and self._matches_files else 0
         if sequence.just_loaded or not stored or stop <= lease.held:
             sequence.just_loaded = False
             return
@@ -64,7 +71,7 @@ class Transfers:
     def spill(self, sequence: Sequence) -> None:
         """Hands full blocks to the disk tier while the sequence still holds them, so none is evicted unwritten."""
         lease = sequence.lease
-        if self._disk and lease and not lease.private and sequence.request.reuse_cache:
+        if self._disk and lease and not lease.private and sequence.request.reuse_cache and self._matches_files:
             self._disk.keep(sequence.history, sequence.disk_keys, lease.held, partial(self._export_entry, lease))
 
     def plan_export(self, tokens: list[int]) -> tuple[int, list[extras.Part]]:
@@ -76,13 +83,17 @@ class Transfers:
         """As much of this block as the cache has."""
         start = index * BLOCK_TOKENS
         match = self._cache.index.match(tokens, min(len(tokens), start + BLOCK_TOKENS))
-        if match.length <= start or not self._settle():
-            return None
-        return self._runner.export_kv(cells_of([page.number for page in match.pages], start, match.length))
+        with suppress(WorkerLostError):
+            if match.length > start and self._matches_files and self._settle():
+                return self._runner.export_kv(cells_of([page.number for page in match.pages], start, match.length))
+        return None
 
     def export_extra(self, tokens: list[int], part: extras.Part) -> Extra | None:
         match = self._cache.index.match(tokens, len(tokens))
-        return self._export_part(match.pages, part) if match.length == len(tokens) and self._settle() else None
+        with suppress(WorkerLostError):
+            if match.length == len(tokens) and self._matches_files and self._settle():
+                return self._export_part(match.pages, part)
+        return None
 
     def _export_part(self, pages: list[Page], part: extras.Part) -> Extra | None:
         cells = extras.find_cells(self._cache, pages, part)
@@ -138,7 +149,8 @@ class Transfers:
                 return partial(hand_over, None)
 
         def hand_over(found: T | None) -> None:
-            if sequence.lease is lease and self._settle():  # unless it ended or was preempted meanwhile
-                take(found)
+            with suppress(WorkerLostError):  # the next step starts everyone again
+                if sequence.lease is lease and self._settle():  # unless it ended or was preempted meanwhile
+                    take(found)
 
         self._background(job)

@@ -45,6 +45,10 @@ class Bounds:
         if data is not None and data.shape != (len(cells), self._cell_bytes[kind]):
             raise ValueError("the KV data does not match its cells")
 
+    def check_page_count(self, pages: int) -> None:
+        if not 0 <= pages * PAGE_TOKENS <= self._cells[CacheKind.FULL]:
+            raise ValueError("a page lies outside the pool")
+
     def _check_input(self, batch: Batch, rows: int) -> None:
         if not self._tables:
             if rows and (batch.hidden is None or batch.hidden.shape != (rows, self._width)):

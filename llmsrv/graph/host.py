@@ -3,9 +3,11 @@
 import ctypes
 import math
 import os
+import resource
 import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -26,6 +28,17 @@ def release_freed_memory() -> None:
     """glibc keeps what was freed between live allocations, unless it is asked."""
     if _IS_GLIBC:
         _LIBC.malloc_trim(0)
+
+
+def allow_many_files() -> None:
+    """The usual limit of 256 or 1,024 open files is below the number of requests that may wait."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (10_240, 1 << 16):  # macOS may allow only the first, whatever its hard limit says
+        with suppress(OSError, ValueError):
+            if 0 <= soft < wanted:
+                resource.setrlimit(
+                    resource.RLIMIT_NOFILE, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard)
+                )
 
 
 def host_memory(root: Path = _ROOT) -> tuple[int, int]:

@@ -21,6 +21,12 @@ class Stage(NamedTuple):
     cell_bytes: Sequence[int]  # its share of the neutral layout, for each kind of cache
 
 
+def joint_numerics(stages: Sequence[tuple[str, int]]) -> str:
+    """From each stage's numerics and layers. A split between like devices changes no bit, so it does not show."""
+    runs = [(numerics, sum(layers for _, layers in run)) for numerics, run in groupby(stages, lambda stage: stage[0])]
+    return runs[0][0] if len(runs) == 1 else " | ".join(f"{layers} of {numerics}" for numerics, layers in runs)
+
+
 class Pipeline:
     """A stage has one step at a time. Steps that are started before earlier ones are collected follow them a stage
     behind, so stages that work after `start` returns all work at once, with no thread here.
@@ -37,12 +43,7 @@ class Pipeline:
 
     @property
     def numerics(self) -> str:
-        """A split between like devices changes no bit, so it does not show here."""
-        runs = [
-            (numerics, sum(stage.layers for stage in run))
-            for numerics, run in groupby(self.stages, lambda stage: stage.runner.numerics)
-        ]
-        return runs[0][0] if len(runs) == 1 else " | ".join(f"{layers} of {numerics}" for numerics, layers in runs)
+        return joint_numerics([(stage.runner.numerics, stage.layers) for stage in self.stages])
 
     def start(self, batch: Batch) -> PendingStep:
         if self._flying and self._flying[-1].stage == 0:

@@ -2,9 +2,7 @@
 
 import errno
 import ipaddress
-import resource
 import socket
-from contextlib import suppress
 from pathlib import Path
 
 from llmsrv.errors import StartupError
@@ -27,17 +25,6 @@ def listen(host: str, port: int, *, reuse_port: bool = False) -> socket.socket:
         raise StartupError(f"cannot listen on {host}:{port}: {cause}; {mend}") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
-
-
-def allow_many_connections() -> None:
-    """The usual limit of 256 or 1,024 open files is below the number of requests that may wait."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in (10_240, 1 << 16):  # macOS may allow only the first, whatever its hard limit says
-        with suppress(OSError, ValueError):
-            if 0 <= soft < wanted:
-                resource.setrlimit(
-                    resource.RLIMIT_NOFILE, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard)
-                )
 
 
 def is_local(listener: socket.socket) -> bool:

@@ -1,6 +1,6 @@
 """/metrics, for Prometheus: llama-server's names, and our own."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 
 from prometheus_client import generate_latest
@@ -11,6 +11,7 @@ from quart import Blueprint, Response
 from llmsrv.engine.core import Engine
 from llmsrv.engine.stats import BUCKET_SECONDS, Histogram
 from llmsrv.errors import NotEnabledError
+from llmsrv.graph.remote import WorkerStatus
 from llmsrv.http.state import served
 
 routes = Blueprint("metrics", __name__)
@@ -35,6 +36,25 @@ def _histogram(name: str, text: str, histogram: Histogram) -> Metric:
     return HistogramMetricFamily(name, text, buckets=list(buckets), sum_value=histogram.total)
 
 
+def _of_workers(workers: list[WorkerStatus]) -> Iterator[Metric]:
+    gauge, counter = GaugeMetricFamily, CounterMetricFamily
+    figures: tuple[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, Callable[[WorkerStatus], float]], ...]
+    figures = (
+        (gauge, "up", "1 if the worker is ready or spare.", lambda each: each.state in ("ready", "spare")),
+        (gauge, "layers", "Layers that it holds.", lambda each: len(each.layers)),
+        (gauge, "weight_bytes", "The memory that their weights take.", lambda each: each.weight_bytes),
+        (gauge, "memory_bytes", "The memory that it offers.", lambda each: each.memory_bytes),
+        (counter, "received_bytes", "Weights that were sent to it.", lambda each: each.received_bytes),
+        (counter, "busy_seconds", "Time that it spent on steps.", lambda each: each.busy_seconds),
+        (counter, "losses", "Times that it was lost.", lambda each: each.losses),
+    )
+    for kind, name, text, read in figures:
+        family = kind(f"llmsrv:worker_{name}", text, labels=["worker"])
+        for each in workers:
+            family.add_metric([each.name], read(each))
+        yield family
+
+
 class _EngineCollector(Collector):
     """Reads plain numbers from outside the engine thread, so it answers during a long step."""
 
@@ -44,6 +64,8 @@ class _EngineCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._llama_server()
         yield from self._own()
+        if self._engine.remote:
+            yield from _of_workers(self._engine.remote.workers())
 
     def _llama_server(self) -> Iterator[Metric]:
         stats, scheduler = self._engine.stats, self._engine.scheduler

@@ -5,7 +5,7 @@ from werkzeug.exceptions import NotFound
 
 from llmsrv import __version__
 from llmsrv.errors import NotEnabledError
-from llmsrv.http.reports import own_settings_json
+from llmsrv.http.reports import own_settings_json, workers_json
 from llmsrv.http.state import Served, served
 from llmsrv.http.wire import Json, json_reply
 
@@ -18,8 +18,8 @@ _VOCABULARY_TYPES = {"spm": 1, "bpe": 2, "wordpiece": 3}
 @open_routes.get("/health")
 @open_routes.get("/v1/health")
 async def health() -> Response:
-    """200 once the model is loaded, and 503 until then."""
-    served()
+    """200 once the model is loaded, and 503 until then or while too few of a cluster's workers are there."""
+    served().service.check_workers()
     return json_reply({"status": "ok"})
 
 
@@ -83,6 +83,7 @@ async def properties() -> Response:
             "endpoint_metrics": features.metrics,
             "ui": features.ui,
             "webui": features.ui,
+            "workers": workers_json(state.service.engine),
         }
     )
 

@@ -1,9 +1,10 @@
-"""The parts of replies that several dialects share: settings, timings, log-probabilities and progress."""
+"""The parts of replies that several dialects share: settings, timings, log-probabilities, progress and workers."""
 
 import math
 import time
 from dataclasses import fields as fields_of
 
+from llmsrv.engine.core import Engine
 from llmsrv.engine.request import Finished, Logprobs, Progress, Request, Sampling
 from llmsrv.http.fields import RANDOM_SEED, GenerationFields
 from llmsrv.http.state import Tokenizer
@@ -69,6 +70,25 @@ def logprobs_json(steps: list[Logprobs], job: Request, tokenizer: Tokenizer) -> 
     return [
         entry(step.token, step.logprob) | {f"top_{name}s": [entry(*other) for other in step.alternatives]}
         for step in steps
+    ]
+
+
+def workers_json(engine: Engine) -> list[Json]:
+    return [
+        {
+            "name": each.name,
+            "state": each.state,
+            "problem": each.problem,
+            "device": each.device,
+            "first_layer": each.layers.start if each.layers else None,
+            "n_layers": len(each.layers),
+            "weight_bytes": each.weight_bytes,
+            "memory_bytes": each.memory_bytes,
+            "received_bytes": each.received_bytes,
+            "busy_seconds": each.busy_seconds,
+            "n_losses": each.losses,
+        }
+        for each in (engine.remote.workers() if engine.remote else ())
     ]
 
 

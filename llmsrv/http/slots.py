@@ -11,7 +11,7 @@ from llmsrv.engine.sequence import Sequence
 from llmsrv.engine.slot_actions import SlotActions
 from llmsrv.errors import NotEnabledError, RequestError, UnavailableError
 from llmsrv.http.body import SHAPES, read_body
-from llmsrv.http.reports import settings_json
+from llmsrv.http.reports import settings_json, workers_json
 from llmsrv.http.state import Served, served
 from llmsrv.http.wire import Json, json_reply
 from llmsrv.kv.slots import Slot
@@ -84,6 +84,7 @@ async def overview() -> Response:
                 "preemptions": stats.preemptions,
             },
             "slots": [_in_brief(slot, latest.get(slot)) for slot in engine.slots.all],
+            "workers": workers_json(engine),
         }
     )
 

@@ -3,12 +3,15 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import takewhile
+from types import SimpleNamespace
 
 from llmsrv.engine.core import Engine, EngineSettings
 from llmsrv.engine.draft_model import DraftModel
 from llmsrv.engine.request import Finished, Request, Sampling
 from llmsrv.graph import KvFormat, RunnerOptions
 from llmsrv.graph.fingerprint import fingerprint
+from llmsrv.graph.remote import Presence, WorkerLostError
 from llmsrv.kv.cache import OtherPools
 from llmsrv.kv.lease import pages_for
 from llmsrv_cpu import CpuBackend
@@ -48,6 +51,51 @@ class FlakyRunner:
             self.runner.release_pages(0)
             raise RuntimeError("device lost")
         return step
+
+
+class PretendCluster(FlakyRunner):
+    """Several steps are in flight. A failure shows only as a step is collected, and lasts until the next poll."""
+
+    outage, keeps_numerics = None, True
+
+    def __init__(self, runner, stages):
+        super().__init__(runner)
+        self.stages, self.presence, self.most_flying, self._flying = stages, Presence.READY, 0, 0
+
+    def workers(self):
+        return []
+
+    def on_change(self, wake):
+        pass
+
+    def lose(self, presence=Presence.FRESH):
+        self.runner.release_pages(0)
+        self.presence, self._flying = presence, 0
+
+    def poll(self):
+        presence = self.presence
+        self.presence = Presence.READY if presence is Presence.FRESH else presence
+        return presence
+
+    def start(self, batch):
+        try:
+            step = super().start(batch)
+        except RuntimeError:
+            self.lose()
+        self._flying += 1
+        self.most_flying = max(self.most_flying, self._flying)
+        return SimpleNamespace(collect=lambda: self._check(landing=1) or step.collect())
+
+    def export_kv(self, *arguments):
+        return self._check() or self.runner.export_kv(*arguments)
+
+    def import_kv(self, *arguments):
+        return self._check() or self.runner.import_kv(*arguments)
+
+    def _check(self, landing=0):
+        self._flying -= landing
+        if self.presence is not Presence.READY:
+            raise WorkerLostError
 
 
 @dataclass
@@ -94,6 +142,7 @@ class Rig:
         draft_pages=0,
         model="plain",
         tight=False,
+        stages=1,
         **settings,
     ):
         """`draft` is "lookup" for guesses from the sequence, or "twin" for the model as its own draft model too.
@@ -110,6 +159,7 @@ class Rig:
 
         self.kv_type, self.model, self.reads = kv_type, model, []
         self.runner, others = compiled(pages, settings.get("step_tokens", 512), KvFormat(kv_type, kv_type))
+        self.runner = PretendCluster(self.runner.runner, stages) if stages > 1 else self.runner
         settings |= {"most_guesses": 16 if draft else 0, "other_pools": others, "can_shift": graph.can_shift}
         self.settings = EngineSettings(pages, window or pages * 16, slots, **settings)
         model, draft_pages = None, draft_pages or pages
@@ -150,7 +200,8 @@ class Rig:
         transfers = self.engine.transfers
         length, parts = transfers.plan_export(tokens)
         blocks = (transfers.export_block(tokens[:length], index) for index in range(-(-length // 256)))
-        return folder.save(name, tokens, blocks, (transfers.export_extra(tokens[:length], part) for part in parts))
+        extras = (transfers.export_extra(tokens[:length], part) for part in parts)
+        return folder.save(name, tokens, takewhile(lambda block: block is not None, blocks), filter(None, extras))
 
     def solo(self, request):
         """What a fresh engine with room to spare gives for this request alone."""
@@ -188,8 +239,12 @@ class Rig:
                 assert all(lease.window_table[at] == twin.number for at, twin in lease.window.items())
                 assert min(lease.window, default=lease.held) >= cache.windows.first_seen(lease.held)
         if cache.states:
-            _audit_attached(cache, cache.states, [lease.state for lease in leases if lease.state])
+            _audit_attached(cache, cache.states, [each for lease in leases for each in _states_of(lease)])
         assert self.engine.slots.idle == self.settings.slots - len(scheduler.running) - len(scheduler.seated)
+
+
+def _states_of(lease):
+    return filter(None, (lease.state, *lease.copies.values()))
 
 
 def _audit_attached(cache, pool, in_use):

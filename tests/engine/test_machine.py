@@ -35,6 +35,7 @@ seen = Counter()
 class Machine(RuleBasedStateMachine):
     rig = None
     models = ("plain",)
+    stages = (1,)
 
     @initialize(
         size=st.sampled_from([(4, 64), (6, 64), (7, 50), (12, 96), (20, 320), (24, 288)]),
@@ -54,6 +55,7 @@ class Machine(RuleBasedStateMachine):
         self.disk = DiskTier(self.path / "tier", capacity, mark, GRAPHS[model].window) if disk else None
         pages, self.window = size
         tuning = {"step_tokens": step_tokens, "context_shift": True, "defrag_threshold": threshold}
+        tuning["stages"] = data.draw(st.sampled_from(self.stages))
         self.rig = Rig(pages, SLOTS, self.window, self.disk, kv_type, draft, model=model, tight=tight, **tuning)
         self.rig.engine.scheduler.pacer.allowance = lambda streams: 24  # by the clock, it would not replay
         self.folder = SlotFolder(self.path, mark)
@@ -110,7 +112,8 @@ class Machine(RuleBasedStateMachine):
     @rule(which=st.integers(0, 7))
     def cancel(self, which):
         unfinished = [job for job in self.jobs if job.result is None]
-        if unfinished and self.rig.engine.scheduler.remove((job := unfinished[which % len(unfinished)]).sequence):
+        if unfinished:
+            self.rig.engine.cancel((job := unfinished[which % len(unfinished)]).sequence)
             self.jobs.remove(job)
             seen["cancelled"] += 1
 
@@ -151,6 +154,14 @@ class Machine(RuleBasedStateMachine):
             self.rig.engine.scheduler.enqueue(SlotTask(slot, self.rig.engine.erase))
             self.jobs.append(self.rig.submit(Request(saved.tokens, 0, slot=slot), saved.kv))
             self.jobs.append(self.rig.submit(ask([*saved.tokens, 7][: self.window - 1], 4, slot=slot)))
+
+    @rule(slot=slots, name=names)
+    def talk_save_and_restore(self, slot, name):
+        """Chance seldom finds this order."""
+        self.continue_a_conversation(slot, 3)
+        self.come_to_rest()
+        self.save(slot, name)
+        self.restore(slot, name)
 
     @invariant()
     def no_page_is_lost(self):
@@ -196,7 +207,17 @@ class MachineWithWindowsAndStates(Machine):
     models = tuple(name for name in GRAPHS if name != "plain")
 
 
-@pytest.mark.parametrize("machine", [Machine, MachineWithWindowsAndStates])
+class MachineWithStepsInFlight(Machine):
+    models = tuple(GRAPHS)
+    stages = (2, 3)
+
+    @rule()
+    def lose_a_worker(self):
+        self.failures += 1
+        self.rig.runner.lose()
+
+
+@pytest.mark.parametrize("machine", [Machine, MachineWithWindowsAndStates, MachineWithStepsInFlight])
 @pytest.mark.parametrize("examples", [60, pytest.param(250, marks=pytest.mark.slow)])
 def test_any_schedule_equals_the_solo_run(examples, machine):
     seen.clear()

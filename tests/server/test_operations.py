@@ -9,7 +9,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from llmsrv.http.listener import allow_many_connections
+from llmsrv.graph.host import allow_many_files
 from tests.server.running import CHAT, serve, user, wait_for
 
 
@@ -96,7 +96,7 @@ def test_a_thousand_streams_at_once_take_no_more_threads(tiny_model):
         assert all(b'"predicted_n":200' in reply and b"data: [DONE]" in reply for reply in await replies)
         return threads, busiest
 
-    allow_many_connections()
+    allow_many_files()
     with serve(tiny_model, "-np", 256, "--metrics") as server:
         (few, _), (many, busiest) = (asyncio.run(crowd(server, size)) for size in (50, 1000))
         print(f"threads: {few} with 50 clients, {many} with 1000; up to {busiest} slots busy")

@@ -86,18 +86,11 @@ class _Connection:
             await asyncio.sleep(1)
             if self._stalled:
                 return _GOING_AWAY, "the page stopped reading"
-            if not self._jobs and self._is_stopping():
+            if not self._jobs and self._state.service.refusal:
                 break
             if second % _BEAT_SECONDS == 0:
                 await self._send(0, {})
         return _GOING_AWAY, "the server is shutting down"
-
-    def _is_stopping(self) -> bool:
-        try:
-            self._state.service.check_room()
-        except UnavailableError:
-            return not self._state.service.open  # or it is only full
-        return False
 
     async def _job(self, number: int, verb: str, body: str, stop: asyncio.Event) -> None:
         try:

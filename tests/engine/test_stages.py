@@ -1,0 +1,56 @@
+"""The engine on a runner that has several stages, and can be away."""
+
+from llmsrv.engine.request import Request
+from llmsrv.engine.scheduler import SlotTask
+from llmsrv.errors import UnavailableError
+from llmsrv.graph.remote import Presence
+from llmsrv.kv.folder import SlotFolder
+from tests.engine.rig import VOCABULARY_SIZE, Rig, ask, bits, fingerprint_of, prompt_of
+
+
+def streaming(rig, count):
+    jobs = [rig.submit(ask(prompt_of(5, seed), 30, seed)) for seed in range(count)]
+    for _ in range(12):
+        rig.engine.step()
+    return jobs
+
+
+def test_each_stage_gets_an_equal_share_of_the_streams():
+    rig = Rig(64, 12, stages=3)
+    jobs = streaming(rig, 12)
+    assert rig.runner.most_flying == 3 and rig.runner.batches[-6:] == [[1] * 4] * 6
+    rig.drain()
+    assert all(bits(job.result) == bits(rig.solo(job.request)) for job in jobs)
+
+
+def test_requests_wait_while_the_workers_are_away_and_slots_can_be_erased():
+    rig, erased = Rig(stages=2), []
+    jobs = streaming(rig, 3)
+    rig.runner.lose(Presence.AWAY)
+    rig.engine.scheduler.enqueue(SlotTask(3, erased.append))
+    assert not rig.engine.step() and erased and not any(job.result for job in jobs)
+    rig.runner.presence = Presence.FRESH
+    rig.drain()
+    assert all(bits(job.result) == bits(rig.solo(job.request)) for job in jobs)
+
+
+def test_after_too_long_every_request_is_told_why():
+    rig = Rig(stages=2)
+    jobs = streaming(rig, 6)
+    rig.runner.lose(Presence.OVERDUE)
+    rig.runner.outage = "it does not fit"
+    rig.drain()
+    assert [repr(job.result) for job in jobs] == [repr(UnavailableError("it does not fit"))] * 6
+
+
+def test_kv_from_an_unlike_machine_is_never_mixed_with_stored_kv(tmp_path):
+    rig, folder, prompt = Rig(stages=2), SlotFolder(tmp_path, fingerprint_of()), prompt_of(40, 1)
+    rig.run(Request(prompt, 0))
+    rig.save(folder, "like", prompt)
+    rig.runner.keeps_numerics = False
+    rig.save(folder, "unlike", prompt)
+    for name, keeps_numerics, loaded in (("like", True, 40), ("like", False, 0), ("unlike", True, 0)):
+        fresh, saved = Rig(stages=2), folder.load(name, 256, VOCABULARY_SIZE)
+        fresh.runner.keeps_numerics = keeps_numerics
+        assert fresh.run(Request(saved.tokens, 0), saved.kv).held_tokens == 40
+        assert fresh.engine.stats.loaded_tokens == loaded
