@@ -23,7 +23,7 @@ ORACLE := build/oracle
 ORACLE_PACKAGES := torch==2.13.0 transformers==5.27.1
 LLMSRV_ORACLE_PYTHON ?= $(CURDIR)/$(ORACLE)/bin/python
 
-.PHONY: run install test test-slow test-oracle test-mlx test-cuda test-native test-emulated
+.PHONY: run install test test-slow test-oracle test-mlx test-cuda test-cluster test-native test-emulated
 .PHONY: lint lint-python lint-cpp lint-js format clean
 
 run: $(BUILT)
@@ -45,6 +45,9 @@ test-mlx: $(BUILT) $(VENV)/extra-test $(VENV)/extra-mlx
 
 test-cuda: $(BUILT) $(VENV)/extra-test
 	bash tests/cuda/run.sh $(VENV)/bin/python $(ARGS)
+
+test-cluster: $(BUILT) $(VENV)/extra-test $(VENV)/extra-cluster
+	$(PYTEST) -m cluster $(ARGS)
 
 test-native: $(BUILT)
 	$(VENV)/bin/cmake --build build/host --target kernel_test

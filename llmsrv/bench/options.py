@@ -11,17 +11,16 @@ import ssl
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any
 
 from llmsrv.bench.client import Endpoint
 from llmsrv.bench.data import MOST_TOKENS
 from llmsrv.bench.plan import PORT_MARK, Load, Plan, Span, Target
-from llmsrv.bench.text import printable
 from llmsrv.bench.workload import DEFAULT_TOKENS
 from llmsrv.cli import values
+from llmsrv.cli.subcommand import Parser, checked
 from llmsrv.errors import StartupError
 
-_Value = TypeVar("_Value")
 _MOST_SERVERS, _MOST_LOADS, _MOST_STREAMS, _MOST_DEPTH = 8, 64, 4096, 32
 _REQUESTS_PER_STREAM, _RATE_SECONDS = 4, 30.0
 _EXAMPLES = """examples:
@@ -32,30 +31,13 @@ _EXAMPLES = """examples:
     --server q8 'llmsrv -m model.gguf -ctk q8_0 -ctv q8_0 --port {port}'"""
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise StartupError(f"{printable(message.removeprefix('argument '))}; see llmsrv bench --help")
-
-
-def _checked(read: Callable[[str], _Value]) -> Callable[[str], _Value]:
-    """argparse would replace a ValueError's message with its own."""
-
-    def parse(text: str) -> _Value:
-        try:
-            return read(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from error
-
-    return parse
-
-
 def _levels(read: Callable[[str], float]) -> Callable[[str], list[float]]:
     def parse(text: str) -> list[float]:
         if not 1 <= len(levels := sorted(set(map(read, values.listed(text))))) <= _MOST_LOADS:
             raise ValueError(f"give 1 to {_MOST_LOADS} numbers between commas")
         return levels
 
-    return _checked(parse)
+    return checked(parse)
 
 
 def _span(text: str) -> Span:
@@ -94,8 +76,8 @@ def _output(text: str) -> Path:
     raise ValueError(f"cannot write {text!r}; name a file in a folder that exists")
 
 
-def _parser() -> _Parser:
-    parser = _Parser(
+def _parser() -> Parser:
+    parser = Parser(
         prog="llmsrv bench",
         usage="llmsrv bench [URL ...] [--server NAME COMMAND ...] [flags]",
         description="Load any OpenAI-compatible server, or compare several in turn.",
@@ -103,7 +85,7 @@ def _parser() -> _Parser:
         formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, max_help_position=30),
         allow_abbrev=False,
     )
-    seconds, many = _checked(values.between(float, 0.01, 604800)), _checked(values.count(1, 10**6))
+    seconds, many = checked(values.between(float, 0.01, 604800)), checked(values.count(1, 10**6))
 
     add = parser.add_argument_group("servers").add_argument
     add("urls", nargs="*", metavar="URL", help="a running server: a URL, HOST:PORT or a port (127.0.0.1:8080)")
@@ -111,7 +93,7 @@ def _parser() -> _Parser:
     add("--server", nargs=2, action="append", default=[], metavar=("NAME", "COMMAND"), help=text)
     add("--start-timeout", metavar="SECONDS", type=seconds, default=300.0, help="for it to be ready (300)")
     add("--api-key", metavar="KEY", default=os.environ.get("LLAMA_API_KEY", "").split(",")[0], help="[LLAMA_API_KEY]")
-    add("--api-key-file", metavar="FILE", type=_checked(values.key_file), help="use this file's first key")
+    add("--api-key-file", metavar="FILE", type=checked(values.key_file), help="use this file's first key")
     add("--cacert", metavar="FILE", help="trust this PEM certificate")
 
     add = parser.add_argument_group("load").add_argument
@@ -121,25 +103,25 @@ def _parser() -> _Parser:
     add("--requests", metavar="N", type=many, help="in each run")
     add("--requests-per-stream", metavar="N", type=many, help=f"or this many for each stream ({_REQUESTS_PER_STREAM})")
     add("--duration", metavar="SECONDS", type=seconds, help=f"send for this long ({_RATE_SECONDS:g} with --rate)")
-    add("--rounds", metavar="N", type=_checked(values.count(1, 1000)), default=1, help="repeat every run (1)")
-    add("--warmup", metavar="N", type=_checked(values.count(0, 1000)), default=1, help="untimed requests a turn (1)")
+    add("--rounds", metavar="N", type=checked(values.count(1, 1000)), default=1, help="repeat every run (1)")
+    add("--warmup", metavar="N", type=checked(values.count(0, 1000)), default=1, help="untimed requests a turn (1)")
     add("--timeout", metavar="SECONDS", type=seconds, default=600.0, help="for one whole reply (600)")
 
     add = parser.add_argument_group("requests").add_argument
-    span, length = _checked(_span), _checked(values.count(0, MOST_TOKENS))
-    add("--data", metavar="FILE", type=_checked(values.path), help="prompts from a ShareGPT or JSONL file")
+    span, length = checked(_span), checked(values.count(0, MOST_TOKENS))
+    add("--data", metavar="FILE", type=checked(values.path), help="prompts from a ShareGPT or JSONL file")
     add("--prompt-tokens", metavar="N[-N]", type=span, help=f"or synthetic ones of this length ({DEFAULT_TOKENS})")
     add("--max-tokens", metavar="N[-N]", type=span, help=f"each reply's length (the file's, or {DEFAULT_TOKENS})")
     add("--shared-prefix", metavar="N", type=length, default=0, help="more tokens, that start all a run's prompts (0)")
-    apis = _checked(values.one_of("chat", "completions"))
+    apis = checked(values.one_of("chat", "completions"))
     add("--api", metavar="NAME", type=apis, default="chat", help="chat or completions (chat)")
-    add("--model", metavar="NAME", type=_checked(_model), help="the name to send (the first that the server lists)")
-    add("--extra-body", metavar="JSON", type=_checked(_extra_body), default={}, help="more fields; null removes one")
-    add("--seed", metavar="N", type=_checked(values.count(0, 2**53)), help="for prompts and arrivals (random)")
+    add("--model", metavar="NAME", type=checked(_model), help="the name to send (the first that the server lists)")
+    add("--extra-body", metavar="JSON", type=checked(_extra_body), default={}, help="more fields; null removes one")
+    add("--seed", metavar="N", type=checked(values.count(0, 2**53)), help="for prompts and arrivals (random)")
 
     add = parser.add_argument_group("output").add_argument
-    add("--json", metavar="FILE", type=_checked(_output), help="write JSON; - prints it in place of the table")
-    add("--chart", metavar="FILE", type=_checked(_output), help="write an SVG chart")
+    add("--json", metavar="FILE", type=checked(_output), help="write JSON; - prints it in place of the table")
+    add("--chart", metavar="FILE", type=checked(_output), help="write an SVG chart")
     add("--no-kv", action="store_true", help="do not ask the server for its KV use")
     return parser
 

@@ -5,10 +5,10 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from llmsrv.cli.sizing import size_text
 from llmsrv.errors import StartupError
 from llmsrv.graph import Backend, BackendError, Device
 from llmsrv.graph.backend import backend_names, default_backend, installed_backends, load_backend
+from llmsrv.graph.wording import size_text
 
 log = logging.getLogger(__name__)
 

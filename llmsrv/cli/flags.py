@@ -98,7 +98,19 @@ _HARDWARE = (
          "layers on GPUs: a number, all or auto (auto)", "N_GPU_LAYERS"),
     Flag("devices", "-dev --device", v.listed, "NAME,...", "the GPUs to use, or none (all)", "DEVICE"),
     Flag("tensor_split", "-ts --tensor-split", v.shares, "X,...",
-         "each GPU's share of the layers (by free memory)", "TENSOR_SPLIT"),
+         "each GPU's or worker's share of the layers (by free memory)", "TENSOR_SPLIT"),
+)
+_CLUSTER = (
+    Flag("rpc", "--rpc", v.workers, "HOST,...", "split the model across these machines; local is this one", "RPC"),
+    Flag("rpc_listen", "--rpc-listen", v.address, "HOST:PORT",
+         "where workers join (the address that faces them, port 8079)", "RPC_LISTEN"),
+    Flag("rpc_token", "--rpc-token", v.token, "TOKEN", "what they must know (one that is made and kept)", "RPC_TOKEN"),
+    Flag("rpc_token", "--rpc-token-file", v.token_file, "FILE", "the same, from a file", "RPC_TOKEN_FILE"),
+    Flag("rpc_timeout", "--rpc-timeout", v.count(3, 3600), "SECONDS",
+         "a worker that is silent for this long is lost (10)", "RPC_TIMEOUT"),
+    Flag("mem", "--mem", v.sizes, "MIB,...", "the most that each worker may use (what is free)", "MEM"),
+    Flag("ray_address", "--ray-address", v.ray_address, "HOST:PORT",
+         "find the machines in this Ray cluster; auto is the one running here", "RAY_ADDRESS"),
 )
 _CAPACITY = (
     Flag("ctx_size", "-c --ctx-size", v.count(0, 2**30), "N",
@@ -213,6 +225,7 @@ GROUPS = {
     "security": _SECURITY,
     "routes": _ROUTES,
     "hardware": _HARDWARE,
+    "cluster": _CLUSTER,
     "capacity": _CAPACITY,
     "KV cache": _CACHE,
     "speculation": _SPECULATION,

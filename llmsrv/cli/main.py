@@ -37,6 +37,10 @@ def _run(arguments: list[str]) -> None:
         from llmsrv.bench import main as bench
 
         sys.exit(bench.main(arguments[1:]))
+    if arguments[:1] == ["worker"]:
+        from llmsrv.cli import worker
+
+        worker.main(arguments[1:])
     checking = arguments[:1] == ["check"]
     settings = parse_settings(arguments[checking:], os.environ)
     start_logging(settings)

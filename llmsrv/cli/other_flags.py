@@ -43,7 +43,6 @@ _REFUSED = {
     ),
     "-mu --model-url -dr --docker-repo MODEL_URL DOCKER_REPO": "download the file and give -m, or use -hf",
     "--models-dir --models-preset --models-max --models-autoload MODELS_DIR MODELS_PRESET": _ONE_MODEL,
-    "--rpc RPC": "llmsrv runs on one machine",
     "-C --cpu-mask -Cr --cpu-range -Cb --cpu-mask-batch -Crb --cpu-range-batch": "start llmsrv under taskset",
     "-mg --main-gpu MAIN_GPU": "only 0 is accepted; name the GPU with --device",
     "-ot --override-tensor OVERRIDE_TENSOR": "llmsrv places whole layers; use -ngl and -ts",

@@ -97,7 +97,9 @@ def _not_a_setting(name: str) -> Exception:
     if name in REFUSED:
         return StartupError(f"{name} is not supported: {REFUSED[name]}")
     if not name.startswith("-"):
-        return StartupError(f"{name!r} is no flag, value or command (bench, check, top); a model's path goes after -m")
+        return StartupError(
+            f"{name!r} is no flag, value or command (bench, check, top, worker); a model's path goes after -m"
+        )
     close = difflib.get_close_matches(name, _BY_NAME, 1, 0.8)
     return StartupError(f"{name!r} is not a flag of llmsrv; {f'try {close[0]}, or ' if close else ''}see llmsrv --help")
 
@@ -138,7 +140,8 @@ def _help() -> str:
         usage="llmsrv [-m PATH | -hf OWNER/REPO[:QUANT]] [flags]\n"
         "       llmsrv check [flags]     compare this machine's devices with the reference, and time them\n"
         "       llmsrv bench [flags]     load any OpenAI-compatible server, or compare several; see its --help\n"
-        "       llmsrv top [URL]         watch a server's slots in the terminal",
+        "       llmsrv top [URL]         watch a server's slots in the terminal\n"
+        "       llmsrv worker [flags]    hold some layers for a server with --rpc; see its --help",
         description=f"Serve a language model over HTTP; with neither -m nor -hf, the tiny {DEFAULT_REPO}. "
         "Defaults are in round brackets, and environment variables in square ones.",
         epilog="llama-server's other flags are accepted where they cannot change a reply, and are otherwise refused.",

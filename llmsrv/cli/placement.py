@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from llmsrv.cli import sizing
 from llmsrv.cli.devices import Placement, Target, choose_targets, device_lines, host_target
-from llmsrv.cli.sizing import size_text
 from llmsrv.errors import StartupError
-from llmsrv.graph import PAGE_TOKENS, CacheKind, Graph, KvFormat, Runner, RunnerOptions
+from llmsrv.graph import CacheKind, Graph, KvFormat, Runner, RunnerOptions
 from llmsrv.graph.backend import Lossy
 from llmsrv.graph.pipeline import Pipeline, Stage
+from llmsrv.graph.wording import layers_text, size_text
 from llmsrv.kv.cache import OtherPools
 from llmsrv.kv.lease import pages_for
 
@@ -52,7 +52,7 @@ def place(
     """`ctx_size` is the pool's tokens, or 0 to choose; `context` is the model's window. Warnings go to the log."""
     needs = sizing.OtherNeeds(kv_format.sizes(graph), graph.window, slots, step_tokens)
     parts = _Planner(graph, wish, kv_format, ctx_size, context, needs).parts()
-    pages, others = _pools(parts, ctx_size, context, needs)
+    pages, others = sizing.pools(_memories(parts), ctx_size, context, needs)
     options = RunnerOptions(pages, kv_format, threads, window_pages=others.window_pages, states=others.states)
     runners = [
         part.target.backend.compile(part.graph, replace(options, device=part.target.device.name)) for part in parts
@@ -109,10 +109,7 @@ class _Planner:
 
     def _need(self, index: int, tokens: int, start: int, stop: int) -> int:
         weight_bytes, cell_bytes = self._sizes(index, self._graph.cut_before(start), stop)
-        kv_bytes = pages_for(tokens) * PAGE_TOKENS * cell_bytes[CacheKind.FULL]
-        return (
-            weight_bytes + sizing.WORKING_BYTES + kv_bytes + sizing.other_bytes(self._needs.least(tokens), cell_bytes)
-        )
+        return sizing.needed_bytes(weight_bytes, cell_bytes, pages_for(tokens), self._needs.least(tokens))
 
     def _load(self, index: int, tokens: int, start: int, stop: int) -> float:
         usable = sizing.usable_gpu_bytes(self._targets[index].device)
@@ -156,64 +153,28 @@ class _Planner:
         )
 
 
-class _Memory(NamedTuple):
-    name: str
-    free_bytes: int
-    dedicated: bool
-    parts: list[_Part]
-
-    @property
-    def weight_bytes(self) -> int:
-        return sum(part.weight_bytes for part in self.parts)
-
-    @property
-    def cell_bytes(self) -> list[int]:
-        return [sum(part.cell_bytes[kind] for part in self.parts) for kind in CacheKind]
+def _memory(name: str, free_bytes: int, parts: list[_Part], *, dedicated: bool) -> sizing.Memory:
+    cell_bytes = [sum(part.cell_bytes[kind] for part in parts) for kind in CacheKind]
+    return sizing.Memory(name, free_bytes, dedicated, sum(part.weight_bytes for part in parts), cell_bytes)
 
 
-def _memories(parts: list[_Part]) -> list[_Memory]:
+def _memories(parts: list[_Part]) -> list[sizing.Memory]:
     memories = [
-        _Memory(f"{device.name}'s memory", sizing.usable_gpu_bytes(device), not device.shares_host_memory, [part])
+        _memory(f"{each.name}'s memory", sizing.usable_gpu_bytes(each), [part], dedicated=not each.shares_host_memory)
         for part in parts
-        if (device := part.target.device) and not part.target.is_host
+        if (each := part.target.device) and not part.target.is_host
     ]
     if in_host_memory := [part for part in parts if part.target.is_host or part.target.device.shares_host_memory]:
         devices = [part.target.device for part in in_host_memory]
         # Apple's GPU may take more than the system calls available, which then makes room; none can pass the total.
         free = min(sum(each.free_bytes for each in devices), max(each.total_bytes for each in devices))
-        memories.append(_Memory("memory", free, False, in_host_memory))
+        memories.append(_memory("memory", free, in_host_memory, dedicated=False))
     return memories
 
 
-def _pools(parts: list[_Part], ctx_size: int, context: int, needs: sizing.OtherNeeds) -> tuple[int, OtherPools]:
-    """Every stage has the same pools, so the tightest memory decides."""
-    memories = _memories(parts)
-    fitting = [
-        needs.within(ctx_size, context, each.cell_bytes, each.free_bytes - each.weight_bytes) for each in memories
-    ]
-    window_pages, states = min(each.window_pages for each in fitting), min(each.states for each in fitting)
-    others = replace(fitting[0], window_pages=window_pages, states=states)
-    pages = min(
-        sizing.pool_pages(
-            asked=ctx_size,
-            context=context,
-            slots=needs.slots,
-            cell_bytes=memory.cell_bytes[CacheKind.FULL],
-            weight_bytes=memory.weight_bytes + sizing.other_bytes(others, memory.cell_bytes),
-            free_bytes=memory.free_bytes,
-            memory=memory.name,
-            dedicated=memory.dedicated,
-            whole_cell_bytes=needs.cell_bytes[CacheKind.FULL] or needs.cell_bytes[CacheKind.WINDOW],
-        )
-        for memory in memories
-    )
-    return pages, others
-
-
 def _lines(part: _Part, runner: Runner, is_split: bool) -> list[str]:
-    first, last = part.layers.start, part.layers.stop - 1
-    layers = f"layer {first}" if first == last else f"layers {first} to {last}"
-    lines = [f"{layers if is_split else 'all layers'}, {size_text(part.weight_bytes)}, on {runner.description}"]
+    layers = layers_text(part.layers) if is_split else "all layers"
+    lines = [f"{layers}, {size_text(part.weight_bytes)}, on {runner.description}"]
     backend = part.target.backend
     if isinstance(backend, Lossy) and (sizes := backend.requantized(part.graph)):
         counts = Counter(weight.type for weight in sizes)

@@ -13,9 +13,9 @@ import anyio.to_thread
 from llmsrv.cli import startup
 from llmsrv.cli.settings import Settings
 from llmsrv.errors import UnavailableError
-from llmsrv.graph.host import use_one_heap
+from llmsrv.graph.host import allow_many_files, use_one_heap
 from llmsrv.http.access import Access
-from llmsrv.http.listener import allow_many_connections, is_local, listen, url_of
+from llmsrv.http.listener import is_local, listen, url_of
 from llmsrv.http.server import WebOptions, WebServer
 from llmsrv.http.state import Served
 
@@ -107,6 +107,6 @@ async def serve(settings: Settings, leave: Leave) -> None:
     """Ends by calling `leave`, with the reason if the server could not start."""
     if settings.needless:
         log.info("these settings have no effect in llmsrv: %s", " ".join(settings.needless))
-    allow_many_connections()
+    allow_many_files()
     use_one_heap()
     await _Life(settings, leave).run()

@@ -50,6 +50,13 @@ class Settings:
     devices: tuple[str, ...] | None = None
     tensor_split: tuple[float, ...] = ()
 
+    rpc: tuple[str, ...] = ()
+    rpc_listen: tuple[str, int | None] | None = None
+    rpc_token: str | None = field(default=None, repr=False)
+    rpc_timeout: int = 10
+    mem: tuple[int, ...] = ()
+    ray_address: str | None = None
+
     ctx_size: int = 0
     parallel: int = -1
     queue_limit: int = 1024
@@ -103,6 +110,10 @@ class Settings:
             (self.hf_file and not self.hf_repo, "--hf-file needs --hf-repo"),
             (bool(self.ssl_cert_file) != bool(self.ssl_key_file), "TLS needs both --ssl-cert-file and --ssl-key-file"),
             (self.grammar and self.json_schema is not None, "a grammar and a JSON Schema cannot both hold; give one"),
+            (
+                (self.rpc_listen or self.mem or self.ray_address) and not self.rpc,
+                "--rpc-listen, --mem and --ray-address need --rpc, which names the workers",
+            ),
         ):
             if wrong:
                 raise StartupError(message)

@@ -4,9 +4,11 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from llmsrv.errors import StartupError
 from llmsrv.graph import PAGE_TOKENS, CacheKind, Device
+from llmsrv.graph.wording import size_text
 from llmsrv.kv.cache import OtherPools
 from llmsrv.kv.lease import pages_for
 
@@ -23,10 +25,6 @@ _GPU_MARGIN_BYTES = 512 << 20
 Load = Callable[[int, int], float]
 
 
-def size_text(size: int) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.{0 if size >= 10 << 20 else 1}f} MiB"
-
-
 def usable_gpu_bytes(device: Device) -> int:
     """A margin stays for a step's buffers, the driver and the desktop."""
     return max(0, device.free_bytes - min(_GPU_MARGIN_BYTES, device.total_bytes // 8))
@@ -34,6 +32,11 @@ def usable_gpu_bytes(device: Device) -> int:
 
 def other_bytes(pools: OtherPools, cell_bytes: Sequence[int]) -> int:
     return pools.window_pages * PAGE_TOKENS * cell_bytes[CacheKind.WINDOW] + pools.states * cell_bytes[CacheKind.STATE]
+
+
+def needed_bytes(weight_bytes: int, cell_bytes: Sequence[int], pages: int, others: OtherPools) -> int:
+    kv_bytes = pages * PAGE_TOKENS * cell_bytes[CacheKind.FULL] + other_bytes(others, cell_bytes)
+    return weight_bytes + WORKING_BYTES + kv_bytes
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,40 @@ class OtherNeeds:
             window_pages=max(least.window_pages, int(wanted.window_pages * share)),
             states=max(least.states, int(wanted.states * share)),
         )
+
+
+class Memory(NamedTuple):
+    """One memory, and its share of the model."""
+
+    name: str
+    free_bytes: int
+    dedicated: bool
+    weight_bytes: int
+    cell_bytes: Sequence[int]
+
+
+def pools(memories: list[Memory], ctx_size: int, context: int, needs: OtherNeeds) -> tuple[int, OtherPools]:
+    """Every stage has the same pools, so the tightest memory decides."""
+    fitting = [
+        needs.within(ctx_size, context, each.cell_bytes, each.free_bytes - each.weight_bytes) for each in memories
+    ]
+    window_pages, states = min(each.window_pages for each in fitting), min(each.states for each in fitting)
+    others = replace(fitting[0], window_pages=window_pages, states=states)
+    pages = min(
+        pool_pages(
+            asked=ctx_size,
+            context=context,
+            slots=needs.slots,
+            cell_bytes=memory.cell_bytes[CacheKind.FULL],
+            weight_bytes=memory.weight_bytes + other_bytes(others, memory.cell_bytes),
+            free_bytes=memory.free_bytes,
+            memory=memory.name,
+            dedicated=memory.dedicated,
+            whole_cell_bytes=needs.cell_bytes[CacheKind.FULL] or needs.cell_bytes[CacheKind.WINDOW],
+        )
+        for memory in memories
+    )
+    return pages, others
 
 
 def pool_pages(

@@ -10,9 +10,9 @@ from llmsrv.cli.check import check
 from llmsrv.cli.defaults import Defaults, read_defaults
 from llmsrv.cli.draft import load_draft
 from llmsrv.cli.flags import DEFAULT_REPO
-from llmsrv.cli.placement import Placement, place
+from llmsrv.cli.placement import Placed, Placement, place
 from llmsrv.cli.settings import Settings
-from llmsrv.cli.sizing import USUAL_SLOTS, other_bytes, size_text
+from llmsrv.cli.sizing import USUAL_SLOTS, other_bytes
 from llmsrv.engine.core import EngineSettings
 from llmsrv.engine.draft_model import DraftModel
 from llmsrv.engine.service import EngineService
@@ -23,6 +23,7 @@ from llmsrv.graph import PAGE_TOKENS, CacheKind, Graph, KvFormat, Runner
 from llmsrv.graph.backend import load_backend
 from llmsrv.graph.fingerprint import fingerprint
 from llmsrv.graph.host import usable_cores
+from llmsrv.graph.wording import size_text
 from llmsrv.http.state import Features, ModelCard, Served
 from llmsrv.kv.disk import DiskTier
 from llmsrv.kv.folder import SlotFolder, check_folder
@@ -46,6 +47,10 @@ def load(settings: Settings) -> Loaded:
     """The slow part, which runs off the event loop."""
     if settings.backend:
         load_backend(settings.backend)  # a wrong name is refused before any download
+    if settings.rpc:
+        from llmsrv.cli import cluster  # one machine need not import it
+
+        cluster.check_cluster_flags(settings)
     if settings.slot_save_path:
         check_folder(settings.slot_save_path)
     model = _load_model(settings)
@@ -55,16 +60,7 @@ def load(settings: Settings) -> Loaded:
     kv_format = KvFormat(settings.cache_type_k, settings.cache_type_v)
     slots = settings.parallel if settings.parallel > 0 else USUAL_SLOTS
     draft_model = load_draft(model, settings, _threads(settings))
-    placed = place(
-        model.graph,
-        _wish(settings),
-        ctx_size=settings.ctx_size,
-        context=model.context_length,
-        slots=slots,
-        kv_format=kv_format,
-        threads=_threads(settings),
-        step_tokens=min(settings.batch_size, settings.ubatch_size),
-    )
+    placed = _place(model, settings, slots, kv_format)
     runner, pages, others, cell_bytes = placed.runner, placed.pages, placed.other_pools, kv_format.sizes(model.graph)
     storage = _storage(settings, model.graph, kv_format, runner)
     tokens = pages * PAGE_TOKENS
@@ -103,7 +99,29 @@ def load(settings: Settings) -> Loaded:
     return Loaded(model, defaults, runner, draft_model, engine_settings, *storage)
 
 
+def _place(model: Model, settings: Settings, slots: int, kv_format: KvFormat) -> Placed:
+    context, step_tokens = model.context_length, min(settings.batch_size, settings.ubatch_size)
+    if settings.rpc:
+        from llmsrv.cli.cluster import place_on_cluster
+
+        return place_on_cluster(
+            model.graph, settings, context=context, slots=slots, kv_format=kv_format, step_tokens=step_tokens
+        )
+    return place(
+        model.graph,
+        _wish(settings),
+        ctx_size=settings.ctx_size,
+        context=context,
+        slots=slots,
+        kv_format=kv_format,
+        threads=_threads(settings),
+        step_tokens=step_tokens,
+    )
+
+
 def check_devices(settings: Settings) -> bool:
+    if settings.rpc:
+        raise StartupError("`llmsrv check` tests this machine's devices; leave out --rpc, and run it on each worker")
     model = _load_model(settings)
     return check(model.graph, model.tokenizer, _wish(settings), _threads(settings))
 

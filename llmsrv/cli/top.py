@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Annotated, Literal, NoReturn
+from typing import Annotated, Literal
 from urllib.parse import quote, urlsplit
 
 import msgspec
@@ -24,6 +24,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
+from llmsrv.cli.subcommand import Parser
 from llmsrv.cli.values import key_file
 from llmsrv.errors import StartupError
 
@@ -242,13 +243,8 @@ def _slot_lines(now: Overview, width: int, height: int | None, plain: bool) -> l
     return lines
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise StartupError(f"{message}; see llmsrv top --help")
-
-
 def _parse(arguments: list[str]) -> argparse.Namespace:
-    parser = _Parser(prog="llmsrv top", description="Watch a server's slots.", allow_abbrev=False)
+    parser = Parser(prog="llmsrv top", description="Watch a server's slots.", allow_abbrev=False)
     add = parser.add_argument
     add("address", nargs="?", default="8080", help="a URL, HOST:PORT, a port or a .sock file (127.0.0.1:8080)")
     add("--api-key", metavar="KEY", default=os.environ.get("LLAMA_API_KEY", "").split(",")[0], help="[LLAMA_API_KEY]")

@@ -13,6 +13,8 @@ from llmsrv.errors import RequestError
 Number = TypeVar("Number", int, float)
 
 _MOST_FILE_BYTES = 4 << 20
+_MOST_WORKERS = 256
+_HOST = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}"
 _TRUTHS = dict.fromkeys(("1", "true", "on", "yes", "enabled"), True) | dict.fromkeys(
     ("0", "false", "off", "no", "disabled"), False
 )
@@ -120,13 +122,17 @@ def filled_file(name: str) -> str:
 
 
 def key_file(name: str) -> tuple[str, ...]:
+    if not (keys := _words_of(name)):
+        raise ValueError(f"{name!r} has no key, and the server would be open to all; put one key on each line")
+    return keys
+
+
+def _words_of(name: str) -> tuple[str, ...]:
     lines = [(number, line.strip()) for number, line in enumerate(file_text(name).split("\n"), 1)]
     keys = {number: line for number, line in lines if line and not line.startswith("#")}
     for number, key in keys.items():
         if not key.isprintable() or " " in key:
             raise ValueError(f"line {number} of {name!r} has a space or an invisible character; put one key on a line")
-    if not keys:
-        raise ValueError(f"{name!r} has no key, and the server would be open to all; put one key on each line")
     return tuple(keys.values())
 
 
@@ -191,3 +197,46 @@ def reasoning_budget(text: str) -> bool:
     if text not in ("-1", "0"):
         raise ValueError("only -1 (no limit) and 0 (no reasoning) are supported; cap whole replies with -n")
     return text == "-1"
+
+
+def workers(text: str) -> tuple[str, ...]:
+    for name in listed(text):
+        if re.fullmatch(r"[^:]+:\d+|\[.*\]:\d+", name):
+            raise ValueError(
+                f"{name!r} has a port, as llama.cpp's rpc-server does, and llmsrv cannot use one of those. List the "
+                "machines without ports; llmsrv then prints an `llmsrv worker` command to run on each in its place"
+            )
+        if not re.fullmatch(_HOST, name):
+            raise ValueError(f"{name!r} is not a host name or an IPv4 address")
+    if len(listed(text)) > _MOST_WORKERS:
+        raise ValueError(f"a cluster has at most {_MOST_WORKERS} workers")
+    return listed(text)
+
+
+def address(text: str) -> tuple[str, int | None]:
+    """Either part may be left out."""
+    if not text or not (found := re.fullmatch(rf"({_HOST})?(?::(\d{{1,5}}))?", text)) or int(found[2] or 0) > 65535:
+        raise ValueError(f"{text!r} is not HOST:PORT, with a host name or an IPv4 address")
+    return found[1] or "", int(found[2]) if found[2] else None
+
+
+def ray_address(text: str) -> str:
+    if text != "auto" and not all(address(text)):
+        raise ValueError(f"{text!r} is neither auto nor the HOST:PORT that `ray start --head` printed")
+    return text
+
+
+def token(text: str) -> str:
+    if not re.fullmatch(r"[!-~]{16,4096}", text.strip()):
+        raise ValueError("a token is one word of at least 16 ASCII characters; `openssl rand -hex 24` makes one")
+    return text.strip()
+
+
+def token_file(name: str) -> str:
+    if len(words := _words_of(name)) != 1:
+        raise ValueError(f"{name!r} has {len(words)} lines of text; it should have the token and nothing else")
+    return token(words[0])
+
+
+def sizes(text: str) -> tuple[int, ...]:
+    return tuple(map(count(1), text.split(",")))

@@ -11,6 +11,7 @@ from llmsrv.cli.parse import Answered, parse_settings
 from llmsrv.cli.settings import Settings
 from llmsrv.engine.request import Sampling
 from llmsrv.errors import StartupError
+from llmsrv.models.options import RopeFlags
 
 FLAGS = [flag for group in GROUPS.values() for flag in group]
 WINDOWS = [("utf-8", "\r\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8-sig", "\n")]
@@ -92,8 +93,8 @@ def test_refusals(line, said):
 
 
 def test_an_unsupported_variable_is_refused_unless_it_is_off():
-    with pytest.raises(StartupError, match="LLAMA_ARG_ROPE_SCALE"):
-        parse(LLAMA_ARG_ROPE_SCALE="2")
+    with pytest.raises(StartupError, match="LLAMA_ARG_MMPROJ"):
+        parse(LLAMA_ARG_MMPROJ="eyes.gguf")
     with pytest.raises(StartupError, match="always continued"):
         parse(LLAMA_ARG_PREFILL_ASSISTANT="0")
     unread = parse("-mg 0", LLAMA_ARG_AGENT="false", LLAMA_ARG_MMPROJ="", LLAMA_ARG_NEW="1")
@@ -124,7 +125,9 @@ def test_a_key_file_that_would_surprise_is_refused(tmp_path, content, said):
 
 
 def test_the_tables_agree():
-    assert {flag.field for flag in FLAGS} <= {field.name for field in (*fields(Settings), *fields(Sampling))}
+    assert {flag.field for flag in FLAGS} <= {
+        field.name for field in (*fields(Settings), *fields(Sampling), *fields(RopeFlags))
+    }
     own = [name for flag in FLAGS for name in f"{flag.names} {flag.off_names}".split()]
     names = [*own, *NEEDLESS_SWITCHES, *NEEDLESS_WITH_VALUE, *NEEDLESS_WITH_MODE, *REFUSED]
     assert len(names) == len(set(names))
@@ -133,4 +136,7 @@ def test_the_tables_agree():
 def test_the_manual_holds_the_help():
     with pytest.raises(Answered) as answer:
         parse("--help")
-    assert str(answer.value) in (Path(__file__).parents[2] / "docs/flags.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/flags.md").read_text()
+    assert str(answer.value) in manual
+    listed = re.findall(r"`(-[\w-]+)`", manual.partition("| The message says |")[2].partition("\n\n")[0])
+    assert set(listed) == {name for name in REFUSED if name.startswith("-")}

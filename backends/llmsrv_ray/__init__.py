@@ -1,0 +1,6 @@
+"""A model split across machines, with each range of layers in a Ray actor.
+
+The front: `cluster` keeps a `chain` of `member`s, which it finds through a `hub`, and calls over a `link`.
+A worker: `joining` knocks at the front's `door`, and its actor is a `stage`.
+Only `node` and `relay` import Ray, and they are processes of their own, since Ray ends any process whose node dies.
+"""

@@ -1,0 +1,104 @@
+"""The workers of one layout, in the order of their layers. Once one is lost, every call fails."""
+
+import pickle
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from llmsrv.graph import BackendError, Batch, Bytes, CacheKind, Graph, Ints, KvFormat, PendingStep, StepResult
+from llmsrv.graph.pipeline import joint_numerics
+from llmsrv.graph.remote import WorkerLostError
+from llmsrv_ray.member import Post
+
+# A call's arguments, from a worker's place in the chain and the answers of those before it.
+Arguments = Callable[[int, list[Any]], tuple[object, ...]]
+
+
+@dataclass(frozen=True)
+class _Step:
+    answers: Future[list[Any]]
+    posts: Sequence[Post]
+
+    def collect(self) -> StepResult:
+        answers = self.answers.result()
+        for post, (_, seconds) in zip(self.posts, answers, strict=True):
+            post.member.busy_seconds += seconds
+        result: StepResult = answers[-1][0]
+        return result
+
+
+class Chain:
+    """Every call visits each worker in turn, and none overtakes another. So all workers see one order, and each can
+    work on another step.
+    """
+
+    def __init__(self, posts: Sequence[Post], graph: Graph, kv_format: KvFormat) -> None:
+        self.posts = tuple(posts)
+        self.numerics = joint_numerics([(post.numerics, len(post.layers)) for post in posts])
+        self.retired = False  # its workers are to hold other layers
+        self._newest: Future[list[Any]] | None = None
+        self._used_at = time.monotonic()
+        self._cell_bytes = [kv_format.sizes(graph.layer_range(post.layers.start, post.layers.stop)) for post in posts]
+
+    @property
+    def broken(self) -> bool:
+        return self.retired or any(post.actor.loss for post in self.posts)
+
+    @property
+    def idle_seconds(self) -> float:
+        return 0 if self._newest and not self._newest.done() else time.monotonic() - self._used_at
+
+    def start(self, batch: Batch) -> PendingStep:
+        # Packed now, since the caller goes on to change its page tables and masks.
+        early, last = (pickle.dumps(each) for each in (replace(batch, wants=(), state_rows=()), batch))
+
+        def arguments(at: int, answers: list[Any]) -> tuple[object, ...]:
+            return last if at == len(self.posts) - 1 else early, answers[-1][0].hidden if answers else None
+
+        return _Step(self._visit("step", arguments), self.posts)
+
+    def export_kv(self, cells: Ints, kind: CacheKind) -> Bytes:
+        data: Bytes = np.concatenate(self._visit("export_kv", lambda at, _: (cells, kind)).result(), axis=1)
+        return data
+
+    def import_kv(self, cells: Ints, data: Bytes, kind: CacheKind) -> None:
+        *cuts, width = accumulate(sizes[kind] for sizes in self._cell_bytes)
+        if data.shape != (len(cells), width):
+            raise ValueError("the KV data does not match its cells")
+        parts = np.split(data, cuts, axis=1)
+        self._visit("import_kv", lambda at, _: (cells, np.ascontiguousarray(parts[at]), kind)).result()
+
+    def release_pages(self, first: int) -> None:
+        self._visit("release_pages", lambda at, _: (first,))
+
+    def _visit(self, method: str, arguments: Arguments) -> Future[list[Any]]:
+        done = self._newest = Future[list[Any]]()
+        self._go_on(method, arguments, [], done, None)
+        return done
+
+    def _go_on(
+        self, method: str, arguments: Arguments, answers: list[Any], done: Future[list[Any]], last: Future[bytes] | None
+    ) -> None:
+        post = self.posts[len(answers)]
+        try:
+            if last:
+                answers.append(post.actor.unpack(last.result()))
+            if self.broken:
+                raise WorkerLostError("another worker was lost")
+            if len(answers) == len(self.posts):
+                self._used_at = time.monotonic()
+                return done.set_result(answers)
+            post = self.posts[len(answers)]
+            call = post.actor.send(method, *arguments(len(answers), answers))
+        except (WorkerLostError, BackendError) as error:
+            return done.set_exception(WorkerLostError(f"{post.member.name}: {error}"))
+        except Exception as error:  # in a callback it would be swallowed, and the caller would wait for ever
+            post.actor.lose(f"its answer was unreadable ({error!r})")
+            return done.set_exception(WorkerLostError(f"{post.member.name}: {error!r}"))
+        return call.add_done_callback(partial(self._go_on, method, arguments, answers, done))

@@ -1,0 +1,95 @@
+"""Ray's processes on one machine. As a program, it is a worker's node."""
+
+import logging
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+from llmsrv_ray.children import NodeOrder, RayError
+
+_MESSAGE_BYTES = 256 << 20
+_LEAST_STORE_BYTES = 80 << 20
+_CONFIG = {
+    # Hidden states then go from process to process, and not through the object store.
+    "max_direct_call_object_size": _MESSAGE_BYTES,
+    "task_rpc_inlined_bytes_limit": _MESSAGE_BYTES,
+    "memory_monitor_refresh_ms": 0,  # a worker is meant to fill its machine
+    "worker_niceness": 0,
+    "task_events_report_interval_ms": 0,
+    "enable_metrics_collection": False,
+    "enable_timeline": False,
+}
+
+
+class _QuietNode(Node):  # type: ignore[misc]
+    def start_api_server(self, **_: object) -> None:
+        """Even with the dashboard and usage reports off, that process asks cloud providers' addresses who they are."""
+
+
+def start_node(order: NodeOrder, folder: Path) -> Any:
+    is_head = order.cluster_address is None
+    parameters = RayParams(
+        node_ip_address=order.own_address,
+        gcs_address=order.cluster_address,
+        num_cpus=0,
+        num_gpus=0,
+        resources={"TPU": 0},  # counting them may ask Google's metadata server
+        object_store_memory=_LEAST_STORE_BYTES,
+        temp_dir=str(folder),
+        include_dashboard=False,
+        include_log_monitor=False,
+        no_monitor=True,
+        _system_config=dict(_CONFIG) if is_head else {},
+    )
+    node = _QuietNode(parameters, head=is_head, shutdown_at_exit=False, spawn_reaper=True)
+    threading.Thread(target=_leave_with, args=(node, folder), daemon=True).start()
+    return node
+
+
+def run_as_child(serve: Callable[["Connection[Any, Any]", NodeOrder, Path], None]) -> NoReturn:
+    """`serve` answers the parent's first message, and goes on until the pipe closes."""
+    logging.basicConfig(level=logging.WARNING)
+    pipe: Connection[Any, Any] = Connection(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # or Ray's processes would keep the pipe open
+    order, folder = pipe.recv()
+    try:
+        serve(pipe, order, folder)
+    except Exception as error:
+        with suppress(OSError):
+            pipe.send(RayError(" ".join(str(error).split())[:400] or type(error).__name__))
+    _leave(folder)
+
+
+def _leave_with(node: Any, folder: Path) -> None:
+    while not node.dead_processes():
+        time.sleep(0.5)
+    _leave(folder)
+
+
+def _leave(folder: Path) -> NoReturn:
+    family = psutil.Process().children(recursive=True)
+    for process in family:
+        with suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(family, 1)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+def _serve(pipe: "Connection[Any, Any]", order: NodeOrder, folder: Path) -> None:
+    pipe.send(start_node(order, folder).node_id)
+    pipe.poll(None)
+
+
+if __name__ == "__main__":
+    run_as_child(_serve)

@@ -1,0 +1,106 @@
+"""Ray's driver, as a program. It passes bytes between the front and the actors, and never looks into them."""
+
+import threading
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from llmsrv_ray.children import NodeOrder
+from llmsrv_ray.link import LANES
+from llmsrv_ray.node import run_as_child, start_node
+
+Lane = SimpleQueue[tuple[int, Any] | None]
+
+
+# Ray sends this class's code to the node, so the first ping is answered whichever llmsrv is installed there.
+@ray.remote(num_cpus=0, concurrency_groups={"pulse": 1})
+class LlmsrvWorker:
+    def __init__(self) -> None:
+        from llmsrv_ray.stage import Stage
+
+        self._stage = Stage()
+
+    def call(self, message: bytes) -> bytes:
+        return self._stage.call(message)
+
+    @ray.method(concurrency_group="pulse")  # type: ignore[untyped-decorator]
+    def ping(self, message: bytes) -> bytes:
+        return self._stage.ping(message)
+
+
+class _Relay:
+    def __init__(self, pipe: "Connection[Any, Any]") -> None:
+        self._pipe = pipe
+        self._sending = threading.Lock()
+        self._actors: dict[int, tuple[Any, dict[str, Lane]]] = {}
+
+    def serve(self) -> None:
+        while True:
+            verb, actor, number, argument = self._pipe.recv()
+            if verb == "spawn":
+                self._spawn(actor, argument)
+            elif verb == "nodes":
+                threading.Thread(target=self._list_nodes, args=(number,), daemon=True).start()
+            elif verb == "kill":
+                threading.Thread(target=self._kill, args=self._actors.pop(actor), daemon=True).start()
+            elif actor in self._actors:
+                handle, lanes = self._actors[actor]
+                lanes[verb].put((number, getattr(handle, verb).remote(argument)))
+
+    def _spawn(self, actor: int, node: str) -> None:
+        where = NodeAffinitySchedulingStrategy(node, soft=False)
+        lanes: dict[str, Lane] = {name: SimpleQueue() for name in LANES}
+        self._actors[actor] = LlmsrvWorker.options(scheduling_strategy=where).remote(), lanes  # type: ignore[attr-defined]
+        for lane in lanes.values():
+            threading.Thread(target=self._answer, args=(lane,), daemon=True).start()
+
+    def _kill(self, handle: Any, lanes: dict[str, Lane]) -> None:
+        for lane in lanes.values():
+            lane.put(None)
+        with suppress(Exception):
+            ray.kill(handle)
+
+    def _list_nodes(self, number: int) -> None:
+        keys = "NodeID", "NodeManagerAddress", "NodeManagerHostname"
+        self._send(number, None, [tuple(node[key] for key in keys) for node in ray.nodes() if node["Alive"]])
+
+    def _answer(self, lane: Lane) -> None:
+        """In the order of the calls."""
+        for number, reference in iter(lane.get, None):
+            try:
+                self._send(number, None, ray.get(reference))
+            except Exception as error:
+                self._send(number, _cause(error), None)
+
+    def _send(self, *message: object) -> None:
+        with self._sending, suppress(OSError):
+            self._pipe.send(message)
+
+
+def _cause(error: Exception) -> str:
+    last_line = ["", *str(error).strip().splitlines()][-1].strip()
+    if "ModuleNotFoundError" in last_line:
+        return f"its Python lacks llmsrv or a part of it ({last_line}); install it where Ray is"
+    if isinstance(error, ray.exceptions.RayActorError) and not getattr(error, "actor_init_failed", False):
+        return "its process ended"
+    return last_line[:300]
+
+
+def _serve(pipe: "Connection[Any, Any]", order: NodeOrder, folder: Path) -> None:
+    if order.cluster_address:
+        ray.init(order.cluster_address, log_to_driver=False, configure_logging=False)
+    else:
+        address = start_node(order, folder).gcs_address
+        ray.init(address, _node_ip_address=order.own_address, log_to_driver=False, configure_logging=False)
+    context = ray.get_runtime_context()
+    pipe.send((context.gcs_address, context.get_node_id()))
+    _Relay(pipe).serve()
+
+
+if __name__ == "__main__":
+    run_as_child(_serve)

@@ -1,0 +1,71 @@
+"""A cluster on this machine, as root: two one-thread stages against one one-thread process, or a soak of three."""
+
+import argparse
+import subprocess
+import time
+from pathlib import Path
+from statistics import median
+
+from tests.cluster.network import FRONT, WORKERS, Network, client_of, workers_of
+from tests.server.running import COMMAND, Server, serve, together, tokens
+
+SAMPLING = {"temperature": 1.5, "seed": 1, "ignore_eos": True}
+
+
+def decode(server: Server, turn: int) -> float:
+    times = [
+        time.perf_counter() for _ in server.events("/completion", prompt=tokens(16, turn), n_predict=64, **SAMPLING)
+    ]
+    return 63 / (times[-1] - times[0])
+
+
+def crowd(server: Server, turn: int) -> float:
+    started = time.perf_counter()
+    prompts = [tokens(16, 16 * turn + stream + 100) for stream in range(16)]
+    together(lambda prompt: server.call("/completion", prompt=prompt, n_predict=48, **SAMPLING), prompts)
+    return 16 * 48 / (time.perf_counter() - started)
+
+
+def race(network: Network, model: Path, rounds: int) -> None:
+    flags = "-c", 4096, "-np", 16, "--draft-max", 0, "--no-cache-prompt"
+    for address in WORKERS[:2]:
+        network.worker(address)
+    with serve(model, *flags) as alone, client_of(network.front(model, WORKERS[:2], *flags)) as split:
+        print("layers:", [each["n_layers"] for each in workers_of(split)])
+        for work in (decode, crowd):
+            pairs = [(work(split, turn), work(alone, turn)) for turn in range(rounds + 1)][1:]
+            ratios, (ours, theirs) = [a / b for a, b in pairs], map(median, zip(*pairs, strict=True))
+            print(
+                f"{work.__name__}: two stages {ours:.1f}, one process {theirs:.1f} tok/s, "
+                f"ratio {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+            )
+
+
+def soak(network: Network, model: Path, seconds: int, batch: int) -> None:
+    for address in WORKERS:
+        network.worker(address)
+    flags = "--host", "127.0.0.1", "--parallel", 8, "-b", batch, "-dt", 0.15, "-c", 4096
+    front = network.front(model, WORKERS, *flags)
+    front.says(r"ready +http")
+    load = "bench", "http://127.0.0.1:8080", "--concurrency", "8", "--duration", str(seconds)
+    subprocess.run([*network.inside(FRONT), *COMMAND, *load], check=True)
+    complaints = [line for line in front.log.splitlines() if line.split()[1:2] != ["I"]]
+    print(f"{len(complaints)} warnings or errors in the front's log", *complaints, sep="\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--soak", type=int, metavar="SECONDS", help="run `llmsrv bench` over three workers instead")
+    parser.add_argument("-b", type=int, default=512, help="the soak's batch size")
+    options = parser.parse_args()
+    with Network() as network:
+        if options.soak:
+            soak(network, options.model.absolute(), options.soak, options.b)
+        else:
+            race(network, options.model.absolute(), options.rounds)
+
+
+if __name__ == "__main__":
+    main()

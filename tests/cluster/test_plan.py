@@ -1,0 +1,107 @@
+"""Flags, and the sharing out of layers. Nothing here starts Ray."""
+
+import socket
+import threading
+
+import pytest
+
+from llmsrv.cli.cluster_plan import ClusterPlanner
+from llmsrv.cli.parse import parse_settings
+from llmsrv.cli.sizing import OtherNeeds
+from llmsrv.errors import StartupError
+from llmsrv.graph import BackendError, Device, KvFormat, Span
+from llmsrv.models import load_model
+from llmsrv_ray import identity, joining
+from llmsrv_ray.cluster import least_ranges
+from llmsrv_ray.lifeline import Line
+from llmsrv_ray.stage import Offer, StageOptions
+
+GIB = 1 << 30
+
+
+@pytest.fixture(scope="module")
+def graph(model):
+    return load_model(model).graph
+
+
+def planner_of(graph, shares=(), caps=()):
+    needs = OtherNeeds(KvFormat().sizes(graph), 0, 8, 512)
+    sizes = {"ctx_size": 4096, "context": 2048, "kv_format": KvFormat(), "needs": needs}
+    return ClusterPlanner(graph, "abc", shares=shares, caps=caps, **sizes)
+
+
+def offers_of(graph, *gibs, machines="abc"):
+    """Each layer takes 1 GiB."""
+    sizes = dict.fromkeys(least_ranges(graph), GIB)
+    devices = [Device("CPU", "", 64 * GIB, int(free * GIB)) for free in gibs]
+    return {at: Offer(device, machines[at], None, sizes) for at, device in enumerate(devices) if device.free_bytes}
+
+
+def counts(layout):
+    return [len(layers) for layers in layout.values()]
+
+
+def test_layers_go_by_free_memory_by_caps_or_by_shares(graph):
+    assert counts(planner_of(graph).first(offers_of(graph, 10, 20, 30))[0]) == [1, 2, 3]
+    assert counts(planner_of(graph, caps=[99 * GIB, 5 * GIB, 5 * GIB]).first(offers_of(graph, 20, 20, 20))[0]) == [
+        4,
+        1,
+        1,
+    ]
+    assert counts(planner_of(graph, shares=[1, 0, 2]).first(offers_of(graph, 9, 9, 9))[0]) == [2, 0, 4]
+    assert planner_of(graph).memory_bytes(offers_of(graph, 8, 8, 8, machines="aab")) == {
+        0: 4 * GIB,
+        1: 4 * GIB,
+        2: 8 * GIB,
+    }
+
+
+def test_what_does_not_fit_is_refused_by_name(graph):
+    with pytest.raises(StartupError, match=r"a would need 4\.1 GiB for layers 0 to 3 .* has 3\.0 GiB; change -ts"):
+        planner_of(graph, shares=[4, 1, 1]).first(offers_of(graph, 3, 3, 3))
+
+
+def test_survivors_take_over_and_the_first_layout_comes_back(graph):
+    planner = planner_of(graph, shares=[1, 1, 1])
+    first, _ = planner.first(offers_of(graph, 2.5, 4.5, 2.5))
+    assert planner.again(offers_of(graph, 2.5, 4.5, 0)) == {0: range(2), 1: range(2, 6)}
+    with pytest.raises(BackendError, match="does not fit on the workers that are left"):
+        planner.again(offers_of(graph, 2.5, 0, 2.5))
+    assert planner.again(offers_of(graph, 30, 4.5, 2.5)) == first
+
+
+@pytest.mark.parametrize(
+    ("line", "why"),
+    [
+        ("--rpc 192.0.2.1:50052,192.0.2.2:50052", "rpc-server .* `llmsrv worker` command"),
+        ("--rpc a;b", "not a host name"),
+        ("--rpc a --rpc-token short", "at least 16"),
+        ("--rpc a --rpc-listen a:99999", "not HOST:PORT"),
+        ("--rpc a --ray-address ray://a:1", "not HOST:PORT"),
+        ("--mem 100", "need --rpc"),
+    ],
+)
+def test_wrong_flags(line, why):
+    with pytest.raises(StartupError, match=why):
+        parse_settings(line.split(), {})
+
+
+def test_a_worker_sends_nothing_to_another_program_and_says_what_to_run():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        threading.Timer(0.05, theirs.shutdown, [socket.SHUT_WR]).start()
+        with pytest.raises(Exception, match=r"rpc-server .* `llmsrv -m MODEL --rpc"):
+            joining._knock(Line(ours), "other:50052", "a-token", StageOptions())
+        ours.shutdown(socket.SHUT_WR)
+        assert theirs.recv(1) == b""
+
+
+def test_a_changed_step_changes_the_graph_format_and_a_mismatch_names_both_sides(monkeypatch):
+    before = identity.graph_format()
+    monkeypatch.setattr(Span, "_fields", (*Span._fields, "more"))
+    after = identity.graph_format()
+    monkeypatch.setattr(identity, "own_identity", lambda: {"llmsrv": "1", "graph format": before})
+    assert identity.mismatch({"llmsrv": "1", "graph format": before}) is None
+    assert identity.mismatch({"llmsrv": "1", "graph format": after}) == (
+        f"the front has graph format {before}, and the worker has graph format {after}; install the same on both"
+    )
