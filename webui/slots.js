@@ -7,6 +7,7 @@ import { counted, percent, rate, whole } from "./figures.js";
 import { showPool, singleOut, slotColour, startMap } from "./pagemap.js";
 import { server } from "./server.js";
 import { eraseSlot, refreshFiles, restoreSlot, saveSlot } from "./slotfiles.js";
+import { showWorkers } from "./workers.js";
 
 const STATES = { writing: "Writing", reading: "Reading", waiting: "Waiting", idle: "Idle", empty: "Empty" };
 const RATE_SECONDS = 2.5; // a prompt counts when it is done, so a shorter span would be all spikes
@@ -93,6 +94,7 @@ async function refreshSlots() {
   const busy = slots.filter((slot) => slot.busy).length;
   setText(byId("slots-summary"), `${busy} of ${slots.length} busy, up to ${counted(now.n_ctx, "token")} each`);
   drawCharts(now, slots);
+  showWorkers(now);
 }
 
 const refreshPool = async () => showPool(await server.call("kv"));
