@@ -14,7 +14,7 @@ from tests.tiny import smol_folder, write_gguf
 pytestmark = pytest.mark.cluster
 
 
-def crowd(server, count=24):
+def crowd(server, count=120):
     def ask(seed):
         return bits(server.complete(tokens(20 + 31 * seed, seed % 3), count, temperature=1.2, seed=seed))
 
