@@ -4,6 +4,7 @@ import json
 import shutil
 from contextlib import contextmanager
 
+from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect, sync_playwright
 
 from tests.server.running import force
@@ -18,6 +19,14 @@ def chromium():
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=[*_QUIET, "--disable-gpu", "--no-first-run"])
+
+
+def check_accessibility(page):
+    violations = Axe().run(page).response["violations"]
+    serious = [each for each in violations if each["impact"] in ("serious", "critical")]
+    assert [(each["id"], node["html"], node["failureSummary"]) for each in serious for node in each["nodes"]] == []
+    overflowing = "all => all.filter((each) => each.scrollWidth > each.clientWidth).map((each) => each.id)"
+    assert page.locator("html, #scroller, #slots-page, .rows, dialog").evaluate_all(overflowing) == []
 
 
 class Tab:
