@@ -83,13 +83,16 @@ def room_for(cache: KvCache, lease: Lease, extra: Extra, stop: int) -> Iterator[
     assert pool
     items = [pool.allocate() for _ in homes] if len(homes) <= pool.available else []
     numbers = [item.number for item in items]
-    if extra.kind is CacheKind.STATE or not items:
-        yield np.array(numbers, np.int32)
-    else:
-        yield cells_of(numbers, 0, sum(count for _, count in homes))
-    for item, (at, count) in zip(items, homes, strict=False):
-        pool.attach(item, lease.pages[at], count)
-        pool.unuse(item, valued=True)
+    try:
+        if extra.kind is CacheKind.STATE or not items:
+            yield np.array(numbers, np.int32)
+        else:
+            yield cells_of(numbers, 0, sum(count for _, count in homes))
+        for item, (at, count) in zip(items, homes, strict=False):
+            pool.attach(item, lease.pages[at], count)
+    finally:
+        for item in items:
+            pool.unuse(item, valued=True)
 
 
 def _window_parts(cache: KvCache, pages: Sequence[Page], places: Sequence[int], length: int) -> list[Part]:
