@@ -1,5 +1,7 @@
 """The engine on a runner that has several stages, and can be away."""
 
+import pytest
+
 from llmsrv.engine.request import Request
 from llmsrv.engine.scheduler import SlotTask
 from llmsrv.errors import UnavailableError
@@ -54,3 +56,18 @@ def test_kv_from_an_unlike_machine_is_never_mixed_with_stored_kv(tmp_path):
         fresh.runner.keeps_numerics = keeps_numerics
         assert fresh.run(Request(saved.tokens, 0), saved.kv).held_tokens == 40
         assert fresh.engine.stats.loaded_tokens == loaded
+
+
+@pytest.mark.parametrize("model", ["windowed", "recurrent"])
+def test_a_worker_lost_in_a_restore_costs_no_window_page_and_no_state(tmp_path, model):
+    rig, folder, prompt = Rig(model=model), SlotFolder(tmp_path, fingerprint_of(model=model)), prompt_of(40, 1)
+    rig.run(Request(prompt, 0))
+    rig.save(folder, "saved", prompt)
+    rig, saved = Rig(model=model, stages=2), folder.load("saved", 256, VOCABULARY_SIZE)
+    job = rig.submit(Request(saved.tokens, 0), saved.kv)
+    rig.engine.step()
+    rig.runner.lose()
+    rig.finish_one_read()
+    rig.audit()
+    rig.drain()
+    assert job.result.held_tokens == 40

@@ -54,7 +54,7 @@ void StatePool::transfer(ThreadPool& threads, std::span<const int> cells, const 
   threads.run(static_cast<int>(shapes_.size()), [&](int layer, int /*thread*/) {
     const StateShape& shape = shapes_[layer];
     for (size_t index = 0; index < cells.size(); ++index) {
-      float* own = at(cells[index], layer);
+      float* own = at(cells[index], layer);  // NOLINT(misc-const-correctness): an import writes through it
       size_t neutral = index * offsets_.back() + offsets_[layer];
       copy(own, sizeof(float) * neutral, sizeof(float) * shape.recent_floats());
       own += shape.recent_floats();

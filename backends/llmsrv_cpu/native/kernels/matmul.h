@@ -71,6 +71,7 @@ LLMSRV_INLINE void add_part(const PanelBlock<Type> (&weights)[Panels], const Qua
     const Vec scale = weights[p].scale(Part);
     const Vec excess = Block::kHasExcess ? weights[p].excess(Part) : scale;
     repeat<Tokens>([&](int t) LLMSRV_LAMBDA {
+      // NOLINTNEXTLINE(misc-const-correctness): only some types change it
       Vec dot = LLMSRV_EACH(reg_to_float(dots[p * kRegs + r][t].finish())) * scale;
       if constexpr (Block::kHasExcess)
         dot = fma(excess, LLMSRV_EACH(reg_to_float(RegI{} + x[t].negated_sum[Part])), dot);
