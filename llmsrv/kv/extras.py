@@ -12,11 +12,12 @@ from llmsrv.kv.index import Match
 from llmsrv.kv.kvfile import BLOCK_TOKENS
 from llmsrv.kv.lease import Lease, pages_for
 from llmsrv.kv.pool import Page
-from llmsrv.kv.states import place_of
+from llmsrv.kv.states import States, place_of
 from llmsrv.kv.stored import Extra
 
-# Its end, and the mark before that: a chat's next turn parts from the last one where the template rewrites the reply.
-_POINTS_OF_A_SLOT = 2
+# A slot goes on from its end; from the mark before that, where a template rewrites the reply; and from this far before
+# the mark, where a document is asked another question.
+_QUESTION_TOKENS = 256
 
 
 class Part(NamedTuple):
@@ -28,20 +29,23 @@ class Part(NamedTuple):
 def parts_of_slot(cache: KvCache, match: Match) -> list[Part]:
     """For a match that is resumable. The latest come last, and so stay if a restore lacks room for all."""
     parts, pages, length = [], match.pages, match.length
+    checkpoints = _checkpoints_of_slot(cache.states, pages, length) if cache.states and length else []
     if windows := cache.windows:
-        first = windows.first_seen(length)
-        marked = [at for at in range(first) if windows.twin(pages[at])[1] in windows.valued]
-        most = (_POINTS_OF_A_SLOT - 1) * (pages_for(windows.window) + 3)
-        parts += _window_parts(cache, pages, [*marked[-most:], *range(first, len(pages))], length)
-    if (states := cache.states) and length:
-        positions = [
-            at * PAGE_TOKENS + count
-            for at, page in enumerate(pages)
-            for count, state in sorted(states.on(page).items())
-            if state in states.valued and at * PAGE_TOKENS + count < length
-        ]
-        parts += [Part(CacheKind.STATE, position, 1) for position in [*positions, length][-_POINTS_OF_A_SLOT:]]
-    return parts
+        marked = [at + 1 for at in range(windows.first_seen(length)) if windows.twin(pages[at])[1] in windows.valued]
+        reach = pages_for(windows.window + _QUESTION_TOKENS) + 3
+        ends = [*marked[-1:], *map(pages_for, checkpoints), len(pages)]
+        places = sorted({at for end in ends for at in range(max(0, end - reach), end)})
+        parts += _window_parts(cache, pages, places, length)
+    return parts + [Part(CacheKind.STATE, position, 1) for position in checkpoints]
+
+
+def _checkpoints_of_slot(states: States, pages: Sequence[Page], length: int) -> list[int]:
+    held = {
+        at * PAGE_TOKENS + count: state for at, page in enumerate(pages) for count, state in states.on(page).items()
+    }
+    mark = max((at for at, state in held.items() if state in states.valued and at < length), default=length)
+    earlier = max((at for at in held if at <= mark - _QUESTION_TOKENS), default=mark)
+    return sorted({earlier, mark, length})
 
 
 def parts_of_block(cache: KvCache, pages: Sequence[Page], start: int, stop: int) -> list[Part]:

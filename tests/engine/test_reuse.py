@@ -52,8 +52,8 @@ def test_requests_that_come_together_compute_their_prefix_once(model):
     assert [job.result.cached_tokens >= 400 for job in jobs] == [False] + [True] * 5
 
 
-@pytest.mark.parametrize("dropped, most", [(0, 0), (102, 5)])
-def test_a_restored_slot_goes_on_from_its_end_or_its_prompts(model, tmp_path, dropped, most):
+@pytest.mark.parametrize("dropped, most", [(0, 0), (102, 5), (100 + 256, 256)])
+def test_a_restored_slot_goes_on_from_its_end_or_near_its_prompts(model, tmp_path, dropped, most):
     rig, history = first_turn(model)
     folder = SlotFolder(tmp_path, fingerprint_of(model=model))
     rig.save(folder, "slot", history)
