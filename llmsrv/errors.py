@@ -10,9 +10,11 @@ class RequestError(Exception):
 
 
 class PromptTooLongError(RequestError):
-    def __init__(self, prompt_tokens: int, window: int, *, at_least: bool = False) -> None:
+    def __init__(self, prompt_tokens: int, window: int, *, at_least: bool = False, part: str = "") -> None:
+        """`part` names one input of several. Without it, the words are llama-server's, which clients look for."""
         size = f"{'at least ' * at_least}{prompt_tokens} tokens"
-        super().__init__(f"request ({size}) exceeds the available context size ({window} tokens), try increasing it")
+        mend = "shorten or split it" if part else "try increasing it"
+        super().__init__(f"{part or 'request'} ({size}) exceeds the available context size ({window} tokens), {mend}")
         self.prompt_tokens = prompt_tokens
         self.window = window
 

@@ -11,7 +11,7 @@ from llmsrv.chat.lark import Lark, UnenforceableError
 from llmsrv.chat.plan import Opening, Plan
 from llmsrv.chat.reply import ReplyParser
 from llmsrv.chat.syntaxes.generic import Generic
-from llmsrv.chat.template import ChatTemplate
+from llmsrv.chat.template import CHATML, CHATML_END, ChatTemplate
 from llmsrv.chat.traits import find_traits, for_template
 from llmsrv.errors import RequestError, StartupError
 
@@ -103,6 +103,7 @@ class Chat:
             grammar=self._grammar(plan),
             visible_ids=self._ids(syntax.opener, syntax.thoughts.opener, syntax.thoughts.closer, *syntax.markers),
             not_end_ids=self._ids(*syntax.not_ends),
+            stop=(CHATML_END,) * (self._template.source == CHATML and CHATML_END not in self._special_tokens),
             repeated=repeated,
             parser=partial(ReplyParser, syntax.read, plan, syntax.id_length),
         )

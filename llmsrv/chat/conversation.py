@@ -68,6 +68,7 @@ class Prepared:
     grammar: str | None  # in llguidance's Lark
     visible_ids: frozenset[int]  # control tokens whose text the parser must see
     not_end_ids: frozenset[int]  # tokens that must not end this reply, even if the vocabulary says they do
+    stop: tuple[str, ...]  # the end of a turn, if the model has no token for it
     repeated: str  # the text of a final assistant message, which the reply continues
     parser: Callable[[], OutputParser]
 

@@ -14,6 +14,7 @@ from llmsrv.chat.conversation import Message
 from llmsrv.chat.sandbox import Sandbox, joined, render_within_limits
 from llmsrv.errors import RequestError, StartupError
 
+CHATML_END = "<|im_end|>"
 CHATML = (
     "{% for message in messages %}"
     "{{ '<|im_start|>' + message.role + '\\n' + (message.content or '') + '<|im_end|>\\n' }}"

@@ -25,8 +25,9 @@ def load_draft(model: Model, settings: Settings, threads: int | None) -> DraftMo
     if path is None:
         return None
     draft = load_model(path)
-    if not (draft.writes_text and model.writes_text):
-        raise StartupError("a draft model is for two models that write text; leave out -md")
+    for each in (model, draft):
+        if not each.writes_text:
+            raise StartupError(f"{each.name} writes no text, so there is nothing to draft; leave out -md and -hfd")
     shared_ids = _shared_ids(draft, model)
     placed = place(
         draft.graph,

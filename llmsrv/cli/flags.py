@@ -82,7 +82,7 @@ _ROUTES = (
     _switch("ui", "--webui", "the same", "WEBUI", "--no-webui"),
     Flag("static_path", "--path", v.folder, "DIR", "serve these files in place of the web page", "STATIC_PATH"),
     _switch("embeddings", "--embedding --embeddings",
-            "serve embeddings too (on if the model writes no text)", "EMBEDDINGS"),
+            "serve embeddings too (on if the model does nothing else)", "EMBEDDINGS"),
     _switch("reranking", "--rerank --reranking", "insist on a model that can serve /v1/rerank", "RERANKING"),
     Flag("pooling", "--pooling", v.one_of("none", "mean", "cls", "last", "rank"), "KIND",
          "none, mean, cls, last or rank (the model's)", "POOLING"),

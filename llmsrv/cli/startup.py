@@ -55,7 +55,8 @@ def load(settings: Settings) -> Loaded:
         check_folder(settings.slot_save_path)
     model = _load_model(settings)
     if (settings.reranking or settings.pooling == "rank") and not model.ranker:
-        raise StartupError(f"{model.name} has no classifier to rank with; use a reranker, or leave out --reranking")
+        flag = "--reranking" if settings.reranking else "--pooling rank"
+        raise StartupError(f"{model.name} has no classifier to rank with; use a reranker, or leave out {flag}")
     defaults = read_defaults(settings, model)
     kv_format = KvFormat(settings.cache_type_k, settings.cache_type_v)
     slots = settings.parallel if settings.parallel > 0 else USUAL_SLOTS
@@ -82,17 +83,17 @@ def load(settings: Settings) -> Loaded:
     for line in placed.lines:
         log.info("         %s", line)
     log.info(
-        "cache    %d tokens (%s once full), shared by %d slots of up to %d tokens each",
+        "cache    %d tokens (%s once full), shared by %s of up to %d tokens each",
         *(
             tokens,
             size_text(tokens * cell_bytes[CacheKind.FULL] + other_bytes(others, cell_bytes)),
-            slots,
+            f"{slots} slot{'s' * (slots != 1)}",
             engine_settings.window,
         ),
     )
     if others.window:
         log.info(
-            "         layers with a window of %d hold %d of them", others.window, others.window_pages * PAGE_TOKENS
+            "         %d tokens for the layers that see the last %d", others.window_pages * PAGE_TOKENS, others.window
         )
     if others.states:
         log.info("         %d recurrent states, for running requests and checkpoints", others.states)
@@ -127,7 +128,10 @@ def check_devices(settings: Settings) -> bool:
 
 
 def _load_model(settings: Settings) -> Model:
-    return load_model(_locate(settings), LoadOptions(settings.rope, settings.ctx_size, settings.quantize))
+    model = load_model(_locate(settings), LoadOptions(settings.rope, settings.ctx_size, settings.quantize))
+    for warning in model.warnings:
+        log.warning("%s", warning)
+    return model
 
 
 def _wish(settings: Settings) -> Placement:
@@ -193,6 +197,8 @@ def _locate(settings: Settings) -> Path:
     os.environ.update({"HF_HUB_OFFLINE": "1"} if settings.offline else {})
     os.environ.update({"HF_TOKEN": settings.hf_token} if settings.hf_token else {})
     if settings.model:
+        if hub.is_repository(str(settings.model)) and not settings.model.parent.exists():
+            raise StartupError(f"there is no such file as {settings.model}; for a model on Hugging Face, use -hf")
         return settings.model
     if settings.hf_repo is None:
         log.info("serving the tiny default model, %s; it is quick but often wrong", DEFAULT_REPO)

@@ -45,9 +45,9 @@ def inverse(text: str) -> float:
 
 def one_of(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
-        if text not in choices:
+        if text.lower() not in choices:
             raise ValueError(f"{text!r} is not supported; use one of {', '.join(choices)}")
-        return text
+        return text.lower()
 
     return parse
 

@@ -109,7 +109,7 @@ class Engine:
         if not request.prompt:
             raise RequestError("the prompt is empty; send at least one token")
         if not settings.writes_text and not request.pooling:
-            raise NotEnabledError("this model writes no text; use /v1/embeddings or /v1/rerank, or serve another")
+            raise NotEnabledError("this model writes no text; an embedder serves /v1/embeddings, a reranker /v1/rerank")
         if len(request.prompt) >= settings.window + settings.encodes:
             raise PromptTooLongError(len(request.prompt), settings.window)
         check_token_ids(request.prompt, size)

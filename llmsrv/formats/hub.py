@@ -14,11 +14,18 @@ _REPO_NAME = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _LISTING_TIMEOUT_SECONDS = 15
 
 
+def is_repository(name: str) -> bool:
+    """Whether it reads as owner/repo, and not as a path."""
+    return bool(_REPO_NAME.fullmatch(name)) and not is_gguf(name)
+
+
 def download(repo: str, file: str | None = None) -> Path:
     """The GGUF file (its first shard) or safetensors folder for `owner/repo[:quant]`. `file` overrides the quant."""
     name, _, quant = repo.partition(":")
     if not _REPO_NAME.fullmatch(name) or "--" in name or ".." in name or not repo.isprintable():
-        raise StartupError(f"{repo!r} is not a repository name; write it as owner/repo or owner/repo:quant")
+        raise StartupError(
+            f"{repo!r} is not a repository name; write it as owner/repo or owner/repo:quant, or give a path with -m"
+        )
     if quant.lower() == "latest":
         quant = ""
     try:
@@ -130,7 +137,9 @@ def _explain(repo: str, error: Exception) -> str:
         case errors.HfHubHTTPError():
             return f"the hub answered HTTP {error.response.status_code}; try again later{instead}"
         case errors.OfflineModeIsEnabled():
-            return f"it is not in the cache, and --offline or HF_HUB_OFFLINE is set; unset that{instead}"
+            return (
+                f"what was asked for is not in the cache, and --offline or HF_HUB_OFFLINE is set; unset that{instead}"
+            )
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):
             return f"the disk that holds {_cache_folder()} is full; make room, or set HF_HUB_CACHE to another folder"
         case OSError(filename=str()):

@@ -113,7 +113,8 @@ def chat_job(conversation: Conversation, fields: ChatFields, state: Served) -> C
             raise RequestError("this server enforces a grammar of its own, so it takes no tools and no JSON format")
         request = replace(request, constraint=state.grammars.lark(prepared.grammar))
     visible = request.visible_ids | prepared.visible_ids
-    return ChatJob(replace(request, prompt=prompt, visible_ids=visible, not_end_ids=prepared.not_end_ids), prepared)
+    request = replace(request, visible_ids=visible, not_end_ids=prepared.not_end_ids, stop=request.stop + prepared.stop)
+    return ChatJob(replace(request, prompt=prompt), prepared)
 
 
 async def prepare_chat(conversation: Conversation, fields: ChatFields, state: Served) -> ChatJob:

@@ -12,7 +12,7 @@ from llmsrv.errors import NotEnabledError, RequestError
 from llmsrv.graph import Floats
 from llmsrv.http.body import off_loop, takes
 from llmsrv.http.fields import first_given
-from llmsrv.http.prompts import Prompts, encode_each
+from llmsrv.http.prompts import Prompts, checked_part, encode_each
 from llmsrv.http.state import Served
 from llmsrv.http.wire import json_reply, submit
 
@@ -33,7 +33,10 @@ class Embed(Struct):
 
 def _pooling(state: Served) -> Pooling:
     if state.features.pooling is None:
-        raise NotEnabledError("embeddings are off; start the server with --embeddings")
+        instead = "use /v1/rerank with this model, or " * bool(state.ranker)
+        raise NotEnabledError(
+            f"embeddings are off; {instead}start the server with --embeddings, and --pooling if the model names none"
+        )
     return state.features.pooling
 
 
@@ -62,7 +65,8 @@ async def _embed(fields: Embed, state: Served) -> tuple[list[Floats], int]:
     if pooling == "none" and tokens * width > _MOST_NUMBERS:
         raise RequestError(f"without pooling a request may have {_MOST_NUMBERS // width} tokens; send it in parts")
     reuse = state.defaults.reuse_cache
-    reply = submit(state, [Request(prompt, 0, pooling=pooling, reuse_cache=reuse) for prompt in prompts])
+    requests = [Request(prompt, 0, pooling=pooling, reuse_cache=reuse) for prompt in prompts]
+    reply = submit(state, [checked_part(request, f"input {at}", state) for at, request in enumerate(requests)])
     norm = -1 if pooling == "none" else first_given(fields.embd_normalize, otherwise=state.features.embedding_norm)
     found = [each.embedding for each in await reply.finished() if each.embedding is not None]
     return [_normalized(rows[:, : fields.dimensions], norm) for rows in found], tokens
@@ -74,7 +78,7 @@ async def openai_embeddings(fields: Embed, state: Served) -> Response:
     """Embed one input or several, in OpenAI's dialect."""
     if _pooling(state) == "none":
         raise RequestError(
-            "this model gives a vector for each token; start with --pooling mean or last, or use /embedding"
+            "this model gives a vector for each token; start with --pooling mean, cls or last, or use /embedding"
         )
     vectors, tokens = await _embed(fields, state)
     packed = fields.encoding_format == "base64"

@@ -44,7 +44,10 @@ def _model(state: Served) -> Json:
 async def models() -> Response:
     """List the one model."""
     state = served()
-    plain = {"name": state.card.name, "model": state.card.name, "type": "model", "capabilities": ["completion"]}
+    writes_text = state.service.engine.settings.writes_text
+    uses = {"completion": writes_text, "embedding": state.features.pooling, "rerank": state.ranker}
+    capabilities = [name for name, has in uses.items() if has]
+    plain = {"name": state.card.name, "model": state.card.name, "type": "model", "capabilities": capabilities}
     return json_reply({"object": "list", "data": [_model(state)], "models": [plain]})
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from llmsrv.engine.core import check_token_ids
+from llmsrv.engine.request import Request
 from llmsrv.errors import NotEnabledError, PromptTooLongError, RequestError
 from llmsrv.http.fields import check_batch
 from llmsrv.http.state import Served
@@ -36,6 +37,15 @@ def check_could_fit(characters: int, state: Served) -> None:
     """Refuses a text that cannot fit however it is cut, without the seconds that cutting it would take."""
     if characters > 1 << 20 and (least := characters // state.longest_piece) >= state.window:
         raise PromptTooLongError(least, state.window, at_least=True)
+
+
+def checked_part(request: Request, part: str, state: Served) -> Request:
+    """One input of several, which is named if it is too long."""
+    try:
+        state.service.engine.check(request)
+    except PromptTooLongError as error:
+        raise PromptTooLongError(error.prompt_tokens, error.window, part=part) from None
+    return request
 
 
 def encode_to_fit(prompt: Prompt, state: Served, *, add_special: bool = True, parse_special: bool = True) -> list[int]:

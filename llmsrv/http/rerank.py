@@ -9,7 +9,7 @@ from llmsrv.engine.request import Request
 from llmsrv.errors import NotEnabledError, RequestError
 from llmsrv.http.body import off_loop, takes
 from llmsrv.http.fields import check_batch
-from llmsrv.http.prompts import check_could_fit
+from llmsrv.http.prompts import check_could_fit, checked_part
 from llmsrv.http.state import Served
 from llmsrv.http.wire import Json, json_reply, submit
 
@@ -45,14 +45,14 @@ async def rerank(fields: Rerank, state: Served) -> Response:
     check_batch(len(texts))
     state.service.check_room()
 
-    def request_for(text: str) -> Request:
+    def request_for(index: int, text: str) -> Request:
         check_could_fit(len(fields.query) + len(text), state)
         prompt, second = ranker.prompt(fields.query, text)
         request = Request(prompt, 0, pooling=ranker.pooling, second_text=second, reuse_cache=state.defaults.reuse_cache)
-        state.service.engine.check(request)  # or a long query would be cut into tokens once for every document
-        return request
+        # Now, or a long query would be cut into tokens once for every document.
+        return checked_part(request, f"document {index} with the query", state)
 
-    requests = await off_loop(lambda: list(map(request_for, texts)))
+    requests = await off_loop(lambda: [request_for(*each) for each in enumerate(texts)])
     finished = await submit(state, requests).finished()
     scores = await off_loop(
         lambda: [ranker.score(each.embedding[0]) for each in finished if each.embedding is not None]

@@ -44,6 +44,7 @@ class Checkpoint:
         self.is_gguf = is_gguf
         self.context_length = self.count("context_length", "max_position_embeddings")  # rope scaling may raise it
         self.has_rope = False
+        self.warnings: set[str] = set()
         self.is_headless = False  # an embedder that was saved without the matrix that gives logits
         self._tensors = tensors
         self._unused = set(tensors)

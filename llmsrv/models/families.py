@@ -63,6 +63,8 @@ def find_family(settings: Fields, *, is_gguf: bool) -> tuple[str, Family]:
         for family in FAMILIES
         for alias in (family.architectures if is_gguf else family.model_types).split()
     }
+    if name == "clip":
+        raise BadFileError(settings.path, "this is an image or audio projector", "give the model's main file")
     if name not in known:
         mend = f"use a model of one of these: {', '.join(sorted(known))}"
         raise BadFileError(settings.path, f"the model family {quote(name)} is not supported", mend)

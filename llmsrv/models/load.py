@@ -36,6 +36,7 @@ class Model:
     context_length: int
     ranker: Ranker | None
     writes_text: bool
+    warnings: tuple[str, ...] = ()  # about flags that are likely a mistake
     chat_template: str | None = None
     pooling: Pooling = "none"  # of its embeddings
 
@@ -95,7 +96,8 @@ def _build(name: str, family: Family, file: Checkpoint, read_tokenizer: Callable
     ranker = read_ranker(file, graph, tokenizer)
     file.check_all_used()
     writes_text = not graph.longest_input and not file.is_headless
-    return Model(name, file.path, graph, tokenizer, file.context_length, ranker, writes_text)
+    warnings = tuple(sorted(file.warnings))
+    return Model(name, file.path, graph, tokenizer, file.context_length, ranker, writes_text, warnings)
 
 
 def _folder_name(folder: Path) -> str:

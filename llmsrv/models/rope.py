@@ -1,6 +1,7 @@
 """Rotary position settings. Every kind of scaling ends here, as a table of frequencies and a magnitude."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -47,6 +48,7 @@ def read_turning(file: Checkpoint, head_size: int, *, local: bool = False) -> Tu
         rope = (_from_gguf if file.is_gguf else _from_config)(file, head_size, local)
         if not local:
             rope = _with_flags(file, rope)
+            file.warnings.update(_doubts(file.options.rope, rope, file.context_length))
         frequencies, magnitude = _table(rope)
     if not (np.isfinite(frequencies) & (frequencies >= 0)).all() or not frequencies[0] or not 0 < magnitude < 1e6:
         raise BadFileError(file.settings.path, "its rope settings give frequencies that are not positive numbers")
@@ -106,6 +108,20 @@ def _with_flags(file: Checkpoint, rope: _Rope) -> _Rope:
         beta_fast=given(flags.yarn_beta_fast, rope.beta_fast),
         beta_slow=given(flags.yarn_beta_slow, rope.beta_slow),
     )
+
+
+def _doubts(flags: RopeFlags, rope: _Rope, context: int) -> Iterator[str]:
+    """llama-server starts with each of these, so none is an error."""
+    if flags.rope_scaling == "none" and flags.rope_scale > 0:
+        yield "--rope-scale does nothing with --rope-scaling none; leave one of them out"
+    elif flags.rope_scaling in ("linear", "yarn") and rope.factor == 1:
+        yield f"--rope-scaling {flags.rope_scaling} stretches nothing by itself; add --rope-scale"
+    elif 0 < flags.rope_scale < 1:
+        yield "this scale shrinks the context; to stretch it, use --rope-scale over 1 or --rope-freq-scale under 1"
+    if rope.kind != "yarn" and (flags.yarn_orig_ctx or max(flags.yarn_beta_fast, flags.yarn_beta_slow) > 0):
+        yield "the --yarn flags are for YaRN, which is off; add --rope-scaling yarn"
+    elif flags.yarn_orig_ctx > context:
+        yield f"--yarn-orig-ctx is above this model's {context} tokens; give the context that it was trained on"
 
 
 def _checked(file: Checkpoint, turned: int, head_size: int) -> int:

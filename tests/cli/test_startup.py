@@ -34,6 +34,8 @@ def refusal(*flags):
         (["--chat-template", "{% if %}"], "does not compile"),
         (["--grammar", "root ::= missing"], "missing"),
         (["--top-p", 2], "top_p"),
+        (["--pooling", "RANK"], "leave out --pooling rank"),
+        (["-m", "owner/repo"], "use -hf"),
         (["--ssl-key-file", __file__, "--ssl-cert-file", __file__], "PEM"),
         (["--log-file", "/no/such/log"], "--log-file"),
     ],

@@ -157,3 +157,19 @@ def test_scaling_by_flags_lengthens_the_context(tmp_path):
     assert load_model(path, LoadOptions(RopeFlags("yarn", 4))).context_length == 2048
     with pytest.raises(StartupError, match="gpt2 family has no rope"):
         load_model(write_file(tmp_path / "gpt2.gguf", CONFIGS["gpt2"]), LoadOptions(RopeFlags("yarn", 4)))
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (RopeFlags("yarn", 4, yarn_orig_ctx=128), None),
+        (RopeFlags("yarn"), "add --rope-scale"),
+        (RopeFlags("none", 4), "does nothing"),
+        (RopeFlags(rope_scale=0.25), "shrinks"),
+        (RopeFlags(yarn_orig_ctx=128), "add --rope-scaling yarn"),
+        (RopeFlags("yarn", 4, yarn_orig_ctx=32768), "above this model's 512 tokens"),
+    ],
+)
+def test_rope_flags_that_look_like_a_mistake_get_a_warning(tmp_path, flags, said):
+    warnings = load_model(write_file(tmp_path / "model.gguf", CONFIGS["qwen2"]), LoadOptions(flags)).warnings
+    assert [said in each for each in warnings] == [True] * bool(said)

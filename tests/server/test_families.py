@@ -35,7 +35,9 @@ def test_an_encoder_embeds_without_a_flag_and_writes_no_text(tmp_path):
         inputs = [tokens(length, 0) for length in (512, 3, 100, 40, 40)]
         at_once = [each["embedding"] for each in server.call("/v1/embeddings", input=inputs)["data"]]
         assert at_once == [server.call("/v1/embeddings", input=each)["data"][0]["embedding"] for each in inputs]
-        assert "513 tokens" in server.refusal("/v1/embeddings", input=tokens(513, 0))
+        said = server.refusal("/v1/embeddings", input=[tokens(5, 0), tokens(513, 0)])
+        assert "input 1 (513 tokens)" in said and "split it" in said
+        assert server.get("/v1/models").json()["models"][0]["capabilities"] == ["embedding"]
         assert "writes no text" in server.refusal("/completion", 501, prompt="Hello")
         assert "no classifier" in server.refusal("/v1/rerank", 501, query="a", documents=["b"])
 
@@ -57,4 +59,13 @@ def test_a_real_reranker_in_both_dialects():
         other = server.call("/rerank", texts=DOCUMENTS, **ask)
         assert len(other) == 3 and other[0] == {"index": 1, "score": best["relevance_score"]}
         assert "no `documents`" in server.refusal("/v1/rerank", documents=[], **ask)
-        assert "exceeds" in server.refusal("/v1/rerank", documents=["word " * 600], **ask)
+        assert "document 1 with the query" in server.refusal("/v1/rerank", documents=["a", "word " * 600], **ask)
+        assert "use /v1/rerank" in server.refusal("/v1/embeddings", 501, input="a")
+        assert server.get("/v1/models").json()["models"][0]["capabilities"] == ["rerank"]
+
+
+def test_a_model_with_no_token_for_the_end_of_a_turn_stops_at_its_text():
+    with serve(hub.download("openai-community/gpt2")) as server:
+        messages = [{"role": role, "content": "Hello"} for role in ("user", "assistant") * 3][:-1]
+        (choice,) = server.call("/v1/chat/completions", messages=messages, temperature=0, max_tokens=30)["choices"]
+        assert (choice["message"]["content"], choice["finish_reason"]) == ("Hello", "stop")
