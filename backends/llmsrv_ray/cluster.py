@@ -46,7 +46,15 @@ def least_ranges(graph: Graph) -> list[range]:
 class Cluster:
     """A Runner, and a Remote. Making one waits for every worker, and loads them."""
 
-    def __init__(self, graph: Graph, hub: Hub, names: Sequence[str], planner: Planner, silence_seconds: float) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        hub: Hub,
+        names: Sequence[str],
+        planner: Planner,
+        silence_seconds: float,
+        on_wait: Callable[[str], None],
+    ) -> None:
         self._graph = graph
         self._planner = planner
         self._stock = Stock()
@@ -60,7 +68,7 @@ class Cluster:
         ranges = [*least_ranges(graph), range(len(graph.layers))]
         for number, member in enumerate(self._members):
             threading.Thread(target=member.keep, args=(hub, number, graph, ranges), name="worker", daemon=True).start()
-        self._chain = self._in_use = self._first_chain()
+        self._chain = self._in_use = self._first_chain(on_wait)
         self.numerics = self._chain.numerics
         self.description = ", then ".join(post.member.name for post in self._chain.posts)
         threading.Thread(target=self._mend, name="cluster", daemon=True).start()
@@ -122,9 +130,10 @@ class Cluster:
         absent = (each for each in self._members if not each.post)
         return ", ".join(f"{each.name} ({each.problem})" if each.problem else each.name for each in absent)
 
-    def _first_chain(self) -> Chain:
+    def _first_chain(self, on_wait: Callable[[str], None]) -> Chain:
         reminded_at = time.monotonic()
         while True:
+            on_wait(self._absent())
             if len(offers := self._offers()) == len(self._members):
                 layout, self._options = self._planner.first(offers)
                 with suppress(WorkerLostError):

@@ -13,6 +13,7 @@ from llmsrv_ray.children import Child, NodeOrder, RayError
 from llmsrv_ray.identity import own_identity
 from llmsrv_ray.lifeline import (
     BEAT_SECONDS,
+    USUAL_PORT,
     Answer,
     Greeting,
     Knock,
@@ -60,7 +61,8 @@ def _connect(host: str, port: int) -> socket.socket:
         return socket.create_connection((socket.gethostbyname(host), port), _CONNECT_SECONDS)
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise _NotJoinedError(f"waiting for the front at {host}:{port} ({cause})", logging.INFO) from error
+        hint = f"; its port is {USUAL_PORT} unless it has --rpc-listen" * (port != USUAL_PORT)
+        raise _NotJoinedError(f"waiting for the front at {host}:{port} ({cause}){hint}", logging.INFO) from error
 
 
 def _knock(line: Line, front: str, token: str, options: StageOptions) -> Answer:
@@ -69,8 +71,8 @@ def _knock(line: Line, front: str, token: str, options: StageOptions) -> Answer:
         greeting = line.expect(Greeting)
     except LineError as error:
         raise _NotJoinedError(
-            f"{front} did not greet as llmsrv's front does ({error}). If it is llama.cpp's rpc-server or an HTTP port, "
-            "start `llmsrv -m MODEL --rpc HOST,...` there, and use the join command that it prints"
+            f"{front} did not greet as llmsrv's front does ({error}). It may be llama.cpp's rpc-server or an HTTP "
+            "port; use the join command that `llmsrv -m MODEL --rpc HOST,...` prints there"
         ) from error
     challenge = secrets.token_hex(16)
     ours = proof(token, "worker", greeting, challenge)

@@ -142,7 +142,7 @@ class Member:
         failed = not post.site.ended and (post.loading or not post.offer)
         if post.offer or post.actor.loss != self.problem:
             log.warning("%s worker %s: %s", "lost" if post.offer else "cannot use", self.name, post.actor.loss)
-            post.site.tell(f"the front gave up this worker's process: {post.actor.loss}")
+            post.site.tell(f"stopped  by the front, since {post.actor.loss}")
         if failed:
             self._rest_seconds = min(max(_FIRST_REST_SECONDS, 2 * self._rest_seconds), _LONGEST_REST_SECONDS)
         if not post.answered:
@@ -154,6 +154,11 @@ class Member:
     def _send(self, post: Post, tensors: list[Tensor], stock: Stock) -> None:
         total, sent, told_at = sum(tensor.size for tensor in tensors), 0, time.monotonic()
         flying: deque[Future[bytes]] = deque()
+        if total:
+            copy = post.site.options.model
+            source = f"{copy!r} differs from the front's model" if copy else "it has no copy that matches"
+            log.info("sending  %s to %s, since %s", size_text(total), self.name, source)
+            post.site.tell(f"needs    {size_text(total)} from the front, since {source}")
         for tensor in tensors:
             offset = 0
             for chunk in stock.chunks(tensor):

@@ -4,6 +4,7 @@ import ipaddress
 import logging
 import socket
 import sys
+from collections.abc import Callable
 
 from llmsrv.cli import cluster_token, sizing
 from llmsrv.cli.cluster_plan import ClusterPlanner
@@ -45,7 +46,14 @@ def check_cluster_flags(settings: Settings) -> None:
 
 
 def place_on_cluster(
-    graph: Graph, settings: Settings, *, context: int, slots: int, kv_format: KvFormat, step_tokens: int
+    graph: Graph,
+    settings: Settings,
+    on_wait: Callable[[str], None],
+    *,
+    context: int,
+    slots: int,
+    kv_format: KvFormat,
+    step_tokens: int,
 ) -> Placed:
     names = settings.rpc
     if settings.gpu_layers is not None and settings.gpu_layers < len(graph.layers):
@@ -67,7 +75,7 @@ def place_on_cluster(
         settings.backend, "CPU" if device == "none" else device, settings.threads if settings.threads > 0 else None
     )
     hub = (_existing_cluster if settings.ray_address else _own_cluster)(settings, options)
-    cluster = Cluster(graph, hub, names, planner, settings.rpc_timeout)
+    cluster = Cluster(graph, hub, names, planner, settings.rpc_timeout, on_wait)
     return Placed(cluster, planner.pages, planner.other_pools, tuple(cluster.lines()), ())
 
 
@@ -127,6 +135,6 @@ def _listen(host: str, port: int) -> socket.socket:
             raise StartupError("Ray needs one address; give --rpc-listen the one at which workers reach this machine")
         return socket.create_server((address, port))
     except (OSError, UnicodeError) as error:
-        raise StartupError(
-            f"cannot listen for workers on {host}:{port} ({getattr(error, 'strerror', error)}); change --rpc-listen"
-        ) from error
+        # create_server adds the address to the system's words.
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise StartupError(f"cannot listen for workers on {host}:{port} ({cause}); change --rpc-listen") from error

@@ -78,7 +78,7 @@ class ClusterPlanner:
             if not (shortage := self._shortage(offers, room, layout)):
                 self._known[key] = layout
                 return layout
-        raise BackendError(f"the model does not fit on the workers that are left: {shortage}")
+        raise BackendError(f"the model does not fit on the workers that are left, with this -c and --mem: {shortage}")
 
     def memory_bytes(self, offers: Offers) -> dict[int, int]:
         sharers = Counter(offer.machine for at, offer in offers.items() if _uses_host_memory(offers, at))

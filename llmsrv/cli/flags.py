@@ -101,7 +101,8 @@ _HARDWARE = (
          "each GPU's or worker's share of the layers (by free memory)", "TENSOR_SPLIT"),
 )
 _CLUSTER = (
-    Flag("rpc", "--rpc", v.workers, "HOST,...", "split the model across these machines; local is this one", "RPC"),
+    Flag("rpc", "--rpc", v.workers, "HOST,...", "split the model across these machines; local is this one", "RPC",
+         adds=True),
     Flag("rpc_listen", "--rpc-listen", v.address, "HOST:PORT",
          "where workers join (the address that faces them, port 8079)", "RPC_LISTEN"),
     Flag("rpc_token", "--rpc-token", v.token, "TOKEN", "what they must know (one that is made and kept)", "RPC_TOKEN"),

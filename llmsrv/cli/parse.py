@@ -98,7 +98,8 @@ def _not_a_setting(name: str) -> Exception:
         return StartupError(f"{name} is not supported: {REFUSED[name]}")
     if not name.startswith("-"):
         return StartupError(
-            f"{name!r} is no flag, value or command (bench, check, top, worker); a model's path goes after -m"
+            f"{name!r} is no flag, value or command (bench, check, top, worker); a model's path goes after -m, "
+            "and a list has commas and no spaces"
         )
     close = difflib.get_close_matches(name, _BY_NAME, 1, 0.8)
     return StartupError(f"{name!r} is not a flag of llmsrv; {f'try {close[0]}, or ' if close else ''}see llmsrv --help")

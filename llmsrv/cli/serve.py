@@ -53,7 +53,9 @@ class _Life:
 
     async def _load(self, url: str) -> None:
         try:
-            loaded = await anyio.to_thread.run_sync(startup.load, self._settings, abandon_on_cancel=True)
+            loaded = await anyio.to_thread.run_sync(
+                startup.load, self._settings, self._web.note_awaited, abandon_on_cancel=True
+            )
             self._state = startup.start(self._settings, loaded)
         except Exception as error:
             self._leave(error)

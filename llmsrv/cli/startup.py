@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,8 +44,8 @@ class Loaded:
     disk: DiskTier | None
 
 
-def load(settings: Settings) -> Loaded:
-    """The slow part, which runs off the event loop."""
+def load(settings: Settings, on_wait: Callable[[str], None] = lambda _: None) -> Loaded:
+    """The slow part, which runs off the event loop. `on_wait` hears which workers are yet to join."""
     if settings.backend:
         load_backend(settings.backend)  # a wrong name is refused before any download
     if settings.rpc:
@@ -61,7 +62,7 @@ def load(settings: Settings) -> Loaded:
     kv_format = KvFormat(settings.cache_type_k, settings.cache_type_v)
     slots = settings.parallel if settings.parallel > 0 else USUAL_SLOTS
     draft_model = load_draft(model, settings, _threads(settings))
-    placed = _place(model, settings, slots, kv_format)
+    placed = _place(model, settings, slots, kv_format, on_wait)
     runner, pages, others, cell_bytes = placed.runner, placed.pages, placed.other_pools, kv_format.sizes(model.graph)
     storage = _storage(settings, model.graph, kv_format, runner)
     tokens = pages * PAGE_TOKENS
@@ -100,13 +101,13 @@ def load(settings: Settings) -> Loaded:
     return Loaded(model, defaults, runner, draft_model, engine_settings, *storage)
 
 
-def _place(model: Model, settings: Settings, slots: int, kv_format: KvFormat) -> Placed:
+def _place(model: Model, settings: Settings, slots: int, kv_format: KvFormat, on_wait: Callable[[str], None]) -> Placed:
     context, step_tokens = model.context_length, min(settings.batch_size, settings.ubatch_size)
     if settings.rpc:
         from llmsrv.cli.cluster import place_on_cluster
 
         return place_on_cluster(
-            model.graph, settings, context=context, slots=slots, kv_format=kv_format, step_tokens=step_tokens
+            model.graph, settings, on_wait, context=context, slots=slots, kv_format=kv_format, step_tokens=step_tokens
         )
     return place(
         model.graph,

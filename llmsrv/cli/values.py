@@ -228,7 +228,10 @@ def ray_address(text: str) -> str:
 
 def token(text: str) -> str:
     if not re.fullmatch(r"[!-~]{16,4096}", text.strip()):
-        raise ValueError("a token is one word of at least 16 ASCII characters; `openssl rand -hex 24` makes one")
+        raise ValueError(
+            "a token is one word of at least 16 ASCII characters; a worker takes the front's, "
+            "and for a front `openssl rand -hex 24` makes one"
+        )
     return text.strip()
 
 

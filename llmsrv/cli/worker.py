@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -33,6 +34,8 @@ def main(arguments: list[str]) -> NoReturn:
         raise StartupError("--join lacks the front's host; use the join command that the front prints")
     if given.model and not given.model.exists():
         raise StartupError(f"{str(given.model)!r} does not exist; check -m, or leave it out to have the layers sent")
+    if given.cache_path:
+        _check_writable(given.cache_path)
     options = StageOptions(
         backend=given.backend,
         device="CPU" if given.device == "none" else given.device,
@@ -46,6 +49,14 @@ def main(arguments: list[str]) -> NoReturn:
     _describe_devices(options)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     work_for(host, port or USUAL_PORT, read_token, options)
+
+
+def _check_writable(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise StartupError(f"cannot write to {str(folder)!r} ({error.strerror}); give another --cache-path") from error
 
 
 def _token_reader(token: str | None, path: Path | None) -> Callable[[], str]:
@@ -73,6 +84,11 @@ def _describe_devices(options: StageOptions) -> None:
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
+    if {"-H", "--host", "-p", "--port"} & set(arguments):
+        raise StartupError(
+            "a worker takes no address of its own, but joins the front; start `llmsrv -m MODEL --rpc HOST,...` there, "
+            "and use the join command that it prints"
+        )
     parser = Parser(prog="llmsrv worker", description="Hold some layers for `llmsrv --rpc`.", allow_abbrev=False)
     path, mib = checked(values.path), checked(values.count(1))
     add = parser.add_argument

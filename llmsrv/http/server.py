@@ -19,7 +19,7 @@ from llmsrv.http.body import MOST_BODY_BYTES
 from llmsrv.http.listener import BACKLOG
 from llmsrv.http.openai import chat, completions, responses
 from llmsrv.http.slow_clients import Paced
-from llmsrv.http.state import EXTENSION, Served
+from llmsrv.http.state import AWAITED, EXTENSION, Served
 from llmsrv.http.wire import describe_error, error_reply
 
 log = logging.getLogger(__name__)
@@ -51,6 +51,10 @@ class WebServer:
         app.before_request(self._admit_request)
         app.before_websocket(self._admit_socket)
         app.after_request(self._allow_origin)
+
+    def note_awaited(self, workers: str) -> None:
+        """Any thread may call this."""
+        self._app.extensions[AWAITED] = workers
 
     def open(self, state: Served) -> None:
         """Until this, the API answers 503."""

@@ -17,6 +17,7 @@ from llmsrv.errors import UnavailableError
 from llmsrv.graph import Floats
 
 EXTENSION = "llmsrv"
+AWAITED = "llmsrv.awaited"  # what loading waits for
 
 
 class Tokenizer(Vocabulary, Protocol):
@@ -94,5 +95,6 @@ def served() -> Served:
     """Only within a view: a response's generator runs after the context is gone."""
     state: Served | None = current_app.extensions.get(EXTENSION)
     if state is None:
-        raise UnavailableError("Loading model")
+        awaited = current_app.extensions.get(AWAITED)
+        raise UnavailableError(f"Loading model; waiting for {awaited}" if awaited else "Loading model")
     return state

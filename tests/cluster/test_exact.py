@@ -43,6 +43,7 @@ def test_three_stages_give_the_same_bits_and_share_files_with_one_machine(machin
     front = machines.front(model, WORKERS, "-ts", "1,2,3", *flags("split"))
     with client_of(front) as server:
         found = workers_of(server)
+        workers[1].says("other.gguf' differs from the front's model")
         assert [(each["first_layer"], each["n_layers"]) for each in found] == [(0, 1), (1, 2), (3, 3)]
         assert [each["received_bytes"] > 0 for each in found] == [False, True, False]
         assert found[1]["received_bytes"] < model.stat().st_size / 3 and workers[1].says("received .*100%")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
 
 from llmsrv import __version__
@@ -39,6 +40,10 @@ def test_wrong_workers_are_refused_with_both_ends_alive(machines, model, expecte
         worker.says(f"refused this worker: {re.escape(message)}")
         front.says(f"refused a worker at \\S+ {re.escape(message)}")
         assert worker.family() == [worker.process]
+    with httpx.Client(transport=httpx.HTTPTransport(uds=str(front.socket_path)), trust_env=False) as early:
+        assert early.get("http://localhost/health").json()["error"]["message"].endswith(f"waiting for {WORKERS[0]}")
+    unwritable = machines.worker(WORKERS[0], "--cache-path", token_file / "cache", token=token)
+    unwritable.says("give another --cache-path")
 
     token_file.write_text(token)
     with client_of(front) as server:

@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from llmsrv.cli import worker
 from llmsrv.cli.cluster_plan import ClusterPlanner
 from llmsrv.cli.parse import parse_settings
 from llmsrv.cli.sizing import OtherNeeds
@@ -84,6 +85,15 @@ def test_survivors_take_over_and_the_first_layout_comes_back(graph):
 def test_wrong_flags(line, why):
     with pytest.raises(StartupError, match=why):
         parse_settings(line.split(), {})
+
+
+def test_rpc_may_be_repeated():
+    assert parse_settings(["--rpc", "a,b", "--rpc", "c"], {"LLAMA_ARG_RPC": "d"}).rpc == ("a", "b", "c")
+
+
+def test_a_worker_explains_rpc_servers_flags():
+    with pytest.raises(StartupError, match="joins the front"):
+        worker.main(["-H", "127.0.0.1", "-p", "50052"])
 
 
 def test_a_worker_sends_nothing_to_another_program_and_says_what_to_run():
