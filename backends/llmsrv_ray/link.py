@@ -1,8 +1,10 @@
 """The front's way to its actors. Every call has a deadline, and an actor that fails one call has failed for good."""
 
 import pickle
+import secrets
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -11,9 +13,9 @@ from typing import Any, NamedTuple
 
 from llmsrv.graph import BackendError
 from llmsrv.graph.remote import WorkerLostError
+from llmsrv_ray import conduit
 from llmsrv_ray.children import Child, NodeOrder
 
-LANES = ("call", "ping")  # a ping is answered while a call runs
 CALL_SECONDS = 300  # for a worker that still answers pings, as one with a hung GPU may
 
 _TICK_SECONDS = 0.5
@@ -51,13 +53,23 @@ class Link:
         return actor
 
     def ask(self, verb: str, actor: "Actor | None", message: bytes | None, seconds: float) -> Future[Any]:
+        """Through Ray."""
+        number, future = self.expect(actor, seconds)
+        if not future.done():
+            self._send(verb, actor and actor.number, number, message)
+        return future
+
+    def expect(self, actor: "Actor | None", seconds: float) -> tuple[int, Future[Any]]:
+        """A call's number, and its future, which fails unless `settle` comes in time."""
         number, future = next(self._numbers), Future[Any]()
         self._open[number] = _Open(future, actor, seconds, self._ticks + seconds)
         if self.ended or (actor and actor.loss):
             self._fail(number, "Ray stopped on the front")
-        else:
-            self._send(verb, actor and actor.number, number, message)
-        return future
+        return number, future
+
+    def settle(self, number: int, answer: object) -> None:
+        if call := self._open.pop(number, None):
+            call.future.set_result(answer)
 
     def drop(self, actor: "Actor") -> None:
         self._send("kill", actor.number, 0, None)
@@ -91,8 +103,8 @@ class Link:
                 number, cause, answer = self._child.pipe.recv()
                 if cause is not None:
                     self._fail(number, cause)
-                elif call := self._open.pop(number, None):
-                    call.future.set_result(answer)
+                else:
+                    self.settle(number, answer)
         self.end()
 
     def _enforce_deadlines(self) -> None:
@@ -116,6 +128,19 @@ class Actor:
         self._link = link
         self._on_loss = on_loss
         self._lost = Future[str]()
+        self._sending = threading.Lock()
+        self._unanswered: deque[int] = deque()
+
+    def connect(self, seconds: float) -> None:
+        """Before the first call. May raise WorkerLostError."""
+        key = secrets.token_bytes(32)
+        host, port = self._link.ask("listen", self, key, seconds).result()
+        try:
+            self._conduit = conduit.connect(host, port, key, round(seconds))
+        except conduit.BROKEN as error:
+            raise WorkerLostError(f"the front cannot reach {host}:{port} ({error}); let it reach any port") from error
+        self._lost.add_done_callback(lambda _: conduit.shut(self._conduit))
+        threading.Thread(target=self._read, name="answers", daemon=True).start()
 
     def ping(self, message: bytes, seconds: float) -> bytes:
         answer: bytes = self._link.ask("ping", self, message, seconds).result()
@@ -123,7 +148,12 @@ class Actor:
 
     def send(self, method: str, *arguments: object, seconds: float = CALL_SECONDS) -> Future[bytes]:
         """Calls run in order, and their futures end in order. `unpack` reads an answer."""
-        return self._link.ask("call", self, pickle.dumps((method, arguments), pickle.HIGHEST_PROTOCOL), seconds)
+        message = pickle.dumps((method, arguments), pickle.HIGHEST_PROTOCOL)
+        number, future = self._link.expect(self, seconds)
+        with self._sending, suppress(OSError):  # the reader meets the same error
+            self._unanswered.append(number)
+            self._conduit.send_bytes(message)
+        return future
 
     def unpack(self, answer: bytes) -> Any:
         """Raises BackendError with what the worker refused. Its state is then unknown, so it counts as lost."""
@@ -147,3 +177,10 @@ class Actor:
     def wait_for_loss(self, seconds: float) -> None:
         with suppress(TimeoutError):
             self._lost.result(seconds)
+
+    def _read(self) -> None:
+        with suppress(*conduit.BROKEN):
+            while True:
+                answer = self._conduit.recv_bytes()
+                self._link.settle(self._unanswered.popleft(), answer)
+        self.lose("its process ended")

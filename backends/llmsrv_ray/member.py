@@ -125,6 +125,7 @@ class Member:
             identity, post.answered = json.loads(post.actor.ping(patience, start_seconds)), True
             if difference := mismatch(identity):
                 raise BackendError(difference)
+            post.actor.connect(start_seconds)
             self._welcome(post, post.actor.call("offer", post.site.options, ops, ranges, seconds=start_seconds))
         except (WorkerLostError, BackendError) as error:
             post.actor.lose(str(error))

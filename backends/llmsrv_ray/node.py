@@ -17,12 +17,8 @@ from ray._private.parameter import RayParams
 
 from llmsrv_ray.children import NodeOrder, RayError
 
-_MESSAGE_BYTES = 256 << 20
 _LEAST_STORE_BYTES = 80 << 20
 _CONFIG = {
-    # Hidden states then go from process to process, and not through the object store.
-    "max_direct_call_object_size": _MESSAGE_BYTES,
-    "task_rpc_inlined_bytes_limit": _MESSAGE_BYTES,
     "memory_monitor_refresh_ms": 0,  # a worker is meant to fill its machine
     "worker_niceness": 0,
     "task_events_report_interval_ms": 0,

@@ -1,4 +1,4 @@
-"""Ray's driver, as a program. It passes bytes between the front and the actors, and never looks into them."""
+"""Ray's driver, as a program. It starts, pings and ends the actors for the front."""
 
 import threading
 from contextlib import suppress
@@ -11,24 +11,23 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from llmsrv_ray.children import NodeOrder
-from llmsrv_ray.link import LANES
 from llmsrv_ray.node import run_as_child, start_node
 
 Lane = SimpleQueue[tuple[int, Any] | None]
 
 
 # Ray sends this class's code to the node, so the first ping is answered whichever llmsrv is installed there.
-@ray.remote(num_cpus=0, concurrency_groups={"pulse": 1})
+@ray.remote(num_cpus=0)
 class LlmsrvWorker:
     def __init__(self) -> None:
         from llmsrv_ray.stage import Stage
 
         self._stage = Stage()
 
-    def call(self, message: bytes) -> bytes:
-        return self._stage.call(message)
+    def listen(self, key: bytes) -> tuple[str, int]:
+        host = ray.util.get_node_ip_address()
+        return host, self._stage.listen(host, key)
 
-    @ray.method(concurrency_group="pulse")  # type: ignore[untyped-decorator]
     def ping(self, message: bytes) -> bytes:
         return self._stage.ping(message)
 
@@ -37,7 +36,7 @@ class _Relay:
     def __init__(self, pipe: "Connection[Any, Any]") -> None:
         self._pipe = pipe
         self._sending = threading.Lock()
-        self._actors: dict[int, tuple[Any, dict[str, Lane]]] = {}
+        self._actors: dict[int, tuple[Any, Lane]] = {}
 
     def serve(self) -> None:
         while True:
@@ -49,19 +48,17 @@ class _Relay:
             elif verb == "kill":
                 threading.Thread(target=self._kill, args=self._actors.pop(actor), daemon=True).start()
             elif actor in self._actors:
-                handle, lanes = self._actors[actor]
-                lanes[verb].put((number, getattr(handle, verb).remote(argument)))
+                handle, lane = self._actors[actor]
+                lane.put((number, getattr(handle, verb).remote(argument)))
 
     def _spawn(self, actor: int, node: str) -> None:
         where = NodeAffinitySchedulingStrategy(node, soft=False)
-        lanes: dict[str, Lane] = {name: SimpleQueue() for name in LANES}
-        self._actors[actor] = LlmsrvWorker.options(scheduling_strategy=where).remote(), lanes  # type: ignore[attr-defined]
-        for lane in lanes.values():
-            threading.Thread(target=self._answer, args=(lane,), daemon=True).start()
+        lane: Lane = SimpleQueue()
+        self._actors[actor] = LlmsrvWorker.options(scheduling_strategy=where).remote(), lane  # type: ignore[attr-defined]
+        threading.Thread(target=self._answer, args=(lane,), daemon=True).start()
 
-    def _kill(self, handle: Any, lanes: dict[str, Lane]) -> None:
-        for lane in lanes.values():
-            lane.put(None)
+    def _kill(self, handle: Any, lane: Lane) -> None:
+        lane.put(None)
         with suppress(Exception):
             ray.kill(handle)
 

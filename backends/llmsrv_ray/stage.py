@@ -29,6 +29,7 @@ from llmsrv.graph import (
 from llmsrv.graph.backend import default_backend, installed_backends, load_backend
 from llmsrv.graph.bounds import Bounds
 from llmsrv.graph.host import allow_many_files, release_freed_memory
+from llmsrv_ray import conduit
 from llmsrv_ray.identity import own_identity
 from llmsrv_ray.store import Store
 from llmsrv_ray.tensors import Parcel, Tensor, unpack_ops
@@ -89,6 +90,10 @@ class Stage:
         """The next one is due within this many seconds. The answer is JSON, which any version can read."""
         self._patience = float(seconds)
         return json.dumps(own_identity()).encode()
+
+    def listen(self, host: str, key: bytes) -> int:
+        """The port for calls. The process ends with their connection."""
+        return conduit.listen(host, key, self.call, lambda: os._exit(0))
 
     def call(self, message: bytes) -> bytes:
         answer: tuple[str | None, object]

@@ -97,8 +97,15 @@ class ClusterPlanner:
         return {at: range(cut(each.start), cut(each.stop)) for at, each in zip(sorted(offers), ranges, strict=True)}
 
     def _by_memory(self, offers: Offers, room: dict[int, int]) -> Layout:
+        """The embeddings take memory but no time, so like workers are equally busy only if those are not counted."""
+        tables = sum(each.rows * each.row_bytes for each in self._graph.layer_range(0, 0).weights())
+        even = self._balanced(offers, room, tables)
+        return self._balanced(offers, room, 0) if self._shortage(offers, room, even) else even
+
+    def _balanced(self, offers: Offers, room: dict[int, int], uncounted: int) -> Layout:
         def load(at: int, start: int, stop: int) -> float:
-            return self._need(offers, at, range(self._cuts[start], self._cuts[stop])) / max(1, room[at])
+            need = self._need(offers, at, range(self._cuts[start], self._cuts[stop]))
+            return max(0, need - uncounted * (start == 0)) / max(1, room[at])
 
         ranges = sizing.split_by_memory(0, len(self._cuts) - 1, [partial(load, at) for at in sorted(offers)])
         return {

@@ -1,12 +1,12 @@
 import fcntl
 import os
 import pty
-import select
 import socket
 import struct
 import subprocess
 import sys
 import termios
+from multiprocessing.connection import wait
 
 import pytest
 import trustme
@@ -124,7 +124,7 @@ def test_in_a_terminal_it_redraws_until_q_and_puts_the_terminal_back(server):
     before, seen = termios.tcgetattr(theirs), bytearray()
 
     def screen_has(text, times=1):
-        while select.select([ours], [], [], 0)[0]:
+        while wait([ours], 0):
             seen.extend(os.read(ours, 1 << 16))
         return seen.count(text) >= times
 
