@@ -111,8 +111,7 @@ class Scheduler:
             self._admit()
         ready = [each for each in self.running if each.lease and not (each.lease.loading or each.flying)]
         if stages > 1 or stalled:
-            longest_waiting = sorted((each for each in ready if each not in stalled), key=attrgetter("last_step"))
-            ready = sorted(longest_waiting[: -(-len(self.running) // stages)], key=_by_age)
+            ready = self._share_of_stage([each for each in ready if each not in stalled], stages)
         plan = self._share_tokens(ready)
         self._stats.steps += bool(plan)
         for sequence, _ in plan:
@@ -212,6 +211,16 @@ class Scheduler:
         self._cache.release(sequence.lease, sequence.history)
         sequence.lease, sequence.dropped = None, 0
         self.running.remove(sequence)
+
+    def _share_of_stage(self, ready: list[Sequence], stages: int) -> list[Sequence]:
+        """Of the streams and of the prompts apart, or a crowd of new prompts would hold up every stream."""
+        chosen: list[Sequence] = []
+        for streams in (True, False):
+            longest_waiting = sorted(
+                (each for each in ready if (each.gap == 1) == streams), key=attrgetter("last_step")
+            )
+            chosen += longest_waiting[: -(-sum((each.gap == 1) == streams for each in self.running) // stages)]
+        return sorted(chosen, key=_by_age)
 
     def _share_tokens(self, ready: list[Sequence]) -> Plan:
         budget = self._step_tokens

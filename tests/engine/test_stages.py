@@ -25,6 +25,17 @@ def test_each_stage_gets_an_equal_share_of_the_streams():
     assert all(bits(job.result) == bits(rig.solo(job.request)) for job in jobs)
 
 
+def test_a_crowd_of_new_prompts_holds_up_no_stream():
+    rig = Rig(128, 16, stages=2, step_tokens=16)
+    (stream,) = streaming(rig, 1)
+    for seed in range(15):
+        rig.submit(ask(prompt_of(40, seed), 2, seed))
+    before = len(stream.sequence.history)
+    for _ in range(12):
+        rig.engine.step()
+    assert len(stream.sequence.history) - before >= 5
+
+
 def test_requests_wait_while_the_workers_are_away_and_slots_can_be_erased():
     rig, erased = Rig(stages=2), []
     jobs = streaming(rig, 3)
