@@ -30,15 +30,21 @@ def race(network: Network, model: Path, rounds: int) -> None:
     flags = "-c", 4096, "-np", 16, "--draft-max", 0, "--no-cache-prompt"
     for address in WORKERS[:2]:
         network.worker(address)
-    with serve(model, *flags) as alone, client_of(network.front(model, WORKERS[:2], *flags)) as split:
+    with (
+        serve(model, *flags) as alone,
+        serve(model, *flags, "-t", 2) as threaded,  # shows what a second core is worth on this machine
+        client_of(network.front(model, WORKERS[:2], *flags)) as split,
+    ):
         print("layers:", [each["n_layers"] for each in workers_of(split)])
         for work in (decode, crowd):
-            pairs = [(work(split, turn), work(alone, turn)) for turn in range(rounds + 1)][1:]
-            ratios, (ours, theirs) = [a / b for a, b in pairs], map(median, zip(*pairs, strict=True))
-            print(
-                f"{work.__name__}: two stages {ours:.1f}, one process {theirs:.1f} tok/s, "
-                f"ratio {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-            )
+            turns = [[work(server, turn) for server in (split, alone, threaded)] for turn in range(rounds + 1)][1:]
+            stages, one_thread, two_threads = zip(*turns, strict=True)
+            print(f"{work.__name__}: one thread {median(one_thread):.1f} tok/s")
+            for name, speeds in (("two stages", stages), ("two threads", two_threads)):
+                ratios = sorted(a / b for a, b in zip(speeds, one_thread, strict=True))
+                print(
+                    f"  {name} {median(speeds):.1f}, ratio {median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+                )
 
 
 def soak(network: Network, model: Path, seconds: int, batch: int) -> None:
