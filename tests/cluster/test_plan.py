@@ -8,7 +8,7 @@ import pytest
 from llmsrv.cli import worker
 from llmsrv.cli.cluster_plan import ClusterPlanner
 from llmsrv.cli.parse import parse_settings
-from llmsrv.cli.sizing import OtherNeeds
+from llmsrv.cli.sizing import WORKING_BYTES, OtherNeeds
 from llmsrv.errors import StartupError
 from llmsrv.graph import BackendError, Device, KvFormat, Span
 from llmsrv.models import load_model
@@ -16,8 +16,9 @@ from llmsrv_ray import identity, joining
 from llmsrv_ray.cluster import least_ranges
 from llmsrv_ray.lifeline import Line
 from llmsrv_ray.stage import Offer, StageOptions
+from tests.tiny import write_gguf
 
-GIB = 1 << 30
+MIB, GIB = 1 << 20, 1 << 30
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +56,18 @@ def test_layers_go_by_free_memory_by_caps_or_by_shares(graph):
         1: 4 * GIB,
         2: 8 * GIB,
     }
+
+
+def test_embeddings_count_only_where_memory_is_short(tmp_path):
+    graph = load_model(write_gguf(tmp_path / "wide.gguf", layers=6, padding_rows=1 << 15, tied=True)).graph
+    sizes = dict.fromkeys(least_ranges(graph), 4 * MIB) | {range(1): 12 * MIB}  # the table takes 8 MiB
+
+    def layers_with(free):
+        device = Device("CPU", "", 64 * GIB, WORKING_BYTES + free)
+        return counts(planner_of(graph).first({at: Offer(device, "ab"[at], None, sizes) for at in range(2)})[0])
+
+    assert layers_with(GIB) == [3, 3]
+    assert layers_with(20 * MIB) == [2, 4]
 
 
 def test_what_does_not_fit_is_refused_by_name(graph):
