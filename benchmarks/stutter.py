@@ -59,7 +59,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     rng = random.Random(0)
-    with serve(options.model, "-t", -1, "-c", 16384) as server:
+    # Speculation sends tokens in bursts, which would make the usual gap next to nothing.
+    with serve(options.model, "-t", -1, "-c", 16384, "--draft-max", 0) as server:
         rounds = [measure(server, options.streams, rng) for _ in range(options.rounds)]
     for name, ratios in zip(("all gaps", "outside pauses"), zip(*rounds, strict=True), strict=True):
         print(f"{name}: p99 is {statistics.median(ratios):.1f} usual gaps ({min(ratios):.1f} to {max(ratios):.1f})")
