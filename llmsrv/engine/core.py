@@ -173,6 +173,7 @@ class Engine:
         """Whether the workers can take a step. While they cannot, requests keep their slots and wait."""
         presence = remote.poll()
         if presence is not Presence.READY:
+            self.stats.failed_steps += bool(self._flights)
             self._restart_all()
             self.scheduler.seat()
         while presence is Presence.OVERDUE and self.scheduler.seated:

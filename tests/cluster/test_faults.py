@@ -14,7 +14,7 @@ from tests.server.running import serve, together, tokens, wait_for
 
 pytestmark = pytest.mark.cluster
 
-CLIENTS, LENGTH = range(8), 250
+CLIENTS, LENGTH = range(8), 400
 # The cache takes 96 MiB, and each worker 64 MiB to work in: two have room for the model, and one has not.
 FLAGS = "-c", 131072, "-np", 8
 
@@ -75,6 +75,9 @@ def running(network, model):
 
 @pytest.fixture
 def cluster(running):
+    for at, worker in running.workers.items():
+        if not worker.alive:
+            running.start(at)
     running.wait_until_whole()
     yield running
     assert running.front.alive and running.server.get("/health").status_code == 200
@@ -91,6 +94,7 @@ def test_a_killed_workers_layers_go_to_the_others_and_come_back(cluster, record_
     assert seconds < 30 and [each["n_layers"] for each in workers_of(cluster.server)] == [0, 3, 3]
     assert cluster.server.metric(f'llmsrv:worker_up{{worker="{WORKERS[0]}"}}') == 0
     cluster.start(0)
+    cluster.wait_until_whole()
 
 
 def test_a_frozen_actor_is_replaced(cluster, record_property):
@@ -126,7 +130,6 @@ def test_without_room_new_requests_get_503_and_running_ones_wait(cluster):
         cluster.start(1)
 
     cluster.survive(lose_two)
-    cluster.start(0)
 
 
 def test_the_front_outlives_its_own_ray(cluster, record_property):

@@ -45,6 +45,7 @@ def test_requests_wait_while_the_workers_are_away_and_slots_can_be_erased():
     rig.runner.presence = Presence.FRESH
     rig.drain()
     assert all(bits(job.result) == bits(rig.solo(job.request)) for job in jobs)
+    assert rig.engine.stats.failed_steps == 1
 
 
 def test_after_too_long_every_request_is_told_why():
