@@ -43,7 +43,7 @@ class Machine(RuleBasedStateMachine):
         threshold=st.sampled_from([-1, 0, 0.3]),
         kv_type=st.sampled_from(["f16", "q8_0"]),
         disk=st.booleans(),
-        draft=st.sampled_from([None, "lookup", "twin"]),
+        draft=st.sampled_from(["twin", "lookup", "twin", None]),  # nearly every right guess is a twin's
         tight=st.booleans(),
         data=st.data(),
     )

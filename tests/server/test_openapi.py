@@ -8,12 +8,14 @@ import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 from schemathesis import GenerationMode
 
+from llmsrv.formats import hub
 from tests.server.running import serve
 from tests.tiny import write_gguf
 
 REQUESTS = int(os.environ.get("LLMSRV_API_REQUESTS", "1000"))
 # The same views under other paths.
 ALIASES = {"/completions", "/chat/completions", "/responses", "/embeddings", "/models", "/v1/health"}
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
 def test_the_document_is_valid_and_names_the_fields(tiny):
@@ -30,7 +32,7 @@ def test_generated_requests_give_no_5xx(tmp_path):
     flags = "-n", 3, "--metrics", "--embeddings", "--pooling", "mean", "--slot-save-path", tmp_path, "--context-shift"
     statuses = Counter()
 
-    def send_some(operation, mode, count):
+    def send_some(server, operation, mode, count):
         @settings(
             max_examples=count,
             derandomize=True,
@@ -47,14 +49,15 @@ def test_generated_requests_give_no_5xx(tmp_path):
 
         send()
 
-    with serve(model, *flags) as server:
+    with serve(model, *flags) as server, serve(hub.download(RERANKER), "--reranking") as reranker:
         document = server.get("/openapi.json").json()
         del document["security"]
         for operation in (each.ok() for each in schemathesis.openapi.from_dict(document).get_all_operations()):
             if operation.path not in ALIASES:
-                send_some(operation, GenerationMode.POSITIVE, REQUESTS // 16)
+                target = reranker if "rerank" in operation.path else server
+                send_some(target, operation, GenerationMode.POSITIVE, REQUESTS // 16)
                 if operation.body:
-                    send_some(operation, GenerationMode.NEGATIVE, REQUESTS // 40)
+                    send_some(target, operation, GenerationMode.NEGATIVE, REQUESTS // 40)
         print(dict(statuses))
         assert statuses.total() >= REQUESTS and statuses[200] >= REQUESTS // 10
         assert server.get("/health").is_success and server.complete("one", 3)["tokens_predicted"] == 3
