@@ -12,10 +12,10 @@ import anyio.to_thread
 
 from llmsrv.cli import startup
 from llmsrv.cli.settings import Settings
-from llmsrv.errors import UnavailableError
+from llmsrv.errors import StartupError, UnavailableError
 from llmsrv.graph.host import allow_many_files, use_one_heap
 from llmsrv.http.access import Access
-from llmsrv.http.listener import is_local, listen, url_of
+from llmsrv.http.listener import SocketFile, is_local, listen, url_of
 from llmsrv.http.server import WebOptions, WebServer
 from llmsrv.http.state import Served
 
@@ -35,7 +35,12 @@ class _Life:
         self._settings = settings
         self._leave = leave
         self._listener = listen(settings.host, settings.port, reuse_port=settings.reuse_port)
-        self._web = WebServer(_web_options(settings, local=is_local(self._listener)))
+        self._socket_file = SocketFile(self._listener)
+        try:
+            self._web = WebServer(_web_options(settings, local=is_local(self._listener)))
+        except StartupError:
+            self._socket_file.remove()
+            raise
         self._state: Served | None = None
         self._stopping = anyio.Event()
         self._connections_closed = anyio.Event()
@@ -58,6 +63,7 @@ class _Life:
             )
             self._state = startup.start(self._settings, loaded)
         except Exception as error:
+            self._socket_file.remove()
             self._leave(error)
         gc.freeze()  # or each full collection would walk the vocabulary and stall the streams
         sys.setswitchinterval(_SWITCH_SECONDS)
@@ -67,6 +73,7 @@ class _Life:
     async def _stop_on_signal(self) -> None:
         with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
             await anext(signals)
+            self._socket_file.remove()
             self._stopping.set()
             if self._state:
                 async with anyio.create_task_group() as draining:

@@ -2,7 +2,9 @@
 
 import errno
 import ipaddress
+import os
 import socket
+from contextlib import suppress
 from pathlib import Path
 
 from llmsrv.errors import StartupError
@@ -36,6 +38,22 @@ def url_of(listener: socket.socket, scheme: str) -> str:
         return f"unix:{listener.getsockname()}"
     host, port = listener.getsockname()[:2]
     return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+class SocketFile:
+    """The file that a listener is bound to, if it has one."""
+
+    def __init__(self, listener: socket.socket) -> None:
+        path = Path(listener.getsockname()).absolute() if listener.family == socket.AF_UNIX else None
+        self._bound = (path, path.stat()) if path else None
+
+    def remove(self) -> None:
+        """While the socket still listens: from then on, the next server may have taken the name."""
+        if self._bound:
+            (path, made), self._bound = self._bound, None
+            with suppress(OSError):
+                if os.path.samestat(path.stat(), made):
+                    path.unlink()
 
 
 def _listen_on_file(path: Path) -> socket.socket:

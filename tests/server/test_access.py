@@ -7,6 +7,7 @@ import pytest
 import trustme
 
 from llmsrv.http.body import MOST_BODY_BYTES
+from llmsrv.http.listener import SocketFile, listen
 from tests.server.running import CHAT, serve, user
 
 OPEN = {"/health", "/v1/health", "/models", "/v1/models", "/v1/models/{name}"}
@@ -116,3 +117,15 @@ def test_a_socket_file_and_another_page(tiny_model, tmp_path_factory):
             == 501
         )
         assert "--embeddings" in server.refusal("/v1/embeddings", 501, input="one")
+        server.process.terminate()
+        assert server.process.wait(30) == 0 and not address.exists()
+
+
+def test_a_socket_file_that_another_server_took_is_left(tmp_path):
+    path = tmp_path / "s.sock"
+    with listen(str(path), 0) as first:
+        file = SocketFile(first)
+        path.unlink()
+        with listen(str(path), 0):
+            file.remove()
+            assert path.is_socket()
