@@ -11,7 +11,7 @@ from typing import Annotated, Literal, NamedTuple
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from llmsrv.bench.text import printable
+from llmsrv.client.text import printable
 from llmsrv.errors import StartupError
 
 MOST_TOKENS = 1_000_000

@@ -9,7 +9,8 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from llmsrv.bench.client import Endpoint, RequestFailedError, get
+from llmsrv.client.endpoint import Endpoint
+from llmsrv.client.exchange import RequestFailedError, get
 
 _FIRST_SECONDS, _USUAL_SECONDS, _TIMEOUT_SECONDS = 0.02, 1.0, 10.0
 _GAUGES = re.compile(

@@ -1,7 +1,6 @@
 """The `llmsrv bench` command."""
 
 import asyncio
-import resource
 import signal
 import sys
 from contextlib import suppress
@@ -18,8 +17,7 @@ from llmsrv.bench.table import table
 from llmsrv.bench.text import counted
 from llmsrv.bench.workload import Workload
 from llmsrv.errors import StartupError
-
-_OPEN_FILES = 10240  # the most that macOS gives
+from llmsrv.graph.host import allow_many_files
 
 
 def main(arguments: list[str]) -> int:
@@ -30,7 +28,7 @@ def main(arguments: list[str]) -> int:
         samples, skipped = read_samples(plan.data)
         skips = f"; skipped {counted(skipped, 'conversation')} with no human turn" if skipped else ""
         progress.say(f"read {counted(len(samples), 'prompt')}{skips}")
-    _allow_connections()
+    allow_many_files()
     session, stopped_by = Session(plan, Workload(plan, samples), progress), 0
     try:
         stopped_by = asyncio.run(_run_until_signal(session))
@@ -45,13 +43,6 @@ def main(arguments: list[str]) -> int:
         progress.say(f"llmsrv: {problem}")
     failed = session.problems or any(result.errors for result in session.results)
     return 128 + stopped_by if stopped_by else int(bool(failed))
-
-
-def _allow_connections() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < _OPEN_FILES:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, _OPEN_FILES) if hard > 0 else _OPEN_FILES, hard))
 
 
 async def _run_until_signal(session: Session) -> int:

@@ -7,17 +7,16 @@ import re
 import secrets
 import shlex
 import shutil
-import ssl
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from llmsrv.bench.client import Endpoint
 from llmsrv.bench.data import MOST_TOKENS
 from llmsrv.bench.plan import PORT_MARK, Load, Plan, Span, Target
 from llmsrv.bench.workload import DEFAULT_TOKENS
 from llmsrv.cli import values
+from llmsrv.cli.server_flags import ADDRESS_HELP, USUAL_ADDRESS, add_access_flags, endpoint_of, key_of
 from llmsrv.cli.subcommand import Parser, checked
 from llmsrv.errors import StartupError
 
@@ -88,13 +87,11 @@ def _parser() -> Parser:
     seconds, many = checked(values.between(float, 0.01, 604800)), checked(values.count(1, 10**6))
 
     add = parser.add_argument_group("servers").add_argument
-    add("urls", nargs="*", metavar="URL", help="a running server: a URL, HOST:PORT or a port (127.0.0.1:8080)")
+    add("urls", nargs="*", metavar="URL", help=f"a running server: {ADDRESS_HELP}")
     text = "start this for each of its turns, on the port that replaces {port}; may be repeated"
     add("--server", nargs=2, action="append", default=[], metavar=("NAME", "COMMAND"), help=text)
     add("--start-timeout", metavar="SECONDS", type=seconds, default=300.0, help="for it to be ready (300)")
-    add("--api-key", metavar="KEY", default=os.environ.get("LLAMA_API_KEY", "").split(",")[0], help="[LLAMA_API_KEY]")
-    add("--api-key-file", metavar="FILE", type=checked(values.key_file), help="use this file's first key")
-    add("--cacert", metavar="FILE", help="trust this PEM certificate")
+    add_access_flags(add)
 
     add = parser.add_argument_group("load").add_argument
     streams, rates = _levels(values.count(1, _MOST_STREAMS)), _levels(values.between(float, 0.001, 10000))
@@ -142,18 +139,15 @@ def parse_plan(arguments: list[str]) -> Plan:
     files = [os.path.realpath(path) for path in (options.data, options.json, options.chart) if path]
     if len(set(files)) < len(files):
         raise StartupError("--data, --json and --chart name the same file; give each its own")
-    key = (options.api_key_file or [options.api_key])[0].strip()
-    if not key.isprintable():
-        raise StartupError("the key has a line break or an invisible character; paste it again")
     usual = None if options.data else (DEFAULT_TOKENS, DEFAULT_TOKENS)
     return Plan(
-        targets=_targets(options, key),
+        targets=_targets(options),
         loads=_loads(options),
         rounds=options.rounds,
         warmup=options.warmup,
         api=options.api,
         model=options.model,
-        key=key,
+        key=key_of(options),
         data=options.data,
         prompt_tokens=options.prompt_tokens or usual,
         max_tokens=options.max_tokens or usual,
@@ -180,25 +174,9 @@ def _loads(options: argparse.Namespace) -> list[Load]:
     return [Load(streams, None, requests or (each and each * streams), duration) for streams in levels]
 
 
-def _targets(options: argparse.Namespace, key: str) -> list[Target]:
-    def trust() -> ssl.SSLContext:
-        try:
-            return ssl.create_default_context(cafile=options.cacert)
-        except OSError as error:
-            raise StartupError(
-                f"--cacert: cannot use {options.cacert!r} ({error.strerror}); give a PEM file"
-            ) from error
-
-    targets = []
-    for address in options.urls or ([] if options.server else ["8080"]):
-        if address.strip().endswith(".sock"):
-            raise StartupError(f"{address!r} is a Unix socket, and llmsrv bench needs TCP; serve on a --port")
-        try:
-            endpoint = Endpoint.parse(address.strip(), key, trust)
-        except ValueError:
-            mend = "write it like http://127.0.0.1:8080, with no user or query"
-            raise StartupError(f"{address!r} is not a server's address; {mend}") from None
-        targets.append(Target(endpoint.authority + endpoint.root, endpoint))
+def _targets(options: argparse.Namespace) -> list[Target]:
+    endpoints = [endpoint_of(each, options) for each in options.urls or ([] if options.server else [USUAL_ADDRESS])]
+    targets = [Target(endpoint.name, endpoint) for endpoint in endpoints]
     targets += [_started_target(name, command) for name, command in options.server]
     if len(targets) > _MOST_SERVERS:
         raise StartupError(f"there are {len(targets)} servers; compare at most {_MOST_SERVERS} at a time")

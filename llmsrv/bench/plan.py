@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llmsrv.bench.client import Endpoint
 from llmsrv.bench.text import counted
+from llmsrv.client.endpoint import Endpoint
 
 PORT_MARK = "{port}"
 Span = tuple[int, int]  # the least and the most

@@ -12,9 +12,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO
 
-from llmsrv.bench.client import Endpoint, RequestFailedError, get
 from llmsrv.bench.plan import PORT_MARK, Target
-from llmsrv.bench.text import printable
+from llmsrv.client.endpoint import Endpoint
+from llmsrv.client.exchange import RequestFailedError, get
+from llmsrv.client.text import printable
 from llmsrv.errors import StartupError
 
 _STOP_SECONDS = 15

@@ -8,16 +8,18 @@ from random import Random
 import msgspec
 from msgspec import Struct
 
-from llmsrv.bench.client import Endpoint, RequestFailedError, get
 from llmsrv.bench.figures import Result, kv_figures, measure
 from llmsrv.bench.kv import KvWatch
 from llmsrv.bench.plan import Plan, Target
 from llmsrv.bench.progress import Progress
 from llmsrv.bench.servers import Child, started
 from llmsrv.bench.stream import Outcome, complete
-from llmsrv.bench.text import counted, number, printable
+from llmsrv.bench.text import counted, number
 from llmsrv.bench.traffic import drive
 from llmsrv.bench.workload import Workload
+from llmsrv.client.endpoint import Endpoint
+from llmsrv.client.exchange import RequestFailedError, get
+from llmsrv.client.text import printable
 from llmsrv.errors import StartupError
 
 

@@ -8,8 +8,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from llmsrv.bench.client import Endpoint, Exchange, RequestFailedError
-from llmsrv.bench.text import printable
+from llmsrv.client.endpoint import Endpoint
+from llmsrv.client.exchange import Exchange, RequestFailedError
+from llmsrv.client.text import printable
 
 _MOST_EVENT_BYTES = 1 << 20
 _Count = Annotated[int, Meta(ge=0, le=2**40)]

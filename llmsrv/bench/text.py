@@ -1,10 +1,4 @@
-"""Text and numbers as the terminal and the chart show them."""
-
-
-def printable(text: str, most: int = 300) -> str:
-    """Others' text must not steer the terminal, and XML has no way to write control characters."""
-    shown = "".join(letter if letter.isprintable() else " " if letter.isspace() else "?" for letter in text[:most])
-    return shown + "..." * (len(text) > most)
+"""Numbers as the terminal and the chart show them."""
 
 
 def number(value: float | None) -> str:

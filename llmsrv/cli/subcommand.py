@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
+from llmsrv.client.text import printable
 from llmsrv.errors import StartupError
 
 T = TypeVar("T")
@@ -11,8 +12,7 @@ T = TypeVar("T")
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        shown = "".join(letter if letter.isprintable() else "?" for letter in message.removeprefix("argument "))
-        raise StartupError(f"{shown[:300]}; see {self.prog} --help")
+        raise StartupError(f"{printable(message.removeprefix('argument '))}; see {self.prog} --help")
 
 
 def checked(read: Callable[[str], T]) -> Callable[[str], T]:

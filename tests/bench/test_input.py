@@ -115,6 +115,8 @@ def test_a_bad_flag_names_its_mend(flags, message):
         ("localhost", "http://localhost:8080/v1"),
         ("http://[::1]:81/llm/v1/", "http://[::1]:81/llm/v1"),
         ("http://localhost/v4/chat/completions", "http://localhost/v4"),
+        ("run/llm.sock", "unix:run/llm.sock/v1"),
+        ("unix:/a.sock/b.sock/llm.socks/v1/", "unix:/a.sock/b.sock/llm.socks/v1"),
     ],
 )
 def test_an_address_may_be_written_in_several_ways(address, base):

@@ -90,6 +90,14 @@ def test_its_counts_agree_with_the_servers_own(bench, server, api):
     assert KEY not in json.dumps(run.document)
 
 
+@pytest.mark.slow
+def test_it_reaches_a_socket_file(bench, tmp_path):
+    address = tmp_path / "s.sock"
+    with serve(write_gguf(tmp_path / "tiny.gguf"), "--host", address, "--api-prefix", "/llm"):
+        run = bench(f"{address}/llm", "--requests", 2, *SHORT)
+    assert (run.status, run.figures["generated_tokens"]) == (0, 24)
+
+
 def test_only_a_shared_prefix_is_cached(bench, server):
     flags = server.url, "--api-key", KEY, "--api", "completions", "--prompt-tokens", 30, "--max-tokens", 1
     fresh, shared = bench(*flags).figures, bench(*flags, "--shared-prefix", 100).figures

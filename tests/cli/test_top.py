@@ -12,7 +12,8 @@ import pytest
 import trustme
 from rich.console import Console
 
-from llmsrv.cli.top import Overview, Pages, Screen, SlotRow, Totals, main
+from llmsrv.cli.top import main
+from llmsrv.cli.top_screen import Overview, Pages, Screen, SlotRow, Totals, WorkerRow
 from llmsrv.errors import StartupError
 from tests.server.running import environment, serve, tokens, wait_for
 from tests.tiny import write_gguf
@@ -39,8 +40,8 @@ def server(model):
         yield running
 
 
-def overview(slots, *, seconds=0.0, written=0, model="tiny"):
-    return Overview(model, 1000, seconds, 2, Pages(10, 5, 85), Totals(written, 25, 75, 0, 0), slots)
+def overview(slots, *, seconds=0.0, written=0, model="tiny", workers=()):
+    return Overview(model, 1000, seconds, 2, Pages(10, 5, 85), Totals(written, 25, 75, 0, 0), slots, list(workers))
 
 
 def drawn(screen, width, height, **options):
@@ -79,7 +80,7 @@ def test_what_the_server_refuses_is_explained(server):
             main(arguments)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
-        with pytest.raises(StartupError, match=r"does not answer .* start the server"):
+        with pytest.raises(StartupError, match=r"cannot connect .* start the server"):
             main([str(unused.getsockname()[1])])
 
 
@@ -159,3 +160,15 @@ def test_rates_come_from_two_looks_and_survive_a_restart():
     text = "\n".join(drawn(screen, 80, None, plain=True))
     assert "100.0 tok/s" in text and "75% of prompt tokens reused" in text
     assert "[red]a?[2J" in text and text.isascii()
+
+
+def test_each_worker_has_a_line():
+    screen = Screen("here")
+    for seconds in (10, 12):
+        workers = [
+            WorkerRow("a", "ready", "its process ended", 4, 8, seconds * 0.75),
+            WorkerRow("b\x1b[2J", "absent", "no [red]answer\x07", None, 0, 0),
+        ]
+        screen.add(overview([SlotRow(0, "empty", 0, 0, 0)], seconds=seconds, workers=workers))
+    lines = [line.strip() for line in drawn(screen, 80, None)]
+    assert "Workers  a ready, layers 4 to 11, 75% busy" in lines and "b?[2J absent, no [red]answer?" in lines

@@ -3,6 +3,7 @@
 import select
 import socket
 import socketserver
+import subprocess
 import threading
 from contextlib import contextmanager, suppress
 
@@ -10,6 +11,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.cluster.network import WORKERS, client_of
+from tests.server.running import COMMAND, environment
 from tests.ui.browser import check_accessibility, chromium
 
 pytestmark = pytest.mark.cluster
@@ -36,7 +38,7 @@ def on_loopback(path):
             relay.shutdown()
 
 
-def test_the_card_follows_the_loss_of_a_worker(machines, model):
+def test_the_card_and_top_follow_the_loss_of_a_worker(machines, model):
     _, doomed = (machines.worker(address) for address in WORKERS[:2])
     front = machines.front(model, WORKERS[:2], "-ts", "1,1")
     with client_of(front), on_loopback(front.socket_path) as url, chromium() as browser:
@@ -50,5 +52,7 @@ def test_the_card_follows_the_loss_of_a_worker(machines, model):
         doomed.process.kill()
         expect(rows).to_contain_text(["ReadyLayers 0\u20135", "AbsentNo layers · lost 1 time"])
         expect(summary).to_have_text("1 of 2 hold layers")
+        shown = subprocess.check_output([*COMMAND, "top", front.socket_path, "-i", "0.1"], text=True, env=environment())
+        assert f"{WORKERS[0]} ready, layers 0 to 5" in shown and f"{WORKERS[1]} absent" in shown
         check_accessibility(page)
         assert errors == []

@@ -5,12 +5,11 @@ import os
 import ssl
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from urllib.parse import quote, urlsplit
 
 import h11
 
 from llmsrv import __version__
+from llmsrv.client.endpoint import Endpoint
 
 _MOST_BODY_BYTES = 16 << 20
 _LINGER_SECONDS = 0.1
@@ -24,41 +23,6 @@ class RequestFailedError(Exception):
     def __init__(self, kind: str, message: str) -> None:
         super().__init__(message)
         self.kind = kind
-
-
-@dataclass(frozen=True)
-class Endpoint:
-    host: str
-    port: int
-    root: str = ""  # where /health, /metrics and /slots are
-    api: str = "/v1"
-    key: str = field(default="", repr=False)
-    tls: ssl.SSLContext | None = None
-
-    @classmethod
-    def parse(cls, address: str, key: str, trust: Callable[[], ssl.SSLContext]) -> "Endpoint":
-        """Takes the server's root, the base that OpenAI's clients take, or a whole route. Raises ValueError."""
-        whole = f"127.0.0.1:{address}" if address.isdecimal() else address
-        parts = urlsplit(whole if "://" in whole else f"http://{whole}")
-        host = (parts.hostname or "").encode("idna").decode()
-        odd = "@" in parts.netloc or parts.query or parts.port == 0 or " " in host or not host.isprintable()
-        if parts.scheme not in ("http", "https") or not host or odd:
-            raise ValueError(address)
-        secure, path = parts.scheme == "https", quote(parts.path.rstrip("/"), safe="/%:")
-        api = path.removesuffix("/chat/completions").removesuffix("/completions")
-        if api == path and not path.endswith("/v1"):
-            api += "/v1"
-        port = parts.port or (443 if secure else 80 if "://" in whole else 8080)
-        return cls(host, port, api.removesuffix("/v1"), api, key, trust() if secure else None)
-
-    @property
-    def authority(self) -> str:
-        host = f"[{self.host}]" if ":" in self.host else self.host
-        return host if self.port == (443 if self.tls else 80) else f"{host}:{self.port}"
-
-    @property
-    def url(self) -> str:
-        return f"{'https' if self.tls else 'http'}://{self.authority}{self.api}"
 
 
 class Exchange(asyncio.Protocol):
@@ -79,8 +43,10 @@ class Exchange(asyncio.Protocol):
         loop, request = asyncio.get_running_loop(), self._request(endpoint, path, body)
         try:
             async with asyncio.timeout(seconds) as limit:
-                transport, _ = await loop.create_connection(
-                    lambda: self, endpoint.host, endpoint.port, ssl=endpoint.tls
+                transport, _ = await (
+                    loop.create_unix_connection(lambda: self, endpoint.socket_file)
+                    if endpoint.socket_file
+                    else loop.create_connection(lambda: self, endpoint.host, endpoint.port, ssl=endpoint.tls)
                 )
                 try:
                     transport.write(request)

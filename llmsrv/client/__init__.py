@@ -1,0 +1,1 @@
+"""How `llmsrv bench` and `llmsrv top` reach a server."""
