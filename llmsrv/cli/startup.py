@@ -24,7 +24,7 @@ from llmsrv.graph import PAGE_TOKENS, CacheKind, Graph, KvFormat, Runner
 from llmsrv.graph.backend import load_backend
 from llmsrv.graph.fingerprint import fingerprint
 from llmsrv.graph.host import usable_cores
-from llmsrv.graph.wording import size_text
+from llmsrv.graph.wording import size_text, types_text
 from llmsrv.http.state import Features, ModelCard, Served
 from llmsrv.kv.disk import DiskTier
 from llmsrv.kv.folder import SlotFolder, check_folder
@@ -80,7 +80,7 @@ def load(settings: Settings, on_wait: Callable[[str], None] = lambda _: None) ->
         writes_text=model.writes_text,
         encodes=bool(model.graph.longest_input),
     )
-    log.info("model    %s", model.name)
+    log.info("model    %s (%s)", model.name, types_text(model.graph.weights()))
     for line in placed.lines:
         log.info("         %s", line)
     log.info(

@@ -1,4 +1,9 @@
-"""Sizes and ranges of layers, as messages give them."""
+"""Sizes, ranges of layers and weight types, as messages give them."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from llmsrv.graph.weights import Weight
 
 
 def size_text(size: int) -> str:
@@ -7,3 +12,12 @@ def size_text(size: int) -> str:
 
 def layers_text(layers: range) -> str:
     return f"layer {layers.start}" if len(layers) == 1 else f"layers {layers.start} to {layers.stop - 1}"
+
+
+def types_text(weights: Iterable[Weight]) -> str:
+    """By their share of the bytes. Under 1% is left out, such as the norms of any model."""
+    sizes = Counter[str]()
+    for weight in weights:
+        sizes[weight.type] += weight.nbytes
+    shares = {kind: share for kind, size in sizes.most_common() if (share := size / sizes.total()) >= 0.01}
+    return ", ".join(f"{share:.0%} {kind}" if len(shares) > 1 else kind for kind, share in shares.items())
