@@ -19,6 +19,14 @@ class PromptTooLongError(RequestError):
         self.window = window
 
 
+class ForbiddenError(Exception):
+    """A request's key may not do what it asks."""
+
+
+class ConflictError(Exception):
+    """A request expects something that is no longer so."""
+
+
 class UnavailableError(Exception):
     """The server cannot take a request now, but may later."""
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from llmsrv.cli import keys
 from llmsrv.cli import values as v
 
 DEFAULT_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -67,8 +68,13 @@ _NETWORK = (
          "for a body to arrive or a write to be taken; 0 is for ever (600)", "TIMEOUT"),
 )
 _SECURITY = (
-    Flag("api_keys", "--api-key", v.keys, "KEY,...", "require one of these keys", "LLAMA_API_KEY", adds=True),
-    Flag("api_keys", "--api-key-file", v.key_file, "FILE", "or one of this file's lines", "API_KEY_FILE", adds=True),
+    Flag("api_keys", "--api-key", keys.from_list, "KEY,...", "require one of these keys", "LLAMA_API_KEY", adds=True),
+    Flag("api_keys", "--api-key-file", keys.from_file, "FILE",
+         "or one of this file's lines, each KEY or NAME: KEY", "API_KEY_FILE", adds=True),
+    _switch("single_tenant", "--single-tenant",
+            "let all keys share the cache, the slots and their files (off)", "SINGLE_TENANT"),
+    Flag("allowed_hosts", "--allowed-hosts", v.host_names, "NAME,...",
+         "more names for a server on loopback with no key; * is all (none)", "ALLOWED_HOSTS", adds=True),
     Flag("cors_origins", "--cors-origins", v.origins, "URL,...",
          "sites whose pages may call; * is all (none)", "CORS_ORIGINS"),
     Flag("ssl_cert_file", "--ssl-cert-file", v.path, "FILE",
@@ -118,6 +124,8 @@ _CAPACITY = (
          "tokens in the KV pool, which all slots share (fits memory)", "CTX_SIZE"),
     Flag("parallel", "-np --parallel", v.count(-1, 4096), "N", "slots: requests that run at once (64)", "N_PARALLEL"),
     Flag("queue_limit", "--queue-limit", v.count(), "N", "requests that may wait for a slot (1024)", "QUEUE_LIMIT"),
+    Flag("request_memory", "--request-memory", v.count(128), "MIB",
+         "for the bodies, prompts and replies of open requests (512)", "REQUEST_MEMORY"),
     Flag("batch_size", "-b --batch-size", v.count(1), "N", "a step has at most this many tokens (2048)", "BATCH"),
     Flag("ubatch_size", "-ub --ubatch-size", v.count(1), "N", "and at most this many (512)", "UBATCH"),
 )

@@ -3,6 +3,7 @@
 import gc
 import logging
 import signal
+import socket
 import sys
 from collections.abc import Callable
 from typing import NoReturn
@@ -25,6 +26,8 @@ _DRAIN_SECONDS = 10
 _FAREWELL_SECONDS = 2
 # The engine wants the interpreter back the moment a step ends, and by default it would wait up to 5 ms for it.
 _SWITCH_SECONDS = 0.0005
+# With the usual 700, parsing a large body would run full collections over and over, with every stream waiting.
+_YOUNG_OBJECTS = 20_000
 
 
 Leave = Callable[[Exception | None], NoReturn]
@@ -37,7 +40,7 @@ class _Life:
         self._listener = listen(settings.host, settings.port, reuse_port=settings.reuse_port)
         self._socket_file = SocketFile(self._listener)
         try:
-            self._web = WebServer(_web_options(settings, local=is_local(self._listener)))
+            self._web = WebServer(_web_options(settings, self._listener))
         except StartupError:
             self._socket_file.remove()
             raise
@@ -66,6 +69,7 @@ class _Life:
             self._socket_file.remove()
             self._leave(error)
         gc.freeze()  # or each full collection would walk the vocabulary and stall the streams
+        gc.set_threshold(_YOUNG_OBJECTS)
         sys.setswitchinterval(_SWITCH_SECONDS)
         self._web.open(self._state)
         log.info("ready    %s", url)
@@ -98,12 +102,16 @@ class _Life:
         await state.service.flush_disk()
 
 
-def _web_options(settings: Settings, *, local: bool) -> WebOptions:
+def _web_options(settings: Settings, listener: socket.socket) -> WebOptions:
+    local = is_local(listener)
     if not local and not settings.api_keys:
         log.warning("anyone who can reach %s can use this server; require a key with --api-key", settings.host)
     certificate, key = settings.ssl_cert_file, settings.ssl_key_file
     return WebOptions(
-        access=Access(settings.api_keys, settings.cors_origins, local),
+        access=Access(
+            settings.tenants, settings.cors_origins, settings.allowed_hosts, local, listener.family == socket.AF_UNIX
+        ),
+        request_memory=settings.request_memory << 20,
         prefix=settings.api_prefix,
         timeout=settings.timeout,
         ui=settings.ui,

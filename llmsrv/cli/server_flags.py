@@ -5,8 +5,8 @@ import os
 import ssl
 from collections.abc import Callable
 
+from llmsrv.cli import keys
 from llmsrv.cli.subcommand import checked
-from llmsrv.cli.values import key_file
 from llmsrv.client.endpoint import Endpoint
 from llmsrv.errors import StartupError
 
@@ -16,12 +16,12 @@ ADDRESS_HELP = "a URL, HOST:PORT, a port or a .sock file (127.0.0.1:8080)"
 
 def add_access_flags(add: Callable[..., object]) -> None:
     add("--api-key", metavar="KEY", default=os.environ.get("LLAMA_API_KEY", "").split(",")[0], help="[LLAMA_API_KEY]")
-    add("--api-key-file", metavar="FILE", type=checked(key_file), help="use this file's first key")
+    add("--api-key-file", metavar="FILE", type=checked(keys.from_file), help="use this file's first key")
     add("--cacert", metavar="FILE", help="trust this PEM certificate")
 
 
 def key_of(options: argparse.Namespace) -> str:
-    key: str = (options.api_key_file or [options.api_key])[0].strip()
+    key: str = (options.api_key_file[0].key if options.api_key_file else options.api_key).strip()
     if not key.isprintable():
         raise StartupError("the key has a line break or an invisible character; paste it again")
     return key

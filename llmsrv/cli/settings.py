@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from llmsrv.chat.conversation import ReasoningFormat
+from llmsrv.cli.keys import ApiKey, tenants_of
 from llmsrv.engine.request import Pooling, Sampling
 from llmsrv.errors import StartupError
 from llmsrv.graph.backend import KvType
+from llmsrv.kv.tenants import Tenant
 from llmsrv.models.options import RopeFlags
 
 
@@ -28,7 +30,9 @@ class Settings:
     reuse_port: bool = False
     api_prefix: str = ""
     timeout: int = 600
-    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    api_keys: tuple[ApiKey, ...] = field(default=(), repr=False)
+    single_tenant: bool = False
+    allowed_hosts: tuple[str, ...] = ()
     cors_origins: tuple[str, ...] = ()
     ssl_cert_file: Path | None = None
     ssl_key_file: Path | None = None
@@ -60,6 +64,7 @@ class Settings:
     ctx_size: int = 0
     parallel: int = -1
     queue_limit: int = 1024
+    request_memory: int = 512
     batch_size: int = 2048
     ubatch_size: int = 512
     cache_type_k: KvType = "f16"
@@ -102,6 +107,11 @@ class Settings:
     verbose: bool = False
 
     needless: tuple[str, ...] = ()  # flags and variables that were given and have no effect
+
+    @property
+    def tenants(self) -> dict[str, Tenant]:
+        """Gives each key's tenant."""
+        return tenants_of(self.api_keys, single=self.single_tenant)
 
     def __post_init__(self) -> None:
         for wrong, message in (

@@ -181,11 +181,28 @@ def start(settings: Settings, loaded: Loaded) -> Served:
         contended_cores=0 if 0 < settings.threads < usable_cores() else usable_cores(),
     )
     service = EngineService(
-        loaded.runner, model.tokenizer, loaded.engine_settings, loaded.disk, settings.queue_limit, loaded.draft_model
+        loaded.runner,
+        model.tokenizer,
+        loaded.engine_settings,
+        loaded.disk,
+        settings.queue_limit,
+        loaded.draft_model,
+        tenants=len(set(settings.tenants.values())) or 1,
     )
     actions = SlotActions(service, loaded.slot_folder) if loaded.slot_folder else None
+    if loaded.slot_folder and any(tenant.standing == "apart" for tenant in settings.tenants.values()):
+        _warn_of_unowned(loaded.slot_folder)
     _, chat, grammars, request = loaded.defaults
     return Served(card, model.tokenizer, chat, grammars, service, actions, features, request, model.ranker)
+
+
+def _warn_of_unowned(folder: SlotFolder) -> None:
+    if count := len(folder.listing()):
+        log.warning(
+            "%d of the files in --slot-save-path have no owner, so every key may restore them; "
+            "move each to tenants/NAME there to make it one tenant's",
+            count,
+        )
 
 
 def _as_text(name: str) -> str:

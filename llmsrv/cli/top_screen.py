@@ -15,14 +15,21 @@ from llmsrv.graph.wording import layers_text
 _HISTORY = 40
 _LEAST_COLUMN = 56
 _LEVELS = "▁▂▃▄▅▆▇█"
-_COLOURS = {"writing": "green", "reading": "blue", "waiting": "yellow", "idle": "default", "empty": "dim"}
+_COLOURS = {
+    "writing": "green",
+    "reading": "blue",
+    "waiting": "yellow",
+    "busy": "cyan",
+    "idle": "default",
+    "empty": "dim",
+}
 
 _Count = Annotated[int, Meta(ge=0)]
 
 
 class SlotRow(Struct):
     id: int
-    state: Literal["writing", "reading", "waiting", "idle", "empty"]
+    state: Literal["writing", "reading", "waiting", "busy", "idle", "empty"]
     n_tokens: _Count
     tokens_per_second: float
     n_shifts: _Count

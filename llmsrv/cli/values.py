@@ -78,13 +78,6 @@ def listed(text: str) -> tuple[str, ...]:
     return tuple(filter(None, map(str.strip, text.split(","))))
 
 
-def keys(text: str) -> tuple[str, ...]:
-    """Nothing at all is no key, as a script gives for a variable that is not set."""
-    if text and not listed(text):
-        raise ValueError("this key is blank, and the server would be open to all; give a real one")
-    return listed(text)
-
-
 def seconds(text: str) -> int:
     return max(0, count(-1)(text)) or 2**31
 
@@ -121,19 +114,10 @@ def filled_file(name: str) -> str:
     return text
 
 
-def key_file(name: str) -> tuple[str, ...]:
-    if not (keys := _words_of(name)):
-        raise ValueError(f"{name!r} has no key, and the server would be open to all; put one key on each line")
-    return keys
-
-
-def _words_of(name: str) -> tuple[str, ...]:
+def lines_of(name: str) -> dict[int, str]:
+    """Gives a file's lines by number, but for blank ones and comments."""
     lines = [(number, line.strip()) for number, line in enumerate(file_text(name).split("\n"), 1)]
-    keys = {number: line for number, line in lines if line and not line.startswith("#")}
-    for number, key in keys.items():
-        if not key.isprintable() or " " in key:
-            raise ValueError(f"line {number} of {name!r} has a space or an invisible character; put one key on a line")
-    return tuple(keys.values())
+    return {number: line for number, line in lines if line and not line.startswith("#")}
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -152,6 +136,15 @@ def origins(text: str) -> tuple[str, ...]:
         if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
             raise ValueError(f"{origin!r} is not an origin; write it as https://example.com:8443, or * for all")
     return tuple(re.sub("(?<=^http:)(.*):80$|(?<=^https:)(.*):443$", r"\1\2", origin) for origin in found)
+
+
+def host_names(text: str) -> tuple[str, ...]:
+    """Reads names as people paste them, with a scheme or a port."""
+    names = tuple(re.sub(r"^https?://|(:\d+)?/?$", "", name.lower()).removesuffix(".") for name in listed(text))
+    for name in names:
+        if not re.fullmatch(rf"\*|(\*\.)?{_HOST}", name):
+            raise ValueError(f"{name!r} is not a host name; write it as llm.example.com, *.example.com, or * for all")
+    return names
 
 
 def prefix(text: str) -> str:
@@ -236,7 +229,7 @@ def token(text: str) -> str:
 
 
 def token_file(name: str) -> str:
-    if len(words := _words_of(name)) != 1:
+    if len(words := list(lines_of(name).values())) != 1:
         raise ValueError(f"{name!r} has {len(words)} lines of text; it should have the token and nothing else")
     return token(words[0])
 

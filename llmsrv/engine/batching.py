@@ -1,7 +1,7 @@
 """From a plan to the plain data that a backend takes."""
 
-from llmsrv.engine.scheduler import Plan
 from llmsrv.engine.sequence import Sequence
+from llmsrv.engine.step_budget import Plan
 from llmsrv.graph import Batch, Span, Want
 from llmsrv.kv.cache import KvCache
 

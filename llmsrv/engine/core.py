@@ -3,29 +3,35 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
 from llmsrv.engine.batching import Drafts, batch_of
 from llmsrv.engine.draft_model import DraftModel
+from llmsrv.engine.guard import Guard, PoolLostError
 from llmsrv.engine.request import Event, Request, Vocabulary
-from llmsrv.engine.scheduler import Plan, Scheduler
+from llmsrv.engine.scheduler import Scheduler
 from llmsrv.engine.sequence import Listener, Sequence
+from llmsrv.engine.setup import Setup
 from llmsrv.engine.speculation import Speculator
 from llmsrv.engine.stats import Stats
+from llmsrv.engine.step_budget import Plan, StepBudget
+from llmsrv.engine.ticket import Ticket
 from llmsrv.engine.transfers import Background, Transfers
 from llmsrv.errors import NotEnabledError, PromptTooLongError, RequestError, ServerError, UnavailableError
-from llmsrv.graph import Batch, PendingStep, Runner, Scores, StepResult
-from llmsrv.graph.remote import Presence, Remote, WorkerLostError
+from llmsrv.graph import PAGE_TOKENS, Batch, PendingStep, Runner, Scores, StepResult
+from llmsrv.graph.remote import Presence, Remote
 from llmsrv.kv.cache import NO_OTHER_POOLS, KvCache, OtherPools
 from llmsrv.kv.disk import DiskTier
-from llmsrv.kv.slots import Slot, Slots
+from llmsrv.kv.index import Match
+from llmsrv.kv.slots import Contents, Slot, Slots
 
 log = logging.getLogger(__name__)
 
-_MOST_FAILURES = 4
+MOST_FAILURES = 4
 _DEFRAG_PAGES_PER_STEP = 16
 
 Deliveries = list[tuple[Listener, Event]]
@@ -68,7 +74,7 @@ class Engine:
         draft_model: DraftModel | None = None,
     ) -> None:
         """`deliver` gets each step's events together, and must see that each reaches its listener."""
-        self.runner = runner
+        self.guard = Guard(runner)
         self.remote = runner if isinstance(runner, Remote) else None
         self.settings = settings
         self.stats = Stats()
@@ -76,14 +82,24 @@ class Engine:
         self.slots = Slots(settings.slots)
         self.disk = disk
         self.transfers = Transfers(
-            runner, self.cache, self.stats, disk, background=background, settle=self._settle, on_loaded=self._on_loaded
+            self.guard,
+            self.remote,
+            self.cache,
+            self.stats,
+            disk,
+            background=background,
+            recovering=self._recovering,
+            on_loaded=self._on_loaded,
         )
+        self.budget = StepBudget(settings.step_tokens, settings.pages * PAGE_TOKENS, encodes=settings.encodes)
+        self._setup = Setup(vocabulary, background)
         self.scheduler = Scheduler(
             self.cache,
             self.slots,
-            settings.step_tokens,
+            self.budget,
             self.stats,
-            self.transfers.load,
+            begin=self._setup.begin,
+            on_admit=self.transfers.load,
             can_shift=settings.can_shift,
             encodes=settings.encodes,
         )
@@ -97,12 +113,12 @@ class Engine:
         self._touched_pages = 0
         self._flights: deque[_Flight] = deque()  # oldest first, and at most one for each stage
         self._landed_at = 0.0
+        self._lost_pool = False  # in this step
 
-    def prepare(self, request: Request, listener: Listener) -> Sequence:
-        """Any thread may call this, and the two checks."""
-        self.check(request)
+    def prepare(self, request: Request, listener: Listener, ticket: Ticket) -> Sequence:
+        """Makes a sequence of a request that has been checked. Any thread may call this, and the two checks."""
         settings = self.settings
-        return Sequence(request, listener, self.vocabulary, settings.window + settings.encodes, settings.context_shift)
+        return Sequence(request, listener, ticket, settings.window + settings.encodes, settings.context_shift)
 
     def check(self, request: Request) -> None:
         settings, size = self.settings, len(self.vocabulary.pieces)
@@ -121,53 +137,61 @@ class Engine:
             raise RequestError(f"there is no slot {number}; use 0 to {self.settings.slots - 1}, or raise -np")
 
     def erase(self, slot: Slot) -> int:
-        """Empties an idle slot, and forgets as much of its conversation as no other slot holds."""
-        tokens, history = slot.tokens, slot.history
-        self.slots.fill(slot, [], [], 0)
+        """Empties an idle slot, and forgets all that went through it, but for what its tenant's other slots hold."""
+        erased, length = list(slot.held()), len(slot.contents.tokens)
+        self.slots.fill(slot, Contents())
         self.scheduler.latest.pop(slot, None)
+        slot.erased, own = True, self.slots.of(slot.space)
+        kept = [held for each in own for held in each.held()]
+        self.cache.forget(slot.space, slot.number, erased, kept)
         if model := self.speculator.model:
             model.keep_only(self.scheduler.running)
-        for each in (tokens, history):
-            keep = self.slots.held_length(each)
-            self.cache.forget(each, keep)
-            if model:
-                model.cache.forget(each, keep)
-            if self.disk:
-                self.disk.forget(each, keep)
-        return len(tokens)
+            model.cache.forget(slot.space, slot.number, erased, kept)
+        if self.disk:
+            self.disk.forget(slot.space, slot.number, erased, kept, earlier_runs=all(each.erased for each in own))
+        return length
 
     def cancel(self, sequence: Sequence) -> None:
         if self._remove(sequence):
-            log.info("a request was given up after %d tokens", len(sequence.generation.tokens))
+            log.info("a request was given up after %d tokens", sequence.made)
 
     def fail(self, sequence: Sequence, error: Exception) -> None:
         if self._remove(sequence):
-            log.info(
-                "a request was ended after %d tokens, by %s", len(sequence.generation.tokens), type(error).__name__
-            )
+            log.info("a request was ended after %d tokens, by %s", sequence.made, type(error).__name__)
             self._outbox.append((sequence.listener, error))
 
-    def abandon(self, error: Exception) -> None:
-        """The last resort: forgets all KV, and fails whoever has a slot."""
+    def recover(self, error: Exception) -> None:
+        """After a fault of the engine's own, forgets all KV and starts again those who were computing."""
+        suspects = [each for each in self.scheduler.running if each.last_step == self.stats.steps]
+        suspects = suspects or self.scheduler.running + self.scheduler.seated
         self._restart_all()
         if self.speculator.model:
             self.speculator.model.reset()
-        for sequence in list(self.scheduler.seated):
-            self.fail(sequence, error)
+        self._blame(suspects, error)
 
     def step(self) -> bool:
         """Starts a step, collects one, or both. False if there was nothing to do."""
         if self.remote and not self._attend(self.remote):
             self._send()
-            return False
+            return self.scheduler.seating_due
+        self._lost_pool = False
         stages = self.remote.stages if self.remote else 1
         started = len(self._flights) < stages and self._start(stages)
         if self._flights and (not started or len(self._flights) >= stages):
             self._collect()
         elif not started:
             self._release_free_tail()
-            return False
+            self.transfers.suspended &= self.slots.idle < self.slots.size
+            return self.scheduler.cut_short or bool(self._outbox) or self._lost_pool
         return True
+
+    def probe(self) -> None:
+        """Tries a step of its own, to learn whether a backend that has failed works again while no request comes."""
+        if lease := self.cache.lease(Match([], 0), 1):
+            lease.private = True
+            with self._recovering():
+                self.guard.run(Batch([0], [self.cache.span(lease, 0, 1)], [], self.cache.take_moves()))
+                self.cache.release(lease, [])
 
     def _attend(self, remote: Remote) -> bool:
         """Whether the workers can take a step. While they cannot, requests keep their slots and wait."""
@@ -183,39 +207,36 @@ class Engine:
 
     def _start(self, stages: int) -> bool:
         plan = self.scheduler.plan(stages)
+        if self._setup.failed:  # ending one collects no step, since it has never been in any
+            failed, self._setup.failed = self._setup.failed, []
+            for sequence, error in failed:
+                self.fail(sequence, error)
+            self.scheduler.cut_short = True
         if self.speculator.model:
             self.speculator.model.keep_only(self.scheduler.running)
-        drafts = self.speculator.draft(plan)
+        drafts = self.speculator.draft(plan, self.budget.host_seconds)
         self._defragment()
         batch = batch_of(plan, drafts, self.cache)
         self._send()
         if not plan and not batch.moves:
             return False
         started = time.perf_counter()
-        try:
-            self._flights.append(_Flight(self.runner.start(batch), plan, drafts, started, bool(batch.moves)))
-        except Exception as error:
-            self._replay(plan, error)
-            return True
-        for sequence, _ in plan:
-            sequence.flying = True
+        with self._recovering(plan):
+            self._flights.append(_Flight(self.guard.start(batch), plan, drafts, started, bool(batch.moves)))
+            for sequence, _ in plan:
+                sequence.flying = True
         return True
 
     def _collect(self) -> None:
         step, plan, drafts, started, has_moves = self._flights.popleft()
         for sequence, _ in plan:
             sequence.flying = False
-        try:
-            result = step.collect()
-        except Exception as error:
-            self._replay(plan, error)
-            return
-        if plan:
-            self._record(plan, drafts, started)
-            try:
-                self._advance(plan, drafts, result)
-            except WorkerLostError as error:  # while a block was fetched for the disk tier
-                self._replay([], error)
+        with self._recovering(plan):
+            result = self.guard.collect(step)
+            if plan:
+                self._record(plan, drafts, started)
+                with self._recovering():  # exporting a block for the disk tier may fail, through no fault of theirs
+                    self._advance(plan, drafts, result)
         if has_moves and not self.defragmenting:
             self._release_free_tail()
 
@@ -230,32 +251,29 @@ class Engine:
             self._collect()
         return self.scheduler.remove(sequence)
 
-    def _settle(self) -> bool:
-        """Does the pending moves, so that pages may be exported or imported. False if that failed and all are lost."""
-        moves = self.cache.take_moves()
-        return not moves or self._run_moves(Batch(moves=moves))
-
-    def _run_moves(self, batch: Batch) -> bool:
+    @contextmanager
+    def _recovering(self, plan: Plan | None = None) -> Iterator[None]:
+        """Starts every sequence again if a call to the runner fails. Those of a plan may be the cause."""
         try:
-            self.runner.start(batch).collect()
-        except Exception as error:
-            self._replay([], error)
-            return False
-        return True
+            yield
+        except PoolLostError as error:
+            if not error.lost_worker and self.guard.failures <= 2 * MOST_FAILURES:  # a cluster reports its own losses
+                log.error("the backend failed (%s); running requests will be computed again", error)
+            self.stats.failed_steps += 1
+            self._restart_all()
+            given_up = ServerError(f"the backend keeps failing on this request: {error}")
+            self._blame([sequence for sequence, _ in plan or ()], given_up)
 
-    def _replay(self, plan: Plan, error: Exception) -> None:
-        if not isinstance(error, WorkerLostError):  # which the cluster has reported
-            log.error("a step failed (%r); its sequences will be computed again", error)
-        self.stats.failed_steps += 1
-        self._restart_all()
-        for sequence, _ in plan:
+    def _blame(self, suspects: list[Sequence], error: Exception) -> None:
+        for sequence in suspects:
             sequence.failures += 1
-            if sequence.failures >= _MOST_FAILURES:
-                self.fail(sequence, ServerError(f"the backend keeps failing on this request: {error!r}"))
+            if sequence.failures >= MOST_FAILURES:
+                self.fail(sequence, error)
 
     def _restart_all(self) -> None:
         self._flights.clear()
         self.scheduler.restart_all()
+        self.defragmenting, self._lost_pool = False, True
 
     def _advance(self, plan: Plan, drafts: Drafts, result: StepResult) -> None:
         rows, now = iter(result.scores), time.perf_counter()
@@ -300,11 +318,16 @@ class Engine:
             self.cache.take_back_guesses(sequence.lease)
 
     def _sample(self, sequence: Sequence, scores: Scores, ahead: int = 0) -> None:
+        started = time.perf_counter()
         try:
             token = sequence.generation.add(scores, ahead)
-        except (RequestError, ServerError) as error:
+            sequence.ticket.note_token(sequence.request)
+            if sequence.request.stream:  # its events carry them
+                sequence.generation.logprobs.clear()
+        except Exception as error:
             self.fail(sequence, error)
             return
+        sequence.token_seconds = time.perf_counter() - started
         sequence.history.append(token.id)
         sequence.failures = 0
         self.stats.generated_tokens += 1
@@ -338,11 +361,12 @@ class Engine:
         self.stats.stepped_sequences += len(plan)
         self.stats.backend_seconds += now - max(started, self._landed_at)
         self._landed_at = now
+        self.budget.observe(seconds)
         streams = sum(sequence.gap == 1 for sequence, _ in plan)
         if streams == len(plan):
             self.speculator.observe(streams, sum(map(len, drafts.values())), seconds)
         if not drafts:
-            self.scheduler.pacer.observe(streams, sum(count for _, count in plan) - streams, seconds)
+            self.budget.pacer.observe(streams, sum(count for _, count in plan) - streams, seconds)
 
     def _record_prompt(self, sequence: Sequence, now: float) -> None:
         sequence.first_token_at = now
@@ -360,8 +384,9 @@ class Engine:
     def _release_free_tail(self) -> None:
         top = len(self.cache.pool.pages)
         if top < self._touched_pages:
-            self.runner.release_pages(top)
             self._touched_pages = top
+            with self._recovering():
+                self.guard.release_pages(top)
 
 
 def check_token_ids(tokens: list[int], vocabulary_size: int) -> None:

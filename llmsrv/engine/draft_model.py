@@ -120,7 +120,8 @@ class DraftModel:
 
     def _follow(self, sequence: Sequence) -> _Follower | None:
         follower = self._followers.get(sequence)
-        if follower and follower.dropped == sequence.dropped:
+        assert sequence.slot
+        if follower and follower.dropped == sequence.dropped and follower.lease.slot == sequence.slot.number:
             new = self._known(sequence.history[len(follower.tokens) + follower.dropped :])
             follower.tokens += new
             if follower.guesses:
@@ -134,8 +135,8 @@ class DraftModel:
         if sequence.held >= self._window - 1 or not self.cache.available:
             return None
         tokens = self._known(sequence.context() + sequence.history[-1:])
-        match = self.cache.resumable(self.cache.index.match(tokens, len(tokens) - 1))
-        if lease := self.cache.lease(match, match.length + 1):
+        match = self.cache.resumable(self.cache.index.match(tokens, len(tokens) - 1, sequence.root))
+        if lease := self.cache.lease(match, match.length + 1, 0, sequence.root, sequence.slot.number):
             self._followers[sequence] = _Follower(tokens, sequence.dropped, lease)
         return self._followers.get(sequence)
 

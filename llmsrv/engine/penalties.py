@@ -1,6 +1,7 @@
 """The samplers that move the logits of a few tokens: a fixed bias, and two that work against repetition."""
 
 import math
+import re
 from collections import deque
 from collections.abc import Sequence
 from typing import Protocol
@@ -94,8 +95,9 @@ class Dry:
         self._tokens = np.array(recent, np.intp)
         self._runs = _suffix_runs(recent)  # how many tokens before each place equal the last ones
         self._is_breaker = np.zeros(len(pieces), bool)
-        for token in set(recent):
-            self._is_breaker[token] = any(breaker in pieces[token] for breaker in self._breakers)
+        if self._breakers:
+            has_breaker = re.compile(b"|".join(map(re.escape, self._breakers))).search
+            self._is_breaker[[token for token in set(recent) if has_breaker(pieces[token])]] = True
         spelled = [pieces[token] for token in recent]
         self._tail = b"".join(spelled)
         ends = [at + len(breaker) for breaker in self._breakers if (at := self._tail.rfind(breaker)) >= 0]
@@ -144,7 +146,7 @@ def _suffix_runs(tokens: Sequence[int]) -> Ids:
     backwards, size = tokens[::-1], len(tokens)
     runs = [0] * (size + 1)
     start = reach = 0
-    for shift in range(1, size):
+    for shift in np.flatnonzero(np.equal(backwards, backwards[:1])).tolist()[1:]:  # the others' runs are 0
         run = min(runs[shift - start], reach - shift) if shift < reach else 0
         while shift + run < size and backwards[run] == backwards[shift + run]:
             run += 1

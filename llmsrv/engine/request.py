@@ -77,6 +77,14 @@ class Request:
     prompt_logprobs: bool = False  # with as many alternatives as `logprobs`
     pooling: Pooling | None = None  # asks for the prompt's embedding; not with `prompt_logprobs`
     second_text: int | None = None  # where in the prompt the second of a pair starts, for a model that is told
+    salt: bytes = b""  # only requests of one tenant and salt share KV
+    priority: int = 0  # among its tenant's requests; lower goes first
+    repeats_logprobs: bool = False  # its stream sends them all again at the end
+
+    @property
+    def keeps_logprobs(self) -> bool:
+        """Says whether the log-probabilities of the reply's tokens stay in memory until it ends."""
+        return self.logprobs is not None and (not self.stream or self.repeats_logprobs)
 
 
 class Logprobs(NamedTuple):
@@ -128,6 +136,7 @@ class Finished:
     embedding: Floats | None = None
     drafted_tokens: int = 0  # guessed ahead
     accepted_tokens: int = 0  # of those
+    conversation: str | None = None  # the id of what it left in its slot
 
 
 Update = Progress | Token | Finished

@@ -1,37 +1,33 @@
 """Decides who computes what in the next step. It touches no device and no socket.
 
 A sequence is queued until it has a slot, seated until it has pages, and then running. Preemption takes it back to
-seated, and it resumes by computing its history again.
+seated, or to the queue if another needs its slot, and it resumes from what the cache still has of its history.
 """
 
 import time
 from bisect import insort
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from operator import attrgetter
 
-from llmsrv.engine.pacing import Pacer
-from llmsrv.engine.sequence import Sequence
+from llmsrv.engine.fairness import Line, Shares
+from llmsrv.engine.queue import Queue, SlotTask, Work
+from llmsrv.engine.sequence import Sequence, Summary
 from llmsrv.engine.stats import Stats
+from llmsrv.engine.step_budget import Plan, StepBudget
+from llmsrv.engine.ticket import Ticket
 from llmsrv.graph import PAGE_TOKENS
 from llmsrv.kv.cache import KvCache
-from llmsrv.kv.index import common_length
+from llmsrv.kv.index import Match, common_length
+from llmsrv.kv.lease import Lease
 from llmsrv.kv.slots import Slot, Slots
 
-_SUSPECT_FAILURES = 2
 # A chat's next turn parts from this one within the prompt's last tokens, where the template opens the reply.
 _REPLY_OPENER_TOKENS = 8
+# Seating and admitting walk each prompt. Past this many tokens, the rest waits for the next step.
+_WALKED_TOKENS = 1 << 17
+_TASK_SECONDS = 0.02
 _by_age = attrgetter("id")
-
-Plan = list[tuple[Sequence, int]]  # how many tokens each computes
-
-
-@dataclass(frozen=True, eq=False)
-class SlotTask:
-    """Work on a slot, which waits its turn like a request for that slot."""
-
-    slot: int
-    run: Callable[[Slot], None]
 
 
 class Scheduler:
@@ -39,47 +35,55 @@ class Scheduler:
         self,
         cache: KvCache,
         slots: Slots,
-        step_tokens: int,
+        budget: StepBudget,
         stats: Stats,
-        on_admit: Callable[[Sequence], None],
         *,
+        begin: Callable[[Sequence], bool],
+        on_admit: Callable[[Sequence], None],
         can_shift: bool = True,
         encodes: bool = False,
     ) -> None:
+        """`begin` is asked for a sequence's samplers until it says that they are built."""
         self._can_shift = can_shift
         self._encodes = encodes
+        self._begin = begin
         self._on_admit = on_admit
         self._cache = cache
         self._slots = slots
-        self._step_tokens = step_tokens
+        self._budget = budget
         self._stats = stats
-        self.pacer = Pacer()
-        self.queued: dict[Sequence | SlotTask, None] = {}
+        self.queue = Queue(slots)
         self.seated: list[Sequence] = []  # oldest first
         self.running: list[Sequence] = []  # oldest first
-        self.latest: dict[Slot, Sequence] = {}  # the request that each slot has or last had
-        self._seating_due = False
+        self.latest: dict[Slot, Sequence | Summary] = {}  # the request that each slot has, or last had
+        self.seating_due = False
+        self.cut_short = False  # the last plan left some seating or admitting for the next
+        self._served: dict[str, int] = {}  # each tenant's last turn
 
-    def enqueue(self, work: Sequence | SlotTask) -> None:
-        self.queued[work] = None
-        self._seating_due = True
+    def enqueue(self, work: Work) -> None:
+        self.queue.add(work)
+        self.seating_due = True
+
+    def reconsider(self) -> None:
+        """Hears that a request was paused or goes on, which changes who may have a slot."""
+        self.seating_due = True
+
+    def withdraw(self, task: SlotTask) -> None:
+        self.seating_due |= self.queue.remove(task)
 
     def remove(self, sequence: Sequence) -> bool:
         """Ends a sequence wherever it is. False if it had ended already."""
-        slot = sequence.slot
+        slot, sequence.stored = sequence.slot, None
         if slot is None:
-            return self.queued.pop(sequence, False) is None
+            was_queued = self.queue.remove(sequence)
+            self.seating_due |= was_queued
+            return was_queued
         # Computing a prompt with no reply is how a slot is restored, and that happens whole or not at all.
         if sequence.lease and (sequence.samples or not sequence.gap):
-            history = sequence.history[: sequence.computed]
-            tokens = sequence.context() if sequence.dropped else history
-            self._slots.fill(slot, tokens, history, len(sequence.request.prompt))
-        if sequence.lease:
-            self._stop_running(sequence)
-        else:
-            self.seated.remove(sequence)
-        self._slots.vacate(slot)
-        sequence.slot, self._seating_due = None, True
+            self._slots.fill(slot, sequence.contents())
+        summary = sequence.summary()
+        self._unseat(sequence)
+        self.latest[slot] = summary
         return True
 
     def reseat(self, sequence: Sequence) -> None:
@@ -95,11 +99,9 @@ class Scheduler:
         self.seated, self.running = sorted(self.seated + self.running, key=_by_age), []
 
     def plan(self, stages: int = 1) -> Plan:
-        """Empty only if there is nothing to do but wait for the disk, or for a step in flight.
-
-        With several stages, a step takes its share of the sequences, and leaves the rest to the steps that follow it.
-        """
-        if self._seating_due:
+        """Is empty only if it was cut short, or if everyone waits for the disk, a client or a step in flight."""
+        self.cut_short = False
+        if self.seating_due:
             self.seat()
         stalled = []
         for sequence in list(self.running):
@@ -109,10 +111,12 @@ class Scheduler:
                 stalled += [] if sequence.flying or self._make_room(sequence) else [sequence]
         if self.seated and not stalled:
             self._admit()
-        ready = [each for each in self.running if each.lease and not (each.lease.loading or each.flying)]
-        if stages > 1 or stalled:
-            ready = self._share_of_stage([each for each in ready if each not in stalled], stages)
-        plan = self._share_tokens(ready)
+        ready = [
+            each
+            for each in self.running
+            if each.lease and not (each.lease.loading or each.flying or each.ticket.paused or each in stalled)
+        ]
+        plan = self._budget.share(ready, self.running, stages)
         self._stats.steps += bool(plan)
         for sequence, _ in plan:
             if not sequence.last_step:
@@ -121,60 +125,133 @@ class Scheduler:
         return plan
 
     def seat(self) -> None:
-        self._seating_due = False
-        placed = []
-        for work in self.queued:
-            if not self._slots.idle:
-                break
-            if isinstance(work, SlotTask):
-                slot = self._slots.all[work.slot]
-            elif work.request.slot is None:
-                slot = self._slots.choose(work.history)
-            else:
-                slot = self._slots.all[work.request.slot]
-            if slot.running is not None:
+        self.seating_due = False
+        self._run_tasks()
+        if not self.queue.size:
+            return
+        shares, walked = Shares(self.seated + self.running), 0
+        refused: set[tuple[str, int, bool]] = set()  # those who come later in turn have no better claim
+        for line in shares.in_turn(self.queue.lines(), self._served):
+            sequence, ticket = line[0], line[0].ticket
+            named, claim = self.queue.slot_of(sequence), (ticket.tenant.name, ticket.priority, ticket.is_short)
+            if claim in refused or (named and named.running):
                 continue
-            placed.append(work)
-            if isinstance(work, SlotTask):
-                work.run(slot)
-            else:
-                work.slot, self.latest[slot] = slot, work
-                self._slots.occupy(slot, work.history)
-                insort(self.seated, work, key=_by_age)
-        for work in placed:
-            del self.queued[work]
+            if walked > _WALKED_TOKENS:
+                self.seating_due = self.cut_short = True
+                return
+            if not self._slots.idle and not self._free_a_slot(ticket, shares):
+                refused.add(claim)
+                continue
+            slot = named or self._slots.choose(sequence.root, sequence.history, self.queue.by_slot)
+            if self.queue.has_task_first(slot):  # a save must find what the slot's last request left
+                self.seating_due = self.cut_short = True
+                continue
+            self.queue.remove(sequence)
+            sequence.slot, self.latest[slot] = slot, sequence
+            self._slots.occupy(slot, sequence.root, sequence.history)
+            insort(self.seated, sequence, key=_by_age)
+            shares.add(sequence)
+            self._served[ticket.tenant.name] = ticket.take_turn()
+            walked += len(sequence.history)
+
+    def _run_tasks(self) -> None:
+        deadline = time.monotonic() + _TASK_SECONDS
+        for task, slot in self.queue.due_tasks():
+            task.run(slot)
+            if time.monotonic() > deadline:
+                self.seating_due = self.cut_short = True
+                return
+
+    def _free_a_slot(self, ticket: Ticket, shares: Shares) -> bool:
+        victim = shares.victim_for(ticket)
+        if victim is None:
+            return False
+        if victim.flying:
+            self.seating_due = True
+            return False
+        assert victim.slot
+        self._stats.preemptions += bool(victim.lease)
+        del self.latest[victim.slot]
+        shares.remove(victim)
+        self._unseat(victim)
+        self.queue.add(victim, first=True)
+        return True
+
+    def _unseat(self, sequence: Sequence) -> None:
+        assert sequence.slot
+        if sequence.lease:
+            self._stop_running(sequence)
+        else:
+            self.seated.remove(sequence)
+        self._slots.vacate(sequence.slot)
+        sequence.slot, sequence.awaits, self.seating_due = None, None, True
 
     def _admit(self) -> None:
-        """In order of age: one that does not fit holds up those behind it, so that it is never starved."""
-        for sequence in list(self.seated):
-            if sequence.awaits and sequence.awaits[0].lease and sequence.awaits[0].computed < sequence.awaits[1]:
+        """Gives pages in turn. One that does not fit holds up those behind it, so that it is never starved."""
+        lines: dict[Ticket, Line] = {}
+        for sequence in self.seated:
+            lines.setdefault(sequence.ticket, deque()).append(sequence)
+        shares, walked, held_up = Shares(self.running), 0, False
+        for line in shares.in_turn(lines.values(), self._served):
+            sequence = line.popleft()
+            # A short one will be gone before the long one that the first in line is waiting for.
+            if held_up and not (sequence.ticket.is_short and self._runs_long_one()):
+                line.clear()
                 continue
-            found = self._cache.index.match(sequence.history, sequence.reusable)
-            match = self._cache.resumable(found)
-            last_mark = len(sequence.request.prompt) - _REPLY_OPENER_TOKENS
-            sequence.awaits = self._prefix_in_progress(sequence, match.length)
-            if sequence.awaits:
-                other, shared = sequence.awaits
-                assert other.lease
-                other.lease.marks.add(min(shared, last_mark))
+            if sequence.awaits and _is_computing(*sequence.awaits):
                 continue
-            # A page to spare for each of the others, or the newcomer would be preempted at once.
-            lease = self._cache.lease(match, min(len(sequence.history), sequence.capacity), spare=len(self.running))
-            if lease is None:
+            if not sequence.begun and not self._begin(sequence):
+                continue
+            if walked > _WALKED_TOKENS:
+                self.cut_short = True
                 return
-            lease.private = self._encodes
-            lease.marks = {last_mark, min(last_mark, found.length - found.length % PAGE_TOKENS)}
-            sequence.lease = lease
-            if not sequence.started_at:
-                sequence.started_at = time.perf_counter()
-                self._stats.queue_time.add(sequence.started_at - sequence.arrived_at)
-            self.seated.remove(sequence)
-            insort(self.running, sequence, key=_by_age)
-            self._on_admit(sequence)
+            walked += len(sequence.history)
+            held_up |= not self._start_running(sequence, shares)
+
+    def _runs_long_one(self) -> bool:
+        return not all(each.ticket.is_short for each in self.running)
+
+    def _start_running(self, sequence: Sequence, shares: Shares) -> bool:
+        """Admits a sequence, or lets it wait for a prefix that another is computing. False if it does not fit."""
+        found = self._cache.index.match(sequence.history, sequence.reusable, sequence.root)
+        match = self._cache.resumable(found)
+        last_mark = len(sequence.request.prompt) - _REPLY_OPENER_TOKENS
+        sequence.awaits = self._prefix_in_progress(sequence, match.length)
+        if sequence.awaits:
+            other, shared = sequence.awaits
+            assert other.lease
+            other.lease.marks.add(min(shared, last_mark))
+            return True
+        if (lease := self._lease(sequence, match)) is None:
+            # What it matched may change as the other lets go, so it tries again in the next plan.
+            if (victim := shares.victim_for(sequence.ticket)) and not victim.flying:
+                shares.remove(victim)
+                self._preempt(victim)
+                self.cut_short = True
+            return False
+        lease.private = self._encodes
+        lease.marks = {last_mark, min(last_mark, found.length - found.length % PAGE_TOKENS)}
+        sequence.lease = lease
+        if not sequence.started_at:
+            sequence.started_at = time.perf_counter()
+            self._stats.queue_time.add(sequence.started_at - sequence.arrived_at)
+        self.seated.remove(sequence)
+        insort(self.running, sequence, key=_by_age)
+        shares.add(sequence)
+        self._on_admit(sequence)
+        return True
+
+    def _lease(self, sequence: Sequence, match: Match) -> Lease | None:
+        assert sequence.slot
+        length = min(len(sequence.history), sequence.capacity)
+        # A page to spare for each of the others, or the newcomer would be preempted at once.
+        return self._cache.lease(match, length, len(self.running), sequence.root, sequence.slot.number)
 
     def _prefix_in_progress(self, sequence: Sequence, found: int) -> tuple[Sequence, int] | None:
         page_end = (found // PAGE_TOKENS + 1) * PAGE_TOKENS
         for other in self.running if page_end <= sequence.reusable and not self._encodes else ():
+            if other.root != sequence.root or other.ticket.paused:
+                continue
             # A window or a state may be there only once the other has reached the end of what they share.
             ahead = other.computed >= page_end and not (self._cache.attached and other.gap > 1)
             if not ahead and page_end <= len(other.history) and not other.dropped:
@@ -184,7 +261,7 @@ class Scheduler:
         return None
 
     def _make_room(self, sequence: Sequence) -> bool:
-        """Shifts a full context, and finds pages for the gap. Whoever is newest gives way, perhaps itself.
+        """Shifts a full context, and finds pages for the gap. The weakest claim gives way, which may be its own.
 
         False if that one is in flight, and has to be waited for.
         """
@@ -198,13 +275,15 @@ class Scheduler:
                     continue
             elif self._cache.grow(lease, min(len(sequence.history) - sequence.dropped, sequence.capacity)):
                 break
-            # Shifted sequences go last, since they must replay everything they ever dropped.
-            victim = max(self.running, key=lambda each: (len(each.history) <= each.capacity, each.id))
+            victim = Shares(self.running).weakest()
             if victim.flying:
                 return False
-            self.reseat(victim)
-            self._stats.preemptions += 1
+            self._preempt(victim)
         return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.reseat(sequence)
+        self._stats.preemptions += 1
 
     def _stop_running(self, sequence: Sequence) -> None:
         assert sequence.lease
@@ -212,50 +291,6 @@ class Scheduler:
         sequence.lease, sequence.dropped = None, 0
         self.running.remove(sequence)
 
-    def _share_of_stage(self, ready: list[Sequence], stages: int) -> list[Sequence]:
-        """Of the streams and of the prompts apart, or a crowd of new prompts would hold up every stream."""
-        chosen: list[Sequence] = []
-        for streams in (True, False):
-            longest_waiting = sorted(
-                (each for each in ready if (each.gap == 1) == streams), key=attrgetter("last_step")
-            )
-            chosen += longest_waiting[: -(-sum((each.gap == 1) == streams for each in self.running) // stages)]
-        return sorted(chosen, key=_by_age)
 
-    def _share_tokens(self, ready: list[Sequence]) -> Plan:
-        budget = self._step_tokens
-        # One that was in several failed steps runs alone, so that it cannot fail the others.
-        suspect = next((each for each in ready if each.failures >= _SUSPECT_FAILURES), None)
-        if self._encodes:
-            return _whole_inputs([suspect] if suspect else ready, budget)
-        if suspect:
-            return [(suspect, min(budget, suspect.most_tokens))]
-        streams = [each for each in ready if each.gap == 1]
-        if len(streams) >= budget:
-            return [(each, 1) for each in sorted(ready, key=attrgetter("last_step"))[:budget]]
-        plan = [(each, 1) for each in streams]
-        if len(streams) == len(ready):
-            return plan
-
-        budget -= len(streams)
-        if any(each.gap == 1 and each.generation.tokens for each in self.running):
-            budget = min(budget, self.pacer.allowance(len(streams)))
-        # Short prompts overtake long ones, but half of each step is the oldest one's.
-        prompts = [each for each in ready if each.gap > 1]
-        shares = {prompts[0]: min(prompts[0].most_tokens, -(-budget // 2))}
-        budget -= shares[prompts[0]]
-        for sequence in sorted(prompts, key=attrgetter("gap")):
-            if extra := min(budget, sequence.most_tokens - shares.get(sequence, 0)):
-                shares[sequence] = shares.get(sequence, 0) + extra
-                budget -= extra
-        return plan + list(shares.items())
-
-
-def _whole_inputs(ready: list[Sequence], budget: int) -> Plan:
-    """An encoder's tokens see those after them, so no input is cut, even if it is longer than a step."""
-    plan: Plan = []
-    for sequence in ready:
-        if not plan or sequence.gap <= budget:
-            plan.append((sequence, sequence.gap))
-            budget -= sequence.gap
-    return plan
+def _is_computing(sequence: Sequence, until: int) -> bool:
+    return sequence.lease is not None and sequence.computed < until and not sequence.ticket.paused

@@ -1,16 +1,21 @@
 """A request inside the engine: tokens known, and tokens computed. There are no phases, only the gap between them."""
 
+import secrets
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import count
+from typing import NamedTuple
 
 from llmsrv.engine.generation import Generation
 from llmsrv.engine.lookup import Lookup
 from llmsrv.engine.readout import Readout
-from llmsrv.engine.request import Event, Finished, Progress, Request, Vocabulary
+from llmsrv.engine.request import Event, Finished, Progress, Request
+from llmsrv.engine.ticket import Ticket
 from llmsrv.kv.lease import Lease
-from llmsrv.kv.slots import Slot
+from llmsrv.kv.slots import Contents, Slot, packed
 from llmsrv.kv.stored import StoredKv
+from llmsrv.kv.tenants import Root
 
 Listener = Callable[[Event], None]
 
@@ -18,14 +23,33 @@ _LEAST_SHIFTABLE = 3
 _ids = count()
 
 
+class Summary(NamedTuple):
+    """What a monitor is told of a slot's request. It holds nothing large, since it outlasts the request."""
+
+    id: int
+    settings: Request  # with no prompt, stop string, bias or constraint
+    made: int
+    has_new_line: bool
+    seconds: float  # from the first token to the last
+    discard: int
+
+
 class Sequence:
-    def __init__(self, request: Request, listener: Listener, vocabulary: Vocabulary, window: int, shifts: bool) -> None:
-        self.id = next(_ids)  # also its place in line
+    generation: Generation  # once it has begun
+
+    def __init__(self, request: Request, listener: Listener, ticket: Ticket, window: int, shifts: bool) -> None:
+        """Takes little time and memory, since a batch may leave many in the queue."""
+        self.id = next(_ids)  # also its age
         self.request = request
         self.listener = listener
-        self.generation = Generation(request, vocabulary, None if shifts else window - len(request.prompt))
+        self.ticket = ticket
+        self.root = Root(ticket.tenant.space, request.salt)
+        self.room = None if shifts else window - len(request.prompt)
         self.readout = Readout(request)
-        self.history = list(request.prompt)
+        self.begun = False
+        self.history = request.prompt  # copied when it begins
+        self.conversation = ""  # an id for what it leaves in its slot, once it has begun
+        self.token_seconds = 0.0  # what its last token took of the engine thread
         self.stored: StoredKv | None = None  # from a slot file
         self.just_loaded = False  # so its next admission need not look at the disk
         self.disk_keys: list[bytes] = []  # of the blocks offered to the disk tier so far
@@ -46,6 +70,15 @@ class Sequence:
         keep = len(request.prompt) if request.keep < 0 else request.keep
         self.keep = min(keep, self.capacity - _LEAST_SHIFTABLE)
         self.discard = min(request.discard or (self.capacity - self.keep) // 2, self.capacity - self.keep)
+
+    def begin(self, generation: Generation) -> None:
+        self.generation, self.history, self.conversation = generation, list(self.history), secrets.token_hex(12)
+        self.begun = True
+
+    @property
+    def made(self) -> int:
+        """Counts the tokens that it has generated."""
+        return len(self.history) - len(self.request.prompt)
 
     @property
     def held(self) -> int:
@@ -92,7 +125,7 @@ class Sequence:
     @property
     def most_guesses(self) -> int:
         """That may follow a stream's token in one step: none past the next shift, or the last token that it wants."""
-        made, limit = len(self.generation.tokens), self.request.max_tokens
+        made, limit = self.made, self.request.max_tokens
         if not made or self.failures:
             return 0
         most = self.capacity - self.held - 1
@@ -113,6 +146,30 @@ class Sequence:
         """The tokens whose KV it holds."""
         done = self.history[: self.computed]
         return done[: self.keep] + done[self.keep + self.dropped :]
+
+    def contents(self) -> Contents:
+        """Gives what it leaves in its slot."""
+        history = packed(self.history[: self.computed])
+        tokens = history[: self.keep] + history[self.keep + self.dropped :] if self.dropped else history
+        prompt_length = min(len(self.request.prompt), len(history))
+        return Contents(self.root, tokens, history, prompt_length, self.conversation, self.request.slot is not None)
+
+    def summary(self) -> Summary:
+        """Describes it, on any thread."""
+        asked = self.request
+        settings = Request(
+            [],
+            asked.max_tokens,
+            replace(asked.sampling, logit_bias=()) if asked.sampling.logit_bias else asked.sampling,
+            ignore_eos=asked.ignore_eos,
+            logprobs=asked.logprobs,
+            stream=asked.stream,
+            keep=asked.keep,
+            discard=asked.discard,
+            post_sampling_probs=asked.post_sampling_probs,
+        )
+        has_new_line, seconds = self.begun and self.generation.has_new_line, self.last_token_at - self.first_token_at
+        return Summary(self.id, settings, self.made, has_new_line, seconds, self.discard)
 
     def finished(self) -> Finished:
         assert self.slot
@@ -135,4 +192,5 @@ class Sequence:
             embedding=self.readout.embedding(),
             drafted_tokens=self.drafted,
             accepted_tokens=self.accepted,
+            conversation=self.conversation,
         )

@@ -5,83 +5,120 @@ import logging
 from collections.abc import Iterator
 from functools import partial
 from itertools import count
-
-import anyio.to_thread
+from typing import NamedTuple
 
 from llmsrv.engine.core import Engine
+from llmsrv.engine.lanes import Lane
 from llmsrv.engine.request import Request
 from llmsrv.engine.service import EngineService
+from llmsrv.errors import ConflictError
 from llmsrv.graph import Bytes
 from llmsrv.graph.host import release_freed_memory
 from llmsrv.kv.extras import Part
-from llmsrv.kv.folder import SlotFolder, check_name
+from llmsrv.kv.folder import Listing, SlotFolder, check_name
 from llmsrv.kv.kvfile import BLOCK_TOKENS
+from llmsrv.kv.slots import Contents, Slot
 from llmsrv.kv.stored import Extra
+from llmsrv.kv.tenants import Tenant
 
 log = logging.getLogger(__name__)
 
-# Each action holds a block or two in memory, and must leave threads for tokenizing.
-_FILE_THREADS = 4
+_FILE_THREADS = 4  # each holds a block or two in memory
+
+
+class Restored(NamedTuple):
+    tokens: int
+    size: int  # in bytes
+    computed: int  # of the tokens
+    conversation: str | None
 
 
 class SlotActions:
+    """Each action holds a place in the queue for as long as it lasts.
+
+    Blocks of many sizes, made on one thread and freed on another, leave holes in the heap, so actions then trim it.
+    """
+
     def __init__(self, service: EngineService, folder: SlotFolder) -> None:
-        self.folder = folder
+        self._folder = folder
         self._service = service
-        self._threads = anyio.CapacityLimiter(_FILE_THREADS)
+        self._files = Lane("slot-files", _FILE_THREADS)
+        self._names = Lane("slot-names", 1)  # so that a listing does not wait for saves
 
-    async def save(self, number: int, name: str) -> tuple[int, int]:
-        """The tokens and the bytes saved."""
+    async def save(self, number: int, name: str, tenant: Tenant, conversation: str | None = None) -> tuple[int, int]:
+        """Returns the tokens and the bytes saved. With a `conversation`, the slot must hold that one."""
+
+        def look(slot: Slot) -> tuple[Contents, int, list[Part]]:
+            if conversation is not None and slot.contents.id != conversation:
+                raise ConflictError(
+                    f"slot {number} does not hold that conversation, so nothing was saved; "
+                    "send its prompt again with `id_slot`, and save the `id_conversation` of that reply"
+                )
+            return slot.contents, *self._service.engine.transfers.plan_export(slot.contents)
+
+        def write() -> int:
+            parts_kept = self._blocks(contents, length), self._extras(contents, length, parts)
+            size = self._folder.save(name, contents.tokens, *parts_kept, tenant=tenant, salt=contents.root.salt)
+            release_freed_memory()
+            return size
+
         check_name(name)
-        plan = self._service.engine.transfers.plan_export
-        asked = self._service.call_on_slot(number, lambda slot: (slot.tokens, *plan(slot.tokens)))
-        tokens, length, parts = await asyncio.wrap_future(asked)
-        contents = self._blocks(tokens[:length]), self._extras(tokens[:length], parts)
-        size = await anyio.to_thread.run_sync(self.folder.save, name, tokens, *contents, limiter=self._threads)
-        await self._tidy()
-        log.info("slot %d: saved %d tokens to %r", number, len(tokens), name)
-        return len(tokens), size
+        with self._service.place(tenant):
+            contents, length, parts = await self._service.call_on_slot(number, tenant, look)
+            size = await self._files.run(tenant.name, write)
+        log.info("slot %d: saved %d tokens to %r", number, len(contents.tokens), name)
+        return len(contents.tokens), size
 
-    async def restore(self, number: int, name: str) -> tuple[int, int, int]:
-        """The tokens restored, the bytes read, and how many of the tokens had to be computed."""
+    async def restore(self, number: int, name: str, tenant: Tenant, salt: bytes = b"") -> Restored:
+        """Restores under the salt that the conversation was saved with, unless another is given."""
         engine = self._service.engine
         engine.check_slot(number)
-        load = partial(self.folder.load, name, engine.settings.window, len(engine.vocabulary.pieces))
-        saved = await anyio.to_thread.run_sync(load, limiter=self._threads)
-        if not saved.tokens:
-            await self.erase(number)
-            return 0, saved.size, 0
-        reply = self._service.submit([Request(saved.tokens, max_tokens=0, slot=number)], saved.kv)
-        try:
-            (finished,) = await reply.finished()
-        finally:
-            reply.close()
-        await self._tidy()
+        load = partial(self._folder.load, name, engine.settings.window, len(engine.vocabulary.pieces), tenant)
+        with self._service.place(tenant):
+            saved = await self._files.run(tenant.name, load)
+            if not saved.tokens:
+                await self._erase(number, tenant)
+                return Restored(0, saved.size, 0, None)
+            request = Request(saved.tokens, max_tokens=0, slot=number, salt=salt or saved.salt)
+            reply = self._service.submit_stored(request, tenant, saved.kv)
+            try:
+                (finished,) = await reply.finished()
+            finally:
+                reply.close()
+            await self._files.run(tenant.name, release_freed_memory)
         log.info("slot %d: restored %d tokens from %r", number, len(saved.tokens), name)
-        return len(saved.tokens), saved.size, len(saved.tokens) - finished.cached_tokens
+        computed = len(saved.tokens) - finished.cached_tokens
+        return Restored(len(saved.tokens), saved.size, computed, finished.conversation)
 
-    async def erase(self, number: int) -> int:
+    async def erase(self, number: int, tenant: Tenant) -> int:
+        with self._service.place(tenant):
+            return await self._erase(number, tenant)
+
+    async def listing(self, tenant: Tenant) -> list[Listing]:
+        return await self._names.run(tenant.name, partial(self._folder.listing, tenant))
+
+    async def delete(self, name: str, tenant: Tenant) -> None:
+        await self._names.run(tenant.name, partial(self._folder.delete, name, tenant))
+
+    async def _erase(self, number: int, tenant: Tenant) -> int:
         engine = self._service.engine
-        erased = await asyncio.wrap_future(self._service.call_on_slot(number, engine.erase))
-        await self._service.flush_disk()
+        erased = await self._service.call_on_slot(number, tenant, engine.erase)
+        if engine.disk:
+            await asyncio.wrap_future(engine.disk.forgotten(tenant.space))
         log.info("slot %d: erased %d tokens", number, erased)
         return erased
 
-    async def _tidy(self) -> None:
-        """Blocks of many sizes, made on one thread and freed on another, would leave ever more holes in the heap."""
-        await anyio.to_thread.run_sync(release_freed_memory, limiter=self._threads)
-
-    def _extras(self, tokens: list[int], parts: list[Part]) -> Iterator[Extra]:
+    def _extras(self, contents: Contents, length: int, parts: list[Part]) -> Iterator[Extra]:
         def export(part: Part, engine: Engine) -> Extra | None:
-            return engine.transfers.export_extra(tokens, part)
+            return engine.transfers.export_extra(contents, length, part)
 
         return filter(None, (self._service.call(partial(export, part)).result() for part in parts))
 
-    def _blocks(self, tokens: list[int]) -> Iterator[Bytes]:
+    def _blocks(self, contents: Contents, length: int) -> Iterator[Bytes]:
         """Whatever the cache has lost is left out, and a restore computes it."""
 
         def export(index: int, engine: Engine) -> Bytes | None:
-            return engine.transfers.export_block(tokens, index)
+            return engine.transfers.export_block(contents, length, index)
 
         for index in count():
             block = self._service.call(partial(export, index)).result()

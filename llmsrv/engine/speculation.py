@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from llmsrv.engine.draft_model import DraftModel
 from llmsrv.engine.lookup import Lookup
-from llmsrv.engine.scheduler import Plan
 from llmsrv.engine.sequence import Sequence
+from llmsrv.engine.step_budget import Plan
 from llmsrv.kv.cache import KvCache
 
 _LEAST_PRICE = 0.2  # however cheap a guess seems, since the chances are guesses too
 _MOST_PRICE = 1.5
+_INDEXED_TOKENS = 1 << 17  # for new lookups in one step
 
 
 @dataclass(slots=True)
@@ -37,19 +38,26 @@ class Speculator:
     def enabled(self) -> bool:
         return self._most > 0
 
-    def draft(self, plan: Plan) -> dict[Sequence, list[int]]:
-        """Guesses to follow each stream's token, with pages for them. Prompts have a better use for a step's room."""
+    def draft(self, plan: Plan, host_seconds: float) -> dict[Sequence, list[int]]:
+        """Guesses to follow each stream's token, with pages for them. Prompts have a better use for a step's room.
+
+        Sampling them all may take `host_seconds`.
+        """
         spare = min(self._most, self._step_tokens // len(plan) - 1) if plan else 0
         if spare <= 0 or any(sequence.gap > 1 for sequence, _ in plan):
             return {}
         costs = self._costs_of(len(plan))
         price = max(costs.price, _LEAST_PRICE)
-        drafts, unguessed = {}, {}
+        drafts, unguessed, indexed, seconds_each = {}, {}, 0, host_seconds / len(plan)
         for sequence, _ in plan:
-            if (most := min(spare, sequence.most_guesses)) <= 0:
+            most = min(spare, sequence.most_guesses)
+            if most * sequence.token_seconds > seconds_each:
+                most = int(seconds_each / sequence.token_seconds)
+            if most <= 0:
                 continue
-            if self._looks_up:
-                sequence.lookup = sequence.lookup or Lookup(sequence.history)
+            if self._looks_up and not sequence.lookup and indexed < _INDEXED_TOKENS:
+                sequence.lookup = Lookup(sequence.history)
+                indexed += len(sequence.history)
             if sequence.lookup and (guesses := sequence.lookup.guess(most, price)):
                 drafts[sequence] = guesses
             else:

@@ -2,20 +2,22 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import TypeVar
 
+from llmsrv.engine.guard import Guard, PoolLostError
 from llmsrv.engine.sequence import Sequence
 from llmsrv.engine.stats import Stats
-from llmsrv.graph import Batch, Bytes, Runner, cells_of
-from llmsrv.graph.remote import Remote, WorkerLostError
+from llmsrv.graph import Batch, Bytes, cells_of
+from llmsrv.graph.remote import Remote
 from llmsrv.kv import extras
 from llmsrv.kv.cache import KvCache
-from llmsrv.kv.disk import Contents, DiskTier
+from llmsrv.kv.disk import DiskTier, Payload
 from llmsrv.kv.kvfile import BLOCK_TOKENS
 from llmsrv.kv.lease import Lease
 from llmsrv.kv.pool import Page
+from llmsrv.kv.slots import Contents
 from llmsrv.kv.stored import Extra, StoredKv
 
 log = logging.getLogger(__name__)
@@ -29,23 +31,27 @@ Background = Callable[[Callable[[], Callable[[], None]]], None]
 class Transfers:
     def __init__(
         self,
-        runner: Runner,
+        runner: Guard,
+        remote: Remote | None,
         cache: KvCache,
         stats: Stats,
         disk: DiskTier | None,
         *,
         background: Background,
-        settle: Callable[[], bool],
+        recovering: Callable[[], AbstractContextManager[None]],
         on_loaded: Callable[[Sequence], None],
     ) -> None:
+        """`recovering` catches PoolLostError, and starts every sequence again."""
         self._runner = runner
-        self._remote = runner if isinstance(runner, Remote) else None
+        self._remote = remote
         self._cache = cache
         self._stats = stats
         self._disk = disk
         self._background = background
-        self._settle = settle
+        self._recovering = recovering
         self._on_loaded = on_loaded
+        # A transfer has failed. Sequences do without until the engine is idle, or each replay would fail the same way.
+        self.suspended = False
 
     @property
     def _matches_files(self) -> bool:
@@ -56,8 +62,8 @@ class Transfers:
         assert sequence.lease
         lease, stored = sequence.lease, sequence.stored
         if stored is None and self._disk and sequence.may_reuse:
-            stored = self._disk.find(sequence.history)
-        stop = min(stored.length, sequence.loadable) if stored and self._matches_files else 0
+            stored = self._disk.find(sequence.history, sequence.root)
+        stop = min(stored.length, sequence.loadable) if stored and self._matches_files and not self.suspended else 0
         if sequence.just_loaded or not stored or stop <= lease.held:
             sequence.just_loaded = False
             return
@@ -71,27 +77,31 @@ class Transfers:
     def spill(self, sequence: Sequence) -> None:
         """Hands full blocks to the disk tier while the sequence still holds them, so none is evicted unwritten."""
         lease = sequence.lease
-        if self._disk and lease and not lease.private and sequence.request.reuse_cache and self._matches_files:
-            self._disk.keep(sequence.history, sequence.disk_keys, lease.held, partial(self._export_entry, lease))
+        if not self._disk or not lease or lease.private or not sequence.request.reuse_cache:
+            return
+        if self._matches_files and not self.suspended:
+            self._disk.keep(sequence.history, sequence.disk_keys, lease, partial(self._export_entry, lease))
 
-    def plan_export(self, tokens: list[int]) -> tuple[int, list[extras.Part]]:
-        """How many of these tokens a file can bring back without computing, and what that takes beside the blocks."""
-        match = self._cache.resumable(self._cache.index.match(tokens, len(tokens)))
+    def plan_export(self, contents: Contents) -> tuple[int, list[extras.Part]]:
+        """Finds how many of a slot's tokens a file can bring back without computing, and what more that takes."""
+        match = self._cache.resumable(self._cache.index.match(contents.tokens, len(contents.tokens), contents.root))
         return match.length, extras.parts_of_slot(self._cache, match)
 
-    def export_block(self, tokens: list[int], index: int) -> Bytes | None:
-        """As much of this block as the cache has."""
+    def export_block(self, contents: Contents, length: int, index: int) -> Bytes | None:
+        """Gives as much of one block of the first `length` tokens as the cache has."""
         start = index * BLOCK_TOKENS
-        match = self._cache.index.match(tokens, min(len(tokens), start + BLOCK_TOKENS))
-        with suppress(WorkerLostError):
-            if match.length > start and self._matches_files and self._settle():
+        match = self._cache.index.match(contents.tokens, min(length, start + BLOCK_TOKENS), contents.root)
+        if match.length > start and self._matches_files:
+            with self._recovering():
+                self._settle()
                 return self._runner.export_kv(cells_of([page.number for page in match.pages], start, match.length))
         return None
 
-    def export_extra(self, tokens: list[int], part: extras.Part) -> Extra | None:
-        match = self._cache.index.match(tokens, len(tokens))
-        with suppress(WorkerLostError):
-            if match.length == len(tokens) and self._matches_files and self._settle():
+    def export_extra(self, contents: Contents, length: int, part: extras.Part) -> Extra | None:
+        match = self._cache.index.match(contents.tokens, length, contents.root)
+        if match.length == length and self._matches_files:
+            with self._recovering():
+                self._settle()
                 return self._export_part(match.pages, part)
         return None
 
@@ -99,14 +109,15 @@ class Transfers:
         cells = extras.find_cells(self._cache, pages, part)
         return None if cells is None else Extra(part.kind, part.position, self._runner.export_kv(cells, part.kind))
 
-    def _export_entry(self, lease: Lease, start: int, stop: int) -> Contents:
-        if self._cache.states and (moves := self._cache.take_moves()):  # one of them may make the checkpoint
-            self._runner.start(Batch(moves=moves)).collect()
-        found = (
-            self._export_part(lease.pages, part)
-            for part in extras.parts_of_block(self._cache, lease.pages, start, stop)
-        )
-        return self._runner.export_kv(cells_of(lease.table, start, stop)), list(filter(None, found))
+    def _export_entry(self, lease: Lease, start: int, stop: int) -> Payload:
+        with self._suspending():
+            if self._cache.states:  # one of the moves may make the checkpoint
+                self._settle()
+            found = (
+                self._export_part(lease.pages, part)
+                for part in extras.parts_of_block(self._cache, lease.pages, start, stop)
+            )
+            return self._runner.export_kv(cells_of(lease.table, start, stop)), list(filter(None, found))
 
     def _fetch_extra(
         self, sequence: Sequence, lease: Lease, stored: StoredKv, rest: Iterator[Extra], stop: int
@@ -149,8 +160,22 @@ class Transfers:
                 return partial(hand_over, None)
 
         def hand_over(found: T | None) -> None:
-            with suppress(WorkerLostError):  # the next step starts everyone again
-                if sequence.lease is lease and self._settle():  # unless it ended or was preempted meanwhile
+            if sequence.lease is lease:  # unless it ended or was preempted meanwhile
+                with self._recovering(), self._suspending():
+                    self._settle()
                     take(found)
 
         self._background(job)
+
+    def _settle(self) -> None:
+        """Does the pending moves, so that pages may be exported or imported."""
+        if moves := self._cache.take_moves():
+            self._runner.run(Batch(moves=moves))
+
+    @contextmanager
+    def _suspending(self) -> Iterator[None]:
+        try:
+            yield
+        except PoolLostError as error:
+            self.suspended |= not error.lost_worker
+            raise

@@ -1,8 +1,9 @@
-"""Who may call: API keys, and which sites' pages."""
+"""Who may call: API keys, which sites' pages, and under which names."""
 
 import hashlib
-import hmac
 import ipaddress
+import socket
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,21 +12,44 @@ from urllib.parse import urlsplit
 from werkzeug.datastructures import Headers
 from werkzeug.exceptions import Forbidden, Unauthorized
 
+from llmsrv.kv.tenants import ANYONE, Tenant
+
 # A browser cannot set headers on a WebSocket, so it offers its key, in hex, as a subprotocol.
 _KEY_PROTOCOL = "llmsrv.key."
+# No other site can point these at 127.0.0.1. The last two are how containers reach their host.
+_USUAL_NAMES = ("localhost", "*.localhost", "host.docker.internal", "host.containers.internal")
 
 
 @dataclass(frozen=True)
 class Access:
-    keys: tuple[str, ...]
+    tenants: Mapping[str, Tenant]  # by key
     origins: tuple[str, ...]  # "*" is all
+    hosts: tuple[str, ...]  # each may start with "*"
     local: bool  # the server listens on this machine only
+    socket_file: bool  # and on no port
 
-    def check_key(self, headers: Headers) -> None:
-        # Digests have one length, so the time taken does not tell a key's length either.
-        offered = [hashlib.sha256(key).digest() for key in _offered_keys(headers)] if self.keys else []
-        if self.keys and not sum(hmac.compare_digest(each, known) for each in offered for known in self._digests):
-            raise Unauthorized("Invalid API Key")
+    def check_key(self, headers: Headers) -> Tenant:
+        if not self.tenants:
+            return ANYONE
+        # Only digests are compared, so the time taken tells nothing of a key.
+        for key in _offered_keys(headers):
+            if tenant := self._by_digest.get(hashlib.sha256(key).digest()):
+                return tenant
+        raise Unauthorized("Invalid API Key")
+
+    def check_host(self, method: str, headers: Headers) -> None:
+        """Refuses a page of another site that has pointed its own name at 127.0.0.1, and so looks like ours."""
+        origin = headers.get("Origin")
+        if self.tenants or not self.local or "*" in self.origins or (origin is not None and self.lists(origin)):
+            return
+        # A browser names the page's origin with any other method, and cannot reach a socket file by itself.
+        if origin is None and (method not in ("GET", "HEAD") or self.socket_file):
+            return
+        if not self._is_own_name(name := _host_name(f"//{headers.get('Host', '')}")):
+            raise Forbidden(
+                f"this server has no key, so it does not answer under the name {name[:200]!r}; "
+                "add the name to --allowed-hosts, or set --api-key"
+            )
 
     def check_origin(self, headers: Headers) -> None:
         """Refuses the request itself: a browser would hide the reply from the page, but only after the work is done."""
@@ -56,27 +80,39 @@ class Access:
         return "*" in self.origins or origin.lower() in self.origins
 
     @cached_property
-    def _digests(self) -> list[bytes]:
-        return [hashlib.sha256(key.encode(errors="surrogateescape")).digest() for key in self.keys]
+    def _by_digest(self) -> dict[bytes, Tenant]:
+        return {
+            hashlib.sha256(key.encode(errors="surrogateescape")).digest(): tenant
+            for key, tenant in self.tenants.items()
+        }
+
+    @cached_property
+    def _names(self) -> tuple[str, ...]:
+        machine = socket.gethostname().lower()
+        short = machine.partition(".")[0]
+        return *_USUAL_NAMES, machine, short, f"{short}.local", *self.hosts, *map(_host_name, self.origins)
+
+    def _is_own_name(self, name: str) -> bool:
+        with suppress(ValueError):
+            ipaddress.ip_address(name)
+            return True
+        # Every browser sends a name.
+        return not name or any(name.endswith(each[1:]) if each[:1] == "*" else name == each for each in self._names)
 
     def _is_own(self, origin: str, headers: Headers) -> bool:
         if headers.get("Sec-Fetch-Site") == "same-origin":  # the browser's word, which holds behind a proxy too
             return True
-        try:
+        with suppress(ValueError):
             parts = urlsplit(origin)
-        except ValueError:
-            return False
-        if not parts.hostname or parts.netloc.lower() != headers.get("Host", "").lower():
-            return False
-        # Another site can point its own name at 127.0.0.1, and its pages then look like ours.
-        return bool(self.keys) or not self.local or _cannot_be_repointed(parts.hostname)
+            return bool(parts.hostname) and parts.netloc.lower() == headers.get("Host", "").lower()
+        return False
 
 
-def _cannot_be_repointed(host: str) -> bool:
-    with suppress(ValueError):
-        ipaddress.ip_address(host)
-        return True
-    return host == "localhost" or host.endswith(".localhost")
+def _host_name(url: str) -> str:
+    try:
+        return (urlsplit(url).hostname or "").removesuffix(".")
+    except ValueError:
+        return url
 
 
 def _offered_keys(headers: Headers) -> list[bytes]:

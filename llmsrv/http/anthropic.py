@@ -14,7 +14,8 @@ from quart import Blueprint, Response
 from llmsrv.chat.conversation import Conversation, Message, Tool
 from llmsrv.engine.request import Finished, Progress, Update
 from llmsrv.errors import RequestError
-from llmsrv.http.body import in_worker, takes
+from llmsrv.http.body import takes
+from llmsrv.http.caller import in_worker
 from llmsrv.http.chats import (
     MOST_MESSAGES,
     MOST_TOOLS,
@@ -24,16 +25,16 @@ from llmsrv.http.chats import (
     ChatJob,
     TextPart,
     call_message,
+    encode_chat,
     prepare_chat,
     render,
     text_of,
     usable_tools,
 )
 from llmsrv.http.fields import Schema, Stops
-from llmsrv.http.prompts import encode
-from llmsrv.http.reports import timings_json
+from llmsrv.http.reports import slot_json, timings_json
 from llmsrv.http.state import Served
-from llmsrv.http.wire import Json, error_reply, event_stream, json_reply, named_event, submit
+from llmsrv.http.wire import Json, error_reply, event_stream, json_reply, large_reply, named_event, size_of, submit
 
 routes = Blueprint("anthropic", __name__)
 
@@ -166,7 +167,7 @@ def _conversation(fields: CreateMessage) -> Conversation:
 @takes(CreateMessage)
 async def count_tokens(fields: CreateMessage, state: Served) -> Response:
     """Count the tokens of a chat's whole prompt."""
-    tokens = await in_worker(lambda: encode(render(_conversation(fields), fields, state).prompt, state))
+    tokens = await in_worker(lambda: encode_chat(render(_conversation(fields), fields, state), state, must_fit=False))
     return json_reply({"input_tokens": len(tokens)})
 
 
@@ -177,13 +178,13 @@ async def messages(fields: CreateMessage, state: Served) -> Response:
     if fields.choices > 1:
         raise RequestError("a message has one answer; for `n`, use /v1/chat/completions")
     fields.stop = fields.stop_sequences or fields.stop
-    job = await prepare_chat(_conversation(fields), fields, state)
+    job = await prepare_chat(lambda: _conversation(fields), fields, state)
     # The first event counts cached tokens, which progress tells.
     reply, writer = submit(state, [replace(job.request, report_progress=fields.stream)]), _MessageWriter(job, state)
     if fields.stream:
         return await event_stream(reply, writer.encode, _error_event)
     (finished,) = await reply.finished()
-    return json_reply(writer.whole(finished))
+    return await large_reply(lambda: writer.whole(finished), size_of(finished))
 
 
 def _own_error(described: Json) -> Json:
@@ -258,7 +259,8 @@ class _MessageWriter:
 
     def _totals(self, finished: Finished) -> Json:
         usage = self._usage(finished.cached_tokens, len(finished.tokens))
-        return {"usage": usage, "timings": timings_json(finished), "tokens_dropped": finished.dropped_tokens}
+        totals = {"usage": usage, "timings": timings_json(finished), "tokens_dropped": finished.dropped_tokens}
+        return totals | slot_json(finished)
 
     def _usage(self, cached: int, written: int) -> Json:
         return {

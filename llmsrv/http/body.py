@@ -2,23 +2,17 @@
 
 import re
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import wraps
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-import anyio.to_thread
 import msgspec
-import numpy as np
-import orjson
 from quart import Response, request
 
 from llmsrv.errors import RequestError
+from llmsrv.http import json_input, uploads
+from llmsrv.http.caller import caller, off_loop
 from llmsrv.http.state import Served, served
-
-MOST_BODY_BYTES = 32 << 20
-MOST_DEPTH = 100
-_INLINE_BYTES = 8 << 10  # work on a smaller body takes less time than handing it to a thread
-_WORKERS = anyio.CapacityLimiter(4)
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 T = TypeVar("T")
 View = Callable[[], Awaitable[Response]]
@@ -43,18 +37,29 @@ def takes(shape: type[T]) -> Callable[[Callable[[T, Served], Awaitable[Response]
 
 async def read_body(shape: type[T]) -> T:
     """JSON whatever its Content-Type, since plain `curl -d` calls it a form."""
-    data = await request.get_data(as_text=False)
-    assert isinstance(data, bytes)
-    return await off_loop(lambda: parse_body(data, shape))
+    upload = cast(dict[str, uploads.Upload], request.scope)[uploads.SCOPE_KEY]
+    return await take_body(await upload.take(), shape)
 
 
-def parse_body(data: bytes, shape: type[T]) -> T:
-    if _is_too_deep(data):
-        raise RequestError(f"the body nests deeper than {MOST_DEPTH} levels; flatten it")
+async def take_body(data: bytearray, shape: type[T]) -> T:
+    """Parses a body at the caller's cost, and empties `data`."""
+    size = caller().body_bytes = len(data)
     try:
-        body = orjson.loads(data.removeprefix(b"\xef\xbb\xbf") or b"{}")
-    except orjson.JSONDecodeError as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from error
+        _charge(size)
+        return await off_loop(lambda: _parse(data, shape))
+    finally:
+        caller().account.refund(size)
+        with suppress(BufferError):  # an error's traceback may still have a view of it
+            data.clear()
+
+
+def _charge(size: int) -> None:
+    caller().account.charge(size, "its body", "send less")
+
+
+def _parse(data: bytearray, shape: type[T]) -> T:
+    _charge(json_input.memory_for(data))
+    body = json_input.load(data)
     if not isinstance(body, dict):
         raise RequestError("the body must be a JSON object")
     try:
@@ -64,29 +69,6 @@ def parse_body(data: bytes, shape: type[T]) -> T:
         raise RequestError(f"{f'`{field}`' if field else 'the body'} is wrong: {problem[:300]}") from error
 
 
-async def off_loop(work: Callable[[], T], *, slow: bool = False) -> T:
-    """For work that grows with the body, such as tokenizing. `slow` work may take long even on a small body."""
-    if slow or len(await request.get_data()) > _INLINE_BYTES:
-        return await in_worker(work)
-    return work()
-
-
-async def in_worker(work: Callable[[], T]) -> T:
-    return await anyio.to_thread.run_sync(work, limiter=_WORKERS)
-
-
 def _whole(value: Any) -> Any:
     """Sliders in clients send a count as 40.0."""
     return int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value
-
-
-def _is_too_deep(data: bytes) -> bool:
-    if data.count(b"[") + data.count(b"{") <= MOST_DEPTH:
-        return False
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    quotes = marks == ord('"')
-    brackets = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
-    steps = np.where((brackets == ord("[")) | (brackets == ord("{")), np.int8(1), np.int8(-1))
-    # A depth that would overflow 8 bits has passed the limit on its way.
-    return bool(steps.cumsum(dtype=np.int8).max(initial=0) > MOST_DEPTH)

@@ -1,7 +1,7 @@
 """What the three chat dialects share: a conversation becomes a request, and its updates become deltas."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Annotated, Any, Literal, NamedTuple
@@ -20,9 +20,9 @@ from llmsrv.chat.conversation import (
 )
 from llmsrv.engine.request import Finished, Request, Token
 from llmsrv.errors import RequestError
-from llmsrv.http.body import in_worker
+from llmsrv.http.caller import borrowing, caller, in_worker, off_loop
 from llmsrv.http.fields import GenerationFields, Integer, only_schema, to_request
-from llmsrv.http.prompts import encode_to_fit
+from llmsrv.http.prompts import kept, tokenizing
 from llmsrv.http.state import Served
 
 log = logging.getLogger(__name__)
@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 MOST_TOOLS = 512
 MOST_MESSAGES = 1 << 16
 
+_RENDERED_COPIES = 4  # of a body, while a template works on it
 _TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 
 
@@ -97,7 +98,13 @@ def render(conversation: Conversation, fields: ChatFields, state: Served) -> Pre
     direct = fields.grammar or state.defaults.constraint or fields.thinking_budget_tokens == 0
     unthinking = {"enable_thinking": False} if direct else {}
     variables = unthinking | conversation.variables | (fields.chat_template_kwargs or {})
-    return state.chat(fields.reasoning_format).prepare(replace(conversation, variables=variables))
+    with borrowing(_RENDERED_COPIES * caller().body_bytes, "the rendering of its chat", "send less"):
+        return state.chat(fields.reasoning_format).prepare(replace(conversation, variables=variables))
+
+
+def encode_chat(prepared: Prepared, state: Served, *, must_fit: bool = True) -> list[int]:
+    with tokenizing([prepared.prompt], state, must_fit=must_fit):
+        return state.tokenizer.encode(prepared.prompt, add_special=True, parse_special=True)
 
 
 def chat_job(conversation: Conversation, fields: ChatFields, state: Served) -> ChatJob:
@@ -105,7 +112,7 @@ def chat_job(conversation: Conversation, fields: ChatFields, state: Served) -> C
     prepared = render(conversation, fields, state)
     if prepared.grammar is not None and fields.grammar:
         raise RequestError("`grammar` cannot be enforced together with tools or a JSON format; send one of them")
-    prompt = encode_to_fit(prepared.prompt, state)
+    prompt = kept(encode_chat(prepared, state), state)
     # Its schema is in the prepared grammar.
     request = to_request(structs.replace(fields, json_schema=None, response_format=None), state)
     if prepared.grammar is not None:
@@ -117,9 +124,12 @@ def chat_job(conversation: Conversation, fields: ChatFields, state: Served) -> C
     return ChatJob(replace(request, prompt=prompt), prepared)
 
 
-async def prepare_chat(conversation: Conversation, fields: ChatFields, state: Served) -> ChatJob:
-    state.service.check_room()
-    return await in_worker(lambda: chat_job(conversation, fields, state))
+async def prepare_chat(read: Callable[[], Conversation], fields: ChatFields, state: Served) -> ChatJob:
+    """Makes the job on a thread, where `read` takes the conversation from its dialect."""
+    state.service.check_room(caller().tenant)
+    conversation = await off_loop(read)
+    compiles = bool(conversation.tools) or conversation.schema is not None or fields.constrains
+    return await in_worker(lambda: chat_job(conversation, fields, state), slow=compiles)
 
 
 class ChoiceReader:

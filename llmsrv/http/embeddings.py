@@ -1,31 +1,34 @@
 """Embeddings, in OpenAI's dialect and in llama-server's."""
 
 import base64
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Literal
 
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Meta
 from quart import Blueprint, Response
 
 from llmsrv.engine.request import Pooling, Request
 from llmsrv.errors import NotEnabledError, RequestError
 from llmsrv.graph import Floats
-from llmsrv.http.body import off_loop, takes
-from llmsrv.http.fields import first_given
+from llmsrv.http.body import takes
+from llmsrv.http.caller import caller, off_loop
+from llmsrv.http.fields import SchedulingFields, first_given
 from llmsrv.http.prompts import Prompts, checked_part, encode_each
 from llmsrv.http.state import Served
-from llmsrv.http.wire import json_reply, submit
+from llmsrv.http.wire import large_reply, submit
+from llmsrv.kv.tenants import salt_digest
 
 routes = Blueprint("embeddings", __name__)
 
-_MOST_NUMBERS = 1 << 26  # in one reply
+_NUMBER_BYTES = 12  # in JSON
 _INT16_RANGE = 32760  # what llama-server scales the largest value to
 
 
-class Embed(Struct):
+class Embed(SchedulingFields, kw_only=True):
     input: Prompts | None = None
     content: Prompts | None = None
-    model: str | None = None
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, Meta(ge=1)] | None = None
     embd_normalize: Annotated[int, Meta(ge=-1, le=16)] | None = None
@@ -51,25 +54,26 @@ def _normalized(rows: Floats, norm: int) -> Floats:
     return scaled
 
 
-async def _embed(fields: Embed, state: Served) -> tuple[list[Floats], int]:
-    """Each input's rows, and the number of tokens read."""
+async def _embed(fields: Embed, state: Served) -> tuple[Iterator[Iterator[Floats]], int, int]:
+    """Gives each input's rows, the number of tokens read, and the size of the reply."""
     pooling, width = _pooling(state), state.card.width
     name, given = ("content", fields.content) if fields.input is None else ("input", fields.input)
     if given is None:
         raise RequestError("the body has no `input`; send text or token ids in it")
     if (fields.dimensions or 0) > width:
         raise RequestError(f"`dimensions` is above this model's {width}; ask for at most that")
-    state.service.check_room()
-    prompts = await off_loop(lambda: encode_each(given, name, state))
-    tokens = sum(map(len, prompts))
-    if pooling == "none" and tokens * width > _MOST_NUMBERS:
-        raise RequestError(f"without pooling a request may have {_MOST_NUMBERS // width} tokens; send it in parts")
-    reuse = state.defaults.reuse_cache
-    requests = [Request(prompt, 0, pooling=pooling, reuse_cache=reuse) for prompt in prompts]
-    reply = submit(state, [checked_part(request, f"input {at}", state) for at, request in enumerate(requests)])
+    state.service.check_room(caller().tenant)
+    salt, reuse = salt_digest(fields.cache_salt), state.defaults.reuse_cache
+    usual = Request([], 0, pooling=pooling, reuse_cache=reuse, salt=salt, priority=fields.priority)
+
+    def requests_for(prompts: list[list[int]]) -> list[Request]:
+        return [checked_part(replace(usual, prompt=each), f"input {at}", state) for at, each in enumerate(prompts)]
+
+    requests = await off_loop(lambda: requests_for(encode_each(given, name, state)))
     norm = -1 if pooling == "none" else first_given(fields.embd_normalize, otherwise=state.features.embedding_norm)
-    found = [each.embedding for each in await reply.finished() if each.embedding is not None]
-    return [_normalized(rows[:, : fields.dimensions], norm) for rows in found], tokens
+    found = [each.embedding for each in await submit(state, requests).finished() if each.embedding is not None]
+    rows = (iter(_normalized(each[:, : fields.dimensions], norm)) for each in found)
+    return rows, sum(len(each.prompt) for each in requests), _NUMBER_BYTES * sum(each.size for each in found)
 
 
 @routes.post("/v1/embeddings")
@@ -80,18 +84,18 @@ async def openai_embeddings(fields: Embed, state: Served) -> Response:
         raise RequestError(
             "this model gives a vector for each token; start with --pooling mean, cls or last, or use /embedding"
         )
-    vectors, tokens = await _embed(fields, state)
+    vectors, tokens, size = await _embed(fields, state)
     packed = fields.encoding_format == "base64"
-    data = [
+    data = (
         {
             "object": "embedding",
             "index": index,
             "embedding": base64.b64encode(row.tobytes()).decode() if packed else row,
         }
         for index, (row,) in enumerate(vectors)
-    ]
+    )
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return json_reply({"object": "list", "model": fields.model or state.card.name, "usage": usage, "data": data})
+    return await large_reply(lambda: {"object": "list", "model": state.card.name, "usage": usage, "data": data}, size)
 
 
 @routes.post("/embedding")
@@ -99,5 +103,5 @@ async def openai_embeddings(fields: Embed, state: Served) -> Response:
 @takes(Embed)
 async def native_embeddings(fields: Embed, state: Served) -> Response:
     """Embed one input or several: one row each, or one for each token if there is no pooling."""
-    vectors, _ = await _embed(fields, state)
-    return json_reply([{"index": index, "embedding": rows} for index, rows in enumerate(vectors)])
+    vectors, _, size = await _embed(fields, state)
+    return await large_reply(lambda: ({"index": at, "embedding": rows} for at, rows in enumerate(vectors)), size)

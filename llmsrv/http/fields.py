@@ -4,26 +4,31 @@ import math
 from collections.abc import Iterator
 from dataclasses import fields as fields_of
 from dataclasses import replace
+from itertools import islice
 from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
 from llmsrv.engine.constraint import Constraint
 from llmsrv.engine.request import Request, Sampling
-from llmsrv.engine.sampling_checks import sampler_order
+from llmsrv.engine.sampling_checks import check_sampling, sampler_order
 from llmsrv.errors import RequestError
+from llmsrv.http.caller import caller
 from llmsrv.http.state import Served, Tokenizer
+from llmsrv.kv.tenants import salt_digest
 
 RANDOM_SEED = 2**32 - 1  # how llama-server spells -1
 MOST_CHOICES = 128
 MOST_SEQUENCES = 2048  # prompts times choices
-_MOST_BIASES = 1 << 17
+_MOST_BIASES = 1 << 17  # in tokens, of which a text may have many
+_BIAS_BYTES = 160
 
 T = TypeVar("T")
 Integer = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Alternatives = Annotated[int, Meta(ge=0, le=1024)]
 Stops = Annotated[list[Annotated[str, Meta(max_length=1024)]], Meta(max_length=64)]
+Salt = Annotated[str, Meta(max_length=1024)]
 Schema = dict[str, Any]
 _Choices = Annotated[int, Meta(ge=1, le=MOST_CHOICES)]
 _Biased = Annotated[str, Meta(max_length=256)]
@@ -65,7 +70,14 @@ def only_schema(*given: Schema | bool | None) -> Schema | None:
     return next((schema if isinstance(schema, dict) else {} for schema in schemas), None)
 
 
-class GenerationFields(Struct, kw_only=True):
+class SchedulingFields(Struct, kw_only=True):
+    """What every route that runs the model takes."""
+
+    cache_salt: Salt | None = None
+    priority: Integer = 0
+
+
+class GenerationFields(SchedulingFields, kw_only=True):
     """Null means absent, and unknown fields are ignored."""
 
     n_predict: Integer | None = None
@@ -172,6 +184,8 @@ def to_request(fields: GenerationFields, state: Served) -> Request:
         post_sampling_probs=fields.post_sampling_probs,
         time_limit=fields.t_max_predict_ms / 1000 if fields.t_max_predict_ms > 0 else None,
         min_indent=fields.n_indent,
+        salt=salt_digest(fields.cache_salt),
+        priority=fields.priority,
         report_progress=fields.stream and (fields.return_progress or fields.timings_per_token),
     )
 
@@ -206,8 +220,13 @@ def _sampling(fields: GenerationFields, usual: Sampling, tokenizer: Tokenizer) -
     if fields.samplers is not None:
         given["samplers"] = sampler_order(fields.samplers)
     if fields.logit_bias is not None:
-        given["logit_bias"] = tuple(_biases(fields.logit_bias, tokenizer))
-    return replace(usual, **given)
+        biases = given["logit_bias"] = tuple(islice(_biases(fields.logit_bias, tokenizer), _MOST_BIASES + 1))
+        if len(biases) > _MOST_BIASES:
+            raise RequestError(f"`logit_bias` has over {_MOST_BIASES} tokens, counting those of its texts; send fewer")
+        caller().account.charge(len(biases) * _BIAS_BYTES, "its `logit_bias`", "send fewer biases")
+    sampling = replace(usual, **given)
+    check_sampling(sampling, len(tokenizer.pieces))
+    return sampling
 
 
 def _biases(biases: _Biases, tokenizer: Tokenizer) -> Iterator[tuple[int, float]]:

@@ -1,11 +1,10 @@
 """The KV pool's map, and defragmentation on request."""
 
-import asyncio
-
 from quart import Blueprint, Response
 
 from llmsrv.engine.core import Engine
 from llmsrv.graph import PAGE_TOKENS
+from llmsrv.http.caller import caller
 from llmsrv.http.slots import monitored
 from llmsrv.http.state import served
 from llmsrv.http.wire import Json, json_reply
@@ -17,10 +16,12 @@ routes = Blueprint("kv", __name__)
 @routes.get("/kv")
 async def page_map() -> Response:
     """Who holds which pages of the KV pool."""
+    space = caller().tenant.space
 
     def describe(engine: Engine) -> Json:
-        leases = {each.slot.number: each.lease for each in engine.scheduler.running if each.slot and each.lease}
-        runs = census(engine.cache, engine.slots, leases)
+        own = [each for each in engine.scheduler.running if each.root.tenant == space]
+        leases = {each.slot.number: each.lease for each in own if each.slot and each.lease}
+        runs = census(engine.cache, engine.slots.of(space), leases)
         states = ("private", "shared", "idle", "free")
         return {
             "page_tokens": PAGE_TOKENS,
@@ -30,7 +31,7 @@ async def page_map() -> Response:
             "runs": runs,
         }
 
-    return json_reply(await asyncio.wrap_future(monitored().service.call(describe)))
+    return json_reply(await monitored().service.look(describe))
 
 
 @routes.post("/kv/defrag")
@@ -42,7 +43,9 @@ async def defragment() -> Response:
         engine.defragmenting = True
         return engine.stats.pages_moved
 
-    before = await asyncio.wrap_future(service.call(begin))
-    while await asyncio.wrap_future(service.call(lambda engine: engine.defragmenting)):  # one look a step
-        pass
+    service.check_health()
+    before = await service.look(begin)
+    while await service.look(lambda engine: engine.defragmenting):  # one look a step
+        service.check_health()
+    service.check_health()
     return json_reply({"n_moved": service.engine.stats.pages_moved - before})

@@ -87,7 +87,7 @@ class _EngineCollector(Collector):
             ),
             ("predicted_tokens_seconds", "Mean tokens a second of one stream.", speed),
             ("requests_processing", "Requests that have a slot.", len(scheduler.running) + len(scheduler.seated)),
-            ("requests_deferred", "Requests waiting for a slot.", len(scheduler.queued)),
+            ("requests_deferred", "Requests waiting for a slot.", scheduler.queue.size),
             ("n_busy_slots_per_decode", "Mean sequences a step.", _ratio(stats.stepped_sequences, stats.steps)),
         ):
             yield GaugeMetricFamily(f"llamacpp:{name}", text, value)

@@ -7,14 +7,18 @@ from quart import Blueprint, Response
 
 from llmsrv.engine.core import check_token_ids
 from llmsrv.engine.request import Finished, Progress, Request, Update
-from llmsrv.http.body import off_loop, takes
+from llmsrv.errors import RequestError
+from llmsrv.http.body import takes
+from llmsrv.http.caller import borrowing, caller, off_loop
 from llmsrv.http.fields import Alternatives, GenerationFields, for_each_choice, to_request
 from llmsrv.http.prompts import ExtraFile, Prompt, Prompts, encode, encode_each, infill_prompt
-from llmsrv.http.reports import Tally, logprobs_json, own_settings_json, timings_json
+from llmsrv.http.reports import Tally, logprobs_json, own_settings_json, slot_json, timings_json
 from llmsrv.http.state import Served
-from llmsrv.http.wire import Json, event, event_stream, json_reply, submit
+from llmsrv.http.wire import Json, event, event_stream, json_reply, large_reply, size_of, submit, text_reply
 
 routes = Blueprint("native", __name__)
+
+_MOST_TEXT_BYTES = 8 << 20
 
 
 class _NativeFields(GenerationFields, kw_only=True):
@@ -50,7 +54,7 @@ class Detokenize(Struct):
 @takes(Completion)
 async def completion(fields: Completion, state: Served) -> Response:
     """Continue one prompt or several."""
-    state.service.check_room()
+    state.service.check_room(caller().tenant)
     return await _complete(await off_loop(lambda: encode_each(fields.prompt, "prompt", state)), fields, state)
 
 
@@ -58,6 +62,7 @@ async def completion(fields: Completion, state: Served) -> Response:
 @takes(Infill)
 async def infill(fields: Infill, state: Served) -> Response:
     """Write what belongs between a prefix and a suffix."""
+    state.service.check_room(caller().tenant)
     before, files = [fields.input_prefix, fields.prompt], fields.input_extra or []
     prompt = await off_loop(lambda: infill_prompt(before, fields.input_suffix, files, state))
     return await _complete([prompt], fields, state)
@@ -67,12 +72,15 @@ async def _complete(prompts: list[list[int]], fields: _NativeFields, state: Serv
     fields.n_probs = fields.n_probs or int(fields.logprobs)
     request = await off_loop(lambda: to_request(fields, state), slow=fields.constrains)
     jobs = for_each_choice(request, prompts, fields.choices)
+    settings = await off_loop(lambda: own_settings_json(request))
     if prompts == [[]]:
-        return _nothing_to_continue(jobs[0], fields, state)
+        return _nothing_to_continue(jobs[0], settings, fields, state)
     reply = submit(state, jobs)
     if not fields.stream:
-        results = [_result(at, each, jobs[at], fields, state) for at, each in enumerate(await reply.finished())]
-        return json_reply(results if len(results) > 1 else results[0])
+        finished = await reply.finished()
+        results = (_result(at, each, jobs[at], settings, fields, state) for at, each in enumerate(finished))
+        size = size_of(*finished) + len(jobs) * caller().body_bytes
+        return await large_reply(lambda: results if len(jobs) > 1 else next(results), size)
     tallies = [Tally(job, fields) for job in jobs]
 
     def chunk(index: int, text: str, tokens: list[int]) -> Json:
@@ -88,7 +96,7 @@ async def _complete(prompts: list[list[int]], fields: _NativeFields, state: Serv
 
     def encode_update(index: int, update: Update) -> bytes:
         if isinstance(update, Finished):
-            return event(_result(index, update, jobs[index], fields, state))
+            return event(_result(index, update, jobs[index], settings, fields, state))
         if isinstance(update, Progress):
             progress = tallies[index].progress(update)
             return event(chunk(index, "", []) | progress) if progress else b""
@@ -100,22 +108,22 @@ async def _complete(prompts: list[list[int]], fields: _NativeFields, state: Serv
     return await event_stream(reply, encode_update)
 
 
-def _nothing_to_continue(job: Request, fields: _NativeFields, state: Served) -> Response:
+def _nothing_to_continue(job: Request, settings: Json, fields: _NativeFields, state: Served) -> Response:
     nothing = Finished("limit", "", "", [], [], -1, 0, 0, 0, 0, 0.0, 0.0)
-    result = _result(0, nothing, job, fields, state) | {"stop_type": "none"}
+    result = _result(0, nothing, job, settings, fields, state) | {"stop_type": "none"}
     return Response(event(result), content_type="text/event-stream") if job.stream else json_reply(result)
 
 
-def _result(index: int, finished: Finished, job: Request, fields: _NativeFields, state: Served) -> Json:
+def _result(index: int, finished: Finished, job: Request, settings: Json, fields: _NativeFields, state: Served) -> Json:
     result = {
         "index": index,
         "content": "" if job.stream else finished.text,
         "tokens": finished.tokens if fields.return_tokens and not job.stream else [],
-        "id_slot": finished.slot,
+        **slot_json(finished),
         "stop": True,
         "model": state.card.name,
         "prompt": state.tokenizer.decode(job.prompt),
-        "generation_settings": own_settings_json(job),
+        "generation_settings": settings,
         "tokens_predicted": len(finished.tokens),
         "tokens_evaluated": finished.prompt_tokens,
         "tokens_cached": finished.held_tokens,
@@ -153,18 +161,31 @@ async def tokenize(fields: Tokenize, state: Served) -> Response:
         except UnicodeDecodeError:
             return list(state.tokenizer.pieces[token])
 
-    def work() -> list[int] | list[Json]:
+    def work() -> list[int]:
         content = [] if fields.content is None else fields.content
-        tokens = encode(content, state, add_special=fields.add_special, parse_special=fields.parse_special)
-        return [{"id": token, "piece": piece(token)} for token in tokens] if fields.with_pieces else tokens
+        return encode(
+            content, state, add_special=fields.add_special, parse_special=fields.parse_special, must_fit=False
+        )
 
-    return json_reply({"tokens": await off_loop(work)})
+    tokens = await off_loop(work)
+    if fields.with_pieces:
+        pieces = ({"id": token, "piece": piece(token)} for token in tokens)
+        return await large_reply(lambda: {"tokens": pieces}, 32 * len(tokens))
+    return await large_reply(lambda: {"tokens": tokens}, len(tokens))
 
 
 @routes.post("/detokenize")
 @takes(Detokenize)
 async def detokenize(fields: Detokenize, state: Served) -> Response:
     """Turn token ids into text."""
-    tokens = fields.tokens or []
-    check_token_ids(tokens, len(state.tokenizer.pieces))
-    return json_reply({"content": await off_loop(lambda: state.tokenizer.decode(tokens))})
+
+    def work() -> str:
+        tokens, pieces = fields.tokens or [], state.tokenizer.pieces
+        check_token_ids(tokens, len(pieces))
+        size = sum(len(pieces[token]) for token in tokens)
+        if size > _MOST_TEXT_BYTES:
+            raise RequestError(f"these tokens spell over {_MOST_TEXT_BYTES >> 20} MiB of text; send them in parts")
+        with borrowing(5 * size + 90 * len(tokens), "its reply", "send fewer tokens"):
+            return state.tokenizer.decode(tokens)
+
+    return await text_reply("content", await off_loop(work))

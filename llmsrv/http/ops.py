@@ -5,6 +5,7 @@ from werkzeug.exceptions import NotFound
 
 from llmsrv import __version__
 from llmsrv.errors import NotEnabledError
+from llmsrv.http.caller import caller
 from llmsrv.http.reports import own_settings_json, workers_json
 from llmsrv.http.state import Served, served
 from llmsrv.http.wire import Json, json_reply
@@ -18,8 +19,8 @@ _VOCABULARY_TYPES = {"spm": 1, "bpe": 2, "wordpiece": 3}
 @open_routes.get("/health")
 @open_routes.get("/v1/health")
 async def health() -> Response:
-    """200 once the model is loaded, and 503 until then or while too few of a cluster's workers are there."""
-    served().service.check_workers()
+    """200 once the model is loaded, and 503 until then or while it cannot compute."""
+    served().service.check_health()
     return json_reply({"status": "ok"})
 
 
@@ -84,6 +85,7 @@ async def properties() -> Response:
             "endpoint_slot_actions": state.slot_actions is not None,
             "endpoint_props": False,
             "endpoint_metrics": features.metrics,
+            "tenant": caller().tenant.name or None,
             "ui": features.ui,
             "webui": features.ui,
             "workers": workers_json(state.service.engine),

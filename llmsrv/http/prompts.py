@@ -1,18 +1,27 @@
 """Every shape of prompt, to token ids."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from msgspec import Struct
 
 from llmsrv.engine.core import check_token_ids
 from llmsrv.engine.request import Request
 from llmsrv.errors import NotEnabledError, PromptTooLongError, RequestError
+from llmsrv.http.caller import borrowing, caller
 from llmsrv.http.fields import check_batch
 from llmsrv.http.state import Served
 
 Prompt = str | list[int | str]
 Prompts = str | list[int | str | list[int | str]]
 
+MOST_TOKENS = 1 << 20  # in all of a request's prompts, unless the window is larger
+
+_LONG_TEXT_BYTES = 1 << 20
+_PIECE_CHARACTERS = 1 << 17
+_CUT_TOKENS = 64  # that cutting a text in two may add, with room to spare
+_TOKENIZER_BYTES = 32  # that the tokenizer may need for each byte of a text
+_TOKEN_BYTES = 16  # in a prompt, and in the history of its sequence
 _SNIPPET_MARK = "\n\n--- snippet ---\n\n"
 
 
@@ -21,22 +30,65 @@ class ExtraFile(Struct):
     filename: str | None = None
 
 
-def encode(prompt: Prompt, state: Served, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
+def encode(
+    prompt: Prompt, state: Served, *, add_special: bool = True, parse_special: bool = True, must_fit: bool = True
+) -> list[int]:
     """BOS is added only to a prompt that starts with text."""
     tokens: list[int] = []
-    for place, part in enumerate([prompt] if isinstance(prompt, str) else prompt):
-        if isinstance(part, int):
-            tokens.append(part)
-        else:
-            tokens += state.tokenizer.encode(part, add_special=add_special and place == 0, parse_special=parse_special)
+    parts: Sequence[int | str] = [prompt] if isinstance(prompt, str) else prompt
+    with tokenizing([part for part in parts if isinstance(part, str)], state, must_fit=must_fit):
+        for place, part in enumerate(parts):
+            if isinstance(part, int):
+                tokens.append(part)
+            else:
+                first = add_special and place == 0
+                tokens += state.tokenizer.encode(part, add_special=first, parse_special=parse_special)
     check_token_ids(tokens, len(state.tokenizer.pieces))
-    return tokens
+    return kept(tokens, state, must_fit=must_fit)
 
 
-def check_could_fit(characters: int, state: Served) -> None:
-    """Refuses a text that cannot fit however it is cut, without the seconds that cutting it would take."""
-    if characters > 1 << 20 and (least := characters // state.longest_piece) >= state.window:
-        raise PromptTooLongError(least, state.window, at_least=True)
+@contextmanager
+def tokenizing(texts: Sequence[str], state: Served, *, must_fit: bool = True) -> Iterator[None]:
+    """Refuses texts with far too many tokens, without the time and memory that making them all would take."""
+    size = sum(len(text) if text.isascii() else len(text.encode(errors="replace")) for text in texts)
+    if size > _LONG_TEXT_BYTES:
+        most = state.window - 1 if must_fit else _most_tokens(state)
+        least = sum(map(len, texts)) // state.longest_piece
+        if (least := least if least > most else _least_tokens(texts, most, state)) > most:
+            raise PromptTooLongError(least, state.window, at_least=True) if must_fit else _too_many(state)
+    with borrowing(size * _TOKENIZER_BYTES, "the tokenizing of its text", "send less"):
+        yield
+
+
+def kept(tokens: list[int], state: Served, *, must_fit: bool = True) -> list[int]:
+    """Counts a prompt toward its request's total, and charges for it."""
+    caller().prompt_tokens += len(tokens)
+    if caller().prompt_tokens > _most_tokens(state):
+        too_long = must_fit and len(tokens) >= state.window
+        raise PromptTooLongError(len(tokens), state.window) if too_long else _too_many(state)
+    caller().account.charge(len(tokens) * _TOKEN_BYTES, "its prompts", "send fewer at once")
+    return list(map(state.token_ids.__getitem__, tokens))
+
+
+def _least_tokens(texts: Sequence[str], enough: int, state: Served) -> int:
+    """Counts tokens a piece at a time, and stops once there are more than enough."""
+    count = 0
+    for text in texts:
+        for at in range(0, len(text), _PIECE_CHARACTERS):
+            piece = text[at : at + _PIECE_CHARACTERS]
+            count += len(state.tokenizer.encode(piece, add_special=False, parse_special=True))
+            count -= _CUT_TOKENS if at else 0
+            if count > enough:
+                return count
+    return count
+
+
+def _most_tokens(state: Served) -> int:
+    return max(MOST_TOKENS, state.window)
+
+
+def _too_many(state: Served) -> RequestError:
+    return RequestError(f"the request has over {_most_tokens(state)} tokens in all; send it in parts")
 
 
 def checked_part(request: Request, part: str, state: Served) -> Request:
@@ -48,26 +100,20 @@ def checked_part(request: Request, part: str, state: Served) -> Request:
     return request
 
 
-def encode_to_fit(prompt: Prompt, state: Served, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
-    characters = len(prompt) if isinstance(prompt, str) else sum(len(part) for part in prompt if isinstance(part, str))
-    check_could_fit(characters, state)
-    return encode(prompt, state, add_special=add_special, parse_special=parse_special)
-
-
 def encode_each(prompts: Prompts, field: str, state: Served) -> list[list[int]]:
     """A list with a token id in it is one prompt, and any other list is many."""
     if isinstance(prompts, str):
-        return [encode_to_fit(prompts, state)]
+        return [encode(prompts, state)]
     if not prompts:
         raise RequestError(f"`{field}` is an empty list; send text or token ids")
     many = [each for each in prompts if not isinstance(each, int)]
     if len(many) == len(prompts):
         check_batch(len(many))
-        return [encode_to_fit(each, state) for each in many]
+        return [encode(each, state) for each in many]
     parts = [each for each in prompts if not isinstance(each, list)]
     if len(parts) < len(prompts):
         raise RequestError(f"`{field}` mixes token ids with lists; put each prompt's ids in a list of its own")
-    return [encode_to_fit(parts, state)]
+    return [encode(parts, state)]
 
 
 def can_infill(state: Served) -> bool:
@@ -76,7 +122,7 @@ def can_infill(state: Served) -> bool:
 
 def infill_prompt(before: list[Prompt], after: Prompt, files: Sequence[ExtraFile], state: Served) -> list[int]:
     def plain(*parts: Prompt) -> list[int]:
-        return [t for part in parts for t in encode_to_fit(part, state, add_special=False, parse_special=False)]
+        return [t for part in parts for t in encode(part, state, add_special=False, parse_special=False)]
 
     def file_start(name: str) -> list[int]:
         return [marks["file"], *plain(f"{name}\n")] if "file" in marks else plain(_SNIPPET_MARK)

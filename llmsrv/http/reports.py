@@ -2,7 +2,10 @@
 
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import fields as fields_of
+
+import orjson
 
 from llmsrv.engine.core import Engine
 from llmsrv.engine.request import Finished, Logprobs, Progress, Request, Sampling
@@ -31,8 +34,13 @@ def settings_json(job: Request) -> Json:
 
 def own_settings_json(job: Request) -> Json:
     """For the client that sent them."""
-    biases = [[token, bias != -math.inf and bias] for token, bias in job.sampling.logit_bias]
-    return settings_json(job) | {"stop": job.stop, "logit_bias": biases}
+    biases = [(token, bias != -math.inf and bias) for token, bias in job.sampling.logit_bias]
+    return settings_json(job) | {"stop": job.stop, "logit_bias": orjson.Fragment(orjson.dumps(biases))}
+
+
+def slot_json(finished: Finished) -> Json:
+    """Says where a reply's conversation is, for saving it."""
+    return {"id_slot": finished.slot, "id_conversation": finished.conversation}
 
 
 def timings_json(finished: Finished) -> Json:
@@ -60,17 +68,17 @@ def _timings(prompt: Progress, generated: int, generation_seconds: float) -> Jso
     }
 
 
-def logprobs_json(steps: list[Logprobs], job: Request, tokenizer: Tokenizer) -> list[Json]:
+def logprobs_json(steps: list[Logprobs], job: Request, tokenizer: Tokenizer) -> Iterator[Json]:
     name = "prob" if job.post_sampling_probs else "logprob"
 
     def entry(token: int, value: float) -> Json:
         piece = tokenizer.pieces[token]
         return {"id": token, "token": piece.decode(errors="replace"), "bytes": list(piece), name: value}
 
-    return [
+    return (
         entry(step.token, step.logprob) | {f"top_{name}s": [entry(*other) for other in step.alternatives]}
         for step in steps
-    ]
+    )
 
 
 def workers_json(engine: Engine) -> list[Json]:

@@ -1,5 +1,6 @@
 """Reranking, in Jina's dialect and in that of Text Embeddings Inference."""
 
+from dataclasses import replace
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -7,11 +8,13 @@ from quart import Blueprint, Response
 
 from llmsrv.engine.request import Request
 from llmsrv.errors import NotEnabledError, RequestError
-from llmsrv.http.body import off_loop, takes
-from llmsrv.http.fields import check_batch
-from llmsrv.http.prompts import check_could_fit, checked_part
+from llmsrv.http.body import takes
+from llmsrv.http.caller import caller, off_loop
+from llmsrv.http.fields import SchedulingFields, check_batch
+from llmsrv.http.prompts import checked_part, kept, tokenizing
 from llmsrv.http.state import Served
-from llmsrv.http.wire import Json, json_reply, submit
+from llmsrv.http.wire import Json, large_reply, submit
+from llmsrv.kv.tenants import salt_digest
 
 routes = Blueprint("rerank", __name__)
 
@@ -20,11 +23,10 @@ class Document(Struct):
     text: str
 
 
-class Rerank(Struct):
+class Rerank(SchedulingFields, kw_only=True):
     query: str
     documents: list[str | Document] | None = None
     texts: list[str] | None = None  # asks for the other dialect
-    model: str | None = None
     top_n: Annotated[int, Meta(ge=1)] | None = None
     return_documents: bool = False
     return_text: bool = False
@@ -43,16 +45,19 @@ async def rerank(fields: Rerank, state: Served) -> Response:
     if not texts:
         raise RequestError("the body has no `documents`; send a list of at least one text")
     check_batch(len(texts))
-    state.service.check_room()
+    state.service.check_room(caller().tenant)
+    salt, reuse = salt_digest(fields.cache_salt), state.defaults.reuse_cache
+    usual = Request([], 0, pooling=ranker.pooling, reuse_cache=reuse, salt=salt, priority=fields.priority)
 
     def request_for(index: int, text: str) -> Request:
-        check_could_fit(len(fields.query) + len(text), state)
-        prompt, second = ranker.prompt(fields.query, text)
-        request = Request(prompt, 0, pooling=ranker.pooling, second_text=second, reuse_cache=state.defaults.reuse_cache)
+        with tokenizing([fields.query, text], state):
+            prompt, second = ranker.prompt(fields.query, text)
+        request = replace(usual, prompt=kept(prompt, state), second_text=second)
         # Now, or a long query would be cut into tokens once for every document.
         return checked_part(request, f"document {index} with the query", state)
 
-    requests = await off_loop(lambda: [request_for(*each) for each in enumerate(texts)])
+    size = caller().body_bytes + len(texts) * len(fields.query)
+    requests = await off_loop(lambda: [request_for(*each) for each in enumerate(texts)], size=size)
     finished = await submit(state, requests).finished()
     scores = await off_loop(
         lambda: [ranker.score(each.embedding[0]) for each in finished if each.embedding is not None]
@@ -63,11 +68,13 @@ async def rerank(fields: Rerank, state: Served) -> Response:
         return {"index": index, label: scores[index]} | (text if with_text else {})
 
     if not fields.documents:
-        return json_reply([entry(at, "score", {"text": texts[at]}, with_text=fields.return_text) for at in best])
-    results = [
+        ranked = (entry(at, "score", {"text": texts[at]}, with_text=fields.return_text) for at in best)
+        return await large_reply(lambda: ranked, caller().body_bytes)
+    results = (
         entry(at, "relevance_score", {"document": {"text": texts[at]}}, with_text=fields.return_documents)
         for at in best
-    ]
+    )
     tokens = sum(len(request.prompt) for request in requests)
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return json_reply({"object": "list", "model": fields.model or state.card.name, "usage": usage, "results": results})
+    body = {"object": "list", "model": state.card.name, "usage": usage, "results": results}
+    return await large_reply(lambda: body, caller().body_bytes)

@@ -6,17 +6,19 @@ import ssl
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
-import hypercorn.asyncio
 from hypercorn.config import Config
 from quart import Quart, Response, has_request_context, request, websocket
 from werkzeug.routing import RequestRedirect
 
+from llmsrv.engine.memory import RequestMemory
 from llmsrv.errors import StartupError
-from llmsrv.http import anthropic, embeddings, kv, metrics, native, openapi, ops, rerank, slots, ui
+from llmsrv.http import anthropic, embeddings, kv, metrics, native, openapi, ops, rerank, slots, ui, uploads
 from llmsrv.http.access import Access
-from llmsrv.http.body import MOST_BODY_BYTES
-from llmsrv.http.listener import BACKLOG
+from llmsrv.http.caller import admit
+from llmsrv.http.connections import Connections
+from llmsrv.http.live.connection import MOST_MESSAGE_CHARACTERS
 from llmsrv.http.openai import chat, completions, responses
 from llmsrv.http.slow_clients import Paced
 from llmsrv.http.state import AWAITED, EXTENSION, Served
@@ -30,6 +32,7 @@ _KEYED = (anthropic, chat, completions, embeddings, kv, metrics, native, openapi
 @dataclass(frozen=True)
 class WebOptions:
     access: Access
+    request_memory: int  # in bytes; a quarter is for bodies that are still arriving
     prefix: str
     timeout: int  # seconds for a body to arrive, and for a client to take each write
     ui: bool
@@ -42,7 +45,9 @@ class WebServer:
         self._options = options
         self._config = _hypercorn_config(options)
         app = self._app = Quart("llmsrv", static_folder=None)
-        app.config.update(RESPONSE_TIMEOUT=None, BODY_TIMEOUT=options.timeout, MAX_CONTENT_LENGTH=MOST_BODY_BYTES)
+        app.config.update(RESPONSE_TIMEOUT=None)
+        several = len(set(options.access.tenants.values())) > 1
+        self._memory = RequestMemory(options.request_memory * 3 // 4, several_tenants=several)
         pages = [ui.folder_routes(options.static_folder) if options.static_folder else ui.routes] if options.ui else []
         self._open = {blueprint.name for blueprint in (ops.open_routes, *pages)}
         for blueprint in (ops.open_routes, *pages, *(module.routes for module in _KEYED)):
@@ -62,18 +67,22 @@ class WebServer:
 
     async def serve(self, listener: socket.socket, until: Callable[[], Awaitable[object]]) -> None:
         """Takes over the socket. Once `until` returns, it stops listening and waits for open connections."""
-        self._config.bind = [f"fd://{listener.detach()}"]
-        await hypercorn.asyncio.serve(Paced(self._app, self._options.timeout), self._config, shutdown_trigger=until)
+        app = Paced(self._app, self._options.timeout, uploads.Uploads(self._options.request_memory // 4))
+        await Connections(app, self._config).serve(listener, until)
 
     async def _admit_request(self) -> None:
         self._options.access.check_origin(request.headers)
         redirected = isinstance(request.routing_exception, RequestRedirect)  # the prefix without its last slash
         if request.method != "OPTIONS" and request.blueprint not in self._open and not redirected:
-            self._options.access.check_key(request.headers)
+            self._options.access.check_host(request.method, request.headers)
+            tenant = admit(self._options.access.check_key(request.headers), self._memory).tenant
+            cast(dict[str, uploads.Upload], request.scope)[uploads.SCOPE_KEY].claim.tenant = tenant.name
 
     async def _admit_socket(self) -> None:
         self._options.access.check_origin(websocket.headers)
-        self._options.access.check_key(websocket.headers)
+        self._options.access.check_host("GET", websocket.headers)
+        tenant = admit(self._options.access.check_key(websocket.headers), self._memory).tenant
+        cast(dict[str, uploads.Claim], websocket.scope)[uploads.SCOPE_KEY].tenant = tenant.name
 
     async def _allow_origin(self, response: Response) -> Response:
         response.headers.update(self._options.access.cors_headers(request.headers))
@@ -91,12 +100,10 @@ class WebServer:
 
 def _hypercorn_config(options: WebOptions) -> Config:
     config = Config()
-    config.backlog = BACKLOG
     config.keep_alive_timeout = 75
     config.keep_alive_max_requests = 2**31
-    config.h2_max_concurrent_streams = 4096
-    config.websocket_max_message_size = MOST_BODY_BYTES
-    config.graceful_timeout = 2**31  # the caller cancels
+    config.h2_max_concurrent_streams = 990  # its tree of priorities holds 1,000
+    config.websocket_max_message_size = MOST_MESSAGE_CHARACTERS
     config.errorlog = logging.getLogger("hypercorn.error")
     if options.certificate:
         config.certfile, config.keyfile = map(str, options.certificate)

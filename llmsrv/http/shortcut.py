@@ -5,27 +5,13 @@ chunked HTTP/1.1 body none of them keeps any state, so a stream that is idle and
 """
 
 import asyncio
-from operator import attrgetter
-
-from hypercorn.typing import ASGISendCallable
 
 SCOPE_KEY = "llmsrv.shortcut"
-
-# From Hypercorn's stream to its protocol, its connection and its transport. ASGI has no way to ask.
-_TRANSPORT = attrgetter("__self__.send.__self__.send.__self__.writer.transport")
 
 
 class Shortcut:
     def __init__(self, transport: asyncio.WriteTransport) -> None:
         self._transport = transport
-
-    @classmethod
-    def behind(cls, send: ASGISendCallable) -> "Shortcut | None":
-        """None if Hypercorn is built otherwise, and then the usual way serves. A test checks the pinned version."""
-        try:
-            return cls(_TRANSPORT(send))
-        except AttributeError:
-            return None
 
     def is_clear(self) -> bool:
         """If not, the usual way notices a client that has gone or stopped reading."""

@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from contextlib import closing, suppress
-from typing import cast
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, closing, suppress
+from typing import Any, cast
 
 from hypercorn.typing import (
     ASGIFramework,
@@ -14,11 +15,12 @@ from hypercorn.typing import (
     Scope,
 )
 
-from llmsrv.http.shortcut import SCOPE_KEY, Shortcut
+from llmsrv.http import shortcut, uploads
+from llmsrv.http.connections import Connection
+from llmsrv.http.uploads import Claim, Upload, Uploads
 
 _LATE_BODY_SECONDS = 2
-# Hypercorn buffers HTTP/2 output without bound for a client that does not read.
-_MOST_HTTP2_STREAM_BYTES = 256 << 20
+_MESSAGE_CHARACTER_BYTES = 4  # in the buffer of an unfinished WebSocket message
 
 
 class _StalledError(Exception):
@@ -28,7 +30,7 @@ class _StalledError(Exception):
 class _Watchdog:
     """Ends a write that takes too long. One timer serves them all, since one for each would slow every token."""
 
-    def __init__(self, send: ASGISendCallable, seconds: float) -> None:
+    def __init__(self, send: Callable[[ASGISendEvent], Awaitable[None]], seconds: float) -> None:
         self._send = send
         self._seconds = seconds
         self._loop = asyncio.get_running_loop()
@@ -64,36 +66,78 @@ class _Watchdog:
 
 
 class Paced:
-    def __init__(self, app: ASGIFramework, timeout: float) -> None:
+    """Gathers each body within the budget for uploads, and drops a client that stops reading."""
+
+    def __init__(self, app: ASGIFramework, timeout: float, budget: Uploads) -> None:
         self._app = app
         self._timeout = timeout
+        self._budget = budget
 
     async def __call__(self, scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        if scope["http_version"] == "1.1":
-            cast(dict[str, object], scope)[SCOPE_KEY] = Shortcut.behind(send)
-        multiplexed = scope["http_version"] == "2"
-        body_arrived, sent, watchdog = asyncio.Event(), 0, _Watchdog(send, self._timeout)
+        if scope["type"] == "websocket":
+            await self._converse(scope, receive, send)
+        else:
+            await self._answer(scope, receive, send)
 
-        async def watch() -> ASGIReceiveEvent:
-            message = await receive()
-            if not message.get("more_body"):
-                body_arrived.set()
+    async def _answer(self, scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
+        connection, shared = Connection.of(scope), cast(dict[str, Any], scope)
+        multiplexed = shared["http_version"] == "2"
+        declared = next((value for name, value in shared["headers"] if name == b"content-length"), b"")
+        upload = Upload(self._budget, int(declared[:20]) if declared.isdigit() else 0, self._timeout)
+        shared[uploads.SCOPE_KEY] = upload
+        if shared["http_version"] == "1.1":
+            shared[shortcut.SCOPE_KEY] = shortcut.Shortcut(connection.transport)
+
+        async def gather() -> ASGIReceiveEvent:
+            while (message := await receive())["type"] == "http.request":
+                upload.add(message["body"], last=not message["more_body"])
+                if not message["more_body"]:
+                    stack.enter_context(connection.working())
             return message
 
+        async def write(message: ASGISendEvent) -> None:
+            await send(message)
+            if multiplexed:
+                await connection.drain_stream(send)
+
         async def pace(message: ASGISendEvent) -> None:
-            nonlocal sent
-            # A reply that overtakes the body breaks the client's upload, and on HTTP/2 its other streams too.
-            if message["type"] == "http.response.start" and not body_arrived.is_set():
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(body_arrived.wait(), self._timeout if multiplexed else _LATE_BODY_SECONDS)
-            if message["type"] == "http.response.body" and message["body"]:
-                if multiplexed and sent > _MOST_HTTP2_STREAM_BYTES:
-                    raise _StalledError
-                sent += len(message["body"])
+            if message["type"] == "http.response.start":
+                upload.discard()
+                await self._let_body_end(upload, multiplexed=multiplexed)
             await watchdog.send(message)
 
-        with suppress(_StalledError), closing(watchdog):
-            await self._app(scope, watch, pace)
-        return None
+        stalled = False
+        with ExitStack() as stack, closing(_Watchdog(write, self._timeout)) as watchdog:
+            stack.callback(upload.discard)
+            try:
+                await self._app(scope, gather, pace)
+            except _StalledError:
+                stalled = True
+        if multiplexed and (stalled or not upload.arrived.is_set()):
+            await connection.drop_stream(send)
+        elif stalled:
+            connection.abort()
+
+    async def _let_body_end(self, upload: Upload, *, multiplexed: bool) -> None:
+        """Waits while a body comes, since a reply that overtakes it breaks the upload, and is then never read."""
+        deadline = time.monotonic() + (self._timeout if multiplexed else 5 * _LATE_BODY_SECONDS)
+        received = -1
+        while not upload.arrived.is_set() and received < upload.received and time.monotonic() < deadline:
+            received = upload.received
+            with suppress(TimeoutError):
+                await asyncio.wait_for(upload.arrived.wait(), _LATE_BODY_SECONDS)
+
+    async def _converse(self, scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
+        connection = Connection.of(scope)
+        claim = cast(dict[str, Claim], scope)[uploads.SCOPE_KEY] = Claim(connection.abort)
+
+        def measure() -> None:
+            self._budget.resize(claim, _MESSAGE_CHARACTER_BYTES * connection.unfinished_message(send))
+
+        connection.watchers.add(measure)
+        try:
+            with connection.working():
+                await self._app(scope, receive, send)
+        finally:
+            connection.watchers.remove(measure)
+            self._budget.resize(claim, 0)

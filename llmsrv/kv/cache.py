@@ -12,10 +12,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from llmsrv.graph import PAGE_TOKENS, Move, Span
-from llmsrv.kv.index import Match, PrefixIndex, Tokens
+from llmsrv.kv.index import Hold, Match, PrefixIndex, Tokens
 from llmsrv.kv.lease import Lease, pages_for
 from llmsrv.kv.pool import Page, PagePool
+from llmsrv.kv.slots import Held
 from llmsrv.kv.states import States
+from llmsrv.kv.tenants import PLAIN_ROOT, Root
 from llmsrv.kv.windows import Windows
 
 
@@ -69,7 +71,7 @@ class KvCache:
             length = agreed
         return Match(match.pages[: pages_for(length)], length)
 
-    def lease(self, match: Match, length: int, spare: int = 0) -> Lease | None:
+    def lease(self, match: Match, length: int, spare: int = 0, root: Root = PLAIN_ROOT, slot: int = 0) -> Lease | None:
         """Room for `length` positions that start with a resumable match, if that leaves `spare` pages available."""
         whole = match.pages[: match.length // PAGE_TOKENS]
         if pages_for(length) - sum(page.users > 0 for page in whole) + spare > self.available:
@@ -78,9 +80,11 @@ class KvCache:
             return None
         if self.states and not self.states.available:
             return None
-        lease = Lease(list(whole), [page.number for page in whole], match.length, len(whole))
+        lease = Lease(list(whole), [page.number for page in whole], match.length, len(whole), root, slot)
         for page in whole:
             self._use(page)
+        for page in match.pages:
+            page.slots |= 1 << slot
         for each in self.attached:
             self._moves += each.begin(lease, match.pages)
         self._leases.add(lease)
@@ -149,7 +153,7 @@ class KvCache:
     def start_over(self, lease: Lease, tokens: Sequence[int]) -> Lease:
         """In place of a shift, for a model that cannot: an empty lease, to compute the survivors again."""
         self.release(lease, tokens)
-        fresh = self.lease(Match([], 0), 0)
+        fresh = self.lease(Match([], 0), 0, root=lease.root, slot=lease.slot)
         assert fresh
         fresh.private = True
         return fresh
@@ -177,15 +181,27 @@ class KvCache:
         lease.held, lease.indexed, lease.private = held, min(lease.indexed, changed.start), True
         return True
 
-    def forget(self, tokens: Sequence[int], keep: int) -> None:
-        """Removes every trace of these tokens past the first `keep`, which others still hold."""
-        at = keep // PAGE_TOKENS
-        while (match := self.index.match(tokens, len(tokens))).length > keep:
-            page = match.pages[at]
+    def forget(self, tenant: str, slot: int, erased: list[Held], kept: list[Held]) -> None:
+        """Removes what a slot holds or its earlier requests used, and all that follows, but for what others hold."""
+        bit, holds = 1 << slot, self.index.holds(kept)
+        for page in self.index.holds(erased):
+            page.slots |= bit
+        found = list(self.index.first_pages(tenant))
+        for root, page in found:
+            if page not in self.index or not page.slots & bit:
+                continue
+            hold, tokens = holds.get(page), self.index.tokens_of(page)
+            page.slots = page.slots & ~bit | (hold.slots if hold else 0)
+            if page.users or (hold and hold.tokens == len(tokens)):
+                found += [(root, each) for each in self.index.following(page)]
+                continue
+            after = self.index.before(page) or root
             removed = self.index.remove(page)
-            if part := tuple(tokens[at * PAGE_TOKENS : keep]):
-                standing, replaced = self._insert(match.pages[at - 1] if at else None, part, page)
+            if hold:
+                standing, replaced = self._insert(after, tokens[: hold.tokens], page)
                 removed = [each for each in removed if each is not standing] + replaced
+                if standing is not page:  # it begins with the same tokens, and may be due to go too
+                    _inherit(holds, standing, hold)
             self._discard(removed)
 
     def defragment(self, most: int) -> int:
@@ -198,8 +214,9 @@ class KvCache:
 
     def _publish(self, lease: Lease, tokens: Sequence[int], count: int) -> None:
         at, start = lease.indexed, lease.indexed * PAGE_TOKENS
-        own, after = lease.pages[at], lease.pages[at - 1] if at else None
+        own, after = lease.pages[at], lease.pages[at - 1] if at else lease.root
         standing, replaced = self._insert(after, tuple(tokens[start : start + count]), own)
+        standing.slots |= 1 << lease.slot
         self._discard(replaced)
         if standing is not own:  # the same tokens give the same KV, so one copy serves both
             self._use(standing)
@@ -209,10 +226,11 @@ class KvCache:
             self.windows.publish(lease, at, count)
         lease.indexed += 1
 
-    def _insert(self, after: Page | None, tokens: Tokens, page: Page) -> tuple[Page, list[Page]]:
+    def _insert(self, after: Page | Root, tokens: Tokens, page: Page) -> tuple[Page, list[Page]]:
         standing, replaced = self.index.insert(after, tokens, page)
-        for each in self.attached:
-            for old in (page, *replaced):
+        for old in (page, *replaced):
+            standing.slots |= old.slots
+            for each in self.attached:
                 each.hand_over(old, standing, len(tokens))
         return standing, replaced
 
@@ -247,6 +265,11 @@ class KvCache:
         for each in self.attached:
             each.drop(page)
         self.pool.give_back(page)
+
+
+def _inherit(holds: dict[Page, Hold], page: Page, hold: Hold) -> None:
+    own = holds.setdefault(page, Hold())
+    own.tokens, own.slots = max(own.tokens, hold.tokens), own.slots | hold.slots
 
 
 def _moves(old: list[Page], new: list[Page], start: int, stop: int, distance: int) -> Iterator[Move]:

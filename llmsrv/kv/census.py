@@ -7,7 +7,7 @@ from typing import Literal
 from llmsrv.kv.cache import KvCache
 from llmsrv.kv.lease import Lease
 from llmsrv.kv.pool import Page
-from llmsrv.kv.slots import Slots
+from llmsrv.kv.slots import Held, Slot
 
 State = Literal["private", "shared", "idle", "free"]
 
@@ -22,24 +22,33 @@ class Run:
     slots: tuple[int, ...]  # the busy ones that use it or, for an idle page, those whose conversation has it
 
 
-def census(cache: KvCache, slots: Slots, leases: dict[int, Lease]) -> list[Run]:
-    """`leases` is by slot number."""
-    holders: dict[Page, list[int]] = {}
-    for slot in slots.all:
-        if slot.number in leases:
-            pages = leases[slot.number].pages
-        else:
-            pages = [page for page in cache.index.match(slot.tokens, len(slot.tokens)).pages if not page.users]
-        for page in pages:
-            holders.setdefault(page, []).append(slot.number)
+def census(cache: KvCache, slots: list[Slot], leases: dict[int, Lease]) -> list[Run]:
+    """Maps the pool, naming only one tenant's slots. `leases` is by their numbers."""
+    idle = [Held(slot.number, slot.contents.root, slot.contents.tokens) for slot in slots if slot.number not in leases]
+    holders = {page: hold.slots for page, hold in cache.index.holds(idle).items() if not page.users}
+    for number, lease in leases.items():
+        bit = 1 << number
+        for page in lease.pages:
+            holders[page] = holders.get(page, 0) | bit
 
-    def kind(page: Page | None) -> tuple[State, tuple[int, ...]]:
+    def kind(page: Page | None) -> tuple[State, int]:
         if page is None:
-            return "free", ()
-        return "shared" if page.users > 1 else "private" if page.users else "idle", tuple(holders.get(page, ()))
+            return "free", 0
+        return "shared" if page.users > 1 else "private" if page.users else "idle", holders.get(page, 0)
 
     runs, first = [], 0
-    for (state, numbers), group in groupby(cache.pool.pages, kind):
-        runs.append(Run(first, len(list(group)), state, numbers))
+    for (state, bits), group in groupby(cache.pool.pages, kind):
+        runs.append(Run(first, len(list(group)), state, _numbers(bits)))
         first += runs[-1].count
-    return runs + [Run(first, cache.pool.size - first, "free", ())] * (first < cache.pool.size)
+    if first < cache.pool.size:
+        runs.append(Run(first, cache.pool.size - first, "free", ()))
+    return runs
+
+
+def _numbers(bits: int) -> tuple[int, ...]:
+    numbers = []
+    while bits:
+        lowest = bits & -bits
+        numbers.append(lowest.bit_length() - 1)
+        bits ^= lowest
+    return tuple(numbers)

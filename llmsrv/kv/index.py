@@ -1,12 +1,14 @@
-"""Finds computed pages by their tokens: a tree in which each page hangs from the page before it."""
+"""Finds computed pages by their tokens: for each root, a tree in which each page hangs from the page before it."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
 from llmsrv.graph import PAGE_TOKENS
 from llmsrv.kv.pool import Page
+from llmsrv.kv.slots import Held
+from llmsrv.kv.tenants import PLAIN_ROOT, Root
 
 Tokens = tuple[int, ...]
 
@@ -24,7 +26,7 @@ def common_length(a: Sequence[int], b: Sequence[int]) -> int:
 class _Node:
     tokens: Tokens  # fewer than a page only in a leaf
     page: Page
-    parent: "_Node | None"
+    parent: "_Node | Root"
     children: list["_Node"] = field(default_factory=list)  # sorted by tokens; none begins another
 
     def place_of(self, tokens: Tokens) -> int:
@@ -48,33 +50,71 @@ class Match:
     length: int
 
 
+@dataclass(slots=True)
+class Hold:
+    """What some slots' conversations have of one page."""
+
+    tokens: int = 0  # the most that any of them has
+    slots: int = 0  # a bit for each
+
+
 class PrefixIndex:
     def __init__(self) -> None:
-        self._root = _Node((), Page(-1), None)
+        self._tops: dict[Root, _Node] = {}  # these have no tokens, and go with their last child
         self._nodes: dict[Page, _Node] = {}
 
     def __contains__(self, page: Page) -> bool:
         return page in self._nodes
 
-    def match(self, tokens: Sequence[int], limit: int) -> Match:
-        """The longest computed prefix of tokens[:limit]."""
-        node, pages, length = self._root, [], 0
-        while length % PAGE_TOKENS == 0 and length < limit:
-            child, shared = node.closest(tuple(tokens[length : min(limit, length + PAGE_TOKENS)]))
-            if child is None:
-                break
-            node = child
-            pages.append(child.page)
-            length += shared
-        return Match(pages, length)
+    def match(self, tokens: Sequence[int], limit: int, root: Root = PLAIN_ROOT) -> Match:
+        """Finds the longest computed prefix of tokens[:limit]."""
+        return self._match_on(root, [], tokens, limit)
 
-    def insert(self, after: Page | None, tokens: Tokens, page: Page) -> tuple[Page, list[Page]]:
+    def holds(self, conversations: Iterable[Held]) -> dict[Page, Hold]:
+        """Finds the pages of many conversations, and walks what they share only once."""
+        holds: dict[Page, Hold] = {}  # each after the page before it
+        last, pages = None, list[Page]()
+        for each in sorted(conversations, key=attrgetter("root", "tokens")):
+            shared = common_length(last.tokens, each.tokens) if last and last.root == each.root else 0
+            del pages[shared // PAGE_TOKENS :]
+            known = len(pages)
+            match = self._match_on(each.root, pages, each.tokens, len(each.tokens))
+            for page in pages[known:]:
+                holds.setdefault(page, Hold())
+            if pages:
+                end = holds[pages[-1]]
+                end.tokens = max(end.tokens, match.length - (len(pages) - 1) * PAGE_TOKENS)
+                end.slots |= 1 << each.slot
+            del pages[match.length // PAGE_TOKENS :]
+            last = each
+        for page, hold in reversed(holds.items()):
+            if before := self.before(page):
+                holds[before].tokens = PAGE_TOKENS
+                holds[before].slots |= hold.slots
+        return holds
+
+    def first_pages(self, tenant: str) -> Iterator[tuple[Root, Page]]:
+        for root, top in list(self._tops.items()):
+            if root.tenant == tenant:
+                yield from [(root, child.page) for child in top.children]
+
+    def before(self, page: Page) -> Page | None:
+        parent = self._parent(self._nodes[page])
+        return parent.page if parent.tokens else None
+
+    def following(self, page: Page) -> list[Page]:
+        return [child.page for child in self._nodes[page].children]
+
+    def tokens_of(self, page: Page) -> Tokens:
+        return self._nodes[page].tokens
+
+    def insert(self, after: Page | Root, tokens: Tokens, page: Page) -> tuple[Page, list[Page]]:
         """Returns the page that now stands for these tokens, which may be an older one, and any page it replaces."""
-        parent = self._nodes[after] if after else self._root
-        closest, shared = parent.closest(tokens)
+        closest, shared = self._node_of(after).closest(tokens)
         if closest and shared == len(tokens):
             return closest.page, []
         replaced = self.remove(closest.page) if closest and shared == len(closest.tokens) else []
+        parent = self._node_of(after)
         node = self._nodes[page] = _Node(tokens, page, parent)
         parent.children.insert(parent.place_of(tokens), node)
         return page, replaced
@@ -82,11 +122,33 @@ class PrefixIndex:
     def remove(self, page: Page) -> list[Page]:
         """Takes out a page and all that follow from it, and returns them."""
         node = self._nodes[page]
-        assert node.parent
-        del node.parent.children[node.parent.place_of(node.tokens)]
+        parent = self._parent(node)
+        del parent.children[parent.place_of(node.tokens)]
+        if isinstance(parent.parent, Root) and not parent.children:
+            del self._tops[parent.parent]
         removed = [node]
         for each in removed:
             removed += each.children
             each.children = []  # a long chain would otherwise wait for the garbage collector
             del self._nodes[each.page]
         return [each.page for each in removed]
+
+    def _match_on(self, root: Root, pages: list[Page], tokens: Sequence[int], limit: int) -> Match:
+        """Goes on from whole pages that are known to match, and appends to them."""
+        node, length = self._nodes[pages[-1]] if pages else self._tops.get(root), len(pages) * PAGE_TOKENS
+        while node and length % PAGE_TOKENS == 0 and length < limit:
+            node, shared = node.closest(tuple(tokens[length : min(limit, length + PAGE_TOKENS)]))
+            if node:
+                pages.append(node.page)
+                length += shared
+        return Match(pages, length)
+
+    def _node_of(self, place: Page | Root) -> _Node:
+        if isinstance(place, Page):
+            return self._nodes[place]
+        return self._tops.get(place) or self._tops.setdefault(place, _Node((), Page(-1), place))
+
+    @staticmethod
+    def _parent(node: _Node) -> _Node:
+        assert isinstance(node.parent, _Node)
+        return node.parent

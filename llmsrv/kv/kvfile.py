@@ -15,7 +15,8 @@ from llmsrv.graph.fingerprint import Fingerprint
 from llmsrv.kv.stored import Extra
 
 MAGIC = b"LLMSRVKV"
-VERSIONS = (1, 2)  # the second has extras after the blocks, and is written only if there are any
+# A file has the lowest version that can hold it.
+VERSIONS = _PLAIN, _WITH_EXTRAS, _SALTED = 1, 2, 3
 BLOCK_TOKENS = 256
 LLAMA_SERVER_MAGIC = b"qsgg"
 
@@ -40,8 +41,12 @@ class Header(NamedTuple):
     cell_bytes: int
     model: bytes
     numerics: bytes
-    prefix: bytes  # the key of the entry that this one continues; zeros in a slot file
+    prefix: bytes  # the key of the entry that this one continues; in a slot file, zeros or the salt's digest
     last_sum: int  # each checksum seeds the next, so this one ties the header to all that follows
+
+    @property
+    def salt(self) -> bytes:
+        return self.prefix if self.version == _SALTED and self.magic == MAGIC else b""
 
     @property
     def blocks(self) -> int:
@@ -66,6 +71,7 @@ def write(
     blocks: Iterable[Bytes],
     prefix: bytes = NO_PREFIX,
     extras: Iterable[Extra] = (),
+    salt: bytes = b"",
 ) -> int:
     """Every block but the last has BLOCK_TOKENS rows. Returns the file's size."""
     last_sum = kv_tokens = 0
@@ -81,11 +87,13 @@ def write(
     for block in blocks:
         append(block.ravel().data)
         kv_tokens += len(block)
-    version = VERSIONS[0]
+    version = _PLAIN
     for kind, position, data in extras:
         append(memoryview(_EXTRA.pack(kind, position, *data.shape)))
         append(data.data)
-        version = VERSIONS[1]
+        version = _WITH_EXTRAS
+    if salt:
+        version, prefix = _SALTED, salt
     size, sizes = file.tell(), (len(tokens), kv_tokens, fingerprint.cell_bytes)
     header = _HEADER.pack(MAGIC, version, *sizes, fingerprint.model, fingerprint.numerics, prefix, last_sum)
     file.seek(0)
@@ -172,13 +180,13 @@ def _own_header(start: bytes, size: int) -> Header:
         raise _cut_short(size)
     header = Header._make(_HEADER.unpack_from(start))
     if header.version not in VERSIONS:
-        raise KvFileError(f"has format version {header.version}, not 1 or 2; upgrade llmsrv, or the file is damaged")
+        raise KvFileError(f"has format version {header.version}, not 1 to 3; upgrade llmsrv, or the file is damaged")
     intact = _SUM.unpack_from(start, _HEADER.size)[0] == xxhash.xxh3_64_intdigest(start[: _HEADER.size])
     if not intact or header.kv_tokens > header.tokens:
         raise KvFileError("is damaged: its header checksum is wrong; save the slot again")
     if size < (expected := header.block_offset(header.blocks)):
         raise _cut_short(size)
-    if size > expected and header.version == VERSIONS[0]:
+    if size > expected and header.version == _PLAIN:
         raise KvFileError(f"has {size - expected} stray bytes at its end; copy it again, or save the slot again")
     return header
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from llmsrv.graph import PAGE_TOKENS
 from llmsrv.kv.pool import Page
+from llmsrv.kv.tenants import PLAIN_ROOT, Root
 
 
 def pages_for(tokens: int) -> int:
@@ -16,6 +17,8 @@ class Lease:
     table: list[int] = field(default_factory=list)  # their numbers, for the backend
     held: int = 0  # positions whose KV is there, or will be once the pending moves are done
     indexed: int = 0  # leading pages that are in the index
+    root: Root = PLAIN_ROOT
+    slot: int = 0
     private: bool = False  # its KV saw tokens that are gone or that come later, so no one else may reuse it
     loading: bool = False  # its next positions are on their way from disk
     hollow: bool = False  # it has only its full layers, so it can be loaded but not computed

@@ -8,11 +8,12 @@ from llmsrv.graph import PAGE_TOKENS, Move
 class Page:
     """A page's identity, which outlasts a change of its number by defragmentation."""
 
-    __slots__ = ("number", "users")
+    __slots__ = ("number", "slots", "users")
 
     def __init__(self, number: int) -> None:
         self.number = number
         self.users = 0  # running sequences
+        self.slots = 0  # a bit for each of its tenant's slots whose requests have used it, for erasing
 
     @property
     def first_cell(self) -> int:

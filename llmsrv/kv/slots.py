@@ -1,55 +1,100 @@
-"""Slots: cheap handles on conversations. A slot holds tokens; its pages are whatever the index still has for them."""
+"""Slots: cheap handles on conversations. A slot holds tokens; its pages are whatever the index still has for them.
 
-from collections.abc import Sequence
+Each tenant has its own conversation under each slot's number, so none can read, replace or wait for another's.
+"""
+
+from array import array
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
+from typing import NamedTuple
 
-from llmsrv.kv.index import common_length
+from llmsrv.kv.tenants import PLAIN_ROOT, Root
+
+
+def packed(tokens: Sequence[int] = ()) -> "array[int]":
+    """Keeps tokens in a tenth of a list's memory."""
+    return array("I", tokens)
+
+
+class Held(NamedTuple):
+    """Tokens that a slot holds."""
+
+    slot: int
+    root: Root
+    tokens: "array[int]"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Contents:
+    """What a request left in a slot."""
+
+    root: Root = PLAIN_ROOT
+    tokens: "array[int]" = field(default_factory=packed)
+    history: "array[int]" = field(default_factory=packed)  # `tokens` with what context shifts dropped
+    prompt_length: int = 0
+    id: str | None = None  # the request's reply has it too, so that a save can ask for it
+    pinned: bool = False  # the request named the slot, as a restore does
 
 
 @dataclass(slots=True, eq=False)
 class Slot:
     number: int
-    tokens: list[int] = field(default_factory=list)
-    history: list[int] = field(default_factory=list)  # `tokens` with what context shifts dropped
-    prompt_length: int = 0
+    space: str = ""  # as in Tenant
+    contents: Contents = field(default_factory=Contents)
     last_used: int = 0
-    running: Sequence[int] | None = None  # the history of the request that is in it now
+    running: tuple[Root, Sequence[int]] | None = None  # the root and history of the request that is in it now
+    erased: bool = False  # at some time since the server started
+
+    def held(self) -> Iterator[Held]:
+        contents = self.contents
+        if contents.tokens:
+            yield Held(self.number, contents.root, contents.tokens)
+        if contents.history is not contents.tokens and contents.history:
+            yield Held(self.number, contents.root, contents.history)
+        if self.running:
+            yield Held(self.number, self.running[0], packed(self.running[1]))
 
 
 class Slots:
     def __init__(self, size: int) -> None:
-        self.all = [Slot(number) for number in range(size)]
-        self.idle = size
+        self.size = size
+        self.idle = size  # for all tenants together
+        self.spaces: dict[str, list[Slot]] = {}
         self._clock = count(1)
 
-    def choose(self, prompt: list[int]) -> Slot:
-        """The idle slot whose conversation this prompt continues, else an empty one, else the least recently used."""
+    def of(self, space: str = "") -> list[Slot]:
+        """Gives one tenant's slots, on any thread."""
+        return self.spaces.get(space) or self.spaces.setdefault(space, [Slot(n, space) for n in range(self.size)])
 
-        def rank(slot: Slot) -> tuple[int, int]:
-            length = slot.prompt_length
+    def choose(self, root: Root, prompt: list[int], awaited: Collection[Slot] = ()) -> Slot:
+        """Picks the idle slot whose conversation a prompt continues, else an empty one, else the least recently used.
+
+        Slots that a client has named go last, since it may mean to save them. So do those that work is waiting for.
+        """
+        tokens = packed(prompt)
+
+        def rank(slot: Slot) -> tuple[bool, bool, int, int]:
+            contents = slot.contents
+            length = contents.prompt_length
             continued = (
-                0 < length <= len(prompt)
-                and prompt[length - 1] == slot.history[length - 1]
-                and prompt[:length] == slot.history[:length]
+                0 < length <= len(tokens)
+                and contents.root == root
+                and tokens[length - 1] == contents.history[length - 1]
+                and tokens[:length] == contents.history[:length]
             )
-            return -length if continued else 0, slot.last_used
+            return slot in awaited, contents.pinned, -length if continued else 0, slot.last_used
 
-        return min((slot for slot in self.all if slot.running is None), key=rank)
+        return min((slot for slot in self.of(root.tenant) if slot.running is None), key=rank)
 
-    def occupy(self, slot: Slot, history: Sequence[int]) -> None:
-        slot.running = history
+    def occupy(self, slot: Slot, root: Root, history: Sequence[int]) -> None:
+        slot.running = root, history
         self.idle -= 1
 
     def vacate(self, slot: Slot) -> None:
         slot.running = None
         self.idle += 1
 
-    def fill(self, slot: Slot, tokens: list[int], history: list[int], prompt_length: int) -> None:
-        slot.tokens, slot.history, slot.prompt_length = tokens, history, min(prompt_length, len(history))
-        slot.last_used = next(self._clock) if tokens else 0
-
-    def held_length(self, tokens: list[int]) -> int:
-        """How much of the start of these tokens some slot holds."""
-        held = (each for slot in self.all for each in (slot.tokens, slot.history, slot.running) if each)
-        return max((common_length(tokens, each) for each in held), default=0)
+    def fill(self, slot: Slot, contents: Contents) -> None:
+        slot.contents = contents if contents.tokens else Contents()
+        slot.last_used = next(self._clock) if contents.tokens else 0

@@ -114,7 +114,7 @@ def test_context_shift(make_runner):
 def test_defragmentation(make_runner):
     rig = Watched(make_runner, defrag_threshold=0.1)
     first = [rig.crowd([ask(prompt_of(45, n), 3, slot=n)])[0] for n in range(2)]
-    rig.engine.erase(rig.engine.slots.all[0])
+    rig.engine.erase(rig.slots[0])
     rig.drain()
     [again] = rig.crowd([ask(prompt_of(45, 1), 3)])
     assert (rig.engine.stats.pages_moved, again.cached_tokens, again.tokens) == (3, 44, first[1].tokens)
@@ -123,7 +123,7 @@ def test_defragmentation(make_runner):
 def saved_by(rig, folder):
     """Saves a slot, and returns its next turn and the reply to that."""
     rig.crowd([ask(prompt_of(37, 1), 4, slot=0)])
-    tokens = rig.engine.slots.all[0].tokens
+    tokens = rig.held(0)
     SlotFolder(folder, rig.mark).save("slot", tokens, [rig.engine.transfers.export_block(tokens, 0)])
     turn = ask([*tokens, 7, 8], 4)
     return turn, rig.crowd([turn])[0].tokens

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from llmsrv.cli.flags import GROUPS
+from llmsrv.cli.keys import ApiKey
 from llmsrv.cli.other_flags import NEEDLESS_SWITCHES, NEEDLESS_WITH_MODE, NEEDLESS_WITH_VALUE, REFUSED
 from llmsrv.cli.parse import Answered, parse_settings
 from llmsrv.cli.settings import Settings
@@ -23,7 +24,7 @@ def parse(line="", **environment):
 
 def test_spellings():
     assert parse("-c 256") == parse("--ctx-size=256") == parse("--ctx_size 256") == parse(LLAMA_ARG_CTX_SIZE="256")
-    assert parse("--api-key -a_b=c").api_keys == parse("--api_key=-a_b=c").api_keys == ("-a_b=c",)
+    assert parse("--api-key -a_b=c").api_keys == parse("--api_key=-a_b=c").api_keys == (ApiKey("-a_b=c"),)
     assert parse(LLAMA_ARG_LOG_FILE="a") == parse(LLAMA_LOG_FILE="a") == parse("--log-file a")
     assert parse("--cors-origins http://A.test:80/,https://a.test:80").cors_origins == (
         "http://a.test",
@@ -42,7 +43,7 @@ def test_flags_beat_variables():
     assert parse("--port 1", LLAMA_ARG_PORT="tcp://unread").port == 1
     assert parse("-m a", LLAMA_ARG_HF_REPO="b/c", LLAMA_ARG_HF_FILE="d") == Settings(model=Path("a"))
     assert parse("-hf b/c", LLAMA_ARG_MODEL="a").model is None
-    assert parse("--api-key a --api-key b,c", LLAMA_API_KEY="d").api_keys == ("a", "b", "c")
+    assert parse("--api-key a --api-key b,c", LLAMA_API_KEY="d").tenants.keys() == {"a", "b", "c"}
 
 
 def test_a_whole_command_line_of_llama_server():
@@ -105,7 +106,7 @@ def test_an_unsupported_variable_is_refused_unless_it_is_off():
 def test_files_saved_on_windows(tmp_path, encoding, line_end):
     (file := tmp_path / "file").write_bytes("# keys\n k-1 \n\nclé\n".replace("\n", line_end).encode(encoding))
     settings = parse(f"--api-key-file {file} --chat-template-file {file}")
-    assert (settings.api_keys, settings.chat_template) == (("k-1", "clé"), "# keys\n k-1 \n\nclé\n")
+    assert (tuple(settings.tenants), settings.chat_template) == (("k-1", "clé"), "# keys\n k-1 \n\nclé\n")
 
 
 @pytest.mark.parametrize(

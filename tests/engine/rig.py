@@ -9,11 +9,14 @@ from types import SimpleNamespace
 from llmsrv.engine.core import Engine, EngineSettings
 from llmsrv.engine.draft_model import DraftModel
 from llmsrv.engine.request import Finished, Request, Sampling
+from llmsrv.engine.ticket import Ticket
 from llmsrv.graph import KvFormat, RunnerOptions
 from llmsrv.graph.fingerprint import fingerprint
 from llmsrv.graph.remote import Presence, WorkerLostError
 from llmsrv.kv.cache import OtherPools
 from llmsrv.kv.lease import pages_for
+from llmsrv.kv.slots import Contents, packed
+from llmsrv.kv.tenants import ANYONE, PLAIN_ROOT
 from llmsrv_cpu import CpuBackend
 from tests.synthetic import hybrid, transformer
 
@@ -173,9 +176,21 @@ class Rig:
         observe = self.engine.speculator.observe
         self.engine.speculator.observe = lambda streams, guesses, _: observe(streams, guesses, 1e6)
 
-    def submit(self, request, stored=None):
+    @property
+    def slots(self):
+        return self.engine.slots.of()
+
+    def held(self, number, tenant=ANYONE):
+        return list(self.engine.slots.of(tenant.space)[number].contents.tokens)
+
+    def submit_batch(self, requests, tenant=ANYONE):
+        ticket = Ticket.of(requests, tenant)
+        return [self.submit(request, ticket=ticket) for request in requests]
+
+    def submit(self, request, stored=None, tenant=ANYONE, ticket=None):
         job = Job(request)
-        job.sequence = self.engine.prepare(request, job.events.append)
+        self.engine.check(request)
+        job.sequence = self.engine.prepare(request, job.events.append, ticket or Ticket.of([request], tenant))
         job.sequence.stored = stored
         self.engine.scheduler.enqueue(job.sequence)
         return job
@@ -191,16 +206,16 @@ class Rig:
                 return self.audit()
         raise AssertionError("the engine does not come to rest")
 
-    def run(self, request, stored=None):
-        job = self.submit(request, stored)
+    def run(self, request, stored=None, tenant=ANYONE):
+        job = self.submit(request, stored, tenant)
         self.drain()
         return job.result
 
-    def save(self, folder, name, tokens):
-        transfers = self.engine.transfers
-        length, parts = transfers.plan_export(tokens)
-        blocks = (transfers.export_block(tokens[:length], index) for index in range(-(-length // 256)))
-        extras = (transfers.export_extra(tokens[:length], part) for part in parts)
+    def save(self, folder, name, tokens, root=PLAIN_ROOT):
+        transfers, contents = self.engine.transfers, Contents(root, packed(tokens))
+        length, parts = transfers.plan_export(contents)
+        blocks = (transfers.export_block(contents, length, index) for index in range(-(-length // 256)))
+        extras = (transfers.export_extra(contents, length, part) for part in parts)
         return folder.save(name, tokens, takewhile(lambda block: block is not None, blocks), filter(None, extras))
 
     def solo(self, request):

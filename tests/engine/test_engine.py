@@ -64,7 +64,7 @@ def test_everyone_progresses_with_one_token_a_step():
 
 def test_streams_go_on_while_a_long_prompt_is_read():
     rig = Rig(pages=64)
-    rig.engine.scheduler.pacer.allowance = lambda streams: 20
+    rig.engine.budget.pacer.allowance = lambda streams: 20
     stream = rig.submit(ask(prompt_of(3, 1), 200, stream=True))
     rig.engine.step()
     long, short = rig.submit(ask(prompt_of(700, 2), 1)), rig.submit(ask(prompt_of(25, 3), 1))
@@ -111,7 +111,7 @@ def test_a_shift_leaves_those_who_share_its_pages_alone():
 def test_shifted_kv_is_never_offered_as_a_prefix():
     rig = Rig(pages=16, window=64, context_shift=True)
     rig.run(ask(prompt_of(50, 1), 20, slot=0, keep=16))
-    survivors = rig.engine.slots.all[0].tokens
+    survivors = rig.held(0)
     assert crowd(rig, [ask(survivors, 3)])[0].cached_tokens == 16
 
 
@@ -136,7 +136,7 @@ def test_defragmentation_is_bounded_and_frees_the_tail():
     released = []
     rig.runner.release_pages = released.append
     first = [rig.run(ask(prompt_of(639, n), 2, slot=n)) for n in range(2)]
-    rig.engine.erase(rig.engine.slots.all[0])
+    rig.engine.erase(rig.slots[0])
     rig.engine.step()
     assert rig.engine.stats.pages_moved == 16
     rig.drain()
@@ -150,9 +150,9 @@ def test_erase_forgets_exactly_what_no_other_slot_holds():
     mine, theirs = shared + [98] * 30, shared + [99] * 30
     for slot, prompt in enumerate((mine, theirs)):
         rig.run(ask(prompt, 1, slot=slot))
-    assert rig.engine.erase(rig.engine.slots.all[0]) == 67
+    assert rig.engine.erase(rig.slots[0]) == 67
     assert [rig.engine.cache.index.match(tokens, 67).length for tokens in (mine, theirs)] == [37, 67]
-    rig.engine.erase(rig.engine.slots.all[1])
+    rig.engine.erase(rig.slots[1])
     assert rig.engine.cache.pool.taken == 0
 
 
@@ -170,7 +170,7 @@ def test_a_cancelled_restore_leaves_the_slot_as_it_was():
     job = rig.submit(Request(prompt_of(50, 2), 0, slot=0))
     rig.engine.step()
     rig.engine.scheduler.remove(job.sequence)
-    assert rig.engine.slots.all[0].tokens == prompt_of(20, 1)
+    assert rig.held(0) == prompt_of(20, 1)
 
 
 def test_the_census_tells_private_shared_idle_and_free():
@@ -179,7 +179,7 @@ def test_the_census_tells_private_shared_idle_and_free():
     jobs = [rig.submit(ask([*prompt_of(32, 1), 90 + n], 9, slot=n)) for n in range(2)]
     for _ in range(3):
         rig.engine.step()
-    runs = census(rig.engine.cache, rig.engine.slots, {n: job.sequence.lease for n, job in enumerate(jobs)})
+    runs = census(rig.engine.cache, rig.slots, {n: job.sequence.lease for n, job in enumerate(jobs)})
     assert [(run.first, run.count, run.state, run.slots) for run in runs] == [
         (0, 2, "idle", (3,)),
         (2, 2, "shared", (0, 1)),

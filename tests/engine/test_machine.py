@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -17,23 +18,27 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from llmsrv.engine.queue import SlotTask
 from llmsrv.engine.request import Finished, Request
-from llmsrv.engine.scheduler import SlotTask
 from llmsrv.errors import ServerError
 from llmsrv.kv import kvfile
 from llmsrv.kv.disk import DiskTier
 from llmsrv.kv.folder import SlotFolder
+from llmsrv.kv.index import common_length
+from llmsrv.kv.tenants import ANYONE, Tenant
 from tests.engine.rig import GRAPHS, VOCABULARY_SIZE, Rig, ask, bits, fingerprint_of, prompt_of
 
 SLOTS = 4
 slots = st.integers(0, SLOTS - 1)
 names = st.sampled_from("ab")
 heats = st.sampled_from([0, 1.5])
+TENANTS = ANYONE, Tenant("ann", "apart")
+tenants = st.sampled_from(TENANTS)
 seen = Counter()
 
 
 class Machine(RuleBasedStateMachine):
-    rig = None
+    rig, jobs = None, ()
     models = ("plain",)
     stages = (1,)
 
@@ -57,7 +62,7 @@ class Machine(RuleBasedStateMachine):
         tuning = {"step_tokens": step_tokens, "context_shift": True, "defrag_threshold": threshold}
         tuning["stages"] = data.draw(st.sampled_from(self.stages))
         self.rig = Rig(pages, SLOTS, self.window, self.disk, kv_type, draft, model=model, tight=tight, **tuning)
-        self.rig.engine.scheduler.pacer.allowance = lambda streams: 24  # by the clock, it would not replay
+        self.rig.engine.budget.pacer.allowance = lambda streams: 24  # by the clock, it would not replay
         self.folder = SlotFolder(self.path, mark)
         self.jobs, self.saved, self.failures = [], {}, 0
 
@@ -89,9 +94,29 @@ class Machine(RuleBasedStateMachine):
             self.jobs.append(self.rig.submit(ask(prompt, min(self.window, 130), len(self.jobs), heat, keep=keep)))
         self.step(steps)
 
+    @rule(
+        tenant=tenants,
+        salt=st.sampled_from([b"", b"s" * 16]),
+        priority=st.integers(-1, 1),
+        choices=st.sampled_from([1, 3, 5]),
+        share=st.sampled_from([0.05, 0.55, 0.9]),
+        count=st.sampled_from([1, 30]),
+    )
+    def submit_a_batch(self, tenant, salt, priority, choices, share, count):
+        first = ask(prompt_of(int(share * self.window), 0), count, len(self.jobs), salt=salt, priority=priority)
+        self.jobs += self.rig.submit_batch([replace(first, choice=choice) for choice in range(choices)], tenant)
+
+    @precondition(lambda self: self.jobs)
+    @rule(which=st.integers(0, 7), steps=st.sampled_from([1, 9]))
+    def fall_behind(self, which, steps):
+        ticket = self.jobs[which % len(self.jobs)].sequence.ticket
+        for ticket.paused in (True, False):
+            self.rig.engine.scheduler.reconsider()
+            self.step(steps)
+
     @rule(slot=slots, count=st.sampled_from([3, 40]))
     def continue_a_conversation(self, slot, count):
-        prompt = [*self.rig.engine.slots.all[slot].tokens, 5, 6][: self.window - 1]
+        prompt = [*self.rig.held(slot), 5, 6][: self.window - 1]
         self.jobs.append(self.rig.submit(ask(prompt, count)))
 
     @rule(count=st.sampled_from([1, 2, 9, 40]))
@@ -128,21 +153,23 @@ class Machine(RuleBasedStateMachine):
     def defragment(self):
         self.rig.engine.defragmenting = True
 
-    @rule(slot=slots)
-    def erase(self, slot):
+    @rule(slot=slots, tenant=tenants)
+    def erase(self, slot, tenant):
         engine = self.rig.engine
 
         def run(found):
-            tokens = found.tokens
+            tokens, root = found.contents.tokens, found.contents.root
             assert engine.erase(found) == len(tokens)
-            assert engine.cache.index.match(tokens, len(tokens)).length <= engine.slots.held_length(tokens)
+            kept = [held.tokens for each in engine.slots.of(found.space) for held in each.held() if held.root == root]
+            most = max((common_length(tokens, each) for each in kept), default=0)
+            assert engine.cache.index.match(tokens, len(tokens), root).length <= most
             seen["erased"] += bool(tokens)
 
-        engine.scheduler.enqueue(SlotTask(slot, run))
+        engine.scheduler.enqueue(SlotTask(slot, run, tenant.space))
 
     @rule(slot=slots, name=names)
     def save(self, slot, name):
-        tokens = self.rig.engine.slots.all[slot].tokens
+        tokens = self.rig.held(slot)
         self.rig.save(self.folder, name, tokens)
         self.saved[name] = tokens
 
@@ -201,6 +228,15 @@ class Machine(RuleBasedStateMachine):
             "accepted_tokens",
         ):
             seen[name] += getattr(engine.stats, name)
+        self.check_that_erasing_every_slot_forgets_everything()
+
+    def check_that_erasing_every_slot_forgets_everything(self):
+        engine = self.rig.engine
+        for slot in [slot for tenant in TENANTS[::-1] for slot in engine.slots.of(tenant.space)]:
+            engine.erase(slot)
+        self.rig.audit()
+        assert engine.cache.pool.taken == 0 and not (self.disk and self.disk.size)
+        assert not (engine.speculator.model and engine.speculator.model.cache.pool.taken)
 
 
 class MachineWithWindowsAndStates(Machine):

@@ -90,5 +90,5 @@ def test_guesses_are_taken_back(model, draft):
 
 def test_erase_leaves_no_window_or_state_behind(model):
     rig, _ = first_turn(model)
-    rig.engine.erase(rig.engine.slots.all[0])
+    rig.engine.erase(rig.slots[0])
     assert [each.pool.taken for each in rig.engine.cache.attached] in ([0], [0, 0])

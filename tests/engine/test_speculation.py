@@ -105,7 +105,7 @@ def test_a_failing_or_full_draft_model_fails_no_request():
 
 def test_erase_reaches_the_draft_model():
     rig, prompt = Rig(draft="twin", looks_up=False), prompt_of(40, 1)
-    slot = rig.engine.slots.all[rig.run(ask(prompt, 20, heat=0)).slot]
+    slot = rig.slots[rig.run(ask(prompt, 20, heat=0)).slot]
     index = rig.engine.speculator.model.cache.index
     assert index.match(prompt, 40).length == 40
     rig.engine.erase(slot)

@@ -2,8 +2,8 @@
 
 import pytest
 
+from llmsrv.engine.queue import SlotTask
 from llmsrv.engine.request import Request
-from llmsrv.engine.scheduler import SlotTask
 from llmsrv.errors import UnavailableError
 from llmsrv.graph.remote import Presence
 from llmsrv.kv.folder import SlotFolder

@@ -63,7 +63,7 @@ def test_erase_deletes_what_no_other_slot_holds(tmp_path):
     rig = restarted(tmp_path)
     run(rig, 1, slot=0), run(rig, 1, 300, slot=1)
     for slot, left in ((0, 1), (1, 0)):
-        rig.engine.erase(rig.engine.slots.all[slot])
+        rig.engine.erase(rig.slots[slot])
         rig.engine.disk.flushed().result()
         assert len(list(tmp_path.iterdir())) == left
 

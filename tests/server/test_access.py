@@ -6,8 +6,8 @@ import httpx
 import pytest
 import trustme
 
-from llmsrv.http.body import MOST_BODY_BYTES
 from llmsrv.http.listener import SocketFile, listen
+from llmsrv.http.uploads import MOST_BODY_BYTES
 from tests.server.running import CHAT, serve, user
 
 OPEN = {"/health", "/v1/health", "/models", "/v1/models", "/v1/models/{name}"}

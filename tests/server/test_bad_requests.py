@@ -5,9 +5,10 @@ import socket
 
 import pytest
 
-from llmsrv.http.body import MOST_BODY_BYTES, MOST_DEPTH
+from llmsrv.http.json_input import MOST_DEPTH
 from llmsrv.http.native import Completion
 from llmsrv.http.openai.chat import ChatCompletion
+from llmsrv.http.uploads import MOST_BODY_BYTES
 from tests.server.running import CHAT, tokens, user
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}

@@ -15,7 +15,8 @@ from msgspec import Meta, Struct
 from quart import current_app, websocket
 
 from llmsrv.errors import UnavailableError
-from llmsrv.http.body import in_worker, parse_body
+from llmsrv.http.body import take_body
+from llmsrv.http.caller import admit, caller, in_worker
 from llmsrv.http.live.fitting import turns_to_drop
 from llmsrv.http.live.rendering import Renderer
 from llmsrv.http.live.replies import stream_reply, tick_seconds
@@ -25,9 +26,10 @@ from llmsrv.http.wire import Json, describe_error
 
 PROTOCOL = "llmsrv.page.1"
 MOST_JOBS = 32
+MOST_MESSAGE_CHARACTERS = 8 << 20
 
-_HEAD = re.compile(r"([0-9]{1,9}) (chat|fit|render|stop) (.*)", re.DOTALL)
-_SEND_SECONDS = 60
+_HEAD = re.compile(r"([0-9]{1,9}) (chat|fit|render|stop) ")
+_SEND_SECONDS, _REFUSAL_SECONDS = 60, 0.2
 _BEAT_SECONDS = 10  # keeps proxies from closing a quiet socket, and lets the page notice a dead one
 _GOING_AWAY, _BAD_DATA = 1001, 1003
 
@@ -64,8 +66,7 @@ class _Connection:
     async def _listen(self) -> tuple[int, str]:
         while True:
             message = await websocket.receive()
-            head = _HEAD.match(message) if isinstance(message, str) else None
-            if head is None:
+            if not isinstance(message, str) or not (head := _HEAD.match(message)):
                 return _BAD_DATA, "a message must be text: a number, a verb and JSON; reload the page"
             number, verb = int(head[1]), head[2]
             if verb == "stop":
@@ -74,11 +75,16 @@ class _Connection:
             elif number in self._jobs:
                 return _BAD_DATA, "a message has the number of one that is still open; reload the page"
             elif len(self._jobs) >= MOST_JOBS:
+                # Messages would pile up while this waits for a page that does not read, so it waits only briefly.
                 busy = UnavailableError(f"this tab has {MOST_JOBS} requests open; wait for one to end")
-                await self._send(number, {"error": describe_error(busy)})
+                await self._send(number, {"error": describe_error(busy)}, _REFUSAL_SECONDS)
+                if self._stalled:
+                    return _GOING_AWAY, "the page stopped reading"
             else:
-                stop = asyncio.Event()
-                self._jobs[number] = asyncio.create_task(self._job(number, verb, head[3], stop)), stop
+                stop, body = asyncio.Event(), bytearray(message, "utf-8")
+                del body[: head.end()]
+                self._jobs[number] = asyncio.create_task(self._job(number, verb, body, stop)), stop
+            del message, head  # which may be large, and the next may be long in coming
 
     async def _watch(self) -> tuple[int, str]:
         """An idle tab must not hold up a shutdown, which waits for every connection."""
@@ -92,27 +98,28 @@ class _Connection:
                 await self._send(0, {})
         return _GOING_AWAY, "the server is shutting down"
 
-    async def _job(self, number: int, verb: str, body: str, stop: asyncio.Event) -> None:
+    async def _job(self, number: int, verb: str, body: bytearray, stop: asyncio.Event) -> None:
+        admit(caller().tenant, caller().memory)
         try:
-            last = {"done": await self._answer(number, verb, body.encode(), stop)}
+            last = {"done": await self._answer(number, verb, body, stop)}
         except Exception as error:
             last = {"error": describe_error(error)}
         await self._send(number, last)
         del self._jobs[number]
 
-    async def _answer(self, number: int, verb: str, body: bytes, stop: asyncio.Event) -> Json:
+    async def _answer(self, number: int, verb: str, body: bytearray, stop: asyncio.Event) -> Json:
         if verb == "render":
-            texts = (await in_worker(lambda: parse_body(body, _Texts))).texts
+            texts = (await take_body(body, _Texts)).texts
             return {"html": [await self._renderer.whole(text) for text in texts]}
-        fields = await in_worker(lambda: parse_body(body, ChatCompletion))
+        fields = await take_body(body, ChatCompletion)
         if verb == "chat":
             tick = tick_seconds(websocket.remote_addr, self._state.features.contended_cores)
             return await stream_reply(fields, self._state, self._renderer, partial(self._send, number), stop, tick)
-        return {"turns": await in_worker(lambda: turns_to_drop(fields, self._state))}
+        return {"turns": await in_worker(lambda: turns_to_drop(fields, self._state), slow=True)}
 
-    async def _send(self, number: int, body: Json) -> None:
+    async def _send(self, number: int, body: Json, seconds: float = _SEND_SECONDS) -> None:
         try:
-            async with asyncio.timeout(_SEND_SECONDS):
+            async with asyncio.timeout(seconds):
                 await websocket.send(orjson.dumps({"id": number} | body).decode())
         except TimeoutError:
             self._stalled = True

@@ -4,9 +4,8 @@ from bisect import bisect_left
 from dataclasses import replace
 
 from llmsrv.errors import PromptTooLongError
-from llmsrv.http.chats import render
+from llmsrv.http.chats import encode_chat, render
 from llmsrv.http.openai.chat import ChatCompletion, conversation_of
-from llmsrv.http.prompts import encode_to_fit
 from llmsrv.http.state import Served
 
 _PROMPT_SHARE = 0.7  # the rest is for the reply, and saves dropping again at the very next turn
@@ -21,7 +20,7 @@ def turns_to_drop(fields: ChatCompletion, state: Served) -> int | None:
     def tokens_without(turns: int) -> int:
         kept = replace(conversation, messages=messages[: starts[0]] + messages[starts[turns] :])
         try:
-            return len(encode_to_fit(render(kept, fields, state).prompt, state))
+            return len(encode_chat(render(kept, fields, state), state))
         except PromptTooLongError:
             return state.window
 

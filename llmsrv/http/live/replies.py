@@ -17,6 +17,7 @@ from llmsrv.http.openai.chat import ChatCompletion, conversation_of, with_logpro
 from llmsrv.http.state import Served
 from llmsrv.http.wire import Json, submit
 
+_MOST_ALTERNATIVES = 20
 _TICK_SECONDS = 0.125
 _CORE_SECONDS_A_FRAME = 0.67  # a frame takes a browser some 15 ms, and may cost the model a fortieth of its cores
 
@@ -35,9 +36,11 @@ async def stream_reply(
     """Sends the updates, and returns the last."""
     if fields.tools or fields.choices > 1:
         raise RequestError("the page shows one reply and calls no tools; leave `tools` and `n` out, or use the API")
+    if max(fields.top_logprobs or 0, fields.n_probs) > _MOST_ALTERNATIVES:
+        raise RequestError(f"the page shows at most {_MOST_ALTERNATIVES} alternatives; ask for fewer, or use the API")
     arrived = time.perf_counter()
     fields.stream = fields.return_progress = True
-    job = with_logprobs(await prepare_chat(conversation_of(fields), fields, state), fields)
+    job = with_logprobs(await prepare_chat(lambda: conversation_of(fields), fields, state), fields)
     job = job._replace(request=replace(job.request, post_sampling_probs=False))
     reply = submit(state, [job.request])
     draft = _Draft(job, state, renderer, arrived)

@@ -20,7 +20,8 @@ from llmsrv.chat.conversation import (
 from llmsrv.engine.reply import Reply
 from llmsrv.engine.request import Finished, Logprobs, Progress, Update
 from llmsrv.errors import RequestError
-from llmsrv.http.body import in_worker, takes
+from llmsrv.http.body import takes
+from llmsrv.http.caller import in_worker
 from llmsrv.http.chats import (
     MOST_MESSAGES,
     MOST_TOOLS,
@@ -38,7 +39,7 @@ from llmsrv.http.fields import Alternatives, Schema, first_given, for_each_choic
 from llmsrv.http.openai.shared import StreamOptions, envelope, extras, finish_reason, last_events, usage
 from llmsrv.http.reports import Tally, logprobs_json
 from llmsrv.http.state import Served
-from llmsrv.http.wire import Json, event, event_stream, json_reply, submit
+from llmsrv.http.wire import Json, event, event_stream, large_reply, size_of, submit, text_reply
 
 routes = Blueprint("chat", __name__)
 
@@ -159,7 +160,8 @@ def with_logprobs(job: ChatJob, fields: ChatCompletion) -> ChatJob:
 @takes(ChatCompletion)
 async def apply_template(fields: ChatCompletion, state: Served) -> Response:
     """Show the prompt that a chat would have."""
-    return json_reply({"prompt": await in_worker(lambda: render(conversation_of(fields), fields, state).prompt)})
+    prompt = await in_worker(lambda: render(conversation_of(fields), fields, state).prompt)
+    return await text_reply("prompt", prompt)
 
 
 @routes.post("/v1/chat/completions")
@@ -167,14 +169,15 @@ async def apply_template(fields: ChatCompletion, state: Served) -> Response:
 @takes(ChatCompletion)
 async def chat_completions(fields: ChatCompletion, state: Served) -> Response:
     """Answer a chat, in OpenAI's dialect."""
-    job = with_logprobs(await prepare_chat(conversation_of(fields), fields, state), fields)
+    job = with_logprobs(await prepare_chat(lambda: conversation_of(fields), fields, state), fields)
     reply = submit(state, for_each_choice(job.request, [job.request.prompt], fields.choices))
     if fields.stream:
         return await event_stream(reply, _Chunks(job, reply, fields, state).encode)
     results = await reply.finished()
-    choices = [_whole_choice(index, finished, job, state) for index, finished in enumerate(results)]
+    choices = (_whole_choice(index, finished, job, state) for index, finished in enumerate(results))
     totals = {"choices": choices, "usage": usage(results, fields.choices)}
-    return json_reply(envelope("chatcmpl", "chat.completion", state) | totals | extras(results))
+    body = envelope("chatcmpl", "chat.completion", state) | totals | extras(results)
+    return await large_reply(lambda: body, size_of(*results) + len(results) * len(job.prepared.repeated))
 
 
 def _logprobs(steps: list[Logprobs], job: ChatJob, state: Served) -> Json | None:

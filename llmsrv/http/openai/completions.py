@@ -1,18 +1,20 @@
 """Text completions."""
 
 from dataclasses import replace
+from itertools import chain
 
 from quart import Blueprint, Response
 
 from llmsrv.engine.request import Finished, Logprobs, Progress, Request, Update
 from llmsrv.errors import RequestError
-from llmsrv.http.body import off_loop, takes
+from llmsrv.http.body import takes
+from llmsrv.http.caller import caller, off_loop
 from llmsrv.http.fields import Alternatives, GenerationFields, Integer, first_given, for_each_choice, to_request
 from llmsrv.http.openai.shared import StreamOptions, envelope, extras, finish_reason, last_events, usage
 from llmsrv.http.prompts import Prompts, can_infill, encode_each, infill_prompt
 from llmsrv.http.reports import Tally
 from llmsrv.http.state import Served, Tokenizer
-from llmsrv.http.wire import Json, event, event_stream, json_reply, submit
+from llmsrv.http.wire import Json, event, event_stream, large_reply, size_of, submit
 
 routes = Blueprint("completions", __name__)
 
@@ -68,11 +70,11 @@ class _Choice:
             offsets.append(self._offset)
             self._offset += sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.pieces[token])  # characters begun
         nothing = [None] * len(unscored)
-        tops = [{self._name(t): value for t, value in [*step.alternatives, step[:2]]} for step in steps]
+        tops = ({self._name(t): value for t, value in [*step.alternatives, step[:2]]} for step in steps)
         return {
             "tokens": [self._name(token) for token in tokens],
             "token_logprobs": [*nothing, *(step.logprob for step in steps)],
-            "top_logprobs": [*nothing, *tops],
+            "top_logprobs": chain(nothing, tops),
             "text_offset": offsets,
         }
 
@@ -88,17 +90,18 @@ class _Choice:
 @takes(TextCompletion)
 async def completions(fields: TextCompletion, state: Served) -> Response:
     """Continue one prompt or several, in OpenAI's dialect."""
-    state.service.check_room()
+    state.service.check_room(caller().tenant)
     jobs = await off_loop(lambda: _jobs(fields, state), slow=fields.constrains)
     reply, wrapper = submit(state, jobs), envelope("cmpl", "text_completion", state)
     choices = [_Choice(index, job, state.tokenizer) for index, job in enumerate(jobs)]
     if not fields.stream:
         results = await reply.finished()
-        parts = [
+        parts = (
             choice.part(each.text, each.prompt_logprobs + each.logprobs, finish_reason(each), echo=fields.echo)
             for choice, each in zip(choices, results, strict=True)
-        ]
-        return json_reply(wrapper | {"choices": parts, "usage": usage(results, fields.choices)} | extras(results))
+        )
+        body = wrapper | {"choices": parts, "usage": usage(results, fields.choices)} | extras(results)
+        return await large_reply(lambda: body, size_of(*results))
     tallies = [Tally(job, fields) for job in jobs]
     unechoed = set(range(len(jobs)) if fields.echo else ())
 

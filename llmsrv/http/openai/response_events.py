@@ -24,7 +24,7 @@ class ResponseWriter:
         self._numbers = count()
         self._begun = self._cut_short = False
         self._unsent_logprobs: list[Logprobs] = []
-        self._logprobs: dict[int, list[Json]] = {}  # of each text block
+        self._logprobs: dict[int, list[Logprobs]] = {}  # of each text block
         self._response: Json = echoed | {
             "id": f"resp_{self._id}",
             "object": "response",
@@ -90,18 +90,19 @@ class ResponseWriter:
             if block.kind == "call":
                 yield {"type": f"{streamed}.done", **within, "name": block.name, "arguments": block.text}
             else:
-                part = self._part(block, block.text)
-                yield {"type": f"{streamed}.done", **within, "text": block.text, "logprobs": part.get("logprobs", [])}
-                yield {"type": "response.content_part.done", **within, "part": part}
+                yield {"type": f"{streamed}.done", **within, "text": block.text, "logprobs": self._all_logprobs(block)}
+                yield {"type": "response.content_part.done", **within, "part": self._part(block, block.text)}
             yield {"type": "response.output_item.done", **item, "item": self._item(block, done=True)}
 
     def _new_logprobs(self, block: Block) -> Json:
         if block.kind != "text":
             return {}
-        entries = logprobs_json(self._unsent_logprobs, self._job.request, self._state.tokenizer)
-        self._unsent_logprobs = []
-        self._logprobs.setdefault(block.index, []).extend(entries)
-        return {"logprobs": entries}
+        steps, self._unsent_logprobs = self._unsent_logprobs, []
+        self._logprobs.setdefault(block.index, []).extend(steps)
+        return {"logprobs": logprobs_json(steps, self._job.request, self._state.tokenizer)}
+
+    def _all_logprobs(self, block: Block) -> Iterator[Json]:
+        return logprobs_json(self._logprobs.get(block.index, []), self._job.request, self._state.tokenizer)
 
     def _item_id(self, block: Block) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self._id}{block.index}"
@@ -109,7 +110,7 @@ class ResponseWriter:
     def _part(self, block: Block, text: str) -> Json:
         if block.kind == "reasoning":
             return {"type": "reasoning_text", "text": text}
-        return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._logprobs.get(block.index, [])}
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._all_logprobs(block)}
 
     def _item(self, block: Block, *, done: bool) -> Json:
         cut = self._cut_short and block is self._reader.blocks[-1]

@@ -11,6 +11,7 @@ from llmsrv.chat.conversation import Conversation, Message, Tool
 from llmsrv.chat.history import paragraphs
 from llmsrv.errors import RequestError
 from llmsrv.http.body import takes
+from llmsrv.http.caller import caller
 from llmsrv.http.chats import (
     MOST_MESSAGES,
     MOST_TOOLS,
@@ -25,7 +26,7 @@ from llmsrv.http.chats import (
 from llmsrv.http.fields import Alternatives, Count, ResponseFormat, Schema
 from llmsrv.http.openai.response_events import ResponseWriter
 from llmsrv.http.state import Served
-from llmsrv.http.wire import event_stream, json_reply, submit
+from llmsrv.http.wire import event_stream, large_reply, size_of, submit
 
 routes = Blueprint("responses", __name__)
 
@@ -144,9 +145,10 @@ async def responses(fields: CreateResponse, state: Served) -> Response:
         fields.max_tokens = fields.max_output_tokens
     offered = fields.tools or []
     fields.tools = list(compress(offered, usable_tools([tool.type for tool in offered], "function")))
-    job = await prepare_chat(_conversation(fields), fields, state)
+    job = await prepare_chat(lambda: _conversation(fields), fields, state)
     wants_logprobs = fields.top_logprobs or "message.output_text.logprobs" in (fields.include or ())
-    request = replace(job.request, logprobs=fields.top_logprobs if wants_logprobs else None, post_sampling_probs=False)
+    logprobs = fields.top_logprobs if wants_logprobs else None
+    request = replace(job.request, logprobs=logprobs, post_sampling_probs=False, repeats_logprobs=fields.stream)
     echoed = {
         "instructions": fields.instructions,
         "max_output_tokens": fields.max_output_tokens,
@@ -160,4 +162,4 @@ async def responses(fields: CreateResponse, state: Served) -> Response:
     if fields.stream:
         return await event_stream(reply, writer.encode, writer.encode_error)
     (finished,) = await reply.finished()
-    return json_reply(writer.whole(finished))
+    return await large_reply(lambda: writer.whole(finished), size_of(finished) + caller().body_bytes)

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from llmsrv import __version__
 from llmsrv.engine.request import Finished
-from llmsrv.http.reports import timings_json
+from llmsrv.http.reports import slot_json, timings_json
 from llmsrv.http.state import Served
 from llmsrv.http.wire import DONE, Json, event
 
@@ -45,7 +45,8 @@ def usage(results: list[Finished], choices: int) -> Json:
 
 
 def extras(results: list[Finished]) -> Json:
-    return {"timings": timings_json(results[0]), "tokens_dropped": max(each.dropped_tokens for each in results)}
+    dropped = max(each.dropped_tokens for each in results)
+    return {"timings": timings_json(results[0]), "tokens_dropped": dropped} | slot_json(results[0])
 
 
 def last_events(chunk: Json, results: list[Finished], choices: int, options: StreamOptions | None) -> bytes:

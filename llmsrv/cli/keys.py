@@ -1,0 +1,68 @@
+"""Reads API keys, and groups them into tenants."""
+
+import hashlib
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from llmsrv.cli.values import lines_of, listed
+from llmsrv.errors import StartupError
+from llmsrv.kv.tenants import Tenant
+
+_NAMED = re.compile(r"([^:]*?)\s*:\s+(\S+)")
+_NAME = re.compile(r"\w(?:[\w .@+'-]{0,48}\w)?")  # it names a folder too
+
+
+class ApiKey(NamedTuple):
+    key: str
+    name: str | None = None
+
+
+def from_list(text: str) -> tuple[ApiKey, ...]:
+    """Reads keys between commas. Nothing at all is no key, as a script gives for a variable that is not set."""
+    if text and not listed(text):
+        raise ValueError("this key is blank, and the server would be open to all; give a real one")
+    return tuple(map(ApiKey, listed(text)))
+
+
+def from_file(path: str) -> tuple[ApiKey, ...]:
+    """Reads a file whose lines are each `KEY` or `NAME: KEY`."""
+    lines = lines_of(path)
+    if not lines:
+        raise ValueError(f"{path!r} has no key, and the server would be open to all; put one key on each line")
+    names_some = any(map(_NAMED.fullmatch, lines.values()))
+    keys = []
+    for number, line in lines.items():
+        where, named = f"line {number} of {path!r}", _NAMED.fullmatch(line)
+        key = ApiKey(named[2], unicodedata.normalize("NFC", named[1])) if named else ApiKey(line)
+        if not key.key.isprintable() or " " in key.key:
+            raise ValueError(f"{where} has a space or an invisible character; write KEY or NAME: KEY on each line")
+        if names_some and not named and ":" in line:
+            raise ValueError(f"{where} has a colon with no space and key after it; write NAME: KEY")
+        if key.name is not None and not _NAME.fullmatch(key.name):
+            raise ValueError(f"{where} has a name that is not plain; use up to 50 letters, digits, spaces and ._@+'-")
+        keys.append(key)
+    return tuple(keys)
+
+
+def tenants_of(keys: Sequence[ApiKey], *, single: bool) -> dict[str, Tenant]:
+    """Gives each key's tenant. With `single`, they all share their cache, slots and files."""
+    names: dict[str, str] = {}
+    spellings: dict[str, str] = {}
+    for key, name in keys:
+        if name is None:
+            continue
+        if names.setdefault(key, name) != name:
+            raise StartupError(f"{names[key]!r} and {name!r} have the same API key; give each its own")
+        # Their folders would be one on a Mac.
+        if (first := spellings.setdefault(name.casefold(), name)) != name:
+            raise StartupError(f"the key names {first!r} and {name!r} differ only in case; spell them alike or apart")
+    names = {key: names.get(key) or _name_for(key) for key, _ in keys}
+    if len(set(names.values())) == 1:
+        return {key: Tenant(name, "alone") for key, name in names.items()}
+    return {key: Tenant(name, "shared" if single else "apart") for key, name in names.items()}
+
+
+def _name_for(key: str) -> str:
+    return "key-" + hashlib.sha256(b"llmsrv tenant\0" + key.encode(errors="surrogateescape")).hexdigest()[:16]

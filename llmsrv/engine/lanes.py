@@ -1,0 +1,33 @@
+"""Worker threads that tenants take turns on."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import copy_context
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Lane:
+    """A tenant's job waits behind no more of another tenant's jobs than there are threads."""
+
+    def __init__(self, name: str, threads: int) -> None:
+        self._threads = ThreadPoolExecutor(threads, name)
+        self._entries: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(threads))
+
+    async def run(self, tenant: str, job: Callable[[], T]) -> T:
+        """Runs a job. A caller that is cancelled still waits for one that has begun, and so still pays for it."""
+        async with self._entries[tenant]:
+            future = self._threads.submit(copy_context().run, job)
+            try:
+                return await asyncio.wrap_future(future)
+            except asyncio.CancelledError:
+                if not future.cancel():
+                    with suppress(Exception):
+                        await asyncio.wrap_future(future)
+                raise
+            finally:
+                del future  # or an error's traceback would lead back to it, and keep the job's memory

@@ -1,0 +1,92 @@
+"""Reads a client's JSON within limits, and in pieces, since a parser holds the interpreter for as long as it runs."""
+
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import orjson
+
+from llmsrv.errors import RequestError
+
+MOST_DEPTH = 100
+MOST_VALUES = 1 << 20
+MOST_COMPOUNDS = 1 << 19  # of those values: strings, keys, lists and objects
+MOST_WIDE_STRING_BYTES = 8 << 20  # one wide character makes Python store a whole string at four bytes a character
+
+_PIECE_BYTES = 1 << 20
+_NUMBER_BYTES, _COMPOUND_BYTES = 48, 96  # in memory, beside a string's text
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
+_MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
+
+Data = bytes | bytearray
+
+
+class _Counts(NamedTuple):
+    values: int
+    compounds: int
+    is_wide: bool
+
+
+def memory_for(data: Data) -> int:
+    """Estimates what the parsed JSON will take, and refuses it if it passes a limit."""
+    if len(data) < _PIECE_BYTES >> 7 and data.count(b"[") + data.count(b"{") <= MOST_DEPTH:
+        return 8 * len(data)
+    counts = _count(data)
+    text = len(data) * (4 if counts.is_wide else 1)
+    return text + counts.values * _NUMBER_BYTES + counts.compounds * _COMPOUND_BYTES
+
+
+def load(data: Data) -> Any:
+    """Parses JSON that `memory_for` has passed."""
+    view = memoryview(data)[3 if data.startswith(b"\xef\xbb\xbf") else 0 :]
+    try:
+        if len(view) <= _PIECE_BYTES:
+            return orjson.loads(view or b"{}")
+        return _load(memoryview(msgspec.json.decode(view, type=msgspec.Raw)))
+    except (orjson.JSONDecodeError, msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise RequestError(f"the body is not valid JSON: {error}") from None
+
+
+def _load(view: memoryview) -> Any:
+    if len(view) <= _PIECE_BYTES:
+        return orjson.loads(view)
+    if view[0] == ord("{"):
+        return {name: _load(memoryview(value)) for name, value in _MEMBERS.decode(view).items()}
+    pieces = (bytes(view[at : at + _PIECE_BYTES + 1]) for at in range(0, len(view), _PIECE_BYTES))
+    if view[0] == ord("[") and any(b'"' in piece for piece in pieces):
+        return [_load(memoryview(item)) for item in _ITEMS.decode(view)]
+    if view[0] == ord('"') and len(view) > MOST_WIDE_STRING_BYTES and any(map(_is_wide, pieces)):
+        most = MOST_WIDE_STRING_BYTES >> 20
+        raise RequestError(f"the body has a string of over {most} MiB that is not all ASCII; send less")
+    return msgspec.json.decode(view)  # which, unlike orjson, makes no copy first
+
+
+def _is_wide(piece: Data) -> bool:
+    return not piece.isascii() or b"\\u" in piece
+
+
+def _count(data: Data) -> _Counts:
+    values, brackets, quotes, depth, is_wide, escape = 1, 0, 0, 0, False, b""
+    for at in range(0, len(data), _PIECE_BYTES):
+        piece = escape + data[at : at + _PIECE_BYTES]
+        is_wide = is_wide or _is_wide(piece)
+        piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" if piece.endswith(b"\\") else b""
+        marks = np.frombuffer(piece.translate(None, _NOT_STRUCTURE), np.uint8)
+        is_quote = marks == ord('"')
+        outside = marks[~((np.logical_xor.accumulate(is_quote) ^ bool(quotes % 2)) | is_quote)]
+        opens, closes = ((outside == ord(square)) | (outside == ord(curly)) for square, curly in ("[{", "]}"))
+        depths = depth + (opens.view(np.int8) - closes.view(np.int8)).cumsum(dtype=np.int32)
+        if depths.max(initial=0) > MOST_DEPTH:
+            raise RequestError(f"the body nests deeper than {MOST_DEPTH} levels; flatten it")
+        depth = int(depths[-1]) if len(depths) else depth
+        values += len(outside) - int(np.count_nonzero(closes))  # each follows a comma, a colon or an opening bracket
+        brackets += int(np.count_nonzero(opens))
+        quotes += int(np.count_nonzero(is_quote))
+        if values > MOST_VALUES or brackets + quotes // 2 > MOST_COMPOUNDS:
+            raise RequestError(
+                f"the body has over {MOST_VALUES} JSON values, or over {MOST_COMPOUNDS} strings, lists and objects; "
+                "send it in parts"
+            )
+    return _Counts(values, brackets + quotes // 2, is_wide)

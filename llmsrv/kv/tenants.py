@@ -1,0 +1,35 @@
+"""Whose a cached prefix, a slot or a saved file is."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+
+class Root(NamedTuple):
+    """What two prompts must have in common, beside their tokens, to share KV."""
+
+    tenant: str = ""  # empty unless tenants are kept apart
+    salt: bytes = b""  # from `salt_digest`
+
+
+@dataclass(frozen=True)
+class Tenant:
+    """The keys of one name, or else one key."""
+
+    name: str = ""  # empty on a server with no key
+    # "apart" from the server's other tenants, "alone" if there are none, or "shared" with them by choice.
+    standing: Literal["apart", "alone", "shared"] = "alone"
+
+    @property
+    def space(self) -> str:
+        """The name under which its cache and its slots' contents are kept."""
+        return self.name if self.standing == "apart" else ""
+
+
+ANYONE = Tenant()
+PLAIN_ROOT = Root()
+
+
+def salt_digest(salt: str | None) -> bytes:
+    """Turns a client's `cache_salt` into 16 bytes, or into none if it sent none."""
+    return hashlib.sha256(b"llmsrv salt\0" + salt.encode()).digest()[:16] if salt else b""
