@@ -5,7 +5,7 @@ import { lasting, thisTab } from "./local.js";
 
 const PROTOCOL = "llmsrv.page.1";
 const KEY = `key.${new URL(".", location.href).pathname}`; // servers behind one proxy share this storage
-const MOST_BYTES = 32 << 20;
+const MOST_BYTES = 8 << 20;
 const SILENCE_MS = 35_000; // the server speaks every ten seconds
 const LONGEST_PAUSE_MS = 4000;
 
@@ -21,7 +21,7 @@ const lost = () => new Refusal({ message: "the connection to the server was lost
 const keyBytes = (key) => [...new TextEncoder().encode(key)];
 const wellFormed = (_, value) => (typeof value === "string" ? (value.toWellFormed?.() ?? value) : value);
 
-/** Fires "change" with each new `state`: connecting, loading, locked, blocked, offline or ready. */
+/** Fires "change" with each new `state`: connecting, loading, locked, unknown, blocked, offline or ready. */
 class Server extends EventTarget {
   state = "connecting";
   props = null;
@@ -83,7 +83,7 @@ class Server extends EventTarget {
     } catch (error) {
       if (attempt !== this.#attempt) return;
       if (error.code === 401) this.#become("locked");
-      else this.#retry(error.code === 503 ? "loading" : "offline");
+      else this.#retry({ 403: "unknown", 503: "loading" }[error.code] ?? "offline");
     }
   }
 
@@ -94,7 +94,7 @@ class Server extends EventTarget {
     const done = new Promise((resolve, reject) => {
       if (this.state !== "ready" || !this.#socket) throw lost();
       if (text.length > MOST_BYTES / 3 && new Blob([text]).size > MOST_BYTES) {
-        throw new Refusal({ message: "this chat is over 32 MiB, which the server does not take; start a new one" });
+        throw new Refusal({ message: "this chat is over 8 MiB, which the server does not take; start a new one" });
       }
       this.#jobs.set(id, { resolve, reject, onNews });
       this.#socket.send(text);

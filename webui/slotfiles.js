@@ -9,12 +9,12 @@ const WHEN = new Intl.DateTimeFormat("en", { dateStyle: "medium", timeStyle: "sh
 let files = [];
 let drawn = null;
 
-const act = (id, action, filename) =>
-  server.call(`slots/${id}?action=${action}`, { method: "POST", body: { filename } });
-const waitNote = ({ busy }) => (busy ? " The slot is busy, so this waits for its request to end." : "");
+const act = (id, action, filename, conversation) =>
+  server.call(`slots/${id}?action=${action}`, { method: "POST", body: { filename, id_conversation: conversation } });
+const waitNote = ({ ours }) => (ours ? " The slot is busy, so this waits for its request to end." : "");
 
-function fileRow({ filename, n_tokens: tokens, n_bytes: bytes, modified, problem }) {
-  const facts = [tokens !== null && counted(tokens, "token"), size(bytes)];
+function fileRow({ filename, n_tokens: tokens, n_bytes: bytes, modified, problem, read_only: readOnly }) {
+  const facts = [tokens !== null && counted(tokens, "token"), size(bytes), readOnly && "no owner, so read-only"];
   const about = h(
     "div",
     {},
@@ -23,12 +23,7 @@ function fileRow({ filename, n_tokens: tokens, n_bytes: bytes, modified, problem
     h("small", {}, WHEN.format(1000 * modified)),
   );
   if (problem) about.append(h("small", { class: "problem" }, sentence(problem)));
-  return h(
-    "li",
-    {},
-    about,
-    tool("bin", `Delete ${filename}`, () => deleteFile(filename)),
-  );
+  return h("li", {}, about, readOnly ? [] : tool("bin", `Delete ${filename}`, () => deleteFile(filename)));
 }
 
 export async function refreshFiles() {
@@ -63,12 +58,12 @@ export function saveSlot(slot) {
   const warn = () =>
     setText(
       warning,
-      files.some(({ filename }) => filename === name.value.trim()) ? "This replaces the saved file of that name." : "",
+      files.some((file) => file.filename === name.value.trim() && !file.read_only) ? "This replaces the saved file of that name." : "",
     );
   name.addEventListener("input", warn);
   warn();
   async function save() {
-    const saved = await act(slot.id, "save", name.value.trim());
+    const saved = await act(slot.id, "save", name.value.trim(), slot.id_conversation);
     toast(
       `Saved ${counted(saved.n_saved, "token")} to “${saved.filename}” in ${duration(saved.timings.save_ms / 1000)}.`,
     );

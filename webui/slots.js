@@ -9,7 +9,14 @@ import { server } from "./server.js";
 import { eraseSlot, refreshFiles, restoreSlot, saveSlot } from "./slotfiles.js";
 import { showWorkers } from "./workers.js";
 
-const STATES = { writing: "Writing", reading: "Reading", waiting: "Waiting", idle: "Idle", empty: "Empty" };
+const STATES = {
+  writing: "Writing",
+  reading: "Reading",
+  waiting: "Waiting",
+  busy: "Busy", // with another tenant's request
+  idle: "Idle",
+  empty: "Empty",
+};
 const RATE_SECONDS = 2.5; // a prompt counts when it is done, so a shorter span would be all spikes
 const charts = {
   writing: new Chart({ title: "Writing", unit: "tok/s", kind: "writing", format: rate, least: 10 }),
@@ -56,7 +63,7 @@ class Row {
     setText(this.#tokens, whole(slot.n_tokens));
     setText(this.#speed, slot.tokens_per_second ? rate(slot.tokens_per_second) : "–");
     setText(this.#shifts, slot.n_shifts ? whole(slot.n_shifts) : "–");
-    this.actions[0].disabled = this.actions[2].disabled = slot.state === "empty";
+    this.actions[0].disabled = this.actions[2].disabled = !slot.n_tokens && !slot.ours;
   }
 }
 
@@ -85,7 +92,10 @@ function drawCharts(now, slots) {
 
 async function refreshSlots() {
   const now = await server.call("slots/overview");
-  const slots = now.slots.map((slot) => ({ ...slot, busy: slot.state !== "idle" && slot.state !== "empty" }));
+  const slots = now.slots.map((slot) => {
+    const busy = slot.state !== "idle" && slot.state !== "empty";
+    return { ...slot, busy, ours: busy && slot.state !== "busy" };
+  });
   if (rows.length !== slots.length) {
     rows = slots.map(({ id }) => new Row(id));
     byId("slot-rows").replaceChildren(...rows.map(({ element }) => element));

@@ -8,6 +8,11 @@ const STATES = {
   loading: ["Loading", "The model is loading. You can write your message meanwhile."],
   locked: ["Locked", "This server needs an API key."],
   offline: ["Offline", "The server does not answer. Reconnecting; what you typed is kept."],
+  unknown: [
+    "Blocked",
+    "This server has no key, so it answers only under names that it knows. Start llmsrv with " +
+      `--allowed-hosts ${location.hostname}`,
+  ],
   blocked: [
     "Blocked",
     "The server answers, but its WebSocket is refused. Let your proxy pass WebSockets, or start llmsrv with " +
