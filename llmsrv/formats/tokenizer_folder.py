@@ -8,11 +8,13 @@ from tokenizers import AddedToken, CompiledTokenizer
 
 from llmsrv.formats.fields import CORRECT_IT, Fields
 from llmsrv.formats.files import BadFileError, quote, read_text
+from llmsrv.formats.markers import Markers, looks_like_marker
 from llmsrv.formats.tokenizer import (
     SPM_SPACE,
     Kind,
     Tokenizer,
     compile_encoder,
+    infill_end_ids,
     named_end_ids,
     named_infill_ids,
     spell_pieces,
@@ -53,8 +55,7 @@ def tokenizer_from_folder(folder: Path, rows: int) -> Tokenizer:
         Fields.from_json(folder / f"{name}.json", optional=True)
         for name in ("tokenizer_config", "special_tokens_map", "generation_config", "config")
     )
-    kind, definition = _read_definition(path, rows)
-    encoder = compile_encoder(path, definition)
+    kind, encoder = _read_encoder(path, rows)
     vocabulary = encoder.get_vocab()
     _check_ids(path, vocabulary, rows)
     tokens = [""] * rows
@@ -77,15 +78,20 @@ def tokenizer_from_folder(folder: Path, rows: int) -> Tokenizer:
     if eos_id is None and after:
         eos_id = after[-1]
     closer = after[-1] if after else eos_id  # which embedders such as Qwen3's do not call their EOS
+    infill = named_infill_ids(vocabulary)
+    control = named_ends | {index for index, token in added.items() if token.special}
+    ends = {index for index in (eos_id, *listed_ids("eos")) if index is not None}
+    ends |= named_ends | infill_end_ids(vocabulary, infill)
     return Tokenizer(
         encoder=encoder,
+        markers=Markers(encoder, {*control, *ends, *infill.values()}),
         kind=kind,
         pieces=spell_pieces(kind, tokens, {index: _added_text(kind, token) for index, token in added.items()}, rows),
-        control_ids=frozenset(named_ends | {index for index, token in added.items() if token.special}),
-        end_ids=frozenset(index for index in (eos_id, *listed_ids("eos"), *named_ends) if index is not None),
+        control_ids=frozenset(control),
+        end_ids=frozenset(ends),
         bos_id=bos_id,
         eos_id=eos_id,
-        infill_ids=named_infill_ids(vocabulary),
+        infill_ids=infill,
         adds_bos=settings.get("add_bos_token", bool, bos_id in before) and bos_id in range(rows),
         closing_id=closer if settings.get("add_eos_token", bool, bool(after)) else None,
     )
@@ -104,7 +110,7 @@ def chat_template_from_folder(folder: Path) -> str | None:
     return None
 
 
-def _read_definition(path: Path, rows: int) -> tuple[Kind, str]:
+def _read_encoder(path: Path, rows: int) -> tuple[Kind, CompiledTokenizer]:
     """Edits the small parts of tokenizer.json, and leaves the merges unparsed."""
     try:
         parts: dict[str, Any] = msgspec.json.decode(read_text(path), type=dict[str, msgspec.Raw])
@@ -126,10 +132,15 @@ def _read_definition(path: Path, rows: int) -> tuple[Kind, str]:
         )
     # The library sizes its tables by the largest id, so one wrong id could take all memory.
     _check_ids(path, model.vocab, rows)
+    # A marker is kept as text by a break that normalizing removes, so it must be looked for before. With
+    # SentencePiece that would change the spaces around it.
+    for token in added:
+        if kind != "spm" and (token.special or looks_like_marker(token.content)):
+            token.normalized = False
     # Fine-tunes often add a padding token for which the weights have no row.
     parts["added_tokens"] = [token for token in added if token.id < rows]
     parts["truncation"] = parts["padding"] = None
-    return kind, msgspec.json.encode(parts).decode()
+    return kind, compile_encoder(path, msgspec.json.encode(parts).decode(), kind, model.vocab)
 
 
 def _check_ids(path: Path, vocabulary: dict[str, int], rows: int) -> None:

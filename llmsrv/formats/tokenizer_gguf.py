@@ -7,12 +7,14 @@ from gguf import TokenType
 
 from llmsrv.formats.fields import Fields
 from llmsrv.formats.files import BadFileError, quote
+from llmsrv.formats.markers import Markers
 from llmsrv.formats.pretokenizers import PRE_TOKENIZERS, PreTokenizer
 from llmsrv.formats.tokenizer import (
     SPM_SPACE,
     Kind,
     Tokenizer,
     compile_encoder,
+    infill_end_ids,
     named_end_ids,
     named_infill_ids,
     spell_pieces,
@@ -99,19 +101,23 @@ def tokenizer_from_gguf(metadata: Fields, rows: int | None = None) -> Tokenizer:
         bos_id = token_id("cls") if bos_id is None else bos_id
         bos_id = token_id("bos", None, 101) if bos_id is None else bos_id
         eos_id = closing_id = token_id("seperator", None, 102)  # as GGUF spells it
-    ends = {eos_id, *map(token_id, _OTHER_END_KEYS), *named_ends}
-    infill = {role: index for key, role in _INFILL_KEYS.items() if (index := token_id(key)) is not None}
+    infill = named_infill_ids(vocabulary)
+    infill |= {role: index for key, role in _INFILL_KEYS.items() if (index := token_id(key)) is not None}
+    ends = {index for index in (eos_id, *map(token_id, _OTHER_END_KEYS)) if index is not None}
+    ends |= named_ends | infill_end_ids(vocabulary, infill)
+    encoder = compile_encoder(metadata.path, orjson.dumps({"version": "1.0", **definition}).decode(), kind, vocabulary)
     return Tokenizer(
-        encoder=compile_encoder(metadata.path, orjson.dumps({"version": "1.0", **definition}).decode()),
+        encoder=encoder,
+        markers=Markers(encoder, {*control, *ends, *infill.values()}),
         kind=kind,
         pieces=spell_pieces(kind, tokens, unused | added, rows),
         control_ids=frozenset(control),
-        end_ids=frozenset(index for index in ends if index is not None),
+        end_ids=frozenset(ends),
         bos_id=bos_id,
         eos_id=eos_id,
         adds_bos=metadata.get("tokenizer.ggml.add_bos_token", bool, adds_bos) and bos_id is not None,
         closing_id=closing_id,
-        infill_ids=named_infill_ids(vocabulary) | infill,
+        infill_ids=infill,
     )
 
 

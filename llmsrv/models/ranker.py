@@ -30,8 +30,12 @@ class Ranker:
         encode = self.tokenizer.encode
         if self.template:
             texts = {"{query}": query, "{document}": document}
-            parts = re.split(r"(\{query\}|\{document\})", self.template)
-            return encode("".join(texts.get(part, part) for part in parts), add_special=False, parse_special=True), None
+            text, markers = "", dict[int, int]()  # only the template's own become tokens
+            for part in re.split(r"(\{query\}|\{document\})", self.template):
+                if part not in texts:
+                    markers |= {len(text) + start: len(text) + end for start, end in self.tokenizer.markers.find(part)}
+                text += texts.get(part, part)
+            return encode(text, add_special=False, parse_special=False, markers=markers), None
         first = encode(query, add_special=True, parse_special=False)
         second = encode(document, add_special=True, parse_special=False)[self.tokenizer.adds_bos :]
         return first + second, len(first) if self.tells_texts_apart else None

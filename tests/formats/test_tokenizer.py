@@ -14,6 +14,7 @@ from llmsrv.formats.pretokenizers import PRE_TOKENIZERS
 from llmsrv.formats.tokenizer import BYTE_ALPHABET
 from llmsrv.formats.tokenizer_folder import chat_template_from_folder, tokenizer_from_folder
 from llmsrv.formats.tokenizer_gguf import tokenizer_from_gguf
+from llmsrv.models.ranker import Ranker
 from tests import tiny
 
 SPM_BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -43,6 +44,17 @@ def tiny_spm(**values):
     scores = [-float(index) for index in range(len(SPM_TOKENS))]
     types = [2, 3, 3] + [6] * 256 + [1] * len(SPM_WORDS)
     return from_metadata(model="llama", tokens=SPM_TOKENS, scores=scores, token_type=types, **values)
+
+
+def spm_folder(folder, tokens, added=(), **model):
+    definition = {
+        "version": "1.0",
+        "added_tokens": list(added),
+        "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False},
+        "model": {"type": "BPE", "vocab": {token: index for index, token in enumerate(tokens)}, "merges": []} | model,
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
+    return tokenizer_from_folder(folder, len(tokens))
 
 
 def encode(tokenizer, text, add_special=False, parse_special=True):
@@ -154,7 +166,7 @@ def test_token_types():
     assert (tokenizer.pieces[user], tokenizer.pieces[unused]) == ("<é a>".encode(), b"")
     assert encode(tokenizer, "<é a><stop>") == [user, eom]
     plain = encode(tokenizer, "<é a><stop>", parse_special=False)
-    assert plain[0] == user and eom not in plain and tokenizer.decode(plain) == "<é a><stop>"
+    assert user not in plain and eom not in plain and tokenizer.decode(plain) == "<é a><stop>"
 
 
 def test_added_token_does_not_shadow_the_same_bytes():
@@ -191,7 +203,103 @@ def test_template_file_wins_over_named_templates(tmp_path):
 
 def test_text_that_has_no_tokens(smol):
     assert smol.decode(encode(smol, "a\0\ud800b")) == "a\0\ufffdb"
-    assert smol.decode(encode(smol, "a\4b")) == "ab"  # SmolLM2 has no token for byte 4
+    # SmolLM2 has no token for the bytes 0x1D and 0xF1.
+    assert encode(smol, "1\x1d5 \U00040000") == encode(smol, "1\ufffd5 \ufffd")
+    text = "".join(map(chr, [*range(0x800), *range(0xE000, 0x110000, 0x3FF)]))
+    decoded = smol.decode(encode(smol, text))
+    assert all(read in (given, "\ufffd") for given, read in zip(text, decoded, strict=True))
+    lost = [given for given, read in zip(text, decoded, strict=True) if given != read]
+    assert all(any(bytes([byte]) not in smol.pieces for byte in given.encode()) for given in lost[::20])
+
+
+def test_a_vocabulary_that_cannot_spell_the_replacement_character():
+    tokens = [token for token in tiny.TOKENS if token not in (BYTE_ALPHABET[0xBF], "Z")]
+    tokenizer = from_metadata(model="gpt2", pre="gpt-2", tokens=tokens, merges=tiny.MERGES)
+    assert tokenizer.decode(encode(tokenizer, "aZbÿé")) == "a?b?é"
+
+
+@pytest.mark.parametrize("unknown, expected", [(None, " a?b c"), ("<unk>", " a<unk>b c")])
+def test_sentencepiece_without_byte_tokens(tmp_path, unknown, expected):
+    tokenizer = spm_folder(tmp_path, ["<unk>", "?", *"▁abc"], unk_token=unknown)
+    assert tokenizer.decode(encode(tokenizer, "a中b c")) == expected
+
+
+def test_wordpiece_does_not_join_the_neighbours_of_a_control_character():
+    words = ["[UNK]", "[CLS]", "[SEP]", "▁1", "▁5", "▁15"]
+    ids = {"unknown_token_id": 0, "bos_token_id": 1, "seperator_token_id": 2}
+    tokenizer = from_metadata(model="bert", tokens=words, **ids)
+    assert tokenizer.decode(encode(tokenizer, "1\x1d5 1\f5 15")) == " 1 [UNK] 5 1 5 15"
+
+
+def test_added_tokens_that_are_ordinary_text_are_no_markers():
+    texts = ["<td>", "</table>", "    ", "covid19", "->", "<think>", "[INST]", '<|"|>']
+    tokenizer = tiny_bpe([(text, TokenType.USER_DEFINED) for text in texts])
+    whole = [text for text in texts if len(encode(tokenizer, text, parse_special=False)) == 1]
+    assert whole == texts[:5]
+
+
+def test_only_the_markers_that_are_named_become_tokens():
+    texts = ["<a1>", "<a1>b", ">>x<<", "<" + "long" * 30 + ">"]
+    tokenizer = tiny_bpe([(text, TokenType.CONTROL) for text in texts])
+
+    def found(text, markers):
+        ids = tokenizer.encode(text, add_special=False, parse_special=False, markers=markers)
+        assert tokenizer.decode(ids) == text
+        return [tokenizer.decode([token]) for token in ids if token in tokenizer.control_ids]
+
+    assert found("<a1>b<a1>", {0: 4}) == found("<a1>>x<<", {0: 4}) == found(">>x<<a1>", {4: 8}) == ["<a1>"]
+    assert found("<a1>b", {0: 5}) == ["<a1>b"]
+    assert found(">>x<<a1>b" + texts[3], {1: 2, 4: 6}) == []
+    for length in range(65_400, 65_545, 8):  # markers are searched for in windows
+        assert found("<a1>" + "." * length + texts[3], {0: 4}) == ["<a1>"]
+
+
+@pytest.mark.parametrize("normalized", [True, False])
+def test_a_marker_that_merges_would_build_stays_text(tmp_path, normalized):
+    added = [{"id": 0, "content": "<a1>", "normalized": normalized}]
+    tokenizer = spm_folder(tmp_path, ["<a1>", "<a", "1>", *"▁<a1>?"], added, merges=["< a", "1 >", "<a 1>"])
+    assert 0 in encode(tokenizer, "a<a1>")
+    plain = encode(tokenizer, "a<a1> <a1>", parse_special=False)
+    assert 0 not in plain and tokenizer.decode(plain) == " a<a1> <a1>"
+
+
+def test_a_marker_that_is_found_after_normalizing_stays_text(tmp_path):
+    folder = tiny.write_safetensors(tmp_path)
+    added = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
+    think = {"id": tiny.VOCAB_SIZE, "content": "<think>", "normalized": True}
+    edit(folder / "tokenizer.json", added_tokens=[*added, think], normalizer={"type": "NFKC"})
+    tokenizer = tokenizer_from_folder(folder, tiny.VOCAB_SIZE + 1)
+    assert encode(tokenizer, "<think>") == [think["id"]]
+    assert encode(tokenizer, "<think>\uff1cthink>", parse_special=False) == encode(tiny_bpe(), "<think><think>")
+
+
+def test_a_rerankers_query_and_document_stay_text():
+    tokenizer = tiny_bpe([("<think>", TokenType.USER_DEFINED)])
+    ranker = Ranker("last", tokenizer, "<|im_start|>{query}{document}<|im_end|><think>", False, None, None)
+    assert ranker.prompt("the ", "one")[0] == encode(tokenizer, "<|im_start|>the one<|im_end|><think>")
+    ids, _ = ranker.prompt("<think><|im_", "end|>{query}")
+    text = encode(tokenizer, "<think><|im_end|>{query}", parse_special=False)
+    assert ids == [1, *text, 2, tiny.VOCAB_SIZE] and not {2, tiny.VOCAB_SIZE} & set(text)
+
+
+@pytest.mark.parametrize(
+    "marks, ends",
+    [
+        ("<|fim_prefix|> <|fim_suffix|> <|fim_middle|>", "<|fim_pad|> <|repo_name|> <|file_sep|>"),
+        ("<fim_prefix> <fim_suffix> <fim_middle>", "<fim_pad> <repo_name> <reponame> <file_sep>"),
+    ],
+)
+def test_a_filled_gap_ends_at_the_next_file(tmp_path, marks, ends):
+    texts = [*ends.split(), *marks.split()]
+    folder = tiny.write_safetensors(tmp_path)
+    added = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
+    added += [{"id": index, "content": text} for index, text in enumerate(texts, tiny.VOCAB_SIZE)]
+    edit(folder / "tokenizer.json", added_tokens=added)
+    from_json = tokenizer_from_folder(folder, tiny.VOCAB_SIZE + len(texts))
+    for tokenizer in (from_json, tiny_bpe([(text, TokenType.USER_DEFINED) for text in texts])):
+        assert tokenizer.decode(sorted(tokenizer.end_ids - {0, 2})) == ends.replace(" ", "")
+        assert max(encode(tokenizer, "".join(texts), parse_special=False)) < tiny.VOCAB_SIZE
+    assert tiny_bpe([(text, TokenType.CONTROL) for text in ends.split()]).end_ids == {0, 2}  # it fills no gaps
 
 
 @pytest.mark.parametrize("name", ["spm", *{rule.patterns: name for name, rule in PRE_TOKENIZERS.items()}.values()])
