@@ -7,7 +7,9 @@ from typing import Any
 
 from llmsrv.chat import history
 from llmsrv.chat.conversation import Conversation, Message, Prepared, ReasoningFormat, Schema, Tool
+from llmsrv.chat.inline_reasoning import InlineReasoning
 from llmsrv.chat.lark import Lark, UnenforceableError
+from llmsrv.chat.marking import as_prompt, client_text, unmarked
 from llmsrv.chat.plan import Opening, Plan
 from llmsrv.chat.reply import ReplyParser
 from llmsrv.chat.syntaxes.generic import Generic
@@ -36,13 +38,14 @@ class Chat:
         self._template = template
         self._special_tokens = special_tokens
         self._reasoning_format = reasoning_format
-        self._variables = {"enable_thinking": thinking} | (variables or {})
+        self._variables = {"enable_thinking": thinking} | template.marking.mark_value(variables or {})
         if reserved := self._variables.keys() & _RESERVED:
             raise StartupError(f"--chat-template-kwargs cannot set {', '.join(sorted(reserved))}; leave it out")
         if not isinstance(self._variables["enable_thinking"], bool):
             raise StartupError("enable_thinking in --chat-template-kwargs must be true or false, with no quotes")
         self._traits = find_traits(template, self._variables)
         self._syntax = self._traits.syntax
+        self._inline_reasoning = InlineReasoning(template, self._traits.sample)
 
     @property
     def format_name(self) -> str:
@@ -73,22 +76,17 @@ class Chat:
         repeated = (last.get("content") or "") if continued else ""
         if repeated and (must_call or conversation.schema is not None):
             raise RequestError("a final assistant message cannot be continued under a schema or a forced tool call")
-        variables = self._variables | conversation.variables
-        thinking = bool(variables["enable_thinking"])
-        if offered and not isinstance(syntax, Generic):
-            variables["tools"] = [for_template(tool, syntax) for tool in offered]
-        prompt = self._template.render(
-            self._adapted(conversation.messages, offered),
-            add_generation_prompt=conversation.add_generation_prompt,
-            continue_final_message=continued,
-            **variables,
-        )
+        thinking = bool((self._variables | conversation.variables)["enable_thinking"])
+        rendered = self._render(conversation, offered, continued=continued)
+        prompt = unmarked(rendered)
         if repeated:
             opening = Opening.CONTINUING
             # Where the template trims the text, the model writes that space again.
             repeated = repeated if prompt[-1:].isspace() else repeated.rstrip()
         else:
-            prompt, opening = syntax.open_reply(prompt, thinking=thinking, has_tools=bool(offered))
+            opened, opening = syntax.open_reply(prompt, thinking=thinking, has_tools=bool(offered))
+            rendered += self._template.marking.mark(opened[len(prompt) :])
+        prompt, markers = as_prompt(rendered)
         plan = Plan(
             tools={tool.name: _arguments_schema(tool) for tool in offered if named in (None, tool.name)},
             must_call=must_call,
@@ -100,12 +98,30 @@ class Chat:
         )
         return Prepared(
             prompt=prompt,
+            markers=markers,
             grammar=self._grammar(plan),
             visible_ids=self._ids(syntax.opener, syntax.thoughts.opener, syntax.thoughts.closer, *syntax.markers),
             not_end_ids=self._ids(*syntax.not_ends),
             stop=(CHATML_END,) * (self._template.source == CHATML and CHATML_END not in self._special_tokens),
             repeated=repeated,
             parser=partial(ReplyParser, syntax.read, plan, syntax.id_length),
+        )
+
+    def _render(self, conversation: Conversation, offered: tuple[Tool, ...], *, continued: bool) -> str:
+        """Renders the prompt with its markers marked. All that a client wrote passes through `client_text`."""
+        try:
+            messages = client_text(history.normalized(conversation.messages))
+            tools = tuple(Tool(*client_text([tool.name, tool.description, tool.parameters])) for tool in offered)
+            variables = self._variables | client_text(conversation.variables)
+        except RecursionError:
+            raise RequestError("a tool, a call or a template's variable is nested too deeply; flatten it") from None
+        if tools and not isinstance(self._syntax, Generic):
+            variables["tools"] = [for_template(tool, self._syntax) for tool in tools]
+        return self._template.render_marked(
+            self._adapted(list(map(self._inline_reasoning.mark, messages)), tools),
+            add_generation_prompt=conversation.add_generation_prompt,
+            continue_final_message=continued,
+            **variables,
         )
 
     def _grammar(self, plan: Plan) -> str | None:
@@ -125,7 +141,7 @@ class Chat:
 
     def _adapted(self, messages: list[Message], tools: tuple[Tool, ...]) -> list[Message]:
         traits = self._traits
-        messages = self._syntax.adapt(history.normalized(messages))
+        messages = self._syntax.adapt(messages)
         if tools and isinstance(self._syntax, Generic):
             messages = history.with_system_text(messages, self._syntax.instructions(tools))
         if not traits.later_system_messages:

@@ -1,6 +1,6 @@
 """What goes into the chat layer and what comes out, in no API's dialect."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -65,6 +65,7 @@ class OutputParser(Protocol):
 @dataclass(frozen=True)
 class Prepared:
     prompt: str
+    markers: Mapping[int, int]  # the start and the end of each marker that the template wrote; any other is text
     grammar: str | None  # in llguidance's Lark
     visible_ids: frozenset[int]  # control tokens whose text the parser must see
     not_end_ids: frozenset[int]  # tokens that must not end this reply, even if the vocabulary says they do

@@ -10,7 +10,7 @@ from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, M
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import partial, reduce, wraps
 from typing import Any
 
 from jinja2 import Template, nodes, pass_context
@@ -20,11 +20,14 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
+from llmsrv.chat.marking import Marking, Own, count_markers, printed
+
 MOST_SECONDS = 5.0  # of the rendering thread's processor time, so that load does not fail a request
 MOST_LENGTH = 64 << 20  # characters of a value when printed, and of the prompt
 MOST_SOURCE = 1 << 20
 MOST_BUILT = 1 << 30  # bytes of all the values that one rendering builds
 _MOST_ITEMS = 1 << 20
+_MOST_MARKERS = 1 << 21
 _MOST_BITS = 1 << 14
 _MOST_WIDTH = 1000
 _ITEM_COST = 16  # an item of a list counts as this many characters, besides its own
@@ -33,6 +36,7 @@ _STEPS_PER_READING = 16
 # Filters' names that no template can spell.
 _CHECK = "within limits"
 _CONCAT = "joined within limits"
+_SUM = "added within limits"
 
 _CONTAINERS = (list, tuple, dict, KeysView, ValuesView, ItemsView)
 # No chat template needs these, and their cost is hard to foresee.
@@ -135,7 +139,7 @@ def _listed(items: Any) -> Any:
     return _checked(list(items)) if isinstance(items, Iterator) else items
 
 
-def _limited_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def _limited_filter(name: str, function: Callable[..., Any], marking: Marking) -> Callable[..., Any]:
     skipped = int(hasattr(function, "jinja_pass_arg"))  # Jinja passes these a context before their subject
 
     @wraps(function)
@@ -143,20 +147,23 @@ def _limited_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
         subject, *rest = arguments[skipped:]
         if name in ("join", "sum"):
             subject = _listed(subject)
-        _foresee(name, subject, (*rest, *_own(keywords)))
-        return _checked(function(*arguments[:skipped], subject, *rest, **keywords))
+        given = (*rest, *_passed(keywords))
+        _foresee(name, subject, given)
+        result = _checked(function(*arguments[:skipped], subject, *rest, **keywords))
+        return marking.derived(result, subject, given)
 
     return limited
 
 
-def joined(pieces: Iterable[str]) -> str:
+def measured(pieces: Iterable[str]) -> list[str]:
+    """Collects the pieces of a string, and refuses them as soon as they are too many or too long."""
     kept: list[str] = []
     length = 0
     for piece in pieces:
         length += len(piece)
         _require(length <= MOST_LENGTH and len(kept) <= MOST_LENGTH // 8)
         kept.append(piece)
-    return "".join(kept)
+    return kept
 
 
 class _Namespace(Namespace):
@@ -184,32 +191,69 @@ class _Checkpoints(NodeTransformer):
         return node
 
 
+class _Literals(NodeTransformer):
+    """Makes each literal an attribute of the environment, since Jinja would compile it to a plain `str`."""
+
+    def __init__(self, environment: "Sandbox") -> None:
+        self._environment = environment
+        self._names: dict[str, str] = {}
+
+    def generic_visit(self, node: nodes.Node, *arguments: Any, **keywords: Any) -> nodes.Node:
+        match node:
+            case nodes.Const(value=str(text)) | nodes.TemplateData(data=text):
+                if text not in self._names:
+                    self._names[text] = f"literal_{len(self._names)}"
+                    setattr(self._environment, self._names[text], self._environment.marking.literal(text))
+                literal = nodes.EnvironmentAttribute(self._names[text])
+                return literal if isinstance(node, nodes.Const) else nodes.MarkSafeIfAutoescape(literal)
+            case nodes.Add():
+                # In `content + '<|' + role + '|>'`, the marker shows only if the terms are added all at once.
+                return _filtered(nodes.List([self.visit(term) for term in _terms(node)]), _SUM)
+        return super().generic_visit(node)
+
+
+def _terms(node: nodes.Expr) -> list[nodes.Expr]:
+    return [*_terms(node.left), node.right] if isinstance(node, nodes.Add) else [node]
+
+
 def _filtered(node: nodes.Node | None, name: str = _CHECK) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None)
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"+", "*", "**", "%"})
-    concat = staticmethod(joined)
+    marking: Marking
 
-    def load(self, source: str) -> Template:
-        """Call it once, after adding any filters."""
+    def load(self, source: str, marking: Marking) -> Template:
+        """Compiles the environment's one template, with its own markers marked. Add any filters first."""
         if len(source) > MOST_SOURCE:
             raise SecurityError(f"it is longer than {MOST_SOURCE} characters")
+        self.marking = marking
         del self.globals["lipsum"]
         self.globals["namespace"] = _Namespace
         self.filters = {
-            name: _limited_filter(name, function)
+            name: _limited_filter(name, function, marking)
             for name, function in self.filters.items()
             if name not in _UNSAFE_FILTERS
         }
         # A filter that takes the context is never run ahead of time by Jinja's optimizer.
         self.filters[_CHECK] = pass_context(lambda context, value: _checked(value))
-        self.filters[_CONCAT] = pass_context(lambda context, parts: _checked(joined(map(str, parts))))
-        self.finalize = pass_context(lambda context, value: value if isinstance(value, str) else _checked(str(value)))
-        tree = _Checkpoints().visit(self.parse(source))
+        self.filters[_CONCAT] = pass_context(lambda context, parts: _checked(self.concat(map(printed, parts))))
+        self.filters[_SUM] = pass_context(lambda context, terms: self._sum(context, terms))
+        self.finalize = pass_context(
+            lambda context, value: value if isinstance(value, str) else _checked(printed(value))
+        )
+        tree = _Literals(self).visit(_Checkpoints().visit(self.parse(source)))
         with _budgeted():  # the other filters may be
             return self.from_string(tree.set_lineno(1).set_environment(self))
+
+    def concat(self, pieces: Iterable[str]) -> str:
+        return self.marking.join(measured(pieces))
+
+    def _sum(self, context: Context, terms: list[Any]) -> Any:
+        if {str, Own}.issuperset(map(type, terms)):
+            return _checked(self.concat(terms))
+        return reduce(partial(self.call_binop, context, "+"), terms)
 
     def getattr(self, owner: Any, attribute: str) -> Any:
         # Gemma 4's template reads a namespace in a quadratic loop, and the general checks would be most of its time.
@@ -231,11 +275,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
                 arguments = (_listed(arguments[0]), *arguments[1:])
                 _foresee("join", arguments[0], (subject,))
             else:
-                _foresee(method.__name__, subject, (*arguments, *_own(keywords)))
-        elif len(arguments) > 1 or _own(keywords):
+                _foresee(method.__name__, subject, (*arguments, *_passed(keywords)))
+        elif len(arguments) > 1 or _passed(keywords):
             # A macro gets its spare arguments as a tuple and a dict.
-            _require(sum(map(_size, (*arguments, *_own(keywords)))) <= MOST_LENGTH)
-        return _checked(super().call(context, function, *arguments, **keywords))
+            _require(sum(map(_size, (*arguments, *_passed(keywords)))) <= MOST_LENGTH)
+        result = _checked(super().call(context, function, *arguments, **keywords))
+        return self.marking.derived(result, subject, (*arguments, *_passed(keywords)) if keywords else arguments)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "*":
@@ -246,14 +291,16 @@ class Sandbox(ImmutableSandboxedEnvironment):
             _require(left.bit_length() * right <= _MOST_BITS)
         elif operator == "%" and isinstance(left, str):
             _foresee("format", left, (right,))
-        return _checked(super().call_binop(context, operator, left, right))
+        return self.marking.derived(_checked(super().call_binop(context, operator, left, right)), left, [right])
 
 
-def _own(keywords: Mapping[str, Any]) -> list[Any]:
+def _passed(keywords: Mapping[str, Any]) -> list[Any]:
     """The values that the template passed, with `old` before `new`. Jinja adds the variables in scope."""
     return [keywords[name] for name in sorted(keywords, reverse=True) if name not in ("_loop_vars", "_block_vars")]
 
 
 def render_within_limits(template: Template, variables: dict[str, Any]) -> str:
     with _budgeted():
-        return template.render(variables)
+        text = template.render(variables)
+    _require(count_markers(text) <= _MOST_MARKERS)
+    return text

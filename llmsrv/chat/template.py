@@ -11,7 +11,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
 from llmsrv.chat.conversation import Message
-from llmsrv.chat.sandbox import Sandbox, joined, render_within_limits
+from llmsrv.chat.marking import FindMarkers, Marking, own, printed, unmarked, with_brackets_restored
+from llmsrv.chat.sandbox import Sandbox, measured, render_within_limits
 from llmsrv.errors import RequestError, StartupError
 
 CHATML_END = "<|im_end|>"
@@ -23,17 +24,22 @@ CHATML = (
 )
 
 _LONGEST_ERROR = 500
+_ROLES = {role: own(role) for role in ("system", "user", "assistant", "tool", "function")}
 
 
 class ChatTemplate:
-    """Threads may share one. A source of None stands for ChatML."""
+    """A compiled template, which threads may share. A source of None stands for ChatML."""
 
-    def __init__(self, source: str | None, *, bos_token: str, eos_token: str) -> None:
+    def __init__(
+        self, source: str | None, *, bos_token: str, eos_token: str, find_markers: FindMarkers = lambda text: ()
+    ) -> None:
         # Windows editors add a byte order mark and carriage returns, which would end up in the prompt.
         self.source = CHATML if source is None else source.removeprefix("\ufeff").replace("\r\n", "\n")
-        self._defaults = {"bos_token": bos_token, "eos_token": eos_token, "tools": None, "documents": None}
+        self.marking = Marking(find_markers)
+        defaults = {"bos_token": bos_token, "eos_token": eos_token, "tools": None, "documents": None}
+        self._defaults: dict[str, Any] = self.marking.mark_value(defaults)
         try:
-            self._template = _environment().load(self.source)
+            self._template = _environment().load(self.source, self.marking)
         except Exception as error:  # deep nesting fails in Python's compiler, not in Jinja's
             place = f" at line {error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
             raise StartupError(
@@ -41,7 +47,14 @@ class ChatTemplate:
                 "correct it, or give another with --chat-template-file"
             ) from error
 
-    def render(
+    def markers_in(self, text: str) -> set[str]:
+        return {text[start:end] for start, end in self.marking.spans(text)}
+
+    def render(self, /, messages: list[Message], **options: Any) -> str:
+        """Returns the prompt as plain text."""
+        return unmarked(self.render_marked(messages, **options))
+
+    def render_marked(
         self,
         /,
         messages: list[Message],
@@ -50,7 +63,10 @@ class ChatTemplate:
         continue_final_message: bool = False,
         **variables: Any,
     ) -> str:
-        """With `continue_final_message`, the prompt stops within the last message, and no new turn is opened."""
+        """Returns the prompt with the template's own markers marked.
+
+        With `continue_final_message`, the prompt stops within the last message, and no new turn is opened.
+        """
         if not continue_final_message:
             return self._render(messages, add_generation_prompt, variables)
         # A mark shows where the text ends, whatever the template does to it. The space after it shows trimming.
@@ -61,11 +77,16 @@ class ChatTemplate:
         return prompt if rest.startswith(" ") else prompt.rstrip()
 
     def _render(self, messages: list[Message], add_generation_prompt: bool, variables: dict[str, Any]) -> str:
-        given = {"messages": messages, "add_generation_prompt": add_generation_prompt}
+        given = {"messages": list(map(_with_own_role, messages)), "add_generation_prompt": add_generation_prompt}
         try:
             return render_within_limits(self._template, self._defaults | variables | given)
         except Exception as error:  # a template is a program run on the request's data, and can fail in any way
             raise RequestError(f"the chat template refused these messages: {_one_line(error)}") from error
+
+
+def _with_own_role(message: Message) -> Message:
+    """Lets the template build a marker from the role, which a client can only choose and not write."""
+    return message | {"role": _ROLES[message["role"]]} if message.get("role") in _ROLES else message
 
 
 def _with_ending(messages: list[Message], ending: str) -> list[Message]:
@@ -78,7 +99,7 @@ def _with_ending(messages: list[Message], ending: str) -> list[Message]:
 
 
 def _one_line(error: Exception) -> str:
-    return " ".join(str(error)[:_LONGEST_ERROR].split()) or type(error).__name__
+    return " ".join(unmarked(str(error))[:_LONGEST_ERROR].split()) or type(error).__name__
 
 
 class _GenerationTag(Extension):
@@ -94,6 +115,7 @@ class _GenerationTag(Extension):
 def _environment() -> Sandbox:
     environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
     environment.filters["tojson"] = _to_json
+    environment.filters["string"] = lambda value: value if isinstance(value, str) else printed(value)
     functions: dict[str, Callable[[str], str]] = {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
     environment.globals.update(functions)
     return environment
@@ -109,7 +131,9 @@ def _to_json(
     """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
     encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
     # A layout can multiply the length, so then it is counted as it grows.
-    return encoder.encode(value) if indent is None and separators is None else joined(encoder.iterencode(value))
+    plain = indent is None and separators is None
+    text = encoder.encode(value) if plain else "".join(measured(encoder.iterencode(value)))
+    return with_brackets_restored(text) if ensure_ascii else text
 
 
 def _raise_exception(message: str) -> NoReturn:

@@ -37,6 +37,7 @@ class Traits:
     loose_turns: bool  # the assistant may speak first, and the user right after a result
     reasons: bool
     keeps_reasoning: bool
+    sample: str  # a prompt with a call and its reasoning
 
 
 def for_template(tool: Tool, syntax: Syntax) -> dict[str, Any]:
@@ -63,6 +64,7 @@ def find_traits(template: ChatTemplate, variables: dict[str, Any]) -> Traits:
     known = _SYNTAXES if "@tool" in used and "@result" in used else ()
     syntax = next((syntax for syntax in known if re.search(syntax.signature, used)), Generic())
     reasoned = syntax.adapt([_USER, _CALLER | {"reasoning_content": "@reasoning"}, _RESULT])
+    sample = render(*reasoned, tools=tools)
     return Traits(
         syntax=syntax,
         system_role=shows(_SYSTEM, _USER),
@@ -71,5 +73,6 @@ def find_traits(template: ChatTemplate, variables: dict[str, Any]) -> Traits:
         repeated_roles=shows(_USER, _USER | {"content": "@again"}),
         loose_turns=shows(_ASSISTANT, _USER) and (isinstance(syntax, Generic) or shows(_USER, _CALLER, _RESULT, _USER)),
         reasons=syntax.thoughts.closer in template.source,
-        keeps_reasoning="@reasoning" in render(*reasoned, tools=tools),
+        keeps_reasoning="@reasoning" in sample,
+        sample=sample,
     )

@@ -15,6 +15,7 @@ import pytest
 
 from llmsrv.chat.chat import Chat
 from llmsrv.chat.conversation import Conversation, Tool
+from llmsrv.chat.marking import unmarked
 from llmsrv.chat.template import ChatTemplate
 from tests.chat.cases import (
     FILE,
@@ -60,9 +61,9 @@ TURN_END = re.compile(
 class Recording(ChatTemplate):
     """Keeps what it was last asked, and renders it on a fixed day."""
 
-    def render(self, messages, **options):
-        self.job = (self.source, messages, options)
-        return super().render(messages, strftime_now=lambda layout: "a fixed day", **options)
+    def render_marked(self, messages, **options):
+        self.job = (self.source, [message | {"content": unmarked(message["content"])} for message in messages], options)
+        return super().render_marked(messages, strftime_now=lambda layout: "a fixed day", **options)
 
 
 def renderings(source):
