@@ -20,6 +20,8 @@ from llmsrv_cupy.weights import BLOCK, GROUP_BLOCKS, Form, Matrix, Weights, ceil
 
 Launcher = Callable[[Pointer, int], Launch]  # from the table and the padded number of rows
 
+_QUERY_FACTOR_BYTES = 16  # after each head of the queries, as in attention_tile.cuh
+
 
 class Program:
     """`body`, `states` and `logits` are the launchers of the three stretches that a pass may run, in that order."""
@@ -263,7 +265,7 @@ class Program:
         prepare, attend, merge = (gpu.kernel(module, name) for name in ("prepare", "attend", "merge"))
 
         row_bytes = 4 * op.heads * ceil_div(cache.head_size, BLOCK) * BLOCK
-        sizes = self._capacity * row_bytes, slots * row_bytes, slots * op.heads * 8
+        sizes = self._capacity * (row_bytes + op.heads * _QUERY_FACTOR_BYTES), slots * row_bytes, slots * op.heads * 8
         queries, *partials = (self._buffers.take(size, ["attention"]) for size in sizes)
         width = op.heads * cache.head_size
         out = self._fused_output(op.out, width)

@@ -19,7 +19,7 @@ from llmsrv_cupy.step import Mailboxes, Step
 from llmsrv_cupy.weights import Weights
 
 # Raise this with any change to a kernel's bits, so that stored KV is recomputed and not mixed with new.
-KERNEL_VERSION = 1
+KERNEL_VERSION = 2
 _SCRATCH_BYTES = 8 << 20
 _MOVES_AT_ONCE = 4096
 

@@ -54,10 +54,20 @@ prepare(const float* q, int q_stride, const double* q_rates, int q_pairs, const 
   if (cell < 0) return;  // a row of padding
   if (head < heads) {
     const auto read = [&](int i) { return q[row * q_stride + head * kHeadSize + i]; };
-    for (int i = lane_id(); i < kPadded; i += kWarp) {
-      const float value = i < kHeadSize ? turned(read, i, q_rates, q_pairs, position) * scale : 0.0F;
-      write_query(queries + (row * heads + head) * 4 * kPadded, i, value);
+    float own[kHeadBlocks];
+    u32 magnitude = 0;
+#pragma unroll
+    for (int block = 0; block < kHeadBlocks; ++block) {
+      const int i = block * kBlock + lane_id();
+      own[block] = i < kHeadSize ? turned(read, i, q_rates, q_pairs, position) * scale : 0.0F;
+      magnitude = larger(magnitude, magnitude_bits(own[block]));
     }
+    const float factor = query_factor(lanes_max(magnitude));
+    u8* query = queries + (row * heads + head) * kQueryBytes;
+#pragma unroll
+    for (int block = 0; block < kHeadBlocks; ++block)
+      write_query(query, block * kBlock + lane_id(), own[block] / factor);
+    if (lane_id() == 0) store(query + kQueryFactor, factor);
   } else if ((head -= heads) < kv_heads) {
     const auto read = [&](int i) { return k[row * k_stride + head * kHeadSize + i]; };
     const auto key = [&](int i) { return turned(read, i, k_rates, k_pairs, position); };
@@ -143,6 +153,7 @@ attend(const u8* __restrict__ queries, const u8* __restrict__ keys, const u8* __
        int window, float cap, const int* __restrict__ table, const int* __restrict__ plan, float* __restrict__ partials,
        Mass* __restrict__ partial_masses) {
   __shared__ Words key_words[kKeyWords / 4], value_words[kTile * kValuePitch / 4];
+  __shared__ int results[2][kAttendThreads];  // each thread's own, for which a head of 256 has no registers left
   u32* key_tile = reinterpret_cast<u32*>(key_words);
   u32* value_tile = reinterpret_cast<u32*>(value_words);
   const int group = heads / gridDim.x;
@@ -156,15 +167,15 @@ attend(const u8* __restrict__ queries, const u8* __restrict__ keys, const u8* __
     const bool busy = warp_id() * 16 < item.queries;  // other warps only help to fill tiles
 
     const u8* own_queries[2];
-    int positions[2], results[2];
+    int positions[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int own = warp_id() * 16 + lane_id() / 4 + 8 * r;
       const int query = item.first_query + smaller(own, item.queries - 1);
       const int token = query / group, head = blockIdx.x * group + query % group;
-      own_queries[r] = queries + (i64(item.row + token) * heads + head) * 4 * kPadded;
+      own_queries[r] = queries + (i64(item.row + token) * heads + head) * kQueryBytes;
       positions[r] = larger(item.seen_anyway, item.position + token);
-      results[r] = own < item.queries ? (item.slot + token * item.slots_per_row) * heads + head : -1;
+      results[r][threadIdx.x] = own < item.queries ? (item.slot + token * item.slots_per_row) * heads + head : -1;
     }
 
     Mass folded[2] = {{minus_infinity(), 0.0F}, {minus_infinity(), 0.0F}};
@@ -191,9 +202,9 @@ attend(const u8* __restrict__ queries, const u8* __restrict__ keys, const u8* __
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         const Fold fold(folded[r], {masses[r].peak, lanes_sum<4>(masses[r].total)});
-        if (results[r] < 0) continue;
-        fold_outputs(outputs, r, fold, fresh, partials + i64(results[r]) * kPadded);
-        if (lane_id() % 4 == 0) partial_masses[results[r]] = folded[r];
+        if (results[r][threadIdx.x] < 0) continue;
+        fold_outputs(outputs, r, fold, fresh, partials + i64(results[r][threadIdx.x]) * kPadded);
+        if (lane_id() % 4 == 0) partial_masses[results[r][threadIdx.x]] = folded[r];
       }
       fresh = false;
     } while (tile < stop);

@@ -14,6 +14,9 @@ static_assert(kCellF32 == 0, "HALF_TILES says so");
 constexpr int kHeadSize = HEAD_SIZE;
 constexpr int kHeadBlocks = (kHeadSize + kBlock - 1) / kBlock;
 constexpr int kPadded = kHeadBlocks * kBlock;
+// A query's values are followed by the factor that they were divided by, and padding that keeps the next aligned.
+constexpr int kQueryFactor = 4 * kPadded;
+constexpr int kQueryBytes = kQueryFactor + 16;
 constexpr int kAttendThreads = 4 * kWarp;
 // In positions. Tiles must fit 48 KiB of shared memory, and the sums of a large head leave few registers for scores.
 constexpr int kTile = kPadded > 256 && !HALF_TILES ? 8 : kPadded > 128 ? 16 : HALF_TILES ? 64 : 32;
@@ -92,9 +95,11 @@ INLINE void fill_key(const u8* head, int first, int row, u32* keys) {
 
 #if HALF_TILES
 
+// A power of two that brings a query of this magnitude within a half's range.
+INLINE float query_factor(u32 magnitude) { return fmaxf(half_scale(magnitude), 1.0F); }
+
 INLINE void write_query(u8* query, int index, float value) {
   u8* at = query + index / kBlock * 4 * kBlock + index % kBlock * 2;
-  value = within_half_range(value);
   store(at, to_half(value));
   store(at + 2 * kBlock, to_half(value - from_half(to_half(value))));
 }
@@ -121,6 +126,12 @@ INLINE void score_tile(const u8* const (&queries)[2], const u32* keys, TileScore
         mma_32_halves(scores[j], high[0].at, high[1].at, key.at);
       }
     }
+  }
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    const float factor = load<float>(queries[r] + kQueryFactor);
+#pragma unroll
+    for (int i = 0; i < kTile / 4; ++i) scores[i / 2][2 * r + i % 2] *= factor;
   }
 }
 
@@ -156,6 +167,8 @@ INLINE void add_values(const TileScores& weights, const u32* values, Outputs& ou
 }
 
 #else
+
+INLINE float query_factor(u32) { return 1.0F; }
 
 INLINE void write_query(u8* query, int index, float value) { store(query + 4 * index, value); }
 
