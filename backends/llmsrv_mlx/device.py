@@ -13,6 +13,10 @@ def is_gpu() -> bool:
     return mx.default_device().type == mx.DeviceType.gpu
 
 
+def is_metal() -> bool:
+    return is_gpu() and mx.metal.is_available()
+
+
 def describe() -> Device:
     total, free = host_memory()
     if not is_gpu():
@@ -28,7 +32,7 @@ def describe() -> Device:
 
 def prepare() -> None:
     mx.set_cache_limit(_CACHE_BYTES)
-    if is_gpu() and mx.metal.is_available():
+    if is_metal():
         mx.set_wired_limit(_working_set())  # or a large model's weights are paged out between steps
 
 

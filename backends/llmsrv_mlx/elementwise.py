@@ -14,34 +14,42 @@ F16_MAX = 65504.0
 
 _fused = partial(mx.compile, shapeless=True)
 
+Binary = Callable[[mx.array, mx.array], mx.array]
 
-@_fused
+
+def _in_f32(function: Binary) -> Binary:
+    """Fuses a function with the widening of its inputs, since the product of two f16 values may pass that range."""
+    fused: Binary = _fused(lambda first, second: function(first.astype(mx.float32), second.astype(mx.float32)))
+    return fused
+
+
+@_in_f32
 def _silu_times(gate: mx.array, up: mx.array) -> mx.array:
     return gate * mx.sigmoid(gate) * up
 
 
-@_fused
+@_in_f32
 def _gelu_times(gate: mx.array, up: mx.array) -> mx.array:
     return gate * (1 + mx.erf(gate * 0.5**0.5)) / 2 * up
 
 
-@_fused
+@_in_f32
 def _gelu_tanh_times(gate: mx.array, up: mx.array) -> mx.array:
     return gate * mx.sigmoid(gate * (1.59576912 + 0.0713548163 * gate * gate)) * up
 
 
-@_fused
+@_in_f32
 def _sigmoid_times(gate: mx.array, up: mx.array) -> mx.array:
     return mx.sigmoid(gate) * up
 
 
-@_fused
+@_in_f32
 def _clamped_swiglu(gate: mx.array, up: mx.array) -> mx.array:
     gate = mx.minimum(gate, SWIGLU_LIMIT)
     return gate * mx.sigmoid(SWIGLU_SLOPE * gate) * (mx.clip(up, -SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
 
 
-ACTIVATIONS: dict[Activation, Callable[[mx.array, mx.array], mx.array]] = {
+ACTIVATIONS: dict[Activation, Binary] = {
     "silu": _silu_times,
     "gelu": _gelu_times,
     "gelu_tanh": _gelu_tanh_times,

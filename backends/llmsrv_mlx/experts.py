@@ -9,20 +9,23 @@ import numpy as np
 from llmsrv.graph import Affine, Experts, Floats
 from llmsrv_mlx.elementwise import ACTIVATIONS
 from llmsrv_mlx.matrix import Matrix
+from llmsrv_mlx.narrowing import UNBOUNDED, Bound
 
 
 class Mixture:
-    def __init__(self, op: Experts, dtype: mx.Dtype, workers: Executor, upload: Callable[[Floats], mx.array]) -> None:
-        def stack(affines: Sequence[Affine]) -> Callable[[mx.array, mx.array], mx.array]:
+    def __init__(
+        self, op: Experts, of_x: Bound, dtype: mx.Dtype, workers: Executor, upload: Callable[[Floats], mx.array]
+    ) -> None:
+        def stack(affines: Sequence[Affine], bound: Bound) -> Callable[[mx.array, mx.array], mx.array]:
             matrices = Matrix([affine.weight for affine in affines], dtype, workers)
             matrices.stacked(len(affines))
             if not any(affine.bias for affine in affines):
-                return matrices.each_times
+                return lambda x, numbers: matrices.each_times(x, numbers, bound)
             biases = upload(np.stack([bias_of(affine) for affine in affines]))
-            return lambda x, numbers: matrices.each_times(x, numbers) + biases[numbers]
+            return lambda x, numbers: matrices.each_times(x, numbers, bound) + biases[numbers]
 
         self._op = op
-        self._gate, self._up, self._down = map(stack, zip(*op.experts, strict=True))
+        self._gate, self._up, self._down = map(stack, zip(*op.experts, strict=True), (of_x, of_x, UNBOUNDED))
         self._gains = upload(op.gains.to_floats()) if op.gains else None
 
     def __call__(self, x: mx.array, scores: mx.array) -> mx.array:
@@ -38,7 +41,7 @@ class Mixture:
         numbers, inputs = chosen.flatten()[order], x[order // op.used]
         results = self._down(ACTIVATIONS[op.function](self._gate(inputs, numbers), self._up(inputs, numbers)), numbers)
         by_token = results[mx.argsort(order)].reshape(x.shape[0], op.used, -1)
-        return (by_token * shares[..., None]).sum(axis=1).astype(x.dtype)
+        return (by_token * shares[..., None]).sum(axis=1)
 
 
 def bias_of(affine: Affine) -> Floats:

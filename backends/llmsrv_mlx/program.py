@@ -1,7 +1,10 @@
-"""Turns blocks of ops into functions that add them to MLX's lazy graph."""
+"""Turns blocks of ops into functions that add them to MLX's lazy graph. narrowing.py says which values are in f16."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from itertools import accumulate, groupby
 from typing import assert_never
 
@@ -12,14 +15,18 @@ from llmsrv.graph import INPUT, Affine, Attention, Block, Floats, Graph, Linear,
 from llmsrv_mlx.elementwise import ACTIVATIONS, capped
 from llmsrv_mlx.experts import Mixture, bias_of
 from llmsrv_mlx.matrix import Matrix
+from llmsrv_mlx.narrowing import ROOM, Bound
 from llmsrv_mlx.pool import Store
 from llmsrv_mlx.recurrence import DeltaNet, StatePool
 from llmsrv_mlx.repack import form_of
 from llmsrv_mlx.step import Step
 
 Values = dict[str, mx.array]
+Bounds = defaultdict[str, Bound]  # of a block's values; making an instruction adds those of its results
 Instruction = Callable[[Values, Step], Sequence[mx.array]]
 Function = Callable[[mx.array, Step], mx.array]
+
+_MOST_QUERY_DIVISOR = 64  # a larger one would cost small queries their digits, so attention then runs in f32
 
 
 class Compiler:
@@ -37,7 +44,8 @@ class Compiler:
         self._matrices: dict[tuple[Weight, ...], Matrix] = {}
 
     def block(self, block: Block, cache: int = -1) -> Function:
-        instructions = [([op.out for op in run], self._instruction(run, cache)) for run in _runs(block)]
+        bounds: Bounds = defaultdict(Bound)
+        instructions = [([op.out for op in run], self._instruction(run, cache, bounds)) for run in _runs(block)]
         result = block[-1].out if block else INPUT
 
         def function(x: mx.array, step: Step) -> mx.array:
@@ -48,35 +56,38 @@ class Compiler:
 
         return function
 
-    def _instruction(self, run: Sequence[Op], cache: int) -> Instruction:
+    def _instruction(self, run: Sequence[Op], cache: int, bounds: Bounds) -> Instruction:
         match op := run[0]:
             case ops.Rows():
                 table = self._matrix(op.table)
                 return lambda values, step: [table.rows(mx.array(step.batch.indices(op.by)))]
             case Norm():
-                return self._norm(op)
+                return self._norm(op, bounds)
             case Linear():
-                return self._linears([each for each in run if isinstance(each, Linear)])
+                return self._linears([each for each in run if isinstance(each, Linear)], bounds)
             case ops.Rope():
+                bounds[op.out] = bounds[op.x]._replace(peak=bounds[op.x].peak * math.sqrt(2))
                 return lambda values, step: [step.rotate(values[op.x], op.rotation)]
             case Attention():
-                return self._attention(op, cache)
+                return self._attention(op, cache, bounds[op.q])
             case ops.Act():
-                function, one = ACTIVATIONS[op.function], self._vector(np.ones(1, np.float32))
+                function, one = ACTIVATIONS[op.function], _vector(np.ones(1, np.float32))
                 return lambda values, step: [function(values[op.gate], values[op.up] if op.up else one)]
             case ops.Add():
-                return lambda values, step: [values[op.a] + values[op.b]]
+                return lambda values, step: [values[op.a].astype(mx.float32) + values[op.b]]
             case ops.Scale():
-                factors = self._vector(op.weight.to_floats())
+                factors = _vector(op.weight.to_floats())
+                bounds[op.out] = bounds[op.x].times(_peak(op.weight))
                 return lambda values, step: [
                     (values[op.x].reshape(-1, factors.size) * factors).reshape(values[op.x].shape)
                 ]
             case ops.Columns():
+                bounds[op.out] = Bound(bounds[op.x].peak, bounds[op.x].peak)
                 return lambda values, step: [values[op.x][:, op.start : op.start + op.count]]
             case ops.Join():
                 return lambda values, step: [mx.concatenate([values[op.a], values[op.b]], axis=1)]
             case ops.Experts():
-                mixture = Mixture(op, self._dtype, self._workers, self._vector)
+                mixture = Mixture(op, bounds[op.x], self._dtype, self._workers, _vector)
                 return lambda values, step: [mixture(values[op.x], values[op.scores])]
             case ops.GatedDelta():
                 net = DeltaNet(op, self._graph.recurrent[cache], self._states, cache)
@@ -84,39 +95,53 @@ class Compiler:
             case _:
                 assert_never(op)
 
-    def _norm(self, op: Norm) -> Instruction:
-        weight, bias = self._vector(op.weight.to_floats()), self._vector(op.bias.to_floats()) if op.bias else None
+    def _norm(self, op: Norm, bounds: Bounds) -> Instruction:
+        size = op.weight.columns
+        bounds[op.out] = Bound(math.sqrt(size), 1).times(_peak(op.weight)).plus(_peak(op.bias))
+        dtype = self._dtype_for(bounds[op.out])
+        # The kernel gives the wider type of its two arrays, so an input in f32 meets the weight in f32.
+        wide, narrow = _vector(op.weight.to_floats()), _vector(op.weight.to_floats(), dtype)
+        bias = _vector(op.bias.to_floats(), dtype) if op.bias else None
 
         def normalize(values: Values, step: Step) -> Sequence[mx.array]:
-            heads = values[op.x].reshape(-1, weight.size)
+            heads = values[op.x].reshape(-1, size)
+            weight = wide if heads.dtype == mx.float32 else narrow
             y = (
                 mx.fast.layer_norm(heads, weight, None, op.epsilon)
                 if op.centred
                 else mx.fast.rms_norm(heads, weight, op.epsilon)
-            )
+            ).astype(dtype)
             return [(y if bias is None else y + bias).reshape(values[op.x].shape)]
 
         return normalize
 
-    def _attention(self, op: Attention, index: int) -> Instruction:
+    def _attention(self, op: Attention, index: int, of_q: Bound) -> Instruction:
         cache, stores = self._graph.caches[index], self._stores[index]
-        sinks = self._vector(op.sinks.to_floats()) if op.sinks else None
+        dtype, divisor = self._dtype_for(of_q.times(1 / _MOST_QUERY_DIVISOR)), 1
+        if dtype == mx.float16 and not of_q.fits:
+            divisor = 2 ** math.ceil(math.log2(of_q.peak / ROOM))
+        rescaled = replace(op, scale=op.scale * divisor)
+        sinks = _vector(op.sinks.to_floats(), dtype) if op.sinks else None
 
         def attend(values: Values, step: Step) -> Sequence[mx.array]:
             if op.k and op.v:
                 step.remember(values[op.k], values[op.v], stores, cache.kind)
-            return [step.attend(op, values[op.q], stores, cache.window, sinks)]
+            q = values[op.q] if divisor == 1 else values[op.q] / divisor
+            return [step.attend(rescaled, q.astype(dtype), stores, cache.window, sinks)]
 
         return attend
 
-    def _linears(self, run: Sequence[Linear]) -> Instruction:
+    def _linears(self, run: Sequence[Linear], bounds: Bounds) -> Instruction:
         matrix, source, cap = self._matrix(*(op.weight for op in run)), run[0].x, run[0].cap
+        of_x = bounds[source]
+        of_y = matrix.bound(of_x).plus(max(_peak(op.bias) for op in run))
+        bounds.update({op.out: of_y for op in run})
         cuts = list(accumulate(op.weight.rows for op in run[:-1]))
         biases = [bias_of(Affine(op.weight, op.bias)) for op in run]
-        bias = self._vector(np.concatenate(biases)) if any(op.bias for op in run) else None
+        bias = _vector(np.concatenate(biases), self._dtype_for(of_y)) if any(op.bias for op in run) else None
 
         def project(values: Values, step: Step) -> Sequence[mx.array]:
-            y = matrix.times(values[source])
+            y = matrix.times(values[source], of_x)
             y = capped(y if bias is None else y + bias, cap)
             return list(mx.split(y, cuts, axis=1)) if cuts else [y]
 
@@ -127,10 +152,18 @@ class Compiler:
             self._matrices[weights] = Matrix(weights, self._dtype, self._workers)
         return self._matrices[weights]
 
-    def _vector(self, values: Floats) -> mx.array:
-        vector = mx.array(values).astype(self._dtype)
-        mx.eval(vector)  # another thread runs the steps, and cannot finish work that this one left lazy
-        return vector
+    def _dtype_for(self, bound: Bound) -> mx.Dtype:
+        return self._dtype if bound.fits else mx.float32
+
+
+def _vector(values: Floats, dtype: mx.Dtype = mx.float32) -> mx.array:
+    vector = mx.array(values).astype(dtype)
+    mx.eval(vector)  # another thread runs the steps, and cannot finish work that this one left lazy
+    return vector
+
+
+def _peak(vector: Weight | None) -> float:
+    return float(np.abs(vector.to_floats()).max()) if vector else 0.0
 
 
 def _runs(block: Block) -> Iterator[list[Op]]:

@@ -95,7 +95,7 @@ class DeltaNet:
             results.append(self._scan(mixed, decay, share, [span for _, span in group], kept).reshape(own.size, -1))
             rows.append(own.ravel())
         self._pool.planes[self._layer][mx.array(list(kept))] = mx.stack(list(kept.values()))
-        return mx.concatenate(results)[mx.array(np.argsort(np.concatenate(rows)))].astype(x.dtype)
+        return mx.concatenate(results)[mx.array(np.argsort(np.concatenate(rows)))]
 
     def _scan(
         self, x: mx.array, decays: mx.array, shares: mx.array, spans: list[Span], kept: dict[int, mx.array]

@@ -4,6 +4,7 @@ An affine matrix is code * scale + bias, with a scale and a bias for each 32 inp
 little-endian stream of bits.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any, Literal, NamedTuple
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from llmsrv.graph import BackendError, Bytes, Floats, Weight
 
 GROUP = 32
+_LARGEST_FP4 = 6
 
 Parts = tuple[NDArray[Any], ...]  # floats alone, codes with scales, or codes with scales and biases
 
@@ -139,6 +141,18 @@ def layout(form: Form, columns: int, float_type: type[np.floating]) -> list[tupl
         return [(columns, float_type)]
     codes, groups = (columns * form.bits // 8, np.uint8), columns // GROUP
     return [codes, (groups, np.uint8)] if form.mode == "mxfp4" else [codes, (groups, float_type), (groups, float_type)]
+
+
+def longest_row(form: Form, parts: Parts) -> float:
+    """Gives a length that no row exceeds. For codes it goes by the scales alone, as if each code were the largest."""
+    if form.mode == "dense":
+        peaks, each = parts[0].astype(np.float32, copy=False), 1
+    elif form.mode == "mxfp4":
+        peaks, each = np.ldexp(np.float32(_LARGEST_FP4), parts[1].astype(np.int32) - 127), GROUP
+    else:
+        _, scales, biases = parts
+        peaks, each = np.maximum(np.abs(biases), np.abs(biases + scales * np.float32(2**form.bits - 1))), GROUP
+    return math.sqrt(each * float(np.square(peaks).sum(axis=1).max()))
 
 
 def packed_bytes(weight: Weight, float_bytes: int) -> int:

@@ -1,6 +1,5 @@
 """The Runner protocol: a step is one lazy graph, evaluated once."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -9,10 +8,22 @@ from importlib.metadata import version
 import mlx.core as mx
 import numpy as np
 
-from llmsrv.graph import Batch, Bytes, CacheKind, Device, Graph, Ints, RunnerOptions, Scores, StepResult, Want
+from llmsrv.graph import (
+    BackendError,
+    Batch,
+    Bytes,
+    CacheKind,
+    Device,
+    Graph,
+    Ints,
+    RunnerOptions,
+    Scores,
+    StepResult,
+    Want,
+)
 from llmsrv.graph.bounds import Bounds
 from llmsrv.graph.host import usable_cores
-from llmsrv_mlx.backend import PRECISION_VARIABLE
+from llmsrv_mlx.attention import Attender
 from llmsrv_mlx.device import prepare
 from llmsrv_mlx.pool import Pool
 from llmsrv_mlx.program import Compiler
@@ -20,10 +31,8 @@ from llmsrv_mlx.recurrence import StatePool
 from llmsrv_mlx.scores import Picks
 from llmsrv_mlx.step import Step
 
-log = logging.getLogger(__name__)
-
 # Raise this with any change to the arithmetic, so that stored KV is recomputed and not mixed with new.
-KERNEL_VERSION = 1
+KERNEL_VERSION = 2
 
 
 class MlxRunner:
@@ -31,15 +40,15 @@ class MlxRunner:
         precision = "f16" if half_precision else "f32"
         self.description = f"{device.name} ({device.description}), MLX in {precision}"
         self.numerics = f"mlx/{KERNEL_VERSION}/{version('mlx')}/{device.description}/{precision}"
-        self._dtype = mx.float16 if half_precision else mx.float32
-        self._may_overflow = half_precision
+        dtype = mx.float16 if half_precision else mx.float32
+        self._attender = Attender()
         self._bounds = Bounds(graph, options)
         self._full, windowed = Pool(graph, options, CacheKind.FULL), Pool(graph, options, CacheKind.WINDOW)
         states = StatePool(graph, options.states)
         self._pools: list[Pool | StatePool] = [self._full, windowed, states]
         prepare()
         with ThreadPoolExecutor(options.threads or usable_cores()) as workers:
-            compiler = Compiler(graph, self._full.layers | windowed.layers, states, self._dtype, workers)
+            compiler = Compiler(graph, self._full.layers | windowed.layers, states, dtype, workers)
             *body, (head, _) = graph.blocks()
             self._body = [compiler.block(*each) for each in body]
             self._head = (compiler.block(head), compiler.block(head[:-1])) if head else None
@@ -82,16 +91,18 @@ class MlxRunner:
         with self.guard():
             mx.eval(arrays or self._planes())
 
-    def note_overflow(self, wants: Sequence[Want], scores: Sequence[Scores]) -> None:
-        if self._may_overflow and any(map(_is_all_nan, wants, scores)):
-            self._may_overflow = False
-            log.error(
-                "the model gave no finite logit, which suggests that it overflows f16; set %s=f32", PRECISION_VARIABLE
-            )
+    def check_overflow(self, wants: Sequence[Want], result: StepResult) -> None:
+        """Fails the step in which fused attention overflows. The engine then replays every request without it."""
+        if not self._attender.has_fused_in_f16:
+            return
+        rows = [each for each in (result.hidden, result.states) if each is not None]
+        if any(map(_is_all_nan, wants, result.scores)) or not all(np.isfinite(each).all() for each in rows):
+            self._attender.stop_fusing()
+            raise BackendError("this model overflows MLX's fused attention in f16, so a slower form takes its place")
 
     def _build(self, batch: Batch) -> "_Pending":
-        step = Step(batch)
-        x = mx.array([]) if batch.hidden is None else mx.array(batch.hidden).astype(self._dtype)
+        step = Step(batch, self._attender)
+        x = mx.array([]) if batch.hidden is None else mx.array(batch.hidden)
         for block in self._body:
             x = block(x, step)
         pending = _Pending(self)
@@ -120,8 +131,9 @@ class _Pending:
     def collect(self) -> StepResult:
         self._runner.wait(self.arrays())
         scores = self.picks.scores() if self.picks else []
-        self._runner.note_overflow(self.picks.wants if self.picks else (), scores)
-        return StepResult(scores, *(None if each is None else np.array(each) for each in (self.hidden, self.states)))
+        result = StepResult(scores, *(None if each is None else np.array(each) for each in (self.hidden, self.states)))
+        self._runner.check_overflow(self.picks.wants if self.picks else (), result)
+        return result
 
 
 def _is_all_nan(want: Want, scores: Scores) -> bool:

@@ -8,7 +8,8 @@ import mlx.core as mx
 import numpy as np
 
 from llmsrv.graph import Attention, Batch, CacheKind, Rotation, Span, cells_of
-from llmsrv_mlx.elementwise import Turn, capped
+from llmsrv_mlx.attention import Attender, Mask
+from llmsrv_mlx.elementwise import Turn
 from llmsrv_mlx.looks import as_run, plan_looks, row_order
 from llmsrv_mlx.pool import Index, Store
 
@@ -16,7 +17,7 @@ from llmsrv_mlx.pool import Index, Store
 class _Look(NamedTuple):
     rows: Index
     cells: Index
-    mask: mx.array | str | None
+    mask: Mask
 
 
 def _upload(part: Any) -> Any:
@@ -29,8 +30,9 @@ def _uploaded_looks(spans: Sequence[Span], window: int | None, causal: bool) -> 
 
 
 class Step:
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, attender: Attender) -> None:
         self.batch = batch
+        self._attender = attender
         self._turn = cache(lambda rotation: Turn(rotation, batch.positions()))
         self._looks = cache(partial(_uploaded_looks, batch.spans))
         self._written = cache(partial(_written_cells, batch.spans))
@@ -54,12 +56,7 @@ class Step:
                 queries, keys, values = queries[:, :, None], keys.transpose(1, 2, 0, 3), values.transpose(1, 2, 0, 3)
             else:
                 queries, keys, values = (each[None].transpose(0, 2, 1, 3) for each in (queries, keys, values))
-            if op.cap:
-                seen = _capped_attention(op, queries, keys, values, look.mask, sinks)
-            else:
-                seen = mx.fast.scaled_dot_product_attention(
-                    queries, keys, values, scale=op.scale, mask=look.mask, sinks=sinks
-                )
+            seen = self._attender(op, queries, keys, values, look.mask, sinks)
             results.append(seen.transpose(0, 2, 1, 3).reshape(-1, q.shape[1]))
         result = mx.concatenate(results)
         return result if order is None else result[order]
@@ -69,20 +66,3 @@ def _written_cells(spans: Sequence[Span], kind: CacheKind) -> Index:
     cells = np.concatenate([cells_of(span.table(kind), span.position, span.position + span.length) for span in spans])
     written: Index = _upload(as_run(cells))
     return written
-
-
-def _capped_attention(
-    op: Attention, q: mx.array, k: mx.array, v: mx.array, mask: mx.array | str | None, sinks: mx.array | None
-) -> mx.array:
-    """MLX's own kernel has no cap."""
-    (streams, heads, rows, size), (_, kv_heads, cells, _) = q.shape, k.shape
-    scores = (q * op.scale).reshape(streams, kv_heads, -1, size) @ k.swapaxes(2, 3)
-    scores = capped(scores.astype(mx.float32), op.cap).reshape(streams, heads, rows, cells)
-    if isinstance(mask, str):
-        mask = mx.arange(cells - rows, cells)[:, None] >= mx.arange(cells)
-    if mask is not None:
-        scores = mx.where(mask, scores, -mx.inf)
-    if sinks is not None:
-        scores = mx.concatenate([scores, mx.broadcast_to(sinks[:, None, None], (streams, heads, rows, 1))], axis=3)
-    weights = mx.softmax(scores, axis=3)[..., :cells].astype(v.dtype)
-    return (weights.reshape(streams, kv_heads, -1, cells) @ v).reshape(q.shape)

@@ -59,3 +59,13 @@ def float32_gpu(request):
     if backend.half_precision:
         pytest.skip("it computes in f16")
     return backend
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("mlx-f16", marks=pytest.mark.mlx),
+        *(label for label in _REAL if _backend(label).half_precision),
+    ]
+)
+def half_precision_gpu(request):
+    return _backend(request.param)

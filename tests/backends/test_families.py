@@ -1,11 +1,39 @@
 """Every model family on every backend but the CPU's, whose turn is in tests/models."""
 
+import re
+
+import numpy as np
 import pytest
 
+from llmsrv.models import load_model
+from tests.models.cases import logits_of
 from tests.models.family_cases import CONFIGS
+from tests.models.family_tensors import random_tensors, write_folder
 from tests.models.test_families import check_family
 
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_it_gives_what_both_oracles_gave(float32_gpu, tmp_path, name):
     check_family(name, float32_gpu, tmp_path)
+
+
+def _with_large_activations(config):
+    """The norm before each FFN grows, as in Gemma 3, and so does whatever is added to the residual."""
+    tensors = random_tensors(config)
+    for name in tensors:
+        if re.search(r"(post_attention_layernorm|feedforward_layernorm|ln_2|ln_mlp)\.weight$", name):
+            tensors[name] = tensors[name] * np.float32(1000)
+        if re.search(r"(o_proj|out_proj|attn\.c_proj|\.dense|post_feedforward_layernorm)\.weight$", name):
+            tensors[name] = tensors[name] * np.float32(1e5 if tensors[name].ndim == 2 else 100)
+    return tensors
+
+
+@pytest.mark.parametrize("large", [False, True], ids=["usual", "beyond-f16"])
+@pytest.mark.parametrize("name", CONFIGS)
+def test_half_precision_follows_the_reference(half_precision_gpu, tmp_path, name, large):
+    """The median row is judged, since rounding may send a token to another expert."""
+    tensors = _with_large_activations(CONFIGS[name]) if large else None
+    model = load_model(write_folder(tmp_path, CONFIGS[name], tensors=tensors))
+    got, want = logits_of(model, backend=half_precision_gpu), logits_of(model)
+    errors = np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)
+    assert np.isfinite(got).all() and np.median(errors) < 0.01

@@ -21,6 +21,7 @@ from llmsrv.graph import (
     KvFormat,
     Linear,
     Move,
+    Norm,
     Rows,
     RunnerOptions,
     Span,
@@ -31,7 +32,7 @@ from llmsrv.graph.conformance.attention import attention_graph
 from llmsrv.graph.conformance.trial import Trial, hidden, one_layer, rows
 from llmsrv_mlx import MlxBackend
 from llmsrv_mlx.looks import plan_looks
-from llmsrv_mlx.repack import repack
+from llmsrv_mlx.repack import form_of, longest_row, repack
 from tests.synthetic import matrix, transformer
 from tests.tiny import write_gguf
 
@@ -199,15 +200,87 @@ def test_the_banner_gives_the_cost_of_requantizing(monkeypatch):
     assert re.fullmatch(r"requantized to 8 bits .*: 9 Q6_K tensors, now 2\.8 MiB, 0\.8 MiB more .*", lines[1])
 
 
+@pytest.mark.parametrize("kind", ["F16", "Q4_K", "Q6_K", "MXFP4"])
+def test_no_row_is_longer_than_its_bound(kind):
+    weight = matrix(np.random.default_rng(0), 64, 512, kind)
+    longest = np.linalg.norm(weight.to_floats(), axis=1).max()
+    assert 0.99 * longest <= longest_row(form_of(weight), repack(kind, weight.data)) < 4 * longest
+
+
 @on_mlx
-def test_an_overflow_of_f16_is_reported_once_with_the_mend(caplog):
-    graph = transformer()
-    huge = Weight.from_floats("huge", np.full((100, 64), 6e4))
-    graph = replace(graph, embed=(Rows("x", huge), Linear("y", "x", matrix(np.random.default_rng(0), 64, 64))))
-    for precision, candidates in (("f32", 5), ("f16", 0)):
-        runner = MlxBackend(precision).compile(graph, RunnerOptions(1))
-        assert [len(runner.start(decode([[0]], 0)).collect().scores[0].ids) for _ in range(2)] == [candidates] * 2
-    assert caplog.text.count("set LLMSRV_MLX_PRECISION=f32") == 1
+@pytest.mark.parametrize("size", [1, 600, 1e5])
+def test_an_input_along_a_row_reaches_the_bound_without_overflow(size):
+    weight = Weight.from_floats("w", np.full((2, 256), 0.2))
+    graph = one_layer(
+        256, Norm("x", INPUT, Weight.from_floats("n", np.full(256, size)), 1e-5), Linear("y", "x", weight)
+    )
+    got = hidden(Trial(MlxBackend("f16")).ours(graph), rows(np.ones((1, 256), np.float32)))
+    assert got == pytest.approx(np.full((1, 2), 51.2 * size), rel=0.01)
+
+
+@pytest.fixture
+def calls_on_metal(mx, monkeypatch):
+    """Chooses kernels as on Metal, and gives the types of the arrays that reach the quantized and the fused ones."""
+    monkeypatch.setattr("llmsrv_mlx.attention.is_metal", lambda: True)
+    calls = []
+
+    def note(module, name, *places):
+        function = getattr(module, name)
+
+        def noted(*arrays, **options):
+            calls.append((name, {arrays[place].dtype for place in places}))
+            return function(*arrays, **options)
+
+        monkeypatch.setattr(module, name, noted)
+
+    note(mx, "quantized_matmul", 0, 2)
+    note(mx.fast, "scaled_dot_product_attention", 0, 1, 2)
+    return calls
+
+
+@on_mlx
+def test_large_activations_keep_the_f16_kernels(mx, calls_on_metal):
+    """The norms are large enough that neither the FFN's matmuls nor the queries are known to fit."""
+    graph = transformer(kind="Q8_0", layers=1, size=64)
+    norms = {"h": 2e3, "f": 1e5}
+    ops = tuple(
+        replace(op, weight=Weight.from_floats("large", np.full(64, norms[op.out]))) if op.out in norms else op
+        for op in graph.layers[0].ops
+    )
+    runner = MlxBackend("f16").compile(replace(graph, layers=(replace(graph.layers[0], ops=ops),)), RunnerOptions(1))
+    runner.start(decode([[0]], 0))
+    assert [name for name, _ in calls_on_metal].count("scaled_dot_product_attention") == 1
+    assert [types for _, types in calls_on_metal] == [{mx.float16}] * 6
+
+
+@on_mlx
+def test_queries_that_are_divided_to_fit_score_the_same():
+    trial, graph = Trial(MlxBackend("f16")), attention_graph(1, 1, 32, query_size=3e4)
+    x = trial.normal(9, 96)
+    x[:, 0], x[:, 32:64] = 20, x[:, 32:64] / 3e4
+    trial.same_hidden(trial.both(graph, KvFormat("f32", "f32")), rows(x), 0.1)
+
+
+@on_mlx
+@pytest.mark.parametrize(("window", "causal"), [(None, True), (9, True), (None, False)])
+def test_a_long_prompt_is_scored_in_pieces(monkeypatch, window, causal):
+    monkeypatch.setattr("llmsrv_mlx.attention._MOST_SCORES", 4 * 30 * 7)
+    trial, graph = Trial(MlxBackend("f16")), attention_graph(4, 2, 32, window, causal=causal)
+    trial.same_hidden(trial.both(graph), rows(trial.normal(30, graph.width)))
+
+
+@on_mlx
+@pytest.mark.parametrize("layers", [1, 2], ids=["hidden", "logits"])
+def test_an_overflow_of_fused_attention_fails_one_step_and_its_replay_is_right(mx, monkeypatch, layers):
+    monkeypatch.setattr("llmsrv_mlx.attention.is_metal", lambda: True)
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", lambda q, *_, **options: q + mx.inf)
+    trial = Trial(MlxBackend("f16"))
+    runners = trial.both(transformer(size=64).layer_range(0, layers))
+    batch = Batch([1], [Span(0, 1, [0])], [Want(0, 0)] if layers == 2 else [])
+    with pytest.raises(BackendError, match="overflows"):
+        runners[0].start(batch).collect()
+    results = [runner.start(batch).collect() for runner in runners]
+    trial.close(*(each.scores[0].all_logits if each.scores else each.hidden for each in results))
 
 
 @on_mlx

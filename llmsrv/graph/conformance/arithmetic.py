@@ -36,7 +36,7 @@ def linear_keeps_small_inputs_beside_an_outlier(trial: Trial, kind: str) -> None
     weight = matrix(trial.rng, 64, 256, kind)
     x, spike = trial.normal(5, 256), np.zeros((5, 256), np.float32)
     x[:, :32] = 0
-    spike[:, 0] = 30 if trial.half_precision else 1000  # a 16-bit result has no room for more
+    spike[:, 0] = 30 if trial.half_precision else 1000  # a 16-bit result has no digits for more
     runner = trial.ours(one_layer(256, Linear("y", INPUT, weight)))
     got = hidden(runner, rows(x + spike)) - hidden(runner, rows(spike))
     trial.close(got, x @ weight.to_floats().T, 0.1)  # one scale for the whole token errs by about 3
@@ -119,8 +119,7 @@ def rope(trial: Trial, size: int, turned: int) -> None:
 
 @cases.add(get_args(Activation))
 def act_over_the_whole_range(trial: Trial, function: Activation) -> None:
-    most = 250 if trial.half_precision else 1e4
-    x = np.array([[-most, -90, -20, -3, -1e-3, 0, 1e-3, 0.7, 5, 90, most]], np.float32)
+    x = np.array([[-1e4, -90, -20, -3, -1e-3, 0, 1e-3, 0.7, 5, 90, 1e4]], np.float32)
     got, want = (hidden(runner, rows(x)) for runner in trial.both(one_layer(11, Act("y", INPUT, INPUT, function))))
     trial.close(1 + (got - want) / (np.abs(want) + np.float32(0.1)), np.ones_like(want), 1e-5)  # each by its own size
 

@@ -8,7 +8,7 @@ import numpy as np
 from llmsrv.graph.backend import KvFormat, Runner
 from llmsrv.graph.batch import PAGE_TOKENS, Batch, Move, Span, cells_of
 from llmsrv.graph.conformance.trial import F16_KV, PAGES, TABLE, Cases, Trial, hidden, one_layer, rows
-from llmsrv.graph.ops import INPUT, Attention, AttentionCache, CacheKind, Graph, Linear
+from llmsrv.graph.ops import INPUT, Attention, AttentionCache, CacheKind, Graph, Linear, Norm, Op
 from llmsrv.graph.synthetic import rotation, vector
 from llmsrv.graph.weights import Ints, Weight
 
@@ -17,14 +17,26 @@ KV_FORMATS = [F16_KV, KvFormat("f32", "f32"), KvFormat("q8_0", "q8_0"), KvFormat
 cases = Cases()
 
 
-def attention_graph(heads: int, kv_heads: int, size: int, window: int | None = None, **scoring: Any) -> Graph:
-    """Keys and values are copies of inputs, so that every backend rounds the same numbers into its cache."""
+def attention_graph(
+    heads: int, kv_heads: int, size: int, window: int | None = None, query_size: float | None = 1, **scoring: Any
+) -> Graph:
+    """Keys and values are copies of inputs, so that every backend rounds the same numbers into its cache.
+
+    Queries are normalized to `query_size`, unless it is None. A backend may take 16 bits only for those that a norm
+    bounds, as it does in every decoder.
+    """
     q_width, kv_width = heads * size, kv_heads * size
     picks = np.split(np.eye(q_width + 2 * kv_width), [q_width, q_width + kv_width])
-    ops = [Linear(name, INPUT, Weight.from_floats(name, pick)) for name, pick in zip("qkv", picks, strict=True)]
+    ops: list[Op] = [
+        Linear(name, INPUT, Weight.from_floats(name, pick)) for name, pick in zip("qkv", picks, strict=True)
+    ]
+    queries = "q"
+    if query_size is not None:
+        queries = "q_normed"
+        ops.append(Norm(queries, "q", Weight.from_floats("size", np.full(size, query_size)), 1e-5))
     cache = AttentionCache(kv_heads, size, rotation(size), window)
     return one_layer(
-        q_width + 2 * kv_width, *ops, Attention("y", "q", "k", "v", heads, 2 * size**-0.5, **scoring), cache=cache
+        q_width + 2 * kv_width, *ops, Attention("y", queries, "k", "v", heads, 2 * size**-0.5, **scoring), cache=cache
     )
 
 
@@ -129,7 +141,7 @@ def windows_have_a_pool_of_their_own(trial: Trial) -> None:
 def keys_beyond_f16_stay_finite(trial: Trial) -> None:
     graph = attention_graph(1, 1, 32)
     x = trial.normal(3, graph.width)
-    x[0, [40, 70]] = 65504 if trial.half_precision else 1e6
+    x[0, [40, 70]] = 1e6
     trial.same_hidden(trial.both(graph), rows(x))
 
 
