@@ -37,14 +37,15 @@ def download(repo: str, file: str | None = None) -> Path:
 
 
 def _find_cached(repo: str, quant: str, file: str | None) -> Path | None:
-    # A choice among the cached files alone is sound only if it names its file: the best may not be here.
-    for snapshot in _snapshots(repo):
-        if found := _complete(snapshot, repo, _files_in(snapshot), quant or DEFAULT_QUANT, file):
-            return found
-    if not (quant or file):
+    # A choice among the cached files alone is sound only if it names a GGUF file: the best may not be here, and
+    # safetensors may lack settings that the repository has, such as generation_config.json.
+    if not file or is_gguf(file):
         for snapshot in _snapshots(repo):
-            if found := _complete(snapshot, repo, _cached_listing(repo, snapshot.name), "", None):
+            if found := _complete(snapshot, repo, _files_in(snapshot), quant or DEFAULT_QUANT, file):
                 return found
+    for snapshot in _snapshots(repo):
+        if found := _complete(snapshot, repo, _cached_listing(repo, snapshot.name), quant, file):
+            return found
     return None
 
 
@@ -55,8 +56,8 @@ def _fetch(repo: str, quant: str, file: str | None) -> Path:
         info = HfApi().model_info(repo, files_metadata=True, timeout=_LISTING_TIMEOUT_SECONDS)
     except Exception:
         # Another program may have cached the safetensors without recording what else the repository holds.
-        for snapshot in () if quant or file else _snapshots(repo):
-            if found := _complete(snapshot, repo, [n for n in _files_in(snapshot) if not is_gguf(n)], "", None):
+        for snapshot in _snapshots(repo):
+            if found := _complete(snapshot, repo, [n for n in _files_in(snapshot) if not is_gguf(n)], quant, file):
                 return found
         raise
     sizes = {entry.rfilename: entry.size or 0 for entry in info.siblings or ()}
