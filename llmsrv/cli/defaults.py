@@ -1,4 +1,4 @@
-"""What requests get unless they say otherwise: the chat template, sampling and constraint that the flags give."""
+"""What requests get unless they say otherwise: the chat template, sampling and constraint of flags and model."""
 
 import logging
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from llmsrv.chat.chat import Chat
 from llmsrv.chat.conversation import ReasoningFormat
 from llmsrv.chat.named import TEMPLATE_NAMES, named_template
 from llmsrv.chat.template import ChatTemplate
+from llmsrv.cli.model_sampling import model_sampling, suppressed_tokens
 from llmsrv.cli.settings import Settings
 from llmsrv.engine.constraint import Constraint
 from llmsrv.engine.grammar import Grammars
@@ -53,7 +54,8 @@ def read_defaults(settings: Settings, model: Model) -> Defaults:
     request = Request(
         prompt=[],
         max_tokens=settings.predict if settings.predict >= 0 else None,
-        sampling=settings.sampling,
+        sampling=model_sampling(model.sampling, settings.sampling, settings.sampling_given),
+        suppressed_ids=suppressed_tokens(model.sampling, len(tokenizer.pieces)),
         stop=settings.stop,
         ignore_eos=settings.ignore_eos,
         reuse_cache=settings.cache_prompt,

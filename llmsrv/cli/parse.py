@@ -38,7 +38,11 @@ def parse_settings(arguments: list[str], environment: Mapping[str, str]) -> Sett
         del sampling["seed"]
     rope = {field.name: given.pop(field.name) for field in fields(RopeFlags) if field.name in given}
     return Settings(
-        **given, rope=RopeFlags(**rope), sampling=Sampling(**sampling), needless=tuple(dict.fromkeys(needless))
+        **given,
+        rope=RopeFlags(**rope),
+        sampling=Sampling(**sampling),
+        sampling_given=frozenset(sampling),
+        needless=tuple(dict.fromkeys(needless)),
     )
 
 

@@ -21,6 +21,7 @@ from llmsrv.models.families import Family, find_family
 from llmsrv.models.folder import Pooling, read_pooling, text_settings, text_tensors
 from llmsrv.models.options import LoadOptions, RopeFlags
 from llmsrv.models.ranker import Ranker, read_ranker
+from llmsrv.models.sampling_keys import SamplingKey, sampling_from_folder, sampling_from_gguf
 
 _CONFIG_FILE = "config.json"
 _POOLINGS: dict[int, Pooling] = {1: "mean", 2: "cls", 3: "last"}  # GGUF's pooling_type
@@ -39,6 +40,7 @@ class Model:
     warnings: tuple[str, ...] = ()  # about flags that are likely a mistake
     chat_template: str | None = None
     pooling: Pooling = "none"  # of its embeddings
+    sampling: tuple[SamplingKey, ...] = ()
 
 
 def load_model(path: Path, options: LoadOptions = _AS_IT_IS) -> Model:
@@ -68,7 +70,8 @@ def _load_gguf(path: Path, options: LoadOptions) -> Model:
     file = Checkpoint(metadata.path, name, metadata, tensors, options, is_gguf=True)
     model = _build(metadata.path.name, family, file, partial(tokenizer_from_gguf, metadata))
     pooling = _POOLINGS.get(metadata.get(f"{name}.pooling_type", int, 0), "none")
-    return replace(model, chat_template=chat_template_from_gguf(metadata), pooling=pooling)
+    template, sampling = chat_template_from_gguf(metadata), sampling_from_gguf(metadata)
+    return replace(model, chat_template=template, pooling=pooling, sampling=sampling)
 
 
 def _load_folder(folder: Path, options: LoadOptions, chosen: str | None = None) -> Model:
@@ -85,7 +88,8 @@ def _load_folder(folder: Path, options: LoadOptions, chosen: str | None = None) 
     tensors = text_tensors(read_safetensors(folder, chosen))
     file = Checkpoint(folder, name, text_settings(config, family.defaults), tensors, options, is_gguf=False)
     model = _build(_folder_name(folder), family, file, partial(tokenizer_from_folder, folder))
-    return replace(model, chat_template=chat_template_from_folder(folder), pooling=read_pooling(folder))
+    template, sampling = chat_template_from_folder(folder), sampling_from_folder(folder)
+    return replace(model, chat_template=template, pooling=read_pooling(folder), sampling=sampling)
 
 
 def _build(name: str, family: Family, file: Checkpoint, read_tokenizer: Callable[[int], Tokenizer]) -> Model:
