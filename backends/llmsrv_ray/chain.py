@@ -1,6 +1,5 @@
 """The workers of one layout, in the order of their layers. Once one is lost, every call fails."""
 
-import pickle
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -14,10 +13,12 @@ import numpy as np
 from llmsrv.graph import BackendError, Batch, Bytes, CacheKind, Graph, Ints, KvFormat, PendingStep, StepResult
 from llmsrv.graph.pipeline import joint_numerics
 from llmsrv.graph.remote import WorkerLostError
+from llmsrv_ray import calls
+from llmsrv_ray.codec import pack
 from llmsrv_ray.member import Post
 
-# A call's arguments, from a worker's place in the chain and the answers of those before it.
-Arguments = Callable[[int, list[Any]], tuple[object, ...]]
+# Makes a call from a worker's place in the chain and the answers of those before it.
+CallFor = Callable[[int, list[Any]], calls.Call[Any]]
 
 
 @dataclass(frozen=True)
@@ -56,15 +57,15 @@ class Chain:
 
     def start(self, batch: Batch) -> PendingStep:
         # Packed now, since the caller goes on to change its page tables and masks.
-        early, last = (pickle.dumps(each) for each in (replace(batch, wants=(), state_rows=()), batch))
+        early, last = (np.frombuffer(pack(each), np.uint8) for each in (replace(batch, wants=(), state_rows=()), batch))
 
-        def arguments(at: int, answers: list[Any]) -> tuple[object, ...]:
-            return last if at == len(self.posts) - 1 else early, answers[-1][0].hidden if answers else None
+        def call_for(at: int, answers: list[Any]) -> calls.Step:
+            return calls.Step(last if at == len(self.posts) - 1 else early, answers[-1][0].hidden if answers else None)
 
-        return _Step(self._visit("step", arguments), self.posts)
+        return _Step(self._visit(call_for), self.posts)
 
     def export_kv(self, cells: Ints, kind: CacheKind) -> Bytes:
-        data: Bytes = np.concatenate(self._visit("export_kv", lambda at, _: (cells, kind)).result(), axis=1)
+        data: Bytes = np.concatenate(self._visit(lambda at, _: calls.ExportKv(cells, kind)).result(), axis=1)
         return data
 
     def import_kv(self, cells: Ints, data: Bytes, kind: CacheKind) -> None:
@@ -72,33 +73,31 @@ class Chain:
         if data.shape != (len(cells), width):
             raise ValueError("the KV data does not match its cells")
         parts = np.split(data, cuts, axis=1)
-        self._visit("import_kv", lambda at, _: (cells, np.ascontiguousarray(parts[at]), kind)).result()
+        self._visit(lambda at, _: calls.ImportKv(cells, parts[at], kind)).result()
 
     def release_pages(self, first: int) -> None:
-        self._visit("release_pages", lambda at, _: (first,))
+        self._visit(lambda at, _: calls.ReleasePages(first))
 
-    def _visit(self, method: str, arguments: Arguments) -> Future[list[Any]]:
+    def _visit(self, call_for: CallFor) -> Future[list[Any]]:
         done = self._newest = Future[list[Any]]()
-        self._go_on(method, arguments, [], done, None)
+        self._go_on(call_for, [], done, None)
         return done
 
-    def _go_on(
-        self, method: str, arguments: Arguments, answers: list[Any], done: Future[list[Any]], last: Future[bytes] | None
-    ) -> None:
+    def _go_on(self, call_for: CallFor, answers: list[Any], done: Future[list[Any]], last: Future[Any] | None) -> None:
         post = self.posts[len(answers)]
         try:
             if last:
-                answers.append(post.actor.unpack(last.result()))
+                answers.append(last.result())
             if self.broken:
                 raise WorkerLostError("another worker was lost")
             if len(answers) == len(self.posts):
                 self._used_at = time.monotonic()
                 return done.set_result(answers)
             post = self.posts[len(answers)]
-            call = post.actor.send(method, *arguments(len(answers), answers))
+            call = post.actor.send(call_for(len(answers), answers))
         except (WorkerLostError, BackendError) as error:
             return done.set_exception(WorkerLostError(f"{post.member.name}: {error}"))
         except Exception as error:  # in a callback it would be swallowed, and the caller would wait for ever
-            post.actor.lose(f"its answer was unreadable ({error!r})")
+            post.actor.lose(f"a call to it failed ({error!r})")
             return done.set_exception(WorkerLostError(f"{post.member.name}: {error!r}"))
-        return call.add_done_callback(partial(self._go_on, method, arguments, answers, done))
+        return call.add_done_callback(partial(self._go_on, call_for, answers, done))

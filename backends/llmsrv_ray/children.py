@@ -8,13 +8,13 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import suppress
-from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
+
+from llmsrv_ray.certificates import private_file
+from llmsrv_ray.pipe import NodeOrder, Pipe, Start, Started
 
 _START_SECONDS = 120
 _SEND_SECONDS = 60
@@ -23,18 +23,12 @@ _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this stops Ray from finding its address by 8.8.8.8
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or under `uv run` it would send the working folder to every node
 }
 
 
 class RayError(Exception):
     """Ray's processes did not start."""
-
-
-@dataclass(frozen=True)
-class NodeOrder:
-    own_address: str | None  # None starts no node, and uses the one that the cluster has on this machine
-    cluster_address: str | None  # None starts a cluster
-    token: str | None = field(repr=False)  # None is wherever Ray looks for it
 
 
 class Child:
@@ -46,7 +40,8 @@ class Child:
         self._family: set[psutil.Process] = set()
         ours, theirs = socket.socketpair()
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", _SEND_SECONDS, 0))
-        secret = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": order.token} if order.token else {}
+        self._files = ExitStack()
+        secret = self._secret_variables(order)
         with theirs, (self._folder / "output").open("wb") as output:
             self._process = psutil.Popen(
                 [sys.executable, "-P", "-m", f"llmsrv_ray.{module}"],
@@ -56,18 +51,18 @@ class Child:
                 env={"RAY_AUTH_MODE": "token"} | dict(os.environ) | _ENVIRONMENT | secret,
                 start_new_session=True,  # Ctrl-C is for the parent, which may have requests to finish
             )
-        self.pipe: Connection[Any, Any] = Connection(ours.detach())
-        self.pipe.send((order, self._folder))
+        self.pipe = Pipe(ours.detach())
+        self.pipe.send(Start(order.own_address, order.cluster_address, self._folder))
 
-    def started(self) -> Any:
+    def started(self) -> Started:
         """Waits for its first message."""
         try:
-            answer = self.pipe.recv() if self.pipe.poll(_START_SECONDS) else RayError("it took too long")
+            answer = self.pipe.receive(Started) if self.pipe.poll(_START_SECONDS) else Started("it took too long")
         except (EOFError, OSError):
-            answer = RayError(self._last_words())
-        if isinstance(answer, RayError):
+            answer = Started(self._last_words())
+        if answer.failure is not None:
             self.stop()
-            raise RayError(f"Ray did not start: {answer}")
+            raise RayError(f"Ray did not start: {answer.failure}")
         self.note_family()
         return answer
 
@@ -86,6 +81,17 @@ class Child:
             with suppress(psutil.Error):
                 self._process.wait(5)
             shutil.rmtree(self._folder, ignore_errors=True)
+            self._files.close()
+
+    def _secret_variables(self, order: NodeOrder) -> dict[str, str]:
+        variables: dict[str, str] = {}
+        if order.token:
+            variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": order.token}
+        if own := order.credentials:
+            variables["RAY_USE_TLS"] = "1"
+            for name, text in (("SERVER_CERT", own.certificate), ("SERVER_KEY", own.key), ("CA_CERT", own.authority)):
+                variables[f"RAY_TLS_{name}"] = self._files.enter_context(private_file(text))
+        return variables
 
     def _last_words(self) -> str:
         with suppress(OSError, IndexError):
@@ -94,6 +100,6 @@ class Child:
 
 
 def _short_temp_folder() -> str:
-    """Ray's sockets lie some 70 characters below it, and a socket's path has at most 103."""
+    """Ray's sockets lie some 80 characters below it, and a socket's path has at most 103."""
     usual = tempfile.gettempdir()
     return usual if len(os.fsencode(usual)) <= 16 else "/tmp"

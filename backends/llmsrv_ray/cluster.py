@@ -12,10 +12,10 @@ from typing import Protocol
 from llmsrv.graph import BackendError, Batch, Bytes, CacheKind, Graph, Ints, PendingStep, RunnerOptions
 from llmsrv.graph.remote import Presence, WorkerLostError, WorkerStatus
 from llmsrv.graph.wording import layers_text, size_text
+from llmsrv_ray.calls import Offer
 from llmsrv_ray.chain import Chain
 from llmsrv_ray.hub import Hub
 from llmsrv_ray.member import Member
-from llmsrv_ray.stage import Offer
 from llmsrv_ray.tensors import Stock
 
 log = logging.getLogger("llmsrv.cluster")

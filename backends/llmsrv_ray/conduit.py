@@ -1,68 +1,104 @@
 """The connection that carries the front's calls to an actor. Through Ray, each would cost 3 ms of every token.
 
-The actor listens until one peer has proved that it has the key, which reaches it through Ray.
+Each end makes an authority for this one connection, and only their certificates pass through Ray. The actor listens
+until the holder of the front's has connected.
 """
 
-import os
 import socket
+import ssl
 import struct
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing import AuthenticationError
-from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
-from typing import TypeAlias
 
-Conduit: TypeAlias = "Connection[bytes, bytes]"
+import numpy as np
+import psutil
 
-# A challenge of the wrong form fails an assertion in some Pythons.
-BROKEN = OSError, EOFError, AuthenticationError, AssertionError
+from llmsrv.graph import Bytes
+from llmsrv_ray import tls
+from llmsrv_ray.certificates import Authority, Credentials
+from llmsrv_ray.codec import MessageError
 
-_PROOF_SECONDS = 5
+BROKEN = OSError, MessageError
+
+# A slot's KV is one message, so the limit is what this machine could hold.
+MOST_MESSAGE_BYTES = psutil.virtual_memory().total
+
+_LENGTH = struct.Struct("<Q")
+_HANDSHAKE_SECONDS = 5
 
 
-def listen(host: str, key: bytes, answer: Callable[[bytes], bytes], on_end: Callable[[], object]) -> int:
-    """Gives the port. Calls are answered in order, on one thread."""
+class Conduit:
+    """Carries whole messages. One thread at a time may send, while another receives. Both may raise one of BROKEN."""
+
+    def __init__(self, connection: socket.socket, settings: ssl.SSLContext, seconds: float) -> None:
+        self._connection = connection
+        connection.settimeout(None)
+        try:
+            self._stream = tls.TlsStream(connection, settings, seconds)
+        except OSError:
+            connection.close()
+            raise
+
+    def send(self, message: bytes) -> None:
+        view, first = memoryview(message), tls.PIECE_BYTES - _LENGTH.size
+        self._stream.sendall(_LENGTH.pack(len(message)) + view[:first])  # so that a small one is one packet
+        self._stream.sendall(view[first:])
+
+    def receive(self) -> Bytes:
+        (length,) = _LENGTH.unpack(self._read(_LENGTH.size).data)
+        if length > MOST_MESSAGE_BYTES:
+            raise MessageError(f"a message of {length} bytes is larger than this machine's memory")
+        return self._read(length)
+
+    def shut(self) -> None:
+        """Wakes the threads that wait on it. It is not closed under them, or they might go on with another file."""
+        with suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+
+    def _read(self, length: int) -> Bytes:
+        data = np.empty(length, np.uint8)
+        room = data.data
+        while room:
+            if not (count := self._stream.recv_into(room)):
+                raise ConnectionResetError("its connection closed")
+            room = room[count:]
+        return data
+
+
+def listen(host: str, front: str, answer: Callable[[Bytes], bytes], on_end: Callable[[], object]) -> tuple[int, str]:
+    """Takes the certificate of the front's authority, and gives a port and that of this end's.
+
+    Calls are answered in order, on one thread.
+    """
+    own = Authority().issue()
+    settings = tls.context(own, front, is_server=True)
     listener = socket.create_server((host, 0))
 
     def serve() -> None:
         with listener:
-            while not (conduit := _admitted(listener, key)):
+            while not (conduit := _admitted(listener, settings)):
                 pass
-        with conduit, suppress(*BROKEN):
-            while True:
-                conduit.send_bytes(answer(conduit.recv_bytes()))
-        on_end()
+        try:
+            with suppress(*BROKEN):
+                while True:
+                    conduit.send(answer(conduit.receive()))
+        finally:
+            conduit.shut()
+            on_end()
 
     port: int = listener.getsockname()[1]
     threading.Thread(target=serve, name="calls", daemon=True).start()
-    return port
+    return port, own.authority
 
 
-def connect(host: str, port: int, key: bytes, seconds: int) -> Conduit:
-    """May raise one of BROKEN."""
-    return _proved(socket.create_connection((host, port), seconds), key, seconds, answer_challenge, deliver_challenge)
+def connect(host: str, port: int, own: Credentials, actor: str, seconds: float) -> Conduit:
+    """Connects to the end that gave the certificate `actor`. It may raise one of BROKEN."""
+    settings = tls.context(own, actor, is_server=False)
+    return Conduit(socket.create_connection((host, port), seconds), settings, seconds)
 
 
-def shut(conduit: Conduit) -> None:
-    """Wakes the threads that wait on it. It is not closed under them, or they might go on with another file."""
-    with suppress(OSError), socket.socket(fileno=os.dup(conduit.fileno())) as same:
-        same.shutdown(socket.SHUT_RDWR)
-
-
-def _admitted(listener: socket.socket, key: bytes) -> "Conduit | None":
+def _admitted(listener: socket.socket, settings: ssl.SSLContext) -> Conduit | None:
     with suppress(*BROKEN):
-        return _proved(listener.accept()[0], key, _PROOF_SECONDS, deliver_challenge, answer_challenge)
+        return Conduit(listener.accept()[0], settings, _HANDSHAKE_SECONDS)
     return None
-
-
-def _proved(peer: socket.socket, key: bytes, seconds: int, *steps: Callable[[Conduit, bytes], None]) -> Conduit:
-    with peer:
-        peer.settimeout(None)
-        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))
-        conduit: Conduit = Connection(os.dup(peer.fileno()))
-        for step in steps:
-            step(conduit, key)
-        peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 0))
-    return conduit

@@ -1,8 +1,10 @@
 """Admits workers to the front's own Ray cluster. Ray's refusals are obscure and one-sided, so ours come first."""
 
+import ipaddress
 import logging
 import secrets
 import socket
+import ssl
 import threading
 import time
 from collections.abc import Sequence
@@ -10,10 +12,24 @@ from contextlib import suppress
 
 import msgspec
 
+import llmsrv
+from llmsrv_ray import tls
+from llmsrv_ray.calls import StageOptions
+from llmsrv_ray.certificates import SALT_BYTES, Authority, token_authority
 from llmsrv_ray.hub import LOCAL, Ray, Site, is_called
 from llmsrv_ray.identity import mismatch
-from llmsrv_ray.lifeline import Answer, Greeting, Knock, Line, LineError, Note, proof, proves
-from llmsrv_ray.stage import StageOptions
+from llmsrv_ray.lifeline import (
+    BEAT_SECONDS,
+    HANDSHAKE_SECONDS,
+    WRONG_TOKEN,
+    Answer,
+    Greeting,
+    Knock,
+    Line,
+    LineError,
+    Note,
+)
+from llmsrv_ray.pipe import NodeOrder
 
 log = logging.getLogger("llmsrv.cluster")
 
@@ -26,11 +42,23 @@ class _RefusedError(Exception):
     pass
 
 
+class RayKeys:
+    """The secrets of the front's own Ray. They are random, so its ports offer no way to guess at the token."""
+
+    def __init__(self) -> None:
+        self.token = secrets.token_hex(32)
+        self.authority = Authority()
+
+    def head_order(self, address: str) -> NodeOrder:
+        return NodeOrder(address, None, self.token, self.authority.issue(address))
+
+
 class Door:
     def __init__(
         self,
         listener: socket.socket,
         ray: Ray,
+        ray_keys: RayKeys,
         names: Sequence[str],
         token: str,
         silence_seconds: float,
@@ -39,7 +67,11 @@ class Door:
         self._listener = listener
         self._ray = ray
         self._names = names
-        self._token = token
+        self._ray_keys = ray_keys
+        salt = secrets.token_bytes(SALT_BYTES)
+        own = token_authority(token, salt).issue()
+        self._greeting = Greeting(salt.hex(), tls=True)
+        self._tls = tls.context(own, own.authority, is_server=True)
         self._silence_seconds = silence_seconds
         self._local_options = local_options
         self._changed = threading.Condition()
@@ -69,30 +101,50 @@ class Door:
             threading.Thread(target=self._meet, args=(connection, address), daemon=True).start()
 
     def _meet(self, connection: socket.socket, address: str) -> None:
-        line, greeting = Line(connection), Greeting(secrets.token_hex(16))
-        with connection, suppress(LineError):
+        line = Line(connection)
+        with connection, suppress(LineError, OSError):
             try:
-                line.send(greeting)
-                knock = line.expect(Knock)
+                knock = self._greet(connection, line, address)
             finally:
                 self._strangers.release()
+            if not knock:
+                return
             try:
-                options = self._check(greeting, knock)
+                options = self._check(knock)
                 worker = self._seat(address, knock.host_name)
             except _RefusedError as refusal:
-                self._report(f"refused a worker at {address}: {refusal}")
+                self._report(address, str(refusal))
                 line.send(Answer(str(refusal)))
                 return
-            self._keep(line, worker, options, proof(self._token, "front", greeting, knock.challenge))
+            self._keep(line, worker, options, knock.address)
 
-    def _check(self, greeting: Greeting, knock: Knock) -> StageOptions:
-        if not proves(knock.proof, proof(self._token, "worker", greeting, knock.challenge)):
-            raise _RefusedError("its token is not the front's; give it the front's with --rpc-token-file")
+    def _greet(self, connection: socket.socket, line: Line, address: str) -> Knock | None:
+        """Gives the first message of a worker that has the token. Any other is told why not, if it can be."""
+        line.send(self._greeting)
+        connection.settimeout(HANDSHAKE_SECONDS)
+        is_plain = connection.recv(1, socket.MSG_PEEK) == b"{"
+        connection.settimeout(BEAT_SECONDS)
+        if is_plain:
+            line.expect(dict)  # a socket that closes with unread bytes may lose what it sent last
+            refusal = f"its llmsrv is too old to encrypt; install the front's, {llmsrv.__version__}, on both"
+            self._report(address, refusal)
+            line.send(Answer(refusal))
+            return None
+        try:
+            line.start_tls(self._tls)
+        except ssl.SSLError as error:
+            if error.reason == "TLSV1_ALERT_UNKNOWN_CA":  # the worker checks first, and says so
+                self._report(address, WRONG_TOKEN)
+            return None
+        return line.expect(Knock)
+
+    def _check(self, knock: Knock) -> StageOptions:
         if difference := mismatch(knock.identity):
             raise _RefusedError(difference)
         try:
+            ipaddress.ip_address(knock.address)
             return msgspec.convert(knock.options, StageOptions)
-        except msgspec.ValidationError as error:
+        except ValueError as error:
             raise _RefusedError(f"its options are unreadable ({error}); install the same llmsrv on both") from error
 
     def _seat(self, address: str, host_name: str) -> int:
@@ -111,7 +163,7 @@ class Door:
                     return worker
         raise _RefusedError("its machine has a worker already; name a machine in --rpc once for each of its workers")
 
-    def _keep(self, line: Line, worker: int, options: StageOptions, front_proof: str) -> None:
+    def _keep(self, line: Line, worker: int, options: StageOptions, address: str) -> None:
         def tell(text: str) -> None:
             with suppress(LineError):
                 line.send(Note(text))
@@ -119,7 +171,8 @@ class Door:
         site, cause = None, "Ray stopped on the front"
         try:
             link = self._ray.link()
-            line.send(Answer(None, front_proof, link.address, self._silence_seconds))
+            credentials = self._ray_keys.authority.issue(address)
+            line.send(Answer(None, link.address, self._ray_keys.token, credentials, self._silence_seconds))
             while not link.ended:
                 if note := line.receive(Note, self._silence_seconds):
                     with self._changed:
@@ -135,9 +188,9 @@ class Door:
             if site:
                 site.end(cause)
 
-    def _report(self, refusal: str) -> None:
+    def _report(self, address: str, cause: str) -> None:
         """A refused worker tries again every second."""
-        now = time.monotonic()
+        now, refusal = time.monotonic(), f"refused a worker at {address}: {cause}"
         with self._changed:
             self._refusals = {text: at for text, at in self._refusals.items() if now - at < _REPEAT_SECONDS}
             if refusal not in self._refusals and len(self._refusals) < _MOST_REFUSALS_LOGGED:

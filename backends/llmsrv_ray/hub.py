@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from llmsrv.graph.remote import WorkerLostError
-from llmsrv_ray.children import NodeOrder, RayError
+from llmsrv_ray.calls import StageOptions
+from llmsrv_ray.children import RayError
 from llmsrv_ray.link import Link
-from llmsrv_ray.stage import StageOptions
+from llmsrv_ray.pipe import NodeOrder
 
 log = logging.getLogger("llmsrv.cluster")
 

@@ -1,6 +1,7 @@
 """What the front and a worker must agree on."""
 
 import platform
+from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
@@ -9,6 +10,7 @@ import xxhash
 
 import llmsrv
 from llmsrv.graph import BackendError, backend, batch, ops
+from llmsrv_ray import calls, tensors
 
 Identity = dict[str, str]
 
@@ -30,12 +32,19 @@ def own_identity() -> Identity:
 def graph_format() -> str:
     """A digest of the fields of all that travels, so that two builds with one version number are told apart too."""
     shapes = [
-        (name, [field.name for field in fields(kind)] if is_dataclass(kind) else getattr(kind, "_fields", ()))
-        for module in (ops, batch, backend)
+        (name, _field_names(kind))
+        for module in (ops, batch, backend, calls, tensors)
         for name, kind in sorted(vars(module).items())
         if isinstance(kind, type) and kind.__module__ == module.__name__
     ]
     return xxhash.xxh32_hexdigest(repr(shapes).encode())
+
+
+def _field_names(kind: type) -> Sequence[str]:
+    if is_dataclass(kind):
+        return [field.name for field in fields(kind)]
+    names: Sequence[str] = getattr(kind, "__struct_fields__", None) or getattr(kind, "_fields", ())
+    return names
 
 
 def mismatch(worker: Identity) -> str | None:

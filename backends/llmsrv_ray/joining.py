@@ -1,29 +1,22 @@
 """`llmsrv worker`: joins the front, lends it a Ray node, and starts over whenever either is lost."""
 
 import logging
-import secrets
 import socket
+import ssl
 import time
 from collections.abc import Callable
 from dataclasses import asdict
 from threading import Thread
 from typing import NoReturn
 
-from llmsrv_ray.children import Child, NodeOrder, RayError
+import llmsrv
+from llmsrv_ray import tls
+from llmsrv_ray.calls import StageOptions
+from llmsrv_ray.certificates import token_authority
+from llmsrv_ray.children import Child, RayError
 from llmsrv_ray.identity import own_identity
-from llmsrv_ray.lifeline import (
-    BEAT_SECONDS,
-    USUAL_PORT,
-    Answer,
-    Greeting,
-    Knock,
-    Line,
-    LineError,
-    Note,
-    proof,
-    proves,
-)
-from llmsrv_ray.stage import StageOptions
+from llmsrv_ray.lifeline import BEAT_SECONDS, USUAL_PORT, WRONG_TOKEN, Answer, Greeting, Knock, Line, LineError, Note
+from llmsrv_ray.pipe import NodeOrder
 
 log = logging.getLogger("llmsrv.cluster")
 
@@ -43,11 +36,12 @@ def work_for(host: str, port: int, read_token: Callable[[], str], options: Stage
     while True:
         try:
             with _connect(host, port) as connection:
-                line, token = Line(connection), read_token()
-                answer = _knock(line, front, token, options)
+                line, address = Line(connection), connection.getsockname()[0]
+                answer = _knock(line, front, read_token(), address, options)
                 log.info("joined   %s", front)
                 said = None
-                _lend_node(line, NodeOrder(connection.getsockname()[0], answer.ray_address, token), answer)
+                order = NodeOrder(address, answer.ray_address, answer.ray_token, answer.ray_credentials)
+                _lend_node(line, order, answer)
         except LineError as error:
             log.warning("left %s, since %s; the memory is free again", front, error)
         except _NotJoinedError as error:
@@ -65,8 +59,8 @@ def _connect(host: str, port: int) -> socket.socket:
         raise _NotJoinedError(f"waiting for the front at {host}:{port} ({cause}){hint}", logging.INFO) from error
 
 
-def _knock(line: Line, front: str, token: str, options: StageOptions) -> Answer:
-    """The front speaks first, so nothing is ever sent to another program."""
+def _knock(line: Line, front: str, token: str, address: str, options: StageOptions) -> Answer:
+    """The front speaks first, and shows its certificate first, so no other program is sent anything of the token's."""
     try:
         greeting = line.expect(Greeting)
     except LineError as error:
@@ -74,17 +68,21 @@ def _knock(line: Line, front: str, token: str, options: StageOptions) -> Answer:
             f"{front} did not greet as llmsrv's front does ({error}). It may be llama.cpp's rpc-server or an HTTP "
             "port; use the join command that `llmsrv -m MODEL --rpc HOST,...` prints there"
         ) from error
-    challenge = secrets.token_hex(16)
-    ours = proof(token, "worker", greeting, challenge)
+    if not greeting.tls:
+        raise _NotJoinedError(
+            f"the llmsrv at {front} is too old to encrypt; install this worker's, {llmsrv.__version__}, on both"
+        )
+    own = token_authority(token, bytes.fromhex(greeting.llmsrv_front)).issue()
     try:
-        line.send(Knock(challenge, ours, own_identity(), socket.gethostname(), asdict(options)))
+        line.start_tls(tls.context(own, own.authority, is_server=False))
+        line.send(Knock(own_identity(), socket.gethostname(), address, asdict(options)))
         answer = line.expect(Answer)
-    except LineError as error:
+    except ssl.SSLCertVerificationError as error:
+        raise _NotJoinedError(f"this worker cannot join {front}: {WRONG_TOKEN}, or check --join") from error
+    except (LineError, OSError) as error:
         raise _NotJoinedError(f"{front} did not answer ({error}); trying again", logging.WARNING) from error
     if answer.refusal:
         raise _NotJoinedError(f"{front} refused this worker: {answer.refusal}")
-    if not proves(answer.proof, proof(token, "front", greeting, challenge)):
-        raise _NotJoinedError(f"{front} does not have this worker's token; check --join")
     return answer
 
 
@@ -93,7 +91,7 @@ def _lend_node(line: Line, order: NodeOrder, answer: Answer) -> None:
 
     def watch() -> None:
         try:
-            line.send(Note(node.started()))
+            line.send(Note(node.started().node_id))
             node.pipe.poll(None)
             causes.append("Ray stopped on this machine")
         except (RayError, LineError) as error:

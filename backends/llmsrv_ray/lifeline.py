@@ -1,21 +1,26 @@
 """The connection between `llmsrv worker` and the front, beside Ray's own. When it ends, the worker is gone.
 
-Each message is a line of JSON, and an empty line is a heartbeat. Its first three must stay readable by every version.
+Each message is a line of JSON, and an empty line is a heartbeat. Only the greeting is sent before TLS starts.
+The first three must stay readable by every version.
 """
 
-import hmac
 import socket
+import ssl
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
+from llmsrv_ray.certificates import SALT_BYTES, Credentials
 from llmsrv_ray.identity import Identity
+from llmsrv_ray.tls import TlsStream
 
 USUAL_PORT = 8079
 HANDSHAKE_SECONDS = 10
 BEAT_SECONDS = 1
+
+WRONG_TOKEN = "its token is not the front's; give it the front's with --rpc-token-file"
 
 _MOST_LINE_BYTES = 16 << 10
 
@@ -28,23 +33,24 @@ class LineError(Exception):
 
 @dataclass(frozen=True)
 class Greeting:
-    llmsrv_front: str  # a challenge
+    llmsrv_front: Annotated[str, msgspec.Meta(pattern=rf"\A[0-9a-f]{{{2 * SALT_BYTES}}}\Z")]  # the salt for the token
+    tls: bool = False
 
 
 @dataclass(frozen=True)
 class Knock:
-    challenge: str
-    proof: str
     identity: Identity
     host_name: str
+    address: str  # at which its node will be
     options: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Answer:
     refusal: str | None = None
-    proof: str = ""
     ray_address: str = ""
+    ray_token: str = field(default="", repr=False)
+    ray_credentials: Credentials | None = None
     silence_seconds: float = HANDSHAKE_SECONDS
 
 
@@ -55,20 +61,17 @@ class Note:
     text: str
 
 
-def proof(token: str, role: str, greeting: Greeting, challenge: str) -> str:
-    """Shows that one has the token without giving it away, so a worker never hands it to a false front."""
-    return hmac.new(token.encode(), f"{role} {greeting.llmsrv_front} {challenge}".encode(), "sha256").hexdigest()
-
-
-def proves(given: str, expected: str) -> bool:
-    return hmac.compare_digest(given.encode(), expected.encode())
-
-
 class Line:
     def __init__(self, connection: socket.socket) -> None:
-        self._connection = connection
+        self._socket = connection
+        self._connection: socket.socket | TlsStream = connection
         self._unread = b""
         connection.settimeout(BEAT_SECONDS)
+
+    def start_tls(self, settings: ssl.SSLContext) -> None:
+        """Encrypts all that follows, or raises OSError."""
+        self._unread = b""  # or bytes that anyone sent would pass for the other end's
+        self._connection = TlsStream(self._socket, settings, HANDSHAKE_SECONDS)
 
     def send(self, message: object = None) -> None:
         try:
@@ -78,7 +81,7 @@ class Line:
 
     def receive(self, kind: type[T], silence_seconds: float, *, beats: bool = True) -> T | None:
         """None is a heartbeat. Silence is counted in waits, so that a pause of this process is not taken for one."""
-        waits = 0
+        waits, room = 0, memoryview(bytearray(_MOST_LINE_BYTES))
         while b"\n" not in self._unread:
             if len(self._unread) > _MOST_LINE_BYTES:
                 raise LineError("it sent too long a line")
@@ -86,9 +89,9 @@ class Line:
                 raise LineError(f"it was silent for {silence_seconds:g} s")
             waits += 1
             try:
-                if not (data := self._connection.recv(_MOST_LINE_BYTES)):
+                if not (count := self._connection.recv_into(room)):
                     raise LineError("its connection closed")
-                self._unread += data
+                self._unread += room[:count]
             except TimeoutError:
                 pass
             except OSError as error:
@@ -105,6 +108,6 @@ class Line:
         return message
 
     def close(self) -> None:
-        """Any thread may."""
+        """Ends the connection, from any thread."""
         with suppress(OSError):
-            self._connection.shutdown(socket.SHUT_RDWR)
+            self._socket.shutdown(socket.SHUT_RDWR)

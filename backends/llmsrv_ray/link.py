@@ -1,7 +1,5 @@
 """The front's way to its actors. Every call has a deadline, and an actor that fails one call has failed for good."""
 
-import pickle
-import secrets
 import threading
 import time
 from collections import deque
@@ -9,16 +7,25 @@ from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from llmsrv.graph import BackendError
+import msgspec
+
+from llmsrv.graph import BackendError, Bytes
 from llmsrv.graph.remote import WorkerLostError
 from llmsrv_ray import conduit
-from llmsrv_ray.children import Child, NodeOrder
+from llmsrv_ray.calls import Call, read_answer
+from llmsrv_ray.certificates import Authority
+from llmsrv_ray.children import Child
+from llmsrv_ray.codec import MessageError, pack
+from llmsrv_ray.identity import Identity
+from llmsrv_ray.pipe import NodeOrder, Reply, Request, Verb
 
 CALL_SECONDS = 300  # for a worker that still answers pings, as one with a hung GPU may
 
 _TICK_SECONDS = 0.5
+
+T = TypeVar("T")
 
 
 class _Open(NamedTuple):
@@ -33,7 +40,7 @@ class Link:
 
     def __init__(self, order: NodeOrder) -> None:
         self._child = Child("relay", order)
-        self.address, self.node_id = self._child.started()
+        _, self.node_id, self.address = self._child.started()
         self.ended = False
         self._numbers = count()
         self._open: dict[int, _Open] = {}
@@ -44,19 +51,18 @@ class Link:
 
     def nodes(self) -> list[tuple[str, str, str]]:
         """The id, address and host name of each living one."""
-        found: list[tuple[str, str, str]] = self.ask("nodes", None, None, CALL_SECONDS / 10).result()
-        return found
+        return _read_json(self.ask("nodes", None, "", CALL_SECONDS / 10).result(), list[tuple[str, str, str]])
 
     def spawn(self, node_id: str, on_loss: Callable[[], None]) -> "Actor":
         actor = Actor(self, next(self._numbers), on_loss)
-        self._send("spawn", actor.number, 0, node_id)
+        self._send(Request("spawn", actor.number, 0, node_id))
         return actor
 
-    def ask(self, verb: str, actor: "Actor | None", message: bytes | None, seconds: float) -> Future[Any]:
-        """Through Ray."""
+    def ask(self, verb: Verb, actor: "Actor | None", argument: str, seconds: float) -> Future[bytes]:
+        """Calls through Ray, whose links may be plain in a cluster of another's, so nothing secret goes this way."""
         number, future = self.expect(actor, seconds)
         if not future.done():
-            self._send(verb, actor and actor.number, number, message)
+            self._send(Request(verb, actor.number if actor else None, number, argument))
         return future
 
     def expect(self, actor: "Actor | None", seconds: float) -> tuple[int, Future[Any]]:
@@ -71,8 +77,15 @@ class Link:
         if call := self._open.pop(number, None):
             call.future.set_result(answer)
 
+    def refuse(self, number: int, refusal: BackendError) -> None:
+        """Fails a call that its actor refused. The actor's state is then unknown, so it counts as lost."""
+        if call := self._open.pop(number, None):
+            if call.actor:
+                call.actor.lose(str(refusal))
+            call.future.set_exception(refusal)
+
     def drop(self, actor: "Actor") -> None:
-        self._send("kill", actor.number, 0, None)
+        self._send(Request("kill", actor.number, 0, ""))
         for number, call in list(self._open.items()):
             if call.actor is actor:
                 self._fail(number, "")
@@ -83,10 +96,10 @@ class Link:
         for number in list(self._open):
             self._fail(number, "Ray stopped on the front")
 
-    def _send(self, *message: object) -> None:
+    def _send(self, request: Request) -> None:
         try:
             with self._sending:
-                self._child.pipe.send(message)
+                self._child.pipe.send(request)
         except OSError:
             if not self.ended:
                 self.end()
@@ -98,9 +111,9 @@ class Link:
             call.future.set_exception(WorkerLostError(call.actor.loss if call.actor else cause))
 
     def _read(self) -> None:
-        with suppress(EOFError, OSError, TypeError):
+        with suppress(EOFError, OSError, MessageError):
             while True:
-                number, cause, answer = self._child.pipe.recv()
+                number, cause, answer = self._child.pipe.receive(Reply)
                 if cause is not None:
                     self._fail(number, cause)
                 else:
@@ -108,7 +121,7 @@ class Link:
         self.end()
 
     def _enforce_deadlines(self) -> None:
-        pulse = self.ask("nodes", None, None, CALL_SECONDS / 10)
+        pulse = self.ask("nodes", None, "", CALL_SECONDS / 10)
         while not self.ended:
             time.sleep(_TICK_SECONDS)
             self._ticks += _TICK_SECONDS
@@ -118,7 +131,7 @@ class Link:
             if pulse.done() and pulse.exception():
                 self.end()  # Ray itself hangs, and a new link starts it afresh
             elif pulse.done() and self._ticks % 5 == 0:
-                pulse = self.ask("nodes", None, None, CALL_SECONDS / 10)
+                pulse = self.ask("nodes", None, "", CALL_SECONDS / 10)
 
 
 class Actor:
@@ -129,42 +142,35 @@ class Actor:
         self._on_loss = on_loss
         self._lost = Future[str]()
         self._sending = threading.Lock()
-        self._unanswered: deque[int] = deque()
+        self._unanswered: deque[tuple[int, type[Call[Any]]]] = deque()
 
     def connect(self, seconds: float) -> None:
         """Before the first call. May raise WorkerLostError."""
-        key = secrets.token_bytes(32)
-        host, port = self._link.ask("listen", self, key, seconds).result()
+        own = Authority().issue()
+        answer = self._link.ask("listen", self, own.authority, seconds).result()
+        host, port, theirs = _read_json(answer, tuple[str, int, str])
         try:
-            self._conduit = conduit.connect(host, port, key, round(seconds))
+            self._conduit = conduit.connect(host, port, own, theirs, seconds)
         except conduit.BROKEN as error:
             raise WorkerLostError(f"the front cannot reach {host}:{port} ({error}); let it reach any port") from error
-        self._lost.add_done_callback(lambda _: conduit.shut(self._conduit))
+        self._lost.add_done_callback(lambda _: self._conduit.shut())
         threading.Thread(target=self._read, name="answers", daemon=True).start()
 
-    def ping(self, message: bytes, seconds: float) -> bytes:
-        answer: bytes = self._link.ask("ping", self, message, seconds).result()
-        return answer
+    def ping(self, patience_seconds: float, seconds: float) -> Identity:
+        """Gives the actor's versions, and has it end unless the next ping comes within `patience_seconds`."""
+        return _read_json(self._link.ask("ping", self, str(patience_seconds), seconds).result(), Identity)
 
-    def send(self, method: str, *arguments: object, seconds: float = CALL_SECONDS) -> Future[bytes]:
-        """Calls run in order, and their futures end in order. `unpack` reads an answer."""
-        message = pickle.dumps((method, arguments), pickle.HIGHEST_PROTOCOL)
+    def send(self, call: Call[T], seconds: float = CALL_SECONDS) -> Future[T]:
+        """Calls run in order, and their futures end in order. One that the worker refused ends with BackendError."""
+        message = pack(call)
         number, future = self._link.expect(self, seconds)
         with self._sending, suppress(OSError):  # the reader meets the same error
-            self._unanswered.append(number)
-            self._conduit.send_bytes(message)
+            self._unanswered.append((number, type(call)))
+            self._conduit.send(message)
         return future
 
-    def unpack(self, answer: bytes) -> Any:
-        """Raises BackendError with what the worker refused. Its state is then unknown, so it counts as lost."""
-        refusal, value = pickle.loads(answer)
-        if refusal is not None:
-            self.lose(refusal)
-            raise BackendError(refusal)
-        return value
-
-    def call(self, method: str, *arguments: object, seconds: float = CALL_SECONDS) -> Any:
-        return self.unpack(self.send(method, *arguments, seconds=seconds).result())
+    def call(self, call: Call[T], seconds: float = CALL_SECONDS) -> T:
+        return self.send(call, seconds).result()
 
     def lose(self, cause: str) -> None:
         """Ends its process and fails its calls. The first cause stands."""
@@ -179,8 +185,28 @@ class Actor:
             self._lost.result(seconds)
 
     def _read(self) -> None:
-        with suppress(*conduit.BROKEN):
+        try:
             while True:
-                answer = self._conduit.recv_bytes()
-                self._link.settle(self._unanswered.popleft(), answer)
-        self.lose("its process ended")
+                self._settle_next(self._conduit.receive())
+        except MessageError as error:
+            self.lose(str(error))
+        except OSError:
+            self.lose("its process ended")
+
+    def _settle_next(self, message: Bytes) -> None:
+        if not self._unanswered:
+            raise MessageError("it sent an answer to no call")
+        number, kind = self._unanswered.popleft()
+        try:
+            answer = read_answer(kind, message)
+        except BackendError as refusal:
+            self._link.refuse(number, refusal)
+        else:
+            self._link.settle(number, answer)
+
+
+def _read_json(answer: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(answer, type=kind)
+    except msgspec.DecodeError as error:
+        raise WorkerLostError(f"its answer was unreadable ({error}); install the same llmsrv on both") from error

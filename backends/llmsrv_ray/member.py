@@ -1,6 +1,5 @@
 """One worker, as the front sees it. A thread keeps an actor running there for as long as that is possible."""
 
-import json
 import logging
 import time
 from collections import deque
@@ -11,11 +10,13 @@ from dataclasses import dataclass, replace
 from llmsrv.graph import BackendError, Graph, RunnerOptions
 from llmsrv.graph.remote import WorkerLostError, WorkerState, WorkerStatus
 from llmsrv.graph.wording import layers_text, size_text
+from llmsrv_ray import calls
+from llmsrv_ray.calls import Offer
+from llmsrv_ray.graph_codec import pack_ops
 from llmsrv_ray.hub import Hub, Site
 from llmsrv_ray.identity import mismatch
 from llmsrv_ray.link import CALL_SECONDS, Actor
-from llmsrv_ray.stage import Offer
-from llmsrv_ray.tensors import Stock, Tensor, pack_ops
+from llmsrv_ray.tensors import Stock, Tensor
 
 log = logging.getLogger("llmsrv.cluster")
 
@@ -95,14 +96,14 @@ class Member:
         if (post.layers, post.options) == (layers, options):
             return
         post.layers, post.options, post.loading, post.weight_bytes = layers, options, bool(layers), 0
-        post.actor.call("unload")
+        post.actor.call(calls.Unload())
         if not layers:
             post.site.tell("spare    it holds no layers now")
             return
         parcel = stock.parcel(graph.layer_range(layers.start, layers.stop))
         seconds = CALL_SECONDS + sum(tensor.size for tensor in set(parcel.tensors)) / _SLOWEST_DISK_BYTES_A_SECOND
-        self._send(post, post.actor.call("missing", parcel.tensors, seconds=seconds), stock)
-        post.description, post.numerics = post.actor.call("load", parcel, options, seconds=seconds)
+        self._send(post, post.actor.call(calls.FindMissing(parcel.tensors), seconds=seconds), stock)
+        post.description, post.numerics = post.actor.call(calls.Load(parcel, options), seconds=seconds)
         assert post.offer
         post.loading, post.weight_bytes, self._rest_seconds = False, weight_bytes(post.offer, layers), 0
         post.site.tell(f"ready    {layers_text(layers)}, {size_text(post.weight_bytes)}, on {post.description}")
@@ -116,17 +117,17 @@ class Member:
 
     def _attend(self, post: Post, ops: bytes, ranges: Sequence[range]) -> None:
         start_seconds = max(_LEAST_START_SECONDS, 3 * self._silence_seconds)
-        patience = str(2 * start_seconds).encode()
+        patience = 2 * start_seconds
         try:
             if post.offer:
                 post.actor.wait_for_loss(_PING_SECONDS)
                 post.actor.ping(patience, self._silence_seconds)
                 return
-            identity, post.answered = json.loads(post.actor.ping(patience, start_seconds)), True
+            identity, post.answered = post.actor.ping(patience, start_seconds), True
             if difference := mismatch(identity):
                 raise BackendError(difference)
             post.actor.connect(start_seconds)
-            self._welcome(post, post.actor.call("offer", post.site.options, ops, ranges, seconds=start_seconds))
+            self._welcome(post, post.actor.call(calls.GetOffer(post.site.options, ops, list(ranges)), start_seconds))
         except (WorkerLostError, BackendError) as error:
             post.actor.lose(str(error))
 
@@ -154,7 +155,7 @@ class Member:
 
     def _send(self, post: Post, tensors: list[Tensor], stock: Stock) -> None:
         total, sent, told_at = sum(tensor.size for tensor in tensors), 0, time.monotonic()
-        flying: deque[Future[bytes]] = deque()
+        flying: deque[Future[None]] = deque()
         if total:
             copy = post.site.options.model
             source = f"{copy!r} differs from the front's model" if copy else "it has no copy that matches"
@@ -163,11 +164,11 @@ class Member:
         for tensor in tensors:
             offset = 0
             for chunk in stock.chunks(tensor):
-                flying.append(post.actor.send("receive", tensor, offset, chunk))
+                flying.append(post.actor.send(calls.Receive(tensor, offset, chunk)))
                 offset, sent = offset + len(chunk), sent + len(chunk)
                 self._received_bytes += len(chunk)
                 while len(flying) > (_CHUNKS_IN_FLIGHT if sent < total else 0):
-                    post.actor.unpack(flying.popleft().result())
+                    flying.popleft().result()
                 if sent == total or time.monotonic() - told_at > _PROGRESS_SECONDS:
                     progress = f"{size_text(sent)} of {size_text(total)} ({sent / total:.0%})"
                     log.info("sent     %s to %s", progress, self.name)

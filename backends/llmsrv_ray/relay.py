@@ -1,17 +1,16 @@
 """Ray's driver, as a program. It starts, pings and ends the actors for the front."""
 
+import json
 import threading
 from contextlib import suppress
-from multiprocessing.connection import Connection
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from llmsrv_ray.children import NodeOrder
 from llmsrv_ray.node import run_as_child, start_node
+from llmsrv_ray.pipe import Pipe, Reply, Request, Start, Started
 
 Lane = SimpleQueue[tuple[int, Any] | None]
 
@@ -24,27 +23,26 @@ class LlmsrvWorker:
 
         self._stage = Stage()
 
-    def listen(self, key: bytes) -> tuple[str, int]:
-        host = ray.util.get_node_ip_address()
-        return host, self._stage.listen(host, key)
+    def listen(self, certificate: str) -> bytes:
+        return self._stage.listen(ray.util.get_node_ip_address(), certificate)
 
-    def ping(self, message: bytes) -> bytes:
-        return self._stage.ping(message)
+    def ping(self, seconds: str) -> bytes:
+        return self._stage.ping(seconds)
 
 
 class _Relay:
-    def __init__(self, pipe: "Connection[Any, Any]") -> None:
+    def __init__(self, pipe: Pipe) -> None:
         self._pipe = pipe
         self._sending = threading.Lock()
         self._actors: dict[int, tuple[Any, Lane]] = {}
 
     def serve(self) -> None:
         while True:
-            verb, actor, number, argument = self._pipe.recv()
-            if verb == "spawn":
-                self._spawn(actor, argument)
-            elif verb == "nodes":
+            verb, actor, number, argument = self._pipe.receive(Request)
+            if actor is None:
                 threading.Thread(target=self._list_nodes, args=(number,), daemon=True).start()
+            elif verb == "spawn":
+                self._spawn(actor, argument)
             elif verb == "kill":
                 threading.Thread(target=self._kill, args=self._actors.pop(actor), daemon=True).start()
             elif actor in self._actors:
@@ -64,19 +62,20 @@ class _Relay:
 
     def _list_nodes(self, number: int) -> None:
         keys = "NodeID", "NodeManagerAddress", "NodeManagerHostname"
-        self._send(number, None, [tuple(node[key] for key in keys) for node in ray.nodes() if node["Alive"]])
+        nodes = [[node[key] for key in keys] for node in ray.nodes() if node["Alive"]]
+        self._send(Reply(number, None, json.dumps(nodes).encode()))
 
     def _answer(self, lane: Lane) -> None:
         """In the order of the calls."""
         for number, reference in iter(lane.get, None):
             try:
-                self._send(number, None, ray.get(reference))
+                self._send(Reply(number, None, ray.get(reference)))
             except Exception as error:
-                self._send(number, _cause(error), None)
+                self._send(Reply(number, _cause(error), b""))
 
-    def _send(self, *message: object) -> None:
+    def _send(self, reply: Reply) -> None:
         with self._sending, suppress(OSError):
-            self._pipe.send(message)
+            self._pipe.send(reply)
 
 
 def _cause(error: Exception) -> str:
@@ -88,14 +87,14 @@ def _cause(error: Exception) -> str:
     return last_line[:300]
 
 
-def _serve(pipe: "Connection[Any, Any]", order: NodeOrder, folder: Path) -> None:
+def _serve(pipe: Pipe, order: Start) -> None:
     if order.cluster_address:
         ray.init(order.cluster_address, log_to_driver=False, configure_logging=False)
     else:
-        address = start_node(order, folder).gcs_address
+        address = start_node(order).gcs_address
         ray.init(address, _node_ip_address=order.own_address, log_to_driver=False, configure_logging=False)
     context = ray.get_runtime_context()
-    pipe.send((context.gcs_address, context.get_node_id()))
+    pipe.send(Started(None, context.get_node_id(), context.gcs_address))
     _Relay(pipe).serve()
 
 

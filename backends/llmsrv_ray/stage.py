@@ -3,15 +3,12 @@
 import gc
 import json
 import os
-import pickle
 import socket
 import threading
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
+from typing import assert_never
 
 from llmsrv.graph import (
     Backend,
@@ -29,33 +26,13 @@ from llmsrv.graph import (
 from llmsrv.graph.backend import default_backend, installed_backends, load_backend
 from llmsrv.graph.bounds import Bounds
 from llmsrv.graph.host import allow_many_files, release_freed_memory
-from llmsrv_ray import conduit
+from llmsrv_ray import calls, conduit
+from llmsrv_ray.calls import Offer, StageOptions
+from llmsrv_ray.codec import pack, unpack
+from llmsrv_ray.graph_codec import unpack_ops
 from llmsrv_ray.identity import own_identity
 from llmsrv_ray.store import Store
-from llmsrv_ray.tensors import Parcel, Tensor, unpack_ops
-
-USUAL_CACHE_MIB = 65536
-
-
-@dataclass(frozen=True)
-class StageOptions:
-    """The flags of `llmsrv worker`."""
-
-    backend: str | None = None
-    device: str | None = None
-    threads: int | None = None
-    memory: int | None = None  # bytes that it may use at most
-    model: str | None = None
-    cache_path: str | None = None
-    cache_size: int = USUAL_CACHE_MIB << 20
-
-
-@dataclass(frozen=True)
-class Offer:
-    device: Device
-    machine: str  # workers on one machine share its memory
-    memory: int | None
-    weight_bytes: dict[range, int]  # for each range that was asked about
+from llmsrv_ray.tensors import Parcel
 
 
 def usual_cache_path() -> Path:
@@ -86,26 +63,48 @@ class Stage:
         self._patience = float("inf")
         threading.Thread(target=self._leave_when_forgotten, daemon=True).start()
 
-    def ping(self, seconds: bytes) -> bytes:
+    def ping(self, seconds: str) -> bytes:
         """The next one is due within this many seconds. The answer is JSON, which any version can read."""
         self._patience = float(seconds)
         return json.dumps(own_identity()).encode()
 
-    def listen(self, host: str, key: bytes) -> int:
-        """The port for calls. The process ends with their connection."""
-        return conduit.listen(host, key, self.call, lambda: os._exit(0))
+    def listen(self, host: str, front: str) -> bytes:
+        """Takes the front's certificate, and says as JSON where to call. The process ends with that connection."""
+        return json.dumps([host, *conduit.listen(host, front, self.call, lambda: os._exit(0))]).encode()
 
-    def call(self, message: bytes) -> bytes:
-        answer: tuple[str | None, object]
+    def call(self, message: Bytes) -> bytes:
         try:
-            method, arguments = pickle.loads(message)
-            answer = None, getattr(self, method)(*arguments)
+            return pack((None, self._answer(unpack(message, calls.AnyCall))))
         except Exception as error:
             self._loaded = None  # its cells are undefined, and calls that are on their way must not read them
-            answer = str(error) if isinstance(error, BackendError) else f"it failed with {error!r}", None
-        return pickle.dumps(answer, pickle.HIGHEST_PROTOCOL)
+            refusal = str(error) if isinstance(error, BackendError) else f"it failed with {error!r}"
+            return pack((refusal.encode(errors="backslashreplace").decode(), None))
 
-    def offer(self, options: StageOptions, ops: bytes, ranges: Sequence[range]) -> Offer:
+    def _answer(self, call: calls.AnyCall) -> object:
+        match call:
+            case calls.Step():
+                return self._step(unpack(call.batch, Batch), call.hidden)
+            case calls.ExportKv():
+                return self._export_kv(call.cells, call.kind)
+            case calls.GetOffer():
+                return self._offer(call.options, call.ops, call.ranges)
+            case calls.FindMissing():
+                return self._store.missing(call.tensors)
+            case calls.Load():
+                return self._load(call.parcel, call.options)
+            case calls.ImportKv():
+                self._import_kv(call.cells, call.data, call.kind)
+            case calls.ReleasePages():
+                self._release_pages(call.first)
+            case calls.Receive():
+                self._store.receive(call.tensor, call.offset, call.data)
+            case calls.Unload():
+                self._unload()
+            case _:
+                assert_never(call)
+        return None
+
+    def _offer(self, options: StageOptions, ops: bytes, ranges: list[range]) -> Offer:
         self._backend, self._device = find_device(options)
         self._threads = options.threads
         cache = Path(options.cache_path) if options.cache_path else usual_cache_path()
@@ -114,18 +113,12 @@ class Stage:
         sizes = {each: self._backend.weight_bytes(graph.layer_range(each.start, each.stop)) for each in ranges}
         return Offer(self._device, socket.gethostname(), options.memory, sizes)
 
-    def missing(self, tensors: list[Tensor]) -> list[Tensor]:
-        return self._store.missing(tensors)
-
-    def receive(self, tensor: Tensor, offset: int, data: bytes) -> None:
-        self._store.receive(tensor, offset, data)
-
-    def unload(self) -> None:
+    def _unload(self) -> None:
         self._loaded = None
         gc.collect()
         release_freed_memory()
 
-    def load(self, parcel: Parcel, options: RunnerOptions) -> tuple[str, str]:
+    def _load(self, parcel: Parcel, options: RunnerOptions) -> tuple[str, str]:
         """Its description and its numerics."""
         graph = unpack_ops(parcel.ops, lambda number: self._store.stored_rows(parcel.tensors[number]))
         options = replace(options, threads=self._threads, device=self._device.name)
@@ -134,27 +127,24 @@ class Stage:
         release_freed_memory()
         return runner.description, runner.numerics
 
-    def step(self, packed: bytes, hidden: Floats | None) -> tuple[StepResult, float]:
+    def _step(self, batch: Batch, hidden: Floats | None) -> tuple[StepResult, float]:
         """With the seconds that it took."""
         (runner, bounds), started = self._ready(), time.perf_counter()
-        batch: Batch = pickle.loads(packed)
         batch.hidden = hidden
         bounds.check(batch)
-        if hidden is not None and hidden.dtype != np.float32:
-            raise ValueError("the hidden states are not float32")
         return runner.start(batch).collect(), time.perf_counter() - started
 
-    def export_kv(self, cells: Ints, kind: CacheKind) -> Bytes:
+    def _export_kv(self, cells: Ints, kind: CacheKind) -> Bytes:
         runner, bounds = self._ready()
         bounds.check_cells(cells, kind)
         return runner.export_kv(cells, kind)
 
-    def import_kv(self, cells: Ints, data: Bytes, kind: CacheKind) -> None:
+    def _import_kv(self, cells: Ints, data: Bytes, kind: CacheKind) -> None:
         runner, bounds = self._ready()
         bounds.check_cells(cells, kind, data)
         runner.import_kv(cells, data, kind)
 
-    def release_pages(self, first: int) -> None:
+    def _release_pages(self, first: int) -> None:
         runner, bounds = self._ready()
         bounds.check_page_count(first)
         runner.release_pages(first)

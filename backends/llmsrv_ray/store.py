@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from llmsrv.graph import BackendError, Origin, Weight
+from llmsrv.graph import BackendError, Bytes, Origin, Weight
 from llmsrv_ray.tensors import Tensor, digest_of, stored
 
 _FOLDER = "tensors-1"  # a file there is a tensor's bytes and nothing else, under their digest
@@ -35,13 +35,13 @@ class Store:
             self._trim(self._capacity - sum(tensor.size for tensor in lacking), set(wanted))
         return lacking
 
-    def receive(self, tensor: Tensor, offset: int, data: bytes) -> None:
+    def receive(self, tensor: Tensor, offset: int, data: Bytes) -> None:
         partial = self._folder / f"{tensor.digest}.{os.getpid()}"
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             with partial.open("ab" if offset else "wb") as file:
-                file.write(data)
-            if offset + len(data) < tensor.size:
+                file.write(data.data)
+            if offset + data.nbytes < tensor.size:
                 return
             found = self._checked(tensor, partial.replace(self._folder / tensor.digest), 0)
         except OSError as error:

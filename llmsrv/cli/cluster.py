@@ -2,6 +2,7 @@
 
 import ipaddress
 import logging
+import os
 import socket
 import sys
 from collections.abc import Callable
@@ -12,13 +13,14 @@ from llmsrv.cli.placement import Placed
 from llmsrv.cli.settings import Settings
 from llmsrv.errors import StartupError
 from llmsrv.graph import Graph, KvFormat
-from llmsrv_ray.children import NodeOrder, RayError
+from llmsrv_ray.calls import StageOptions
+from llmsrv_ray.children import RayError
 from llmsrv_ray.cluster import Cluster
-from llmsrv_ray.door import Door
+from llmsrv_ray.door import Door, RayKeys
 from llmsrv_ray.hub import LOCAL, ExistingCluster, Hub, Ray
 from llmsrv_ray.identity import own_identity
 from llmsrv_ray.lifeline import USUAL_PORT
-from llmsrv_ray.stage import StageOptions
+from llmsrv_ray.pipe import NodeOrder
 
 log = logging.getLogger(__name__)
 
@@ -81,6 +83,8 @@ def place_on_cluster(
 
 def _existing_cluster(settings: Settings, options: StageOptions) -> Hub:
     log.info("cluster  %s, waiting for its nodes %s", settings.ray_address, ", ".join(settings.rpc))
+    if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
+        log.warning("that cluster's own links, which carry its token, are plain; give it and llmsrv RAY_USE_TLS")
     try:
         return ExistingCluster(Ray(NodeOrder(None, settings.ray_address, settings.rpc_token)), settings.rpc, options)
     except RayError as error:
@@ -97,11 +101,12 @@ def _own_cluster(settings: Settings, options: StageOptions) -> Hub:
     if awaited := [name for name in settings.rpc if name != LOCAL]:
         log.info("cluster  waiting for %s; start each with this command:", ", ".join(awaited))
         _show_join_command(f"llmsrv worker --join {address}:{port}", token, is_own=not settings.rpc_token)
+    keys = RayKeys()
     try:
-        ray = Ray(NodeOrder(address, None, token))
+        ray = Ray(keys.head_order(address))
     except RayError as error:
         raise StartupError(str(error)) from error
-    return Door(listener, ray, settings.rpc, token, settings.rpc_timeout, options)
+    return Door(listener, ray, keys, settings.rpc, token, settings.rpc_timeout, options)
 
 
 def _show_join_command(command: str, token: str, *, is_own: bool) -> None:

@@ -17,10 +17,11 @@ from llmsrv.cli.settings import Settings
 from llmsrv.cli.subcommand import Parser, checked
 from llmsrv.errors import StartupError
 from llmsrv.graph.wording import size_text
+from llmsrv_ray.calls import USUAL_CACHE_MIB, StageOptions
 from llmsrv_ray.identity import own_identity
 from llmsrv_ray.joining import work_for
 from llmsrv_ray.lifeline import USUAL_PORT
-from llmsrv_ray.stage import USUAL_CACHE_MIB, StageOptions, find_device, usual_cache_path
+from llmsrv_ray.stage import find_device, usual_cache_path
 
 log = logging.getLogger(__name__)
 

@@ -10,6 +10,8 @@ import httpx
 import pytest
 
 from llmsrv import __version__
+from llmsrv_ray.certificates import Authority
+from tests.cluster.capture import Capture, encodings_of
 from tests.cluster.network import FRONT, TOKEN, WORKERS, as_version, client_of, states_of
 from tests.server.running import COMMAND, bits, serve, tokens, wait_for
 
@@ -37,7 +39,7 @@ def test_wrong_workers_are_refused_with_both_ends_alive(machines, model, expecte
         machines.worker(WORKERS[1], token=token): f"--rpc names neither {WORKERS[1]}",
     }
     for worker, message in refusals.items():
-        worker.says(f"refused this worker: {re.escape(message)}")
+        worker.says(f"(refused this worker|cannot join \\S+): {re.escape(message)}")
         front.says(f"refused a worker at \\S+ {re.escape(message)}")
         assert worker.family() == [worker.process]
     with httpx.Client(transport=httpx.HTTPTransport(uds=str(front.socket_path)), trust_env=False) as early:
@@ -50,13 +52,29 @@ def test_wrong_workers_are_refused_with_both_ends_alive(machines, model, expecte
         assert bits(server.complete(tokens(40, 1), 8)) == expected
         assert all(worker.alive and token not in worker.log for worker in refusals) and token not in front.log
 
-        # Ray's own ports want the token too.
+        # Ray's own ports want both its token and a certificate from its authority.
+        (directory,) = front.named("gcs/gcs_server")
+        right = {name: value for name, value in directory.environ().items() if re.match("RAY_(AUTH|TLS|USE_TLS)", name)}
+        key = Path(right["RAY_TLS_SERVER_KEY"])
+        assert stat.S_IMODE(key.stat().st_mode) == 0o600 and str(key.readlink()).startswith("/memfd:")
+        files = [path for path in machines.folder.rglob("*") if path.is_file()]
+        assert files and not [path for path in files if b"PRIVATE KEY" in path.read_bytes()]
+        assert {stat.S_IMODE(path.stat().st_mode) for path in machines.folder.glob("llmsrv-*")} == {0o700}
+        stranger = Authority().issue(WORKERS[1])
+        (tmp_path / "stranger").write_text(stranger.key + stranger.certificate)
         sockets = subprocess.check_output([*machines.inside(FRONT), "ss", "-Hltnp"], text=True)
         port = re.search(r":(\d+) .*gcs_server", sockets)[1]
         script = f"import ray._raylet as r; r.GcsClient('{FRONT}:{port}').get_all_node_info(5); print('entered')"
-        for given, outcome in ((token, "(?m)^entered"), (TOKEN, "(?i)authenticat")):
-            env = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": given, "RAY_py_gcs_connect_timeout_s": "2"}
-            assert machines.start(WORKERS[1], sys.executable, "-c", script, **env).says(outcome)
+        for change in (
+            {},
+            {"RAY_AUTH_TOKEN": token},
+            {"RAY_USE_TLS": "0"},
+            dict.fromkeys(["RAY_TLS_SERVER_CERT", "RAY_TLS_SERVER_KEY"], str(tmp_path / "stranger")),
+        ):
+            env = right | change | {"RAY_py_gcs_connect_timeout_s": "2"}
+            client = machines.start(WORKERS[1], sys.executable, "-c", script, **env)
+            outcome = client.says("(?mi)^entered|authenticat|Failed to connect to GCS")[0]
+            assert (outcome == "entered") == (not change), client.log
         assert states_of(server) == ["ready"]
 
 
@@ -95,11 +113,16 @@ def test_an_existing_cluster(machines, model, expected):
     flags = "--ray-address", f"{FRONT}:6379", "-ts", "1,1"
     refused = machines.front(model, WORKERS[:1] * 2, *flags, token="not-the-token-of-the-cluster")
     refused.says("with its token in --rpc-token")
+    capture = Capture(machines, [FRONT, WORKERS[0]])
     front = machines.front(model, [WORKERS[0], "local"], *flags)
     with client_of(front) as server:
         assert bits(server.complete(tokens(40, 1), 8)) == expected
         node.actor().kill()
         assert bits(server.complete(tokens(40, 1), 8)) == expected
+    # This Ray has no TLS, so the capture shows its calls, and nothing of ours in them but certificates.
+    secrets = encodings_of(tokens(40, 1)) | {"a key": [b"PRIVATE KEY"], "a certificate": [b"BEGIN CERTIFICATE"]}
+    assert capture.stop().found(secrets) == ["a certificate"]
+    front.says("own links, which carry its token, are plain")
     front.stop()
     wait_for(lambda: not node.named("ray::LlmsrvWorker"))
     assert node.alive

@@ -1,8 +1,5 @@
 """Flags, and the sharing out of layers. Nothing here starts Ray."""
 
-import socket
-import threading
-
 import pytest
 
 from llmsrv.cli import worker
@@ -12,10 +9,9 @@ from llmsrv.cli.sizing import WORKING_BYTES, OtherNeeds
 from llmsrv.errors import StartupError
 from llmsrv.graph import BackendError, Device, KvFormat, Span
 from llmsrv.models import load_model
-from llmsrv_ray import identity, joining
+from llmsrv_ray import identity
+from llmsrv_ray.calls import Offer
 from llmsrv_ray.cluster import least_ranges
-from llmsrv_ray.lifeline import Line
-from llmsrv_ray.stage import Offer, StageOptions
 from tests.tiny import write_gguf
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -107,16 +103,6 @@ def test_rpc_may_be_repeated():
 def test_a_worker_explains_rpc_servers_flags():
     with pytest.raises(StartupError, match="joins the front"):
         worker.main(["-H", "127.0.0.1", "-p", "50052"])
-
-
-def test_a_worker_sends_nothing_to_another_program_and_says_what_to_run():
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        threading.Timer(0.05, theirs.shutdown, [socket.SHUT_WR]).start()
-        with pytest.raises(Exception, match=r"rpc-server .* `llmsrv -m MODEL --rpc"):
-            joining._knock(Line(ours), "other:50052", "a-token", StageOptions())
-        ours.shutdown(socket.SHUT_WR)
-        assert theirs.recv(1) == b""
 
 
 def test_a_changed_step_changes_the_graph_format_and_a_mismatch_names_both_sides(monkeypatch):

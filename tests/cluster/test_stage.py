@@ -1,7 +1,6 @@
 """A worker's side, called directly: its weights, and its checks. Nothing here starts Ray."""
 
 import os
-import pickle
 
 import numpy as np
 import pytest
@@ -9,10 +8,13 @@ import pytest
 from llmsrv.graph import BackendError, Batch, CacheKind, Move, RunnerOptions, Span, Want
 from llmsrv.models import LoadOptions, load_model
 from llmsrv_cpu import CpuBackend
+from llmsrv_ray import calls
 from llmsrv_ray.cluster import least_ranges
-from llmsrv_ray.stage import Stage, StageOptions
+from llmsrv_ray.codec import pack
+from llmsrv_ray.graph_codec import pack_ops
+from llmsrv_ray.stage import Stage
 from llmsrv_ray.store import Store
-from llmsrv_ray.tensors import Stock, pack_ops
+from llmsrv_ray.tensors import Stock
 from tests.models.family_cases import CONFIGS
 from tests.models.family_tensors import write_folder
 from tests.server.running import tokens
@@ -20,11 +22,12 @@ from tests.server.running import tokens
 OPTIONS = RunnerOptions(4)
 
 
-def call(stage, method, *arguments):
-    refusal, value = pickle.loads(stage.call(pickle.dumps((method, arguments))))
-    if refusal:
-        raise BackendError(refusal)
-    return value
+def call(stage, message):
+    return calls.read_answer(type(message), stage.call(pack(message)))
+
+
+def step(batch, hidden):
+    return calls.Step(np.frombuffer(pack(batch), np.uint8), hidden)
 
 
 def send(receive, stock, tensors):
@@ -37,11 +40,11 @@ def send(receive, stock, tensors):
 
 def loaded(graph, layers, cache, model=None):
     stage, stock = Stage(), Stock()
-    options = StageOptions("cpu", threads=1, model=model and str(model), cache_path=str(cache))
-    assert call(stage, "offer", options, pack_ops(graph), [layers]).weight_bytes[layers] > 0
+    options = calls.StageOptions("cpu", threads=1, model=model and str(model), cache_path=str(cache))
+    assert call(stage, calls.GetOffer(options, pack_ops(graph), [layers])).weight_bytes[layers] > 0
     parcel = stock.parcel(graph.layer_range(layers.start, layers.stop))
-    send(lambda *each: call(stage, "receive", *each), stock, call(stage, "missing", parcel.tensors))
-    call(stage, "load", parcel, OPTIONS)
+    send(lambda *each: call(stage, calls.Receive(*each)), stock, call(stage, calls.FindMissing(parcel.tensors)))
+    call(stage, calls.Load(parcel, OPTIONS))
     return stage
 
 
@@ -54,7 +57,7 @@ def test_every_family_travels_layer_by_layer(tmp_path, name, quantize):
     for layers in least_ranges(graph):
         stage = loaded(graph, layers, tmp_path / "cache", None if quantize else tmp_path / "nowhere")
         own = batch if layers.stop == len(graph.layers) else Batch(batch.tokens, batch.spans)
-        result, _ = call(stage, "step", pickle.dumps(own), result and result.hidden)
+        result, _ = call(stage, step(own, result and result.hidden))
     assert np.array_equal(result.states, expected.states)
 
 
@@ -63,28 +66,28 @@ def rows(count, width=64, kind=np.float32):
 
 
 @pytest.mark.parametrize(
-    ("method", "arguments", "why"),
+    ("kind", "arguments", "why"),
     [
-        ("step", (Batch([1], [Span(0, 1, [4])]), rows(1)), "outside the pool"),
-        ("step", (Batch([1], [Span(0, 1, [-1])]), rows(1)), "outside the pool"),
-        ("step", (Batch([1], [Span(16, 1, [0])]), rows(1)), "past its page table"),
-        ("step", (Batch([1], [Span(0, 1, [0])]), rows(2)), "do not match"),
-        ("step", (Batch([1], [Span(0, 1, [0])]), rows(1, 32)), "do not match"),
-        ("step", (Batch([1], [Span(0, 1, [0])]), rows(1, kind=np.uint8)), "not float32"),
-        ("step", (Batch([1], [Span(0, 1, [0])], [Want(1, 1)]), rows(1)), "outside the batch"),
-        ("step", (Batch(moves=[Move(0, 60, 16)]), None), "outside the pool"),
-        ("export_kv", (np.array([64], np.int32), CacheKind.FULL), "outside the pool"),
-        ("import_kv", (np.array([0], np.int32), rows(1, 3, np.uint8), CacheKind.FULL), "does not match"),
-        ("release_pages", (-1,), "outside the pool"),
+        (step, (Batch([1], [Span(0, 1, [4])]), rows(1)), "outside the pool"),
+        (step, (Batch([1], [Span(0, 1, [-1])]), rows(1)), "outside the pool"),
+        (step, (Batch([1], [Span(16, 1, [0])]), rows(1)), "past its page table"),
+        (step, (Batch([1], [Span(0, 1, [0])]), rows(2)), "do not match"),
+        (step, (Batch([1], [Span(0, 1, [0])]), rows(1, 32)), "do not match"),
+        (step, (Batch([1], [Span(0, 1, [0])]), rows(1, kind=np.uint8)), "not float32"),
+        (step, (Batch([1], [Span(0, 1, [0])], [Want(1, 1)]), rows(1)), "outside the batch"),
+        (step, (Batch(moves=[Move(0, 60, 16)]), None), "outside the pool"),
+        (calls.ExportKv, (np.array([64], np.int32), CacheKind.FULL), "outside the pool"),
+        (calls.ImportKv, (np.array([0], np.int32), rows(1, 3, np.uint8), CacheKind.FULL), "does not match"),
+        (calls.ReleasePages, (-1,), "outside the pool"),
     ],
 )
-def test_native_code_never_sees_a_wrong_call(model, tmp_path, method, arguments, why):
+def test_native_code_never_sees_a_wrong_call(model, tmp_path, kind, arguments, why):
     stage = loaded(load_model(model).graph, range(3, 6), tmp_path)
     stage._loaded = object(), stage._loaded[1]
     with pytest.raises(BackendError, match=why):
-        call(stage, method, *(pickle.dumps(each) if isinstance(each, Batch) else each for each in arguments))
+        call(stage, kind(*arguments))
     with pytest.raises(BackendError, match="holds no layers"):
-        call(stage, "export_kv", np.array([0], np.int32), CacheKind.FULL)
+        call(stage, calls.ExportKv(np.array([0], np.int32), CacheKind.FULL))
 
 
 def test_only_what_differs_is_sent_and_a_damaged_cache_is_mended(model, tmp_path):
@@ -95,7 +98,7 @@ def test_only_what_differs_is_sent_and_a_damaged_cache_is_mended(model, tmp_path
     store = Store(copy, tmp_path, 1 << 30)
     assert store.missing(tensors) == [tensors[3]]
     with pytest.raises(BackendError, match="damaged"):
-        store.receive(tensors[3], 0, bytes(tensors[3].size))
+        store.receive(tensors[3], 0, np.zeros(tensors[3].size, np.uint8))
     assert store.missing(tensors) == [tensors[3]]
     send(store.receive, stock, [tensors[3]])
     assert Store(copy, tmp_path, 1 << 30).missing(tensors) == []
