@@ -10,10 +10,17 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import lru_cache
 
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.kdf.argon2 import Argon2id
+from llmsrv.graph import BackendError
+
+try:
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+    from cryptography.hazmat.primitives.kdf.argon2 import Argon2id
+except ImportError:
+    raise BackendError(
+        "a cluster needs Ray and cryptography; run `pip install '.[cluster]'` in llmsrv's folder"
+    ) from None
 
 SALT_BYTES = 16
 

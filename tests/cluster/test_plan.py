@@ -1,5 +1,8 @@
 """Flags, and the sharing out of layers. Nothing here starts Ray."""
 
+import subprocess
+import sys
+
 import pytest
 
 from llmsrv.cli import worker
@@ -103,6 +106,12 @@ def test_rpc_may_be_repeated():
 def test_a_worker_explains_rpc_servers_flags():
     with pytest.raises(StartupError, match="joins the front"):
         worker.main(["-H", "127.0.0.1", "-p", "50052"])
+
+
+def test_a_worker_without_the_cluster_extra_says_what_to_install():
+    script = "import sys; sys.modules['cryptography'] = None; from llmsrv.__main__ import main; main()"
+    ended = subprocess.run([sys.executable, "-c", script, "worker", "--help"], capture_output=True, text=True)
+    assert ended.returncode == 1 and "pip install '.[cluster]'" in ended.stderr and "Traceback" not in ended.stderr
 
 
 def test_a_changed_step_changes_the_graph_format_and_a_mismatch_names_both_sides(monkeypatch):
