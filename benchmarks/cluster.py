@@ -47,6 +47,25 @@ def race(network: Network, model: Path, rounds: int) -> None:
                 )
 
 
+def round_trip(network: Network, model: Path, rounds: int) -> None:
+    """Prints the time of a step over two stages that neither spends in its backend."""
+
+    def overhead(prompt: list[int], steps: int) -> float:
+        busy = sum(each["busy_seconds"] for each in workers_of(server))
+        started = time.perf_counter()
+        server.call("/completion", prompt=prompt, n_predict=steps, **SAMPLING)
+        seconds = time.perf_counter() - started
+        return 1000 * (seconds + busy - sum(each["busy_seconds"] for each in workers_of(server))) / steps
+
+    for address in WORKERS[:2]:
+        network.worker(address)
+    flags = "-c", 4096, "-b", 512, "--draft-max", 0, "--no-cache-prompt"
+    with client_of(network.front(model, WORKERS[:2], *flags)) as server:
+        for name, length, steps in (("decode", 1, 128), ("prefill of 256 tokens, with its HTTP request", 256, 1)):
+            times = sorted([overhead(tokens(length, turn), steps) for turn in range(rounds + 1)][1:])
+            print(f"{name}: {median(times):.2f} ms a step ({times[0]:.2f} to {times[-1]:.2f})")
+
+
 def soak(network: Network, model: Path, seconds: int, batch: int) -> None:
     for address in WORKERS:
         network.worker(address)
@@ -64,11 +83,14 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--soak", type=int, metavar="SECONDS", help="run `llmsrv bench` over three workers instead")
+    parser.add_argument("--round-trip", action="store_true", help="time a step outside the backends instead")
     parser.add_argument("-b", type=int, default=512, help="the soak's batch size")
     options = parser.parse_args()
     with Network() as network:
         if options.soak:
             soak(network, options.model.absolute(), options.soak, options.b)
+        elif options.round_trip:
+            round_trip(network, options.model.absolute(), options.rounds)
         else:
             race(network, options.model.absolute(), options.rounds)
 
