@@ -84,4 +84,4 @@ def _template(settings: Settings, model: Model) -> ChatTemplate:
     if source is None and model.writes_text and not model.ranker:
         log.warning("the model has no chat template, so chats use ChatML; give another with --chat-template-file")
     bos, eos = ("" if token is None else tokenizer.decode([token]) for token in (tokenizer.bos_id, tokenizer.eos_id))
-    return ChatTemplate(source, bos_token=bos, eos_token=eos)
+    return ChatTemplate(source, bos_token=bos, eos_token=eos, find_markers=tokenizer.markers.find)

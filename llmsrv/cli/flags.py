@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from llmsrv.cli import keys
+from llmsrv.cli import json_values, keys
 from llmsrv.cli import values as v
 
 DEFAULT_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -163,8 +163,9 @@ _SPECULATION = (
 )
 _REASONING_FORMAT = v.one_of("auto", "deepseek", "deepseek-legacy", "none")
 _CHAT = (
-    Flag("chat_template", "--chat-template", str, "JINJA|NAME", "in place of the model's own", "CHAT_TEMPLATE"),
-    Flag("chat_template", "--chat-template-file", v.filled_file, "FILE",
+    Flag("chat_template", "--chat-template", json_values.template, "JINJA|NAME",
+         "in place of the model's own", "CHAT_TEMPLATE"),
+    Flag("chat_template", "--chat-template-file", json_values.template_file, "FILE",
          "the same, from a file", "CHAT_TEMPLATE_FILE"),
     Flag("chat_template_kwargs", "--chat-template-kwargs", v.json_object, "JSON",
          "variables for the template", "CHAT_TEMPLATE_KWARGS LLAMA_CHAT_TEMPLATE_KWARGS"),
@@ -183,9 +184,8 @@ _GENERATION = (
     _switch("special", "-sp --special", "show control tokens in replies"),
     Flag("grammar", "--grammar", str, "GBNF", "constrain replies"),
     Flag("grammar", "--grammar-file", v.filled_file, "FILE", "the same, from a file"),
-    Flag("json_schema", "-j --json-schema", v.json_object, "JSON", "constrain replies to this schema"),
-    Flag("json_schema", "-jf --json-schema-file", lambda name: v.json_object(v.file_text(name)), "FILE",
-         "the same, from a file"),
+    Flag("json_schema", "-j --json-schema", json_values.schema, "JSON", "constrain replies to this schema"),
+    Flag("json_schema", "-jf --json-schema-file", json_values.schema_file, "FILE", "the same, from a file"),
 )
 _SAMPLING = (
     Flag("seed", "-s --seed", v.count(-1, 2**63 - 1), "N", "-1 is random (-1)"),
@@ -240,6 +240,6 @@ GROUPS = {
     "speculation": _SPECULATION,
     "chat": _CHAT,
     "generation (defaults for requests that do not say)": _GENERATION,
-    "sampling (likewise)": _SAMPLING,
+    "sampling (likewise; a model's own values replace those in round brackets)": _SAMPLING,
     "logging": _LOGGING,
 }

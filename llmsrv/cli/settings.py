@@ -99,6 +99,7 @@ class Settings:
     grammar: str = ""
     json_schema: dict[str, Any] | None = None
     sampling: Sampling = field(default_factory=Sampling)
+    sampling_given: frozenset[str] = frozenset()  # its fields that were set, which beat the model's own values
 
     log_file: Path | None = None
     log_format: Literal["text", "json"] = "text"

@@ -28,7 +28,8 @@ class Generation:
         self._room = room
         self._sampler = Sampler(request, vocabulary.pieces)
         banned = {token for token, bias in request.sampling.logit_bias if bias == -math.inf}
-        end_ids = vocabulary.end_ids - request.not_end_ids
+        banned |= request.suppressed_ids
+        end_ids = vocabulary.end_ids - request.not_end_ids - request.suppressed_ids
         if request.ignore_eos:
             banned |= end_ids
         self._gate = Gate(request.constraint, banned, end_ids, len(vocabulary.pieces))

@@ -71,6 +71,7 @@ class Request:
     post_sampling_probs: bool = False
     visible_ids: frozenset[int] = frozenset()  # control tokens whose text is shown
     not_end_ids: frozenset[int] = frozenset()  # end tokens that do not end this reply
+    suppressed_ids: frozenset[int] = frozenset()  # tokens that the model's file says never to write
     time_limit: float | None = None  # seconds from the first token, after which a line's end is the end
     min_indent: int = 0  # a line that is indented less ends the text
     report_progress: bool = False

@@ -16,7 +16,7 @@ _ALIASES = {
     "typ": "typ_p",
     "typical": "typ_p",
     "typical_p": "typ_p",
-} | {name: name for name in DEFAULT_SAMPLERS}
+} | {spelling: name for name in DEFAULT_SAMPLERS for spelling in (name, name.replace("_", ""))}
 _IDLE = ("tfs_z", "adaptive_p")  # in clients' default lists, and off unless a field that is not read here is set
 
 _ANY = (-math.inf, math.inf)

@@ -42,12 +42,6 @@ def replace_missing_characters(tokenizer: Tokenizer, vocabulary: Collection[str]
     _replace_first(tokenizer, f"[^{known}]", _REPLACEMENT if _REPLACEMENT in vocabulary else "?")
 
 
-def replace_control_characters(tokenizer: Tokenizer) -> None:
-    """Makes WordPiece read a control character as its unknown token. BERT's normalizer would join its neighbours."""
-    _replace_first(tokenizer, r"[\x0b\x0c\x85]", " ")  # these are white space
-    _replace_first(tokenizer, r"[\x00-\x08\x0e-\x1f\x7f-\x84\x86-\x9f\x{fffd}]", " \u2426 ")
-
-
 def _listed(characters: Iterable[str]) -> str:
     return "".join(rf"\x{{{ord(character):x}}}" for character in characters)
 

@@ -156,7 +156,7 @@ def _add_stand_ins(tokenizer: tokenizers.Tokenizer, kind: Kind, vocabulary: Coll
         missing = [byte for byte, token in enumerate(BYTE_ALPHABET) if token not in vocabulary]
         stand_ins.replace_missing_bytes(tokenizer, missing)
     elif kind == "wordpiece":
-        stand_ins.replace_control_characters(tokenizer)
+        return  # it has an unknown token, and what its normalizer removes the model never saw in training
     elif getattr(tokenizer.model, "unk_token", None) is None and not all(byte in vocabulary for byte in _SPM_BYTES):
         stand_ins.replace_missing_characters(tokenizer, vocabulary)
 

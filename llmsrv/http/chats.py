@@ -103,8 +103,9 @@ def render(conversation: Conversation, fields: ChatFields, state: Served) -> Pre
 
 
 def encode_chat(prepared: Prepared, state: Served, *, must_fit: bool = True) -> list[int]:
+    """Turns a prompt into ids. Only the markers that the template wrote become their tokens."""
     with tokenizing([prepared.prompt], state, must_fit=must_fit):
-        return state.tokenizer.encode(prepared.prompt, add_special=True, parse_special=True)
+        return state.tokenizer.encode(prepared.prompt, add_special=True, parse_special=False, markers=prepared.markers)
 
 
 def chat_job(conversation: Conversation, fields: ChatFields, state: Served) -> ChatJob:

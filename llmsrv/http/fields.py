@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 from llmsrv.engine.constraint import Constraint
 from llmsrv.engine.request import Request, Sampling
 from llmsrv.engine.sampling_checks import check_sampling, sampler_order
+from llmsrv.engine.schema_wrappers import unwrap_schema
 from llmsrv.errors import RequestError
 from llmsrv.http.caller import caller
 from llmsrv.http.state import Served, Tokenizer
@@ -62,7 +63,7 @@ class ResponseFormat(Struct, omit_defaults=True):
 
 
 def only_schema(*given: Schema | bool | None) -> Schema | None:
-    schemas = [schema for schema in given if schema is not None]
+    schemas = [unwrap_schema(schema) for schema in given if schema is not None]
     if len(schemas) > 1:
         raise RequestError("`json_schema` and a response format cannot both be enforced; send one")
     if schemas == [False]:
@@ -235,6 +236,13 @@ def _biases(biases: _Biases, tokenizer: Tokenizer) -> Iterator[tuple[int, float]
     for target, bias in biases:
         if bias is True:
             raise RequestError("`logit_bias` takes a number, or false to ban a token, but not true")
-        text = isinstance(target, str)
-        tokens = tokenizer.encode(str(target), add_special=False, parse_special=False) if text else [int(target)]
+        tokens = _tokens_of(target, tokenizer) if isinstance(target, str) else [target]
         yield from ((token, -math.inf if bias is False else bias) for token in tokens)
+
+
+def _tokens_of(text: str, tokenizer: Tokenizer) -> list[int]:
+    """Reads a marker such as <think> as its token, which is what the model would write, but no control token."""
+    tokens = tokenizer.encode(text, add_special=False, parse_special=True)
+    if tokenizer.control_ids.isdisjoint(tokens):
+        return tokens
+    return tokenizer.encode(text, add_special=False, parse_special=False)

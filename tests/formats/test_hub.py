@@ -103,6 +103,18 @@ def test_a_quant_cached_from_an_older_commit_still_works_offline(hub):
     assert download("o/gguf:Q8_0") == path
 
 
+@pytest.mark.parametrize("file", [None, WEIGHTS[0]])
+def test_sampling_defaults_are_fetched_even_if_the_weights_are_cached(hub, file):
+    hub.repos["o/plain"] = [*NEEDED, "generation_config.json"]
+    path = download("o/plain", file)
+    settings = (path.parent if file else path) / "generation_config.json"
+    settings.unlink()
+    assert download("o/plain", file) == path and settings.is_file()
+    shutil.rmtree(settings.parents[2] / "trees")
+    hub.stop()
+    assert download("o/plain", file) == path
+
+
 def test_safetensors_cached_without_a_listing_work_offline(hub):
     folder = download("o/plain")
     shutil.rmtree(folder.parent.parent / "trees")

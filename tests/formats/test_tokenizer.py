@@ -224,13 +224,6 @@ def test_sentencepiece_without_byte_tokens(tmp_path, unknown, expected):
     assert tokenizer.decode(encode(tokenizer, "a中b c")) == expected
 
 
-def test_wordpiece_does_not_join_the_neighbours_of_a_control_character():
-    words = ["[UNK]", "[CLS]", "[SEP]", "▁1", "▁5", "▁15"]
-    ids = {"unknown_token_id": 0, "bos_token_id": 1, "seperator_token_id": 2}
-    tokenizer = from_metadata(model="bert", tokens=words, **ids)
-    assert tokenizer.decode(encode(tokenizer, "1\x1d5 1\f5 15")) == " 1 [UNK] 5 1 5 15"
-
-
 def test_added_tokens_that_are_ordinary_text_are_no_markers():
     texts = ["<td>", "</table>", "    ", "covid19", "->", "<think>", "[INST]", '<|"|>']
     tokenizer = tiny_bpe([(text, TokenType.USER_DEFINED) for text in texts])

@@ -5,7 +5,10 @@ from collections.abc import Mapping, Sequence
 
 from llmsrv.chat.conversation import Message, Tool
 from llmsrv.chat.lark import Lark
+from llmsrv.chat.marking import marked
 from llmsrv.chat.syntaxes.hermes import CLOSER, Hermes
+
+_RESULT, _RESULT_END = marked("<tool_response>"), marked("</tool_response>")
 
 
 class Generic(Hermes):
@@ -20,7 +23,7 @@ class Generic(Hermes):
                 "",
                 "To use one, write its name and arguments as JSON, in this form:",
                 self._written({"name": "the tool's name", "arguments": {"a parameter": "its value"}}),
-                "Then stop. The result will come back between <tool_response> and </tool_response>.",
+                f"Then stop. The result will come back between {_RESULT} and {_RESULT_END}.",
                 "If you need no tool, answer as usual.",
             ]
         )
@@ -30,7 +33,7 @@ class Generic(Hermes):
         answers: list[str] = []
         for place, message in enumerate(messages):
             if message["role"] == "tool":
-                answers.append(f"<tool_response>\n{message['content']}\n</tool_response>")
+                answers.append(f"{_RESULT}\n{message['content']}\n{_RESULT_END}")
                 if place + 1 == len(messages) or messages[place + 1]["role"] != "tool":
                     result.append({"role": "user", "content": "\n".join(answers)})
                     answers = []
@@ -47,4 +50,4 @@ class Generic(Hermes):
         return super().forced_calls(lark, arguments, parallel=False)
 
     def _written(self, call: object) -> str:
-        return f"{self.opener}\n{json.dumps(call, ensure_ascii=False)}\n{CLOSER}"
+        return f"{marked(self.opener)}\n{json.dumps(call, ensure_ascii=False)}\n{marked(CLOSER)}"
