@@ -178,7 +178,7 @@ def ignored_fields(server: Server) -> str:
         "[" + "[]," * 10_000_000 + "0]",
         "[" + "[]," * 520_000 + "0]",
         "[" + "1000," * 1_040_000 + "0]",
-        json.dumps(dict.fromkeys(map(str, range(520_000)), 1000)),
+        json.dumps(dict.fromkeys(map(str, range(260_000)), 1000)),
         json.dumps("a" * 31_000_000),
         f"[{wide},{wide},{wide},{wide}]",
     )
@@ -223,12 +223,14 @@ def stop_strings(server: Server) -> str:
 @abuse
 def large_chats(server: Server) -> str:
     many = _send(server, CHAT, {"messages": [*user("a" * 400), {"role": "assistant", "content": "b"}] * 32_000}, 4)
-    return f"{many}; {_send(server, CHAT, {'messages': user('a b ' * 7_500_000)}, 4)}"
+    long = _send(server, CHAT, {"messages": user("a b " * 7_500_000)}, 4)
+    wide = [{"role": "assistant", "content": "a b " * 1_900_000 + "\U0001f600"}, *user("Go.")]
+    return f"{many}; {long}; {_send(server, CHAT, {'messages': wide}, 4)}"
 
 
 @abuse
 def embeddings(server: Server) -> str:
-    return _send(server, "/embedding", {"input": [[50 + at % 200] * 250 for at in range(2048)]})
+    return _send(server, "/embedding", {"input": [[50 + at % 200] * 180 for at in range(2048)]})
 
 
 @abuse

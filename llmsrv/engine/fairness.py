@@ -42,18 +42,17 @@ class Shares:
         for line in lines:
             ticket = line[0].ticket
             if not ticket.paused:
-                heaps.setdefault(ticket.tenant.name, []).append((self._rank(ticket), line[0].id, line))
+                heaps.setdefault(ticket.tenant.name, []).append((self._rank(line), line[0].id, line))
         for heap in heaps.values():
             heapq.heapify(heap)
         while heaps:
             tenant = min(heaps, key=lambda name: (self._tenants[name], served.get(name, 0)))
             rank, _, line = heapq.heappop(heaps[tenant])
-            ticket, length = line[0].ticket, len(line)
-            is_stale = rank != self._rank(ticket)
+            length, is_stale = len(line), rank != self._rank(line)
             if not is_stale:
                 yield line
             if is_stale or 0 < len(line) < length:
-                heapq.heappush(heaps[tenant], (self._rank(ticket), line[0].id, line))
+                heapq.heappush(heaps[tenant], (self._rank(line), line[0].id, line))
             if not heaps[tenant]:
                 del heaps[tenant]
 
@@ -90,8 +89,10 @@ class Shares:
 
         return max(self._holders if among is None else among, key=weakness)
 
-    def _rank(self, ticket: Ticket) -> tuple[int, ...]:
-        return ticket.priority, not self._is_express(ticket), self._tickets[ticket], ticket.turn
+    def _rank(self, line: Line) -> tuple[int, ...]:
+        """Orders a tenant's lines. Among equals, one that was preempted goes on before another starts."""
+        ticket, is_new = line[0].ticket, not line[0].last_step
+        return ticket.priority, not self._is_express(ticket), self._tickets[ticket], is_new, ticket.turn
 
     def _count(self, ticket: Ticket, change: int) -> None:
         self._tenants[ticket.tenant.name] += change

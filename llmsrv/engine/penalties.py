@@ -50,8 +50,9 @@ class Penalties:
         self._repeat = max(clamp(settings.repeat_penalty), 1 / LARGEST_SETTING)
         self._presence, self._frequency = clamp(settings.presence_penalty), clamp(settings.frequency_penalty)
         self._window = settings.repeat_last_n
-        self._recent = deque(prompt if self._window < 0 else prompt[max(0, len(prompt) - self._window) :])
-        self._counts = np.bincount(np.array(self._recent, np.intp), minlength=vocabulary_size)
+        recent = prompt if self._window < 0 else prompt[max(0, len(prompt) - self._window) :]
+        self._recent = deque(recent if self._window >= 0 else ())  # those that will leave the window
+        self._counts = np.bincount(np.array(recent, np.intp), minlength=vocabulary_size)
         self.only_lowers = self._repeat >= 1 and self._presence >= 0 and self._frequency >= 0
         self.touched = int(np.count_nonzero(self._counts))
 
@@ -67,10 +68,12 @@ class Penalties:
         return _moved(candidates, logits)
 
     def accept(self, token: int) -> None:
-        self._recent.append(token)
         self.touched += not self._counts[token]
         self._counts[token] += 1
-        if 0 <= self._window < len(self._recent):
+        if self._window < 0:
+            return
+        self._recent.append(token)
+        if len(self._recent) > self._window:
             oldest = self._recent.popleft()
             self._counts[oldest] -= 1
             self.touched -= not self._counts[oldest]
@@ -92,8 +95,8 @@ class Dry:
         self._longest_breaker = max(map(len, self._breakers), default=1)
 
         recent = prompt[-self._window :]
-        self._tokens = np.array(recent, np.intp)
-        self._runs = _suffix_runs(recent)  # how many tokens before each place equal the last ones
+        self._tokens = np.array(recent, np.int32)
+        self._runs = _suffix_runs(recent).astype(np.int32)  # how many tokens before each place equal the last ones
         self._is_breaker = np.zeros(len(pieces), bool)
         if self._breakers:
             has_breaker = re.compile(b"|".join(map(re.escape, self._breakers))).search
@@ -103,6 +106,7 @@ class Dry:
         ends = [at + len(breaker) for breaker in self._breakers if (at := self._tail.rfind(breaker)) >= 0]
         broken = int(np.cumsum(list(map(len, spelled))).searchsorted(max(ends))) + 1 if ends else 0
         self._unbroken = len(recent) - broken  # tokens since the last breaker, which no run crosses
+        self._tail = self._tail[-self._longest_breaker :]
 
         self._penalties = np.zeros(len(pieces))
         self._penalized: Ids = np.zeros(0, np.intp)
@@ -112,8 +116,8 @@ class Dry:
         return _moved(candidates, candidates.logits - self._penalties[candidates.ids]) if self.touched else candidates
 
     def accept(self, token: int) -> None:
-        self._runs = np.concatenate(([0], (self._runs + 1) * (self._tokens == token)))[-self._window :]
-        self._tokens = np.append(self._tokens, token)[-self._window :]
+        self._runs = np.concatenate(([0], (self._runs + 1) * (self._tokens == token)), dtype=np.int32)[-self._window :]
+        self._tokens = np.append(self._tokens, np.int32(token))[-self._window :]
         piece = self._pieces[token]
         before = self._tail[-self._longest_breaker :]
         self._tail = before + piece
@@ -133,7 +137,7 @@ class Dry:
         counted = (excess >= 0) & ~self._is_breaker[tokens]
         growth = np.exp(np.minimum(excess[counted] * self._log_base, math.log(LARGEST_SETTING)))
         np.maximum.at(self._penalties, tokens[counted], self._multiplier * growth)
-        self._penalized = np.unique(tokens[counted])
+        self._penalized = np.unique(tokens[counted]).astype(np.intp)
         self.touched = len(self._penalized)
 
 

@@ -174,6 +174,7 @@ class Scheduler:
         del self.latest[victim.slot]
         shares.remove(victim)
         self._unseat(victim)
+        victim.lookup = None  # which is large, and only a source of draft tokens
         self.queue.add(victim, first=True)
         return True
 

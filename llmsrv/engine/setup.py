@@ -44,8 +44,7 @@ class Setup:
 
 def _is_quick(request: Request) -> bool:
     sampling = request.sampling
-    penalizes = sampling.repeat_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-    reads_all = sampling.dry_multiplier > 0 or (penalizes and not 0 <= sampling.repeat_last_n <= _QUICK_ITEMS)
+    reads_all = sampling.dry_multiplier > 0 or (sampling.penalizes and not 0 <= sampling.repeat_last_n <= _QUICK_ITEMS)
     if reads_all and len(request.prompt) > _QUICK_ITEMS:
         return False
     return request.constraint is None and len(sampling.logit_bias) <= _QUICK_ITEMS

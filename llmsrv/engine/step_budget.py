@@ -1,5 +1,6 @@
 """Shares one step out among the sequences that are ready for it. Results never depend on this."""
 
+from collections import Counter
 from operator import attrgetter
 
 from llmsrv.engine.pacing import Pacer
@@ -56,16 +57,17 @@ class StepBudget:
         weights = [each.token_seconds / seconds + (len(each.history) - each.dropped) / positions for each in ready]
         if sum(weights) <= 1:
             return ready
-        chosen = [each for each, weight in zip(ready, weights, strict=True) if weight * len(ready) <= 1]
-        heavy = [(each, weight) for each, weight in zip(ready, weights, strict=True) if weight * len(ready) > 1]
-        # Each tenant's longest waiting goes before any tenant's second.
-        places: dict[str, int] = {}
-        turns: list[tuple[int, int, Sequence, float]] = []
-        for sequence, weight in sorted(heavy, key=lambda pair: pair[0].last_step):
-            places[sequence.ticket.tenant.name] = place = places.get(sequence.ticket.tenant.name, 0) + 1
-            turns.append((place, len(turns), sequence, weight))
-        room = 1.0
-        for _, _, sequence, weight in sorted(turns):
+        tickets = Counter(each.ticket for each in ready)
+        tenants = Counter(ticket.tenant.name for ticket in tickets)
+        step = 1 + max(each.last_step for each in ready)
+
+        def claim(pair: tuple[Sequence, float]) -> float:
+            """Is lowest for the one that has had least for its wait, given how many share its tenant and request."""
+            (sequence, weight), ticket = pair, pair[0].ticket
+            return weight * tickets[ticket] * tenants[ticket.tenant.name] / (step - sequence.last_step)
+
+        chosen, room = [], 1.0
+        for sequence, weight in sorted(zip(ready, weights, strict=True), key=claim):
             if room > 0:
                 chosen.append(sequence)
                 room -= weight

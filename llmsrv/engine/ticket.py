@@ -1,5 +1,6 @@
 """What the sequences of one client request have in common: its choices, or the prompts of its batch."""
 
+import heapq
 from dataclasses import dataclass
 from itertools import count
 
@@ -14,6 +15,7 @@ _TOKEN_BYTES = 100  # its id, its text and their places in lists
 _LOGPROB_BYTES = 125  # a pair of Python numbers in a list
 _REPEATED_LOGPROB_BYTES = 800  # and its JSON in four events
 _SEQUENCE_BYTES = 2048
+_PAGE_BYTES = 4096
 _REPLY = "its reply", "ask for fewer choices, tokens or log-probabilities"
 _CHARGE_BYTES = 256 << 10  # gathered before the account hears of them
 _turns = count(1)
@@ -72,6 +74,24 @@ def certain_bytes(requests: list[Request], width: int) -> int:
         elif request.pooling:
             size += 4 * width
     return size
+
+
+def working_bytes(requests: list[Request], at_once: int, vocabulary_size: int) -> int:
+    """Estimates the memory of the histories and samplers of as many of the requests as can have begun."""
+    sampling = requests[0].sampling
+
+    def table_bytes(entries: int) -> int:
+        return min(8 * vocabulary_size, _PAGE_BYTES * entries)  # it takes memory only where it is written
+
+    def size(length: int) -> int:
+        total = 8 * length + table_bytes(len(sampling.logit_bias))
+        if sampling.dry_multiplier > 0:
+            total += 8 * length + vocabulary_size
+        if sampling.penalizes:
+            total += table_bytes(length if sampling.repeat_last_n < 0 else min(length, sampling.repeat_last_n))
+        return total
+
+    return sum(map(size, heapq.nlargest(at_once, (len(request.prompt) for request in requests))))
 
 
 def check_reply_can_fit(requests: list[Request], window: int | None, account: Account) -> None:

@@ -22,7 +22,7 @@ from llmsrv.engine.request import Finished, Request, Token
 from llmsrv.errors import RequestError
 from llmsrv.http.caller import borrowing, caller, in_worker, off_loop
 from llmsrv.http.fields import GenerationFields, Integer, only_schema, to_request
-from llmsrv.http.prompts import kept, tokenizing
+from llmsrv.http.prompts import check_length, kept, tokenizing
 from llmsrv.http.state import Served
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 MOST_TOOLS = 512
 MOST_MESSAGES = 1 << 16
 
-_RENDERED_COPIES = 4  # of a body, while a template works on it
+_RENDERED_COPIES = 16  # of a body, while a template works on it
 _TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 
 
@@ -102,6 +102,11 @@ def render(conversation: Conversation, fields: ChatFields, state: Served) -> Pre
         return state.chat(fields.reasoning_format).prepare(replace(conversation, variables=variables))
 
 
+def check_said(conversation: Conversation, state: Served) -> None:
+    """Refuses a chat that is far too long before it is rendered. A template may leave out what an assistant said."""
+    check_length([each["content"] for each in conversation.messages if each["role"] != "assistant"], state)
+
+
 def encode_chat(prepared: Prepared, state: Served, *, must_fit: bool = True) -> list[int]:
     """Turns a prompt into ids. Only the markers that the template wrote become their tokens."""
     with tokenizing([prepared.prompt], state, must_fit=must_fit):
@@ -110,6 +115,7 @@ def encode_chat(prepared: Prepared, state: Served, *, must_fit: bool = True) -> 
 
 def chat_job(conversation: Conversation, fields: ChatFields, state: Served) -> ChatJob:
     """Not for the event loop: a template is a program, and may take seconds."""
+    check_said(conversation, state)
     prepared = render(conversation, fields, state)
     if prepared.grammar is not None and fields.grammar:
         raise RequestError("`grammar` cannot be enforced together with tools or a JSON format; send one of them")

@@ -22,6 +22,7 @@ from hypercorn.typing import ASGIFramework, ASGISendCallable, Scope
 from hypercorn.utils import wrap_app
 
 from llmsrv.http.listener import BACKLOG
+from llmsrv.http.turns import Turns
 
 _MOST_CONNECTIONS = 8192
 _SPARE_FILES = 128  # for the model, slot files, the disk tier and connections that are not counted yet
@@ -36,8 +37,10 @@ class Connections:
 
     def __init__(self, app: ASGIFramework, config: Config) -> None:
         self.app, self.config, self.context = wrap_app(app, 0, "asgi"), config, WorkerContext(None)
-        self.waiting: OrderedDict[Connection, None] = OrderedDict()  # for a request, or for the rest of one
-        self.bulk_turn = asyncio.Lock()
+        # Those that wait for a request or for the rest of one: for their first, and for a later one.
+        self.unproven: OrderedDict[Connection, None] = OrderedDict()
+        self.proven: OrderedDict[Connection, None] = OrderedDict()
+        self.turns = Turns()
         self._tasks: set[asyncio.Task[Any]] = set()
 
     async def serve(self, listener: socket.socket, until: Callable[[], Awaitable[object]]) -> None:
@@ -59,16 +62,18 @@ class Connections:
         files, task = resource.getrlimit(resource.RLIMIT_NOFILE)[0], asyncio.current_task()
         assert task
         most = min(_MOST_CONNECTIONS, max(files // 2, files - _SPARE_FILES)) if files > 0 else _MOST_CONNECTIONS
-        if len(self._tasks) >= most and self.waiting:
-            self.waiting.popitem(last=False)[0].abort()
+        if len(self._tasks) >= most and (waiting := max(self.unproven, self.proven, key=len)):
+            waiting.popitem(last=False)[0].abort()
         connection = Connection(self, reader, writer)
         self._tasks.add(task)
-        self.waiting[connection] = None
+        self.unproven[connection] = None
         try:
-            await connection
+            await self.turns.wait()
+            if not writer.is_closing():
+                await connection
         finally:
             self._tasks.remove(task)
-            self.waiting.pop(connection, None)
+            connection.waiting_among.pop(connection, None)
             connection.state.clear()
 
 
@@ -78,6 +83,7 @@ class Connection(TCPServer):
         super().__init__(everyone.app, loop, everyone.config, everyone.context, {_STATE_KEY: self}, reader, writer)
         self.transport = writer.transport
         self.watchers: set[Callable[[], None]] = set()  # are called after each read
+        self.waiting_among = everyone.unproven
         self._everyone = everyone
         self._working = 0
         self._ended = False
@@ -93,13 +99,14 @@ class Connection(TCPServer):
     def working(self) -> Iterator[None]:
         """Spares the connection while the server owes it a reply."""
         self._working += 1
-        self._everyone.waiting.pop(self, None)
+        self.waiting_among.pop(self, None)
+        self.waiting_among = self._everyone.proven
         try:
             yield
         finally:
             self._working -= 1
             if not self._working and not self._ended:
-                self._everyone.waiting[self] = None
+                self.waiting_among[self] = None
 
     async def drain_stream(self, send: ASGISendCallable) -> None:
         """Waits for an HTTP/2 client to take what its stream has buffered, if that is much."""
@@ -134,12 +141,10 @@ class Connection(TCPServer):
         with suppress(OSError, ssl.SSLError):
             while not self.reader.at_eof():
                 data = await self.reader.read(MAX_RECV)
-                if self in self._everyone.waiting:
-                    self._everyone.waiting.move_to_end(self)
-                if len(data) == MAX_RECV:
-                    # One large read for each turn of the loop, or a hundred uploads would make each turn slow.
-                    async with self._everyone.bulk_turn:
-                        await asyncio.sleep(0)
+                if self in self.waiting_among:
+                    self.waiting_among.move_to_end(self)
+                if not data.startswith(b"GET "):  # which asks for little, as a health check does
+                    await self._everyone.turns.wait()
                 await self.protocol.handle(RawData(data))
                 for watcher in list(self.watchers):
                     watcher()

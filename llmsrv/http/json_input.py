@@ -11,6 +11,7 @@ from llmsrv.errors import RequestError
 MOST_DEPTH = 100
 MOST_VALUES = 1 << 20
 MOST_COMPOUNDS = 1 << 19  # of those values: strings, keys, lists and objects
+MOST_KEYS = 1 << 18
 MOST_WIDE_STRING_BYTES = 8 << 20  # one wide character makes Python store a whole string at four bytes a character
 
 _PIECE_BYTES = 1 << 20
@@ -67,7 +68,7 @@ def _is_wide(piece: Data) -> bool:
 
 
 def _count(data: Data) -> _Counts:
-    values, brackets, quotes, depth, is_wide, escape = 1, 0, 0, 0, False, b""
+    values, brackets, quotes, keys, depth, is_wide, escape = 1, 0, 0, 0, 0, False, b""
     for at in range(0, len(data), _PIECE_BYTES):
         piece = escape + data[at : at + _PIECE_BYTES]
         is_wide = is_wide or _is_wide(piece)
@@ -84,9 +85,12 @@ def _count(data: Data) -> _Counts:
         values += len(outside) - int(np.count_nonzero(closes))  # each follows a comma, a colon or an opening bracket
         brackets += int(np.count_nonzero(opens))
         quotes += int(np.count_nonzero(is_quote))
-        if values > MOST_VALUES or brackets + quotes // 2 > MOST_COMPOUNDS:
-            raise RequestError(
-                f"the body has over {MOST_VALUES} JSON values, or over {MOST_COMPOUNDS} strings, lists and objects; "
-                "send it in parts"
-            )
+        keys += int(np.count_nonzero(outside == ord(":")))
+        for count, most, what in (
+            (keys, MOST_KEYS, "keys"),
+            (brackets + quotes // 2, MOST_COMPOUNDS, "strings, lists and objects"),
+            (values, MOST_VALUES, "values"),
+        ):
+            if count > most:
+                raise RequestError(f"the body has over {most} JSON {what}; send it in parts")
     return _Counts(values, brackets + quotes // 2, is_wide)

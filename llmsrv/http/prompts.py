@@ -21,7 +21,7 @@ _LONG_TEXT_BYTES = 1 << 20
 _PIECE_CHARACTERS = 1 << 17
 _CUT_TOKENS = 64  # that cutting a text in two may add, with room to spare
 _TOKENIZER_BYTES = 32  # that the tokenizer may need for each byte of a text
-_TOKEN_BYTES = 16  # in a prompt, and in the history of its sequence
+_TOKEN_BYTES = 8
 _SNIPPET_MARK = "\n\n--- snippet ---\n\n"
 
 
@@ -49,15 +49,21 @@ def encode(
 
 @contextmanager
 def tokenizing(texts: Sequence[str], state: Served, *, must_fit: bool = True) -> Iterator[None]:
-    """Refuses texts with far too many tokens, without the time and memory that making them all would take."""
+    """Checks texts, and charges for what the tokenizer needs while it reads them."""
+    size = check_length(texts, state, must_fit=must_fit)
+    with borrowing(size * _TOKENIZER_BYTES, "the tokenizing of its text", "send less"):
+        yield
+
+
+def check_length(texts: Sequence[str], state: Served, *, must_fit: bool = True) -> int:
+    """Refuses texts with far too many tokens, without the cost of making them all. Returns their size in bytes."""
     size = sum(len(text) if text.isascii() else len(text.encode(errors="replace")) for text in texts)
     if size > _LONG_TEXT_BYTES:
         most = state.window - 1 if must_fit else _most_tokens(state)
         least = sum(map(len, texts)) // state.longest_piece
         if (least := least if least > most else _least_tokens(texts, most, state)) > most:
             raise PromptTooLongError(least, state.window, at_least=True) if must_fit else _too_many(state)
-    with borrowing(size * _TOKENIZER_BYTES, "the tokenizing of its text", "send less"):
-        yield
+    return size
 
 
 def kept(tokens: list[int], state: Served, *, must_fit: bool = True) -> list[int]:

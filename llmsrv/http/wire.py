@@ -11,7 +11,7 @@ from werkzeug.exceptions import HTTPException
 
 from llmsrv.engine.reply import Reply
 from llmsrv.engine.request import Finished, Progress, Request, Token, Update
-from llmsrv.engine.ticket import certain_bytes, charge_for_reply, check_reply_can_fit
+from llmsrv.engine.ticket import certain_bytes, charge_for_reply, check_reply_can_fit, working_bytes
 from llmsrv.errors import (
     ConflictError,
     ForbiddenError,
@@ -94,6 +94,14 @@ def size_of(*updates: Update) -> int:
 
 
 def describe_error(error: Exception) -> Json:
+    """Describes an error that goes no further, and lets go of its frames, which may hold much memory in a cycle."""
+    try:
+        return _described(error)
+    finally:
+        error.__traceback__ = None
+
+
+def _described(error: Exception) -> Json:
     def described(code: int, kind: str, message: str | None = None, **more: int) -> Json:
         return {"code": code, "message": message or str(error), "type": kind, **more}
 
@@ -133,6 +141,8 @@ def submit(state: Served, requests: list[Request]) -> Reply:
     """The requests live as long as the task that handles this connection, which ends when the client hangs up."""
     account, settings = caller().account, state.service.engine.settings
     check_reply_can_fit(requests, None if settings.context_shift else settings.window, account)
+    working = working_bytes(requests, settings.slots, len(state.tokenizer.pieces))
+    account.charge(working, "its choices", "ask for fewer at once")
     charge_for_reply(account, certain_bytes(requests, state.card.width))
     reply = state.service.submit(requests, caller().tenant, account)
     if log.isEnabledFor(logging.DEBUG):

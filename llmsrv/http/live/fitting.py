@@ -4,7 +4,7 @@ from bisect import bisect_left
 from dataclasses import replace
 
 from llmsrv.errors import PromptTooLongError
-from llmsrv.http.chats import encode_chat, render
+from llmsrv.http.chats import check_said, encode_chat, render
 from llmsrv.http.openai.chat import ChatCompletion, conversation_of
 from llmsrv.http.state import Served
 
@@ -20,6 +20,7 @@ def turns_to_drop(fields: ChatCompletion, state: Served) -> int | None:
     def tokens_without(turns: int) -> int:
         kept = replace(conversation, messages=messages[: starts[0]] + messages[starts[turns] :])
         try:
+            check_said(kept, state)
             return len(encode_chat(render(kept, fields, state), state))
         except PromptTooLongError:
             return state.window
