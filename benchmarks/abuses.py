@@ -221,6 +221,22 @@ def stop_strings(server: Server) -> str:
 
 
 @abuse
+def ambiguous_grammars(server: Server) -> str:
+    grammars = 'root ::= x "!"\nx ::= x x x | [a-z ] | ""', 'root ::= [a-z ]* "a" [a-z ]{30} "!"'
+    bodies = ({"prompt": "one", "n": 128, "grammar": each, "logit_bias": [["!", False]]} for each in grammars)
+    return "; ".join(_send(server, "/completion", body | _ENDLESS, 4, 2 * _SECONDS) for body in bodies)
+
+
+@abuse
+def costly_schemas(server: Server) -> str:
+    wide = {"properties": {f"p{at}": {"type": "string", "pattern": f"^.*a.{{{at}}}$"} for at in range(500)}}
+    tools = [{"type": "function", "function": {"name": f"f{at}", "parameters": wide}} for at in range(20)]
+    compiled = _send(server, CHAT, {"messages": user("Go."), "tools": tools, "max_tokens": 4}, 4)
+    never = {"type": "string", "minLength": 60, "maxLength": 60, "not": {"type": "string"}}
+    return f"{compiled}; {_send(server, '/completion', {'prompt': 'one', 'n': 128, 'json_schema': never}, 4)}"
+
+
+@abuse
 def large_chats(server: Server) -> str:
     many = _send(server, CHAT, {"messages": [*user("a" * 400), {"role": "assistant", "content": "b"}] * 32_000}, 4)
     long = _send(server, CHAT, {"messages": user("a b " * 7_500_000)}, 4)

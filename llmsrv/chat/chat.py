@@ -7,8 +7,8 @@ from typing import Any
 
 from llmsrv.chat import history
 from llmsrv.chat.conversation import Conversation, Message, Prepared, ReasoningFormat, Schema, Tool
+from llmsrv.chat.enforcement import enforce
 from llmsrv.chat.inline_reasoning import InlineReasoning
-from llmsrv.chat.lark import Lark, UnenforceableError
 from llmsrv.chat.marking import as_prompt, client_text, unmarked
 from llmsrv.chat.plan import Opening, Plan
 from llmsrv.chat.reply import ReplyParser
@@ -20,6 +20,7 @@ from llmsrv.errors import RequestError, StartupError
 _RESERVED = frozenset({"messages", "tools", "add_generation_prompt", "continue_final_message"})
 _WAYS_TO_MORE_PROPERTIES = frozenset(
     {"additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref"}
+    | {"if", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"}
 )
 
 
@@ -96,10 +97,12 @@ class Chat:
             may_think=thinking and self._traits.reasons,
             reasoning_format=self._reasoning_format,
         )
+        plan, grammar, watch = enforce(syntax, plan, self._special_tokens)
         return Prepared(
             prompt=prompt,
             markers=markers,
-            grammar=self._grammar(plan),
+            grammar=grammar,
+            watch=watch,
             visible_ids=self._ids(syntax.opener, syntax.thoughts.opener, syntax.thoughts.closer, *syntax.markers),
             not_end_ids=self._ids(*syntax.not_ends),
             stop=(CHATML_END,) * (self._template.source == CHATML and CHATML_END not in self._special_tokens),
@@ -123,18 +126,6 @@ class Chat:
             continue_final_message=continued,
             **variables,
         )
-
-    def _grammar(self, plan: Plan) -> str | None:
-        if not plan.tools and plan.schema is None:
-            return None
-        lark = Lark(self._special_tokens)
-        try:
-            start = self._syntax.grammar(lark, plan)
-        except UnenforceableError as error:
-            if plan.must_call or plan.schema is not None:
-                raise RequestError(f"`tools` cannot be enforced ({error}); send fewer or smaller ones") from error
-            return None  # nothing was promised, and calls are still parsed
-        return None if start is None else lark.source(start)
 
     def _ids(self, *markers: str) -> frozenset[int]:
         return frozenset(self._special_tokens[marker] for marker in markers if marker in self._special_tokens)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
+from llmsrv.engine.watch import NewWatch
+
 Message = dict[str, Any]
 Schema = dict[str, Any]
 ReasoningFormat = Literal["auto", "deepseek", "deepseek-legacy", "none"]
@@ -67,6 +69,7 @@ class Prepared:
     prompt: str
     markers: Mapping[int, int]  # the start and the end of each marker that the template wrote; any other is text
     grammar: str | None  # in llguidance's Lark
+    watch: NewWatch | None  # finds the values that the grammar does not hold to their whole schema
     visible_ids: frozenset[int]  # control tokens whose text the parser must see
     not_end_ids: frozenset[int]  # tokens that must not end this reply, even if the vocabulary says they do
     stop: tuple[str, ...]  # the end of a turn, if the model has no token for it

@@ -4,13 +4,12 @@ llguidance's lexer is greedy and never backs up, and a lazy lexeme wins as soon 
 free text is part of a lazy lexeme, and alternatives never split the same text into lexemes differently.
 """
 
-import hashlib
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from llmsrv.chat.conversation import Schema
-from llmsrv.engine.grammar import LONGEST_LARK, Grammars
-from llmsrv.errors import RequestError
+from llmsrv.engine.grammar import LONGEST_LARK, lark_problem
+from llmsrv.engine.trials import Trials
 
 TEXT = "/(?s:.*)/"
 # White space is bounded, since a weak model that may write it for ever often does.
@@ -78,10 +77,9 @@ class Lark:
         return self.rule(" | ".join(choices))
 
     def through(self, marker: str) -> str:
-        """Any text, and then the marker."""
-        if marker in self.special_tokens:
-            return f"{TEXT} {self.marker(marker)}"
-        return self.rule(f"{TEXT} {literal(marker)}", lazy=True)
+        """Any text, and then the marker. A control token counts when it is spelled out too, as it does for a parser."""
+        spelled = self.rule(f"{TEXT} {literal(marker)}", lazy=True)
+        return f"({TEXT} {self.marker(marker)} | {spelled})" if marker in self.special_tokens else spelled
 
     def text_without(self, marker: str, limits: Iterable[str], *, then_marker: bool = False) -> str:
         """A terminal, unless it is to end in a marker that is a control token."""
@@ -100,30 +98,13 @@ class Lark:
         return self.rule(f"%json {json.dumps(schema | {'x-guidance': _JSON_LAYOUT})}")
 
 
-class _Bytes:
-    """The least vocabulary that can write any text."""
-
-    pieces = tuple(bytes([byte]) for byte in range(256))
-    control_ids = end_ids = frozenset[int]()
-
-
-_trials = Grammars(_Bytes())
-_passed: set[bytes] = set()  # an agent sends the same tools with every request
-_MOST_REMEMBERED = 4096
-
-
-def try_out(write: Callable[[Lark], str]) -> None:
-    """Compiles what `write` writes, by itself and under the engine's limits, so that a failure can name its tool."""
-    trial = Lark({})
+def problem_with(write: Callable[[Lark], str], trials: Trials) -> str:
+    """Compiles what `write` writes, by itself and under the engine's limits, and says what is wrong, if anything."""
+    lark = Lark({})
     try:
-        source = trial.source(write(trial))
-        if (digest := hashlib.sha256(source.encode()).digest()) in _passed:
-            return
-        _trials.lark(source)
-    except (RecursionError, UnicodeError) as error:
-        raise UnenforceableError("it is nested too deeply, or is not valid Unicode") from error
-    except RequestError as error:
-        raise UnenforceableError(str(error).removeprefix("the grammar cannot be enforced: ")) from error
-    if len(_passed) >= _MOST_REMEMBERED:
-        _passed.clear()
-    _passed.add(digest)
+        source = lark.source(write(lark))
+    except RecursionError:
+        return "it is nested too deeply"
+    except UnenforceableError as error:
+        return str(error)
+    return lark_problem(source, trials)

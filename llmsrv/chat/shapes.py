@@ -1,11 +1,13 @@
 """Takes JSON Schemas apart, for the syntaxes whose arguments are not JSON and so cannot use %json."""
 
 import json
+from collections.abc import Set
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from llmsrv.chat.conversation import Schema
 from llmsrv.chat.lark import UnenforceableError
+from llmsrv.engine.string_formats import FORMAT_PATTERNS
 
 TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 
@@ -18,20 +20,8 @@ _LIMITS = frozenset({
     "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf",
 })  # fmt: skip
 _KEYWORDS = _MEMBERS | _RARE | _LIMITS | {"type", "enum", "const", "format", *_BRANCHING}
-_DATE = r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31|02-29)"
-_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
-_HOST = r"[a-zA-Z0-9]([a-zA-Z0-9-]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([a-zA-Z0-9-]*[a-zA-Z0-9])?)*"
-_OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
-    "hostname": _HOST,
-    "email": rf"[a-zA-Z0-9_+-]+(\.[a-zA-Z0-9_+-]+)*@{_HOST}",
-    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
-    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-    "uri": r"[a-zA-Z][a-zA-Z0-9+.-]*:([a-zA-Z0-9._~:\/?#@!$&'()*+,;=-]|%[0-9a-fA-F]{2})*",
-}
+_LOWER_LIMITS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
+_UPPER_LIMITS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
 _PYTHON_TYPES = {str: "string", float: "number", int: "integer", bool: "boolean", list: "array", dict: "object"}
 
 
@@ -95,11 +85,57 @@ def _resolved(reference: str, root: Schema) -> Any:
 
 
 def _merged(first: Schema, branch: Any) -> Schema:
+    """Returns a schema for the values that fit both."""
+    if branch is False:
+        return {"enum": []}
     second = _constraints(branch)
-    clash = any(first[key] != second[key] for key in first.keys() & second.keys())
-    if clash or (first.keys() & _MEMBERS and second.keys() & _MEMBERS):
-        raise UnenforceableError("it combines schemas that limit the same thing")
-    return first | second
+    merged = first | second
+    for key in (first.keys() & second.keys()).difference(_MEMBERS, _BRANCHING):
+        if first[key] != second[key]:
+            merged[key] = _stricter(key, first[key], second[key])
+    if both := [key for key in _BRANCHING if key in first and key in second]:
+        # The second's are taken up in a later round.
+        later = [part for key in both for part in (second[key] if key == "allOf" else [{key: second[key]}])]
+        merged |= {key: first[key] for key in both}
+        merged["allOf"] = [*merged.get("allOf", ()), *later]
+    for family in ({"patternProperties", *_MEMBERS}, {"prefixItems", "additionalItems", "items"}):
+        if first.keys() & family and second.keys() & family and merged.keys() & family & _RARE:
+            raise UnenforceableError("it combines schemas that limit the same thing")
+    if first.keys() & _MEMBERS and second.keys() & _MEMBERS:
+        merged |= _merged_members(first, second)
+    return merged
+
+
+def _stricter(key: str, first: Any, second: Any) -> Any:
+    if key == "required":
+        return list(dict.fromkeys([*first, *second]))
+    if key == "type":
+        first, second = ([kinds] if isinstance(kinds, str) else kinds for kinds in (first, second))
+        return [kind for kind in TYPES if all(_is_among(kind, kinds) for kinds in (first, second))]
+    if key == "items":
+        return {"allOf": [first, second]}
+    if key in (*_LOWER_LIMITS, *_UPPER_LIMITS) and bool not in (type(first), type(second)):
+        return max(first, second) if key in _LOWER_LIMITS else min(first, second)
+    raise UnenforceableError("it combines schemas that limit the same thing")
+
+
+def _is_among(kind: str, kinds: list[str]) -> bool:
+    return kind in kinds or (kind == "integer" and "number" in kinds)
+
+
+def _merged_members(first: Schema, second: Schema) -> Schema:
+    def both(name: str | None) -> Any:
+        parts = [
+            each.get("properties", {}).get(name, each.get("additionalProperties", True)) for each in (first, second)
+        ]
+        parts = [part for part in parts if part is not True]
+        return parts[0] if len(parts) == 1 else {"allOf": parts or [True]}
+
+    merged = {"properties": {name: both(name) for name in first.get("properties", {}) | second.get("properties", {})}}
+    if "additionalProperties" in first or "additionalProperties" in second:
+        is_closed = any(each.get("additionalProperties") is False for each in (first, second))
+        return merged | {"additionalProperties": False if is_closed else both(None)}
+    return merged
 
 
 def _by_type(schema: Schema) -> list[Schema]:
@@ -108,31 +144,33 @@ def _by_type(schema: Schema) -> list[Schema]:
     if not schema.keys() & {"enum", "const"}:
         return [schema | {"type": kind} for kind in types]
     values = [schema["const"]] if "const" in schema else schema["enum"]
+    if "const" in schema and "enum" in schema and json.dumps(schema["const"]) not in map(json.dumps, schema["enum"]):
+        return []
     return [schema | {"type": type_of(value), "const": value} for value in values if fits(value, types)]
 
 
-def refuse_beyond_reach(shape: Schema) -> None:
-    """For a shape whose grammar is written by hand."""
-    if unread := shape.keys() & (_RARE | _LIMITS | _MEMBERS if "const" in shape else _RARE):
+def refuse_beyond_reach(shape: Schema, beside: Set[str] = frozenset()) -> None:
+    """Refuses a shape that a grammar written by hand would hold only in part. `beside` is what else that one reads."""
+    if unread := shape.keys() & (_RARE | _LIMITS | _MEMBERS if "const" in shape else _RARE - beside):
         raise UnenforceableError(f"this model's syntax cannot apply {min(unread)} here")
 
 
-def members_of(shape: Schema) -> tuple[list[Member], Any]:
+def members_of(shape: Schema, root: Schema) -> tuple[list[Member], Any]:
     """An object's named members, and the schema of any others: False unless it asks for them or names none."""
     listed, required = shape.get("properties", {}), shape.get("required", [])
     others = shape.get("additionalProperties", True)
     schemas = listed | {name: others for name in required if name not in listed}
-    members = [Member(name, schema, name in required) for name, schema in schemas.items() if schema is not False]
+    if not all(shapes_of(schemas[name], root) for name in required):
+        raise UnenforceableError("no value fits it")
+    members = [Member(name, schema, name in required) for name, schema in schemas.items() if shapes_of(schema, root)]
     return members, shape.get("additionalProperties", not listed)
 
 
 def string_limits(shape: Schema) -> list[str]:
     """Lark's regular expressions, all of which the string must match."""
     limits = []
-    if "format" in shape:
-        if str(shape["format"]) not in _FORMATS:
-            raise UnenforceableError(f"this model's syntax can apply only the formats {', '.join(_FORMATS)}")
-        limits.append(f"/{_FORMATS[shape['format']]}/")
+    if known := FORMAT_PATTERNS.get(str(shape.get("format"))):
+        limits.append(f"/{known}/")
     if shape.keys() & {"minLength", "maxLength"}:
         limits.append(f"/(?s:.{{{shape.get('minLength', 0)},{shape.get('maxLength', '')}}})/")
     if pattern := shape.get("pattern"):

@@ -46,6 +46,8 @@ def read_defaults(settings: Settings, model: Model) -> Defaults:
 
     chat(None)  # so that a fault shows now
     grammars = Grammars(tokenizer)
+    if model.writes_text and not model.ranker:
+        grammars.index_vocabulary()
     try:
         check_sampling(settings.sampling, len(tokenizer.pieces))
         constraint = _constraint(settings, grammars)

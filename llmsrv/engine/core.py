@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from llmsrv.engine.batching import Drafts, batch_of
 from llmsrv.engine.draft_model import DraftModel
+from llmsrv.engine.following import Following
 from llmsrv.engine.guard import Guard, PoolLostError
 from llmsrv.engine.request import Event, Request, Vocabulary
 from llmsrv.engine.scheduler import Scheduler
@@ -106,6 +107,7 @@ class Engine:
         self.speculator = Speculator(
             self.cache, settings.step_tokens, settings.most_guesses, looks_up=settings.looks_up, model=draft_model
         )
+        self._following = Following(self._finish, self.fail)
         self.defragmenting = False
         self.vocabulary = vocabulary
         self._deliver = deliver
@@ -206,6 +208,7 @@ class Engine:
         return presence in (Presence.READY, Presence.FRESH)
 
     def _start(self, stages: int) -> bool:
+        self._following.catch_up(self.scheduler.running)
         plan = self.scheduler.plan(stages)
         if self._setup.failed:  # ending one collects no step, since it has never been in any
             failed, self._setup.failed = self._setup.failed, []
@@ -219,7 +222,7 @@ class Engine:
         batch = batch_of(plan, drafts, self.cache)
         self._send()
         if not plan and not batch.moves:
-            return False
+            return not self._flights and self._following.pause(self.scheduler.running)
         started = time.perf_counter()
         with self._recovering(plan):
             self._flights.append(_Flight(self.guard.start(batch), plan, drafts, started, bool(batch.moves)))
@@ -306,7 +309,7 @@ class Engine:
         self.stats.drafted_tokens += len(guesses)
         self._sample(sequence, rows[0])
         for ahead, guess in enumerate(guesses, 1):
-            if not sequence.lease or sequence.history[-1] != guess:
+            if not sequence.lease or sequence.history[-1] != guess or not self._following.is_ready(sequence):
                 break
             sequence.accepted += 1
             self.stats.accepted_tokens += 1
@@ -320,10 +323,8 @@ class Engine:
     def _sample(self, sequence: Sequence, scores: Scores, ahead: int = 0) -> None:
         started = time.perf_counter()
         try:
-            token = sequence.generation.add(scores, ahead)
+            token = sequence.generation.add(scores, ahead, defer=True)
             sequence.ticket.note_token(sequence.request)
-            if sequence.request.stream:  # its events carry them
-                sequence.generation.logprobs.clear()
         except Exception as error:
             self.fail(sequence, error)
             return

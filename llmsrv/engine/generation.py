@@ -2,6 +2,9 @@
 
 import math
 import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 
 from llmsrv.engine.constraint import Gate
 from llmsrv.engine.request import Logprobs, Request, StopReason, Token, Vocabulary
@@ -19,6 +22,16 @@ def logprobs_of(token: int, scores: Scores) -> Logprobs:
     return Logprobs(token, logit - total, others)
 
 
+def _accept(gate: Gate, token: int, limit: StopReason | None) -> StopReason | None:
+    return "eos" if gate.accept(token) or (limit and gate.exhausted) else limit
+
+
+def _advance(gate: Gate, token: int, limit: StopReason | None) -> StopReason | None:
+    if (reason := _accept(gate, token, limit)) is None:
+        gate.prepare()
+    return reason
+
+
 class Generation:
     def __init__(self, request: Request, vocabulary: Vocabulary, room: int | None) -> None:
         """`room` is how many tokens the window has left, or None if the context shifts. May raise RequestError."""
@@ -32,19 +45,49 @@ class Generation:
         end_ids = vocabulary.end_ids - request.not_end_ids - request.suppressed_ids
         if request.ignore_eos:
             banned |= end_ids
+        self._end_ids = end_ids
         self._gate = Gate(request.constraint, banned, end_ids, len(vocabulary.pieces))
         self._stream = TextStream(request.stop)
         self._indents = IndentLimit(request.min_indent) if request.min_indent > 0 else None
         self._deadline: float | None = None
+        self._job: Future[StopReason | None] | None = None
+        # What the grammar has yet to do before the next token, or before it is known why the text ends.
+        self.pending: Callable[[], StopReason | None] | None = None
         self.tokens: list[int] = []
         self.texts: list[str] = []
         self.logprobs: list[Logprobs] = []
         self.reason: StopReason | None = None
         self.has_new_line = False
+        if request.redraw.kept:
+            self._take_over(request.redraw.kept)
 
     @property
     def stop_word(self) -> str:
         return self._stream.stop_word or "" if self.reason == "word" else ""
+
+    @property
+    def is_following(self) -> bool:
+        return self._job is not None and not self._job.done()
+
+    def follow(self) -> Future[StopReason | None]:
+        """Starts what is pending on the grammar's own thread, unless it has started."""
+        assert self.pending and self._request.constraint
+        self._job = self._job or self._request.constraint.thread.submit(self.pending)
+        return self._job
+
+    def put_off(self) -> None:
+        """Takes back what `follow` queued, if it has not begun."""
+        if self._job and self._job.cancel():
+            self._job = None
+
+    def resume(self) -> None:
+        """Takes the result of `follow`, if it has come. May raise RequestError."""
+        if (job := self._job) and job.done():
+            self._job = self.pending = None
+            try:
+                self.reason = job.result()
+            finally:
+                del job  # or its error's traceback would keep the grammar's memory in a cycle
 
     def want(self, row: int, ahead: int = 0) -> Want:
         """For the next token, or the one `ahead` of it. Changes nothing, so a replay may ask again."""
@@ -53,18 +96,24 @@ class Generation:
             return Want(row, 0, None, report)
         return Want(row, self._sampler.top_k(ahead), self._gate.allowed, report)
 
-    def add(self, scores: Scores, ahead: int = 0) -> Token:
-        """`ahead` is as it was for `want`. After a RequestError or ServerError the generation cannot go on."""
+    def add(self, scores: Scores, ahead: int = 0, *, defer: bool = False) -> Token:
+        """Draws a token. After a RequestError or ServerError the generation cannot go on.
+
+        `ahead` is as it was for `want`. With `defer`, the grammar's work is left `pending`.
+        """
         if ahead and self._request.constraint:
             assert scores.all_logits is not None
             scores = scores._replace(all_logits=self._gate.masked(scores.all_logits))
         token, logprobs = self._choose(scores)
-        if logprobs:
+        if logprobs and not self._request.stream:  # a stream's events carry them
             self.logprobs.append(logprobs)
         self.tokens.append(token)
         piece = self._shown(token)
-        self.reason = "eos" if self._gate.accept(token) else self._limit_reason(piece)
-        text = self._stream.add(piece, last=self.reason is not None)
+        limit = self._limit_reason(piece)
+        defer = defer and self._gate.may_defer(token)
+        if not defer:
+            self.reason = _accept(self._gate, token, limit)
+        text = self._stream.add(piece, last=bool(self.reason or limit) or token in self._end_ids)
         if self._stream.stop_word is not None:
             self.reason = "word"
         if self._indents:
@@ -72,9 +121,20 @@ class Generation:
             self.reason = "limit" if self._indents.reached else self.reason
         self.texts.append(text)
         self.has_new_line |= "\n" in text
-        if self.reason is None:
+        if self.reason is None and defer:
+            self.pending = partial(_advance, self._gate, token, limit)
+        elif self.reason is None:
             self._gate.prepare()
         return Token(token, text, logprobs)
+
+    def _take_over(self, kept: tuple[int, ...]) -> None:
+        """Goes on from where an earlier generation stood after these tokens."""
+        self.tokens += kept
+        text = self._stream.add(b"".join(map(self._shown, kept)))
+        self.texts.append(self._indents.add(text) if self._indents else text)
+        self.has_new_line = "\n" in text
+        if self._request.constraint:
+            self.pending = partial(self._gate.skip, kept)
 
     def _shown(self, token: int) -> bytes:
         vocabulary = self._vocabulary
@@ -82,14 +142,9 @@ class Generation:
         return b"" if hidden and token not in self._request.visible_ids else vocabulary.pieces[token]
 
     def _limit_reason(self, piece: bytes) -> StopReason | None:
-        reason: StopReason
         if len(self.tokens) == self._request.max_tokens or self._out_of_time(piece):
-            reason = "limit"
-        elif len(self.tokens) == self._room:
-            reason = "window"
-        else:
-            return None
-        return "eos" if self._gate.exhausted else reason
+            return "limit"
+        return "window" if len(self.tokens) == self._room else None
 
     def _out_of_time(self, piece: bytes) -> bool:
         if self._request.time_limit is None:

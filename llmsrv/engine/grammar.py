@@ -3,36 +3,40 @@
 import json
 import re
 import threading
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from llmsrv.engine.constraint import Constraint, next_mask
 from llmsrv.engine.gbnf import gbnf_to_lark
 from llmsrv.engine.request import Vocabulary
 from llmsrv.engine.schema import LONGEST_PATTERN, schema_text
+from llmsrv.engine.schema_fit import fit_schema
+from llmsrv.engine.schema_form import Schema
+from llmsrv.engine.trials import OutOfTimeError, Trials
+from llmsrv.engine.watch import WholeText
 from llmsrv.errors import RequestError
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
-__all__ = ["Constraint", "Grammars"]
+__all__ = ["Constraint", "Grammars", "lark_problem"]
 
 LONGEST_GBNF = 2**18
 LONGEST_LARK = 2**20
 MOST_LARK_PARTS = 50_000
 
-# Work for one token, past which its request fails: the other streams wait for it.
-_STEP_ITEMS = 500_000
-_STEP_COMPARISONS = 500_000_000
+_STEP_COMPARISONS = 500_000_000  # for one token, past which its request fails
+_LIGHT_SECONDS = 0.02  # to compile
 
 # llguidance recurses along chains of rules and references. The limits above keep it well within this much stack,
 # which is address space until it is touched.
 _STACK_BYTES = 2**29
 _stack_size_lock = threading.Lock()
 
-# Forcing would admit only one tokenization of a fixed text, and a ban on one of its tokens would be a dead end.
-_NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 _LARK_PART = re.compile(r'%json\s*|"(?:[^"\\\n]|\\.)*+"?|(?://|#).*|/(?:[^/\\]|\\.)*+/?|<[^<>\s]*+>|[(\[:]')
 
 
@@ -44,73 +48,95 @@ class Grammars:
         self._lock = threading.Lock()
         self._trie: LLTokenizer | None = None
 
+    def index_vocabulary(self) -> "LLTokenizer":
+        """Builds the vocabulary's trie, once. That holds the GIL throughout, so a server does it before it serves."""
+        from llmsrv.engine.compiler import build_trie  # a model that writes no text need not pay for the import
+
+        vocabulary = self._vocabulary
+        with self._lock:
+            self._trie = self._trie or build_trie(vocabulary.pieces, vocabulary.control_ids | vocabulary.end_ids)
+            return self._trie
+
     def gbnf(self, text: str) -> Constraint:
         _check_length("a grammar", text, LONGEST_GBNF)
         lark, symbols = gbnf_to_lark(text, self._vocabulary.pieces, self._vocabulary.end_ids)
         # The parser compares each new item with the others at its place, of which a larger grammar can have more.
-        return self._compile("the grammar", lark, min(_STEP_ITEMS, _STEP_COMPARISONS // symbols))
+        return self._compile("the grammar", _affordable(lark), _STEP_COMPARISONS // symbols)
 
     def json_schema(self, schema: Mapping[str, object] | bool) -> Constraint:
-        return self._compile("the JSON Schema", f"start: %json {schema_text(schema, embedded=False)}")
+        """Holds a text to as much of the schema as a grammar can. The constraint's `watch` is for the rest."""
+        trials = Trials()
+        latest: dict[str, Constraint] = {}
+
+        def problem(candidate: Schema) -> str:
+            latest.clear()
+            try:
+                lark = _json_grammar(candidate)
+            except RequestError as error:
+                return str(error)
+            if found := trials.compile(lark):
+                return found
+            started = time.monotonic()
+            try:
+                latest[lark] = self._compile("it", lark)  # a pattern can be too complex for a real vocabulary alone
+            except RequestError as error:
+                return str(error)
+            finally:
+                trials.charge(time.monotonic() - started)
+            return ""
+
+        try:
+            held, needs_check = fit_schema(schema, problem, trials)
+        except OutOfTimeError:
+            raise
+        except RequestError as error:
+            raise RequestError(f"the JSON Schema cannot be enforced: {error}") from None
+        lark = _json_grammar(held)
+        constraint = latest.get(lark) or self._compile("the JSON Schema", lark)
+        return replace(constraint, watch=partial(WholeText, json.dumps(schema))) if needs_check else constraint
 
     def lark(self, text: str) -> Constraint:
-        """llguidance's dialect, with its greedy lexer. Each `%json` is checked and bounded as by `json_schema`."""
-        _check_length("a grammar, with its schemas,", text, LONGEST_LARK)
-        return self._compile("the grammar", _with_checked_schemas(text))
+        """Compiles llguidance's dialect, with its greedy lexer. Each `%json` must be one that a grammar holds whole."""
+        return self._compile("the grammar", _affordable(_with_checked_schemas(text)))
 
-    def _compile(self, subject: str, lark: str, step_items: int = _STEP_ITEMS) -> Constraint:
-        # Importing it takes 50 ms, which start-up need not pay.
-        from llguidance import LLMatcher, LLParserLimits
+    def _compile(self, subject: str, lark: str, most_step_items: int = _STEP_COMPARISONS) -> Constraint:
+        from llmsrv.engine.compiler import STEP_ITEMS, new_matcher, problem_of
 
-        with self._lock:
-            trie = self._trie = self._trie or _build_trie(self._vocabulary)
-        limits = LLParserLimits(max_items_in_row=20_000, step_max_items=step_items, verbose_errors=False)
+        trie = self.index_vocabulary()
 
         def build() -> Constraint:
-            try:
-                matcher = LLMatcher(trie, lark + _NO_FORCING, log_level=0, limits=limits)
-            except ValueError as error:
-                raise RequestError(f"{subject} cannot be enforced: {_summary(str(error))}") from None
+            started = time.thread_time()
+            matcher = new_matcher(trie, lark, min(STEP_ITEMS, most_step_items))
             mask = next_mask(matcher, self._vocabulary.end_ids, len(self._vocabulary.pieces))
-            # A warning says that some part was ignored.
-            if problem := matcher.get_error() or next(iter(matcher.get_grammar_warnings()), ""):
-                raise RequestError(f"{subject} cannot be enforced: {_summary(problem)}")
-            return Constraint(matcher, mask)
+            if problem := problem_of(matcher):
+                raise RequestError(f"{subject} cannot be enforced: {problem}")
+            is_heavy = time.thread_time() - started > _LIGHT_SECONDS
+            return Constraint(matcher, mask, is_heavy, partial(self._compile, subject, lark, most_step_items))
 
         return _on_deep_stack(build)
 
 
-class _TrieSource:
-    """A vocabulary as llguidance reads one.
-
-    Its end token is an extra one that no model has, so that the real ones can be named in a grammar like any other.
-    """
-
-    bos_token_id = None
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.eos_token_id = len(vocabulary.pieces)
-        special = {*vocabulary.control_ids, *vocabulary.end_ids, self.eos_token_id}
-        self.special_token_ids = sorted(special)
-        # A first byte 0xFF is llguidance's mark of a special token, and is in no UTF-8 text.
-        pieces = [b"" if piece.startswith(b"\xff") else piece for piece in (*vocabulary.pieces, b"")]
-        self.tokens = [
-            piece or b"<unnamed %d>" % token if token in special else piece for token, piece in enumerate(pieces)
-        ]
-        self._byte_ids = {piece[0]: token for token, piece in enumerate(self.tokens) if len(piece) == 1}
-
-    def __call__(self, text: bytes) -> list[int]:
-        """Any tokenization will do, as nothing is forced."""
-        return [self._byte_ids[byte] for byte in text if byte in self._byte_ids]
+def lark_problem(text: str, trials: Trials) -> str:
+    """Says why `Grammars.lark` would refuse a grammar that names no tokens, or nothing if it would not."""
+    try:
+        lark = _with_checked_schemas(text)
+    except RequestError as error:
+        return str(error)
+    return trials.compile(lark)
 
 
-def _build_trie(vocabulary: Vocabulary) -> "LLTokenizer":
-    from llguidance import LLTokenizer, TokenizerWrapper
+def _json_grammar(schema: Schema) -> str:
+    return f"start: %json {schema_text(schema, embedded=False)}"
 
-    return LLTokenizer(TokenizerWrapper(_TrieSource(vocabulary)))
+
+def _affordable(lark: str) -> str:
+    if problem := Trials().cost(lark):
+        raise RequestError(f"the grammar cannot be enforced: {problem}")
+    return lark
 
 
 def _with_checked_schemas(lark: str) -> str:
+    _check_length("a grammar, with its schemas,", lark, LONGEST_LARK)
     written: list[str] = []
     copied = at = parts = 0
     while found := _LARK_PART.search(lark, at):
@@ -134,26 +160,6 @@ def _with_checked_schemas(lark: str) -> str:
 def _check_length(subject: str, text: str, longest: int) -> None:
     if len(text) > longest:
         raise RequestError(f"{subject} may be at most {longest} characters long")
-
-
-def _summary(problem: str) -> str:
-    """One line, without the listing of the grammar that llguidance appends."""
-    problem = re.split(r"\n *\d+ \| ", problem, maxsplit=1)[0]
-    problem = re.sub(r"^at \d+\(\d+\): failed to compile JSON schema: ", "", problem)
-    if problem.startswith("NoExtension"):
-        return "it admits no text that this model can write"
-    if problem.startswith("oneOf"):
-        return "the branches of a `oneOf` may overlap; use `anyOf`"
-    if found := re.match(r"Unimplemented keys: \[(.{1,200})\]", problem):
-        return f"there is no support for {found[1].replace(chr(34), '`')}; leave that out and check it in the reply"
-    if found := re.match(r"Unknown format: (.{0,80})", problem):
-        return f"there is no support for the format `{found[1]}`; leave it out, or use `pattern`"
-    if "Default retriever" in problem:
-        return "a `$ref` leads outside it, and nothing is fetched; put the target under `$defs`"
-    if re.search("^panic|^lexer precomputation|[Tt]oo (many|large|big)", problem[:200]):
-        return "it is too complex; use fewer alternatives and smaller counts"
-    line = " ".join(problem.removesuffix("<non-verbose/>").split())
-    return line if len(line) <= 300 else f"{line[:150]} ... {line[-150:]}"
 
 
 def _on_deep_stack(build: Callable[[], Constraint]) -> Constraint:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
+from llmsrv.engine.redraw import CheckedChoice, Stop
 from llmsrv.engine.request import Event, Finished, Request, Token, Update
 from llmsrv.engine.sequence import Listener, Sequence
 
@@ -24,7 +25,8 @@ class Reply:
     ) -> None:
         self._waiting = list(enumerate(requests))[::-1]
         self._start, self._stop = start, stop
-        self._running: dict[int, Sequence] = {}
+        self._running: dict[int, Stop] = {}
+        self._check_turn = asyncio.Lock()
         self._results: dict[int, Finished] = {}
         self._events: deque[tuple[int, Event]] = deque()  # lighter than asyncio.Queue, which every token would pay for
         self._loop = asyncio.get_running_loop()
@@ -58,10 +60,13 @@ class Reply:
             await self._arrival
         index, event = self._events.popleft()
         if isinstance(event, Exception):
-            raise event
+            try:
+                raise event
+            finally:
+                del event  # or its traceback would keep the request's memory in a cycle
         if isinstance(event, Finished):
             self._results[index] = event
-            self._stop(self._running.pop(index))
+            self._running.pop(index)()
             if self._waiting:
                 self._start_next()
         return index, event
@@ -74,11 +79,18 @@ class Reply:
     def close(self) -> None:
         self._waiting.clear()
         while self._running:
-            self._stop(self._running.popitem()[1])
+            self._running.popitem()[1]()
 
     def _start_next(self) -> None:
         index, request = self._waiting.pop()
-        self._running[index] = self._start(request, partial(self._receive, index))
+        listener = partial(self._receive, index)
+        if request.new_watch:
+            self._running[index] = CheckedChoice(request, listener, self._begin, self._check_turn).close
+        else:
+            self._running[index] = self._begin(request, listener)
+
+    def _begin(self, request: Request, listener: Listener) -> Stop:
+        return partial(self._stop, self._start(request, listener))
 
     def _receive(self, index: int, event: Event) -> None:
         arrival = self._arrival

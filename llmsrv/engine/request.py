@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 from llmsrv.engine.constraint import Constraint
+from llmsrv.engine.watch import NewWatch, Redraw
 from llmsrv.graph import Floats
 
 DEFAULT_SAMPLERS = ("penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature")
@@ -72,6 +73,8 @@ class Request:
     discard: int = 0  # tokens that it drops; 0 is half of the rest
     choice: int = 0  # which of several answers to one prompt this is; each draws differently from the same seed
     constraint: Constraint | None = None
+    watch: NewWatch | None = None  # finds the values to check in the reply
+    redraw: Redraw = field(default_factory=Redraw)
     post_sampling_probs: bool = False
     visible_ids: frozenset[int] = frozenset()  # control tokens whose text is shown
     not_end_ids: frozenset[int] = frozenset()  # end tokens that do not end this reply
@@ -87,9 +90,14 @@ class Request:
     repeats_logprobs: bool = False  # its stream sends them all again at the end
 
     @property
+    def new_watch(self) -> NewWatch | None:
+        """Gives the means to find the values that must be checked, if the reply can have any."""
+        return self.watch or (self.constraint.watch if self.constraint else None)
+
+    @property
     def keeps_logprobs(self) -> bool:
         """Says whether the log-probabilities of the reply's tokens stay in memory until it ends."""
-        return self.logprobs is not None and (not self.stream or self.repeats_logprobs)
+        return self.logprobs is not None and (not self.stream or self.repeats_logprobs or bool(self.new_watch))
 
 
 class Logprobs(NamedTuple):

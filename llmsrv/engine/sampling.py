@@ -29,9 +29,9 @@ _KEEP_THE_BEST = ("top_k", "top_p", "min_p", "top_n_sigma")
 Stage = Callable[[Candidates], Candidates]
 
 
-def draw(seed: int, choice: int, index: int, purpose: int) -> float:
+def draw(seed: int, choice: int, index: int, purpose: int, attempt: int = 0) -> float:
     """Uniform in [0, 1). Keyed by the token's index and not taken from a stream, so that a replay draws the same."""
-    key = struct.pack("<QQQQ", seed % 2**64, choice % 2**64, index, purpose)
+    key = struct.pack("<QQQQ", seed % 2**64, choice % 2**64, index, purpose + (attempt << 32))
     return (xxhash.xxh3_64_intdigest(key) >> 11) / 2**53
 
 
@@ -55,7 +55,8 @@ class Sampler:
         settings = request.sampling
         self._seed = secrets.randbits(64) if settings.seed is None else settings.seed
         self._choice = request.choice
-        self._index = 0
+        self._index, self._attempt = len(request.redraw.kept), request.redraw.attempt
+        history = [*request.prompt, *request.redraw.kept] if request.redraw.kept else request.prompt
         self._mirostat = Mirostat(settings, len(pieces)) if settings.mirostat else None
 
         names = _active_names(settings)
@@ -64,9 +65,9 @@ class Sampler:
             names.insert(0, "logit_bias")
             adjustments["logit_bias"] = Bias(biases, len(pieces))
         if "penalties" in names:
-            adjustments["penalties"] = Penalties(settings, request.prompt, len(pieces))
+            adjustments["penalties"] = Penalties(settings, history, len(pieces))
         if "dry" in names:
-            adjustments["dry"] = Dry(settings, request.prompt, pieces)
+            adjustments["dry"] = Dry(settings, history, pieces)
         self._adjustments = list(adjustments.values())
         self._shortlist = Shortlist(names, settings) if Shortlist.covers(names, settings) else None
         self._stages: list[Stage] = [
@@ -131,7 +132,7 @@ class Sampler:
         return Pick(token, probability, candidates)
 
     def _draw(self, purpose: int) -> float:
-        return draw(self._seed, self._choice, self._index, purpose)
+        return draw(self._seed, self._choice, self._index, purpose, self._attempt)
 
     def _filter(self, name: str, settings: Sampling, place: int) -> Stage:
         least, heat = settings.min_keep, clamp(settings.temperature)
@@ -164,9 +165,8 @@ def _active_names(settings: Sampling) -> list[str]:
     """The samplers that can change the result, in order. A temperature of 0 is called "greedy"."""
     if settings.mirostat:
         return ["greedy" if settings.temperature <= 0 else "temperature"]
-    penalizes = settings.repeat_penalty != 1 or settings.presence_penalty != 0 or settings.frequency_penalty != 0
     active = {
-        "penalties": penalizes and settings.repeat_last_n != 0,
+        "penalties": settings.penalizes and settings.repeat_last_n != 0,
         "dry": settings.dry_multiplier > 0 and settings.dry_base >= 1 and settings.dry_penalty_last_n != 0,
         "top_n_sigma": settings.top_n_sigma > 0,
         "top_k": settings.top_k > 0,

@@ -105,17 +105,13 @@ class Scheduler:
             self.seat()
         stalled = []
         for sequence in list(self.running):
-            lease = sequence.lease
+            lease = None if sequence.generation.pending else sequence.lease
             needed = len(sequence.history) - sequence.dropped
             if lease and (needed > len(lease.table) * PAGE_TOKENS or needed > sequence.capacity or self._cache.windows):
                 stalled += [] if sequence.flying or self._make_room(sequence) else [sequence]
         if self.seated and not stalled:
             self._admit()
-        ready = [
-            each
-            for each in self.running
-            if each.lease and not (each.lease.loading or each.flying or each.ticket.paused or each in stalled)
-        ]
+        ready = [each for each in self.running if each.is_ready and each not in stalled]
         plan = self._budget.share(ready, self.running, stages)
         self._stats.steps += bool(plan)
         for sequence, _ in plan:

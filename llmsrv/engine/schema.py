@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from llmsrv.engine.string_formats import FORMATS, REAL_DAY
 from llmsrv.errors import RequestError
 
 LONGEST_SCHEMA = 2**18
@@ -14,6 +15,8 @@ MOST_PROPERTIES = 500  # compiling takes time quadratic in one object's optional
 MOST_PROPERTIES_IN_ALL = 5000
 LONGEST_PATTERN = 1000  # one step can take time cubic in a pattern's length
 LARGEST_NUMBER = 2**53 - 1  # llguidance rounds every number to a double
+
+NO_VALUE = "admits no value"  # in each message that says so
 
 Schema = dict[str, Any]
 
@@ -33,19 +36,20 @@ _SHAPING = frozenset({
 
 def schema_text(schema: object, *, embedded: bool) -> str:
     """One that is `embedded` in Lark keeps its spacing options; no option may relax it."""
-    root = _own_copy(schema)
+    root = own_copy(schema)
     nodes = _subschemas(root)
     if sum(len(_mapped(node, "properties")) for node in nodes) > MOST_PROPERTIES_IN_ALL:
         raise RequestError(f"a JSON Schema may name at most {MOST_PROPERTIES_IN_ALL} properties in all")
     for node in nodes:
+        _check_sizes(node)
+        _check_references(node)
         _check_least_properties(node)
         _keep_numbers_exact(node)
         _drop_needless(node)
-    if not any(map(_intersects, nodes)):
-        for node in nodes:
-            _close(node)
+        _keep_dates_real(node)
+    close_objects(root)
     if not _Finiteness(root).holds():
-        raise RequestError("the JSON Schema admits no value: through `$ref`, it requires itself without end")
+        raise RequestError(f"it {NO_VALUE}: through `$ref`, it requires itself without end")
 
     given = _mapped(root, "x-guidance") if embedded else {}
     options = {key: given[key] for key in _LAYOUT_OPTIONS if key in given}
@@ -57,17 +61,27 @@ def schema_text(schema: object, *, embedded: bool) -> str:
     return json.dumps(root | {"x-guidance": options}, separators=(",", ":"))
 
 
-def _own_copy(schema: object) -> Schema:
+def close_objects(root: Schema) -> None:
+    """Gives each object that lists its properties no others, unless some value answers to two schemas."""
+    nodes = _subschemas(root)
+    if not any(map(_intersects, nodes)):
+        for node in nodes:
+            _close(node)
+
+
+def own_copy(schema: object) -> Schema:
+    """Copies a schema that is JSON, and within the limits on length and depth."""
     if schema is False:
         raise RequestError("the JSON Schema `false` admits no value; send one that some value fits")
     schema = {} if schema is True else schema
     if not isinstance(schema, Mapping):
         raise RequestError("a JSON Schema must be an object or a boolean")
     level: list[Any] = [schema]
+    parts = 0
     for _ in range(DEEPEST):
-        for node in level:
-            if isinstance(node, dict):  # any at all, since a reference can make it a schema
-                _check_sizes(node)
+        parts += sum(map(len, level))
+        if parts > LONGEST_SCHEMA:
+            raise RequestError(f"a JSON Schema may be at most {LONGEST_SCHEMA} characters long")
         children = (child for node in level for child in (node.values() if isinstance(node, Mapping) else node))
         level = [child for child in children if isinstance(child, dict | list | tuple)]
     if level:
@@ -107,6 +121,17 @@ def _check_sizes(node: Schema) -> None:
         raise RequestError(f"a `pattern` in a JSON Schema may be at most {LONGEST_PATTERN} characters long")
 
 
+def _check_references(node: Schema) -> None:
+    """llguidance would ignore the first. The others it would follow to parts that have not been seen here."""
+    if "$recursiveRef" in node or ("$ref" in node and not re.match("#(/|$)", str(node["$ref"]))):
+        raise RequestError("a reference must be a `$ref` with a path from #")
+
+
+def _keep_dates_real(node: Schema) -> None:
+    if node.get("format") in ("date", "date-time") and not node.keys() & {"pattern", "const", "enum"}:
+        node["pattern"] = REAL_DAY
+
+
 def _check_least_properties(node: Schema) -> None:
     """A grammar cannot keep a model from writing one name twice."""
     if (
@@ -134,6 +159,10 @@ def _keep_numbers_exact(node: Schema) -> None:
 def _drop_needless(node: Schema) -> None:
     # Under an older draft, llguidance would skip the keywords of later ones without a word.
     node.pop("$schema", None)
+    if isinstance(node.get("format"), str) and node["format"] not in FORMATS:
+        del node["format"]
+    if not isinstance(node.get("items"), list):  # it means nothing then, but llguidance would skip `prefixItems`
+        node.pop("additionalItems", None)
     for key, values in _VACUOUS.items():
         if key in node and node[key] in values:
             del node[key]

@@ -47,7 +47,8 @@ class Sequence:
         self.room = None if shifts else window - len(request.prompt)
         self.readout = Readout(request)
         self.begun = False
-        self.history = request.prompt  # copied when it begins
+        kept = request.redraw.kept
+        self.history = [*request.prompt, *kept] if kept else request.prompt  # copied when it begins
         self.conversation = ""  # an id for what it leaves in its slot, once it has begun
         self.token_seconds = 0.0  # what its last token took of the engine thread
         self.stored: StoredKv | None = None  # from a slot file
@@ -79,6 +80,12 @@ class Sequence:
     def made(self) -> int:
         """Counts the tokens that it has generated."""
         return len(self.history) - len(self.request.prompt)
+
+    @property
+    def is_ready(self) -> bool:
+        """Says whether it can be in the next step: it waits for no disk, step, client or grammar."""
+        lease = self.lease
+        return lease is not None and not (lease.loading or self.flying or self.ticket.paused or self.generation.pending)
 
     @property
     def held(self) -> int:

@@ -31,6 +31,7 @@ class Ticket:
     paused: bool = False  # its client is behind with reading; only the event loop writes this
     turn: int = 0  # when it arrived or last got a slot
     _uncharged: int = 0
+    _grammar_bytes: int = 0
 
     @classmethod
     def of(cls, requests: list[Request], tenant: Tenant = ANYONE, account: Account | None = None) -> "Ticket":
@@ -52,6 +53,12 @@ class Ticket:
         if self._uncharged >= _CHARGE_BYTES:
             size, self._uncharged = self._uncharged, 0
             charge_for_reply(self.account, size)
+
+    def note_grammar(self, size: int) -> None:
+        """Charges for what the request's grammar has grown by. May raise RequestError or UnavailableError."""
+        if self.account and size > self._grammar_bytes:
+            more, self._grammar_bytes = size - self._grammar_bytes, size
+            self.account.charge(more, "its grammar", "make that less ambiguous")
 
 
 def token_bytes(request: Request) -> int:

@@ -128,14 +128,14 @@ def chat_job(conversation: Conversation, fields: ChatFields, state: Served) -> C
         request = replace(request, constraint=state.grammars.lark(prepared.grammar))
     visible = request.visible_ids | prepared.visible_ids
     request = replace(request, visible_ids=visible, not_end_ids=prepared.not_end_ids, stop=request.stop + prepared.stop)
-    return ChatJob(replace(request, prompt=prompt), prepared)
+    return ChatJob(replace(request, prompt=prompt, watch=prepared.watch), prepared)
 
 
 async def prepare_chat(read: Callable[[], Conversation], fields: ChatFields, state: Served) -> ChatJob:
     """Makes the job on a thread, where `read` takes the conversation from its dialect."""
     state.service.check_room(caller().tenant)
     conversation = await off_loop(read)
-    compiles = bool(conversation.tools) or conversation.schema is not None or fields.constrains
+    compiles = bool(conversation.tools) or conversation.schema is not None or fields.compiles_grammar(state)
     return await in_worker(lambda: chat_job(conversation, fields, state), slow=compiles)
 
 

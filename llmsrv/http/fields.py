@@ -146,9 +146,8 @@ class GenerationFields(SchedulingFields, kw_only=True):
     def schema(self) -> Schema | None:
         return only_schema(self.json_schema, self.response_format.answer_schema() if self.response_format else None)
 
-    @property
-    def constrains(self) -> bool:
-        return bool(self.grammar) or self.schema is not None
+    def compiles_grammar(self, state: Served) -> bool:
+        return bool(self.grammar or state.defaults.constraint) or self.schema is not None
 
 
 def first_given(*values: T | None, otherwise: T) -> T:
@@ -156,7 +155,7 @@ def first_given(*values: T | None, otherwise: T) -> T:
 
 
 def to_request(fields: GenerationFields, state: Served) -> Request:
-    """With no prompt yet. Compiling a grammar is slow, so call it off the loop if `fields.constrains`."""
+    """With no prompt yet. Compiling a grammar is slow, so call it off the loop if `fields.compiles_grammar`."""
     if fields.lora:
         raise RequestError("`lora` names adapters, and llmsrv loads none; merge the adapter into the model")
     if fields.image_data:
@@ -208,7 +207,8 @@ def check_batch(sequences: int) -> None:
 
 def _constraint(fields: GenerationFields, state: Served) -> Constraint | None:
     if (schema := fields.schema) is None:
-        return state.grammars.gbnf(fields.grammar) if fields.grammar else state.defaults.constraint
+        usual = state.defaults.constraint
+        return state.grammars.gbnf(fields.grammar) if fields.grammar else usual and usual.unshared()
     if fields.grammar:
         raise RequestError("`grammar` and a JSON Schema cannot both be enforced; send one")
     return state.grammars.json_schema(schema)

@@ -70,7 +70,7 @@ async def infill(fields: Infill, state: Served) -> Response:
 
 async def _complete(prompts: list[list[int]], fields: _NativeFields, state: Served) -> Response:
     fields.n_probs = fields.n_probs or int(fields.logprobs)
-    request = await off_loop(lambda: to_request(fields, state), slow=fields.constrains)
+    request = await off_loop(lambda: to_request(fields, state), slow=fields.compiles_grammar(state))
     jobs = for_each_choice(request, prompts, fields.choices)
     settings = await off_loop(lambda: own_settings_json(request))
     if prompts == [[]]:

@@ -13,6 +13,7 @@ from llmsrv.graph import Batch, KvFormat, Layer, RunnerOptions, Span, Want, Weig
 from llmsrv.graph.fingerprint import fingerprint
 from llmsrv.graph.reference import ReferenceBackend
 from llmsrv.kv.folder import SlotFolder
+from llmsrv.kv.slots import Contents, packed
 from llmsrv.kv.stored import StoredKv
 from llmsrv.models import load_model
 from llmsrv_cpu import CpuBackend
@@ -124,7 +125,8 @@ def saved_by(rig, folder):
     """Saves a slot, and returns its next turn and the reply to that."""
     rig.crowd([ask(prompt_of(37, 1), 4, slot=0)])
     tokens = rig.held(0)
-    SlotFolder(folder, rig.mark).save("slot", tokens, [rig.engine.transfers.export_block(tokens, 0)])
+    block = rig.engine.transfers.export_block(Contents(tokens=packed(tokens)), len(tokens), 0)
+    SlotFolder(folder, rig.mark).save("slot", tokens, [block])
     turn = ask([*tokens, 7, 8], 4)
     return turn, rig.crowd([turn])[0].tokens
 

@@ -133,12 +133,11 @@ def test_a_long_chain_of_references(syntax):
     assert accepts(prepared, written(syntax, ("f", {"a": [[]]})))
 
 
-def test_tools_too_large_for_one_grammar_fail_only_where_it_must_hold():
-    tools = tuple(Tool(f"f{n}", "", {"description": str(n) * 200_000}) for n in range(6))
-    prepared = prepare("hermes", tools=tools)
-    assert prepared.grammar is None and understood(prepared, written("hermes", ("f0", {})))[2] == [("f0", {})]
-    with pytest.raises(RequestError, match="fewer or smaller"):
-        prepare("hermes", tools=tools, tool_choice="required")
+def test_tools_too_large_for_one_grammar_are_outlined_and_checked():
+    shape = {"properties": {"a": {"type": "integer"}}, "required": ["a"]}
+    prepared = prepare("hermes", tools=tuple(Tool(f"f{n}", "", shape | {"title": str(n) * 200_000}) for n in range(6)))
+    assert accepts(prepared, written("hermes", ("f0", {"a": 1}))) and prepared.watch
+    assert not accepts(prepared, written("hermes", ("f0", {})))
 
 
 def test_threads_share_one_chat():

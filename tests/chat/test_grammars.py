@@ -22,7 +22,6 @@ from tests.chat.cases import (
     prepare,
     said,
     thought,
-    understood,
     written,
 )
 
@@ -88,6 +87,8 @@ def test_schema_of_the_answer(syntax, controls, tools):
         ({"const": {"b": [1, "x"]}}, {"b": [1, "x"]}, {"b": [1]}),
         ({"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 3}, [True, False], [True]),
         ({"type": "object", "additionalProperties": {"type": "integer"}}, {"x": 1, "y": 2}, {"x": "s"}),
+        ({"type": "array", "prefixItems": [{"type": "integer"}, {"type": "null"}], "minItems": 2}, [1, None, "x"], [1]),
+        ({"type": "object", "patternProperties": {"^a": {"type": "integer"}}}, {"ab": 1, "b": "s"}, {"ab": "s"}),
         ({"type": "array"}, [1, "s", {"k": [None]}], {}),
         ({"allOf": [{"type": "integer"}, {"multipleOf": 5}]}, 15, 16),
     ],
@@ -99,18 +100,23 @@ def test_keywords(syntax, controls, schema, good, bad):
     assert not accepts(prepared, written(syntax, ("f", {"a": bad})))
 
 
-@pytest.mark.parametrize(
-    "part", [{"type": "array", "uniqueItems": True}, {"$ref": "#/none"}, {"type": 5}, {"pattern": "("}]
-)
-def test_a_schema_beyond_reach_fails_only_where_it_must_hold(syntax, controls, part):
-    schema = {"properties": {"a": part}, "required": ["a"], "x-guidance": {"lenient": True}}
-    tools = (Tool("odd", "", schema), WEATHER)
-    for fields in ({"tool_choice": "required"}, {"schema": schema}):
-        with pytest.raises(RequestError, match="cannot be enforced"):
-            prepare(syntax, controls, tools=tools, **fields)
-    prepared, text = prepare(syntax, controls, tools=tools), written(syntax, ("odd", {"a": [1, 2]}))
-    assert accepts(prepared, text) and understood(prepared, text)[2] == [("odd", {"a": [1, 2]})]
-    assert not accepts(prepared, written(syntax, ("weather", {})))
+@pytest.mark.parametrize("part", [{"$ref": "#/none"}, {"type": 5}, {"pattern": "("}, {"enum": []}])
+def test_a_schema_that_is_not_valid_is_refused(syntax, controls, part):
+    schema = {"type": "object", "properties": {"a": part}, "required": ["a"], "x-guidance": {"lenient": True}}
+    with pytest.raises(RequestError, match="tool `odd` cannot be enforced"):
+        prepare(syntax, controls, tools=(Tool("odd", "", schema), WEATHER))
+    with pytest.raises(RequestError, match="response cannot be enforced"):
+        prepare(syntax, controls, schema=schema)
+
+
+@pytest.mark.parametrize("choice", ["required", "auto"])
+def test_one_keyword_beyond_a_grammar_leaves_the_others_in_force(syntax, controls, choice):
+    part = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+    tool = Tool("odd", "", {"properties": {"a": part}, "required": ["a"]})
+    prepared = prepare(syntax, controls, tools=(tool, WEATHER), tool_choice=choice)
+    assert accepts(prepared, written(syntax, ("odd", {"a": [1, 2]})))
+    for call in (("odd", {}), ("odd", {"a": ["x"]}), ("weather", {})):
+        assert not accepts(prepared, written(syntax, call))
 
 
 def test_whatever_a_forced_grammar_allows_parses_as_a_call(syntax, controls):
@@ -141,6 +147,9 @@ def test_whatever_a_forced_grammar_allows_parses_as_a_call(syntax, controls):
     [
         ("date", "2024-02-29", "2024-02-30"),
         ("date-time", "2024-01-31T23:59:00Z", "2024-01-31"),
+        ("date", "2000-02-29", "2023-02-29"),
+        ("duration", "P1DT2H", "P"),
+        ("ipv6", "fe80::1", "1::2::3"),
         ("email", "a.b@example.org", "a.b"),
         ("ipv4", "10.0.0.255", "10.0.0.256"),
         ("uri", "https://example.org/a?b=%20", "no scheme"),

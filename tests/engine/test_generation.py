@@ -96,7 +96,7 @@ def test_post_sampling_probabilities_are_of_what_is_left():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"bans": range(len(PIECES))}, "bans every token; leave"),
+        ({"bans": range(len(PIECES))}, "bans every token that the model may write; leave"),
         ({"grammar": '"a" "c"', "bans": [C]}, "bans every token that the grammar admits"),
         ({"grammar": '"a" "z"'}, "grammar"),
     ],

@@ -1,18 +1,23 @@
-"""GBNF, JSON Schema and Lark: each is enforced or refused, and none holds up the engine."""
+"""GBNF, JSON Schema and Lark: each is enforced, checked or refused, and none holds up the engine."""
 
 import itertools
 import json
+import mmap
 import random
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from llmsrv.engine import constraint as constraint_module
+from llmsrv.engine import grammar_cost, isolation, trials
 from llmsrv.engine.constraint import Gate
 from llmsrv.engine.grammar import Grammars
+from llmsrv.engine.schema_check import fault_in
 from llmsrv.errors import RequestError
 
 PIECES = [*(bytes([byte]) for byte in range(256)), b"<end>", b"<tool>", b"", b'{"', b'":']
@@ -146,22 +151,94 @@ def test_schema_is_enforced(schema, good, bad):
     assert json.dumps(schema) == before
 
 
-UNSUPPORTED = {
-    "uniqueItems": True, "contains": INTEGER, "not": INTEGER, "if": INTEGER, "dependencies": {"a": ["b"]},
-    "dependentRequired": {"a": ["b"]}, "dependentSchemas": {"a": False}, "propertyNames": {"maxLength": 1},
-    "unevaluatedProperties": False, "unevaluatedItems": False, "$dynamicRef": "#a", "minProperties": 2,
-}  # fmt: skip
+# A keyword that no grammar holds, with a value that fits it and one that does not.
+CHECKED = {
+    "uniqueItems": (True, "[1,true]", '[{"a":1},{"a":1.0}]'),
+    "contains": (INTEGER, "[1]", '["a"]'),
+    "not": (INTEGER, "1.5", "1"),
+    "oneOf": ([INTEGER, NUMBER], "1.5", "1"),
+    "pattern": ("(?<!a)b", '"b"', '"ab"'),
+    "dependentRequired": ({"a": ["b"]}, '{"b":1}', '{"a":1}'),
+    "dependentSchemas": ({"a": {"maxProperties": 1}}, '{"a":1}', '{"a":1,"b":1}'),
+    "propertyNames": ({"not": {"const": "a"}}, '{"b":1}', '{"a":1}'),
+    "minProperties": (2, '{"a":1,"b":1}', '{"a":1,"a":1}'),
+    "minimum": (2**53 + 1, str(2**53 + 1), str(2**53)),
+}
 
 
-@pytest.mark.parametrize("keyword", UNSUPPORTED)
-@pytest.mark.parametrize("more", [{}, DRAFT_4, DRAFT_7, {"x-guidance": {"lenient": True}}], ids=short)
-def test_an_unsupported_keyword_is_refused_wherever_it_is(keyword, more):
-    part = more | {keyword: UNSUPPORTED[keyword]}
-    for schema in (part, more | {"properties": {"a": part}}, more | {"$ref": "#/kept/0", "kept": [part]}):
-        for build in (GRAMMARS.json_schema, lambda schema: GRAMMARS.lark(f"start: %json {json.dumps(schema)}")):
-            with pytest.raises(RequestError) as refusal:
-                build(schema)
-            assert f"`{keyword}`" in str(refusal.value)
+def fault(constraint, text):
+    """What keeps a text from a client: the grammar, or else the check."""
+    if not admits(constraint, text):
+        return "grammar"
+    if constraint.watch is None:
+        return ""
+    watch = constraint.watch()
+    watch.feed(text, 0)
+    (value,) = watch.finish(is_cut=False)
+    return fault_in(value.schema, value.text, False)
+
+
+@pytest.mark.parametrize("keyword", CHECKED)
+@pytest.mark.parametrize("more", [{}, DRAFT_4, {"x-guidance": {"lenient": True}}], ids=short)
+def test_a_keyword_that_no_grammar_holds_is_checked_wherever_it_is(keyword, more):
+    rule, good, bad = CHECKED[keyword]
+    part = more | {keyword: rule}
+    within = more | {"properties": {"a": part, "n": INTEGER}}
+    for schema, form in ((part, "%s"), (within, '{"a":%s}'), (more | {"$ref": "#/kept/0", "kept": [part]}, "%s")):
+        constraint = GRAMMARS.json_schema(schema)
+        assert fault(constraint, form % good) == "" and f"`{keyword}`" in fault(constraint, form % bad)
+        with pytest.raises(RequestError):
+            GRAMMARS.lark(f"start: %json {json.dumps(schema)}")
+    assert fault(GRAMMARS.json_schema(within), '{"n":"x"}') == "grammar"
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad", "words"),
+    [
+        (STRING | {"pattern": r"^(?!x)\d\w$"}, '"1a"', '"aa"', "grammar"),
+        (STRING | {"not": {"pattern": r"^\d$"}}, '"٣"', '"3"', "`not`"),
+        (STRING | {"not": {"pattern": r"^[\w-.]$"}}, '"é"', '"-"', "`not`"),
+        (STRING | {"not": {"pattern": "^a$"}}, '"a\\n"', '"a"', "`not`"),
+        (STRING | {"pattern": r"\ba"}, '"éa"', '"ba"', "`pattern`"),
+        (STRING | {"pattern": r"^(?=\p{Lu})(?<c>[^])\k<c>\u{21}$"}, '"ÉÉ!"', '"éé!"', "`pattern`"),
+        ({"oneOf": [STRING | {"format": "date"}, STRING | {"maxLength": 10}]}, '"soon"', '"2024-01-01"', "`oneOf`"),
+        ({"items": {"multipleOf": 0.01}, "uniqueItems": True}, "[0.07]", "[0.07,0.07]", "`uniqueItems` at $"),
+        ({"anyOf": [{"type": "null"}, ARRAY | {"uniqueItems": True}]}, "[1]", "[1,1]", "`uniqueItems`"),
+        ({"if": {"minimum": 5}, "then": {"multipleOf": 2}}, "6", "7", "`then` > `multipleOf`"),
+        ({"allOf": [HAS_A], "unevaluatedProperties": False}, '{"a":1}', '{"b":1}', "grammar"),
+        (ARRAY | {"prefixItems": [INTEGER], "additionalItems": True}, "[1]", '["a"]', "grammar"),
+        (ARRAY | {"items": {"$recursiveRef": "#"}}, "[[]]", "[1]", "grammar"),
+        (STRING | {"format": "date"}, '"2000-02-29"', '"1900-02-29"', "grammar"),
+        (STRING | {"format": "colour", "maxLength": 1}, '"a"', '"ab"', "grammar"),
+        (STRING | {"pattern": "^" + "a?" * 501 + "$"}, '"a"', '"b"', "`pattern`"),
+        (OBJECT | {"properties": {f"p{n}": INTEGER for n in range(501)}}, '{"p0":1}', '{"p500":""}', "`type`"),
+        (
+            {"allOf": [{"anyOf": [{"required": [f"a{n}"]}, {"required": ["b"]}]} for n in range(30)]},
+            '{"b":1}',
+            '{"a0":1}',
+            "`anyOf`",
+        ),
+    ],
+    ids=short,
+)
+def test_the_grammar_and_the_check_together_enforce_a_schema(schema, good, bad, words):
+    before, constraint = json.dumps(schema), GRAMMARS.json_schema(schema)
+    assert fault(constraint, good) == "" and words in fault(constraint, bad)
+    assert json.dumps(schema) == before
+
+
+def test_a_schema_too_costly_to_compile_is_outlined_and_checked(monkeypatch):
+    monkeypatch.setattr(trials, "TRIAL_SECONDS", 0.3)
+    names = {f"^k{n}_[a-z]+$": INTEGER for n in range(500)}
+    constraint = GRAMMARS.json_schema(HAS_A | {"required": ["a"], "patternProperties": names})
+    assert fault(constraint, "{}") == "grammar" and "`type`" in fault(constraint, '{"a":1,"k7_x":""}')
+
+
+def test_compiling_is_stopped_at_its_memory_limit(monkeypatch):
+    monkeypatch.setattr(isolation, "MOST_BYTES", 100 << 20)
+    schema = with_properties(499) | {"minProperties": 1, "additionalProperties": False}
+    with pytest.raises(RequestError, match="too complex to compile"):
+        GRAMMARS.lark(f"start: %json {json.dumps(schema)}")
 
 
 def with_properties(count, value=True):
@@ -176,23 +253,15 @@ def with_properties(count, value=True):
         ({"type": "text"}, "text"),
         ({"const": float("nan")}, "not valid JSON"),
         ({"const": "\ud800"}, "not valid JSON"),
-        (STRING | {"format": "colour"}, "format `colour`; leave it out"),
-        (STRING | {"pattern": "^[a-z$"}, "unclosed character class"),
-        (STRING | {"pattern": "(?=a)"}, "look-around"),
-        ({"oneOf": [INTEGER, NUMBER]}, "use `anyOf`"),
-        ({"oneOf": [HAS_A | {"required": ["a"]}, with_properties(1) | {"required": ["p0"]}]}, "use `anyOf`"),
+        (STRING | {"pattern": "^[a-z$"}, "`pattern` .* is not valid"),
         ({"$ref": "other.json"}, "nothing is fetched"),
+        ({"uniqueItems": True, "not": {"$ref": "http://127.0.0.1:9/a.json"}}, "nothing is fetched"),
+        (ARRAY | {"uniqueItems": "yes"}, "`uniqueItems` must be"),
         ({"$ref": "#/nope"}, "does not exist"),
         ({"properties": {"a": {"$ref": "#"}}, "required": ["a"]}, "requires itself"),
         (ARRAY | {"minItems": 3, "maxItems": 2}, "minItems"),
-        ({"enum": [[2**53 + 1]]}, "use a string"),
-        (INTEGER | {"minimum": 2**53 + 1}, "use a string"),
-        (STRING | {"pattern": "a?" * 501}, "at most 1000 characters"),
         ({"title": "x" * 2**18}, "at most 262144 characters"),
         (json.loads('{"items":' * 101 + "{}" + "}" * 101), "at most 100 levels"),
-        (with_properties(501), "at most 500 properties"),
-        (with_properties(11, with_properties(500)), "at most 5000 properties"),
-        ({"allOf": [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(30)]}, "too complex"),
     ],
     ids=short,
 )
@@ -242,24 +311,48 @@ def test_an_ambiguous_expression_grammar_stays_fast():
 
 
 def test_a_grammar_that_grows_ever_slower_fails_its_own_request(monkeypatch):
-    monkeypatch.setattr(constraint_module, "SECONDS_PER_TOKEN", 0.002)
-    monkeypatch.setattr(constraint_module, "MOST_SAVED_SECONDS", 0.1)
+    monkeypatch.setattr(grammar_cost, "SECONDS_PER_TOKEN", 0.002)
+    monkeypatch.setattr(grammar_cost, "MOST_SAVED_SECONDS", 0.1)
     constraint = GRAMMARS.gbnf('root ::= x "!"\nx ::= x x x | x x "b" | "a" x "a" | "a" | ""')
     started = time.thread_time()
     with pytest.raises(RequestError, match=r"make it (simpler|less ambiguous)"):
         admits(constraint, "a" * 5000)
     assert time.thread_time() - started < 5
-    assert admits(constraint, "aa!")
+    assert admits(constraint.unshared(), "aa!")
 
 
 @pytest.mark.parametrize(("seconds", "passes"), [(0.02, True), (0.04, False)])
 def test_time_is_allowed_by_the_token(monkeypatch, seconds, passes):
     # Each token reads the clock around two calls.
+    monkeypatch.setattr(constraint_module, "_QUICK_MASK_SECONDS", 1)
     monkeypatch.setattr(constraint_module, "time", SimpleNamespace(thread_time=itertools.count(0, seconds).__next__))
-    constraint = GRAMMARS.gbnf('root ::= "a"*')
+    constraint = replace(GRAMMARS.gbnf('root ::= "a"*'), is_heavy=False)
     assert admits(constraint, "a" * 20)
     if passes:
         assert admits(constraint, "a" * 200)
     else:
         with pytest.raises(RequestError, match=r"over 0\.05 s a token"):
-            admits(constraint, "a" * 200)
+            for _ in range(10):  # choices of one request, each of which would pass alone
+                admits(constraint, "a" * 20)
+
+
+@pytest.mark.slow
+def test_a_request_that_fills_its_lexer_spoils_no_other():
+    shared = GRAMMARS.gbnf('root ::= [ab]* "a" [ab]{30} "!"')
+    chance = random.Random(0)
+    with pytest.raises(RequestError, match="too many states"):
+        admits(shared, "".join(chance.choices("ab", k=300_000)))
+    assert admits(shared.unshared(), "a" * 31 + "!")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts a thread's memory")
+@pytest.mark.parametrize("is_own", [True, False])
+def test_a_grammar_is_charged_only_for_its_own_memory(is_own):
+    constraint = GRAMMARS.gbnf('root ::= "a"*')
+    with mmap.mmap(-1, 16 << 20) as block:
+        before = grammar_cost.touched_bytes()
+        block[:: mmap.PAGESIZE] = bytes(len(block) // mmap.PAGESIZE)
+        if is_own:
+            constraint.cost.add_token(0, grammar_cost.touched_bytes() - before)
+        assert admits(constraint, "aaa")
+    assert (constraint.cost.size > 8 << 20) == is_own

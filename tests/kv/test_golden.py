@@ -10,6 +10,7 @@ from llmsrv.graph.fingerprint import Fingerprint
 from llmsrv.kv.disk import DiskTier
 from llmsrv.kv.folder import SlotFolder
 from llmsrv.kv.stored import Extra
+from llmsrv.kv.tenants import Root, salt_digest
 from tests.server.running import serve, tokens
 from tests.tiny import write_gguf
 
@@ -58,3 +59,17 @@ def test_a_version_2_disk_cache(tmp_path):
     found = DiskTier(shutil.copytree(GOLDEN / "cache-v2", tmp_path / "cache"), 1 << 20, MARK_2, 16).find(TOKENS)
     assert found.length == 256 and (found.block(0) == KV[:256]).all()
     assert listed(found.extras(256)) == listed(EXTRAS)
+
+
+def test_every_byte_of_a_version_3_slot_file():
+    saved = SlotFolder(GOLDEN, MARK_2).load("salted-v3.slot", 512, 2000)
+    assert (saved.tokens, saved.salt) == (TOKENS, salt_digest("pepper"))
+    assert (np.concatenate([saved.kv.block(0), saved.kv.block(1)]) == KV).all()
+    assert listed(saved.kv.extras(260)) == listed(EXTRAS)
+
+
+def test_a_tenants_disk_cache(tmp_path):
+    tier = DiskTier(shutil.copytree(GOLDEN / "cache-tenant", tmp_path / "cache"), 1 << 20, MARK)
+    found = tier.find(TOKENS, Root("ann", salt_digest("pepper")))
+    assert found.length == 256 and (found.block(0) == KV[:256]).all()
+    assert not any(tier.find(TOKENS, root).length for root in (Root(), Root("ann"), Root("", salt_digest("pepper"))))

@@ -1,5 +1,6 @@
 """Keys, origins, TLS and where the routes are."""
 
+import socket
 import ssl
 
 import httpx
@@ -129,3 +130,23 @@ def test_a_socket_file_that_another_server_took_is_left(tmp_path):
         with listen(str(path), 0):
             file.remove()
             assert path.is_socket()
+
+
+@pytest.mark.parametrize("route", ["/props", "/slots", "/slots/files", "/slots/overview", "/kv", "/metrics"])
+def test_with_no_key_nothing_is_read_under_another_sites_name(tiny, route):
+    reply = tiny.get(route, headers={"Host": "localhost.other.example:8080"})
+    assert reply.status_code == 403 and "--allowed-hosts" in reply.text
+
+
+@pytest.mark.parametrize(
+    "host", ["LOCALHOST:1", "app.localhost", "192.0.2.7", "[::1]:80", "host.docker.internal:8080", socket.gethostname()]
+)
+def test_the_usual_names_need_no_flag(tiny, host):
+    assert tiny.get("/props", headers={"Host": host}).status_code == 200
+
+
+def test_more_names_come_from_a_flag_and_a_key_makes_the_name_moot(tiny_model, keyed):
+    with serve(tiny_model, "--allowed-hosts", "llm.example,*.team.example") as server:
+        hosts = "llm.example:443", "a.team.example", "team.example.other.example"
+        assert [server.get("/props", headers={"Host": host}).status_code for host in hosts] == [200, 200, 403]
+    assert keyed.get("/props", headers={"Host": "other.example", "X-Api-Key": "one"}).status_code == 200

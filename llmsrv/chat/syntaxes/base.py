@@ -1,16 +1,19 @@
 """The usual reply: reasoning, then text and calls, where a marker opens each call."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
 
 from llmsrv.chat.conversation import Message, Schema
-from llmsrv.chat.lark import COLON, COMMA, SPACE, TEXT, Lark, UnenforceableError, either, literal, try_out
+from llmsrv.chat.lark import COLON, COMMA, SPACE, TEXT, Lark, either, literal, problem_with
 from llmsrv.chat.plan import Opening, Plan
 from llmsrv.chat.reader import Reader, Reading
 from llmsrv.chat.reply import Reply
 from llmsrv.chat.values import quoted
-from llmsrv.errors import RequestError
+from llmsrv.engine.trials import Trials
+
+NO_HEAD = re.compile("(?!)")
 
 
 class Thoughts(NamedTuple):
@@ -73,12 +76,12 @@ class Syntax(ABC):
         """What follows one opener."""
 
     def grammar(self, lark: Lark, plan: Plan) -> str | None:
-        """The start rule, for a plan with tools or a schema."""
+        """The start rule, for a plan with tools or a schema, in which `problem_with` finds nothing."""
         arguments = self.all_arguments(lark, plan)
         if plan.must_call or plan.schema is not None:
             choices = [self.forced_calls(lark, arguments, plan.parallel)] if arguments else []
             if plan.schema is not None:
-                choices.append(self.answer(lark, plan.schema))
+                choices.append(lark.json(plan.schema))
             body = lark.rule(f"{SPACE} {either(choices)}")
         else:
             body = lark.rule(self.free_calls(lark, arguments, plan.parallel))
@@ -105,30 +108,20 @@ class Syntax(ABC):
     def arguments(self, lark: Lark, schema: Schema) -> str:
         return lark.json(schema)
 
-    def check_arguments(self, schema: Schema) -> None:
-        try_out(lambda trial: trial.json(schema))
+    def problem_with(self, schema: Schema, trials: Trials) -> str:
+        """Says why no grammar can hold a tool's arguments to the whole schema, or nothing if one can."""
+        return problem_with(lambda lark: lark.json(schema), trials)
+
+    def may_misread(self, schema: Schema) -> bool:
+        """Whether arguments that pass the schema's grammar can be read as a value that does not fit it."""
+        return False
+
+    def held_head(self, plan: Plan) -> re.Pattern[str] | None:
+        """How a reply starts whose call the grammar holds, if the parser also takes calls that it does not."""
+        return None
 
     def all_arguments(self, lark: Lark, plan: Plan) -> dict[str, str]:
-        rules = {}
-        for name, schema in plan.tools.items():
-            try:
-                self.check_arguments(schema)
-            except UnenforceableError as error:
-                if plan.must_call:
-                    raise RequestError(
-                        f"the parameters of tool `{name}` cannot be enforced ({error}); "
-                        'simplify them, or set `tool_choice` to "auto"'
-                    ) from error
-                schema = {"type": "object"}
-            rules[name] = lark.rule(self.arguments(lark, schema))
-        return rules
-
-    def answer(self, lark: Lark, schema: Schema) -> str:
-        try:
-            try_out(lambda trial: trial.json(schema))
-        except UnenforceableError as error:
-            raise RequestError(f"the JSON Schema of the response cannot be enforced ({error}); simplify it") from error
-        return lark.json(schema)
+        return {name: lark.rule(self.arguments(lark, schema)) for name, schema in plan.tools.items()}
 
 
 def json_call_head(name: str, key: str) -> str:

@@ -10,17 +10,19 @@ from typing import Any
 
 from llmsrv.chat import history
 from llmsrv.chat.conversation import Message, Schema
-from llmsrv.chat.lark import Lark, either, literal, try_out
+from llmsrv.chat.lark import Lark, UnenforceableError, either, literal, problem_with
 from llmsrv.chat.reader import Emit, MalformedError, Reader, Reading
 from llmsrv.chat.reply import Reply
 from llmsrv.chat.shapes import members_of, refuse_beyond_reach, shapes_of, string_limits
 from llmsrv.chat.syntaxes.base import Syntax, Thoughts
 from llmsrv.chat.values import Notation, quoted, read_object
+from llmsrv.engine.trials import Trials
 
 _CLOSER = "<tool_call|>"
 _QUOTE = '<|"|>'
 _NAME = re.compile(r"[^\s<{]*")
 _BARE_KEY = re.compile(r"[^:{}<\n]*")
+_KEY = r"/[^\s:,{}<]+/"
 _WORDS = {"boolean": '"true" | "false"', "null": '"null" | "None"'}
 
 
@@ -46,9 +48,8 @@ class Gemma4(Syntax):
         call = either(f"{literal(f'call:{name}')} {rule}" for name, rule in arguments.items())
         return f"{call} {lark.marker(_CLOSER)}"
 
-    def check_arguments(self, schema: Schema) -> None:
-        super().check_arguments(schema)
-        try_out(lambda trial: self.arguments(trial, schema))
+    def problem_with(self, schema: Schema, trials: Trials) -> str:
+        return super().problem_with(schema, trials) or problem_with(lambda lark: self.arguments(lark, schema), trials)
 
     def arguments(self, lark: Lark, schema: Schema) -> str:
         return _Rules(lark, schema).value(schema)
@@ -87,7 +88,7 @@ class _Rules:
         return self._names[key]
 
     def _shape(self, shape: Schema) -> str:
-        refuse_beyond_reach(shape)
+        refuse_beyond_reach(shape, beside={"prefixItems", "patternProperties"})
         if "const" in shape:
             return self._constant(shape["const"])
         match shape["type"]:
@@ -117,20 +118,28 @@ class _Rules:
 
     def _array(self, shape: Schema) -> str:
         least, most, items = shape.get("minItems", 0), shape.get("maxItems"), shape.get("items", True)
-        if most == 0 or items is False:
-            return '"[" "]"'
-        item = self.value(items)
-        more = "" if most == 1 else f'("," {item}){{{max(least - 1, 0)},{"" if most is None else most - 1}}}'
-        return f'"[" ({item} {more}){"" if least else "?"} "]"'
+        if isinstance(items, list):
+            raise UnenforceableError("this model's syntax takes a tuple only as `prefixItems`")
+        first = shape.get("prefixItems", [items])[:most]
+        if False in first:
+            first, items = first[: first.index(False)], False
+        if not first and items is not False and most != 0:
+            first = [items]
+        rest = ""
+        if items is not False and (most is None or most > len(first)):
+            counts = f"{max(least - len(first), 0)},{'' if most is None else most - len(first)}"
+            rest = f'("," {self.value(items)}){{{counts}}}'
+        for place, item in reversed(list(enumerate(first))):
+            comma = '","' if place else ""
+            rest = self._lark.rule(f"({comma} {self.value(item)} {rest}){'' if place < least else '?'}")
+        return f'"[" {rest} "]"'
 
     def _object(self, shape: Schema) -> str:
-        members, others = members_of(shape)
+        members, others = members_of(shape, self._root)
         # From the last member back: what may come while nothing is written yet, and what may come after a member.
         first = later = '""'
-        if others is not False:
-            named = shape.get("properties", {}).keys() | shape.get("required", [])
-            key = self._lark.terminal(self._lark.excluding(r"/[^\s:,{}<]+/", named) + ' ":"')
-            other = f"{key} {self.value(others)}"
+        if unlisted := self._unlisted(shape, others):
+            other = either(unlisted)
             later = self._lark.rule(f'("," {other})*')
             first = f"({other} {later})?"
         for name, schema, required in sorted(members, key=lambda member: member.name.lower())[::-1]:
@@ -138,3 +147,19 @@ class _Rules:
             first = self._lark.rule(f"{member} {later}" if required else f"{member} {later} | {first}")
             later = self._lark.rule(f'("," {member}){"" if required else "?"} {later}')
         return f'"{{" {first} "}}"'
+
+    def _unlisted(self, shape: Schema, others: Any) -> list[str]:
+        """Returns the ways to write a member that the shape does not name."""
+        named = shape.get("properties", {}).keys() | shape.get("required", [])
+        patterned = [
+            (string_limits({"pattern": key}), part) for key, part in shape.get("patternProperties", {}).items()
+        ]
+        if patterned and (named or not all(limits for limits, _ in patterned)):
+            raise UnenforceableError("this model's syntax cannot apply patternProperties here")
+        kinds = [*patterned, ([f"~{limits[0]}" for limits, _ in patterned], others)]
+        return [
+            self._lark.terminal(self._lark.excluding(" & ".join([_KEY, *limits]), named) + ' ":"')
+            + f" {self.value(part)}"
+            for limits, part in kinds
+            if part is not False
+        ]

@@ -13,7 +13,7 @@ from llmsrv.chat.lark import SPACE, TEXT, Lark, either, literal
 from llmsrv.chat.plan import Opening, Plan
 from llmsrv.chat.reader import Reader, Reading
 from llmsrv.chat.reply import Reply
-from llmsrv.chat.syntaxes.base import Syntax, Thoughts
+from llmsrv.chat.syntaxes.base import NO_HEAD, Syntax, Thoughts
 from llmsrv.chat.values import read_object
 
 _START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
@@ -79,11 +79,18 @@ class Harmony(Syntax):
         yield from read_object(reader, reply.arguments)
         reply.end_call(reader)
 
+    def held_head(self, plan: Plan) -> re.Pattern[str] | None:
+        return None if plan.opening is Opening.FRESH or plan.must_call else NO_HEAD
+
     def grammar(self, lark: Lark, plan: Plan) -> str | None:
         arguments = self.all_arguments(lark, plan)
-        answer = TEXT if plan.schema is None else f"{SPACE} {self.answer(lark, plan.schema)}"
+        answer = TEXT if plan.schema is None else f"{SPACE} {lark.json(plan.schema)}"
         if plan.opening is not Opening.FRESH and not plan.must_call:
             return None if plan.schema is None else answer
+        if arguments and plan.schema is None:
+            # Spelled out, the start of another message ends the reply, or a call could follow that nothing holds.
+            spelled = lark.rule(f"{TEXT} {literal(f'{_END}{_START}')}", lazy=True)
+            answer = either([answer, spelled])
         next_header = f'{lark.marker(_START)} "assistant"'
 
         def opened(channel: str) -> str:

@@ -1,14 +1,18 @@
 """Llama 3.1 to 3.3: a call is the whole reply, with no marker: {"name": "f", "parameters": {"a": 1}}"""
 
+import re
 from collections.abc import Mapping
 
 from llmsrv.chat import history
 from llmsrv.chat.conversation import Message
 from llmsrv.chat.lark import COLON, COMMA, TEXT, Lark, either, literal
+from llmsrv.chat.plan import Plan
 from llmsrv.chat.reader import Reader, Reading
 from llmsrv.chat.reply import Reply
-from llmsrv.chat.syntaxes.base import Syntax, json_call_head
+from llmsrv.chat.syntaxes.base import NO_HEAD, Syntax, json_call_head
 from llmsrv.chat.values import quoted, read_json_call
+
+_USUAL_HEAD = re.compile(r'(<\|python_tag\|>)?[ \n]*\{[ \n]*"name": ?"[^"\\]*", ?"parameters":')
 
 
 class Llama3(Syntax):
@@ -27,6 +31,11 @@ class Llama3(Syntax):
     def read_calls(self, reader: Reader, reply: Reply) -> Reading[None]:
         return read_json_call(reader, reply)
 
+    def held_head(self, plan: Plan) -> re.Pattern[str] | None:
+        if plan.must_call:
+            return None
+        return _USUAL_HEAD if plan.schema is None else NO_HEAD
+
     def calls(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
         return either(f'{json_call_head(name, "parameters")} {rule} "}}"' for name, rule in arguments.items())
 
@@ -37,6 +46,6 @@ class Llama3(Syntax):
         # An answer may be JSON too, so it is a call only once it has named a tool and opened its parameters.
         choices = [TEXT]
         for name, rule in arguments.items():
-            head = rf'/\s*\{{\s*"name"/ {COLON} {literal(quoted(name))} {COMMA} /"parameters":/'
+            head = rf'{literal(self.opener)}? /\s*\{{\s*"name"/ {COLON} {literal(quoted(name))} {COMMA} /"parameters":/'
             choices.append(f'{lark.rule(head, lazy=True)} " "? {rule} "}}"')
         return f"{lark.marker(self.opener)}? {either(choices)}"

@@ -9,12 +9,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from llmsrv.chat.conversation import Schema
-from llmsrv.chat.lark import SPACE, Lark, UnenforceableError, either, literal, try_out
+from llmsrv.chat.lark import SPACE, Lark, UnenforceableError, either, literal, problem_with
 from llmsrv.chat.reader import Emit, MalformedError, Reader, Reading
 from llmsrv.chat.reply import Reply
 from llmsrv.chat.shapes import TYPES, fits, members_of, refuse_beyond_reach, shapes_of, standalone, string_limits
 from llmsrv.chat.syntaxes.base import Syntax
 from llmsrv.chat.values import as_scalar, quoted, read_value
+from llmsrv.engine.trials import Trials
 
 _CLOSER = "</tool_call>"
 _VALUE_END = "</parameter>"
@@ -49,9 +50,21 @@ class QwenXml(Syntax):
         call = either(literal(f"<function={name}>\n") + f" {rule}" for name, rule in arguments.items())
         return f'{SPACE} {call} "</function>" {SPACE} {lark.marker(_CLOSER)}'
 
-    def check_arguments(self, schema: Schema) -> None:
-        super().check_arguments(schema)
-        try_out(lambda trial: self.arguments(trial, schema))
+    def problem_with(self, schema: Schema, trials: Trials) -> str:
+        return super().problem_with(schema, trials) or problem_with(lambda lark: self.arguments(lark, schema), trials)
+
+    def may_misread(self, schema: Schema) -> bool:
+        """A string that looks like a number or a list is read as one where both may stand, whatever its limits."""
+        shapes = shapes_of(schema, schema)
+        if len(shapes) != 1:
+            return True
+        members, others = members_of(shapes[0], schema)
+        for part in (others, *(member.schema for member in members)):
+            options = shapes_of(part, schema)
+            limited = any(option["type"] != "string" and len(option) > 1 for option in options)
+            if limited and any(option["type"] == "string" for option in options):
+                return True
+        return False
 
     def arguments(self, lark: Lark, schema: Schema) -> str:
         return lark.choice(_parameters(lark, shape, schema) for shape in shapes_of(schema, schema))
@@ -131,7 +144,7 @@ def _typed(text: str, types: set[str]) -> str:
 
 def _parameters(lark: Lark, shape: Schema, root: Schema) -> str:
     refuse_beyond_reach(shape)
-    members, others = members_of(shape)
+    members, others = members_of(shape, root)
     if "const" in shape or not all(_NAME.fullmatch(member.name) for member in members):
         raise UnenforceableError("this model's syntax cannot write these parameters")
     parts = ['""']

@@ -91,7 +91,7 @@ class _Choice:
 async def completions(fields: TextCompletion, state: Served) -> Response:
     """Continue one prompt or several, in OpenAI's dialect."""
     state.service.check_room(caller().tenant)
-    jobs = await off_loop(lambda: _jobs(fields, state), slow=fields.constrains)
+    jobs = await off_loop(lambda: _jobs(fields, state), slow=fields.compiles_grammar(state))
     reply, wrapper = submit(state, jobs), envelope("cmpl", "text_completion", state)
     choices = [_Choice(index, job, state.tokenizer) for index, job in enumerate(jobs)]
     if not fields.stream:

@@ -1,0 +1,48 @@
+"""JSON read and written in pieces equals the standard library's, wherever the pieces are cut."""
+
+import json
+from unittest import mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from llmsrv.errors import RequestError
+from llmsrv.http import json_input, json_output
+
+TEXTS = st.text('ab"\\[]{},:é🦉\0', max_size=12)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-(2**63), 2**63 - 1) | TEXTS,
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(TEXTS, inner, max_size=4),
+)
+QUICK = settings(max_examples=150, derandomize=True, deadline=None, database=None)
+
+
+def depth(value):
+    if not isinstance(value, list | dict):
+        return 0
+    return 1 + max(map(depth, value.values() if isinstance(value, dict) else value), default=0)
+
+
+def lazily(value):
+    if isinstance(value, dict):
+        return {name: lazily(part) for name, part in value.items()}
+    return map(lazily, value) if isinstance(value, list) else value
+
+
+@QUICK
+@given(VALUES, st.integers(1, 9), st.booleans(), st.sampled_from([None, 1]))
+def test_reading(value, piece_bytes, escapes, indent):
+    data = json.dumps([value], ensure_ascii=escapes, indent=indent).encode()
+    with mock.patch.multiple(json_input, _PIECE_BYTES=piece_bytes, MOST_DEPTH=depth([value])):
+        assert json_input.memory_for(data) >= len(data) and json_input.load(data) == [value]
+        with pytest.raises(RequestError, match="nests"):
+            json_input.memory_for(b"[%b]" % data)
+
+
+@QUICK
+@given(VALUES, st.integers(1, 40))
+def test_writing(value, size):
+    chunks = list(json_output.chunks(lazily(value), size))
+    assert json.loads(b"".join(chunks)) == json.loads(json_output.dumps(lazily(value))) == value
+    assert all(len(chunk) >= size for chunk in chunks[:-1])
