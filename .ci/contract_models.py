@@ -9,11 +9,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from llmsrv.formats import hub
+from llmsrv.formats.hub import repositories
 
 tools, out, quantize = map(Path, sys.argv[1:])
 maker = runpy.run_path(str(tools / "make_models.py"))
-source = hub.download("HuggingFaceTB/SmolLM2-135M-Instruct")
+source = repositories.download("HuggingFaceTB/SmolLM2-135M-Instruct")
 config = json.loads((source / "config.json").read_text())
 full = out / "smol-F16.gguf"
 out.mkdir(parents=True, exist_ok=True)

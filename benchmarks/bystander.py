@@ -20,7 +20,7 @@ from typing import NamedTuple
 import xxhash
 
 from benchmarks.abuses import ABUSES, KEY, OTHER_KEY, WARM_UPS, WINDOW
-from llmsrv.graph.host import allow_many_files
+from llmsrv.system.limits import allow_many_files
 from tests.server.running import COMMAND, Server, serve, wait_for
 from tests.tiny import write_gguf
 

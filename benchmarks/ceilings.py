@@ -13,7 +13,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from llmsrv.graph.host import usable_cores
+from llmsrv.system.limits import usable_cores
 from tests.server.running import serve, together
 
 _LINE = 64

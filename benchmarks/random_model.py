@@ -11,8 +11,8 @@ from typing import Any
 import gguf
 import numpy as np
 
+from llmsrv.backend.testing.synthetic import matrix
 from llmsrv.formats.gguf_file import read_gguf
-from llmsrv.graph.synthetic import matrix
 
 _DISTINCT_ROWS = 4099
 

@@ -12,8 +12,8 @@ import gguf
 import numpy as np
 
 from llmsrv.chat.template import CHATML
-from llmsrv.formats import hub
-from llmsrv.formats.tokenizer import BYTE_ALPHABET
+from llmsrv.formats.hub import repositories
+from llmsrv.formats.tokenizer.tokenizer import BYTE_ALPHABET
 
 SMOL_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -167,7 +167,7 @@ def save_folder(folder, config, named, tiny, shards=1) -> Path:
 
 def smol_folder() -> Path:
     """The real SmolLM2-135M-Instruct; 270 MB to download the first time."""
-    return hub.download(SMOL_REPO)
+    return repositories.download(SMOL_REPO)
 
 
 def _gguf_metadata(tiny):

@@ -1,7 +1,8 @@
 from collections.abc import Sequence
 from enum import Enum
 
-from llmsrv.graph import Bytes, Floats, Ints, Move, Span, Want
+from llmsrv.backend import Move, Span, Want
+from llmsrv.graph import Bytes, Floats, Ints
 
 STRIP_ROWS: int
 

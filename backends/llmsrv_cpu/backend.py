@@ -6,21 +6,9 @@ from dataclasses import astuple
 
 import numpy as np
 
-from llmsrv.graph import (
-    PAGE_TOKENS,
-    BackendError,
-    Batch,
-    Bytes,
-    CacheKind,
-    Device,
-    FinishedStep,
-    Graph,
-    Ints,
-    RunnerOptions,
-    Scores,
-    StepResult,
-)
-from llmsrv.graph.host import host_memory, usable_cores
+from llmsrv.backend import PAGE_TOKENS, BackendError, Batch, Device, FinishedStep, RunnerOptions, Scores, StepResult
+from llmsrv.graph import Bytes, CacheKind, Graph, Ints
+from llmsrv.system.limits import host_memory, usable_cores
 from llmsrv_cpu import _native
 from llmsrv_cpu.emit import emit, packed_type
 

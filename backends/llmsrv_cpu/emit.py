@@ -7,7 +7,8 @@ from typing import NamedTuple, assert_never
 import gguf
 import numpy as np
 
-from llmsrv.graph import FLOAT_TYPES, Affine, BackendError, Bytes, Floats, Graph, Linear, Weight, ops
+from llmsrv.backend import BackendError
+from llmsrv.graph import FLOAT_TYPES, Affine, Bytes, Floats, Graph, Linear, Weight, ops
 from llmsrv_cpu import _native
 from llmsrv_cpu.fuse import Instruction, Project, ReadHidden, Select, lower, reads, writes
 

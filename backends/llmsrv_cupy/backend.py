@@ -4,7 +4,8 @@ from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 
-from llmsrv.graph import BackendError, Device, Graph, RunnerOptions, Weight
+from llmsrv.backend import BackendError, Device, RunnerOptions
+from llmsrv.graph import Graph, Weight
 from llmsrv_cupy.device import Gpu, card_memory
 from llmsrv_cupy.discovery import Found, discover, hiding_variable, visible_vendor
 from llmsrv_cupy.lower import lower

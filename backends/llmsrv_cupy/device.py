@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from llmsrv.graph import BackendError, Bytes
+from llmsrv.backend import BackendError
+from llmsrv.graph import Bytes
 from llmsrv_cupy.sources import Module, Target
 
 THREADS = 256  # of most kernels' blocks

@@ -4,21 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
-from llmsrv.graph import (
-    INPUT,
-    Act,
-    Activation,
-    Add,
-    Attention,
-    BackendError,
-    GatedDelta,
-    Graph,
-    Linear,
-    Op,
-    Rope,
-    Rotation,
-    Weight,
-)
+from llmsrv.backend import BackendError
+from llmsrv.graph import INPUT, Act, Activation, Add, Attention, GatedDelta, Graph, Linear, Op, Rope, Rotation, Weight
 from llmsrv.graph.ops import Experts, inputs_of, needs_every_row
 
 FUNCTIONS = get_args(Activation)  # in the order of kernels/rowwise.cu

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llmsrv.graph import Bytes, CacheKind, Graph, Ints, KvType, Move, Rotation, RunnerOptions
+from llmsrv.backend import Move, RunnerOptions
+from llmsrv.graph import Bytes, CacheKind, Graph, Ints, KvType, Rotation
 from llmsrv_cupy.device import NULL, Gpu, Launch, Pointer
 from llmsrv_cupy.sources import Module
 from llmsrv_cupy.weights import aligned

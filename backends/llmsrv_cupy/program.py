@@ -11,7 +11,7 @@ from llmsrv_cupy import mixture
 from llmsrv_cupy.buffers import Buffers, Value
 from llmsrv_cupy.device import NULL, THREADS, Gpu, Kernel, Launch, Pointer
 from llmsrv_cupy.lower import FUNCTIONS, Attend, Instruction, Lowered, Project, Scan, Select, reads, writes
-from llmsrv_cupy.passes import EVERYTHING, SLOTS_PER_ROW, Layout, Pattern, pass_rows
+from llmsrv_cupy.micro_batches import EVERYTHING, SLOTS_PER_ROW, Layout, Pattern, pass_rows
 from llmsrv_cupy.pool import Pool, Rates
 from llmsrv_cupy.scores import OUTPUT_ROWS
 from llmsrv_cupy.sources import ROWWISE

@@ -5,12 +5,13 @@ from functools import partial
 
 import numpy as np
 
-from llmsrv.graph import INPUT, Batch, Bytes, CacheKind, Floats, Graph, Ints, RunnerOptions, Scores
-from llmsrv.graph.bounds import Bounds
+from llmsrv.backend import Batch, RunnerOptions, Scores
+from llmsrv.backend.bounds import Bounds
+from llmsrv.graph import INPUT, Bytes, CacheKind, Floats, Graph, Ints
 from llmsrv_cupy.buffers import Value
 from llmsrv_cupy.device import Gpu, Pointer
 from llmsrv_cupy.lower import lower
-from llmsrv_cupy.passes import Pass, Planner, padded, pass_rows
+from llmsrv_cupy.micro_batches import Pass, Planner, padded, pass_rows
 from llmsrv_cupy.pool import Pool, Rates
 from llmsrv_cupy.program import Launcher, Program
 from llmsrv_cupy.scores import OUTPUT_ROWS, Question, Scorer, row_table

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from llmsrv.graph import Floats, Ints, Scores, Want
+from llmsrv.backend import Scores, Want
+from llmsrv.graph import Floats, Ints
 from llmsrv_cupy.device import THREADS, Gpu, Launch, Pointer
-from llmsrv_cupy.passes import padded
+from llmsrv_cupy.micro_batches import padded
 from llmsrv_cupy.sources import Module
 from llmsrv_cupy.weights import ceil_div
 

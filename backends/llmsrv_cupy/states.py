@@ -5,7 +5,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from llmsrv.graph import Bytes, Graph, Ints, Move, RecurrentCache
+from llmsrv.backend import Move
+from llmsrv.graph import Bytes, Graph, Ints, RecurrentCache
 from llmsrv_cupy.device import NULL, THREADS, Gpu, Launch, Pointer
 from llmsrv_cupy.sources import ROWWISE, Module
 from llmsrv_cupy.weights import ceil_div

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llmsrv.graph import Bytes, StepResult
+from llmsrv.backend import StepResult
+from llmsrv.graph import Bytes
 from llmsrv_cupy.device import Gpu, Mailbox, Pointer
 
 

@@ -6,7 +6,8 @@ from enum import IntEnum
 import gguf
 import numpy as np
 
-from llmsrv.graph import FLOAT_TYPES, Affine, BackendError, Experts, Floats, Linear, Rows, Weight
+from llmsrv.backend import BackendError
+from llmsrv.graph import FLOAT_TYPES, Affine, Experts, Floats, Linear, Rows, Weight
 from llmsrv_cupy.device import NULL, THREADS, Gpu, Pointer
 from llmsrv_cupy.lower import Lowered, Project, Scan
 from llmsrv_cupy.sources import Module, Target

@@ -5,7 +5,8 @@ import platform
 import sys
 from functools import cached_property
 
-from llmsrv.graph import BackendError, Device, Graph, Runner, RunnerOptions, Weight
+from llmsrv.backend import BackendError, Device, Runner, RunnerOptions
+from llmsrv.graph import Graph, Weight
 from llmsrv_mlx import repack
 
 PRECISION_VARIABLE = "LLMSRV_MLX_PRECISION"

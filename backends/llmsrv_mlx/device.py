@@ -2,8 +2,8 @@
 
 import mlx.core as mx
 
-from llmsrv.graph import Device
-from llmsrv.graph.host import host_memory
+from llmsrv.backend import Device
+from llmsrv.system.limits import host_memory
 
 # MLX keeps freed buffers for reuse, by default until memory runs out. A server's shapes vary, so few are reused.
 _CACHE_BYTES = 512 << 20

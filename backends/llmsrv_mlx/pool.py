@@ -11,7 +11,8 @@ from functools import cache
 import mlx.core as mx
 import numpy as np
 
-from llmsrv.graph import PAGE_TOKENS, AttentionCache, Bytes, CacheKind, Graph, Ints, KvType, Move, RunnerOptions
+from llmsrv.backend import PAGE_TOKENS, Move, RunnerOptions
+from llmsrv.graph import AttentionCache, Bytes, CacheKind, Graph, Ints, KvType
 from llmsrv_mlx.elementwise import Turn, clipped, finite, scaled
 
 Index = slice | mx.array

@@ -7,7 +7,8 @@ from itertools import accumulate
 import mlx.core as mx
 import numpy as np
 
-from llmsrv.graph import Bytes, GatedDelta, Graph, Ints, Move, RecurrentCache, Span
+from llmsrv.backend import Move, Span
+from llmsrv.graph import Bytes, GatedDelta, Graph, Ints, RecurrentCache
 
 
 class StatePool:

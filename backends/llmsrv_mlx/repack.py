@@ -13,7 +13,8 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from llmsrv.graph import BackendError, Bytes, Floats, Weight
+from llmsrv.backend import BackendError
+from llmsrv.graph import Bytes, Floats, Weight
 
 GROUP = 32
 _LARGEST_FP4 = 6

@@ -8,21 +8,10 @@ from importlib.metadata import version
 import mlx.core as mx
 import numpy as np
 
-from llmsrv.graph import (
-    BackendError,
-    Batch,
-    Bytes,
-    CacheKind,
-    Device,
-    Graph,
-    Ints,
-    RunnerOptions,
-    Scores,
-    StepResult,
-    Want,
-)
-from llmsrv.graph.bounds import Bounds
-from llmsrv.graph.host import usable_cores
+from llmsrv.backend import BackendError, Batch, Device, RunnerOptions, Scores, StepResult, Want
+from llmsrv.backend.bounds import Bounds
+from llmsrv.graph import Bytes, CacheKind, Graph, Ints
+from llmsrv.system.limits import usable_cores
 from llmsrv_mlx.attention import Attender
 from llmsrv_mlx.device import prepare
 from llmsrv_mlx.pool import Pool

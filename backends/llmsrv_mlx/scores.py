@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
-from llmsrv.graph import Scores, Want
+from llmsrv.backend import Scores, Want
 
 _BLOCK = 64
 _NONE = float("-inf")

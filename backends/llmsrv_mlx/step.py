@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from llmsrv.graph import Attention, Batch, CacheKind, Rotation, Span, cells_of
+from llmsrv.backend import Batch, Span, cells_of
+from llmsrv.graph import Attention, CacheKind, Rotation
 from llmsrv_mlx.attention import Attender, Mask
+from llmsrv_mlx.attention_plan import as_run, plan_looks, row_order
 from llmsrv_mlx.elementwise import Turn
-from llmsrv_mlx.looks import as_run, plan_looks, row_order
 from llmsrv_mlx.pool import Index, Store
 
 

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from llmsrv.client.text import printable
-from llmsrv.errors import StartupError
+from llmsrv.system.errors import StartupError
 
 MOST_TOKENS = 1_000_000
 _MOST_FILE_BYTES = 1 << 30

@@ -16,7 +16,7 @@ from llmsrv.bench.plan import PORT_MARK, Target
 from llmsrv.client.endpoint import Endpoint
 from llmsrv.client.exchange import RequestFailedError, get
 from llmsrv.client.text import printable
-from llmsrv.errors import StartupError
+from llmsrv.system.errors import StartupError
 
 _STOP_SECONDS = 15
 _LOG_LINES, _LOG_BYTES = 15, 16384

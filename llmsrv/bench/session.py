@@ -20,7 +20,7 @@ from llmsrv.bench.workload import Workload
 from llmsrv.client.endpoint import Endpoint
 from llmsrv.client.exchange import RequestFailedError, get
 from llmsrv.client.text import printable
-from llmsrv.errors import StartupError
+from llmsrv.system.errors import StartupError
 
 
 class _Model(Struct):

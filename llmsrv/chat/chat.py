@@ -6,16 +6,16 @@ from functools import partial
 from typing import Any
 
 from llmsrv.chat import history
+from llmsrv.chat.calls.enforcement import enforce
+from llmsrv.chat.calls.plan import Opening, Plan
+from llmsrv.chat.calls.reply import ReplyParser
+from llmsrv.chat.calls.syntaxes.generic import Generic
 from llmsrv.chat.conversation import Conversation, Message, Prepared, ReasoningFormat, Schema, Tool
-from llmsrv.chat.enforcement import enforce
 from llmsrv.chat.inline_reasoning import InlineReasoning
 from llmsrv.chat.marking import as_prompt, client_text, unmarked
-from llmsrv.chat.plan import Opening, Plan
-from llmsrv.chat.reply import ReplyParser
-from llmsrv.chat.syntaxes.generic import Generic
 from llmsrv.chat.template import CHATML, CHATML_END, ChatTemplate
 from llmsrv.chat.traits import find_traits, for_template
-from llmsrv.errors import RequestError, StartupError
+from llmsrv.system.errors import RequestError, StartupError
 
 _RESERVED = frozenset({"messages", "tools", "add_generation_prompt", "continue_final_message"})
 _WAYS_TO_MORE_PROPERTIES = frozenset(

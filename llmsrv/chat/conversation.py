@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
-from llmsrv.engine.watch import NewWatch
+from llmsrv.grammar.watch import NewWatch
 
 Message = dict[str, Any]
 Schema = dict[str, Any]

@@ -13,7 +13,7 @@ from jinja2.parser import Parser
 from llmsrv.chat.conversation import Message
 from llmsrv.chat.marking import FindMarkers, Marking, own, printed, unmarked, with_brackets_restored
 from llmsrv.chat.sandbox import Sandbox, measured, render_within_limits
-from llmsrv.errors import RequestError, StartupError
+from llmsrv.system.errors import RequestError, StartupError
 
 CHATML_END = "<|im_end|>"
 CHATML = (

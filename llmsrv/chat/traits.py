@@ -4,17 +4,17 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from llmsrv.chat.calls.syntaxes.base import Syntax
+from llmsrv.chat.calls.syntaxes.gemma4 import Gemma4
+from llmsrv.chat.calls.syntaxes.generic import Generic
+from llmsrv.chat.calls.syntaxes.harmony import Harmony
+from llmsrv.chat.calls.syntaxes.hermes import Hermes
+from llmsrv.chat.calls.syntaxes.llama3 import Llama3
+from llmsrv.chat.calls.syntaxes.mistral import Mistral
+from llmsrv.chat.calls.syntaxes.qwen_xml import QwenXml
 from llmsrv.chat.conversation import Message, Tool
-from llmsrv.chat.syntaxes.base import Syntax
-from llmsrv.chat.syntaxes.gemma4 import Gemma4
-from llmsrv.chat.syntaxes.generic import Generic
-from llmsrv.chat.syntaxes.harmony import Harmony
-from llmsrv.chat.syntaxes.hermes import Hermes
-from llmsrv.chat.syntaxes.llama3 import Llama3
-from llmsrv.chat.syntaxes.mistral import Mistral
-from llmsrv.chat.syntaxes.qwen_xml import QwenXml
 from llmsrv.chat.template import ChatTemplate
-from llmsrv.errors import RequestError
+from llmsrv.system.errors import RequestError
 
 _SYNTAXES: tuple[Syntax, ...] = (Hermes(), QwenXml(), Llama3(), Mistral(), Gemma4(), Harmony())
 

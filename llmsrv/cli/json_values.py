@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from llmsrv.cli.values import file_text, filled_file, json_object
-from llmsrv.engine.schema_wrappers import constrains, unwrap_schema
-from llmsrv.errors import RequestError
 from llmsrv.formats.files import quote
+from llmsrv.grammar.schema.wrappers import constrains, unwrap_schema
+from llmsrv.system.errors import RequestError
 
 _ANNOTATIONS = frozenset({"$schema", "$id", "$comment", "title", "description", "examples", "default"})
 _TEMPLATE_KEY = re.compile(r"""\bchat_template["']?\s*:""")

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from llmsrv.cli.values import lines_of, listed
-from llmsrv.errors import StartupError
 from llmsrv.kv.tenants import Tenant
+from llmsrv.system.errors import StartupError
 
 _NAMED = re.compile(r"([^:]*?)\s*:\s+(\S+)")
 _NAME = re.compile(r"\w(?:[\w .@+'-]{0,48}\w)?")  # it names a folder too

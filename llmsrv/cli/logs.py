@@ -6,7 +6,7 @@ import re
 from datetime import UTC, datetime
 
 from llmsrv.cli.settings import Settings
-from llmsrv.errors import StartupError
+from llmsrv.system.errors import StartupError
 
 _LEVELS = (logging.CRITICAL, logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")

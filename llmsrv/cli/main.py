@@ -8,13 +8,12 @@ from typing import NoReturn
 
 import anyio
 
+from llmsrv.cli.commands.serve import serve
 from llmsrv.cli.logs import start_logging
 from llmsrv.cli.parse import Answered, parse_settings
-from llmsrv.cli.placement import device_lines
-from llmsrv.cli.serve import serve
-from llmsrv.cli.startup import check_devices
-from llmsrv.errors import StartupError
-from llmsrv.graph.backend import BackendError
+from llmsrv.runtime.load import check_devices
+from llmsrv.runtime.placement.local import device_lines
+from llmsrv.system.errors import BackendError, StartupError
 
 
 def main() -> NoReturn:
@@ -30,15 +29,15 @@ def main() -> NoReturn:
 
 def _run(arguments: list[str]) -> None:
     if arguments[:1] == ["top"]:
-        from llmsrv.cli import top  # a server need not import the terminal's libraries
+        from llmsrv.cli.commands import top  # a server need not import the terminal's libraries
 
         return top.main(arguments[1:])
     if arguments[:1] == ["bench"]:
-        from llmsrv.bench import main as bench
+        from llmsrv.cli.commands import bench as bench
 
         sys.exit(bench.main(arguments[1:]))
     if arguments[:1] == ["worker"]:
-        from llmsrv.cli import worker
+        from llmsrv.cli.commands import worker
 
         worker.main(arguments[1:])
     checking = arguments[:1] == ["check"]

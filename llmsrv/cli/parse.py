@@ -12,9 +12,9 @@ from llmsrv.cli import values
 from llmsrv.cli.flags import DEFAULT_REPO, GROUPS, Flag
 from llmsrv.cli.other_flags import ALWAYS_ON, NEEDLESS_SWITCHES, NEEDLESS_WITH_MODE, NEEDLESS_WITH_VALUE, REFUSED
 from llmsrv.cli.settings import Settings
-from llmsrv.engine.request import Sampling
-from llmsrv.errors import StartupError
 from llmsrv.models.options import RopeFlags
+from llmsrv.sampling.settings import Sampling
+from llmsrv.system.errors import StartupError
 
 _FLAGS = [flag for group in GROUPS.values() for flag in group]
 _BY_NAME = {name: flag for flag in _FLAGS for name in f"{flag.names} {flag.off_names}".split()}

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from llmsrv.cli import keys
 from llmsrv.cli.subcommand import checked
 from llmsrv.client.endpoint import Endpoint
-from llmsrv.errors import StartupError
+from llmsrv.system.errors import StartupError
 
 USUAL_ADDRESS = "8080"
 ADDRESS_HELP = "a URL, HOST:PORT, a port or a .sock file (127.0.0.1:8080)"

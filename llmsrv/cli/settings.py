@@ -6,11 +6,12 @@ from typing import Any, Literal
 
 from llmsrv.chat.conversation import ReasoningFormat
 from llmsrv.cli.keys import ApiKey, tenants_of
-from llmsrv.engine.request import Pooling, Sampling
-from llmsrv.errors import StartupError
-from llmsrv.graph.backend import KvType
+from llmsrv.engine.request import Pooling
+from llmsrv.graph import KvType
 from llmsrv.kv.tenants import Tenant
 from llmsrv.models.options import RopeFlags
+from llmsrv.sampling.settings import Sampling
+from llmsrv.system.errors import StartupError
 
 
 @dataclass(frozen=True)

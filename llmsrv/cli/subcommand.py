@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
 from llmsrv.client.text import printable
-from llmsrv.errors import StartupError
+from llmsrv.system.errors import StartupError
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from llmsrv.engine.sampling_checks import sampler_order
-from llmsrv.errors import RequestError
+from llmsrv.sampling.checks import sampler_order
+from llmsrv.system.errors import RequestError
 
 Number = TypeVar("Number", int, float)
 

@@ -1,8 +1,8 @@
 """From a plan to the plain data that a backend takes."""
 
+from llmsrv.backend import Batch, Span, Want
 from llmsrv.engine.sequence import Sequence
 from llmsrv.engine.step_budget import Plan
-from llmsrv.graph import Batch, Span, Want
 from llmsrv.kv.cache import KvCache
 
 Drafts = dict[Sequence, list[int]]

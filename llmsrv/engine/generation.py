@@ -6,12 +6,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 
-from llmsrv.engine.constraint import Gate
-from llmsrv.engine.request import Logprobs, Request, StopReason, Token, Vocabulary
-from llmsrv.engine.sampling import Sampler, check_sampling
-from llmsrv.engine.text import IndentLimit, TextStream
-from llmsrv.errors import ServerError
-from llmsrv.graph import Scores, Want
+from llmsrv.backend import Scores, Want
+from llmsrv.engine.request import Logprobs, Request, StopReason, Token
+from llmsrv.engine.text_stream import IndentLimit, TextStream
+from llmsrv.grammar.constraint import Gate
+from llmsrv.grammar.vocabulary import Vocabulary
+from llmsrv.sampling.sampler import Sampler, check_sampling
+from llmsrv.system.errors import ServerError
 
 
 def logprobs_of(token: int, scores: Scores) -> Logprobs:

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from llmsrv.backend import Scores
 from llmsrv.engine.generation import logprobs_of
 from llmsrv.engine.request import Logprobs, Request
-from llmsrv.graph import Floats, Scores
+from llmsrv.graph import Floats
 
 # Each scored row brings back every logit.
 _SCORED_ROWS_PER_STEP = 32

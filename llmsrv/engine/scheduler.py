@@ -10,16 +10,16 @@ from collections import deque
 from collections.abc import Callable
 from operator import attrgetter
 
+from llmsrv.backend import PAGE_TOKENS
 from llmsrv.engine.fairness import Line, Shares
 from llmsrv.engine.queue import Queue, SlotTask, Work
 from llmsrv.engine.sequence import Sequence, Summary
 from llmsrv.engine.stats import Stats
 from llmsrv.engine.step_budget import Plan, StepBudget
 from llmsrv.engine.ticket import Ticket
-from llmsrv.graph import PAGE_TOKENS
+from llmsrv.kv.block_table import Lease
 from llmsrv.kv.cache import KvCache
 from llmsrv.kv.index import Match, common_length
-from llmsrv.kv.lease import Lease
 from llmsrv.kv.slots import Slot, Slots
 
 # A chat's next turn parts from this one within the prompt's last tokens, where the template opens the reply.

@@ -7,14 +7,14 @@ from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
+from llmsrv.engine.draft.lookup import Lookup
 from llmsrv.engine.generation import Generation
-from llmsrv.engine.lookup import Lookup
 from llmsrv.engine.readout import Readout
 from llmsrv.engine.request import Event, Finished, Progress, Request
 from llmsrv.engine.ticket import Ticket
-from llmsrv.kv.lease import Lease
+from llmsrv.kv.block_table import Lease
 from llmsrv.kv.slots import Contents, Slot, packed
-from llmsrv.kv.stored import StoredKv
+from llmsrv.kv.stored_kv import StoredKv
 from llmsrv.kv.tenants import Root
 
 Listener = Callable[[Event], None]

@@ -4,8 +4,8 @@ import heapq
 from dataclasses import dataclass
 from itertools import count
 
-from llmsrv.engine.memory import Account
 from llmsrv.engine.request import Request
+from llmsrv.engine.request_memory import Account
 from llmsrv.kv.tenants import ANYONE, Tenant
 
 SHORT_PROMPT_TOKENS = 512

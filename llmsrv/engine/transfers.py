@@ -6,19 +6,20 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import TypeVar
 
-from llmsrv.engine.guard import Guard, PoolLostError
+from llmsrv.backend import Batch, cells_of
+from llmsrv.backend.remote import Remote
+from llmsrv.engine.runner_guard import Guard, PoolLostError
 from llmsrv.engine.sequence import Sequence
 from llmsrv.engine.stats import Stats
-from llmsrv.graph import Batch, Bytes, cells_of
-from llmsrv.graph.remote import Remote
-from llmsrv.kv import extras
+from llmsrv.graph import Bytes
+from llmsrv.kv import side_records
+from llmsrv.kv.block_table import Lease
 from llmsrv.kv.cache import KvCache
-from llmsrv.kv.disk import DiskTier, Payload
-from llmsrv.kv.kvfile import BLOCK_TOKENS
-from llmsrv.kv.lease import Lease
 from llmsrv.kv.pool import Page
 from llmsrv.kv.slots import Contents
-from llmsrv.kv.stored import Extra, StoredKv
+from llmsrv.kv.store.disk_tier import DiskTier, Payload
+from llmsrv.kv.store.file_format import BLOCK_TOKENS
+from llmsrv.kv.stored_kv import Extra, StoredKv
 
 log = logging.getLogger(__name__)
 
@@ -82,10 +83,10 @@ class Transfers:
         if self._matches_files and not self.suspended:
             self._disk.keep(sequence.history, sequence.disk_keys, lease, partial(self._export_entry, lease))
 
-    def plan_export(self, contents: Contents) -> tuple[int, list[extras.Part]]:
+    def plan_export(self, contents: Contents) -> tuple[int, list[side_records.Part]]:
         """Finds how many of a slot's tokens a file can bring back without computing, and what more that takes."""
         match = self._cache.resumable(self._cache.index.match(contents.tokens, len(contents.tokens), contents.root))
-        return match.length, extras.parts_of_slot(self._cache, match)
+        return match.length, side_records.parts_of_slot(self._cache, match)
 
     def export_block(self, contents: Contents, length: int, index: int) -> Bytes | None:
         """Gives as much of one block of the first `length` tokens as the cache has."""
@@ -97,7 +98,7 @@ class Transfers:
                 return self._runner.export_kv(cells_of([page.number for page in match.pages], start, match.length))
         return None
 
-    def export_extra(self, contents: Contents, length: int, part: extras.Part) -> Extra | None:
+    def export_extra(self, contents: Contents, length: int, part: side_records.Part) -> Extra | None:
         match = self._cache.index.match(contents.tokens, length, contents.root)
         if match.length == length and self._matches_files:
             with self._recovering():
@@ -105,8 +106,8 @@ class Transfers:
                 return self._export_part(match.pages, part)
         return None
 
-    def _export_part(self, pages: list[Page], part: extras.Part) -> Extra | None:
-        cells = extras.find_cells(self._cache, pages, part)
+    def _export_part(self, pages: list[Page], part: side_records.Part) -> Extra | None:
+        cells = side_records.find_cells(self._cache, pages, part)
         return None if cells is None else Extra(part.kind, part.position, self._runner.export_kv(cells, part.kind))
 
     def _export_entry(self, lease: Lease, start: int, stop: int) -> Payload:
@@ -115,7 +116,7 @@ class Transfers:
                 self._settle()
             found = (
                 self._export_part(lease.pages, part)
-                for part in extras.parts_of_block(self._cache, lease.pages, start, stop)
+                for part in side_records.parts_of_block(self._cache, lease.pages, start, stop)
             )
             return self._runner.export_kv(cells_of(lease.table, start, stop)), list(filter(None, found))
 
@@ -128,7 +129,7 @@ class Transfers:
             if extra is None:
                 return self._fetch(sequence, lease, stored, lease.held // BLOCK_TOKENS, stop)
             self._fetch_extra(sequence, lease, stored, rest, stop)
-            with extras.room_for(self._cache, lease, extra, stop) as cells:
+            with side_records.room_for(self._cache, lease, extra, stop) as cells:
                 return self._runner.import_kv(cells, extra.data[: len(cells)], extra.kind)
 
         self._read(sequence, lease, lambda: next(rest, None), take)

@@ -5,7 +5,7 @@ import mmap
 import stat
 from pathlib import Path
 
-from llmsrv.errors import StartupError
+from llmsrv.system.errors import StartupError
 
 DOWNLOAD_AGAIN = "download it again"
 

@@ -1,17 +1,6 @@
-"""Models as data, and the interface to whatever runs them. A backend imports this package and nothing else."""
+"""Models as data: ops, weights and what they cache."""
 
-from llmsrv.graph.backend import (
-    Backend,
-    BackendError,
-    Device,
-    FinishedStep,
-    KvFormat,
-    KvType,
-    PendingStep,
-    Runner,
-    RunnerOptions,
-)
-from llmsrv.graph.batch import PAGE_TOKENS, Batch, Move, Scores, Span, StepResult, Want, cells_of
+from llmsrv.graph.kv_format import KvFormat, KvType
 from llmsrv.graph.ops import (
     INPUT,
     Act,
@@ -43,24 +32,18 @@ from llmsrv.graph.weights import FLOAT_TYPES, Bytes, Floats, Ints, Origin, Weigh
 __all__ = [
     "FLOAT_TYPES",
     "INPUT",
-    "PAGE_TOKENS",
     "Act",
     "Activation",
     "Add",
     "Affine",
     "Attention",
     "AttentionCache",
-    "Backend",
-    "BackendError",
-    "Batch",
     "Block",
     "Bytes",
     "CacheKind",
     "Columns",
-    "Device",
     "Expert",
     "Experts",
-    "FinishedStep",
     "Floats",
     "GatedDelta",
     "Graph",
@@ -70,22 +53,13 @@ __all__ = [
     "KvType",
     "Layer",
     "Linear",
-    "Move",
     "Norm",
     "Op",
     "Origin",
-    "PendingStep",
     "RecurrentCache",
     "Rope",
     "Rotation",
     "Rows",
-    "Runner",
-    "RunnerOptions",
     "Scale",
-    "Scores",
-    "Span",
-    "StepResult",
-    "Want",
     "Weight",
-    "cells_of",
 ]

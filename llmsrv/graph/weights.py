@@ -2,7 +2,8 @@
 
 import math
 import mmap
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -103,6 +104,15 @@ class Weight:
         if self.origin is not None:
             start = self.origin.offset - self.origin.offset % mmap.PAGESIZE
             self.origin.mapping.madvise(mmap.MADV_DONTNEED, start, self.origin.offset + self.data.nbytes - start)
+
+
+def types_text(weights: Iterable[Weight]) -> str:
+    """By their share of the bytes. Under 1% is left out, such as the norms of any model."""
+    sizes = Counter[str]()
+    for weight in weights:
+        sizes[weight.type] += weight.nbytes
+    shares = {kind: share for kind, size in sizes.most_common() if (share := size / sizes.total()) >= 0.01}
+    return ", ".join(f"{share:.0%} {kind}" if len(shares) > 1 else kind for kind, share in shares.items())
 
 
 def _as_slice(rows: range) -> slice:

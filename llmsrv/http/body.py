@@ -9,10 +9,10 @@ from typing import Any, TypeVar, cast
 import msgspec
 from quart import Response, request
 
-from llmsrv.errors import RequestError
 from llmsrv.http import json_input, uploads
 from llmsrv.http.caller import caller, off_loop
-from llmsrv.http.state import Served, served
+from llmsrv.http.current_model import Served, served
+from llmsrv.system.errors import RequestError
 
 T = TypeVar("T")
 View = Callable[[], Awaitable[Response]]

@@ -7,8 +7,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
 
-from llmsrv.engine.lanes import Lane
-from llmsrv.engine.memory import Account, RequestMemory
+from llmsrv.engine.request_memory import Account, RequestMemory
+from llmsrv.engine.service.lanes import Lane
 from llmsrv.kv.tenants import Tenant
 
 INLINE_BYTES = 8 << 10  # work on a smaller body takes less time than handing it to a thread

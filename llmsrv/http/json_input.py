@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 import orjson
 
-from llmsrv.errors import RequestError
+from llmsrv.system.errors import RequestError
 
 MOST_DEPTH = 100
 MOST_VALUES = 1 << 20

@@ -7,7 +7,7 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-from llmsrv.errors import StartupError
+from llmsrv.system.errors import StartupError
 
 BACKLOG = 2048
 

@@ -12,21 +12,24 @@ from hypercorn.config import Config
 from quart import Quart, Response, has_request_context, request, websocket
 from werkzeug.routing import RequestRedirect
 
-from llmsrv.engine.memory import RequestMemory
-from llmsrv.errors import StartupError
-from llmsrv.http import anthropic, embeddings, kv, metrics, native, openapi, ops, rerank, slots, ui, uploads
+from llmsrv.engine.request_memory import RequestMemory
+from llmsrv.http import uploads
 from llmsrv.http.access import Access
+from llmsrv.http.admin import kv, metrics, slots
+from llmsrv.http.api import anthropic, embeddings, info, native, openapi, rerank
+from llmsrv.http.api.openai import chat, completions, responses
 from llmsrv.http.caller import admit
 from llmsrv.http.connections import Connections
-from llmsrv.http.live.connection import MOST_MESSAGE_CHARACTERS
-from llmsrv.http.openai import chat, completions, responses
+from llmsrv.http.current_model import AWAITED, EXTENSION, Served
+from llmsrv.http.responses import describe_error, error_reply
 from llmsrv.http.slow_clients import Paced
-from llmsrv.http.state import AWAITED, EXTENSION, Served
-from llmsrv.http.wire import describe_error, error_reply
+from llmsrv.http.ui import routes as ui
+from llmsrv.http.ui.connection import MOST_MESSAGE_CHARACTERS
+from llmsrv.system.errors import StartupError
 
 log = logging.getLogger(__name__)
 
-_KEYED = (anthropic, chat, completions, embeddings, kv, metrics, native, openapi, ops, rerank, responses, slots)
+_KEYED = (anthropic, chat, completions, embeddings, kv, metrics, native, openapi, info, rerank, responses, slots)
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,8 @@ class WebServer:
         several = len(set(options.access.tenants.values())) > 1
         self._memory = RequestMemory(options.request_memory * 3 // 4, several_tenants=several)
         pages = [ui.folder_routes(options.static_folder) if options.static_folder else ui.routes] if options.ui else []
-        self._open = {blueprint.name for blueprint in (ops.open_routes, *pages)}
-        for blueprint in (ops.open_routes, *pages, *(module.routes for module in _KEYED)):
+        self._open = {blueprint.name for blueprint in (info.open_routes, *pages)}
+        for blueprint in (info.open_routes, *pages, *(module.routes for module in _KEYED)):
             app.register_blueprint(blueprint, url_prefix=options.prefix or None)
         app.register_error_handler(Exception, self._explain)
         app.before_request(self._admit_request)

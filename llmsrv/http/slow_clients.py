@@ -15,7 +15,7 @@ from hypercorn.typing import (
     Scope,
 )
 
-from llmsrv.http import shortcut, uploads
+from llmsrv.http import direct_write, uploads
 from llmsrv.http.connections import Connection
 from llmsrv.http.uploads import Claim, Upload, Uploads
 
@@ -86,7 +86,7 @@ class Paced:
         upload = Upload(self._budget, int(declared[:20]) if declared.isdigit() else 0, self._timeout)
         shared[uploads.SCOPE_KEY] = upload
         if shared["http_version"] == "1.1":
-            shared[shortcut.SCOPE_KEY] = shortcut.Shortcut(connection.transport)
+            shared[direct_write.SCOPE_KEY] = direct_write.Shortcut(connection.transport)
 
         async def gather() -> ASGIReceiveEvent:
             while (message := await receive())["type"] == "http.request":

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from werkzeug.exceptions import RequestEntityTooLarge, RequestTimeout
 
-from llmsrv.errors import UnavailableError
+from llmsrv.system.errors import UnavailableError
 
 SCOPE_KEY = "llmsrv.upload"
 MOST_BODY_BYTES = 32 << 20

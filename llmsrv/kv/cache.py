@@ -11,9 +11,9 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from llmsrv.graph import PAGE_TOKENS, Move, Span
+from llmsrv.backend import PAGE_TOKENS, Move, Span
+from llmsrv.kv.block_table import Lease, pages_for
 from llmsrv.kv.index import Hold, Match, PrefixIndex, Tokens
-from llmsrv.kv.lease import Lease, pages_for
 from llmsrv.kv.pool import Page, PagePool
 from llmsrv.kv.slots import Held
 from llmsrv.kv.states import States

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from llmsrv.graph import PAGE_TOKENS
+from llmsrv.backend import PAGE_TOKENS
 from llmsrv.kv.pool import Page
 from llmsrv.kv.slots import Held
 from llmsrv.kv.tenants import PLAIN_ROOT, Root

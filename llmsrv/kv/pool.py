@@ -2,7 +2,7 @@
 
 import heapq
 
-from llmsrv.graph import PAGE_TOKENS, Move
+from llmsrv.backend import PAGE_TOKENS, Move
 
 
 class Page:

@@ -4,11 +4,12 @@ and one before each guessed token in case the guess is wrong.
 
 from collections.abc import Sequence
 
-from llmsrv.graph import PAGE_TOKENS, CacheKind, Move
-from llmsrv.kv.attached import Attached
-from llmsrv.kv.kvfile import BLOCK_TOKENS
-from llmsrv.kv.lease import Lease, pages_for
+from llmsrv.backend import PAGE_TOKENS, Move
+from llmsrv.graph import CacheKind
+from llmsrv.kv.block_table import Lease, pages_for
 from llmsrv.kv.pool import Page
+from llmsrv.kv.side_pool import Attached
+from llmsrv.kv.store.file_format import BLOCK_TOKENS
 
 CHECKPOINT_TOKENS = BLOCK_TOKENS  # so that each entry of the disk tier can end with one
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from llmsrv.graph import PAGE_TOKENS, CacheKind, Move
-from llmsrv.kv.attached import Attached
-from llmsrv.kv.lease import Lease, pages_for
+from llmsrv.backend import PAGE_TOKENS, Move
+from llmsrv.graph import CacheKind
+from llmsrv.kv.block_table import Lease, pages_for
 from llmsrv.kv.pool import Page
+from llmsrv.kv.side_pool import Attached
 
 
 class Windows(Attached):

@@ -6,22 +6,22 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from llmsrv.errors import StartupError
 from llmsrv.formats.fields import Fields
 from llmsrv.formats.files import BadFileError, quote, unreadable
 from llmsrv.formats.gguf_file import read_gguf
 from llmsrv.formats.safetensors_file import INDEX_FILE, USE_UNQUANTIZED, read_safetensors
-from llmsrv.formats.tokenizer import Tokenizer
-from llmsrv.formats.tokenizer_folder import chat_template_from_folder, tokenizer_from_folder
-from llmsrv.formats.tokenizer_gguf import chat_template_from_gguf, tokenizer_from_gguf
+from llmsrv.formats.tokenizer.from_folder import chat_template_from_folder, tokenizer_from_folder
+from llmsrv.formats.tokenizer.from_gguf import chat_template_from_gguf, tokenizer_from_gguf
+from llmsrv.formats.tokenizer.tokenizer import Tokenizer
 from llmsrv.graph import Graph
-from llmsrv.graph.host import release_freed_memory
 from llmsrv.models.checkpoint import Checkpoint
-from llmsrv.models.families import Family, find_family
+from llmsrv.models.families.registry import Family, find_family
 from llmsrv.models.folder import Pooling, read_pooling, text_settings, text_tensors
 from llmsrv.models.options import LoadOptions, RopeFlags
 from llmsrv.models.ranker import Ranker, read_ranker
 from llmsrv.models.sampling_keys import SamplingKey, sampling_from_folder, sampling_from_gguf
+from llmsrv.system.errors import StartupError
+from llmsrv.system.heap import release_freed_memory
 
 _CONFIG_FILE = "config.json"
 _POOLINGS: dict[int, Pooling] = {1: "mean", 2: "cls", 3: "last"}  # GGUF's pooling_type

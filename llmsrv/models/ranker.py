@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from llmsrv.formats.tokenizer import Tokenizer
+from llmsrv.formats.tokenizer.tokenizer import Tokenizer
 from llmsrv.graph import Floats, Graph, Rows
 from llmsrv.models.checkpoint import Checkpoint, Names
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from llmsrv.graph.backend import backend_names, load_backend
+from llmsrv.backend.protocols import backend_names, load_backend
 from llmsrv_cpu import CpuBackend, _native
 
 _INSTALLED = {name: load_backend(name) for name in backend_names() if name not in ("cpu", "reference")}

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
-from llmsrv.graph import Device
-from llmsrv.graph.reference import ReferenceBackend
+from llmsrv.backend import Device
+from llmsrv.backend.reference.runner import ReferenceBackend
 from llmsrv_cpu import CpuBackend
 
 
@@ -35,4 +35,4 @@ def install(monkeypatch, **backends):
     """Makes these the installed backends, beside the CPU's and the reference."""
     everything = {"cpu": CpuBackend(), "reference": ReferenceBackend()} | backends
     points = {name: SimpleNamespace(load=lambda each=each: lambda: each) for name, each in everything.items()}
-    monkeypatch.setattr("llmsrv.graph.backend.entry_points", lambda group: _EntryPoints(points))
+    monkeypatch.setattr("llmsrv.backend.protocols.entry_points", lambda group: _EntryPoints(points))

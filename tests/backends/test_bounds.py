@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from llmsrv.graph import Batch, CacheKind, Move, RunnerOptions, Span, Want
-from llmsrv.graph.bounds import Bounds
+from llmsrv.backend import Batch, Move, RunnerOptions, Span, Want
+from llmsrv.backend.bounds import Bounds
+from llmsrv.graph import CacheKind
 from tests.synthetic import transformer
 
 GRAPH, ONE = transformer(), [Span(0, 1, [0])]

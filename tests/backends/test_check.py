@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from llmsrv.cli.check import check
-from llmsrv.cli.placement import Placement
+from llmsrv.backend.testing.conformance import CASES
+from llmsrv.cli.commands.check import check
 from llmsrv.graph import Layer, Rope
-from llmsrv.graph.conformance import CASES
 from llmsrv.models import load_model
+from llmsrv.runtime.placement.local import Placement
 from tests.backends.pretend import PretendGpus, install
 from tests.tiny import write_gguf
 
@@ -40,7 +40,7 @@ class Crashing(PretendGpus):
 @pytest.fixture
 def run(tmp_path, capsys, monkeypatch):
     model = load_model(write_gguf(tmp_path / "tiny.gguf", weight_type="Q8_0"))
-    monkeypatch.setattr("llmsrv.cli.check.CASES", [case for case in CASES if case.group in ("norm", "rope")])
+    monkeypatch.setattr("llmsrv.cli.commands.check.CASES", [case for case in CASES if case.group in ("norm", "rope")])
 
     def checked(backend, **wish):
         install(monkeypatch, gpu=backend)

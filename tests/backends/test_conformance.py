@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from llmsrv.graph.conformance import CASES, MismatchError
-from llmsrv.graph.reference import ReferenceBackend
+from llmsrv.backend.reference.runner import ReferenceBackend
+from llmsrv.backend.testing.conformance import CASES, MismatchError
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

@@ -6,8 +6,9 @@ import gguf
 import numpy as np
 import pytest
 
-from llmsrv.graph import BackendError, Batch, CacheKind, Graph, KvFormat, Move, Rows, RunnerOptions, Span, Want, Weight
-from llmsrv.graph.bounds import Bounds
+from llmsrv.backend import BackendError, Batch, Move, RunnerOptions, Span, Want
+from llmsrv.backend.bounds import Bounds
+from llmsrv.graph import CacheKind, Graph, KvFormat, Rows, Weight
 from llmsrv_cpu import CpuBackend, _native
 from tests.synthetic import WEIGHT_TYPES, hybrid, matrix, transformer
 

@@ -12,26 +12,13 @@ import httpx
 import numpy as np
 import pytest
 
-from llmsrv.cli.placement import Placement, place
-from llmsrv.graph import (
-    INPUT,
-    BackendError,
-    Batch,
-    Graph,
-    KvFormat,
-    Linear,
-    Move,
-    Norm,
-    Rows,
-    RunnerOptions,
-    Span,
-    Want,
-    Weight,
-)
-from llmsrv.graph.conformance.attention import attention_graph
-from llmsrv.graph.conformance.trial import Trial, hidden, one_layer, rows
+from llmsrv.backend import BackendError, Batch, Move, RunnerOptions, Span, Want
+from llmsrv.backend.testing.conformance.attention import attention_graph
+from llmsrv.backend.testing.conformance.trial import Trial, hidden, one_layer, rows
+from llmsrv.graph import INPUT, Graph, KvFormat, Linear, Norm, Rows, Weight
+from llmsrv.runtime.placement.local import Placement, place
 from llmsrv_mlx import MlxBackend
-from llmsrv_mlx.looks import plan_looks
+from llmsrv_mlx.attention_plan import plan_looks
 from llmsrv_mlx.repack import form_of, longest_row, repack
 from tests.synthetic import matrix, transformer
 from tests.tiny import write_gguf

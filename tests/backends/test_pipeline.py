@@ -5,9 +5,10 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from llmsrv.graph import Batch, KvFormat, Move, RunnerOptions, Span, Want, cells_of
-from llmsrv.graph.pipeline import Pipeline, Stage
-from llmsrv.graph.reference import ReferenceBackend
+from llmsrv.backend import Batch, Move, RunnerOptions, Span, Want, cells_of
+from llmsrv.backend.pipeline import Pipeline, Stage
+from llmsrv.backend.reference.runner import ReferenceBackend
+from llmsrv.graph import KvFormat
 from llmsrv_cpu import CpuBackend
 from tests.synthetic import transformer
 

@@ -6,10 +6,11 @@ import sys
 import numpy as np
 import pytest
 
-from llmsrv.cli import sizing
-from llmsrv.cli.placement import Placement, device_lines, place
-from llmsrv.errors import StartupError
-from llmsrv.graph import BackendError, Batch, KvFormat, RunnerOptions, Span, Want
+from llmsrv.backend import BackendError, Batch, RunnerOptions, Span, Want
+from llmsrv.graph import KvFormat
+from llmsrv.runtime.placement import sizing
+from llmsrv.runtime.placement.local import Placement, device_lines, place
+from llmsrv.system.errors import StartupError
 from llmsrv_cpu import CpuBackend
 from tests.backends.pretend import PretendGpus, install
 from tests.synthetic import transformer
@@ -147,5 +148,6 @@ def test_a_model_too_large_for_memory_is_refused():
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="MLX is the default there")
 def test_the_default_choice_does_not_import_mlx():
-    code = "import sys, llmsrv.cli.devices as d; d.choose_targets(d.Placement()); sys.exit('mlx' in sys.modules)"
+    code = "import sys, llmsrv.runtime.placement.devices as d; d.choose_targets(d.Placement())"
+    code += "; sys.exit('mlx' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -7,15 +7,16 @@ import gguf
 import numpy as np
 import pytest
 
-from llmsrv.cli.placement import Placement, place
+from llmsrv.backend import Batch, RunnerOptions, Span, Want, cells_of
+from llmsrv.backend.reference.runner import ReferenceBackend
 from llmsrv.engine.request import Request
-from llmsrv.graph import Batch, KvFormat, Layer, RunnerOptions, Span, Want, Weight, cells_of
+from llmsrv.graph import KvFormat, Layer, Weight
 from llmsrv.graph.fingerprint import fingerprint
-from llmsrv.graph.reference import ReferenceBackend
-from llmsrv.kv.folder import SlotFolder
 from llmsrv.kv.slots import Contents, packed
-from llmsrv.kv.stored import StoredKv
+from llmsrv.kv.store.slot_folder import SlotFolder
+from llmsrv.kv.stored_kv import StoredKv
 from llmsrv.models import load_model
+from llmsrv.runtime.placement.local import Placement, place
 from llmsrv_cpu import CpuBackend
 from tests.backends.pretend import install
 from tests.engine.rig import VOCABULARY_SIZE, Rig, ask, prompt_of

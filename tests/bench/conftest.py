@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from llmsrv.bench.main import main
+from llmsrv.cli.commands.bench import main
 
 
 @pytest.fixture(autouse=True)

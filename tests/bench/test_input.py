@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from llmsrv.bench.data import Sample, read_samples
-from llmsrv.bench.options import parse_plan
-from llmsrv.errors import StartupError
+from llmsrv.cli.commands.bench_flags import parse_plan
+from llmsrv.system.errors import StartupError
 
 GOOD = '{"prompt": "Hi"}'
 RECORDS = [

@@ -12,8 +12,8 @@ import pytest
 from llmsrv.chat.chat import Chat
 from llmsrv.chat.conversation import Conversation, Tool, assemble
 from llmsrv.chat.template import ChatTemplate
-from llmsrv.engine.constraint import Gate
-from llmsrv.engine.grammar import Grammars
+from llmsrv.grammar.constraint import Gate
+from llmsrv.grammar.grammars import Grammars
 
 USER = {"role": "user", "content": "Weather in Oslo?"}
 WEATHER = Tool(

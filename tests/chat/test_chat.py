@@ -5,7 +5,7 @@ import pytest
 
 from llmsrv.chat.chat import Chat
 from llmsrv.chat.conversation import Conversation, Tool
-from llmsrv.errors import RequestError, StartupError
+from llmsrv.system.errors import RequestError, StartupError
 from tests.chat.cases import (
     CONTROLS,
     FILE,

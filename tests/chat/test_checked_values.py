@@ -7,7 +7,7 @@ import jsonschema_rs
 import pytest
 
 from llmsrv.chat.conversation import Tool
-from llmsrv.engine.schema_check import fault_in
+from llmsrv.grammar.schema.validation import fault_in
 from tests.chat.cases import (
     EOS,
     PIECES,

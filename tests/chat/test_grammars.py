@@ -4,7 +4,7 @@ import random
 import pytest
 
 from llmsrv.chat.conversation import Tool
-from llmsrv.errors import RequestError
+from llmsrv.system.errors import RequestError
 from tests.chat.cases import (
     EOS,
     FILE,

@@ -11,11 +11,11 @@ from gguf import TokenType
 
 from llmsrv.chat.chat import Chat
 from llmsrv.chat.conversation import Conversation, Tool
-from llmsrv.chat.named import TEMPLATE_NAMES, named_template
+from llmsrv.chat.named_templates import TEMPLATE_NAMES, named_template
 from llmsrv.chat.template import ChatTemplate
-from llmsrv.errors import RequestError
 from llmsrv.formats.gguf_file import read_gguf
-from llmsrv.formats.tokenizer_gguf import tokenizer_from_gguf
+from llmsrv.formats.tokenizer.from_gguf import tokenizer_from_gguf
+from llmsrv.system.errors import RequestError
 from tests.chat.cases import PUBLISHED, USER, called, published_source
 from tests.chat.test_published import AGAIN, CONVERSATIONS
 from tests.formats.test_tokenizer import tiny_bpe

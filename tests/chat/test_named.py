@@ -2,7 +2,7 @@ import pytest
 
 from llmsrv.chat.chat import Chat
 from llmsrv.chat.conversation import Conversation
-from llmsrv.chat.named import TEMPLATE_NAMES, named_template
+from llmsrv.chat.named_templates import TEMPLATE_NAMES, named_template
 from tests.chat.cases import OSLO, TOOLS, USER, called, chat_of, compiled
 
 ROLES = {"S": "system", "U": "user", "A": "assistant", "V": "user"}

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from llmsrv.chat.calls.reply import HELD_ARGUMENTS
 from llmsrv.chat.conversation import CallArguments, CallStart, Content, Conversation, Tool
-from llmsrv.chat.reply import HELD_ARGUMENTS
 from tests.chat.cases import (
     CONTROLS,
     FILE,

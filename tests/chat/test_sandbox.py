@@ -3,7 +3,7 @@ import tracemalloc
 import pytest
 
 from llmsrv.chat import sandbox
-from llmsrv.errors import RequestError, StartupError
+from llmsrv.system.errors import RequestError, StartupError
 from tests.chat.cases import USER, compiled
 
 GROWING = "{% set n = namespace(s=START) %}{% for i in range(99) %}{% set n.s = STEP %}{% endfor %}"

@@ -3,7 +3,7 @@ from datetime import datetime
 import pytest
 
 from llmsrv.chat.template import ChatTemplate
-from llmsrv.errors import RequestError, StartupError
+from llmsrv.system.errors import RequestError, StartupError
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Once upon "}]
 

@@ -6,9 +6,9 @@ import re
 import pytest
 
 from llmsrv.cli.parse import parse_settings
-from llmsrv.engine.schema_wrappers import unwrap_schema
-from llmsrv.errors import RequestError, StartupError
-from llmsrv.http.fields import GenerationFields, ResponseFormat
+from llmsrv.grammar.schema.wrappers import unwrap_schema
+from llmsrv.http.api.fields import GenerationFields, ResponseFormat
+from llmsrv.system.errors import RequestError, StartupError
 
 SCHEMA = {"type": "object", "properties": {"port": {"type": "string"}}, "required": ["port"]}
 NAMED = {"name": "tide", "description": "High water.", "strict": True, "schema": SCHEMA}

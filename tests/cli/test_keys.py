@@ -3,7 +3,7 @@
 import pytest
 
 from llmsrv.cli.keys import from_file, tenants_of
-from llmsrv.errors import StartupError
+from llmsrv.system.errors import StartupError
 
 
 def tenants(tmp_path, text, encoding="utf-8", single=False):

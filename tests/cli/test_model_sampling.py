@@ -6,10 +6,10 @@ import logging
 import gguf
 import pytest
 
-from llmsrv.cli.defaults import read_defaults
 from llmsrv.cli.parse import parse_settings
-from llmsrv.engine.request import Sampling
 from llmsrv.models import load_model
+from llmsrv.runtime.defaults import read_defaults
+from llmsrv.sampling.settings import Sampling
 from tests.server.running import CHAT, serve, user
 from tests.tiny import BOS_ID, EOS_ID, FIRST_BYTE, VOCAB_SIZE, write_gguf, write_safetensors
 

@@ -10,9 +10,9 @@ from llmsrv.cli.keys import ApiKey
 from llmsrv.cli.other_flags import NEEDLESS_SWITCHES, NEEDLESS_WITH_MODE, NEEDLESS_WITH_VALUE, REFUSED
 from llmsrv.cli.parse import Answered, parse_settings
 from llmsrv.cli.settings import Settings
-from llmsrv.engine.request import Sampling
-from llmsrv.errors import StartupError
 from llmsrv.models.options import RopeFlags
+from llmsrv.sampling.settings import Sampling
+from llmsrv.system.errors import StartupError
 
 FLAGS = [flag for group in GROUPS.values() for flag in group]
 WINDOWS = [("utf-8", "\r\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8-sig", "\n")]

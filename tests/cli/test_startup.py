@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from llmsrv.cli.sizing import pool_pages
-from llmsrv.errors import StartupError
+from llmsrv.runtime.placement.sizing import pool_pages
+from llmsrv.system.errors import StartupError
 from tests.server.running import COMMAND, environment
 from tests.tiny import write_gguf
 

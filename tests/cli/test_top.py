@@ -12,9 +12,9 @@ import pytest
 import trustme
 from rich.console import Console
 
-from llmsrv.cli.top import main
-from llmsrv.cli.top_screen import Overview, Pages, Screen, SlotRow, Totals, WorkerRow
-from llmsrv.errors import StartupError
+from llmsrv.cli.commands.top import main
+from llmsrv.cli.commands.top_screen import Overview, Pages, Screen, SlotRow, Totals, WorkerRow
+from llmsrv.system.errors import StartupError
 from tests.server.running import environment, serve, tokens, wait_for
 from tests.tiny import write_gguf
 
@@ -129,7 +129,13 @@ def test_in_a_terminal_it_redraws_until_q_and_puts_the_terminal_back(server):
             seen.extend(os.read(ours, 1 << 16))
         return seen.count(text) >= times
 
-    command = [sys.executable, "-c", "import sys, llmsrv.cli.top as top; top.main(sys.argv[1:])", server.url, *QUICK]
+    command = [
+        sys.executable,
+        "-c",
+        "import sys, llmsrv.cli.commands.top as top; top.main(sys.argv[1:])",
+        server.url,
+        *QUICK,
+    ]
     variables = environment(TERM="xterm", LLAMA_API_KEY=KEY)
     with subprocess.Popen(command, stdin=theirs, stdout=theirs, env=variables) as process:
         try:

@@ -10,12 +10,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from llmsrv.graph import Batch, CacheKind, Floats, Move, Scores, Span, StepResult, Want
+from llmsrv.backend import Batch, Move, Scores, Span, StepResult, Want
+from llmsrv.cluster import calls, codec
+from llmsrv.cluster.codec import MessageError, pack, unpack
+from llmsrv.cluster.graph_codec import pack_ops, unpack_ops
+from llmsrv.cluster.tensors import Tensor
+from llmsrv.graph import CacheKind, Floats
 from llmsrv.models import load_model
-from llmsrv_ray import calls, codec
-from llmsrv_ray.codec import MessageError, pack, unpack
-from llmsrv_ray.graph_codec import pack_ops, unpack_ops
-from llmsrv_ray.tensors import Tensor
 from tests.models.family_cases import CONFIGS, IN_GGUF
 from tests.models.family_gguf import write_file
 

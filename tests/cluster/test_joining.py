@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from llmsrv import __version__
-from llmsrv_ray.certificates import Authority
+from llmsrv.cluster.certificates import Authority
 from tests.cluster.capture import Capture, encodings_of
 from tests.cluster.network import FRONT, TOKEN, WORKERS, as_version, client_of, states_of
 from tests.server.running import COMMAND, bits, serve, tokens, wait_for

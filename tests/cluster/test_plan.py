@@ -5,16 +5,17 @@ import sys
 
 import pytest
 
-from llmsrv.cli import worker
-from llmsrv.cli.cluster_plan import ClusterPlanner
+from llmsrv.backend import BackendError, Device, Span
+from llmsrv.cli.commands import worker
 from llmsrv.cli.parse import parse_settings
-from llmsrv.cli.sizing import WORKING_BYTES, OtherNeeds
-from llmsrv.errors import StartupError
-from llmsrv.graph import BackendError, Device, KvFormat, Span
+from llmsrv.cluster import identity
+from llmsrv.cluster.calls import Offer
+from llmsrv.cluster.runner import least_ranges
+from llmsrv.graph import KvFormat
 from llmsrv.models import load_model
-from llmsrv_ray import identity
-from llmsrv_ray.calls import Offer
-from llmsrv_ray.cluster import least_ranges
+from llmsrv.runtime.placement.cluster_plan import ClusterPlanner
+from llmsrv.runtime.placement.sizing import WORKING_BYTES, OtherNeeds
+from llmsrv.system.errors import StartupError
 from tests.tiny import write_gguf
 
 MIB, GIB = 1 << 20, 1 << 30

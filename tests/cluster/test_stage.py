@@ -5,16 +5,17 @@ import os
 import numpy as np
 import pytest
 
-from llmsrv.graph import BackendError, Batch, CacheKind, Move, RunnerOptions, Span, Want
+from llmsrv.backend import BackendError, Batch, Move, RunnerOptions, Span, Want
+from llmsrv.cluster import calls
+from llmsrv.cluster.codec import pack
+from llmsrv.cluster.graph_codec import pack_ops
+from llmsrv.cluster.runner import least_ranges
+from llmsrv.cluster.stage import Stage
+from llmsrv.cluster.tensor_store import Store
+from llmsrv.cluster.tensors import Stock
+from llmsrv.graph import CacheKind
 from llmsrv.models import LoadOptions, load_model
 from llmsrv_cpu import CpuBackend
-from llmsrv_ray import calls
-from llmsrv_ray.cluster import least_ranges
-from llmsrv_ray.codec import pack
-from llmsrv_ray.graph_codec import pack_ops
-from llmsrv_ray.stage import Stage
-from llmsrv_ray.store import Store
-from llmsrv_ray.tensors import Stock
 from tests.models.family_cases import CONFIGS
 from tests.models.family_tensors import write_folder
 from tests.server.running import tokens

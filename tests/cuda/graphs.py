@@ -3,9 +3,10 @@
 import gguf
 import numpy as np
 
-from llmsrv.graph import INPUT, Attention, AttentionCache, Linear, RunnerOptions, Weight, cells_of
-from llmsrv.graph.conformance.trial import one_layer
-from llmsrv.graph.synthetic import rotation
+from llmsrv.backend import RunnerOptions, cells_of
+from llmsrv.backend.testing.conformance.trial import one_layer
+from llmsrv.backend.testing.synthetic import rotation
+from llmsrv.graph import INPUT, Attention, AttentionCache, Linear, Weight
 
 
 def bare_attention(window, heads=2, size=32):

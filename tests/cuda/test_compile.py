@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from llmsrv.backend.testing.synthetic import WEIGHT_TYPES
 from llmsrv.graph import FLOAT_TYPES, RecurrentCache
-from llmsrv.graph.synthetic import WEIGHT_TYPES
 from llmsrv_cupy import mixture, pool, scores, sources
 from llmsrv_cupy.sources import Target
 from llmsrv_cupy.states import delta_module

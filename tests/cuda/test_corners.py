@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
-from llmsrv.graph import INPUT, Add, Batch, Graph, KvFormat, Linear, Move, Norm, Rows, RunnerOptions, Span, Want, Weight
-from llmsrv.graph.conformance import CASES
-from llmsrv.graph.conformance.trial import Trial, hidden, one_layer, rows
-from llmsrv.graph.reference import ReferenceBackend, score_row
-from llmsrv.graph.synthetic import matrix, transformer, vector
+from llmsrv.backend import Batch, Move, RunnerOptions, Span, Want
+from llmsrv.backend.reference.runner import ReferenceBackend, score_row
+from llmsrv.backend.testing.conformance import CASES
+from llmsrv.backend.testing.conformance.trial import Trial, hidden, one_layer, rows
+from llmsrv.backend.testing.synthetic import matrix, transformer, vector
+from llmsrv.graph import INPUT, Add, Graph, KvFormat, Linear, Norm, Rows, Weight
 from llmsrv_cupy.scores import MOST_CANDIDATES
 from tests.cuda.emulated import emulated_backend
 from tests.cuda.graphs import bare_attention, filled

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from llmsrv.graph import BackendError, RunnerOptions
-from llmsrv.graph.synthetic import transformer
+from llmsrv.backend import BackendError, RunnerOptions
+from llmsrv.backend.testing.synthetic import transformer
 from llmsrv_cupy import CupyBackend
 from tests.cuda.emulated import CudaRuntimeError, EmulatedCupy
 

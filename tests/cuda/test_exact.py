@@ -5,10 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from llmsrv.graph import INPUT, Act, Add, Batch, KvFormat, Linear, RunnerOptions, Span, Want
-from llmsrv.graph.conformance.trial import hidden, one_layer, rows
-from llmsrv.graph.reference import ReferenceBackend
-from llmsrv.graph.synthetic import matrix, transformer, vector
+from llmsrv.backend import Batch, RunnerOptions, Span, Want
+from llmsrv.backend.reference.runner import ReferenceBackend
+from llmsrv.backend.testing.conformance.trial import hidden, one_layer, rows
+from llmsrv.backend.testing.synthetic import matrix, transformer, vector
+from llmsrv.graph import INPUT, Act, Add, KvFormat, Linear
 from llmsrv_cupy.weights import ROW_BYTES
 from tests.cuda.emulated import EmulatedCupy, emulated_backend
 from tests.cuda.graphs import bare_attention, filled

@@ -8,21 +8,10 @@ import gguf
 import numpy as np
 import pytest
 
-from llmsrv.graph import (
-    Act,
-    BackendError,
-    Batch,
-    Graph,
-    Layer,
-    Move,
-    Rows,
-    RunnerOptions,
-    Span,
-    Want,
-    Weight,
-    synthetic,
-)
-from llmsrv.graph.synthetic import matrix, transformer
+from llmsrv.backend import BackendError, Batch, Move, RunnerOptions, Span, Want
+from llmsrv.backend.testing import synthetic
+from llmsrv.backend.testing.synthetic import matrix, transformer
+from llmsrv.graph import Act, Graph, Layer, Rows, Weight
 from llmsrv_cupy import CupyBackend
 from llmsrv_cupy.backend import RESERVED_BYTES
 from llmsrv_cupy.weights import ROW_BYTES, Weights

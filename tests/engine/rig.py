@@ -6,17 +6,19 @@ from functools import cache
 from itertools import takewhile
 from types import SimpleNamespace
 
-from llmsrv.engine.core import Engine, EngineSettings
-from llmsrv.engine.draft_model import DraftModel
-from llmsrv.engine.request import Finished, Request, Sampling
+from llmsrv.backend import RunnerOptions
+from llmsrv.backend.remote import Presence, WorkerLostError
+from llmsrv.engine.draft.model import DraftModel
+from llmsrv.engine.request import Finished, Request
+from llmsrv.engine.step_loop import Engine, EngineSettings
 from llmsrv.engine.ticket import Ticket
-from llmsrv.graph import KvFormat, RunnerOptions
+from llmsrv.graph import KvFormat
 from llmsrv.graph.fingerprint import fingerprint
-from llmsrv.graph.remote import Presence, WorkerLostError
+from llmsrv.kv.block_table import pages_for
 from llmsrv.kv.cache import OtherPools
-from llmsrv.kv.lease import pages_for
 from llmsrv.kv.slots import Contents, packed
 from llmsrv.kv.tenants import ANYONE, PLAIN_ROOT
+from llmsrv.sampling.settings import Sampling
 from llmsrv_cpu import CpuBackend
 from tests.synthetic import hybrid, transformer
 

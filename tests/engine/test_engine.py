@@ -2,8 +2,8 @@ import pytest
 
 from llmsrv.engine.pacing import Pacer
 from llmsrv.engine.request import Request
-from llmsrv.errors import PromptTooLongError, RequestError, ServerError
-from llmsrv.kv.census import census
+from llmsrv.kv.page_map import census
+from llmsrv.system.errors import PromptTooLongError, RequestError, ServerError
 from tests.engine.rig import Rig, ask, bits, prompt_of
 
 

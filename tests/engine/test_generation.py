@@ -6,12 +6,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from llmsrv.backend import Scores
 from llmsrv.engine import generation as generation_module
 from llmsrv.engine.generation import Generation
-from llmsrv.engine.grammar import Grammars
-from llmsrv.engine.request import Request, Sampling
-from llmsrv.errors import RequestError, ServerError
-from llmsrv.graph import Scores
+from llmsrv.engine.request import Request
+from llmsrv.grammar.grammars import Grammars
+from llmsrv.sampling.settings import Sampling
+from llmsrv.system.errors import RequestError, ServerError
 
 PIECES = [b"a", b"b", b"c", b"\n", b" ", b"ab", b"\xc3", b"\xa9", b"<tool>", b"<end>", b"<eot>"]
 A, B, C, LINE, SPACE, AB, LEAD, TRAIL, TOOL, END, EOT = range(len(PIECES))

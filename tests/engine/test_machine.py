@@ -20,12 +20,12 @@ from hypothesis.stateful import (
 
 from llmsrv.engine.queue import SlotTask
 from llmsrv.engine.request import Finished, Request
-from llmsrv.errors import ServerError
-from llmsrv.kv import kvfile
-from llmsrv.kv.disk import DiskTier
-from llmsrv.kv.folder import SlotFolder
 from llmsrv.kv.index import common_length
+from llmsrv.kv.store import file_format
+from llmsrv.kv.store.disk_tier import DiskTier
+from llmsrv.kv.store.slot_folder import SlotFolder
 from llmsrv.kv.tenants import ANYONE, Tenant
+from llmsrv.system.errors import ServerError
 from tests.engine.rig import GRAPHS, VOCABULARY_SIZE, Rig, ask, bits, fingerprint_of, prompt_of
 
 SLOTS = 4
@@ -56,7 +56,7 @@ class Machine(RuleBasedStateMachine):
         model = data.draw(st.sampled_from(self.models))
         self.path = Path(tempfile.mkdtemp())
         mark = fingerprint_of(kv_type, model)
-        capacity = 2 * kvfile.file_bytes(256, 256, mark.cell_bytes + mark.window_bytes) + 3 * mark.state_bytes
+        capacity = 2 * file_format.file_bytes(256, 256, mark.cell_bytes + mark.window_bytes) + 3 * mark.state_bytes
         self.disk = DiskTier(self.path / "tier", capacity, mark, GRAPHS[model].window) if disk else None
         pages, self.window = size
         tuning = {"step_tokens": step_tokens, "context_shift": True, "defrag_threshold": threshold}

@@ -8,14 +8,16 @@ from dataclasses import replace
 import pytest
 import xxhash
 
-from llmsrv.engine import following, redraw
-from llmsrv.engine.grammar import Grammars
-from llmsrv.engine.reply import Reply
-from llmsrv.engine.request import Finished, Request, Sampling, Token
-from llmsrv.engine.sampling import draw
+from llmsrv.engine import grammar_follower
+from llmsrv.engine.request import Finished, Request, Token
+from llmsrv.engine.service import checked_choice
+from llmsrv.engine.service.reply import Reply
 from llmsrv.engine.ticket import Ticket
-from llmsrv.engine.watch import Redraw, Value
-from llmsrv.errors import RequestError
+from llmsrv.grammar.grammars import Grammars
+from llmsrv.grammar.watch import Redraw, Value
+from llmsrv.sampling.sampler import draw
+from llmsrv.sampling.settings import Sampling
+from llmsrv.system.errors import RequestError
 from tests.engine.rig import Letters, Rig, ask, bits, prompt_of
 
 GRAMMARS = Grammars(Letters)
@@ -137,7 +139,7 @@ def test_a_value_that_keeps_failing_ends_in_an_error_that_names_the_keyword():
 
 
 def test_a_check_without_end_is_stopped(monkeypatch):
-    monkeypatch.setattr(redraw, "CHECK_SECONDS", 0.2)
+    monkeypatch.setattr(checked_choice, "CHECK_SECONDS", 0.2)
     nested = {str(n): {"oneOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(40)} | {"40": {}}
     constraint = GRAMMARS.json_schema({"const": 1, "not": {"$ref": "#/$defs/0"}, "$defs": nested})
     (error,), _ = run(asking(1, constraint=constraint))
@@ -150,7 +152,7 @@ def test_a_late_mask_holds_up_no_other_sequence_and_changes_nothing(monkeypatch,
     request = asking(1, constraint=replace(DIGITS), max_tokens=limit)
     rig, go = Rig(**settings), threading.Event()
     alone = rig.solo(request)
-    monkeypatch.setattr(following, "STEP_SECONDS", 0)
+    monkeypatch.setattr(grammar_follower, "STEP_SECONDS", 0)
     request.constraint.thread.submit(go.wait)
     try:
         slow, other = rig.submit(request), rig.submit(ask(prompt_of(5, 2), 20))

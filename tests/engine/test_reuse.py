@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from llmsrv.engine.request import Request
-from llmsrv.kv.disk import DiskTier
-from llmsrv.kv.folder import SlotFolder
 from llmsrv.kv.states import CHECKPOINT_TOKENS
+from llmsrv.kv.store.disk_tier import DiskTier
+from llmsrv.kv.store.slot_folder import SlotFolder
 from tests.engine.rig import GRAPHS, VOCABULARY_SIZE, Rig, ask, bits, fingerprint_of, prompt_of
 
 pytestmark = pytest.mark.parametrize("model", [name for name in GRAPHS if name != "plain"])

@@ -6,15 +6,15 @@ import weakref
 
 import pytest
 
-from llmsrv.engine import service as service_module
-from llmsrv.engine.memory import Account, RequestMemory
+from llmsrv.backend.remote import Presence
 from llmsrv.engine.request import Request
-from llmsrv.engine.service import EngineService
-from llmsrv.errors import RequestError, ServerError, UnavailableError
-from llmsrv.graph.remote import Presence
-from llmsrv.kv.disk import DiskTier
-from llmsrv.kv.folder import SlotFolder
+from llmsrv.engine.request_memory import Account, RequestMemory
+from llmsrv.engine.service import engine_service as service_module
+from llmsrv.engine.service.engine_service import EngineService
+from llmsrv.kv.store.disk_tier import DiskTier
+from llmsrv.kv.store.slot_folder import SlotFolder
 from llmsrv.kv.tenants import ANYONE, Tenant
+from llmsrv.system.errors import RequestError, ServerError, UnavailableError
 from tests.engine.rig import VOCABULARY_SIZE, Letters, Rig, ask, bits, fingerprint_of, prompt_of
 
 ANN, BEN = Tenant("ann", "apart"), Tenant("ben", "apart")

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from llmsrv.engine.grammar import Grammars
-from llmsrv.engine.lookup import Lookup
-from llmsrv.engine.request import Sampling, Token
-from llmsrv.engine.speculation import Speculator
+from llmsrv.engine.draft.lookup import Lookup
+from llmsrv.engine.draft.speculator import Speculator
+from llmsrv.engine.request import Token
+from llmsrv.grammar.grammars import Grammars
 from llmsrv.kv.index import common_length
+from llmsrv.sampling.settings import Sampling
 from tests.engine.rig import Letters, Rig, ask, bits, prompt_of
 
 

@@ -2,11 +2,11 @@
 
 import pytest
 
+from llmsrv.backend.remote import Presence
 from llmsrv.engine.queue import SlotTask
 from llmsrv.engine.request import Request
-from llmsrv.errors import UnavailableError
-from llmsrv.graph.remote import Presence
-from llmsrv.kv.folder import SlotFolder
+from llmsrv.kv.store.slot_folder import SlotFolder
+from llmsrv.system.errors import UnavailableError
 from tests.engine.rig import VOCABULARY_SIZE, Rig, ask, bits, fingerprint_of, prompt_of
 
 

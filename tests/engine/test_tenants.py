@@ -2,9 +2,9 @@
 
 import pytest
 
-from llmsrv.errors import ServerError
-from llmsrv.kv.disk import DiskTier
+from llmsrv.kv.store.disk_tier import DiskTier
 from llmsrv.kv.tenants import ANYONE, PLAIN_ROOT, Root, Tenant, salt_digest
+from llmsrv.system.errors import ServerError
 from tests.engine.rig import GRAPHS, Rig, ask, bits, fingerprint_of, prompt_of
 
 ANN, BEN = Tenant("ann", "apart"), Tenant("ben", "apart")

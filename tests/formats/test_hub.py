@@ -6,9 +6,9 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from llmsrv.errors import StartupError
-from llmsrv.formats.hub import download
-from llmsrv.formats.hub_choice import choose_files
+from llmsrv.formats.hub.file_choice import choose_files
+from llmsrv.formats.hub.repositories import download
+from llmsrv.system.errors import StartupError
 from tests import tiny
 from tests.formats.mock_hub import MockHub
 

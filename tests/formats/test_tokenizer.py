@@ -10,10 +10,10 @@ from gguf import TokenType
 
 from llmsrv.formats.fields import Fields
 from llmsrv.formats.gguf_file import read_gguf
-from llmsrv.formats.pretokenizers import PRE_TOKENIZERS
-from llmsrv.formats.tokenizer import BYTE_ALPHABET
-from llmsrv.formats.tokenizer_folder import chat_template_from_folder, tokenizer_from_folder
-from llmsrv.formats.tokenizer_gguf import tokenizer_from_gguf
+from llmsrv.formats.tokenizer.from_folder import chat_template_from_folder, tokenizer_from_folder
+from llmsrv.formats.tokenizer.from_gguf import tokenizer_from_gguf
+from llmsrv.formats.tokenizer.pretokenizers import PRE_TOKENIZERS
+from llmsrv.formats.tokenizer.tokenizer import BYTE_ALPHABET
 from llmsrv.models.ranker import Ranker
 from tests import tiny
 

@@ -1,11 +1,11 @@
 import pytest
 
-from llmsrv.errors import StartupError
-from llmsrv.kv import kvfile
-from llmsrv.kv.disk import DiskTier
+from llmsrv.kv.store import file_format
+from llmsrv.kv.store.disk_tier import DiskTier
+from llmsrv.system.errors import StartupError
 from tests.engine.rig import Rig, ask, bits, fingerprint_of, prompt_of
 
-ENTRY = kvfile.file_bytes(256, 256, fingerprint_of().cell_bytes)
+ENTRY = file_format.file_bytes(256, 256, fingerprint_of().cell_bytes)
 
 
 def restarted(path, entries=100, kv_type="f16"):

@@ -7,9 +7,9 @@ import numpy as np
 
 from llmsrv.graph import CacheKind
 from llmsrv.graph.fingerprint import Fingerprint
-from llmsrv.kv.disk import DiskTier
-from llmsrv.kv.folder import SlotFolder
-from llmsrv.kv.stored import Extra
+from llmsrv.kv.store.disk_tier import DiskTier
+from llmsrv.kv.store.slot_folder import SlotFolder
+from llmsrv.kv.stored_kv import Extra
 from llmsrv.kv.tenants import Root, salt_digest
 from tests.server.running import serve, tokens
 from tests.tiny import write_gguf

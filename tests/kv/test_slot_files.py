@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from llmsrv.errors import RequestError, ServerError
 from llmsrv.graph.fingerprint import Fingerprint
-from llmsrv.kv.folder import SlotFolder
+from llmsrv.kv.store.slot_folder import SlotFolder
+from llmsrv.system.errors import RequestError, ServerError
 
 MARK = Fingerprint(b"m" * 16, b"n" * 16, 2)
 

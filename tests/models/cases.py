@@ -4,8 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from llmsrv.graph import PAGE_TOKENS, Batch, KvFormat, RunnerOptions, Span, Want
-from llmsrv.graph.reference import ReferenceBackend
+from llmsrv.backend import PAGE_TOKENS, Batch, RunnerOptions, Span, Want
+from llmsrv.backend.reference.runner import ReferenceBackend
+from llmsrv.graph import KvFormat
 
 GOLDEN = Path(__file__).with_name("golden.json")
 

@@ -9,8 +9,8 @@ import struct
 import numpy as np
 import pytest
 
-from llmsrv.errors import StartupError
 from llmsrv.models import load_model
+from llmsrv.system.errors import StartupError
 from tests import tiny
 
 SMALL = {"layers": 1, "width": 32, "ffn": 32}

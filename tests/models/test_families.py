@@ -7,10 +7,10 @@ import gguf
 import numpy as np
 import pytest
 
-from llmsrv.errors import StartupError
 from llmsrv.graph import KvFormat
 from llmsrv.graph.fingerprint import fingerprint
 from llmsrv.models import LoadOptions, RopeFlags, load_model
+from llmsrv.system.errors import StartupError
 from llmsrv_cpu import CpuBackend
 from tests import tiny
 from tests.models.cases import log_probabilities, logits_of, sample

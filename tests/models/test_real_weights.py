@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from llmsrv.formats import hub
-from llmsrv.graph import Batch, RunnerOptions, Span
+from llmsrv.backend import Batch, RunnerOptions, Span
+from llmsrv.formats.hub import repositories
 from llmsrv.models import load_model
 from llmsrv_cpu import CpuBackend
 from tests.models.cases import log_probabilities, logits_of
@@ -24,7 +24,8 @@ JOBS = {
 @pytest.fixture(scope="module")
 def answers(tmp_path_factory):
     jobs = {
-        name: {"folder": hub.download(repo), "task": task, "texts": texts} for name, (repo, task, texts) in JOBS.items()
+        name: {"folder": repositories.download(repo), "task": task, "texts": texts}
+        for name, (repo, task, texts) in JOBS.items()
     }
     found = ask_transformers(jobs, tmp_path_factory.mktemp("real"))
     return {name: (load_model(each["folder"]), each["tokens"].tolist(), each["logits"]) for name, each in found.items()}

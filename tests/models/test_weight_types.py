@@ -7,10 +7,11 @@ import gguf
 import numpy as np
 import pytest
 
-from llmsrv.graph import Batch, Graph, Span
-from llmsrv.graph.conformance.trial import TABLE, Trial, hidden, one_layer, rows
+from llmsrv.backend import Batch, Span
+from llmsrv.backend.testing.conformance.trial import TABLE, Trial, hidden, one_layer, rows
+from llmsrv.backend.testing.synthetic import WEIGHT_TYPES
+from llmsrv.graph import Graph
 from llmsrv.graph.ops import INPUT, Linear, Rows
-from llmsrv.graph.synthetic import WEIGHT_TYPES
 from llmsrv.models import load_model
 from llmsrv_cpu.backend import CpuBackend
 from tests import tiny

@@ -5,9 +5,9 @@ import socket
 
 import pytest
 
+from llmsrv.http.api.native import Completion
+from llmsrv.http.api.openai.chat import ChatCompletion
 from llmsrv.http.json_input import MOST_DEPTH
-from llmsrv.http.native import Completion
-from llmsrv.http.openai.chat import ChatCompletion
 from llmsrv.http.uploads import MOST_BODY_BYTES
 from tests.server.running import CHAT, tokens, user
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from llmsrv.formats import hub
+from llmsrv.formats.hub import repositories
 from tests.models.family_cases import CONFIGS
 from tests.models.family_gguf import write_file
 from tests.server.running import bits, serve, together, tokens
@@ -43,14 +43,14 @@ def test_an_encoder_embeds_without_a_flag_and_writes_no_text(tmp_path):
 
 
 def test_a_real_embedder_pools_as_its_files_say():
-    with serve(hub.download("sentence-transformers/all-MiniLM-L6-v2")) as server:
+    with serve(repositories.download("sentence-transformers/all-MiniLM-L6-v2")) as server:
         found = server.call("/v1/embeddings", input=["What is the capital of France?", *DOCUMENTS])["data"]
         query, *documents = (np.array(each["embedding"]) for each in found)
         assert query.shape == (384,) and np.argsort([query @ each for each in documents]).tolist() == [0, 2, 1]
 
 
 def test_a_real_reranker_in_both_dialects():
-    with serve(hub.download("cross-encoder/ms-marco-MiniLM-L6-v2"), "--reranking") as server:
+    with serve(repositories.download("cross-encoder/ms-marco-MiniLM-L6-v2"), "--reranking") as server:
         ask = {"query": "What is the capital of France?"}
         reply = server.call("/v1/rerank", documents=DOCUMENTS, top_n=2, return_documents=True, **ask)
         best, second = reply["results"]
@@ -65,7 +65,7 @@ def test_a_real_reranker_in_both_dialects():
 
 
 def test_a_model_with_no_token_for_the_end_of_a_turn_stops_at_its_text():
-    with serve(hub.download("openai-community/gpt2")) as server:
+    with serve(repositories.download("openai-community/gpt2")) as server:
         messages = [{"role": role, "content": "Hello"} for role in ("user", "assistant") * 3][:-1]
         (choice,) = server.call("/v1/chat/completions", messages=messages, temperature=0, max_tokens=30)["choices"]
         assert (choice["message"]["content"], choice["finish_reason"]) == ("Hello", "stop")

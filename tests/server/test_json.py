@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llmsrv.errors import RequestError
 from llmsrv.http import json_input, json_output
+from llmsrv.system.errors import RequestError
 
 TEXTS = st.text('ab"\\[]{},:é🦉\0', max_size=12)
 VALUES = st.recursive(

@@ -8,7 +8,7 @@ import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 from schemathesis import GenerationMode
 
-from llmsrv.formats import hub
+from llmsrv.formats.hub import repositories
 from tests.server.running import serve
 from tests.tiny import write_gguf
 
@@ -49,7 +49,7 @@ def test_generated_requests_give_no_5xx(tmp_path):
 
         send()
 
-    with serve(model, *flags) as server, serve(hub.download(RERANKER), "--reranking") as reranker:
+    with serve(model, *flags) as server, serve(repositories.download(RERANKER), "--reranking") as reranker:
         document = server.get("/openapi.json").json()
         del document["security"]
         for operation in (each.ok() for each in schemathesis.openapi.from_dict(document).get_all_operations()):

@@ -9,7 +9,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from llmsrv.graph.host import allow_many_files
+from llmsrv.system.limits import allow_many_files
 from tests.server.running import CHAT, serve, user, wait_for
 
 

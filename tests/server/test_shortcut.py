@@ -7,7 +7,7 @@ import httpx
 import hypercorn
 
 from llmsrv.http.connections import Connections
-from llmsrv.http.shortcut import SCOPE_KEY
+from llmsrv.http.direct_write import SCOPE_KEY
 from llmsrv.http.slow_clients import Paced
 from llmsrv.http.uploads import SCOPE_KEY as UPLOAD
 from llmsrv.http.uploads import Uploads

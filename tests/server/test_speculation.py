@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from llmsrv.cli.parse import parse_settings
-from llmsrv.errors import StartupError
+from llmsrv.system.errors import StartupError
 from tests.server.running import CHAT, COMMAND, bits, environment, serve, tokens, user
 from tests.tiny import TOKENS, write_gguf
 

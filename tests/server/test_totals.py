@@ -5,7 +5,7 @@ import json
 import pytest
 
 from llmsrv.http import json_input
-from llmsrv.http.prompts import MOST_TOKENS
+from llmsrv.http.api.prompts import MOST_TOKENS
 from tests.server.running import CHAT, serve, user
 
 

@@ -3,8 +3,8 @@
 import asyncio
 import threading
 
-from llmsrv.engine.lanes import Lane
-from llmsrv.engine.memory import RequestMemory
+from llmsrv.engine.request_memory import RequestMemory
+from llmsrv.engine.service.lanes import Lane
 from llmsrv.http.caller import admit, in_worker
 from llmsrv.http.turns import Turns
 from llmsrv.kv.tenants import ANYONE

@@ -12,8 +12,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from llmsrv.http.live.markdown import render
-from llmsrv.http.live.rendering import MOST_CHARACTERS, GrowingText, Renderer, plain
+from llmsrv.http.ui.markdown import render
+from llmsrv.http.ui.rendering import MOST_CHARACTERS, GrowingText, Renderer, plain
 
 
 def html(text):
@@ -132,6 +132,6 @@ def test_the_renderer_outlasts_a_caller_that_leaves_a_long_text_and_its_process(
 
 
 def test_a_render_that_overruns_its_cpu_time_ends_the_process():
-    code = "from llmsrv.http.live import worker; worker._MOST_CPU_SECONDS = 0.001; worker.main()"
+    code = "from llmsrv.http.ui import worker; worker._MOST_CPU_SECONDS = 0.001; worker.main()"
     ended = subprocess.run([sys.executable, "-c", code], input=json.dumps("- *a*\n" * 30_000).encode(), check=False)
     assert ended.returncode == -signal.SIGPROF

@@ -10,7 +10,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from llmsrv.http.live.replies import tick_seconds
+from llmsrv.http.ui.replies import tick_seconds
 from tests.server.running import CHAT, force, serve, tokens, user, wait_for
 
 ENDLESS = {"messages": user("go"), "ignore_eos": True}
@@ -54,7 +54,7 @@ def test_the_page_names_only_its_own_files_under_a_strict_policy(server):
 
 
 def test_the_server_itself_imports_no_markdown_library():
-    code = "import sys, llmsrv.http.ui; print({'markdown_it', 'latex2mathml', 'pygments'} & sys.modules.keys())"
+    code = "import sys, llmsrv.http.ui.routes; print({'markdown_it', 'latex2mathml', 'pygments'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 

@@ -1,4 +1,4 @@
-// The native twins of llmsrv.graph.batch.
+// The native twins of llmsrv.backend.batch.
 #pragma once
 
 #include <cstdint>

@@ -1,0 +1,101 @@
+"""Plans a step's attention on the host, once for all layers: which rows read which cells, and by what means.
+
+A slice of the pool costs nothing, but serves one sequence. A gather copies its cells, but lets many sequences share
+one call. So long or lone streams are sliced, and crowds of short ones are gathered.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llmsrv.backend import Span, cells_of
+from llmsrv.graph import CacheKind, Ints
+
+_FEW_STREAMS = 2
+_LONG_CELLS = 1024  # an estimate of where copying a stream's cells costs as much as a call of its own
+_MOST_SPREAD = 4  # a masked slice may be this many times longer than what it reads
+_MOST_GATHERED_CELLS = 1 << 15
+
+
+class Look(NamedTuple):
+    """One call of attention."""
+
+    rows: slice | Ints
+    cells: slice | Ints  # of one sequence, or [cells, streams] with one row for each stream
+    mask: NDArray[np.bool_] | Literal["causal"] | None
+
+
+def as_run(numbers: Ints) -> slice | Ints:
+    """The same selection, as a slice if it can be one."""
+    first, count = int(numbers[0]), len(numbers)
+    is_run = numbers[-1] == first + count - 1 and (count < 3 or bool((np.diff(numbers) == 1).all()))
+    return slice(first, first + count) if is_run else numbers
+
+
+def plan_looks(spans: Sequence[Span], window: int | None, *, causal: bool = True) -> list[Look]:
+    looks: list[Look] = []
+    crowd: list[tuple[int, Ints]] = []
+    few, row = sum(span.length == 1 for span in spans) <= _FEW_STREAMS, 0
+    for span in spans:
+        first = max(0, span.position + 1 - window) if window else 0
+        table = span.table(CacheKind.WINDOW if window else CacheKind.FULL)
+        cells, rows = cells_of(table, first, span.position + span.length), slice(row, row + span.length)
+        if span.length > 1:
+            looks.append(Look(rows, as_run(cells), _prompt_mask(span.length, len(cells), window) if causal else None))
+        elif (few or len(cells) >= _LONG_CELLS) and (look := _sliced(rows, cells)):
+            looks.append(look)
+        else:
+            crowd.append((row, cells))
+        row += span.length
+    return [*looks, *map(_gathered, _of_like_length(crowd))]
+
+
+def row_order(looks: Sequence[Look]) -> Ints | None:
+    """Where each row of the batch is among the looks' results, end to end. None if it is in place."""
+    rows = np.concatenate([np.r_[look.rows] for look in looks])
+    return None if isinstance(as_run(rows), slice) else np.argsort(rows).astype(np.int32)
+
+
+def _prompt_mask(rows: int, cells: int, window: int | None) -> NDArray[np.bool_] | Literal["causal"]:
+    if not window or cells <= window:
+        return "causal"
+    behind = np.arange(cells - rows, cells)[:, None] - np.arange(cells)
+    return (behind >= 0) & (behind < window)
+
+
+def _sliced(rows: slice, cells: Ints) -> Look | None:
+    """One token attends to its cells in any order, so a slice that covers them does, with the others masked."""
+    low, high = int(cells.min()), int(cells.max()) + 1
+    if high - low == len(cells):
+        return Look(rows, slice(low, high), None)
+    if high - low > _MOST_SPREAD * len(cells):
+        return None
+    mask = np.zeros(high - low, np.bool_)
+    mask[cells - low] = True
+    return Look(rows, slice(low, high), mask)
+
+
+def _of_like_length(crowd: list[tuple[int, Ints]]) -> Iterator[list[tuple[int, Ints]]]:
+    """Groups in which padding to the longest at most about doubles a stream."""
+    group: list[tuple[int, Ints]] = []
+    for stream in sorted(crowd, key=lambda stream: -len(stream[1])):
+        longest = len(group[0][1]) if group else 0
+        if longest > 2 * len(stream[1]) + 64 or longest * (len(group) + 1) > _MOST_GATHERED_CELLS:
+            yield group
+            group = []
+        group.append(stream)
+    if group:
+        yield group
+
+
+def _gathered(group: list[tuple[int, Ints]]) -> Look:
+    group = sorted(group, key=lambda stream: stream[0])
+    lengths = np.array([len(cells) for _, cells in group])
+    # Streams go on the second axis: only then can Metal's kernel read the result without copying it again.
+    table = np.zeros((lengths.max(), len(group)), np.int32)
+    for column, (_, cells) in enumerate(group):
+        table[: len(cells), column] = cells
+    mask = np.arange(len(table)) < lengths[:, None, None, None]
+    return Look(as_run(np.array([row for row, _ in group], np.int32)), table, None if mask.all() else mask)

@@ -1,0 +1,76 @@
+"""Checks a batch before a device sees it, since a stray index there corrupts memory and raises nothing."""
+
+from llmsrv.backend.batch import PAGE_TOKENS, Batch, Span
+from llmsrv.backend.protocols import RunnerOptions
+from llmsrv.graph.ops import CacheKind, Graph, Linear, Rows
+from llmsrv.graph.weights import Bytes, Ints
+
+
+class Bounds:
+    """What a runner of this graph can be asked. The checks raise ValueError."""
+
+    def __init__(self, graph: Graph, options: RunnerOptions) -> None:
+        self._width = graph.width
+        self._cells = [options.cells(kind) for kind in CacheKind]
+        self._cell_bytes = options.kv_format.sizes(graph)
+        self._tables = [(op.by, op.table.rows) for op in graph.embed if isinstance(op, Rows)]
+        self._logits = next((op.weight.rows for op in reversed(graph.head) if isinstance(op, Linear)), graph.width)
+
+    def check(self, batch: Batch) -> list[int]:
+        """For each kind of cache, how many cells, from the first on, the batch may touch."""
+        reach = [0] * len(CacheKind)
+        for move in batch.moves:
+            if min(move.source, move.target, move.length) < 0:
+                raise ValueError("a move lies outside the pool")
+            reach[move.kind] = max(reach[move.kind], move.source + move.length, move.target + move.length)
+        for kind in CacheKind:
+            if kind is CacheKind.FULL or self._cell_bytes[kind]:
+                reach[kind] = max([reach[kind], *(_reach(span, kind) for span in batch.spans)])
+        if any(needed > cells for needed, cells in zip(reach, self._cells, strict=True)):
+            raise ValueError("a page or a move lies outside the pool")
+        rows = sum(span.length for span in batch.spans)
+        self._check_input(batch, rows)
+        if not all(0 <= row < rows for row in (*(want.row for want in batch.wants), *batch.state_rows)):
+            raise ValueError("a wanted row lies outside the batch")
+        for want in batch.wants:
+            if min(want.top_k, want.report or 0) < 0:
+                raise ValueError("a count of candidates lies outside the vocabulary")
+            if want.allowed is not None and 32 * len(want.allowed) < self._logits:
+                raise ValueError("a mask is shorter than the vocabulary")
+        return reach
+
+    def check_cells(self, cells: Ints, kind: CacheKind, data: Bytes | None = None) -> None:
+        if len(cells) and not 0 <= cells.min() <= cells.max() < self._cells[kind]:
+            raise ValueError("a cell lies outside the pool")
+        if data is not None and data.shape != (len(cells), self._cell_bytes[kind]):
+            raise ValueError("the KV data does not match its cells")
+
+    def check_page_count(self, pages: int) -> None:
+        if not 0 <= pages * PAGE_TOKENS <= self._cells[CacheKind.FULL]:
+            raise ValueError("a page lies outside the pool")
+
+    def _check_input(self, batch: Batch, rows: int) -> None:
+        if not self._tables:
+            if rows and (batch.hidden is None or batch.hidden.shape != (rows, self._width)):
+                raise ValueError("the hidden states do not match the spans")
+        elif len(batch.tokens) != rows or len(batch.segments) not in (0, rows):
+            raise ValueError("the tokens do not match the spans")
+        for by, size in self._tables if rows else ():
+            indices = batch.indices(by)
+            if not 0 <= indices.min() <= indices.max() < size:
+                raise ValueError(f"a {by} lies outside the {'vocabulary' if by == 'token' else 'model'}")
+
+
+def _reach(span: Span, kind: CacheKind) -> int:
+    if kind is CacheKind.STATE:
+        counts, states = [0, *(count for count, _ in span.saves)], [span.state, *(state for _, state in span.saves)]
+        if min(states) < 0 or counts != sorted(set(counts)) or counts[-1] > span.length:
+            raise ValueError("a state lies outside the pool, or is saved out of order")
+        return max(states) + 1
+    end, pages = span.position + span.length, span.table(kind)
+    if span.position < 0 or span.length < 1 or end > len(pages) * PAGE_TOKENS:
+        raise ValueError("a span is empty or runs past its page table")
+    used = pages[: -(-end // PAGE_TOKENS)]
+    if min(used) < 0:
+        raise ValueError("a page lies outside the pool")
+    return (max(used) + 1) * PAGE_TOKENS

@@ -1,0 +1,143 @@
+"""What a backend provides, and how installed ones are found."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from importlib.metadata import entry_points
+from typing import Protocol, runtime_checkable
+
+from llmsrv.backend.batch import PAGE_TOKENS, Batch, StepResult
+from llmsrv.graph.kv_format import KvFormat
+from llmsrv.graph.ops import CacheKind, Graph
+from llmsrv.graph.weights import Bytes, Ints, Weight
+from llmsrv.system.errors import BackendError
+
+ENTRY_POINT_GROUP = "llmsrv.backends"
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    description: str
+    total_bytes: int
+    free_bytes: int
+    shares_host_memory: bool = False  # what it takes is then lost to the CPU, as on Apple silicon
+
+
+@dataclass(frozen=True)
+class RunnerOptions:
+    pages: int
+    kv_format: KvFormat = field(default_factory=KvFormat)
+    threads: int | None = None  # None lets the backend choose
+    device: str | None = None  # the name of one of the backend's devices; None is the first
+    window_pages: int | None = None  # None is as many as `pages`
+    states: int = 1
+
+    def cells(self, kind: CacheKind) -> int:
+        windowed = self.pages if self.window_pages is None else self.window_pages
+        return (self.pages * PAGE_TOKENS, windowed * PAGE_TOKENS, self.states)[kind]
+
+
+class PendingStep(Protocol):
+    def collect(self) -> StepResult:
+        """Wait for the step. If it raises, every cell of the pool is undefined."""
+
+
+@dataclass(slots=True)
+class FinishedStep:
+    """The pending step of a backend that computes inside `start`."""
+
+    result: StepResult
+
+    def collect(self) -> StepResult:
+        return self.result
+
+
+class Runner(Protocol):
+    """A compiled range of layers with its KV pool. One thread uses it at a time, and calls take effect in order."""
+
+    @property
+    def description(self) -> str:
+        """What runs where, for the start-up banner."""
+
+    @property
+    def numerics(self) -> str:
+        """Equal for two runners of one graph only if they compute the same bits."""
+
+    def start(self, batch: Batch) -> PendingStep: ...
+
+    def export_kv(self, cells: Ints, kind: CacheKind = CacheKind.FULL) -> Bytes:
+        """[cells, cell_bytes] in the neutral layout: layer by layer, all keys then all values in GGUF's encoding, or
+        the recurrent state.
+        """
+
+    def import_kv(self, cells: Ints, data: Bytes, kind: CacheKind = CacheKind.FULL) -> None: ...
+
+    def release_pages(self, first: int) -> None:
+        """Full layers' pages from `first` on hold nothing, so their memory may go back to the system."""
+
+
+class Backend(Protocol):
+    """An entry point in the group `llmsrv.backends` names a class of this shape that takes no arguments.
+
+    Every start-up imports and constructs each one, so both must be cheap, and must work without its library.
+    """
+
+    @property
+    def priority(self) -> int | None:
+        """The highest that has a device is the default. None is used only when asked for by name."""
+
+    @property
+    def problem(self) -> str | None:
+        """Why it has no device, with the mend. None if it has one."""
+
+    @property
+    def unused_hardware(self) -> bool:
+        """The machine visibly has a GPU for it that cannot be used, which start-up then warns about."""
+
+    def devices(self) -> list[Device]: ...
+
+    def weight_bytes(self, graph: Graph) -> int:
+        """The device memory that the weights will take. Raises BackendError if it cannot run them."""
+
+    def compile(self, graph: Graph, options: RunnerOptions) -> Runner: ...
+
+
+@runtime_checkable
+class Lossy(Protocol):
+    """A backend that gives up accuracy says how, so that start-up reports it and conformance allows for it."""
+
+    @property
+    def half_precision(self) -> bool:
+        """Its activations are 16-bit floats."""
+
+    def requantized(self, graph: Graph) -> dict[Weight, int]:
+        """The weights that it rounds to 8 bits for lack of an exact form, and the bytes that each then takes."""
+
+
+def backend_names() -> list[str]:
+    return sorted(entry_points(group=ENTRY_POINT_GROUP).names)
+
+
+def load_backend(name: str) -> Backend:
+    found = entry_points(group=ENTRY_POINT_GROUP)
+    if name not in found.names:
+        raise BackendError(f"there is no backend named {name!r}; choose one of: {', '.join(sorted(found.names))}")
+    try:
+        backend: Backend = found[name].load()()
+    except ImportError as error:
+        raise BackendError(f"the {name} backend cannot be loaded ({error}); install llmsrv again") from error
+    return backend
+
+
+def installed_backends() -> dict[str, Backend]:
+    """A backend that fails to load is an error here, so that a slower one never takes its place unnoticed."""
+    return {name: load_backend(name) for name in backend_names()}
+
+
+def default_backend(among: Iterable[Backend] | None = None) -> Backend:
+    backends = installed_backends().values() if among is None else among
+    ranked = sorted((each for each in backends if each.priority is not None), key=lambda each: -(each.priority or 0))
+    for backend in ranked:
+        if backend.devices():
+            return backend
+    raise BackendError("no backend has a device to run on; see --list-devices, and install llmsrv again")

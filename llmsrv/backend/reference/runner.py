@@ -1,0 +1,149 @@
+"""The NumPy backend: the slow, obvious definition of each op, and the oracle for every other backend."""
+
+from typing import assert_never
+
+import numpy as np
+
+from llmsrv.backend.batch import Batch, Scores, StepResult, Want
+from llmsrv.backend.protocols import Device, FinishedStep, RunnerOptions
+from llmsrv.backend.reference.caches import KeysAndValues, RecurrentStates
+from llmsrv.backend.reference.functions import activate, capped, rotate, softmax
+from llmsrv.graph import ops
+from llmsrv.graph.ops import INPUT, Block, CacheKind, Graph
+from llmsrv.graph.weights import Bytes, Floats, Ints
+from llmsrv.system.limits import host_memory
+
+
+class ReferenceBackend:
+    priority = None
+    problem = None
+    unused_hardware = False
+
+    def devices(self) -> list[Device]:
+        return [Device("CPU", "NumPy in float32; slow, for checking other backends", *host_memory())]
+
+    def weight_bytes(self, graph: Graph) -> int:
+        return sum(4 * weight.rows * weight.columns for weight in graph.weights())
+
+    def compile(self, graph: Graph, options: RunnerOptions) -> "ReferenceRunner":
+        return ReferenceRunner(graph, options)
+
+
+class ReferenceRunner:
+    description = "NumPy reference (slow)"
+    numerics = "reference/1"
+
+    def __init__(self, graph: Graph, options: RunnerOptions) -> None:
+        self._graph = graph
+        self._floats = {weight: weight.to_floats() for weight in graph.weights()}
+        self._kv = [KeysAndValues(cache, options) for cache in graph.caches]
+        self._states = [RecurrentStates(cache, options) for cache in graph.recurrent]
+        self._caches: list[KeysAndValues | RecurrentStates] = [*self._kv, *self._states]
+
+    def start(self, batch: Batch) -> FinishedStep:
+        for cache in self._caches:
+            for move in batch.moves:
+                if move.kind == cache.kind:
+                    cache.move(move)
+        if not batch.spans:
+            return FinishedStep(StepResult())
+        *body, (head, _) = self._graph.blocks()
+        x = np.empty((0, 0), np.float32) if batch.hidden is None else batch.hidden
+        for block, cache_index in body:
+            x = self._run(block, x, batch, cache_index)
+        if not head:
+            return FinishedStep(StepResult(hidden=x))
+        logits = self._run(head, x[[want.row for want in batch.wants]], batch)
+        scores = [score_row(row, want) for row, want in zip(logits, batch.wants, strict=True)]
+        states = self._run(head[:-1], x[list(batch.state_rows)], batch) if batch.state_rows else None
+        return FinishedStep(StepResult(scores, states=states))
+
+    def export_kv(self, cells: Ints, kind: CacheKind = CacheKind.FULL) -> Bytes:
+        parts = [plane[cells] for plane in self._planes(kind)]
+        return np.concatenate([np.empty((len(cells), 0), np.uint8), *parts], axis=1)
+
+    def import_kv(self, cells: Ints, data: Bytes, kind: CacheKind = CacheKind.FULL) -> None:
+        for plane in self._planes(kind):
+            plane[cells], data = np.split(data, [plane.shape[1]], axis=1)
+
+    def release_pages(self, first: int) -> None:
+        """NumPy cannot give back part of an array."""
+
+    def _planes(self, kind: CacheKind) -> list[Bytes]:
+        return [plane for cache in self._caches if cache.kind == kind for plane in cache.planes]
+
+    def _run(self, block: Block, x: Floats, batch: Batch, cache: int = -1) -> Floats:
+        values = {INPUT: x}
+        for op in block:
+            values[op.out] = self._apply(op, values, batch, cache)
+        return values[block[-1].out if block else INPUT]
+
+    def _apply(self, op: ops.Op, values: dict[str, Floats], batch: Batch, cache: int) -> Floats:
+        out: Floats
+        match op:
+            case ops.Rows():
+                out = self._floats[op.table][batch.indices(op.by)]
+            case ops.Norm():
+                out = self._norm(op, values[op.x])
+            case ops.Linear():
+                out = capped(self._affine(ops.Affine(op.weight, op.bias), values[op.x]), op.cap)
+            case ops.Rope():
+                out = rotate(values[op.x], batch.positions(), op.rotation)
+            case ops.Attention():
+                if op.k and op.v:
+                    self._kv[cache].write(values[op.k], values[op.v], batch)
+                out = self._kv[cache].attend(op, values[op.q], batch)
+            case ops.Act():
+                out = activate(op.function, values[op.gate], values[op.up] if op.up else None)
+            case ops.Add():
+                out = values[op.a] + values[op.b]
+            case ops.Scale():
+                out = values[op.x] * np.resize(self._floats[op.weight], values[op.x].shape[1])
+            case ops.Columns():
+                out = values[op.x][:, op.start : op.start + op.count]
+            case ops.Join():
+                out = np.concatenate([values[op.a], values[op.b]], axis=1)
+            case ops.Experts():
+                out = self._experts(op, values[op.x], values[op.scores])
+            case ops.GatedDelta():
+                out = self._states[cache].scan(op, values[op.x], values[op.forget], values[op.learn], batch)
+            case _:
+                assert_never(op)
+        return out
+
+    def _affine(self, affine: ops.Affine, x: Floats) -> Floats:
+        y: Floats = x @ self._floats[affine.weight].T
+        return y + self._floats[affine.bias] if affine.bias else y
+
+    def _norm(self, op: ops.Norm, x: Floats) -> Floats:
+        heads = x.reshape(-1, op.weight.columns)
+        if op.centred:
+            heads = heads - heads.mean(axis=1, keepdims=True)
+        mean_square = np.square(heads).mean(axis=1, keepdims=True)
+        y: Floats = heads / np.sqrt(mean_square + np.float32(op.epsilon)) * self._floats[op.weight]
+        return (y + self._floats[op.bias] if op.bias else y).reshape(x.shape)
+
+    def _experts(self, op: ops.Experts, x: Floats, scores: Floats) -> Floats:
+        out = np.zeros((len(x), op.experts[0].down.weight.rows), np.float32)
+        for token, own_scores, total in zip(x, scores, out, strict=True):
+            chosen = np.argsort(-own_scores, kind="stable")[: op.used]
+            shares = softmax(own_scores[chosen]) if op.renormalized else softmax(own_scores)[chosen]
+            for number, share in zip(chosen, shares, strict=True):
+                gate, up, down = op.experts[number]
+                hidden = activate(op.function, self._affine(gate, token), self._affine(up, token))
+                total += self._affine(down, hidden) * share * (self._floats[op.gains][number] if op.gains else 1)
+        return out
+
+
+def score_row(logits: Floats, want: Want) -> Scores:
+    def best(values: Floats, count: int) -> tuple[list[int], list[float]]:
+        ids = np.argsort(-values, kind="stable")[:count]
+        ids = ids[values[ids] > -np.inf]
+        return ids.tolist(), values[ids].tolist()
+
+    masked = clean = np.where(np.isnan(logits), np.float32(-np.inf), logits)
+    if want.allowed is not None:
+        admitted = np.unpackbits(want.allowed.view(np.uint8), bitorder="little")[: len(logits)]
+        masked = np.where(admitted, clean, np.float32(-np.inf))
+    total = 0.0 if want.report is None else float(np.logaddexp.reduce(clean.astype(np.float64)))
+    return Scores(*best(masked, want.top_k), None if want.top_k else masked, *best(clean, want.report or 0), total)

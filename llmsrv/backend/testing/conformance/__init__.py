@@ -1,0 +1,15 @@
+"""Any backend against the NumPy reference, op by op and then whole. The tests and `llmsrv check` both run these."""
+
+from llmsrv.backend.testing.conformance import arithmetic, attention, experts, overflow, recurrent, whole_models
+from llmsrv.backend.testing.conformance.trial import Case, MismatchError, Trial
+
+CASES: list[Case] = [
+    *arithmetic.cases,
+    *attention.cases,
+    *experts.cases,
+    *recurrent.cases,
+    *whole_models.cases,
+    *overflow.cases,
+]
+
+__all__ = ["CASES", "Case", "MismatchError", "Trial"]

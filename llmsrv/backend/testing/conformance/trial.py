@@ -1,0 +1,118 @@
+"""What a conformance case is, and how it compares a backend with the reference."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from llmsrv.backend.batch import Batch, Span
+from llmsrv.backend.protocols import Backend, Lossy, Runner, RunnerOptions
+from llmsrv.backend.reference.runner import ReferenceBackend
+from llmsrv.graph import KvFormat
+from llmsrv.graph.ops import AttentionCache, Graph, Layer, Op
+from llmsrv.graph.weights import Floats
+
+PAGES, STATES = 48, 8
+TABLE: list[int] = np.random.default_rng(0).permutation(PAGES).tolist()
+F16_KV = KvFormat()
+
+# No tolerance is tighter than these, on a backend that declares the loss.
+_HALF_PRECISION_ERROR = 0.05
+_REQUANTIZED_ERROR = 0.04
+
+
+class MismatchError(Exception):
+    """A backend's result differs from the reference's."""
+
+
+class Trial:
+    """One case's run on one device."""
+
+    def __init__(self, backend: Backend, device: str | None = None) -> None:
+        self.rng = np.random.default_rng(1)
+        self.half_precision = isinstance(backend, Lossy) and backend.half_precision
+        self.worst_error = 0.0
+        self._backend = backend
+        self._device = device
+        self._least_tolerance = _HALF_PRECISION_ERROR * self.half_precision
+
+    def ours(self, graph: Graph, kv_format: KvFormat = F16_KV) -> Runner:
+        if isinstance(self._backend, Lossy) and self._backend.requantized(graph):
+            self._least_tolerance = max(self._least_tolerance, _REQUANTIZED_ERROR)
+        return self._backend.compile(graph, RunnerOptions(PAGES, kv_format, 2, self._device, states=STATES))
+
+    def both(self, graph: Graph, kv_format: KvFormat = F16_KV) -> tuple[Runner, Runner]:
+        return self.ours(graph, kv_format), ReferenceBackend().compile(
+            graph, RunnerOptions(PAGES, kv_format, states=STATES)
+        )
+
+    def normal(self, *shape: int) -> Floats:
+        return self.rng.standard_normal(shape, np.float32)
+
+    def tokens(self, count: int) -> list[int]:
+        tokens: list[int] = self.rng.integers(0, 100, count).tolist()
+        return tokens
+
+    def close(self, got: Floats | None, want: Floats | None, tolerance: float = 2e-5) -> None:
+        """Bounds the worst error, relative to the size of a typical value."""
+        if got is None or want is None:
+            raise MismatchError("a result is missing")
+        if got.shape != want.shape:
+            raise MismatchError(f"its result has the shape {got.shape}, and not {want.shape}")
+        error = float(np.abs(got - want).max() / np.sqrt(np.square(want).mean()))
+        tolerance = max(tolerance, self._least_tolerance)
+        if not error <= tolerance:
+            raise MismatchError(f"it errs by {error:.1e} of a typical value, and {tolerance:.1e} is allowed")
+        self.worst_error = max(self.worst_error, error)
+
+    def same_hidden(self, runners: tuple[Runner, Runner], batch: Batch, tolerance: float = 2e-5) -> None:
+        self.close(hidden(runners[0], batch), hidden(runners[1], batch), tolerance)
+
+    def equal(self, what: str, got: Any, want: Any) -> None:
+        if not np.array_equal(got, want):
+            raise MismatchError(f"{what} differ")
+
+
+@dataclass(frozen=True)
+class Case:
+    function: Callable[..., None]
+    arguments: tuple[object, ...]
+
+    @property
+    def group(self) -> str:
+        return self.function.__name__
+
+    @property
+    def name(self) -> str:
+        words = (f"{each.keys}+{each.values}" if isinstance(each, KvFormat) else str(each) for each in self.arguments)
+        return "-".join((self.group, *words))
+
+    def run(self, backend: Backend, device: str | None = None) -> float:
+        """The worst relative error. Raises MismatchError if that is too large."""
+        trial = Trial(backend, device)
+        self.function(trial, *self.arguments)
+        return trial.worst_error
+
+
+class Cases(list[Case]):
+    def add(self, variants: Iterable[object] = ((),)) -> Callable[[Callable[..., None]], None]:
+        """A decorator that adds a case for each variant, which is one argument or a tuple of them."""
+        return lambda function: self.extend(
+            Case(function, each if isinstance(each, tuple) else (each,)) for each in variants
+        )
+
+
+def one_layer(width: int, *ops: Op, cache: AttentionCache | None = None) -> Graph:
+    return Graph(width, (), (Layer(ops, cache),), ())
+
+
+def rows(x: Floats, position: int = 0) -> Batch:
+    return Batch(spans=[Span(position, len(x), TABLE)], hidden=x)
+
+
+def hidden(runner: Runner, batch: Batch) -> Floats:
+    result = runner.start(batch).collect().hidden
+    if result is None:
+        raise MismatchError("it returns no hidden states")
+    return result

@@ -1,0 +1,130 @@
+"""gpt-oss: a reply is a series of messages, each with a header that names its channel and perhaps a tool.
+
+<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary to=functions.f json<|message|>{"a":1}
+"""
+
+import json
+import re
+from collections.abc import Mapping
+
+from llmsrv.chat import history
+from llmsrv.chat.calls.lark import SPACE, TEXT, Lark, either, literal
+from llmsrv.chat.calls.plan import Opening, Plan
+from llmsrv.chat.calls.reader import Reader, Reading
+from llmsrv.chat.calls.reply import Reply
+from llmsrv.chat.calls.syntaxes.base import NO_HEAD, Syntax, Thoughts
+from llmsrv.chat.calls.values import read_object
+from llmsrv.chat.conversation import Message, Schema
+
+_START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
+_FINAL = f"{_CHANNEL}final{_MESSAGE}"
+_RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
+
+
+class Harmony(Syntax):
+    name = "gpt-oss"
+    signature = r"to=functions\.probe"
+    opener = _CHANNEL
+    markers = (_START, _CONSTRAIN, _MESSAGE)
+    not_ends = (_END,)
+    thoughts = Thoughts(_CHANNEL, _END)
+    parallel = False  # the token that closes a call ends the reply
+
+    def adapt(self, messages: list[Message]) -> list[Message]:
+        return [
+            message | {"thinking": message["reasoning_content"]} if "reasoning_content" in message else message
+            for message in history.with_single_calls(history.with_preambles_as_reasoning(messages))
+        ]
+
+    def adapt_parameters(self, schema: Schema) -> Schema:
+        listed = schema.get("properties")
+        if not isinstance(listed, dict):
+            return schema
+        return schema | {"properties": {name: _with_text_default(part) for name, part in listed.items()}}
+
+    def open_reply(self, prompt: str, *, thinking: bool, has_tools: bool) -> tuple[str, Opening]:
+        if not thinking and not has_tools and prompt.endswith(f"{_START}assistant"):
+            prompt += _FINAL
+        return prompt, Opening.ANSWERING if prompt.endswith(_FINAL) else Opening.FRESH
+
+    def read(self, reader: Reader, reply: Reply) -> Reading[None]:
+        if reply.plan.opening is Opening.FRESH:
+            yield from self._read_message(reader, reply)
+        while (yield from reader.peek()):
+            if (yield from reader.skip(f"{_START}assistant")):
+                yield from self._read_message(reader, reply)
+            else:
+                yield from _read_text(reader, reply)
+
+    def _read_message(self, reader: Reader, reply: Reply) -> Reading[None]:
+        if not (yield from reader.sees(_CHANNEL)) and not (yield from reader.sees(" to=")):
+            return
+        pieces: list[str] = []
+        whole = yield from reader.until(_MESSAGE, pieces.append)
+        header = "".join(pieces) + reader.take(len(_MESSAGE))
+        if not whole:
+            reply.content(header)
+        elif recipient := _RECIPIENT.search(header):
+            yield from reply.attempt(reader, self._read_call(reader, reply, recipient[1]), header)
+        elif f"{_CHANNEL}analysis" in header:
+            yield from reply.read_thought(reader, _END)
+        else:
+            yield from _read_text(reader, reply)
+
+    def _read_call(self, reader: Reader, reply: Reply, name: str) -> Reading[None]:
+        reply.name_call(name)
+        yield from self.read_calls(reader, reply)
+
+    def read_calls(self, reader: Reader, reply: Reply) -> Reading[None]:
+        yield from read_object(reader, reply.arguments)
+        reply.end_call(reader)
+
+    def held_head(self, plan: Plan) -> re.Pattern[str] | None:
+        return None if plan.opening is Opening.FRESH or plan.must_call else NO_HEAD
+
+    def grammar(self, lark: Lark, plan: Plan) -> str | None:
+        arguments = self.all_arguments(lark, plan)
+        answer = TEXT if plan.schema is None else f"{SPACE} {lark.json(plan.schema)}"
+        if plan.opening is not Opening.FRESH and not plan.must_call:
+            return None if plan.schema is None else answer
+        if arguments and plan.schema is None:
+            # Spelled out, the start of another message ends the reply, or a call could follow that nothing holds.
+            spelled = lark.rule(f"{TEXT} {literal(f'{_END}{_START}')}", lazy=True)
+            answer = either([answer, spelled])
+        next_header = f'{lark.marker(_START)} "assistant"'
+
+        def opened(channel: str) -> str:
+            return f"{lark.marker(_CHANNEL)} {literal(channel)} {lark.marker(_MESSAGE)}"
+
+        steps = [] if plan.opening is Opening.FRESH else [lark.marker(_END), next_header]
+        if plan.may_think:
+            steps.append(f"({opened('analysis')} {lark.through(_END)} {next_header})?")
+        if not plan.must_call and plan.schema is None:
+            steps.append(f"({opened('commentary')} {lark.through(_END)} {next_header})?")
+        endings = [self.calls(lark, arguments, plan.parallel)] if arguments else []
+        if not plan.must_call:
+            endings.append(f"{opened('final')} {answer}")
+        return " ".join([*steps, either(endings)])
+
+    def calls(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
+        channel = f'{lark.marker(_CHANNEL)} "commentary"'
+        kind = lark.rule(f'(" " {lark.marker(_CONSTRAIN)}? "json")? {lark.marker(_MESSAGE)}')
+        choices = []
+        for name, rule in arguments.items():
+            # The template names the tool before the channel, and the model mostly after it.
+            recipient = literal(f" to=functions.{name}")
+            choices.append(f"({recipient} {channel} | {channel} {recipient}) {kind} {rule}")
+        return either(choices)
+
+
+def _with_text_default(part: object) -> object:
+    """The template adds the default of a choice to a string, and so fails on a number or null."""
+    if isinstance(part, dict) and (part.get("enum") or part.get("oneOf")):
+        default = part.get("default", "")
+        return part if isinstance(default, str) else part | {"default": json.dumps(default)}
+    return part
+
+
+def _read_text(reader: Reader, reply: Reply) -> Reading[None]:
+    yield from reader.until(_END, reply.content)
+    yield from reader.skip(_END)

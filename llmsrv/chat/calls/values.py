@@ -1,0 +1,117 @@
+"""Reads JSON, or a notation that differs from it in its strings, and emits compact JSON piece by piece."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from llmsrv.chat.calls.reader import Emit, MalformedError, Reader, Reading
+from llmsrv.chat.calls.reply import Reply
+
+# Chat templates print these as Python does, so models learn to.
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+
+_DEEPEST = 100
+_PLAIN = re.compile(r'[^"\\]*')
+_WORD = re.compile(r"[\w.+-]*")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+_UNICODE_ESCAPE = re.compile(r"\\u[0-9a-fA-F]{4}")
+
+
+class Notation(NamedTuple):
+    quote: str
+    read_string: Callable[[Reader, Emit], Reading[None]]
+    read_key: Callable[[Reader, Emit], Reading[None]]
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _read_json_string(reader: Reader, emit: Emit) -> Reading[None]:
+    yield from reader.expect('"')
+    emit('"')
+    while True:
+        # Quoting mends the raw line breaks that models leave in strings.
+        yield from reader.stream(_PLAIN, lambda text: emit(quoted(text)[1:-1]))
+        if (yield from reader.skip('"')):
+            emit('"')
+            return
+        escape = yield from reader.peek(2)
+        if len(escape) == 2 and escape[1] in '"\\/bfnrt':
+            emit(reader.take(2))
+        elif _UNICODE_ESCAPE.fullmatch((yield from reader.peek(6))):
+            emit(reader.take(6))
+        else:
+            raise MalformedError
+
+
+JSON = Notation('"', _read_json_string, _read_json_string)
+
+
+def read_value(reader: Reader, emit: Emit, notation: Notation = JSON, depth: int = 0) -> Reading[None]:
+    yield from reader.space()
+    first = yield from reader.peek()
+    if first in ("{", "[") and depth < _DEEPEST:
+        closer = "}" if first == "{" else "]"
+        emit(reader.take(1))
+        yield from reader.space()
+        more = not (yield from reader.sees(closer))
+        while more:
+            if first == "{":
+                yield from notation.read_key(reader, emit)
+                yield from reader.expect(":")
+                emit(":")
+            yield from read_value(reader, emit, notation, depth + 1)
+            yield from reader.space()
+            if more := (yield from reader.skip(",")):
+                emit(",")
+        yield from reader.expect(closer)
+        emit(closer)
+    elif (yield from reader.sees(notation.quote)):
+        yield from notation.read_string(reader, emit)
+    elif scalar := as_scalar((yield from reader.collect(_WORD))):
+        emit(scalar)
+    else:
+        raise MalformedError
+
+
+def as_scalar(word: str) -> str | None:
+    """The JSON of a number, a truth value or null."""
+    word = _PYTHON_WORDS.get(word, word)
+    return word if word in _PYTHON_WORDS.values() or _NUMBER.fullmatch(word) else None
+
+
+def read_object(reader: Reader, emit: Emit, notation: Notation = JSON) -> Reading[None]:
+    yield from reader.space()
+    if not (yield from reader.sees("{")):
+        raise MalformedError
+    yield from read_value(reader, emit, notation)
+
+
+def read_json_call(reader: Reader, reply: Reply) -> Reading[None]:
+    """An object with a tool's name and arguments, in either order."""
+    yield from reader.expect("{")
+    has_arguments, more = False, True
+    while more:
+        key = yield from _read_text(reader)
+        yield from reader.expect(":")
+        if key == "name":
+            reply.name_call((yield from _read_text(reader)))
+        elif key in ("arguments", "parameters") and not has_arguments:
+            has_arguments = True
+            yield from read_object(reader, reply.arguments)
+        elif key in ("id", "type"):
+            yield from _read_text(reader)
+        else:
+            raise MalformedError
+        yield from reader.space()
+        more = yield from reader.skip(",")
+    yield from reader.expect("}")
+    reply.end_call(reader)
+
+
+def _read_text(reader: Reader) -> Reading[str]:
+    pieces: list[str] = []
+    yield from _read_json_string(reader, pieces.append)
+    return str(json.loads("".join(pieces)))

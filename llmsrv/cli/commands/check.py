@@ -1,0 +1,130 @@
+"""`llmsrv check`: the user's own devices against the NumPy reference, op by op and then on their model."""
+
+import time
+from itertools import groupby
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llmsrv.backend import Batch, Runner, RunnerOptions, Span, Want
+from llmsrv.backend.reference.runner import ReferenceBackend
+from llmsrv.backend.testing.conformance import CASES, MismatchError
+from llmsrv.formats.tokenizer.tokenizer import Tokenizer
+from llmsrv.graph import Floats, Graph, KvFormat
+from llmsrv.kv.block_table import pages_for
+from llmsrv.runtime.placement.devices import Placement, Target
+from llmsrv.runtime.placement.local import place
+
+_PROMPT = "The three largest planets of the solar system are"
+_NEW_TOKENS = 8
+_LONGEST_PROMPT = 512
+_TIMED_TOKENS = 64
+_TIMED_SECONDS = 2.0  # a slow device is timed on less
+# In nats. Rounding activations to 8 bits costs about 0.001, and a wrong kernel more than 1.
+_MOST_DIVERGENCE = 0.05
+_PAGES = range(pages_for(_LONGEST_PROMPT))
+
+
+def check(graph: Graph, tokenizer: Tokenizer, wish: Placement, threads: int | None) -> bool:
+    """Prints what it finds, and returns whether all is well."""
+    tokens = _LONGEST_PROMPT
+    placed = place(graph, wish, ctx_size=tokens, context=tokens, slots=1, kv_format=KvFormat(), threads=threads)
+    _say("Model", *(f"  {line}" for line in placed.lines))
+    verdicts = [_check_ops(target) for target in placed.targets]
+    prompt = tokenizer.encode(_PROMPT, add_special=True, parse_special=False) or [0]
+    try:
+        verdicts.append(_check_generation(graph, tokenizer, placed.runner, prompt))
+        _time(placed.runner, prompt)
+    except Exception as error:
+        _say(f"  FAILED: running the model raised {error!r}")
+        verdicts.append(False)
+    mend = "report this output; until it is mended, serve on another device, such as --device none"
+    _say("Passed." if all(verdicts) else f"FAILED. Please {mend}.")
+    return all(verdicts)
+
+
+def _say(*lines: str) -> None:
+    print(*lines, sep="\n", flush=True)
+
+
+def _check_ops(target: Target) -> bool:
+    _say(
+        f"Ops on {target.device.name}, with the worst error as a share of a typical value; each case has its own limit"
+    )
+    passed = True
+    for group, cases in groupby(CASES, lambda case: case.group):
+        errors, failures = [], []
+        for case in cases:
+            try:
+                errors.append(case.run(target.backend, target.device.name))
+            except Exception as error:  # a kernel that cannot run is a finding too
+                failures.append(f"    {case.name}: {error if isinstance(error, MismatchError) else repr(error)}")
+        verdict = "FAILED" if failures else f"{max(errors):.0e}" if any(errors) else "exact"
+        _say(
+            f"  {group.replace('_', ' '):<46}{len(errors):>3} of {len(errors) + len(failures):<3} {verdict}", *failures
+        )
+        passed = passed and not failures
+    return passed
+
+
+def _check_generation(graph: Graph, tokenizer: Tokenizer, runner: Runner, prompt: list[int]) -> bool:
+    _say("Greedy generation")
+    tokens, held, rows = list(prompt), 0, []
+    for _ in range(_NEW_TOKENS):
+        logits = runner.start(_batch(tokens[held:], held, top_k=0)).collect().scores[0].all_logits
+        assert logits is not None
+        rows.append(logits)
+        held = len(tokens)
+        tokens.append(int(logits.argmax()))
+    _say(f"  {_PROMPT!r} goes on {tokenizer.decode(tokens[len(prompt) :])!r}")
+    with np.errstate(invalid="ignore"):  # a broken device gives NaN, which fails below
+        got, want = _log_softmax(np.array(rows)), _log_softmax(_reference_logits(graph, tokens[:-1]))
+        divergence = float((np.exp(want) * (want - got)).sum(axis=1).max())
+    agreed = int((got.argmax(axis=1) == want.argmax(axis=1)).sum())
+    passed = divergence <= _MOST_DIVERGENCE
+    _say(
+        f"  {agreed} of {_NEW_TOKENS} tokens are the reference's first choice",
+        f"  {'FAILED: ' * (not passed)}the worst KL divergence is {divergence:.0e}, and {_MOST_DIVERGENCE} is allowed",
+    )
+    return passed
+
+
+def _reference_logits(graph: Graph, tokens: list[int]) -> Floats:
+    """The reference holds weights as f32, so it gets one layer at a time, and then any model fits."""
+    layers = len(graph.layers)
+    wants = [Want(row, 0) for row in range(len(tokens) - _NEW_TOKENS, len(tokens))]
+    batch = Batch(tokens, [Span(0, len(tokens), _PAGES)], wants)
+    for start in range(layers):
+        runner = ReferenceBackend().compile(graph.layer_range(start, start + 1), RunnerOptions(len(_PAGES)))
+        result = runner.start(batch).collect()
+        batch.hidden = result.hidden
+    return np.array([row.all_logits for row in result.scores])
+
+
+def _log_softmax(logits: Floats) -> NDArray[np.float64]:
+    wide = logits.astype(np.float64)
+    logs: NDArray[np.float64] = wide - np.logaddexp.reduce(wide, axis=1, keepdims=True)
+    return logs
+
+
+def _time(runner: Runner, prompt: list[int]) -> None:
+    def seconds(length: int, position: int) -> float:
+        started = time.perf_counter()
+        runner.start(_batch((prompt * length)[:length], position, top_k=40)).collect()
+        return time.perf_counter() - started
+
+    _say("Speed of one stream")
+    length = 8
+    # The first run of a shape may compile kernels, so each is run twice.
+    while (spent := min(seconds(length, 0), seconds(length, 0))) < _TIMED_SECONDS / 4 and length < _LONGEST_PROMPT:
+        length *= 4
+    _say(f"  reads {length / spent:.1f} tokens/s, in a prompt of {length}")
+    seconds(1, 1)
+    steps: list[float] = []
+    while len(steps) < _TIMED_TOKENS and sum(steps) < _TIMED_SECONDS:
+        steps.append(seconds(1, 2 + len(steps)))
+    _say(f"  writes {len(steps) / sum(steps):.1f} tokens/s, over {len(steps)} tokens")
+
+
+def _batch(tokens: list[int], position: int, *, top_k: int) -> Batch:
+    return Batch(tokens, [Span(position, len(tokens), list(_PAGES))], [Want(len(tokens) - 1, top_k)])

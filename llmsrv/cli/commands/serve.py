@@ -1,0 +1,130 @@
+"""The server's life: listen, load, serve, and stop on a signal."""
+
+import gc
+import logging
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+import anyio
+import anyio.to_thread
+
+from llmsrv.cli.settings import Settings
+from llmsrv.http.access import Access
+from llmsrv.http.current_model import Served
+from llmsrv.http.listener import SocketFile, is_local, listen, url_of
+from llmsrv.http.server import WebOptions, WebServer
+from llmsrv.runtime import load
+from llmsrv.system.errors import StartupError, UnavailableError
+from llmsrv.system.heap import use_one_heap
+from llmsrv.system.limits import allow_many_files
+
+log = logging.getLogger(__name__)
+
+_DRAIN_SECONDS = 10
+_FAREWELL_SECONDS = 2
+# The engine wants the interpreter back the moment a step ends, and by default it would wait up to 5 ms for it.
+_SWITCH_SECONDS = 0.0005
+# With the usual 700, parsing a large body would run full collections over and over, with every stream waiting.
+_YOUNG_OBJECTS = 20_000
+
+
+Leave = Callable[[Exception | None], NoReturn]
+
+
+class _Life:
+    def __init__(self, settings: Settings, leave: Leave) -> None:
+        self._settings = settings
+        self._leave = leave
+        self._listener = listen(settings.host, settings.port, reuse_port=settings.reuse_port)
+        self._socket_file = SocketFile(self._listener)
+        try:
+            self._web = WebServer(_web_options(settings, self._listener))
+        except StartupError:
+            self._socket_file.remove()
+            raise
+        self._state: Served | None = None
+        self._stopping = anyio.Event()
+        self._connections_closed = anyio.Event()
+
+    async def run(self) -> None:
+        url = url_of(self._listener, "https" if self._settings.ssl_cert_file else "http") + self._settings.api_prefix
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._stop_on_signal)
+            tasks.start_soon(self._load, url)
+            tasks.start_soon(self._answer)
+
+    async def _answer(self) -> None:
+        await self._web.serve(self._listener, self._stopping.wait)
+        self._connections_closed.set()
+
+    async def _load(self, url: str) -> None:
+        try:
+            loaded = await anyio.to_thread.run_sync(
+                load.load, self._settings, self._web.note_awaited, abandon_on_cancel=True
+            )
+            self._state = load.start(self._settings, loaded)
+        except Exception as error:
+            self._socket_file.remove()
+            self._leave(error)
+        gc.freeze()  # or each full collection would walk the vocabulary and stall the streams
+        gc.set_threshold(_YOUNG_OBJECTS)
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        self._web.open(self._state)
+        log.info("ready    %s", url)
+
+    async def _stop_on_signal(self) -> None:
+        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+            await anext(signals)
+            self._socket_file.remove()
+            self._stopping.set()
+            if self._state:
+                async with anyio.create_task_group() as draining:
+                    draining.start_soon(self._drain, self._state, draining.cancel_scope)
+                    await anext(signals)
+                    draining.cancel_scope.cancel()
+                await self._close(self._state)
+            self._leave(None)
+
+    async def _drain(self, state: Served, waiting: anyio.CancelScope) -> None:
+        state.service.refuse_new("the server is shutting down")
+        if state.service.open:
+            log.info("stopping once the open requests finish, or in %d s; signal again to stop now", _DRAIN_SECONDS)
+        with anyio.move_on_after(_DRAIN_SECONDS):
+            await self._connections_closed.wait()
+        waiting.cancel()
+
+    async def _close(self, state: Served) -> None:
+        state.service.fail_open(UnavailableError("the server shut down before the reply was complete"))
+        with anyio.move_on_after(_FAREWELL_SECONDS):
+            await self._connections_closed.wait()
+        await state.service.flush_disk()
+
+
+def _web_options(settings: Settings, listener: socket.socket) -> WebOptions:
+    local = is_local(listener)
+    if not local and not settings.api_keys:
+        log.warning("anyone who can reach %s can use this server; require a key with --api-key", settings.host)
+    certificate, key = settings.ssl_cert_file, settings.ssl_key_file
+    return WebOptions(
+        access=Access(
+            settings.tenants, settings.cors_origins, settings.allowed_hosts, local, listener.family == socket.AF_UNIX
+        ),
+        request_memory=settings.request_memory << 20,
+        prefix=settings.api_prefix,
+        timeout=settings.timeout,
+        ui=settings.ui,
+        static_folder=settings.static_path,
+        certificate=(certificate, key) if certificate and key else None,
+    )
+
+
+async def serve(settings: Settings, leave: Leave) -> None:
+    """Ends by calling `leave`, with the reason if the server could not start."""
+    if settings.needless:
+        log.info("these settings have no effect in llmsrv: %s", " ".join(settings.needless))
+    allow_many_files()
+    use_one_heap()
+    await _Life(settings, leave).run()

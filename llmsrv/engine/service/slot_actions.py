@@ -1,0 +1,128 @@
+"""Save, restore and erase. Files are read and written off both the event loop and the engine thread."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from functools import partial
+from itertools import count
+from typing import NamedTuple
+
+from llmsrv.engine.request import Request
+from llmsrv.engine.service.engine_service import EngineService
+from llmsrv.engine.service.lanes import Lane
+from llmsrv.engine.step_loop import Engine
+from llmsrv.graph import Bytes
+from llmsrv.kv.side_records import Part
+from llmsrv.kv.slots import Contents, Slot
+from llmsrv.kv.store.file_format import BLOCK_TOKENS
+from llmsrv.kv.store.slot_folder import Listing, SlotFolder, check_name
+from llmsrv.kv.stored_kv import Extra
+from llmsrv.kv.tenants import Tenant
+from llmsrv.system.errors import ConflictError
+from llmsrv.system.heap import release_freed_memory
+
+log = logging.getLogger(__name__)
+
+_FILE_THREADS = 4  # each holds a block or two in memory
+
+
+class Restored(NamedTuple):
+    tokens: int
+    size: int  # in bytes
+    computed: int  # of the tokens
+    conversation: str | None
+
+
+class SlotActions:
+    """Each action holds a place in the queue for as long as it lasts.
+
+    Blocks of many sizes, made on one thread and freed on another, leave holes in the heap, so actions then trim it.
+    """
+
+    def __init__(self, service: EngineService, folder: SlotFolder) -> None:
+        self._folder = folder
+        self._service = service
+        self._files = Lane("slot-files", _FILE_THREADS)
+        self._names = Lane("slot-names", 1)  # so that a listing does not wait for saves
+
+    async def save(self, number: int, name: str, tenant: Tenant, conversation: str | None = None) -> tuple[int, int]:
+        """Returns the tokens and the bytes saved. With a `conversation`, the slot must hold that one."""
+
+        def look(slot: Slot) -> tuple[Contents, int, list[Part]]:
+            if conversation is not None and slot.contents.id != conversation:
+                raise ConflictError(
+                    f"slot {number} does not hold that conversation, so nothing was saved; "
+                    "send its prompt again with `id_slot`, and save the `id_conversation` of that reply"
+                )
+            return slot.contents, *self._service.engine.transfers.plan_export(slot.contents)
+
+        def write() -> int:
+            parts_kept = self._blocks(contents, length), self._extras(contents, length, parts)
+            size = self._folder.save(name, contents.tokens, *parts_kept, tenant=tenant, salt=contents.root.salt)
+            release_freed_memory()
+            return size
+
+        check_name(name)
+        with self._service.place(tenant):
+            contents, length, parts = await self._service.call_on_slot(number, tenant, look)
+            size = await self._files.run(tenant.name, write)
+        log.info("slot %d: saved %d tokens to %r", number, len(contents.tokens), name)
+        return len(contents.tokens), size
+
+    async def restore(self, number: int, name: str, tenant: Tenant, salt: bytes = b"") -> Restored:
+        """Restores under the salt that the conversation was saved with, unless another is given."""
+        engine = self._service.engine
+        engine.check_slot(number)
+        load = partial(self._folder.load, name, engine.settings.window, len(engine.vocabulary.pieces), tenant)
+        with self._service.place(tenant):
+            saved = await self._files.run(tenant.name, load)
+            if not saved.tokens:
+                await self._erase(number, tenant)
+                return Restored(0, saved.size, 0, None)
+            request = Request(saved.tokens, max_tokens=0, slot=number, salt=salt or saved.salt)
+            reply = self._service.submit_stored(request, tenant, saved.kv)
+            try:
+                (finished,) = await reply.finished()
+            finally:
+                reply.close()
+            await self._files.run(tenant.name, release_freed_memory)
+        log.info("slot %d: restored %d tokens from %r", number, len(saved.tokens), name)
+        computed = len(saved.tokens) - finished.cached_tokens
+        return Restored(len(saved.tokens), saved.size, computed, finished.conversation)
+
+    async def erase(self, number: int, tenant: Tenant) -> int:
+        with self._service.place(tenant):
+            return await self._erase(number, tenant)
+
+    async def listing(self, tenant: Tenant) -> list[Listing]:
+        return await self._names.run(tenant.name, partial(self._folder.listing, tenant))
+
+    async def delete(self, name: str, tenant: Tenant) -> None:
+        await self._names.run(tenant.name, partial(self._folder.delete, name, tenant))
+
+    async def _erase(self, number: int, tenant: Tenant) -> int:
+        engine = self._service.engine
+        erased = await self._service.call_on_slot(number, tenant, engine.erase)
+        if engine.disk:
+            await asyncio.wrap_future(engine.disk.forgotten(tenant.space))
+        log.info("slot %d: erased %d tokens", number, erased)
+        return erased
+
+    def _extras(self, contents: Contents, length: int, parts: list[Part]) -> Iterator[Extra]:
+        def export(part: Part, engine: Engine) -> Extra | None:
+            return engine.transfers.export_extra(contents, length, part)
+
+        return filter(None, (self._service.call(partial(export, part)).result() for part in parts))
+
+    def _blocks(self, contents: Contents, length: int) -> Iterator[Bytes]:
+        """Whatever the cache has lost is left out, and a restore computes it."""
+
+        def export(index: int, engine: Engine) -> Bytes | None:
+            return engine.transfers.export_block(contents, length, index)
+
+        for index in count():
+            block = self._service.call(partial(export, index)).result()
+            if block is not None:
+                yield block
+            if block is None or len(block) < BLOCK_TOKENS:
+                return

@@ -1,0 +1,397 @@
+"""The step: schedule, run the backend, sample, detokenize. One thread owns all of this, so nothing is locked."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from llmsrv.backend import PAGE_TOKENS, Batch, PendingStep, Runner, Scores, StepResult
+from llmsrv.backend.remote import Presence, Remote
+from llmsrv.engine.batching import Drafts, batch_of
+from llmsrv.engine.draft.model import DraftModel
+from llmsrv.engine.draft.speculator import Speculator
+from llmsrv.engine.grammar_follower import Following
+from llmsrv.engine.request import Event, Request
+from llmsrv.engine.runner_guard import Guard, PoolLostError
+from llmsrv.engine.sampler_setup import Setup
+from llmsrv.engine.scheduler import Scheduler
+from llmsrv.engine.sequence import Listener, Sequence
+from llmsrv.engine.stats import Stats
+from llmsrv.engine.step_budget import Plan, StepBudget
+from llmsrv.engine.ticket import Ticket
+from llmsrv.engine.transfers import Background, Transfers
+from llmsrv.grammar.vocabulary import Vocabulary
+from llmsrv.kv.cache import NO_OTHER_POOLS, KvCache, OtherPools
+from llmsrv.kv.index import Match
+from llmsrv.kv.slots import Contents, Slot, Slots
+from llmsrv.kv.store.disk_tier import DiskTier
+from llmsrv.system.errors import NotEnabledError, PromptTooLongError, RequestError, ServerError, UnavailableError
+
+log = logging.getLogger(__name__)
+
+MOST_FAILURES = 4
+_DEFRAG_PAGES_PER_STEP = 16
+
+Deliveries = list[tuple[Listener, Event]]
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    pages: int
+    window: int  # the most tokens in one sequence; they fit the pool
+    slots: int
+    step_tokens: int = 512
+    context_shift: bool = False
+    defrag_threshold: float = 0.1  # negative is never
+    most_guesses: int = 16  # for one sequence in one step
+    looks_up: bool = True  # guesses from the sequence's own tokens
+    other_pools: OtherPools = NO_OTHER_POOLS
+    can_shift: bool = True  # or else a shift computes the survivors again
+    writes_text: bool = True
+    encodes: bool = False  # the model reads each input whole, and that may fill the window
+
+
+class _Flight(NamedTuple):
+    step: PendingStep
+    plan: Plan
+    drafts: Drafts
+    started: float
+    has_moves: bool
+
+
+class Engine:
+    def __init__(
+        self,
+        runner: Runner,
+        vocabulary: Vocabulary,
+        settings: EngineSettings,
+        disk: DiskTier | None,
+        *,
+        deliver: Callable[[Deliveries], None],
+        background: Background,
+        draft_model: DraftModel | None = None,
+    ) -> None:
+        """`deliver` gets each step's events together, and must see that each reaches its listener."""
+        self.guard = Guard(runner)
+        self.remote = runner if isinstance(runner, Remote) else None
+        self.settings = settings
+        self.stats = Stats()
+        self.cache = KvCache(settings.pages, settings.other_pools)
+        self.slots = Slots(settings.slots)
+        self.disk = disk
+        self.transfers = Transfers(
+            self.guard,
+            self.remote,
+            self.cache,
+            self.stats,
+            disk,
+            background=background,
+            recovering=self._recovering,
+            on_loaded=self._on_loaded,
+        )
+        self.budget = StepBudget(settings.step_tokens, settings.pages * PAGE_TOKENS, encodes=settings.encodes)
+        self._setup = Setup(vocabulary, background)
+        self.scheduler = Scheduler(
+            self.cache,
+            self.slots,
+            self.budget,
+            self.stats,
+            begin=self._setup.begin,
+            on_admit=self.transfers.load,
+            can_shift=settings.can_shift,
+            encodes=settings.encodes,
+        )
+        self.speculator = Speculator(
+            self.cache, settings.step_tokens, settings.most_guesses, looks_up=settings.looks_up, model=draft_model
+        )
+        self._following = Following(self._finish, self.fail)
+        self.defragmenting = False
+        self.vocabulary = vocabulary
+        self._deliver = deliver
+        self._outbox: Deliveries = []
+        self._touched_pages = 0
+        self._flights: deque[_Flight] = deque()  # oldest first, and at most one for each stage
+        self._landed_at = 0.0
+        self._lost_pool = False  # in this step
+
+    def prepare(self, request: Request, listener: Listener, ticket: Ticket) -> Sequence:
+        """Makes a sequence of a request that has been checked. Any thread may call this, and the two checks."""
+        settings = self.settings
+        return Sequence(request, listener, ticket, settings.window + settings.encodes, settings.context_shift)
+
+    def check(self, request: Request) -> None:
+        settings, size = self.settings, len(self.vocabulary.pieces)
+        if not request.prompt:
+            raise RequestError("the prompt is empty; send at least one token")
+        if not settings.writes_text and not request.pooling:
+            raise NotEnabledError("this model writes no text; an embedder serves /v1/embeddings, a reranker /v1/rerank")
+        if len(request.prompt) >= settings.window + settings.encodes:
+            raise PromptTooLongError(len(request.prompt), settings.window)
+        check_token_ids(request.prompt, size)
+        if request.slot is not None:
+            self.check_slot(request.slot)
+
+    def check_slot(self, number: int) -> None:
+        if not 0 <= number < self.settings.slots:
+            raise RequestError(f"there is no slot {number}; use 0 to {self.settings.slots - 1}, or raise -np")
+
+    def erase(self, slot: Slot) -> int:
+        """Empties an idle slot, and forgets all that went through it, but for what its tenant's other slots hold."""
+        erased, length = list(slot.held()), len(slot.contents.tokens)
+        self.slots.fill(slot, Contents())
+        self.scheduler.latest.pop(slot, None)
+        slot.erased, own = True, self.slots.of(slot.space)
+        kept = [held for each in own for held in each.held()]
+        self.cache.forget(slot.space, slot.number, erased, kept)
+        if model := self.speculator.model:
+            model.keep_only(self.scheduler.running)
+            model.cache.forget(slot.space, slot.number, erased, kept)
+        if self.disk:
+            self.disk.forget(slot.space, slot.number, erased, kept, earlier_runs=all(each.erased for each in own))
+        return length
+
+    def cancel(self, sequence: Sequence) -> None:
+        if self._remove(sequence):
+            log.info("a request was given up after %d tokens", sequence.made)
+
+    def fail(self, sequence: Sequence, error: Exception) -> None:
+        if self._remove(sequence):
+            log.info("a request was ended after %d tokens, by %s", sequence.made, type(error).__name__)
+            self._outbox.append((sequence.listener, error))
+
+    def recover(self, error: Exception) -> None:
+        """After a fault of the engine's own, forgets all KV and starts again those who were computing."""
+        suspects = [each for each in self.scheduler.running if each.last_step == self.stats.steps]
+        suspects = suspects or self.scheduler.running + self.scheduler.seated
+        self._restart_all()
+        if self.speculator.model:
+            self.speculator.model.reset()
+        self._blame(suspects, error)
+
+    def step(self) -> bool:
+        """Starts a step, collects one, or both. False if there was nothing to do."""
+        if self.remote and not self._attend(self.remote):
+            self._send()
+            return self.scheduler.seating_due
+        self._lost_pool = False
+        stages = self.remote.stages if self.remote else 1
+        started = len(self._flights) < stages and self._start(stages)
+        if self._flights and (not started or len(self._flights) >= stages):
+            self._collect()
+        elif not started:
+            self._release_free_tail()
+            self.transfers.suspended &= self.slots.idle < self.slots.size
+            return self.scheduler.cut_short or bool(self._outbox) or self._lost_pool
+        return True
+
+    def probe(self) -> None:
+        """Tries a step of its own, to learn whether a backend that has failed works again while no request comes."""
+        if lease := self.cache.lease(Match([], 0), 1):
+            lease.private = True
+            with self._recovering():
+                self.guard.run(Batch([0], [self.cache.span(lease, 0, 1)], [], self.cache.take_moves()))
+                self.cache.release(lease, [])
+
+    def _attend(self, remote: Remote) -> bool:
+        """Whether the workers can take a step. While they cannot, requests keep their slots and wait."""
+        presence = remote.poll()
+        if presence is not Presence.READY:
+            self.stats.failed_steps += bool(self._flights)
+            self._restart_all()
+            self.scheduler.seat()
+        while presence is Presence.OVERDUE and self.scheduler.seated:
+            self.fail(self.scheduler.seated[0], UnavailableError(remote.outage or "the workers are away; try again"))
+            self.scheduler.seat()
+        return presence in (Presence.READY, Presence.FRESH)
+
+    def _start(self, stages: int) -> bool:
+        self._following.catch_up(self.scheduler.running)
+        plan = self.scheduler.plan(stages)
+        if self._setup.failed:  # ending one collects no step, since it has never been in any
+            failed, self._setup.failed = self._setup.failed, []
+            for sequence, error in failed:
+                self.fail(sequence, error)
+            self.scheduler.cut_short = True
+        if self.speculator.model:
+            self.speculator.model.keep_only(self.scheduler.running)
+        drafts = self.speculator.draft(plan, self.budget.host_seconds)
+        self._defragment()
+        batch = batch_of(plan, drafts, self.cache)
+        self._send()
+        if not plan and not batch.moves:
+            return not self._flights and self._following.pause(self.scheduler.running)
+        started = time.perf_counter()
+        with self._recovering(plan):
+            self._flights.append(_Flight(self.guard.start(batch), plan, drafts, started, bool(batch.moves)))
+            for sequence, _ in plan:
+                sequence.flying = True
+        return True
+
+    def _collect(self) -> None:
+        step, plan, drafts, started, has_moves = self._flights.popleft()
+        for sequence, _ in plan:
+            sequence.flying = False
+        with self._recovering(plan):
+            result = self.guard.collect(step)
+            if plan:
+                self._record(plan, drafts, started)
+                with self._recovering():  # exporting a block for the disk tier may fail, through no fault of theirs
+                    self._advance(plan, drafts, result)
+        if has_moves and not self.defragmenting:
+            self._release_free_tail()
+
+    def _send(self) -> None:
+        """Called just before a step and not as events are made, so that the event loop works while the backend does."""
+        if self._outbox:
+            self._deliver(self._outbox)
+            self._outbox = []
+
+    def _remove(self, sequence: Sequence) -> bool:
+        while sequence.flying:
+            self._collect()
+        return self.scheduler.remove(sequence)
+
+    @contextmanager
+    def _recovering(self, plan: Plan | None = None) -> Iterator[None]:
+        """Starts every sequence again if a call to the runner fails. Those of a plan may be the cause."""
+        try:
+            yield
+        except PoolLostError as error:
+            if not error.lost_worker and self.guard.failures <= 2 * MOST_FAILURES:  # a cluster reports its own losses
+                log.error("the backend failed (%s); running requests will be computed again", error)
+            self.stats.failed_steps += 1
+            self._restart_all()
+            given_up = ServerError(f"the backend keeps failing on this request: {error}")
+            self._blame([sequence for sequence, _ in plan or ()], given_up)
+
+    def _blame(self, suspects: list[Sequence], error: Exception) -> None:
+        for sequence in suspects:
+            sequence.failures += 1
+            if sequence.failures >= MOST_FAILURES:
+                self.fail(sequence, error)
+
+    def _restart_all(self) -> None:
+        self._flights.clear()
+        self.scheduler.restart_all()
+        self.defragmenting, self._lost_pool = False, True
+
+    def _advance(self, plan: Plan, drafts: Drafts, result: StepResult) -> None:
+        rows, now = iter(result.scores), time.perf_counter()
+        states = iter(() if result.states is None else result.states)
+        for sequence, count in plan:
+            assert sequence.lease
+            if (readout := sequence.readout).unread:
+                for _ in readout.within(sequence.computed, count):
+                    readout.add_scores(next(rows)) if readout.scores else readout.add_state(next(states))
+            self.cache.advance(sequence.lease, sequence.history, count)
+            self.transfers.spill(sequence)
+            if sequence.request.report_progress and not sequence.first_token_at:
+                self._outbox.append((sequence.listener, sequence.progress(now)))
+            if sequence.gap:
+                continue
+            if sequence.first_token_at:
+                self.stats.inter_token_time.add(now - sequence.last_token_at)
+            else:
+                self._record_prompt(sequence, now)
+            sequence.last_token_at = now
+            if not sequence.samples:
+                self._finish(sequence)
+            elif guesses := drafts.get(sequence):
+                self._verify(sequence, guesses, list(islice(rows, 1 + len(guesses))))
+            else:
+                self._sample(sequence, next(rows))
+
+    def _verify(self, sequence: Sequence, guesses: list[int], rows: list[Scores]) -> None:
+        sequence.drafted += len(guesses)
+        self.stats.drafted_tokens += len(guesses)
+        self._sample(sequence, rows[0])
+        for ahead, guess in enumerate(guesses, 1):
+            if not sequence.lease or sequence.history[-1] != guess or not self._following.is_ready(sequence):
+                break
+            sequence.accepted += 1
+            self.stats.accepted_tokens += 1
+            self.stats.inter_token_time.add(0.0)
+            self.cache.advance(sequence.lease, sequence.history, 1)
+            self.transfers.spill(sequence)
+            self._sample(sequence, rows[ahead], ahead)
+        if sequence.lease:
+            self.cache.take_back_guesses(sequence.lease)
+
+    def _sample(self, sequence: Sequence, scores: Scores, ahead: int = 0) -> None:
+        started = time.perf_counter()
+        try:
+            token = sequence.generation.add(scores, ahead, defer=True)
+            sequence.ticket.note_token(sequence.request)
+        except Exception as error:
+            self.fail(sequence, error)
+            return
+        sequence.token_seconds = time.perf_counter() - started
+        sequence.history.append(token.id)
+        sequence.failures = 0
+        self.stats.generated_tokens += 1
+        if sequence.request.stream:
+            self._outbox.append((sequence.listener, token))
+        if sequence.generation.reason:
+            self._finish(sequence)
+
+    def _on_loaded(self, sequence: Sequence) -> None:
+        if not sequence.gap:
+            sequence.cached = sequence.held
+            self._finish(sequence)
+        elif sequence.lease and sequence.lease.hollow:
+            sequence.just_loaded = True
+            self.scheduler.reseat(sequence)
+
+    def _finish(self, sequence: Sequence) -> None:
+        finished = sequence.finished()
+        self.stats.longest_context = max(self.stats.longest_context, finished.held_tokens)
+        self.scheduler.remove(sequence)
+        self._outbox.append((sequence.listener, finished))
+        log.info(
+            "slot %d: read %d tokens (%d cached) in %.2f s, wrote %d in %.2f s",
+            *(finished.slot, finished.prompt_tokens, finished.cached_tokens, finished.prompt_seconds),
+            *(len(finished.tokens), finished.generation_seconds),
+        )
+
+    def _record(self, plan: Plan, drafts: Drafts, started: float) -> None:
+        now = time.perf_counter()
+        seconds = now - started
+        self.stats.stepped_sequences += len(plan)
+        self.stats.backend_seconds += now - max(started, self._landed_at)
+        self._landed_at = now
+        self.budget.observe(seconds)
+        streams = sum(sequence.gap == 1 for sequence, _ in plan)
+        if streams == len(plan):
+            self.speculator.observe(streams, sum(map(len, drafts.values())), seconds)
+        if not drafts:
+            self.budget.pacer.observe(streams, sum(count for _, count in plan) - streams, seconds)
+
+    def _record_prompt(self, sequence: Sequence, now: float) -> None:
+        sequence.first_token_at = now
+        self.stats.first_token_time.add(now - sequence.arrived_at)
+        self.stats.cached_tokens += sequence.cached
+        self.stats.prompt_tokens += len(sequence.history) - sequence.cached
+        self.stats.prompt_seconds += sequence.first_token_at - sequence.started_at
+
+    def _defragment(self) -> None:
+        self._touched_pages = max(self._touched_pages, len(self.cache.pool.pages))
+        if self.defragmenting or 0 <= self.settings.defrag_threshold < self.cache.pool.fragmentation:
+            self.stats.pages_moved += self.cache.defragment(_DEFRAG_PAGES_PER_STEP)
+            self.defragmenting = self.cache.pool.fragmentation > 0
+
+    def _release_free_tail(self) -> None:
+        top = len(self.cache.pool.pages)
+        if top < self._touched_pages:
+            self._touched_pages = top
+            with self._recovering():
+                self.guard.release_pages(top)
+
+
+def check_token_ids(tokens: list[int], vocabulary_size: int) -> None:
+    for token in (min(tokens), max(tokens)) if tokens else ():
+        if not 0 <= token < vocabulary_size:
+            raise RequestError(f"{token} is not a token of this model, whose ids run from 0 to {vocabulary_size - 1}")

@@ -1,0 +1,1 @@
+"""Constrained decoding: JSON Schema and GBNF become grammars, and grammars give token masks."""

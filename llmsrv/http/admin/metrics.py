@@ -1,0 +1,122 @@
+"""/metrics, for Prometheus: llama-server's names, and our own."""
+
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from quart import Blueprint, Response
+
+from llmsrv.backend.remote import WorkerStatus
+from llmsrv.engine.stats import BUCKET_SECONDS, Histogram
+from llmsrv.engine.step_loop import Engine
+from llmsrv.http.current_model import served
+from llmsrv.system.errors import NotEnabledError
+
+routes = Blueprint("metrics", __name__)
+
+
+@routes.get("/metrics")
+async def metrics() -> Response:
+    """Counters, gauges and histograms for Prometheus."""
+    state = served()
+    if not state.features.metrics:
+        raise NotEnabledError("metrics are off; start the server with --metrics")
+    text = generate_latest(_EngineCollector(state.service.engine))
+    return Response(text, content_type="text/plain; version=0.0.4")
+
+
+def _ratio(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0
+
+
+def _histogram(name: str, text: str, histogram: Histogram) -> Metric:
+    buckets = zip([*map(str, BUCKET_SECONDS), "+Inf"], accumulate(histogram.counts), strict=True)
+    return HistogramMetricFamily(name, text, buckets=list(buckets), sum_value=histogram.total)
+
+
+def _of_workers(workers: list[WorkerStatus]) -> Iterator[Metric]:
+    gauge, counter = GaugeMetricFamily, CounterMetricFamily
+    figures: tuple[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, Callable[[WorkerStatus], float]], ...]
+    figures = (
+        (gauge, "up", "1 if the worker is ready or spare.", lambda each: each.state in ("ready", "spare")),
+        (gauge, "layers", "Layers that it holds.", lambda each: len(each.layers)),
+        (gauge, "weight_bytes", "The memory that their weights take.", lambda each: each.weight_bytes),
+        (gauge, "memory_bytes", "The memory that it offers.", lambda each: each.memory_bytes),
+        (counter, "received_bytes", "Weights that were sent to it.", lambda each: each.received_bytes),
+        (counter, "busy_seconds", "Time that it spent on steps.", lambda each: each.busy_seconds),
+        (counter, "losses", "Times that it was lost.", lambda each: each.losses),
+    )
+    for kind, name, text, read in figures:
+        family = kind(f"llmsrv:worker_{name}", text, labels=["worker"])
+        for each in workers:
+            family.add_metric([each.name], read(each))
+        yield family
+
+
+class _EngineCollector(Collector):
+    """Reads plain numbers from outside the engine thread, so it answers during a long step."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._llama_server()
+        yield from self._own()
+        if self._engine.remote:
+            yield from _of_workers(self._engine.remote.workers())
+
+    def _llama_server(self) -> Iterator[Metric]:
+        stats, scheduler = self._engine.stats, self._engine.scheduler
+        for name, text, value in (
+            ("prompt_tokens", "Prompt tokens computed, not counting cached ones.", stats.prompt_tokens),
+            ("prompt_seconds", "Time that requests spent on their prompts.", stats.prompt_seconds),
+            ("tokens_predicted", "Tokens generated.", stats.generated_tokens),
+            ("tokens_predicted_seconds", "Time that requests spent generating.", stats.inter_token_time.total),
+            ("n_decode", "Steps of the backend.", stats.steps),
+        ):
+            yield CounterMetricFamily(f"llamacpp:{name}", text, value)
+        speed = _ratio(sum(stats.inter_token_time.counts), stats.inter_token_time.total)
+        for name, text, value in (
+            ("n_tokens_max", "The longest context so far.", stats.longest_context),
+            (
+                "prompt_tokens_seconds",
+                "Mean prompt tokens a second.",
+                _ratio(stats.prompt_tokens, stats.prompt_seconds),
+            ),
+            ("predicted_tokens_seconds", "Mean tokens a second of one stream.", speed),
+            ("requests_processing", "Requests that have a slot.", len(scheduler.running) + len(scheduler.seated)),
+            ("requests_deferred", "Requests waiting for a slot.", scheduler.queue.size),
+            ("n_busy_slots_per_decode", "Mean sequences a step.", _ratio(stats.stepped_sequences, stats.steps)),
+        ):
+            yield GaugeMetricFamily(f"llamacpp:{name}", text, value)
+
+    def _own(self) -> Iterator[Metric]:
+        engine = self._engine
+        stats, cache, pages = engine.stats, engine.cache, engine.settings.pages
+        for name, text, value in (
+            ("preemptions", "Times that a request gave up its pages and resumed later.", stats.preemptions),
+            ("kv_pages_moved", "Pages moved by defragmentation.", stats.pages_moved),
+            ("context_shifts", "Context shifts, replayed ones included.", stats.shifts),
+            ("prompt_tokens_cached", "Prompt tokens that were not computed.", stats.cached_tokens),
+            ("kv_tokens_loaded", "Tokens read from slot files and the disk tier.", stats.loaded_tokens),
+            ("draft_tokens", "Tokens that were guessed ahead.", stats.drafted_tokens),
+            ("draft_tokens_accepted", "Guessed tokens that were right.", stats.accepted_tokens),
+            ("backend_seconds", "Time that the backend spent on steps.", stats.backend_seconds),
+            ("failed_steps", "Steps that the backend failed.", stats.failed_steps),
+        ):
+            yield CounterMetricFamily(f"llmsrv:{name}", text, value)
+        hits = _ratio(stats.cached_tokens, stats.cached_tokens + stats.prompt_tokens)
+        for name, text, level in (
+            ("kv_hit_ratio", "The share of all prompt tokens that came from the cache.", hits),
+            ("kv_usage_ratio", "The share of the pool that running requests hold.", 1 - cache.available / pages),
+            ("kv_pages", "Pages in the pool.", pages),
+            ("kv_pages_idle", "Pages that are cached and evictable.", cache.idle_pages),
+            ("kv_pages_free", "Pages that hold nothing.", cache.pool.free),
+            ("kv_disk_bytes", "The size of the disk tier.", engine.disk.size if engine.disk else 0),
+        ):
+            yield GaugeMetricFamily(f"llmsrv:{name}", text, level)
+        yield _histogram("llmsrv:queue_seconds", "From arrival until a request has pages.", stats.queue_time)
+        yield _histogram("llmsrv:first_token_seconds", "From arrival until the first token.", stats.first_token_time)
+        yield _histogram("llmsrv:inter_token_seconds", "Between two tokens of a request.", stats.inter_token_time)

@@ -1,0 +1,271 @@
+"""Anthropic's dialect: messages and count_tokens."""
+
+import secrets
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import compress, groupby
+from typing import Annotated, Any, Literal
+
+import msgspec
+import orjson
+from msgspec import Meta, Struct
+from quart import Blueprint, Response
+
+from llmsrv.chat.conversation import Conversation, Message, Tool
+from llmsrv.engine.request import Finished, Progress, Update
+from llmsrv.http.api.chats import (
+    MOST_MESSAGES,
+    MOST_TOOLS,
+    Block,
+    BlockReader,
+    ChatFields,
+    ChatJob,
+    TextPart,
+    call_message,
+    encode_chat,
+    prepare_chat,
+    render,
+    text_of,
+    usable_tools,
+)
+from llmsrv.http.api.fields import Schema, Stops
+from llmsrv.http.api.reports import slot_json, timings_json
+from llmsrv.http.body import takes
+from llmsrv.http.caller import in_worker
+from llmsrv.http.current_model import Served
+from llmsrv.http.responses import Json, error_reply, event_stream, json_reply, large_reply, named_event, size_of, submit
+from llmsrv.system.errors import RequestError
+
+routes = Blueprint("anthropic", __name__)
+
+_ERROR_TYPES = {400: "invalid_request_error", 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class _Source(Struct):
+    type: str
+    data: str | None = None
+
+
+class _Part(TextPart):
+    source: _Source | str | None = None
+    tool_name: str | None = None
+
+    def checked_text(self, where: str) -> str:
+        if self.type == "document" and isinstance(self.source, _Source) and self.source.type == "text":
+            return self.source.data or ""
+        return self.tool_name or "" if self.type == "tool_reference" else super().checked_text(where)
+
+
+class _ContentBlock(_Part):
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: Any = None
+    tool_use_id: str | None = None
+    content: str | list[_Part] | None = None
+    is_error: bool | None = None
+
+
+class _Turn(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[_ContentBlock]
+
+
+class _ClientTool(Struct):
+    name: str = ""
+    type: str | None = None
+    description: str | None = None
+    input_schema: Schema | None = None
+
+
+class _ToolChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class _Thinking(Struct):
+    type: Literal["enabled", "adaptive", "disabled"]
+
+
+class _OutputFormat(Struct):
+    type: Literal["json_schema"]
+    schema: Schema
+
+
+class _OutputConfig(Struct):
+    format: _OutputFormat | None = None
+
+
+class CreateMessage(ChatFields, kw_only=True):
+    messages: Annotated[list[_Turn], Meta(min_length=1, max_length=MOST_MESSAGES)]
+    system: str | list[TextPart] | None = None
+    stop_sequences: Stops | None = None
+    tools: Annotated[list[_ClientTool], Meta(max_length=MOST_TOOLS)] | None = None
+    tool_choice: _ToolChoice | None = None
+    thinking: _Thinking | None = None
+    output_config: _OutputConfig | None = None
+    output_format: _OutputFormat | None = None
+
+
+def _turn_messages(role: str, blocks: list[tuple[str, _ContentBlock]]) -> list[Message]:
+    """Tool results come first, as messages of their own."""
+    texts, thoughts, calls, results = [], [], [], []
+    for where, block in blocks:
+        if block.type == "tool_result":
+            text = "Error: " * bool(block.is_error) + text_of(block.content, f"{where}.content")
+            results.append({"role": "tool", "content": text, "tool_call_id": block.tool_use_id})
+        elif block.type == "tool_use":
+            if not block.name or role != "assistant":
+                raise RequestError(
+                    f"`{where}` is a tool_use, so it needs a `name` and belongs in an assistant's message"
+                )
+            calls.append(call_message(block.id or "", block.name, orjson.dumps(block.input or {}).decode()))
+        elif block.type == "thinking":
+            thoughts.append(block.thinking or "")
+        elif block.type != "redacted_thinking":
+            texts.append(block.checked_text(where))
+    own = {"role": role, "content": "\n".join(texts), "reasoning_content": "\n".join(thoughts), "tool_calls": calls}
+    return [*results, own] if texts or calls or not results else [*results]
+
+
+def _conversation(fields: CreateMessage) -> Conversation:
+    messages: list[Message] = [{"role": "system", "content": text_of(fields.system, "system")}] if fields.system else []
+    # Anthropic reads neighbours of one role as a single turn.
+    for role, turns in groupby(enumerate(fields.messages), lambda each: each[1].role):
+        blocks = [
+            (f"messages[{place}].content[{at}]", block)
+            for place, turn in turns
+            for at, block in enumerate(
+                [_ContentBlock("text", turn.content)] if isinstance(turn.content, str) else turn.content
+            )
+        ]
+        messages += _turn_messages(role, blocks)
+    choice = fields.tool_choice or _ToolChoice("auto")
+    if choice.type == "tool" and not choice.name:
+        raise RequestError("`tool_choice` has the type tool but no `name`; add it")
+    offered = fields.tools or []
+    tools = compress(offered, usable_tools([tool.type for tool in offered], "custom"))
+    shape = (fields.output_config and fields.output_config.format) or fields.output_format
+    return Conversation(
+        messages=messages,
+        tools=tuple(Tool(each.name, each.description or "", each.input_schema or {}) for each in tools),
+        tool_choice="required" if choice.type in ("any", "tool") else "none" if choice.type == "none" else "auto",
+        named_tool=choice.name if choice.type == "tool" else None,
+        parallel_tool_calls=not choice.disable_parallel_tool_use,
+        schema=shape.schema if shape else None,
+        variables={"enable_thinking": fields.thinking.type != "disabled"} if fields.thinking else {},
+    )
+
+
+@routes.post("/v1/messages/count_tokens")
+@takes(CreateMessage)
+async def count_tokens(fields: CreateMessage, state: Served) -> Response:
+    """Count the tokens of a chat's whole prompt."""
+    tokens = await in_worker(lambda: encode_chat(render(_conversation(fields), fields, state), state, must_fit=False))
+    return json_reply({"input_tokens": len(tokens)})
+
+
+@routes.post("/v1/messages")
+@takes(CreateMessage)
+async def messages(fields: CreateMessage, state: Served) -> Response:
+    """Answer a chat, in Anthropic's dialect."""
+    if fields.choices > 1:
+        raise RequestError("a message has one answer; for `n`, use /v1/chat/completions")
+    fields.stop = fields.stop_sequences or fields.stop
+    job = await prepare_chat(lambda: _conversation(fields), fields, state)
+    # The first event counts cached tokens, which progress tells.
+    reply, writer = submit(state, [replace(job.request, report_progress=fields.stream)]), _MessageWriter(job, state)
+    if fields.stream:
+        return await event_stream(reply, writer.encode, _error_event)
+    (finished,) = await reply.finished()
+    return await large_reply(lambda: writer.whole(finished), size_of(finished))
+
+
+def _own_error(described: Json) -> Json:
+    return described | {"type": _ERROR_TYPES.get(described["code"], described["type"])}
+
+
+def anthropic_error_reply(described: Json) -> Response:
+    return error_reply(_own_error(described), type="error")
+
+
+def _error_event(described: Json) -> bytes:
+    return named_event({"type": "error", "error": _own_error(described)})
+
+
+def _block_json(block: Block, text: str) -> Json:
+    if block.kind == "text":
+        return {"type": "text", "text": text}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": text, "signature": ""}
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+        arguments: object = orjson.Fragment(text)  # as written, so that no large number is rounded
+    except (msgspec.DecodeError, RecursionError):
+        arguments = {}  # the call was cut short, as the stop reason says
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+
+
+class _MessageWriter:
+    def __init__(self, job: ChatJob, state: Served) -> None:
+        self._reader = BlockReader(job)
+        self._prompt_tokens = len(job.request.prompt)
+        self._message = {"id": f"msg_{secrets.token_hex(16)}", "type": "message", "role": "assistant"}
+        self._message["model"] = state.card.name
+        self._begun = False
+
+    def whole(self, finished: Finished) -> Json:
+        self._reader.changes(finished)
+        content = [_block_json(block, block.text) for block in self._reader.blocks]
+        return self._message | {"content": content} | self._stop(finished) | self._totals(finished)
+
+    def encode(self, _: int, update: Update) -> bytes:
+        return b"".join(map(named_event, self._events(update)))
+
+    def _events(self, update: Update) -> Iterator[Json]:
+        if not self._begun:
+            self._begun = True
+            usage = self._usage(update.cached if isinstance(update, Progress) else 0, 0)
+            empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+            yield {"type": "message_start", "message": self._message | empty}
+        if isinstance(update, Progress):
+            return
+        for what, block, text in self._reader.changes(update):
+            if what == "opened":
+                yield {"type": "content_block_start", "index": block.index, "content_block": _block_json(block, "")}
+            elif what == "grew":
+                kind, name = _DELTAS[block.kind]
+                yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, name: text}}
+            else:
+                yield {"type": "content_block_stop", "index": block.index}
+        if isinstance(update, Finished):
+            yield {"type": "message_delta", "delta": self._stop(update)} | self._totals(update)
+            yield {"type": "message_stop"}
+
+    def _stop(self, finished: Finished) -> Json:
+        reason = {
+            "eos": "tool_use" if self._reader.has_calls else "end_turn",
+            "word": "stop_sequence",
+            "limit": "max_tokens",
+            "window": "max_tokens",
+        }[finished.reason]
+        return {"stop_reason": reason, "stop_sequence": finished.stop_word or None}
+
+    def _totals(self, finished: Finished) -> Json:
+        usage = self._usage(finished.cached_tokens, len(finished.tokens))
+        totals = {"usage": usage, "timings": timings_json(finished), "tokens_dropped": finished.dropped_tokens}
+        return totals | slot_json(finished)
+
+    def _usage(self, cached: int, written: int) -> Json:
+        return {
+            "input_tokens": self._prompt_tokens - cached,
+            "cache_read_input_tokens": cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": written,
+        }

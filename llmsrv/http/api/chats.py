@@ -1,0 +1,206 @@
+"""What the three chat dialects share: a conversation becomes a request, and its updates become deltas."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Annotated, Any, Literal, NamedTuple
+
+from msgspec import Meta, Struct, structs
+
+from llmsrv.chat.conversation import (
+    CallArguments,
+    CallStart,
+    Content,
+    Conversation,
+    Delta,
+    Message,
+    Prepared,
+    ReasoningFormat,
+)
+from llmsrv.engine.request import Finished, Request, Token
+from llmsrv.http.api.fields import GenerationFields, Integer, only_schema, to_request
+from llmsrv.http.api.prompts import check_length, kept, tokenizing
+from llmsrv.http.caller import borrowing, caller, in_worker, off_loop
+from llmsrv.http.current_model import Served
+from llmsrv.system.errors import RequestError
+
+log = logging.getLogger(__name__)
+
+MOST_TOOLS = 512
+MOST_MESSAGES = 1 << 16
+
+_RENDERED_COPIES = 16  # of a body, while a template works on it
+_TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
+
+
+class ChatFields(GenerationFields, kw_only=True):
+    chat_template_kwargs: Annotated[dict[str, Any], Meta(max_length=256)] | None = None
+    reasoning_format: ReasoningFormat | None = None
+    thinking_budget_tokens: Integer = -1
+
+
+class TextPart(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+    def checked_text(self, where: str) -> str:
+        if self.type not in _TEXT_TYPES:
+            what = "an image" if "image" in self.type else f"of the type {self.type[:40]!r}"
+            raise RequestError(f"`{where}` is {what}, and llmsrv reads only text; leave it out")
+        text = self.refusal if self.type == "refusal" else self.text
+        if text is None:
+            raise RequestError(f"`{where}` has no `text`; add it")
+        return text
+
+
+def text_of(content: str | Sequence[TextPart] | None, where: str) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    return "\n".join(part.checked_text(f"{where}[{place}]") for place, part in enumerate(content))
+
+
+def call_message(call_id: str, name: str, arguments: str) -> Message:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def effort_variables(effort: str | None) -> dict[str, Any]:
+    if effort is None:
+        return {}
+    return {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}
+
+
+def usable_tools(kinds: Sequence[str | None], own_kind: str) -> list[bool]:
+    """Agents offer their maker's built-in tools with every request, and work without them."""
+    for kind in set(kinds) - {None, own_kind}:
+        _warn_of_tool(str(kind)[:40])
+    return [kind in (None, own_kind) for kind in kinds]
+
+
+@lru_cache(64)
+def _warn_of_tool(kind: str) -> None:
+    log.warning(
+        "a client offers tools of the type %r; llmsrv has only function tools, so the model is not shown them", kind
+    )
+
+
+class ChatJob(NamedTuple):
+    request: Request
+    prepared: Prepared
+
+
+def render(conversation: Conversation, fields: ChatFields, state: Served) -> Prepared:
+    conversation = replace(conversation, schema=only_schema(conversation.schema, fields.schema))
+    if fields.thinking_budget_tokens > 0:
+        raise RequestError("`thinking_budget_tokens` may only be -1 or 0; cap the whole reply with `max_tokens`")
+    # A grammar holds from the first token, so the template must not open a thought.
+    direct = fields.grammar or state.defaults.constraint or fields.thinking_budget_tokens == 0
+    unthinking = {"enable_thinking": False} if direct else {}
+    variables = unthinking | conversation.variables | (fields.chat_template_kwargs or {})
+    with borrowing(_RENDERED_COPIES * caller().body_bytes, "the rendering of its chat", "send less"):
+        return state.chat(fields.reasoning_format).prepare(replace(conversation, variables=variables))
+
+
+def check_said(conversation: Conversation, state: Served) -> None:
+    """Refuses a chat that is far too long before it is rendered. A template may leave out what an assistant said."""
+    check_length([each["content"] for each in conversation.messages if each["role"] != "assistant"], state)
+
+
+def encode_chat(prepared: Prepared, state: Served, *, must_fit: bool = True) -> list[int]:
+    """Turns a prompt into ids. Only the markers that the template wrote become their tokens."""
+    with tokenizing([prepared.prompt], state, must_fit=must_fit):
+        return state.tokenizer.encode(prepared.prompt, add_special=True, parse_special=False, markers=prepared.markers)
+
+
+def chat_job(conversation: Conversation, fields: ChatFields, state: Served) -> ChatJob:
+    """Not for the event loop: a template is a program, and may take seconds."""
+    check_said(conversation, state)
+    prepared = render(conversation, fields, state)
+    if prepared.grammar is not None and fields.grammar:
+        raise RequestError("`grammar` cannot be enforced together with tools or a JSON format; send one of them")
+    prompt = kept(encode_chat(prepared, state), state)
+    # Its schema is in the prepared grammar.
+    request = to_request(structs.replace(fields, json_schema=None, response_format=None), state)
+    if prepared.grammar is not None:
+        if request.constraint:
+            raise RequestError("this server enforces a grammar of its own, so it takes no tools and no JSON format")
+        request = replace(request, constraint=state.grammars.lark(prepared.grammar))
+    visible = request.visible_ids | prepared.visible_ids
+    request = replace(request, visible_ids=visible, not_end_ids=prepared.not_end_ids, stop=request.stop + prepared.stop)
+    return ChatJob(replace(request, prompt=prompt, watch=prepared.watch), prepared)
+
+
+async def prepare_chat(read: Callable[[], Conversation], fields: ChatFields, state: Served) -> ChatJob:
+    """Makes the job on a thread, where `read` takes the conversation from its dialect."""
+    state.service.check_room(caller().tenant)
+    conversation = await off_loop(read)
+    compiles = bool(conversation.tools) or conversation.schema is not None or fields.compiles_grammar(state)
+    return await in_worker(lambda: chat_job(conversation, fields, state), slow=compiles)
+
+
+class ChoiceReader:
+    """Parses one choice, streamed or not."""
+
+    def __init__(self, job: ChatJob) -> None:
+        self.has_calls = False
+        self._parser = job.prepared.parser()
+        self._streamed = job.request.stream
+
+    def read(self, update: Token | Finished) -> list[Delta]:
+        if isinstance(update, Token):
+            deltas = self._parser.feed(update.text)
+        else:
+            deltas = self._parser.feed("" if self._streamed else update.text) + self._parser.finish()
+        self.has_calls = self.has_calls or CallStart in map(type, deltas)
+        return deltas
+
+
+@dataclass
+class Block:
+    """A run of one kind of output: an item of a response, or a content block of a message."""
+
+    index: int
+    kind: Literal["text", "reasoning", "call"]
+    call_id: str = ""
+    name: str = ""
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class BlockChange(NamedTuple):
+    what: Literal["opened", "grew", "closed"]
+    block: Block
+    text: str = ""
+
+
+class BlockReader(ChoiceReader):
+    def __init__(self, job: ChatJob) -> None:
+        super().__init__(job)
+        self.blocks: list[Block] = []
+
+    def changes(self, update: Token | Finished) -> list[BlockChange]:
+        changes = []
+        for delta in self.read(update):
+            if isinstance(delta, CallStart):
+                changes += self._open(Block(len(self.blocks), "call", delta.id, delta.name))
+                continue
+            if not isinstance(delta, CallArguments):
+                kind: Literal["text", "reasoning"] = "text" if isinstance(delta, Content) else "reasoning"
+                if not self.blocks or self.blocks[-1].kind != kind:
+                    changes += self._open(Block(len(self.blocks), kind))
+            self.blocks[-1].pieces.append(delta.text)
+            changes.append(BlockChange("grew", self.blocks[-1], delta.text))
+        if isinstance(update, Finished):
+            if not self.blocks:  # clients look for a text even in an empty reply
+                changes += self._open(Block(0, "text"))
+            changes.append(BlockChange("closed", self.blocks[-1]))
+        return changes
+
+    def _open(self, block: Block) -> list[BlockChange]:
+        closed = [BlockChange("closed", last) for last in self.blocks[-1:]]
+        self.blocks.append(block)
+        return [*closed, BlockChange("opened", block)]

@@ -1,0 +1,246 @@
+"""Chat completions."""
+
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+import orjson
+from msgspec import Meta, Struct
+from quart import Blueprint, Response
+
+from llmsrv.chat.conversation import (
+    CallStart,
+    Content,
+    Conversation,
+    Delta,
+    Message,
+    Reasoning,
+    Tool,
+    assemble,
+)
+from llmsrv.engine.request import Finished, Logprobs, Progress, Update
+from llmsrv.engine.service.reply import Reply
+from llmsrv.http.api.chats import (
+    MOST_MESSAGES,
+    MOST_TOOLS,
+    ChatFields,
+    ChatJob,
+    ChoiceReader,
+    TextPart,
+    call_message,
+    effort_variables,
+    prepare_chat,
+    render,
+    text_of,
+)
+from llmsrv.http.api.fields import Alternatives, Schema, first_given, for_each_choice
+from llmsrv.http.api.openai.shared import StreamOptions, envelope, extras, finish_reason, last_events, usage
+from llmsrv.http.api.reports import Tally, logprobs_json
+from llmsrv.http.body import takes
+from llmsrv.http.caller import in_worker
+from llmsrv.http.current_model import Served
+from llmsrv.http.responses import Json, event, event_stream, large_reply, size_of, submit, text_reply
+from llmsrv.system.errors import RequestError
+
+routes = Blueprint("chat", __name__)
+
+_USUAL_ALTERNATIVES = 20
+
+
+class _Called(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class _Call(Struct):
+    function: _Called
+    id: str | None = None
+
+
+class _Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[TextPart] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[_Call] | None = None
+    tool_call_id: str | None = None
+
+
+class _Function(Struct):
+    name: str
+    description: str | None = None
+    parameters: Schema | None = None
+
+
+class _FunctionTool(Struct):
+    function: _Function
+    type: Literal["function"] | None = None
+
+
+class _Allowed(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[_FunctionTool]
+
+
+class _Selection(Struct):
+    type: Literal["function", "allowed_tools"] | None = None
+    function: _Function | None = None
+    allowed_tools: _Allowed | None = None
+
+
+class ChatCompletion(ChatFields, kw_only=True):
+    messages: Annotated[list[_Message], Meta(min_length=1, max_length=MOST_MESSAGES)]
+    tools: Annotated[list[_FunctionTool], Meta(max_length=MOST_TOOLS)] | None = None
+    tool_choice: Literal["auto", "none", "required"] | _Selection = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool = True
+    logprobs: bool = False
+    top_logprobs: Alternatives | None = None
+    stream_options: StreamOptions | None = None
+    functions: list[Any] | None = None
+    modalities: list[Literal["text"]] | None = None
+
+
+def _message(message: _Message, where: str) -> Message:
+    if message.content is None and message.role not in ("assistant", "tool", "function"):
+        raise RequestError(f"`{where}` has no `content`; add it")
+    calls = [
+        call_message(call.id or "", call.function.name, _arguments_text(call.function.arguments))
+        for call in message.tool_calls or ()
+    ]
+    return {
+        "role": {"developer": "system", "function": "tool"}.get(message.role, message.role),
+        "content": text_of(message.content, f"{where}.content"),
+        "name": message.name,
+        "reasoning_content": message.reasoning_content or message.reasoning,
+        "tool_calls": calls,
+        "tool_call_id": message.tool_call_id,
+    }
+
+
+def _arguments_text(arguments: str | dict[str, Any] | None) -> str:
+    return arguments if isinstance(arguments, str) else orjson.dumps(arguments or {}).decode()
+
+
+def conversation_of(fields: ChatCompletion) -> Conversation:
+    if fields.functions:
+        raise RequestError("`functions` is OpenAI's retired form; send them as `tools`")
+    functions, choice = [tool.function for tool in fields.tools or ()], fields.tool_choice
+    named = None
+    if isinstance(choice, _Selection):
+        if choice.allowed_tools:
+            allowed = {tool.function.name for tool in choice.allowed_tools.tools}
+            functions, choice = [each for each in functions if each.name in allowed], choice.allowed_tools.mode
+        elif choice.function:
+            named, choice = choice.function.name, "required"
+        else:
+            raise RequestError("`tool_choice` has neither `function` nor `allowed_tools`; add one")
+    return Conversation(
+        messages=[_message(message, f"messages[{place}]") for place, message in enumerate(fields.messages)],
+        tools=tuple(Tool(each.name, each.description or "", each.parameters or {}) for each in functions),
+        tool_choice=choice,
+        named_tool=named,
+        parallel_tool_calls=fields.parallel_tool_calls,
+        variables=effort_variables(fields.reasoning_effort),
+        add_generation_prompt=fields.add_generation_prompt,
+    )
+
+
+def with_logprobs(job: ChatJob, fields: ChatCompletion) -> ChatJob:
+    if fields.top_logprobs and not fields.logprobs:
+        raise RequestError("`top_logprobs` needs `logprobs` to be true")
+    if not fields.logprobs:
+        return job
+    count = first_given(fields.top_logprobs, job.request.logprobs, otherwise=_USUAL_ALTERNATIVES)
+    return job._replace(request=replace(job.request, logprobs=count))
+
+
+@routes.post("/apply-template")
+@takes(ChatCompletion)
+async def apply_template(fields: ChatCompletion, state: Served) -> Response:
+    """Show the prompt that a chat would have."""
+    prompt = await in_worker(lambda: render(conversation_of(fields), fields, state).prompt)
+    return await text_reply("prompt", prompt)
+
+
+@routes.post("/v1/chat/completions")
+@routes.post("/chat/completions")
+@takes(ChatCompletion)
+async def chat_completions(fields: ChatCompletion, state: Served) -> Response:
+    """Answer a chat, in OpenAI's dialect."""
+    job = with_logprobs(await prepare_chat(lambda: conversation_of(fields), fields, state), fields)
+    reply = submit(state, for_each_choice(job.request, [job.request.prompt], fields.choices))
+    if fields.stream:
+        return await event_stream(reply, _Chunks(job, reply, fields, state).encode)
+    results = await reply.finished()
+    choices = (_whole_choice(index, finished, job, state) for index, finished in enumerate(results))
+    totals = {"choices": choices, "usage": usage(results, fields.choices)}
+    body = envelope("chatcmpl", "chat.completion", state) | totals | extras(results)
+    return await large_reply(lambda: body, size_of(*results) + len(results) * len(job.prepared.repeated))
+
+
+def _logprobs(steps: list[Logprobs], job: ChatJob, state: Served) -> Json | None:
+    return {"content": logprobs_json(steps, job.request, state.tokenizer)} if steps else None
+
+
+def _whole_choice(index: int, finished: Finished, job: ChatJob, state: Served) -> Json:
+    answer = assemble(ChoiceReader(job).read(finished))
+    message: Json = {"role": "assistant", "content": job.prepared.repeated + answer.content}
+    if answer.reasoning:
+        message["reasoning_content"] = answer.reasoning
+    if answer.calls:
+        message["tool_calls"] = [call_message(*call) for call in answer.calls]
+    return {
+        "index": index,
+        "finish_reason": finish_reason(finished, has_calls=bool(answer.calls)),
+        "logprobs": _logprobs(finished.logprobs, job, state),
+        "message": message,
+    }
+
+
+def _delta_json(delta: Delta) -> Json:
+    if isinstance(delta, Content):
+        return {"content": delta.text}
+    if isinstance(delta, Reasoning):
+        return {"reasoning_content": delta.text}
+    if isinstance(delta, CallStart):
+        return {"tool_calls": [{"index": delta.index} | call_message(delta.id, delta.name, "")]}
+    return {"tool_calls": [{"index": delta.index, "function": {"arguments": delta.text}}]}
+
+
+class _Chunks:
+    def __init__(self, job: ChatJob, reply: Reply, fields: ChatCompletion, state: Served) -> None:
+        self._job, self._reply, self._fields, self._state = job, reply, fields, state
+        self._envelope = envelope("chatcmpl", "chat.completion.chunk", state)
+        self._choices: dict[int, tuple[ChoiceReader, Tally]] = {}
+
+    def encode(self, index: int, update: Update) -> bytes:
+        if index not in self._choices:
+            self._choices[index] = ChoiceReader(self._job), Tally(self._job.request, self._fields)
+            opening = self._chunk(index, {"role": "assistant", "content": self._job.prepared.repeated or None})
+            return event(opening) + self.encode(index, update)
+        reader, tally = self._choices[index]
+        if isinstance(update, Progress):
+            progress = tally.progress(update)
+            return event(self._chunk(index, {}) | progress) if progress else b""
+        chunks = [self._chunk(index, _delta_json(delta)) for delta in reader.read(update)]
+        if isinstance(update, Finished):
+            return b"".join(map(event, chunks)) + self._ending(index, finish_reason(update, has_calls=reader.has_calls))
+        if update.logprobs:
+            chunks = chunks or [self._chunk(index, {"content": ""})]
+            chunks[-1]["choices"][0]["logprobs"] = _logprobs([update.logprobs], self._job, self._state)
+        if (timings := tally.token()) and chunks:
+            chunks[-1] |= timings
+        return b"".join(map(event, chunks))
+
+    def _chunk(self, index: int, delta: Json, reason: str | None = None) -> Json:
+        return self._envelope | {
+            "choices": [{"index": index, "finish_reason": reason, "logprobs": None, "delta": delta}]
+        }
+
+    def _ending(self, index: int, reason: str) -> bytes:
+        chunk, fields = self._chunk(index, {}, reason), self._fields
+        if not self._reply.done:
+            return event(chunk)
+        return last_events(chunk, self._reply.results, fields.choices, fields.stream_options)

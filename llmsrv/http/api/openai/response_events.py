@@ -1,0 +1,146 @@
+"""The Responses API: what it gives, whole or as events."""
+
+import secrets
+import time
+from collections.abc import Iterator
+from itertools import count
+
+from llmsrv.engine.request import Finished, Logprobs, Progress, Update
+from llmsrv.http.api.chats import Block, BlockChange, BlockReader, ChatJob
+from llmsrv.http.api.openai.shared import extras, finish_reason
+from llmsrv.http.api.reports import logprobs_json
+from llmsrv.http.current_model import Served
+from llmsrv.http.responses import Json, named_event
+
+_ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
+_STREAMED_FIELDS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
+
+
+class ResponseWriter:
+    def __init__(self, job: ChatJob, echoed: Json, state: Served) -> None:
+        self._job, self._state = job, state
+        self._reader = BlockReader(job)
+        self._id = secrets.token_hex(16)
+        self._numbers = count()
+        self._begun = self._cut_short = False
+        self._unsent_logprobs: list[Logprobs] = []
+        self._logprobs: dict[int, list[Logprobs]] = {}  # of each text block
+        self._response: Json = echoed | {
+            "id": f"resp_{self._id}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": state.card.name,
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": [],
+            "temperature": job.request.sampling.temperature,
+            "top_p": job.request.sampling.top_p,
+            "store": False,
+            "usage": None,
+        }
+
+    def whole(self, finished: Finished) -> Json:
+        self._unsent_logprobs = finished.logprobs
+        *_, last = self._events(finished)
+        response: Json = last["response"]
+        return response
+
+    def encode(self, _: int, update: Update) -> bytes:
+        return b"".join(map(self._numbered, self._events(update)))
+
+    def encode_error(self, described: Json) -> bytes:
+        problem = {"code": described["type"], "message": described["message"]}
+        failed = self._response | {"status": "failed", "error": problem | {"code": "server_error"}}
+        error = {"type": "error", **problem, "param": None, "error": described}
+        return self._numbered(error) + self._numbered({"type": "response.failed", "response": failed})
+
+    def _numbered(self, body: Json) -> bytes:
+        return named_event(body | {"sequence_number": next(self._numbers)})
+
+    def _events(self, update: Update) -> Iterator[Json]:
+        if not self._begun:
+            self._begun = True
+            yield {"type": "response.created", "response": self._response}
+            yield {"type": "response.in_progress", "response": self._response}
+        if isinstance(update, Progress):
+            return
+        if isinstance(update, Finished):
+            self._cut_short = finish_reason(update) == "length"
+        elif update.logprobs:
+            self._unsent_logprobs.append(update.logprobs)
+        for change in self._reader.changes(update):
+            yield from self._block_events(change)
+        if isinstance(update, Finished):
+            response = self._final(update)
+            yield {"type": f"response.{response['status']}", "response": response}
+
+    def _block_events(self, change: BlockChange) -> Iterator[Json]:
+        block = change.block
+        item = {"output_index": block.index}
+        within = item | {"item_id": self._item_id(block)} | ({} if block.kind == "call" else {"content_index": 0})
+        streamed = f"response.{_STREAMED_FIELDS[block.kind]}"
+        if change.what == "opened":
+            yield {"type": "response.output_item.added", **item, "item": self._item(block, done=False)}
+            if block.kind != "call":
+                yield {"type": "response.content_part.added", **within, "part": self._part(block, "")}
+        elif change.what == "grew":
+            yield {"type": f"{streamed}.delta", **within, "delta": change.text} | self._new_logprobs(block)
+        else:
+            if block.kind == "call":
+                yield {"type": f"{streamed}.done", **within, "name": block.name, "arguments": block.text}
+            else:
+                yield {"type": f"{streamed}.done", **within, "text": block.text, "logprobs": self._all_logprobs(block)}
+                yield {"type": "response.content_part.done", **within, "part": self._part(block, block.text)}
+            yield {"type": "response.output_item.done", **item, "item": self._item(block, done=True)}
+
+    def _new_logprobs(self, block: Block) -> Json:
+        if block.kind != "text":
+            return {}
+        steps, self._unsent_logprobs = self._unsent_logprobs, []
+        self._logprobs.setdefault(block.index, []).extend(steps)
+        return {"logprobs": logprobs_json(steps, self._job.request, self._state.tokenizer)}
+
+    def _all_logprobs(self, block: Block) -> Iterator[Json]:
+        return logprobs_json(self._logprobs.get(block.index, []), self._job.request, self._state.tokenizer)
+
+    def _item_id(self, block: Block) -> str:
+        return f"{_ID_PREFIXES[block.kind]}_{self._id}{block.index}"
+
+    def _part(self, block: Block, text: str) -> Json:
+        if block.kind == "reasoning":
+            return {"type": "reasoning_text", "text": text}
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._all_logprobs(block)}
+
+    def _item(self, block: Block, *, done: bool) -> Json:
+        cut = self._cut_short and block is self._reader.blocks[-1]
+        common = {
+            "id": self._item_id(block),
+            "status": ("incomplete" if cut else "completed") if done else "in_progress",
+        }
+        if block.kind == "call":
+            call = {"call_id": block.call_id, "name": block.name, "arguments": block.text if done else ""}
+            return {"type": "function_call"} | common | call
+        content = {"content": [self._part(block, block.text)] if done else []}
+        if block.kind == "reasoning":
+            return {"type": "reasoning", "summary": [], **common, **content}
+        return {"type": "message", "role": "assistant", **common, **content}
+
+    def _final(self, finished: Finished) -> Json:
+        read, written = finished.prompt_tokens, len(finished.tokens)
+        # The parser sees text and not tokens, so reasoning is counted by tokenizing it again.
+        thoughts = "".join(block.text for block in self._reader.blocks if block.kind == "reasoning")
+        thought = len(self._state.tokenizer.encode(thoughts, add_special=False, parse_special=False)) if thoughts else 0
+        ending = {
+            "status": "incomplete" if self._cut_short else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if self._cut_short else None,
+            "output": [self._item(block, done=True) for block in self._reader.blocks],
+            "usage": {
+                "input_tokens": read,
+                "input_tokens_details": {"cached_tokens": finished.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": written,
+                "output_tokens_details": {"reasoning_tokens": min(thought, written)},
+                "total_tokens": read + written,
+            },
+        }
+        return self._response | ending | extras([finished])

@@ -1,0 +1,212 @@
+"""JSON replies, error replies and server-sent events."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
+from typing import Any
+
+from quart import Response, request
+from werkzeug.exceptions import HTTPException
+
+from llmsrv.engine.request import Finished, Progress, Request, Token, Update
+from llmsrv.engine.service.reply import Reply
+from llmsrv.engine.ticket import certain_bytes, charge_for_reply, check_reply_can_fit, working_bytes
+from llmsrv.http import json_output
+from llmsrv.http.caller import INLINE_BYTES, caller, in_worker, off_loop
+from llmsrv.http.current_model import Served
+from llmsrv.http.direct_write import SCOPE_KEY, Shortcut
+from llmsrv.http.uploads import MOST_BODY_BYTES
+from llmsrv.system.errors import (
+    ConflictError,
+    ForbiddenError,
+    NotEnabledError,
+    PromptTooLongError,
+    RequestError,
+    ServerError,
+    UnavailableError,
+)
+
+log = logging.getLogger(__name__)
+
+Json = dict[str, Any]
+
+DONE = b"data: [DONE]\n\n"
+_JSON = "application/json; charset=utf-8"
+_CHUNK_BYTES = 128 << 10
+_LOGPROB_BYTES, _RESULT_BYTES = 80, 500
+_MOST_SHORTCUT_ALTERNATIVES = 20
+_KINDS = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
+
+
+def json_reply(body: object, status: int = 200) -> Response:
+    return Response(json_output.dumps(body), status, content_type=_JSON)
+
+
+async def large_reply(build: Callable[[], object], size: int) -> Response:
+    """Sends JSON of roughly `size` bytes. Its iterators are written as the client reads, and off the event loop."""
+    if size <= INLINE_BYTES:
+        return json_reply(build())
+    chunks = await in_worker(lambda: json_output.chunks(build(), _CHUNK_BYTES), size=size)
+
+    async def following() -> bytes | None:
+        return await in_worker(lambda: next(chunks, None), size=_CHUNK_BYTES)
+
+    first, second = await following(), await following()
+    if second is None:
+        return Response(first, content_type=_JSON)
+
+    async def sent(*ready: bytes | None) -> AsyncIterator[bytes]:
+        for chunk in filter(None, ready):
+            yield chunk
+        while (later := await following()) is not None:
+            yield later
+
+    return Response(sent(first, second), content_type=_JSON)
+
+
+async def text_reply(name: str, text: str) -> Response:
+    """Sends one text that may be long, at the caller's cost for as long as it takes to read."""
+    caller().account.charge(len(text) * (2 if text.isascii() else 8), "its reply", "send less")
+    data = await off_loop(lambda: json_output.dumps({name: text}), size=len(text))
+
+    async def sent() -> AsyncIterator[bytes]:
+        for chunk in _sliced(data):
+            yield chunk
+
+    return Response(data if len(data) <= _CHUNK_BYTES else sent(), content_type=_JSON)
+
+
+def size_of(*updates: Update) -> int:
+    """Estimates the bytes of JSON that updates may turn into, their prompts included."""
+    size = 0
+    for update in updates:
+        if isinstance(update, Token):
+            steps = [[update.logprobs]] if update.logprobs else []
+        elif isinstance(update, Progress):
+            steps = [update.prompt_logprobs or []]
+        else:
+            steps = [update.logprobs, update.prompt_logprobs]
+        size += sum(_LOGPROB_BYTES * len(each) * (1 + len(each[0].alternatives)) for each in steps if each)
+        if isinstance(update, Finished):
+            size += _RESULT_BYTES + len(update.text) + update.prompt_tokens
+    return size
+
+
+def describe_error(error: Exception) -> Json:
+    """Describes an error that goes no further, and lets go of its frames, which may hold much memory in a cycle."""
+    try:
+        return _described(error)
+    finally:
+        error.__traceback__ = None
+
+
+def _described(error: Exception) -> Json:
+    def described(code: int, kind: str, message: str | None = None, **more: int) -> Json:
+        return {"code": code, "message": message or str(error), "type": kind, **more}
+
+    match error:
+        case PromptTooLongError():
+            return described(400, "exceed_context_size_error", n_prompt_tokens=error.prompt_tokens, n_ctx=error.window)
+        case RequestError():
+            return described(400, "invalid_request_error")
+        case ForbiddenError():
+            return described(403, "permission_error")
+        case ConflictError():
+            return described(409, "conflict_error")
+        case NotEnabledError():
+            return described(501, "not_supported_error")
+        case UnavailableError():
+            return described(503, "unavailable_error")
+        case ServerError():
+            return described(500, "server_error")
+        case HTTPException(code=404 | 405) if error.description == type(error).description:
+            return described(404, "not_found_error", "there is no such route; check the path and the method")
+        case HTTPException(code=413):
+            return described(413, "invalid_request_error", f"the body is over {MOST_BODY_BYTES >> 20} MiB; send less")
+        case HTTPException(code=int(code)) if code < 500:
+            return described(code, _KINDS.get(code, "invalid_request_error"), error.description)
+    log.error("a request hit a fault in the server; please report this", exc_info=error)
+    return described(500, "server_error", "the server hit an internal fault; its log has the details")
+
+
+def error_reply(described: Json, **beside: str) -> Response:
+    reply = json_reply({**beside, "error": described}, described["code"])
+    if described["code"] == 503:
+        reply.headers["Retry-After"] = "1"
+    return reply
+
+
+def submit(state: Served, requests: list[Request]) -> Reply:
+    """The requests live as long as the task that handles this connection, which ends when the client hangs up."""
+    account, settings = caller().account, state.service.engine.settings
+    check_reply_can_fit(requests, None if settings.context_shift else settings.window, account)
+    working = working_bytes(requests, settings.slots, len(state.tokenizer.pieces))
+    account.charge(working, "its choices", "ask for fewer at once")
+    charge_for_reply(account, certain_bytes(requests, state.card.width))
+    reply = state.service.submit(requests, caller().tenant, account)
+    if log.isEnabledFor(logging.DEBUG):
+        log.debug("prompt %r", state.tokenizer.decode(requests[0].prompt))
+    task = asyncio.current_task()
+    assert task
+    task.add_done_callback(lambda _: reply.close())
+    return reply
+
+
+def event(body: Json) -> bytes:
+    return b"data: %b\n\n" % json_output.dumps(body)
+
+
+def named_event(body: Json) -> bytes:
+    return b"event: %b\n%b" % (body["type"].encode(), event(body))
+
+
+def _error_event(described: Json) -> bytes:
+    return event({"error": described})
+
+
+def _sliced(data: bytes) -> Iterator[bytes]:
+    return (data[at : at + _CHUNK_BYTES] for at in range(0, len(data), _CHUNK_BYTES))
+
+
+async def event_stream(
+    reply: Reply, encode: Callable[[int, Update], bytes], on_error: Callable[[Json], bytes] = _error_event
+) -> Response:
+    """Waits for the first update, so that a failure before it is a plain HTTP error."""
+    first = await reply.next()
+
+    def take(shortcut: Shortcut, index: int, token: Token) -> bool:
+        if token.logprobs and len(token.logprobs.alternatives) > _MOST_SHORTCUT_ALTERNATIVES:
+            return False
+        if is_clear := shortcut.is_clear():
+            shortcut.write(encode(index, token))
+        return is_clear
+
+    async def encoded(index: int, update: Update) -> bytes:
+        if isinstance(update, Token) and not update.logprobs:
+            return encode(index, update)
+        return await off_loop(lambda: encode(index, update), size=size_of(update))
+
+    # `chunks` waits only once the headers and all before are sent, so the order holds.
+    if isinstance(shortcut := request.scope.get(SCOPE_KEY), Shortcut):
+        reply.shortcut = partial(take, shortcut)
+
+    async def chunks() -> AsyncIterator[bytes]:
+        pending = b""
+        try:
+            pending = await encoded(*first)
+            while not reply.done:
+                # A reader that fell behind gets few writes for all it missed.
+                if pending and (not reply.has_more_ready or len(pending) > 1 << 16):
+                    for chunk in _sliced(pending):
+                        yield chunk
+                    pending = b""
+                pending += await encoded(*await reply.next())
+        except Exception as error:
+            reply.close()
+            pending += on_error(describe_error(error))
+        for chunk in _sliced(pending):
+            yield chunk
+
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return Response(chunks(), content_type="text/event-stream", headers=headers)

@@ -1,0 +1,31 @@
+"""Finds how many of a chat's oldest turns must go for it to fit the window."""
+
+from bisect import bisect_left
+from dataclasses import replace
+
+from llmsrv.http.api.chats import check_said, encode_chat, render
+from llmsrv.http.api.openai.chat import ChatCompletion, conversation_of
+from llmsrv.http.current_model import Served
+from llmsrv.system.errors import PromptTooLongError
+
+_PROMPT_SHARE = 0.7  # the rest is for the reply, and saves dropping again at the very next turn
+
+
+def turns_to_drop(fields: ChatCompletion, state: Served) -> int | None:
+    """None if even the last turn alone is too long. Not for the event loop."""
+    conversation = conversation_of(fields)
+    messages = conversation.messages
+    starts = [place for place, message in enumerate(messages) if message["role"] == "user"] or [0]
+
+    def tokens_without(turns: int) -> int:
+        kept = replace(conversation, messages=messages[: starts[0]] + messages[starts[turns] :])
+        try:
+            check_said(kept, state)
+            return len(encode_chat(render(kept, fields, state), state))
+        except PromptTooLongError:
+            return state.window
+
+    most = len(starts) - 1
+    if tokens_without(most) >= state.window:
+        return None
+    return bisect_left(range(most), True, key=lambda turns: tokens_without(turns) <= _PROMPT_SHARE * state.window)

@@ -1,0 +1,139 @@
+"""Streams one reply to the page, a few updates a second however fast its tokens come."""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from llmsrv.chat.conversation import Content, Reasoning
+from llmsrv.engine.request import Finished, Logprobs, Progress, Token, Update
+from llmsrv.engine.service.reply import Reply
+from llmsrv.http.api.chats import ChatJob, ChoiceReader, prepare_chat
+from llmsrv.http.api.openai.chat import ChatCompletion, conversation_of, with_logprobs
+from llmsrv.http.current_model import Served
+from llmsrv.http.responses import Json, submit
+from llmsrv.http.ui.rendering import GrowingText, Renderer
+from llmsrv.system.errors import RequestError
+
+_MOST_ALTERNATIVES = 20
+_TICK_SECONDS = 0.125
+_CORE_SECONDS_A_FRAME = 0.67  # a frame takes a browser some 15 ms, and may cost the model a fortieth of its cores
+
+Send = Callable[[Json], Awaitable[None]]
+
+
+def tick_seconds(client: str | None, contended_cores: int) -> float:
+    """The time between updates. `client` is the browser's address."""
+    is_local = (client or "").startswith(("127.", "::ffff:127.")) or client == "::1"
+    return max(_TICK_SECONDS, _CORE_SECONDS_A_FRAME / contended_cores if is_local and contended_cores else 0)
+
+
+async def stream_reply(
+    fields: ChatCompletion, state: Served, renderer: Renderer, send: Send, stop: asyncio.Event, tick: float
+) -> Json:
+    """Sends the updates, and returns the last."""
+    if fields.tools or fields.choices > 1:
+        raise RequestError("the page shows one reply and calls no tools; leave `tools` and `n` out, or use the API")
+    if max(fields.top_logprobs or 0, fields.n_probs) > _MOST_ALTERNATIVES:
+        raise RequestError(f"the page shows at most {_MOST_ALTERNATIVES} alternatives; ask for fewer, or use the API")
+    arrived = time.perf_counter()
+    fields.stream = fields.return_progress = True
+    job = with_logprobs(await prepare_chat(lambda: conversation_of(fields), fields, state), fields)
+    job = job._replace(request=replace(job.request, post_sampling_probs=False))
+    reply = submit(state, [job.request])
+    draft = _Draft(job, state, renderer, arrived)
+    reading = asyncio.create_task(draft.read(reply))
+    stopping = asyncio.create_task(stop.wait())
+    for task in (reading, stopping):
+        task.add_done_callback(lambda _: draft.changed.set())
+    try:
+        while True:
+            await draft.changed.wait()
+            draft.changed.clear()
+            if reading.done() or stop.is_set():
+                break
+            pause = tick if draft.has_tokens else _TICK_SECONDS  # or the first word would be late
+            await send(await draft.news())
+            await asyncio.wait([reading, stopping], timeout=pause, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        reading.cancel()
+        stopping.cancel()
+        reply.close()
+    await send(await draft.news(last=True))  # even before an error, since the text so far is the user's to keep
+    if reading.done():
+        with suppress(asyncio.CancelledError):
+            return {"ending": reading.result().reason}
+    return {"ending": "stopped"}
+
+
+class _Draft:
+    """What has come since the page was last told."""
+
+    def __init__(self, job: ChatJob, state: Served, renderer: Renderer, arrived: float) -> None:
+        self.changed = asyncio.Event()
+        self.changed.set()
+        self._reader = ChoiceReader(job)
+        self._pieces = state.tokenizer.pieces
+        self._texts = {"content": GrowingText(renderer), "reasoning": GrowingText(renderer)}
+        self._texts["content"].add(job.prepared.repeated)
+        self._tokens: list[object] = []
+        self._textless: list[Logprobs] = []
+        self._arrived, self._first_token_at = arrived, 0.0
+        self._read: int | None = None  # of the prompt; None while it waits
+        self._stats: dict[str, float] = {"prompt": len(job.request.prompt), "reused": 0, "written": 0}
+
+    @property
+    def has_tokens(self) -> bool:
+        return self._stats["written"] > 0
+
+    async def read(self, reply: Reply) -> Finished:
+        def take(_: int, update: Update) -> bool:
+            self._take(update)
+            self.changed.set()
+            return True
+
+        reply.shortcut = take
+        while True:
+            index, update = await reply.next()
+            take(index, update)
+            if isinstance(update, Finished):
+                return update
+
+    async def news(self, *, last: bool = False) -> Json:
+        tokens, self._tokens = self._tokens, []
+        news: Json = {"stats": dict(self._stats), "read": self._read, "tokens": tokens}
+        return news | {name: await text.news(last=last) for name, text in self._texts.items()}
+
+    def _take(self, update: Update) -> None:
+        stats = self._stats
+        if isinstance(update, Progress):
+            self._read, stats["reused"] = update.done, update.cached
+            return
+        for delta in self._reader.read(update):
+            if isinstance(delta, Content | Reasoning):
+                self._texts["content" if isinstance(delta, Content) else "reasoning"].add(delta.text)
+        if isinstance(update, Finished):
+            stats |= {"seconds": update.generation_seconds, "shifted": update.dropped_tokens}
+            return
+        now = time.perf_counter()
+        self._first_token_at = self._first_token_at or now
+        stats["written"] += 1
+        stats["wait"], stats["seconds"] = self._first_token_at - self._arrived, now - self._first_token_at
+        self._note_probability(update)
+
+    def _note_probability(self, token: Token) -> None:
+        """The tokens that spell one character count as one."""
+        if token.logprobs:
+            self._textless.append(token.logprobs)
+        if token.logprobs and token.text:
+            steps, self._textless = self._textless, []
+            others = [
+                [self._pieces[each].decode(errors="replace"), _chance(log)] for each, log in steps[0].alternatives
+            ]
+            self._tokens.append([token.text, _chance(sum(step.logprob for step in steps)), others])
+
+
+def _chance(logprob: float) -> float:
+    return float(f"{math.exp(logprob):.3g}")

@@ -1,0 +1,92 @@
+"""A pool for a kind of cache that does not last as long as its tokens do.
+
+What a sequence lets go of stays attached to the full layers' page of the same tokens, so that the index finds it,
+until the room is needed. What lies near a mark goes last.
+"""
+
+from collections import OrderedDict
+
+from llmsrv.backend import PAGE_TOKENS
+from llmsrv.kv.pool import Page, PagePool
+
+
+class Attached:
+    def __init__(self, size: int) -> None:
+        self.pool = PagePool(size)
+        self.valued: set[Page] = set()
+        self._on: dict[Page, dict[int, Page]] = {}  # by how many of the page's tokens each has taken in
+        self._homes: dict[Page, tuple[Page, int]] = {}
+        self._idle: tuple[OrderedDict[Page, None], ...] = (OrderedDict(), OrderedDict())  # the valued ones second
+
+    @property
+    def available(self) -> int:
+        return self.pool.free + sum(map(len, self._idle))
+
+    def on(self, page: Page) -> dict[int, Page]:
+        return self._on.get(page, {})
+
+    def allocate(self) -> Page:
+        if not self.pool.free:
+            self.detach(next(iter(self._idle[0] or self._idle[1])))
+        item = self.pool.take()
+        item.users = 1
+        return item
+
+    def use(self, item: Page) -> None:
+        self._idle[item in self.valued].pop(item, None)
+        item.users += 1
+
+    def unuse(self, item: Page, *, valued: bool = False) -> None:
+        item.users -= 1
+        if item not in self._homes:
+            if not item.users:
+                self.pool.give_back(item)
+            return
+        if valued:
+            self.valued.add(item)
+        if not item.users:
+            self._idle[item in self.valued][item] = None
+
+    def attach(self, item: Page, page: Page, count: int) -> None:
+        """Unless the page has as much already. The item must be in use, and loses any home that it had."""
+        assert item.users and 0 < count <= PAGE_TOKENS
+        self.detach(item)
+        if self._make_way(page, count):
+            self._on.setdefault(page, {})[count] = item
+            self._homes[item] = page, count
+
+    def detach(self, item: Page) -> None:
+        if item not in self._homes:
+            return
+        page, count = self._homes.pop(item)
+        del self._on[page][count]
+        if not self._on[page]:
+            del self._on[page]
+        if not item.users:
+            del self._idle[item in self.valued][item]
+            self.pool.give_back(item)
+        self.valued.discard(item)
+
+    def drop(self, page: Page) -> None:
+        for item in list(self.on(page).values()):
+            self.detach(item)
+
+    def hand_over(self, old: Page, new: Page, shared: int) -> None:
+        """The two pages, which may be one, agree in their first `shared` tokens."""
+        for count, item in list(self.on(old).items()):
+            if old is new and count <= shared:
+                continue
+            if kept := self._within(count, shared):
+                valued = item in self.valued
+                self.use(item)
+                self.attach(item, new, kept)
+                self.unuse(item, valued=valued)
+            else:
+                self.detach(item)
+
+    def _make_way(self, page: Page, count: int) -> bool:
+        return count not in self.on(page)
+
+    def _within(self, count: int, shared: int) -> int:
+        """How many tokens an item stands for if only `shared` of its `count` are left; 0 if it is of no use."""
+        return count if count <= shared else 0

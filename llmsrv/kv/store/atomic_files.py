@@ -1,0 +1,60 @@
+"""Files that appear whole or not at all, and that only their owner can read."""
+
+import fcntl
+import os
+import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from llmsrv.kv.store.file_format import KvFileError
+
+UNFINISHED_PREFIX = ".llmsrv-unfinished-"
+
+
+@contextmanager
+def replacing(path: Path, *, durable: bool) -> Iterator[BinaryIO]:
+    """A durable file also survives a power cut once this returns."""
+    descriptor, name = tempfile.mkstemp(prefix=UNFINISHED_PREFIX, dir=path.parent)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            with suppress(OSError):  # some network file systems have no locks
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield file
+            file.flush()
+            if durable:
+                _sync(descriptor)
+            Path(name).replace(path)
+    except BaseException:
+        Path(name).unlink(missing_ok=True)
+        raise
+    if durable:
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            _sync(folder)
+        finally:
+            os.close(folder)
+
+
+def sweep_unfinished(folder: Path) -> None:
+    """Removes what a killed process left. One that another server is still writing is locked."""
+    for path in folder.glob(f"{UNFINISHED_PREFIX}*"):
+        with suppress(OSError), path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            path.unlink()
+
+
+def open_regular(path: Path) -> int:
+    """A link could lead out of the folder, and a pipe would block for ever."""
+    if not stat.S_ISREG(path.lstat().st_mode):
+        raise KvFileError("is a link, a folder or a device, and not a plain file; use another name")
+    return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+
+def _sync(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):  # on macOS, fsync stops at the drive's cache
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, full_sync)

@@ -1,0 +1,281 @@
+"""The disk tier: one file for each full block of tokens, named by a hash of its root and all tokens up to its end.
+
+The engine thread alone keeps the books. One other thread writes and deletes, in the order in which it is asked.
+"""
+
+import hashlib
+import logging
+import os
+import re
+from array import array
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+
+from llmsrv.graph import Bytes, CacheKind
+from llmsrv.graph.fingerprint import Fingerprint
+from llmsrv.kv.block_table import Lease
+from llmsrv.kv.slots import Held
+from llmsrv.kv.store import file_format
+from llmsrv.kv.store.atomic_files import open_regular, replacing, sweep_unfinished
+from llmsrv.kv.store.file_format import BLOCK_TOKENS, KvFile, KvFileError
+from llmsrv.kv.stored_kv import Extra, StoredKv
+from llmsrv.kv.tenants import PLAIN_ROOT, Root
+from llmsrv.system.errors import ServerError, StartupError
+
+log = logging.getLogger(__name__)
+
+_NAME = re.compile(r"([0-9a-f]{32})-([0-9a-f]{32})\.kv")
+_MOST_UNWRITTEN_BYTES = 256 << 20
+
+Payload = tuple[Bytes, list[Extra]]  # of one entry
+
+
+@dataclass(slots=True, eq=False)
+class _Entry:
+    key: bytes
+    prefix: bytes
+    size: int
+    unwritten: Payload | None = None
+    root: bytes = b""  # the key that its chain starts from
+    slots: int = 0  # as in Page; none if only an earlier run used it
+    lost: bool = False  # set by whichever thread finds that its file is no good
+
+    @property
+    def name(self) -> str:
+        return f"{self.key.hex()}-{self.prefix.hex()}.kv"
+
+
+class DiskTier:
+    def __init__(self, path: Path, capacity: int, fingerprint: Fingerprint, window: int = 0) -> None:
+        self.size = 0
+        self.capacity = capacity
+        self._path = path
+        self._fingerprint = fingerprint
+        self._window = window
+        self._plain_size = file_format.file_bytes(BLOCK_TOKENS, BLOCK_TOKENS, fingerprint.cell_bytes)
+        self._entries: OrderedDict[bytes, _Entry] = OrderedDict()  # least recently used first
+        self._following: defaultdict[bytes, set[bytes]] = defaultdict(set)
+        self._writer = ThreadPoolExecutor(1, "disk-writer")
+        self._asked = self._written = 0  # in bytes, each counted by one thread
+        self._failing = False
+        self._undeleted: dict[str, _Entry] = {}  # by name; the writer's alone
+        entry_size = self._plain_size + min(window, BLOCK_TOKENS) * fingerprint.window_bytes + fingerprint.state_bytes
+        if capacity < entry_size:
+            raise StartupError(f"--cache-disk-size is too small for one entry; give {(entry_size >> 20) + 1} or more")
+        try:
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not os.access(path, os.W_OK | os.X_OK):
+                raise PermissionError("it is not writable")
+            sweep_unfinished(path)
+            self._take_stock()
+        except OSError as error:
+            raise StartupError(
+                f"cannot use --cache-disk-path {str(path)!r} ({error}); give a writable folder"
+            ) from error
+
+    def find(self, tokens: Sequence[int], root: Root = PLAIN_ROOT) -> StoredKv:
+        found: list[_Entry] = []
+        for key in self._keys(tokens, root):
+            if (entry := self._entries.get(key)) is None or entry.lost:
+                break
+            found.append(entry)
+        if found:
+            self._touch(found[-1].key)
+            self._writer.submit(os.utime, self._path / found[-1].name)  # so that a restart knows what is in use
+        return StoredKv(
+            len(found) * BLOCK_TOKENS, lambda index: self._block(found[index]), partial(self._extras, found)
+        )
+
+    def keep(
+        self, tokens: Sequence[int], keys: list[bytes], lease: Lease, export: Callable[[int, int], Payload]
+    ) -> None:
+        """Stores the full blocks that a lease holds after those of `keys`, and appends theirs to it."""
+        while (start := len(keys) * BLOCK_TOKENS) + BLOCK_TOKENS <= lease.held:
+            root = self._root_key(lease.root)
+            block, prefix = tokens[start : start + BLOCK_TOKENS], keys[-1] if keys else root
+            key = _next_key(prefix, block)
+            known = self._entries.get(key)
+            reachable = prefix in self._entries or not keys
+            if reachable and (known is None or known.lost):
+                if self._asked - self._written >= _MOST_UNWRITTEN_BYTES:
+                    return  # the disk is behind, and must not slow the streams
+                contents = export(start, start + BLOCK_TOKENS)
+                size = self._plain_size + sum(map(file_format.extra_bytes, contents[1]))
+                entry = _Entry(key, prefix, size, contents, root, known.slots if known else 0)
+                self._add(entry)
+                self._trim()
+                if key in self._entries:
+                    self._asked += entry.size
+                    self._writer.submit(self._write, entry, block)
+            if key in self._entries:
+                self._entries[key].slots |= 1 << lease.slot
+            keys.append(key)
+
+    def forget(self, tenant: str, slot: int, erased: list[Held], kept: list[Held], *, earlier_runs: bool) -> None:
+        """Does as `KvCache.forget`. With `earlier_runs`, the tenant's entries that no slot has used go too."""
+        bit, holders = 1 << slot, defaultdict[bytes, int](int)
+        for each in kept:
+            for key in self._keys(each.tokens, each.root):
+                holders[key] |= 1 << each.slot
+        own = {key for each in erased for key in self._keys(each.tokens, each.root)}
+        for key, entry in list(self._entries.items()):
+            due = key in own or entry.slots & bit or (earlier_runs and not entry.slots)
+            if due and _belongs(entry, tenant):
+                entry.slots = entry.slots & ~bit | holders[key]
+                if not holders[key]:
+                    self._remove(key)
+
+    def forgotten(self, tenant: str) -> Future[None]:
+        """Is done once the tenant's deleted entries are off the disk, or raises ServerError if one cannot be."""
+        return self._writer.submit(self._delete_again, tenant)
+
+    def flushed(self) -> Future[None]:
+        """Done once the files are as the books say now."""
+        return self._writer.submit(lambda: None)
+
+    def _root_key(self, root: Root) -> bytes:
+        plain = _hash(self._fingerprint.model + self._fingerprint.numerics)
+        if root == PLAIN_ROOT:
+            return plain
+        return _tag(root.tenant) + _hash(plain + _tag(root.tenant) + root.salt)[:8]
+
+    def _keys(self, tokens: Sequence[int], root: Root) -> Iterator[bytes]:
+        key = self._root_key(root)
+        for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
+            key = _next_key(key, tokens[end - BLOCK_TOKENS : end])
+            yield key
+
+    def _take_stock(self) -> None:
+        named = [(match, path.lstat()) for path in self._path.iterdir() if (match := _NAME.fullmatch(path.name))]
+        for match, status in sorted(named, key=lambda pair: pair[1].st_mtime_ns):
+            self._add(_Entry(bytes.fromhex(match[1]), bytes.fromhex(match[2]), status.st_size))
+        chains = [(root, root) for root in self._following if root not in self._entries]
+        for root, prefix in chains:
+            for key in self._following.get(prefix, ()):
+                if not self._entries[key].root:
+                    self._entries[key].root = root
+                    chains.append((root, key))
+        self._trim()
+
+    def _add(self, entry: _Entry) -> None:
+        replaced = self._entries.get(entry.key)
+        self.size += entry.size - (replaced.size if replaced else 0)
+        self._entries[entry.key] = entry
+        self._following[entry.prefix].add(entry.key)
+        self._touch(entry.key)
+
+    def _touch(self, key: bytes) -> None:
+        """Earlier blocks become the more recent, so that a conversation is evicted from its end."""
+        for _ in range(len(self._entries)):  # bounded, since names on disk could form a loop
+            if key not in self._entries:
+                break
+            self._entries.move_to_end(key)
+            key = self._entries[key].prefix
+
+    def _trim(self) -> None:
+        while self.size > self.capacity:
+            self._remove(next(iter(self._entries)))
+
+    def _remove(self, first: bytes) -> None:
+        keys = [first]
+        for key in keys:
+            keys += self._following.pop(key, ())
+            if entry := self._entries.pop(key, None):
+                self.size -= entry.size
+                self._writer.submit(self._delete, entry)
+                self._following[entry.prefix].discard(key)
+                if not self._following[entry.prefix]:
+                    del self._following[entry.prefix]
+
+    def _write(self, entry: _Entry, tokens: Sequence[int]) -> None:
+        assert entry.unwritten is not None
+        block, extras = entry.unwritten
+        try:
+            with replacing(self._path / entry.name, durable=False) as file:  # a torn entry is only a miss
+                file_format.write(file, self._fingerprint, tokens, [block], entry.prefix, extras)
+            self._undeleted.pop(entry.name, None)
+        except OSError as error:
+            entry.lost = True
+            if not self._failing:
+                log.warning("cannot write to the disk cache (%s); make room in --cache-disk-path", error.strerror)
+        self._failing, entry.unwritten = entry.lost, None
+        self._written += entry.size
+
+    def _delete(self, entry: _Entry) -> OSError | None:
+        try:
+            (self._path / entry.name).unlink(missing_ok=True)
+        except OSError as error:
+            self._undeleted[entry.name] = entry
+            return error
+        self._undeleted.pop(entry.name, None)
+        return None
+
+    def _delete_again(self, tenant: str) -> None:
+        left = [entry for entry in self._undeleted.values() if _belongs(entry, tenant)]
+        if errors := [error for error in map(self._delete, left) if error]:
+            raise ServerError(
+                f"the slot is empty, but {len(errors)} of its entries in the disk cache could not be deleted "
+                f"({errors[0].strerror}); check the permissions in --cache-disk-path, and erase it again"
+            )
+
+    def _block(self, entry: _Entry) -> Bytes:
+        if contents := entry.unwritten:
+            return contents[0]
+        with self._opened(entry) as file:
+            return file.block(0)
+
+    def _extras(self, entries: list[_Entry], stop: int) -> Iterator[Extra]:
+        """From the last entries: back to the last state before `stop`, and a window before that."""
+        found: list[Extra] = []
+        reach = None if self._fingerprint.state_bytes else stop - stop % BLOCK_TOKENS - self._window
+        for index in reversed(range(-(-stop // BLOCK_TOKENS))):
+            if reach is not None and (index + 1) * BLOCK_TOKENS <= reach:
+                break
+            if contents := entries[index].unwritten:
+                extras = contents[1]
+            else:
+                with self._opened(entries[index]) as file:
+                    extras = list(file.extras(self._fingerprint))
+            states = [each.position for each in extras if each.kind is CacheKind.STATE and each.position <= stop]
+            if reach is None and states:
+                reach = states[-1] - self._window
+            found[:0] = extras
+        yield from found
+
+    @contextmanager
+    def _opened(self, entry: _Entry) -> Iterator[KvFile]:
+        try:
+            file = KvFile(open_regular(self._path / entry.name))
+            header = file.header
+            whole = (header.kv_tokens, header.cell_bytes) == (BLOCK_TOKENS, self._fingerprint.cell_bytes)
+            if not whole or _next_key(header.prefix, file.tokens()) != entry.key:
+                raise KvFileError("is not the entry that its name says")
+            yield file
+        except (OSError, KvFileError):
+            entry.lost = True
+            raise
+
+
+def _hash(data: bytes) -> bytes:
+    """Cryptographic, so that no client can craft a prompt that is served another's KV."""
+    return hashlib.sha256(data).digest()[:16]
+
+
+@cache
+def _tag(tenant: str) -> bytes:
+    """Starts the key of each of a tenant's roots, so that erasing finds them with no salt at hand."""
+    return _hash(b"llmsrv tenant\0" + tenant.encode())[:8]
+
+
+def _belongs(entry: _Entry, tenant: str) -> bool:
+    """Where tenants are not kept apart, the whole folder is everyone's."""
+    return not tenant or entry.root.startswith(_tag(tenant))
+
+
+def _next_key(prefix: bytes, tokens: Sequence[int]) -> bytes:
+    return _hash(prefix + array("I", tokens).tobytes())

@@ -1,0 +1,183 @@
+"""The folder of slot files. Every method waits for the disk.
+
+A tenant's files lie in `tenants/NAME`. Those at the top have no owner.
+"""
+
+import os
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmsrv.graph import Bytes
+from llmsrv.graph.fingerprint import Fingerprint
+from llmsrv.kv.store import file_format
+from llmsrv.kv.store.atomic_files import UNFINISHED_PREFIX, open_regular, replacing, sweep_unfinished
+from llmsrv.kv.store.file_format import KvFile, KvFileError
+from llmsrv.kv.stored_kv import Extra, StoredKv
+from llmsrv.kv.tenants import ANYONE, Tenant
+from llmsrv.system.errors import ForbiddenError, RequestError, ServerError, StartupError
+
+_MOST_NAME_BYTES = 255
+_TENANTS = "tenants"
+
+
+@dataclass(frozen=True)
+class SavedSlot:
+    tokens: list[int]
+    kv: StoredKv | None  # None if it must be computed again
+    size: int
+    salt: bytes
+
+
+@dataclass(frozen=True)
+class Listing:
+    name: str
+    size: int
+    modified: float
+    tokens: int | None
+    problem: str | None  # as far as its header shows
+    read_only: bool
+
+
+def check_name(name: str) -> None:
+    if not _is_plain(name):
+        raise RequestError(
+            f"`filename` must be a plain name of 1 to {_MOST_NAME_BYTES} bytes: no /, \\ or control character"
+        )
+
+
+def _is_plain(name: str) -> bool:
+    return (
+        name not in ("", ".", "..")
+        and len(name.encode(errors="replace")) <= _MOST_NAME_BYTES
+        and not name.startswith(UNFINISHED_PREFIX)
+        and not any(letter in "/\\" or unicodedata.category(letter) in ("Cc", "Cs") for letter in name)
+    )
+
+
+def check_folder(path: Path) -> None:
+    if not path.is_dir():
+        raise StartupError(f"--slot-save-path {str(path)!r} is not a folder; make it first")
+
+
+class SlotFolder:
+    def __init__(self, path: Path, fingerprint: Fingerprint) -> None:
+        self._path = path
+        self._fingerprint = fingerprint
+        for folder in (path, *path.glob(f"{_TENANTS}/*/")):
+            sweep_unfinished(folder)
+
+    def save(
+        self,
+        name: str,
+        tokens: Sequence[int],
+        blocks: Iterable[Bytes],
+        extras: Iterable[Extra] = (),
+        *,
+        tenant: Tenant = ANYONE,
+        salt: bytes = b"",
+    ) -> int:
+        with self._about(name, tenant, "saved") as path:
+            with suppress(FileNotFoundError):
+                _check_is_slot_file(path)
+            self._check_may_change(path, tenant)
+            if path.parent != self._path:
+                for folder in (path.parent.parent, path.parent):
+                    folder.mkdir(mode=0o700, exist_ok=True)
+            with replacing(path, durable=True) as file:
+                return file_format.write(file, self._fingerprint, tokens, blocks, extras=extras, salt=salt)
+
+    def load(self, name: str, window: int, vocabulary_size: int, tenant: Tenant = ANYONE) -> SavedSlot:
+        """Checks every byte first."""
+        with self._about(name, tenant, "read") as path:
+            file = self._open(path)
+            header, mine = file.header, self._fingerprint
+            if header.tokens >= window:
+                raise KvFileError(f"holds {header.tokens} tokens, and a slot here holds {window - 1}; raise -c")
+            tokens = file.tokens()
+            if max(tokens, default=0) >= vocabulary_size:
+                raise KvFileError("holds tokens that this model lacks; start the server with the model that saved it")
+            usable = (header.numerics, header.cell_bytes) == (mine.numerics, mine.cell_bytes)
+            file.check_kv(mine if usable else None)
+            stored = StoredKv(header.kv_tokens, file.block, lambda _: file.extras())
+            return SavedSlot(tokens, stored if usable else None, file.size, header.salt)
+
+    def delete(self, name: str, tenant: Tenant = ANYONE) -> None:
+        with self._about(name, tenant, "deleted") as path:
+            _check_is_slot_file(path)
+            self._check_may_change(path, tenant)
+            path.unlink()
+
+    def listing(self, tenant: Tenant = ANYONE) -> list[Listing]:
+        found = []
+        paths = {path.name: path for folder in self._folders(tenant) for path in folder.glob("*")}
+        for name, path in sorted(paths.items()):
+            with suppress(OSError, KvFileError):
+                if _is_plain(name):
+                    _check_is_slot_file(path)
+                    found.append(self._describe(path, read_only=self._is_read_only(path, tenant)))
+        return found
+
+    def _folders(self, tenant: Tenant) -> list[Path]:
+        """Lists where a tenant looks. Of two files of one name, the later folder's counts."""
+        return [self._path, self._path / _TENANTS / tenant.name] if tenant.name else [self._path]
+
+    def _find(self, name: str, tenant: Tenant) -> Path:
+        """Gives the tenant's file of this name, or the place for a new one."""
+        folders = self._folders(tenant)
+        for folder in reversed(folders):
+            if os.path.lexists(folder / name):
+                return folder / name
+        # One that is alone now, and once was not, goes on keeping its files from tenants that may come.
+        if tenant.standing == "apart" or (tenant.standing == "alone" and folders[-1].is_dir()):
+            return folders[-1] / name
+        return self._path / name
+
+    def _is_read_only(self, path: Path, tenant: Tenant) -> bool:
+        return tenant.standing == "apart" and path.parent == self._path
+
+    def _check_may_change(self, path: Path, tenant: Tenant) -> None:
+        if self._is_read_only(path, tenant):
+            raise ForbiddenError(
+                f"{path.name!r} has no owner, so any key may restore it and none may replace or delete it; use another "
+                f"name, or have it moved to {_TENANTS}/{tenant.name} in --slot-save-path"
+            )
+
+    def _describe(self, path: Path, *, read_only: bool) -> Listing:
+        status = path.stat()
+        try:
+            tokens, problem = self._open(path).header.tokens, None
+        except KvFileError as error:
+            tokens, problem = None, f"it {error}"
+        return Listing(path.name, status.st_size, status.st_mtime, tokens, problem, read_only)
+
+    def _open(self, path: Path) -> KvFile:
+        file = KvFile(open_regular(path))
+        if file.header.magic == file_format.MAGIC and file.header.model != self._fingerprint.model:
+            raise KvFileError("was saved with other weights; start the server with the model that saved it")
+        if file.header.prefix != file_format.NO_PREFIX and not file.header.salt:
+            raise KvFileError("is an entry of the disk cache, and not a saved slot; check the name")
+        return file
+
+    @contextmanager
+    def _about(self, name: str, tenant: Tenant, done: str) -> Iterator[Path]:
+        check_name(name)
+        try:
+            yield self._find(name, tenant)
+        except KvFileError as error:
+            raise RequestError(f"{name!r} {error}") from error
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) and self._path.is_dir():
+                raise RequestError(f"there is no saved slot named {name!r}; GET /slots/files lists them") from error
+            mend = "check the room and the permissions in --slot-save-path"
+            raise ServerError(f"{name!r} could not be {done}: {error.strerror}; {mend}") from error
+
+
+def _check_is_slot_file(path: Path) -> None:
+    """The folder may hold other things, which are not ours to replace or delete."""
+    with os.fdopen(open_regular(path), "rb") as file:
+        start = file.read(len(file_format.MAGIC))
+    if not file_format.MAGIC.startswith(start) and not start.startswith(file_format.LLAMA_SERVER_MAGIC):
+        raise KvFileError("is some other kind of file, which is left alone; use another name")

@@ -1,0 +1,71 @@
+"""Which file builds which model."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from llmsrv.formats.fields import Fields
+from llmsrv.formats.files import BadFileError, quote
+from llmsrv.graph import Graph
+from llmsrv.models.checkpoint import Checkpoint
+from llmsrv.models.families import bert, falcon, gemma, gemma4, gpt2, gpt_oss, llama, phi3, qwen, qwen35
+
+
+class Family(NamedTuple):
+    build: Callable[[Checkpoint], Graph]
+    architectures: str  # general.architecture in GGUF, with spaces between them
+    model_types: str  # model_type in config.json
+    defaults: Mapping[str, Any] = {}  # transformers' own, of the keys that published configs leave out
+
+
+_TIED = {"tie_word_embeddings": True}
+_GEMMA = _TIED | {
+    "head_dim": 256,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 131072,
+}
+_GEMMA2 = _GEMMA | {"query_pre_attn_scalar": 256, "sliding_window": 4096}
+_TWO_ROPES = {"rope_theta": 1e6, "rope_local_base_freq": 1e4}
+
+FAMILIES = (
+    Family(llama.build, "llama", "llama mistral"),
+    Family(llama.build, "", "mixtral", {"rope_theta": 1e6, "rms_norm_eps": 1e-5}),
+    Family(qwen.build, "qwen2 qwen3moe", "qwen2 qwen3_moe"),
+    Family(qwen.build, "qwen3", "qwen3", {"head_dim": 128}),
+    Family(
+        qwen35.build,
+        "qwen35 qwen35moe",
+        "qwen3_5 qwen3_5_text qwen3_5_moe qwen3_5_moe_text",
+        {"partial_rotary_factor": 0.25},
+    ),
+    Family(gemma.build_first, "gemma", "gemma", _GEMMA),
+    Family(gemma.build, "gemma2", "gemma2", _GEMMA2 | {"attn_logit_softcapping": 50, "final_logit_softcapping": 30}),
+    Family(gemma.build, "gemma3", "gemma3 gemma3_text", _GEMMA2 | _TWO_ROPES),
+    Family(
+        gemma4.build,
+        "gemma4",
+        "gemma4 gemma4_text",
+        _GEMMA | _TWO_ROPES | {"sliding_window": 512, "hidden_size_per_layer_input": 256},
+    ),
+    Family(phi3.build, "phi3", "phi3", {"rms_norm_eps": 1e-5}),
+    Family(gpt_oss.build, "gpt-oss", "gpt_oss", {"rope_theta": 150000, "rms_norm_eps": 1e-5, "sliding_window": 128}),
+    Family(falcon.build, "falcon", "falcon", _TIED | {"max_position_embeddings": 2048}),
+    Family(gpt2.build, "gpt2", "gpt2", _TIED),
+    Family(bert.build, "bert", "bert"),
+    Family(bert.build_nomic, "nomic-bert", "nomic_bert", {"rope_theta": 1000}),
+)
+
+
+def find_family(settings: Fields, *, is_gguf: bool) -> tuple[str, Family]:
+    name = settings.get("general.architecture" if is_gguf else "model_type", str)
+    known = {
+        alias: family
+        for family in FAMILIES
+        for alias in (family.architectures if is_gguf else family.model_types).split()
+    }
+    if name == "clip":
+        raise BadFileError(settings.path, "this is an image or audio projector", "give the model's main file")
+    if name not in known:
+        mend = f"use a model of one of these: {', '.join(sorted(known))}"
+        raise BadFileError(settings.path, f"the model family {quote(name)} is not supported", mend)
+    return name, known[name]

@@ -1,0 +1,1 @@
+"""Loads a model onto devices, serves it, and closes it again."""

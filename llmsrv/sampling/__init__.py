@@ -1,0 +1,1 @@
+"""Samplers and penalties: from one row of logits to the next token."""

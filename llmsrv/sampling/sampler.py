@@ -1,0 +1,197 @@
+"""Chains a request's samplers, and draws a token from what they leave."""
+
+import math
+import secrets
+import struct
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from llmsrv.backend import Scores
+from llmsrv.engine.request import Request
+from llmsrv.sampling import filters
+from llmsrv.sampling.checks import check_sampling, sampler_order
+from llmsrv.sampling.filters import Candidates, clamp
+from llmsrv.sampling.mirostat import Mirostat
+from llmsrv.sampling.penalties import Adjustment, Bias, Dry, Penalties
+from llmsrv.sampling.settings import Sampling
+from llmsrv.sampling.shortlist import Shortlist
+
+__all__ = ["Pick", "Sampler", "check_sampling", "draw", "sampler_order"]
+
+# Beyond this many candidates, one array of all the logits is cheaper than lists.
+_MOST_LISTED = 1024
+
+_TOKEN_DRAW = 0  # XTC's draws are told apart by their place in the chain, from 1
+_KEEP_THE_BEST = ("top_k", "top_p", "min_p", "top_n_sigma")
+
+Stage = Callable[[Candidates], Candidates]
+
+
+def draw(seed: int, choice: int, index: int, purpose: int, attempt: int = 0) -> float:
+    """Uniform in [0, 1). Keyed by the token's index and not taken from a stream, so that a replay draws the same."""
+    key = struct.pack("<QQQQ", seed % 2**64, choice % 2**64, index, purpose + (attempt << 32))
+    return (xxhash.xxh3_64_intdigest(key) >> 11) / 2**53
+
+
+class Pick(NamedTuple):
+    token: int
+    probability: float
+    among: Candidates
+
+    def likeliest(self, count: int) -> list[tuple[int, float]]:
+        if not count:
+            return []
+        best = filters.top_k(self.among, count)
+        chances = np.exp(best.gaps()) / np.exp(self.among.gaps()).cumsum()[-1]
+        return [(token, chance) for token, chance in zip(best.ids.tolist(), chances.tolist(), strict=True) if chance]
+
+
+class Sampler:
+    """Bans are not applied here: they belong in the mask that the backend gets."""
+
+    def __init__(self, request: Request, pieces: Sequence[bytes]) -> None:
+        settings = request.sampling
+        self._seed = secrets.randbits(64) if settings.seed is None else settings.seed
+        self._choice = request.choice
+        self._index, self._attempt = len(request.redraw.kept), request.redraw.attempt
+        history = [*request.prompt, *request.redraw.kept] if request.redraw.kept else request.prompt
+        self._mirostat = Mirostat(settings, len(pieces)) if settings.mirostat else None
+
+        names = _active_names(settings)
+        adjustments: dict[str, Adjustment] = {}
+        if biases := [(token, bias) for token, bias in settings.logit_bias if bias != -math.inf]:
+            names.insert(0, "logit_bias")
+            adjustments["logit_bias"] = Bias(biases, len(pieces))
+        if "penalties" in names:
+            adjustments["penalties"] = Penalties(settings, history, len(pieces))
+        if "dry" in names:
+            adjustments["dry"] = Dry(settings, history, pieces)
+        self._adjustments = list(adjustments.values())
+        self._shortlist = Shortlist(names, settings) if Shortlist.covers(names, settings) else None
+        self._stages: list[Stage] = [
+            adjustments.get(name) or self._filter(name, settings, place) for place, name in enumerate(names, 1)
+        ]
+        if self._mirostat:
+            self._stages.append(self._mirostat)
+
+        first_filter = next((name for name in names if name not in adjustments), None)
+        self._leading = [adjustments[name] for name in names[: names.index(first_filter)]] if first_filter else []
+        self._survivors = {"top_k": settings.top_k, "greedy": 1}.get(first_filter or "", 0)
+        if not all(adjustment.only_lowers for adjustment in self._leading):
+            self._survivors = 0
+
+    def top_k(self, ahead: int = 0) -> int:
+        """How many of the best logits decide the next token, or the one `ahead` of it; 0 is all of them.
+
+        If m tokens are lowered and then the best k are kept, those k were among the best k + m to begin with.
+        """
+        count = self._survivors
+        for adjustment in self._leading:
+            count += adjustment.touched + ahead * adjustment.growth
+        return count if self._survivors and count <= _MOST_LISTED else 0
+
+    def token(self, scores: Scores) -> int | None:
+        """The next token, which from now on counts as generated. None if no logit is usable."""
+        if not self._shortlist:
+            pick = self.pick(scores)
+            return pick.token if pick else None
+        ids, logits = scores.ids, scores.logits
+        if scores.all_logits is not None:
+            if (candidates := _candidates(scores)) is None:
+                return None
+            best = filters.top_k(candidates, self._shortlist.length)
+            ids, logits = best.ids.tolist(), best.logits.tolist()
+        if not ids or logits[0] == math.inf:
+            return None
+        place = self._shortlist.place(logits, self._draw(_TOKEN_DRAW)) if len(ids) > 1 else 0
+        self._index += 1
+        return ids[place]
+
+    def pick(self, scores: Scores) -> Pick | None:
+        """The same, with the chances that the samplers left."""
+        candidates = _candidates(scores)
+        if candidates is None:
+            return None
+        for stage in self._stages:
+            candidates = stage(candidates)
+        place, probability = 0, 1.0
+        if len(candidates.ids) > 1:
+            odds = np.exp(candidates.gaps())
+            mass = odds.cumsum()
+            total = float(mass[-1])
+            place = int(mass.searchsorted(self._draw(_TOKEN_DRAW) * total, side="right"))
+            probability = float(odds[place]) / total
+        token = int(candidates.ids[place])
+        for adjustment in self._adjustments:
+            adjustment.accept(token)
+        if self._mirostat:
+            self._mirostat.learn(probability)
+        self._index += 1
+        return Pick(token, probability, candidates)
+
+    def _draw(self, purpose: int) -> float:
+        return draw(self._seed, self._choice, self._index, purpose, self._attempt)
+
+    def _filter(self, name: str, settings: Sampling, place: int) -> Stage:
+        least, heat = settings.min_keep, clamp(settings.temperature)
+        match name:
+            case "greedy":
+                return lambda each: filters.top_k(each, 1)
+            case "top_k":
+                return lambda each: filters.top_k(each, settings.top_k)
+            case "top_p":
+                return lambda each: filters.top_p(each, settings.top_p, least)
+            case "min_p":
+                return lambda each: filters.min_p(each, settings.min_p, least)
+            case "typ_p":
+                return lambda each: filters.typical(each, settings.typical_p, least)
+            case "top_n_sigma":
+                return lambda each: filters.top_n_sigma(each, clamp(settings.top_n_sigma))
+            case "xtc":
+                return lambda each: (
+                    filters.exclude_top_choices(each, settings.xtc_threshold, least)
+                    if self._draw(place) < settings.xtc_probability
+                    else each
+                )
+            case "temperature" if settings.dynatemp_range > 0 and not settings.mirostat:
+                spread, exponent = clamp(settings.dynatemp_range), settings.dynatemp_exponent
+                return lambda each: filters.dynamic_temperature(each, heat, spread, exponent)
+        return lambda each: filters.temperature(each, heat)
+
+
+def _active_names(settings: Sampling) -> list[str]:
+    """The samplers that can change the result, in order. A temperature of 0 is called "greedy"."""
+    if settings.mirostat:
+        return ["greedy" if settings.temperature <= 0 else "temperature"]
+    active = {
+        "penalties": settings.penalizes and settings.repeat_last_n != 0,
+        "dry": settings.dry_multiplier > 0 and settings.dry_base >= 1 and settings.dry_penalty_last_n != 0,
+        "top_n_sigma": settings.top_n_sigma > 0,
+        "top_k": settings.top_k > 0,
+        "typ_p": settings.typical_p < 1,
+        "top_p": settings.top_p < 1,
+        "min_p": settings.min_p > 0,
+        "xtc": settings.xtc_probability > 0 and settings.xtc_threshold <= 0.5,
+        "temperature": settings.temperature != 1 or settings.dynatemp_range > 0,
+    }
+    names = [name for name in settings.samplers if active[name]]
+    if "temperature" not in names or settings.temperature > 0 or settings.dynatemp_range > 0:
+        return names
+    del names[names.index("temperature") :]
+    while names and names[-1] in _KEEP_THE_BEST:
+        names.pop()
+    return [*names, "greedy"]
+
+
+def _candidates(scores: Scores) -> Candidates | None:
+    if scores.all_logits is None:
+        if not scores.ids or scores.logits[0] == math.inf:
+            return None
+        return Candidates(np.array(scores.ids, np.intp), np.array(scores.logits, np.float64), True)
+    if not math.isfinite(scores.all_logits.max()):
+        return None
+    ids = np.flatnonzero(scores.all_logits > -np.inf)
+    return Candidates(ids, scores.all_logits[ids].astype(np.float64), False)

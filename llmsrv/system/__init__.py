@@ -1,0 +1,1 @@
+"""What every layer may need of the machine: its limits, units, errors and helper processes."""

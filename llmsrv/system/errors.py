@@ -1,0 +1,43 @@
+"""Errors that a user can mend. Each message is one line that names the cause and the mend."""
+
+
+class StartupError(Exception):
+    """The server cannot start: a bad file, flag or device. Printed without a traceback."""
+
+
+class BackendError(Exception):
+    """A backend cannot run this model here. The message is one line that names the cause and the mend."""
+
+
+class RequestError(Exception):
+    """A request is wrong, and sending it again will not help."""
+
+
+class PromptTooLongError(RequestError):
+    def __init__(self, prompt_tokens: int, window: int, *, at_least: bool = False, part: str = "") -> None:
+        """`part` names one input of several. Without it, the words are llama-server's, which clients look for."""
+        size = f"{'at least ' * at_least}{prompt_tokens} tokens"
+        mend = "shorten or split it" if part else "try increasing it"
+        super().__init__(f"{part or 'request'} ({size}) exceeds the available context size ({window} tokens), {mend}")
+        self.prompt_tokens = prompt_tokens
+        self.window = window
+
+
+class ForbiddenError(Exception):
+    """A request's key may not do what it asks."""
+
+
+class ConflictError(Exception):
+    """A request expects something that is no longer so."""
+
+
+class UnavailableError(Exception):
+    """The server cannot take a request now, but may later."""
+
+
+class NotEnabledError(Exception):
+    """A request needs a feature that is off or missing."""
+
+
+class ServerError(Exception):
+    """A sound request failed here, on a full disk or a faulty device for example."""

@@ -1,0 +1,88 @@
+"""How much of this machine the process may use: affinity and container limits count."""
+
+import math
+import os
+import resource
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_ROOT = Path("/")
+
+
+def allow_many_files() -> None:
+    """The usual limit of 256 or 1,024 open files is below the number of requests that may wait."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (10_240, 1 << 16):  # macOS may allow only the first, whatever its hard limit says
+        with suppress(OSError, ValueError):
+            if 0 <= soft < wanted:
+                resource.setrlimit(
+                    resource.RLIMIT_NOFILE, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard)
+                )
+
+
+def host_memory(root: Path = _ROOT) -> tuple[int, int]:
+    """Total and available bytes."""
+    memory = psutil.virtual_memory()
+    total, free = memory.total, memory.available
+    for folder in _cgroups(root, "memory"):
+        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        if limit and limit[0] != "max":
+            words = _words(folder / "memory.stat")
+            stat = dict(zip(words[::2], words[1::2], strict=True))
+            # File pages can be dropped, so only anonymous memory counts as used.
+            used = int(stat.get("anon") or stat.get("total_rss") or 0)
+            total, free = min(total, int(limit[0])), min(free, max(0, int(limit[0]) - used))
+    return total, free
+
+
+def usable_cores(root: Path = _ROOT) -> int:
+    """Physical cores within the affinity mask and the CPU quota. A second thread on a core only slows a matmul."""
+    cores = _physical_cores(root)
+    for folder in _cgroups(root, "cpu"):
+        quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        if quota and quota[0] not in ("max", "-1"):
+            cores = min(cores, math.floor(int(quota[0]) / int(quota[1])))
+    return max(1, cores)
+
+
+def _physical_cores(root: Path) -> int:
+    if sys.platform == "linux":
+        folder = root / "sys/devices/system/cpu"
+        siblings = (
+            _words(folder / f"cpu{n}/topology/thread_siblings_list") or [str(n)] for n in os.sched_getaffinity(0)
+        )
+        return len({names[0] for names in siblings})
+    if sys.platform == "darwin":
+        # Efficiency cores would hold up every step.
+        asked = subprocess.run(
+            ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"], capture_output=True, check=False
+        )
+        if asked.stdout.strip().isdigit():
+            return int(asked.stdout)
+    return psutil.cpu_count(logical=False) or 1
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of its ancestors, for versions 1 and 2."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            for ancestor in (group, *group.parents):
+                yield root / "sys/fs/cgroup" / controllers / ancestor
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def _words(path: Path) -> list[str]:
+    return _text(path).split()
