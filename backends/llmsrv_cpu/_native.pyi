@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from enum import Enum
 
-from llmsrv.backend import Move, Span, Want
+from llmsrv.backend import LogitsRequest, Move, Span
 from llmsrv.graph import Bytes, Floats, Ints
 
 STRIP_ROWS: int
@@ -97,10 +97,10 @@ class Program:
         self,
         tokens: Sequence[int],
         spans: Sequence[Span],
-        wants: Sequence[Want],
+        logits_requests: Sequence[LogitsRequest],
         moves: Sequence[Move],
         hidden: Floats | None,
-        state_rows: Sequence[int],
+        last_hidden_rows: Sequence[int],
         segments: Sequence[int],
     ) -> tuple[list[_Scores], Floats | None, Floats | None]: ...
     def export_kv(self, kind: int, cells: Ints, out: Bytes, /) -> None: ...

@@ -76,12 +76,18 @@ class CpuRunner:
 
     def start(self, batch: Batch) -> FinishedStep:
         scores, hidden, states = self._program.step(
-            batch.tokens, batch.spans, batch.wants, batch.moves, batch.hidden, batch.state_rows, batch.segments
+            batch.tokens,
+            batch.spans,
+            batch.logits_requests,
+            batch.moves,
+            batch.hidden,
+            batch.last_hidden_rows,
+            batch.segments,
         )
         if hidden is not None:
             hidden = hidden.reshape(sum(span.length for span in batch.spans), -1)
         if states is not None:
-            states = states.reshape(len(batch.state_rows), -1)
+            states = states.reshape(len(batch.last_hidden_rows), -1)
         return FinishedStep(StepResult([Scores(*row) for row in scores], hidden, states))
 
     def export_kv(self, cells: Ints, kind: CacheKind = CacheKind.FULL) -> Bytes:

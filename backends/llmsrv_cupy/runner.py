@@ -104,13 +104,13 @@ class CupyRunner:
 
     def _compute(self, step: Step, batch: Batch, passes: list[Pass]) -> None:
         rows, result = sum(each.rows for each in passes), step.result
-        wanted = [want.row for want in batch.wants]
+        wanted = [request.row for request in batch.logits_requests]
         if not self._scorer:
             result.hidden = np.empty((rows, self._result.width), np.float32)
         else:
             result.scores = [Scores([], [], None, [], [], 0.0)] * len(wanted)
-            if batch.state_rows:
-                result.states = np.empty((len(batch.state_rows), self._final_states.width), np.float32)
+            if batch.last_hidden_rows:
+                result.last_hidden = np.empty((len(batch.last_hidden_rows), self._final_states.width), np.float32)
 
         for each in passes:
             own = slice(each.first, each.first + each.rows)
@@ -123,15 +123,15 @@ class CupyRunner:
             if self._scorer:
                 for indices in _groups(wanted, each):
                     self._score(step, self._scorer, batch, indices, each.first)
-            if result.states is not None:
-                for indices in _groups(batch.state_rows, each):
-                    step.send(self._table, row_table([batch.state_rows[index] - each.first for index in indices]))
+            if result.last_hidden is not None:
+                for indices in _groups(batch.last_hidden_rows, each):
+                    step.send(self._table, row_table([batch.last_hidden_rows[index] - each.first for index in indices]))
                     step.run(self._to_states.for_rows(len(indices)))
-                    _fetch_rows(step, self._final_states, len(indices), result.states, indices)
+                    _fetch_rows(step, self._final_states, len(indices), result.last_hidden, indices)
 
     def _score(self, step: Step, scorer: Scorer, batch: Batch, indices: list[int], first_row: int) -> None:
         logits, scores = self._result, step.result.scores
-        question = Question([batch.wants[index] for index in indices], first_row, logits.width)
+        question = Question([batch.logits_requests[index] for index in indices], first_row, logits.width)
         step.send(self._table, question.table)
         step.run(self._to_scores.for_rows(len(indices)))
         answers = step.fetch(scorer.answers, 4 * question.answer_words)

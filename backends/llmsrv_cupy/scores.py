@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from llmsrv.backend import Scores, Want
+from llmsrv.backend import LogitsRequest, Scores
 from llmsrv.graph import Floats, Ints
 from llmsrv_cupy.device import THREADS, Gpu, Launch, Pointer
 from llmsrv_cupy.micro_batches import padded
@@ -25,30 +25,30 @@ def row_table(rows: Sequence[int]) -> Ints:
     return np.array([*rows, *[0] * (padded(len(rows)) - len(rows))], np.int32)
 
 
-def _on_host(want: Want) -> bool:
-    return max(want.top_k, want.report or 0) > MOST_CANDIDATES
+def _on_host(request: LogitsRequest) -> bool:
+    return max(request.top_k, request.report or 0) > MOST_CANDIDATES
 
 
 class Question:
     """Up to OUTPUT_ROWS wants. Each has two jobs: its candidates, and its report."""
 
-    def __init__(self, wants: Sequence[Want], first_row: int, vocabulary: int) -> None:
-        self._wants = wants
-        self.whole_rows = [index for index, want in enumerate(wants) if not want.top_k or _on_host(want)]
-        rows = row_table([want.row - first_row for want in wants])
+    def __init__(self, requests: Sequence[LogitsRequest], first_row: int, vocabulary: int) -> None:
+        self._wants = requests
+        self.whole_rows = [index for index, request in enumerate(requests) if not request.top_k or _on_host(request)]
+        rows = row_table([request.row - first_row for request in requests])
         mask_words = ceil_div(vocabulary, 32)
         masks: list[Ints] = []
         self._jobs: list[tuple[int, int, int, int, int]] = []
         self.answer_words = 0
-        for index, want in enumerate(wants):
-            top_k, report, mask = want.top_k, want.report or 0, -1
-            if _on_host(want):
+        for index, request in enumerate(requests):
+            top_k, report, mask = request.top_k, request.report or 0, -1
+            if _on_host(request):
                 top_k = report = 0
-            elif want.allowed is not None:
+            elif request.allowed is not None:
                 mask = len(rows) * (1 + 2 * _JOB_WORDS) + len(masks) * mask_words
-                masks.append(want.allowed[:mask_words].astype(np.int32))
+                masks.append(request.allowed[:mask_words].astype(np.int32))
             self._add_job(index, top_k, mask, 0 if top_k else _WANTS_ROW)
-            self._add_job(-1 if want.report is None else index, report, -1, _WANTS_SUM)
+            self._add_job(-1 if request.report is None else index, report, -1, _WANTS_SUM)
         jobs = np.array(self._jobs + [(-1, 0, -1, 0, 0)] * (2 * len(rows) - len(self._jobs)), np.int32)
         self.table: Ints = np.concatenate([rows, jobs.ravel(), *masks])
 
@@ -67,17 +67,17 @@ class Question:
             return integers[at + 2 : at + 2 + found], floats[at + 2 + count : at + 2 + count + found]
 
         rows, scores = iter(whole_rows), []
-        for index, want in enumerate(self._wants):
-            total = 0.0 if want.report is None else floats[self._jobs[2 * index + 1][-1] + 1]
-            if _on_host(want):
-                scores.append(_rank_on_host(next(rows), want, total))
+        for index, request in enumerate(self._wants):
+            total = 0.0 if request.report is None else floats[self._jobs[2 * index + 1][-1] + 1]
+            if _on_host(request):
+                scores.append(_rank_on_host(next(rows), request, total))
             else:
-                everything = None if want.top_k else next(rows).copy()
+                everything = None if request.top_k else next(rows).copy()
                 scores.append(Scores(*ranking(2 * index), everything, *ranking(2 * index + 1), total))
         return scores
 
 
-def _rank_on_host(logits: Floats, want: Want, total: float) -> Scores:
+def _rank_on_host(logits: Floats, request: LogitsRequest, total: float) -> Scores:
     """For more candidates than a block can sort."""
 
     def best(values: Floats, count: int) -> tuple[list[int], list[float]]:
@@ -88,9 +88,14 @@ def _rank_on_host(logits: Floats, want: Want, total: float) -> Scores:
         return ids.tolist(), values[ids].tolist()
 
     masked = logits.copy()
-    if want.allowed is not None:
-        masked[np.unpackbits(want.allowed.view(np.uint8), count=len(logits), bitorder="little") == 0] = -np.inf
-    return Scores(*best(masked, want.top_k), None if want.top_k else masked, *best(logits, want.report or 0), total)
+    if request.allowed is not None:
+        masked[np.unpackbits(request.allowed.view(np.uint8), count=len(logits), bitorder="little") == 0] = -np.inf
+    return Scores(
+        *best(masked, request.top_k),
+        None if request.top_k else masked,
+        *best(logits, request.report or 0),
+        total,
+    )
 
 
 class Scorer:

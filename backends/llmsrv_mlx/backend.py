@@ -73,8 +73,8 @@ class MlxBackend:
         try:
             return MlxRunner(graph, options, device, self.half_precision)
         except (MemoryError, RuntimeError) as error:
-            mend = "close other programs, lower -ngl, or use a smaller model"
-            raise BackendError(f"MLX could not load the model onto {device.name} ({error!r}); {mend}") from error
+            hint = "close other programs, lower -ngl, or use a smaller model"
+            raise BackendError(f"MLX could not load the model onto {device.name} ({error!r}); {hint}") from error
 
     @property
     def _has_gpu(self) -> bool:

@@ -8,7 +8,7 @@ from importlib.metadata import version
 import mlx.core as mx
 import numpy as np
 
-from llmsrv.backend import BackendError, Batch, Device, RunnerOptions, Scores, StepResult, Want
+from llmsrv.backend import BackendError, Batch, Device, LogitsRequest, RunnerOptions, Scores, StepResult
 from llmsrv.backend.bounds import Bounds
 from llmsrv.graph import Bytes, CacheKind, Graph, Ints
 from llmsrv.system.limits import usable_cores
@@ -17,7 +17,7 @@ from llmsrv_mlx.device import prepare
 from llmsrv_mlx.pool import Pool
 from llmsrv_mlx.program import Compiler
 from llmsrv_mlx.recurrence import StatePool
-from llmsrv_mlx.scores import Picks
+from llmsrv_mlx.scores import TopK
 from llmsrv_mlx.step import Step
 
 # Raise this with any change to the arithmetic, so that stored KV is recomputed and not mixed with new.
@@ -80,12 +80,12 @@ class MlxRunner:
         with self.guard():
             mx.eval(arrays or self._planes())
 
-    def check_overflow(self, wants: Sequence[Want], result: StepResult) -> None:
+    def check_overflow(self, requests: Sequence[LogitsRequest], result: StepResult) -> None:
         """Fails the step in which fused attention overflows. The engine then replays every request without it."""
         if not self._attender.has_fused_in_f16:
             return
-        rows = [each for each in (result.hidden, result.states) if each is not None]
-        if any(map(_is_all_nan, wants, result.scores)) or not all(np.isfinite(each).all() for each in rows):
+        rows = [each for each in (result.hidden, result.last_hidden) if each is not None]
+        if any(map(_is_all_nan, requests, result.scores)) or not all(np.isfinite(each).all() for each in rows):
             self._attender.stop_fusing()
             raise BackendError("this model overflows MLX's fused attention in f16, so a slower form takes its place")
 
@@ -99,17 +99,20 @@ class MlxRunner:
             pending.hidden = x.astype(mx.float32)
             return pending
         to_logits, to_states = self._head
-        if batch.wants:
-            pending.picks = Picks(to_logits(x[mx.array([want.row for want in batch.wants])], step), batch.wants)
-        if batch.state_rows:
-            pending.states = to_states(x[mx.array(list(batch.state_rows))], step).astype(mx.float32)
+        if batch.logits_requests:
+            pending.picks = TopK(
+                to_logits(x[mx.array([request.row for request in batch.logits_requests])], step),
+                batch.logits_requests,
+            )
+        if batch.last_hidden_rows:
+            pending.states = to_states(x[mx.array(list(batch.last_hidden_rows))], step).astype(mx.float32)
         return pending
 
 
 class _Pending:
     def __init__(self, runner: MlxRunner) -> None:
         self._runner = runner
-        self.picks: Picks | None = None
+        self.picks: TopK | None = None
         self.hidden: mx.array | None = None
         self.states: mx.array | None = None
 
@@ -121,10 +124,10 @@ class _Pending:
         self._runner.wait(self.arrays())
         scores = self.picks.scores() if self.picks else []
         result = StepResult(scores, *(None if each is None else np.array(each) for each in (self.hidden, self.states)))
-        self._runner.check_overflow(self.picks.wants if self.picks else (), result)
+        self._runner.check_overflow(self.picks.logits_requests if self.picks else (), result)
         return result
 
 
-def _is_all_nan(want: Want, scores: Scores) -> bool:
+def _is_all_nan(request: LogitsRequest, scores: Scores) -> bool:
     is_empty = not scores.ids if scores.all_logits is None else scores.all_logits.max() == -np.inf
-    return bool(is_empty and (want.allowed is None or want.allowed.any()))
+    return bool(is_empty and (request.allowed is None or request.allowed.any()))

@@ -5,31 +5,31 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
-from llmsrv.backend import Scores, Want
+from llmsrv.backend import LogitsRequest, Scores
 
 _BLOCK = 64
 _NONE = float("-inf")
 
 
-class Picks:
+class TopK:
     """`arrays` must be evaluated with the step."""
 
-    def __init__(self, logits: mx.array, wants: Sequence[Want]) -> None:
-        self.wants = wants
+    def __init__(self, logits: mx.array, requests: Sequence[LogitsRequest]) -> None:
+        self.logits_requests = requests
         clean = mx.where(mx.isnan(logits), _NONE, logits)
-        masked = _masked(clean, wants)
-        listed = [at for at, want in enumerate(wants) if want.top_k]
-        whole = [at for at, want in enumerate(wants) if not want.top_k]
-        reported = [at for at, want in enumerate(wants) if want.report is not None]
+        masked = _masked(clean, requests)
+        listed = [at for at, request in enumerate(requests) if request.top_k]
+        whole = [at for at, request in enumerate(requests) if not request.top_k]
+        reported = [at for at, request in enumerate(requests) if request.report is not None]
         self.arrays: dict[str, mx.array] = {}
         if listed:
-            best = _best(_rows(masked, listed), max(want.top_k for want in wants))
+            best = _best(_rows(masked, listed), max(request.top_k for request in requests))
             self.arrays["ids"], self.arrays["logits"] = best
         if whole:
             self.arrays["whole"] = _rows(masked, whole).astype(mx.float32)
         if reported:
             rows = _rows(clean, reported)
-            best = _best(rows, max(want.report or 1 for want in wants))
+            best = _best(rows, max(request.report or 1 for request in requests))
             self.arrays["report_ids"], self.arrays["report_logits"] = best
             self.arrays["totals"] = mx.logsumexp(rows.astype(mx.float32), axis=1)
 
@@ -43,12 +43,12 @@ class Picks:
 
         return [
             Scores(
-                *(candidates("", want.top_k) if want.top_k else ([], [])),
-                None if want.top_k else next(rows["whole"]),
-                *(([], []) if want.report is None else candidates("report_", want.report)),
-                0.0 if want.report is None else float(next(rows["totals"])),
+                *(candidates("", request.top_k) if request.top_k else ([], [])),
+                None if request.top_k else next(rows["whole"]),
+                *(([], []) if request.report is None else candidates("report_", request.report)),
+                0.0 if request.report is None else float(next(rows["totals"])),
             )
-            for want in self.wants
+            for request in self.logits_requests
         ]
 
 
@@ -56,16 +56,16 @@ def _rows(x: mx.array, rows: list[int]) -> mx.array:
     return x if len(rows) == x.shape[0] else x[mx.array(rows)]
 
 
-def _masked(logits: mx.array, wants: Sequence[Want]) -> mx.array:
-    if all(want.allowed is None for want in wants):
+def _masked(logits: mx.array, requests: Sequence[LogitsRequest]) -> mx.array:
+    if all(request.allowed is None for request in requests):
         return logits
     size = logits.shape[1]
-    words = np.full((len(wants), -(-size // 32)), 0xFFFFFFFF, np.uint32)
-    for row, want in zip(words, wants, strict=True):
-        if want.allowed is not None:
-            row[:] = want.allowed[: len(row)]
+    words = np.full((len(requests), -(-size // 32)), 0xFFFFFFFF, np.uint32)
+    for row, request in zip(words, requests, strict=True):
+        if request.allowed is not None:
+            row[:] = request.allowed[: len(row)]
     bits = mx.array(words)[:, :, None] & mx.array(np.uint32(1) << np.arange(32, dtype=np.uint32))
-    return mx.where(bits.reshape(len(wants), -1)[:, :size], logits, _NONE)
+    return mx.where(bits.reshape(len(requests), -1)[:, :size], logits, _NONE)
 
 
 def _best(logits: mx.array, count: int) -> tuple[mx.array, mx.array]:

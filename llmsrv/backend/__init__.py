@@ -1,6 +1,6 @@
 """The interface to whatever runs a graph. A backend imports only this package, `graph` and `system`."""
 
-from llmsrv.backend.batch import PAGE_TOKENS, Batch, Move, Scores, Span, StepResult, Want, cells_of
+from llmsrv.backend.batch import PAGE_TOKENS, Batch, LogitsRequest, Move, Scores, Span, StepResult, cells_of
 from llmsrv.backend.protocols import Backend, Device, FinishedStep, PendingStep, Runner, RunnerOptions
 from llmsrv.system.errors import BackendError
 
@@ -11,6 +11,7 @@ __all__ = [
     "Batch",
     "Device",
     "FinishedStep",
+    "LogitsRequest",
     "Move",
     "PendingStep",
     "Runner",
@@ -18,6 +19,5 @@ __all__ = [
     "Scores",
     "Span",
     "StepResult",
-    "Want",
     "cells_of",
 ]

@@ -38,7 +38,7 @@ class Move(NamedTuple):
     kind: CacheKind = CacheKind.FULL
 
 
-class Want(NamedTuple):
+class LogitsRequest(NamedTuple):
     """What to bring back from the logits of one row of the batch."""
 
     row: int
@@ -64,10 +64,10 @@ class Batch:
 
     tokens: Sequence[int] = ()
     spans: Sequence[Span] = ()
-    wants: Sequence[Want] = ()
+    logits_requests: Sequence[LogitsRequest] = ()
     moves: Sequence[Move] = ()
     hidden: Floats | None = None  # [rows, width], for a range that does not start the model
-    state_rows: Sequence[int] = ()  # rows whose final state is wanted, for embeddings
+    last_hidden_rows: Sequence[int] = ()  # rows whose final state is wanted, for embeddings
     segments: Sequence[int] = ()  # for each row, which text of a pair it is from; empty is all 0
 
     def positions(self) -> Ints:
@@ -83,9 +83,9 @@ class Batch:
 
 @dataclass(slots=True)
 class StepResult:
-    scores: list[Scores] = field(default_factory=list)  # one per want
+    scores: list[Scores] = field(default_factory=list)  # one for each logits request
     hidden: Floats | None = None  # from a range that does not end the model
-    states: Floats | None = None  # [state rows, width] if there are any: what the head's last Linear reads
+    last_hidden: Floats | None = None  # [last hidden rows, width] if there are any: what the head's last Linear reads
 
 
 def cells_of(pages: Sequence[int], start: int, stop: int) -> Ints:

@@ -30,12 +30,14 @@ class Bounds:
             raise ValueError("a page or a move lies outside the pool")
         rows = sum(span.length for span in batch.spans)
         self._check_input(batch, rows)
-        if not all(0 <= row < rows for row in (*(want.row for want in batch.wants), *batch.state_rows)):
+        if not all(
+            0 <= row < rows for row in (*(request.row for request in batch.logits_requests), *batch.last_hidden_rows)
+        ):
             raise ValueError("a wanted row lies outside the batch")
-        for want in batch.wants:
-            if min(want.top_k, want.report or 0) < 0:
+        for request in batch.logits_requests:
+            if min(request.top_k, request.report or 0) < 0:
                 raise ValueError("a count of candidates lies outside the vocabulary")
-            if want.allowed is not None and 32 * len(want.allowed) < self._logits:
+            if request.allowed is not None and 32 * len(request.allowed) < self._logits:
                 raise ValueError("a mask is shorter than the vocabulary")
         return reach
 

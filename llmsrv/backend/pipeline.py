@@ -53,11 +53,12 @@ class Pipeline:
             batch,
             tokens=list(batch.tokens),
             spans=[_with_own_tables(span) for span in batch.spans],
-            wants=[
-                want if want.allowed is None else want._replace(allowed=want.allowed.copy()) for want in batch.wants
+            logits_requests=[
+                request if request.allowed is None else request._replace(allowed=request.allowed.copy())
+                for request in batch.logits_requests
             ],
             moves=list(batch.moves),
-            state_rows=list(batch.state_rows),
+            last_hidden_rows=list(batch.last_hidden_rows),
         )
         flight = _Flight(self, own, self._failure)
         if flight.outcome is None:
@@ -155,5 +156,5 @@ class _Flight:
         stages = self._pipeline.stages
         is_last = self.stage == len(stages) - 1
         return stages[self.stage].runner.start(
-            self._batch if is_last else replace(self._batch, wants=(), state_rows=())
+            self._batch if is_last else replace(self._batch, logits_requests=(), last_hidden_rows=())
         )

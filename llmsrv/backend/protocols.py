@@ -88,7 +88,7 @@ class Backend(Protocol):
 
     @property
     def problem(self) -> str | None:
-        """Why it has no device, with the mend. None if it has one."""
+        """Why it has no device, with the fix. None if it has one."""
 
     @property
     def unused_hardware(self) -> bool:

@@ -36,8 +36,8 @@ class Child:
                 if (await get(self.endpoint, "/health", min(seconds, 5))).status < 500:  # a 404 too: it is serving
                     return
             if time.monotonic() > deadline:
-                mend = f"check that it listens on 127.0.0.1:{PORT_MARK}, or raise --start-timeout"
-                raise StartupError(f"{self.name} was not ready in {seconds:g} s; {mend}. {self.log_end()}")
+                hint = f"check that it listens on 127.0.0.1:{PORT_MARK}, or raise --start-timeout"
+                raise StartupError(f"{self.name} was not ready in {seconds:g} s; {hint}. {self.log_end()}")
             await asyncio.sleep(0.05)
         raise StartupError(f"{self.name} {ending} before it was ready; check its command. {self.log_end()}")
 

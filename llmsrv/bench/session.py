@@ -70,8 +70,8 @@ class Session:
             outcome = await self._send(endpoint, self._workload.body(model, f"{index} warm-up", count), [])
             if outcome.error:
                 problem = f"{name}: a warm-up request failed: {outcome.error[1]}"
-                if mend := self._mend(outcome.status):
-                    raise StartupError(f"{problem}; {mend}")
+                if hint := self._hint(outcome.status):
+                    raise StartupError(f"{problem}; {hint}")
                 self.problems.append(problem)
         for load in self._plan.loads:
             result = self._results[name, load]
@@ -80,7 +80,7 @@ class Session:
             if child and (ending := child.ending()):
                 raise StartupError(f"{name} {ending} under a load of {load}. {child.log_end()}")
 
-    def _mend(self, status: int) -> str:
+    def _hint(self, status: int) -> str:
         """For a refusal that every request would get."""
         if status in (401, 403):
             return f"give {'the right' if self._plan.key else 'its'} key with --api-key or LLAMA_API_KEY"

@@ -52,8 +52,8 @@ def template(text: str, what: str = "this", beside: Path | None = None) -> str:
     if isinstance(found, list | dict):
         found = _default_of(found, what)
     if not isinstance(found, str) or not found.strip():
-        mend = f"give {str(beside)!r}" if beside else _GIVE_A_TEMPLATE
-        raise ValueError(f"{what} is JSON with no template under the key chat_template; {mend}")
+        hint = f"give {str(beside)!r}" if beside else _GIVE_A_TEMPLATE
+        raise ValueError(f"{what} is JSON with no template under the key chat_template; {hint}")
     if re.search("[\ud800-\udfff]", found):
         raise ValueError(f"the chat_template in {what} escapes half of a Unicode character; correct it")
     return found

@@ -55,7 +55,7 @@ _REFUSED = {
 }
 ALWAYS_ON = frozenset({"LLAMA_ARG_PREFILL_ASSISTANT"})  # refused if it is off; the others, unless they are
 REFUSED = {
-    name if name.startswith("-") else f"LLAMA_ARG_{name}": mend
-    for names, mend in _REFUSED.items()
+    name if name.startswith("-") else f"LLAMA_ARG_{name}": hint
+    for names, hint in _REFUSED.items()
     for name in names.split()
 }

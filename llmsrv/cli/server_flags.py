@@ -38,5 +38,5 @@ def endpoint_of(address: str, options: argparse.Namespace) -> Endpoint:
     try:
         return Endpoint.parse(address.strip(), key_of(options), trust)
     except ValueError:
-        mend = "write it like http://127.0.0.1:8080, with no user or query"
-        raise StartupError(f"{address!r} is not a server's address; {mend}") from None
+        hint = "write it like http://127.0.0.1:8080, with no user or query"
+        raise StartupError(f"{address!r} is not a server's address; {hint}") from None

@@ -55,17 +55,17 @@ class Exchange(asyncio.Protocol):
                 finally:
                     transport.abort()
         except ssl.SSLCertVerificationError as error:
-            mend = "name it with --cacert"
+            hint = "name it with --cacert"
             raise RequestFailedError(
-                "connect", f"its certificate is not trusted ({error.verify_message}); {mend}"
+                "connect", f"its certificate is not trusted ({error.verify_message}); {hint}"
             ) from error
         except OSError as error:
             if limit.expired():
                 raise RequestFailedError("timeout", f"no whole reply in {seconds:g} s; raise --timeout") from error
             # asyncio's own words hold the address, which would keep equal failures from being counted together.
             cause = os.strerror(error.errno) if error.errno and isinstance(error, ConnectionError) else str(error)
-            mend = "start the server, or check the address and whether it is http or https"
-            raise RequestFailedError("connect", f"cannot connect ({cause or 'closed at once'}); {mend}") from error
+            hint = "start the server, or check the address and whether it is http or https"
+            raise RequestFailedError("connect", f"cannot connect ({cause or 'closed at once'}); {hint}") from error
         if failure and not self._satisfied:
             raise failure
 

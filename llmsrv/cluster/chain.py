@@ -58,7 +58,10 @@ class Chain:
 
     def start(self, batch: Batch) -> PendingStep:
         # Packed now, since the caller goes on to change its page tables and masks.
-        early, last = (np.frombuffer(pack(each), np.uint8) for each in (replace(batch, wants=(), state_rows=()), batch))
+        early, last = (
+            np.frombuffer(pack(each), np.uint8)
+            for each in (replace(batch, logits_requests=(), last_hidden_rows=()), batch)
+        )
 
         def call_for(at: int, answers: list[Any]) -> calls.Step:
             return calls.Step(last if at == len(self.posts) - 1 else early, answers[-1][0].hidden if answers else None)

@@ -72,7 +72,7 @@ class Cluster:
         self._chain = self._in_use = self._first_chain(on_wait)
         self.numerics = self._chain.numerics
         self.description = ", then ".join(post.member.name for post in self._chain.posts)
-        threading.Thread(target=self._mend, name="cluster", daemon=True).start()
+        threading.Thread(target=self._hint, name="cluster", daemon=True).start()
 
     @property
     def stages(self) -> int:
@@ -162,7 +162,7 @@ class Cluster:
         ordered = sorted((post for post in posts.values() if post.layers), key=lambda post: post.layers.start)
         return Chain(ordered, self._graph, self._options.kv_format)
 
-    def _mend(self) -> None:
+    def _hint(self) -> None:
         while True:
             self._wait(1)
             try:

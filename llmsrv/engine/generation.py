@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 
-from llmsrv.backend import Scores, Want
+from llmsrv.backend import LogitsRequest, Scores
 from llmsrv.engine.request import Logprobs, Request, StopReason, Token
 from llmsrv.engine.text_stream import IndentLimit, TextStream
 from llmsrv.grammar.constraint import Gate
@@ -90,17 +90,17 @@ class Generation:
             finally:
                 del job  # or its error's traceback would keep the grammar's memory in a cycle
 
-    def want(self, row: int, ahead: int = 0) -> Want:
+    def logits_request(self, row: int, ahead: int = 0) -> LogitsRequest:
         """For the next token, or the one `ahead` of it. Changes nothing, so a replay may ask again."""
         report = None if self._request.post_sampling_probs else self._request.logprobs
         if ahead and self._request.constraint:  # its mask is not known yet
-            return Want(row, 0, None, report)
-        return Want(row, self._sampler.top_k(ahead), self._gate.allowed, report)
+            return LogitsRequest(row, 0, None, report)
+        return LogitsRequest(row, self._sampler.top_k(ahead), self._gate.allowed, report)
 
     def add(self, scores: Scores, ahead: int = 0, *, defer: bool = False) -> Token:
         """Draws a token. After a RequestError or ServerError the generation cannot go on.
 
-        `ahead` is as it was for `want`. With `defer`, the grammar's work is left `pending`.
+        `ahead` is as it was for `logits_request`. With `defer`, the grammar's work is left `pending`.
         """
         if ahead and self._request.constraint:
             assert scores.all_logits is not None
@@ -145,7 +145,7 @@ class Generation:
     def _limit_reason(self, piece: bytes) -> StopReason | None:
         if len(self.tokens) == self._request.max_tokens or self._out_of_time(piece):
             return "limit"
-        return "window" if len(self.tokens) == self._room else None
+        return "context" if len(self.tokens) == self._room else None
 
     def _out_of_time(self, piece: bytes) -> bool:
         if self._request.time_limit is None:

@@ -14,7 +14,7 @@ STEP_SECONDS = 0.025  # the longest that one step waits, for all grammars togeth
 _IDLE_SECONDS = 0.002
 
 
-class Following:
+class GrammarFollower:
     """Belongs to the engine's thread. A sequence must not be planned while its generation is `pending`."""
 
     def __init__(self, finish: Callable[[Sequence], None], fail: Callable[[Sequence, Exception], None]) -> None:
@@ -41,7 +41,7 @@ class Following:
         if sequence.generation.pending and self._seconds_left > 0:
             self._wait([sequence.generation.follow()])
             self._resume(sequence)
-        return not sequence.generation.pending and sequence.lease is not None
+        return not sequence.generation.pending and sequence.block_table is not None
 
     def pause(self, running: Iterable[Sequence]) -> bool:
         """Passes a moment when no step can be planned. Returns whether a mask is still to come."""

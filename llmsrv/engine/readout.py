@@ -35,7 +35,7 @@ class Readout:
         self.unread = self.unread[1:]
         self.logprobs.append(logprobs_of(self._request.prompt[len(self.logprobs) + 1], scores))
 
-    def add_state(self, state: Floats) -> None:
+    def add_last_hidden(self, state: Floats) -> None:
         self.unread = self.unread[1:]
         if self._request.pooling == "mean":
             self._sum = self._sum + state

@@ -81,7 +81,7 @@ class Token(NamedTuple):
     logprobs: Logprobs | None
 
 
-StopReason = Literal["eos", "word", "limit", "window"]
+StopReason = Literal["eos", "word", "limit", "context"]
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,7 @@ class PoolLostError(Exception):
         self.lost_worker = isinstance(cause, WorkerLostError)
 
 
-class Guard:
+class RunnerGuard:
     """Each method raises nothing but PoolLostError."""
 
     def __init__(self, runner: Runner) -> None:

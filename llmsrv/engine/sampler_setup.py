@@ -13,7 +13,7 @@ _MOST_AT_ONCE = 2
 _QUICK_ITEMS = 512  # of a prompt that penalties read, or of biases
 
 
-class Setup:
+class SamplerSetup:
     def __init__(self, vocabulary: Vocabulary, background: Background) -> None:
         self._vocabulary = vocabulary
         self._background = background

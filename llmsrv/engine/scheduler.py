@@ -17,7 +17,7 @@ from llmsrv.engine.sequence import Sequence, Summary
 from llmsrv.engine.stats import Stats
 from llmsrv.engine.step_budget import Plan, StepBudget
 from llmsrv.engine.ticket import Ticket
-from llmsrv.kv.block_table import Lease
+from llmsrv.kv.block_table import BlockTable
 from llmsrv.kv.cache import KvCache
 from llmsrv.kv.index import Match, common_length
 from llmsrv.kv.slots import Slot, Slots
@@ -53,63 +53,65 @@ class Scheduler:
         self._budget = budget
         self._stats = stats
         self.queue = Queue(slots)
-        self.seated: list[Sequence] = []  # oldest first
+        self.waiting: list[Sequence] = []  # oldest first
         self.running: list[Sequence] = []  # oldest first
         self.latest: dict[Slot, Sequence | Summary] = {}  # the request that each slot has, or last had
-        self.seating_due = False
+        self.assignment_due = False
         self.cut_short = False  # the last plan left some seating or admitting for the next
         self._served: dict[str, int] = {}  # each tenant's last turn
 
     def enqueue(self, work: Work) -> None:
         self.queue.add(work)
-        self.seating_due = True
+        self.assignment_due = True
 
     def reconsider(self) -> None:
         """Hears that a request was paused or goes on, which changes who may have a slot."""
-        self.seating_due = True
+        self.assignment_due = True
 
     def withdraw(self, task: SlotTask) -> None:
-        self.seating_due |= self.queue.remove(task)
+        self.assignment_due |= self.queue.remove(task)
 
     def remove(self, sequence: Sequence) -> bool:
         """Ends a sequence wherever it is. False if it had ended already."""
         slot, sequence.stored = sequence.slot, None
         if slot is None:
             was_queued = self.queue.remove(sequence)
-            self.seating_due |= was_queued
+            self.assignment_due |= was_queued
             return was_queued
         # Computing a prompt with no reply is how a slot is restored, and that happens whole or not at all.
-        if sequence.lease and (sequence.samples or not sequence.gap):
+        if sequence.block_table and (sequence.samples or not sequence.gap):
             self._slots.fill(slot, sequence.contents())
         summary = sequence.summary()
-        self._unseat(sequence)
+        self._release_slot(sequence)
         self.latest[slot] = summary
         return True
 
-    def reseat(self, sequence: Sequence) -> None:
+    def return_to_waiting(self, sequence: Sequence) -> None:
         """It gives up its pages, and goes on later from what the cache then has."""
         self._stop_running(sequence)
-        insort(self.seated, sequence, key=_by_age)
+        insort(self.waiting, sequence, key=_by_age)
 
     def restart_all(self) -> None:
         """After a failed step no page can be trusted, so everyone replays."""
         self._cache.reset()
         for sequence in self.running:
-            sequence.lease, sequence.dropped, sequence.flying = None, 0, False
-        self.seated, self.running = sorted(self.seated + self.running, key=_by_age), []
+            sequence.block_table, sequence.dropped, sequence.in_flight = None, 0, False
+        self.waiting, self.running = sorted(self.waiting + self.running, key=_by_age), []
 
     def plan(self, stages: int = 1) -> Plan:
         """Is empty only if it was cut short, or if everyone waits for the disk, a client or a step in flight."""
         self.cut_short = False
-        if self.seating_due:
-            self.seat()
+        if self.assignment_due:
+            self.assign_slots()
         stalled = []
         for sequence in list(self.running):
-            lease = None if sequence.generation.pending else sequence.lease
+            table = None if sequence.generation.pending else sequence.block_table
             needed = len(sequence.history) - sequence.dropped
-            if lease and (needed > len(lease.table) * PAGE_TOKENS or needed > sequence.capacity or self._cache.windows):
-                stalled += [] if sequence.flying or self._make_room(sequence) else [sequence]
-        if self.seated and not stalled:
+            if table and (
+                needed > len(table.page_numbers) * PAGE_TOKENS or needed > sequence.capacity or self._cache.windows
+            ):
+                stalled += [] if sequence.in_flight or self._make_room(sequence) else [sequence]
+        if self.waiting and not stalled:
             self._admit()
         ready = [each for each in self.running if each.is_ready and each not in stalled]
         plan = self._budget.share(ready, self.running, stages)
@@ -120,12 +122,12 @@ class Scheduler:
             sequence.last_step = self._stats.steps
         return plan
 
-    def seat(self) -> None:
-        self.seating_due = False
+    def assign_slots(self) -> None:
+        self.assignment_due = False
         self._run_tasks()
         if not self.queue.size:
             return
-        shares, walked = Shares(self.seated + self.running), 0
+        shares, walked = Shares(self.waiting + self.running), 0
         refused: set[tuple[str, int, bool]] = set()  # those who come later in turn have no better claim
         for line in shares.in_turn(self.queue.lines(), self._served):
             sequence, ticket = line[0], line[0].ticket
@@ -133,19 +135,19 @@ class Scheduler:
             if claim in refused or (named and named.running):
                 continue
             if walked > _WALKED_TOKENS:
-                self.seating_due = self.cut_short = True
+                self.assignment_due = self.cut_short = True
                 return
             if not self._slots.idle and not self._free_a_slot(ticket, shares):
                 refused.add(claim)
                 continue
             slot = named or self._slots.choose(sequence.root, sequence.history, self.queue.by_slot)
             if self.queue.has_task_first(slot):  # a save must find what the slot's last request left
-                self.seating_due = self.cut_short = True
+                self.assignment_due = self.cut_short = True
                 continue
             self.queue.remove(sequence)
             sequence.slot, self.latest[slot] = slot, sequence
             self._slots.occupy(slot, sequence.root, sequence.history)
-            insort(self.seated, sequence, key=_by_age)
+            insort(self.waiting, sequence, key=_by_age)
             shares.add(sequence)
             self._served[ticket.tenant.name] = ticket.take_turn()
             walked += len(sequence.history)
@@ -155,38 +157,38 @@ class Scheduler:
         for task, slot in self.queue.due_tasks():
             task.run(slot)
             if time.monotonic() > deadline:
-                self.seating_due = self.cut_short = True
+                self.assignment_due = self.cut_short = True
                 return
 
     def _free_a_slot(self, ticket: Ticket, shares: Shares) -> bool:
         victim = shares.victim_for(ticket)
         if victim is None:
             return False
-        if victim.flying:
-            self.seating_due = True
+        if victim.in_flight:
+            self.assignment_due = True
             return False
         assert victim.slot
-        self._stats.preemptions += bool(victim.lease)
+        self._stats.preemptions += bool(victim.block_table)
         del self.latest[victim.slot]
         shares.remove(victim)
-        self._unseat(victim)
+        self._release_slot(victim)
         victim.lookup = None  # which is large, and only a source of draft tokens
         self.queue.add(victim, first=True)
         return True
 
-    def _unseat(self, sequence: Sequence) -> None:
+    def _release_slot(self, sequence: Sequence) -> None:
         assert sequence.slot
-        if sequence.lease:
+        if sequence.block_table:
             self._stop_running(sequence)
         else:
-            self.seated.remove(sequence)
+            self.waiting.remove(sequence)
         self._slots.vacate(sequence.slot)
-        sequence.slot, sequence.awaits, self.seating_due = None, None, True
+        sequence.slot, sequence.awaits, self.assignment_due = None, None, True
 
     def _admit(self) -> None:
         """Gives pages in turn. One that does not fit holds up those behind it, so that it is never starved."""
         lines: dict[Ticket, Line] = {}
-        for sequence in self.seated:
+        for sequence in self.waiting:
             lines.setdefault(sequence.ticket, deque()).append(sequence)
         shares, walked, held_up = Shares(self.running), 0, False
         for line in shares.in_turn(lines.values(), self._served):
@@ -212,37 +214,37 @@ class Scheduler:
         """Admits a sequence, or lets it wait for a prefix that another is computing. False if it does not fit."""
         found = self._cache.index.match(sequence.history, sequence.reusable, sequence.root)
         match = self._cache.resumable(found)
-        last_mark = len(sequence.request.prompt) - _REPLY_OPENER_TOKENS
+        last_resume_point = len(sequence.request.prompt) - _REPLY_OPENER_TOKENS
         sequence.awaits = self._prefix_in_progress(sequence, match.length)
         if sequence.awaits:
             other, shared = sequence.awaits
-            assert other.lease
-            other.lease.marks.add(min(shared, last_mark))
+            assert other.block_table
+            other.block_table.resume_points.add(min(shared, last_resume_point))
             return True
-        if (lease := self._lease(sequence, match)) is None:
+        if (table := self._allocate(sequence, match)) is None:
             # What it matched may change as the other lets go, so it tries again in the next plan.
-            if (victim := shares.victim_for(sequence.ticket)) and not victim.flying:
+            if (victim := shares.victim_for(sequence.ticket)) and not victim.in_flight:
                 shares.remove(victim)
                 self._preempt(victim)
                 self.cut_short = True
             return False
-        lease.private = self._encodes
-        lease.marks = {last_mark, min(last_mark, found.length - found.length % PAGE_TOKENS)}
-        sequence.lease = lease
+        table.private = self._encodes
+        table.resume_points = {last_resume_point, min(last_resume_point, found.length - found.length % PAGE_TOKENS)}
+        sequence.block_table = table
         if not sequence.started_at:
             sequence.started_at = time.perf_counter()
             self._stats.queue_time.add(sequence.started_at - sequence.arrived_at)
-        self.seated.remove(sequence)
+        self.waiting.remove(sequence)
         insort(self.running, sequence, key=_by_age)
         shares.add(sequence)
         self._on_admit(sequence)
         return True
 
-    def _lease(self, sequence: Sequence, match: Match) -> Lease | None:
+    def _allocate(self, sequence: Sequence, match: Match) -> BlockTable | None:
         assert sequence.slot
         length = min(len(sequence.history), sequence.capacity)
         # A page to spare for each of the others, or the newcomer would be preempted at once.
-        return self._cache.lease(match, length, len(self.running), sequence.root, sequence.slot.number)
+        return self._cache.allocate(match, length, len(self.running), sequence.root, sequence.slot.number)
 
     def _prefix_in_progress(self, sequence: Sequence, found: int) -> tuple[Sequence, int] | None:
         page_end = (found // PAGE_TOKENS + 1) * PAGE_TOKENS
@@ -250,7 +252,7 @@ class Scheduler:
             if other.root != sequence.root or other.ticket.paused:
                 continue
             # A window or a state may be there only once the other has reached the end of what they share.
-            ahead = other.computed >= page_end and not (self._cache.attached and other.gap > 1)
+            ahead = other.computed >= page_end and not (self._cache.side_pools and other.gap > 1)
             if not ahead and page_end <= len(other.history) and not other.dropped:
                 shared = min(sequence.reusable, common_length(sequence.history, other.history))
                 if (end := shared - shared % PAGE_TOKENS) > max(found, other.computed):
@@ -262,32 +264,32 @@ class Scheduler:
 
         False if that one is in flight, and has to be waited for.
         """
-        while lease := sequence.lease:
-            if lease.held == sequence.capacity:
+        while table := sequence.block_table:
+            if table.held == sequence.capacity:
                 if not self._can_shift:
-                    sequence.lease = self._cache.start_over(lease, sequence.history)
-                if not self._can_shift or self._cache.shift(lease, sequence.keep, sequence.discard):
+                    sequence.block_table = self._cache.start_over(table, sequence.history)
+                if not self._can_shift or self._cache.shift(table, sequence.keep, sequence.discard):
                     sequence.dropped += sequence.discard
                     self._stats.shifts += 1
                     continue
-            elif self._cache.grow(lease, min(len(sequence.history) - sequence.dropped, sequence.capacity)):
+            elif self._cache.grow(table, min(len(sequence.history) - sequence.dropped, sequence.capacity)):
                 break
             victim = Shares(self.running).weakest()
-            if victim.flying:
+            if victim.in_flight:
                 return False
             self._preempt(victim)
         return True
 
     def _preempt(self, sequence: Sequence) -> None:
-        self.reseat(sequence)
+        self.return_to_waiting(sequence)
         self._stats.preemptions += 1
 
     def _stop_running(self, sequence: Sequence) -> None:
-        assert sequence.lease
-        self._cache.release(sequence.lease, sequence.history)
-        sequence.lease, sequence.dropped = None, 0
+        assert sequence.block_table
+        self._cache.release(sequence.block_table, sequence.history)
+        sequence.block_table, sequence.dropped = None, 0
         self.running.remove(sequence)
 
 
 def _is_computing(sequence: Sequence, until: int) -> bool:
-    return sequence.lease is not None and sequence.computed < until and not sequence.ticket.paused
+    return sequence.block_table is not None and sequence.computed < until and not sequence.ticket.paused

@@ -12,7 +12,7 @@ from llmsrv.engine.generation import Generation
 from llmsrv.engine.readout import Readout
 from llmsrv.engine.request import Event, Finished, Progress, Request
 from llmsrv.engine.ticket import Ticket
-from llmsrv.kv.block_table import Lease
+from llmsrv.kv.block_table import BlockTable
 from llmsrv.kv.slots import Contents, Slot, packed
 from llmsrv.kv.stored_kv import StoredKv
 from llmsrv.kv.tenants import Root
@@ -37,14 +37,14 @@ class Summary(NamedTuple):
 class Sequence:
     generation: Generation  # once it has begun
 
-    def __init__(self, request: Request, listener: Listener, ticket: Ticket, window: int, shifts: bool) -> None:
+    def __init__(self, request: Request, listener: Listener, ticket: Ticket, context_length: int, shifts: bool) -> None:
         """Takes little time and memory, since a batch may leave many in the queue."""
         self.id = next(_ids)  # also its age
         self.request = request
         self.listener = listener
         self.ticket = ticket
         self.root = Root(ticket.tenant.space, request.salt)
-        self.room = None if shifts else window - len(request.prompt)
+        self.room = None if shifts else context_length - len(request.prompt)
         self.readout = Readout(request)
         self.begun = False
         kept = request.redraw.kept
@@ -55,19 +55,19 @@ class Sequence:
         self.just_loaded = False  # so its next admission need not look at the disk
         self.disk_keys: list[bytes] = []  # of the blocks offered to the disk tier so far
         self.slot: Slot | None = None
-        self.lease: Lease | None = None
+        self.block_table: BlockTable | None = None
         self.dropped = 0  # by shifts so far; a replay starts from 0 and drops the same tokens again
         self.cached = 0  # prompt tokens that it had when it first computed
         self.awaits: tuple[Sequence, int] | None = None  # another sequence that is computing its prefix, and how far
         self.last_step = 0  # 0 until it has been in one
-        self.flying = False  # it is in a step that has not been collected, and must be left as it is
+        self.in_flight = False  # it is in a step that has not been collected, and must be left as it is
         self.failures = 0  # failed steps since its last token
         self.lookup: Lookup | None = None
-        self.drafted = self.accepted = 0  # guessed tokens
+        self.drafted = self.accepted = 0  # draft tokens
         self.arrived_at = time.perf_counter()
         self.started_at = self.first_token_at = self.last_token_at = 0.0
 
-        self.capacity = window - 1  # the last token of a window is sampled but never computed
+        self.capacity = context_length - 1  # the last token of a window is sampled but never computed
         keep = len(request.prompt) if request.keep < 0 else request.keep
         self.keep = min(keep, self.capacity - _LEAST_SHIFTABLE)
         self.discard = min(request.discard or (self.capacity - self.keep) // 2, self.capacity - self.keep)
@@ -84,13 +84,15 @@ class Sequence:
     @property
     def is_ready(self) -> bool:
         """Says whether it can be in the next step: it waits for no disk, step, client or grammar."""
-        lease = self.lease
-        return lease is not None and not (lease.loading or self.flying or self.ticket.paused or self.generation.pending)
+        table = self.block_table
+        return table is not None and not (
+            table.loading or self.in_flight or self.ticket.paused or self.generation.pending
+        )
 
     @property
     def held(self) -> int:
-        lease = self.lease  # read once, since /slots asks from another thread
-        return lease.held if lease else 0
+        table = self.block_table  # read once, since /slots asks from another thread
+        return table.held if table else 0
 
     @property
     def computed(self) -> int:
@@ -99,8 +101,8 @@ class Sequence:
 
     @property
     def gap(self) -> int:
-        lease = self.lease  # spelled out, since every step asks every stream several times
-        return len(self.history) - self.dropped - (lease.held if lease else 0)
+        table = self.block_table  # spelled out, since every step asks every stream several times
+        return len(self.history) - self.dropped - (table.held if table else 0)
 
     @property
     def samples(self) -> bool:
@@ -130,7 +132,7 @@ class Sequence:
         return min(most, self.readout.most_rows) if self.readout.unread else most
 
     @property
-    def most_guesses(self) -> int:
+    def most_draft_tokens(self) -> int:
         """That may follow a stream's token in one step: none past the next shift, or the last token that it wants."""
         made, limit = self.made, self.request.max_tokens
         if not made or self.failures:

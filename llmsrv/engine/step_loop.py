@@ -14,10 +14,10 @@ from llmsrv.backend.remote import Presence, Remote
 from llmsrv.engine.batching import Drafts, batch_of
 from llmsrv.engine.draft.model import DraftModel
 from llmsrv.engine.draft.speculator import Speculator
-from llmsrv.engine.grammar_follower import Following
+from llmsrv.engine.grammar_follower import GrammarFollower
 from llmsrv.engine.request import Event, Request
-from llmsrv.engine.runner_guard import Guard, PoolLostError
-from llmsrv.engine.sampler_setup import Setup
+from llmsrv.engine.runner_guard import PoolLostError, RunnerGuard
+from llmsrv.engine.sampler_setup import SamplerSetup
 from llmsrv.engine.scheduler import Scheduler
 from llmsrv.engine.sequence import Listener, Sequence
 from llmsrv.engine.stats import Stats
@@ -42,13 +42,13 @@ Deliveries = list[tuple[Listener, Event]]
 @dataclass(frozen=True)
 class EngineSettings:
     pages: int
-    window: int  # the most tokens in one sequence; they fit the pool
+    context_length: int  # the most tokens in one sequence; they fit the pool
     slots: int
     step_tokens: int = 512
     context_shift: bool = False
     defrag_threshold: float = 0.1  # negative is never
-    most_guesses: int = 16  # for one sequence in one step
-    looks_up: bool = True  # guesses from the sequence's own tokens
+    most_draft_tokens: int = 16  # for one sequence in one step
+    looks_up: bool = True  # draft tokens from the sequence's own tokens
     other_pools: OtherPools = NO_OTHER_POOLS
     can_shift: bool = True  # or else a shift computes the survivors again
     writes_text: bool = True
@@ -76,7 +76,7 @@ class Engine:
         draft_model: DraftModel | None = None,
     ) -> None:
         """`deliver` gets each step's events together, and must see that each reaches its listener."""
-        self.guard = Guard(runner)
+        self.guard = RunnerGuard(runner)
         self.remote = runner if isinstance(runner, Remote) else None
         self.settings = settings
         self.stats = Stats()
@@ -94,7 +94,7 @@ class Engine:
             on_loaded=self._on_loaded,
         )
         self.budget = StepBudget(settings.step_tokens, settings.pages * PAGE_TOKENS, encodes=settings.encodes)
-        self._setup = Setup(vocabulary, background)
+        self._setup = SamplerSetup(vocabulary, background)
         self.scheduler = Scheduler(
             self.cache,
             self.slots,
@@ -106,9 +106,9 @@ class Engine:
             encodes=settings.encodes,
         )
         self.speculator = Speculator(
-            self.cache, settings.step_tokens, settings.most_guesses, looks_up=settings.looks_up, model=draft_model
+            self.cache, settings.step_tokens, settings.most_draft_tokens, looks_up=settings.looks_up, model=draft_model
         )
-        self._following = Following(self._finish, self.fail)
+        self._following = GrammarFollower(self._finish, self.fail)
         self.defragmenting = False
         self.vocabulary = vocabulary
         self._deliver = deliver
@@ -121,7 +121,7 @@ class Engine:
     def prepare(self, request: Request, listener: Listener, ticket: Ticket) -> Sequence:
         """Makes a sequence of a request that has been checked. Any thread may call this, and the two checks."""
         settings = self.settings
-        return Sequence(request, listener, ticket, settings.window + settings.encodes, settings.context_shift)
+        return Sequence(request, listener, ticket, settings.context_length + settings.encodes, settings.context_shift)
 
     def check(self, request: Request) -> None:
         settings, size = self.settings, len(self.vocabulary.pieces)
@@ -129,8 +129,8 @@ class Engine:
             raise RequestError("the prompt is empty; send at least one token")
         if not settings.writes_text and not request.pooling:
             raise NotEnabledError("this model writes no text; an embedder serves /v1/embeddings, a reranker /v1/rerank")
-        if len(request.prompt) >= settings.window + settings.encodes:
-            raise PromptTooLongError(len(request.prompt), settings.window)
+        if len(request.prompt) >= settings.context_length + settings.encodes:
+            raise PromptTooLongError(len(request.prompt), settings.context_length)
         check_token_ids(request.prompt, size)
         if request.slot is not None:
             self.check_slot(request.slot)
@@ -166,7 +166,7 @@ class Engine:
     def recover(self, error: Exception) -> None:
         """After a fault of the engine's own, forgets all KV and starts again those who were computing."""
         suspects = [each for each in self.scheduler.running if each.last_step == self.stats.steps]
-        suspects = suspects or self.scheduler.running + self.scheduler.seated
+        suspects = suspects or self.scheduler.running + self.scheduler.waiting
         self._restart_all()
         if self.speculator.model:
             self.speculator.model.reset()
@@ -176,7 +176,7 @@ class Engine:
         """Starts a step, collects one, or both. False if there was nothing to do."""
         if self.remote and not self._attend(self.remote):
             self._send()
-            return self.scheduler.seating_due
+            return self.scheduler.assignment_due
         self._lost_pool = False
         stages = self.remote.stages if self.remote else 1
         started = len(self._flights) < stages and self._start(stages)
@@ -190,11 +190,11 @@ class Engine:
 
     def probe(self) -> None:
         """Tries a step of its own, to learn whether a backend that has failed works again while no request comes."""
-        if lease := self.cache.lease(Match([], 0), 1):
-            lease.private = True
+        if table := self.cache.allocate(Match([], 0), 1):
+            table.private = True
             with self._recovering():
-                self.guard.run(Batch([0], [self.cache.span(lease, 0, 1)], [], self.cache.take_moves()))
-                self.cache.release(lease, [])
+                self.guard.run(Batch([0], [self.cache.span(table, 0, 1)], [], self.cache.take_moves()))
+                self.cache.release(table, [])
 
     def _attend(self, remote: Remote) -> bool:
         """Whether the workers can take a step. While they cannot, requests keep their slots and wait."""
@@ -202,10 +202,10 @@ class Engine:
         if presence is not Presence.READY:
             self.stats.failed_steps += bool(self._flights)
             self._restart_all()
-            self.scheduler.seat()
-        while presence is Presence.OVERDUE and self.scheduler.seated:
-            self.fail(self.scheduler.seated[0], UnavailableError(remote.outage or "the workers are away; try again"))
-            self.scheduler.seat()
+            self.scheduler.assign_slots()
+        while presence is Presence.OVERDUE and self.scheduler.waiting:
+            self.fail(self.scheduler.waiting[0], UnavailableError(remote.outage or "the workers are away; try again"))
+            self.scheduler.assign_slots()
         return presence in (Presence.READY, Presence.FRESH)
 
     def _start(self, stages: int) -> bool:
@@ -228,13 +228,13 @@ class Engine:
         with self._recovering(plan):
             self._flights.append(_Flight(self.guard.start(batch), plan, drafts, started, bool(batch.moves)))
             for sequence, _ in plan:
-                sequence.flying = True
+                sequence.in_flight = True
         return True
 
     def _collect(self) -> None:
         step, plan, drafts, started, has_moves = self._flights.popleft()
         for sequence, _ in plan:
-            sequence.flying = False
+            sequence.in_flight = False
         with self._recovering(plan):
             result = self.guard.collect(step)
             if plan:
@@ -251,7 +251,7 @@ class Engine:
             self._outbox = []
 
     def _remove(self, sequence: Sequence) -> bool:
-        while sequence.flying:
+        while sequence.in_flight:
             self._collect()
         return self.scheduler.remove(sequence)
 
@@ -281,13 +281,13 @@ class Engine:
 
     def _advance(self, plan: Plan, drafts: Drafts, result: StepResult) -> None:
         rows, now = iter(result.scores), time.perf_counter()
-        states = iter(() if result.states is None else result.states)
+        states = iter(() if result.last_hidden is None else result.last_hidden)
         for sequence, count in plan:
-            assert sequence.lease
+            assert sequence.block_table
             if (readout := sequence.readout).unread:
                 for _ in readout.within(sequence.computed, count):
-                    readout.add_scores(next(rows)) if readout.scores else readout.add_state(next(states))
-            self.cache.advance(sequence.lease, sequence.history, count)
+                    readout.add_scores(next(rows)) if readout.scores else readout.add_last_hidden(next(states))
+            self.cache.advance(sequence.block_table, sequence.history, count)
             self.transfers.spill(sequence)
             if sequence.request.report_progress and not sequence.first_token_at:
                 self._outbox.append((sequence.listener, sequence.progress(now)))
@@ -300,26 +300,30 @@ class Engine:
             sequence.last_token_at = now
             if not sequence.samples:
                 self._finish(sequence)
-            elif guesses := drafts.get(sequence):
-                self._verify(sequence, guesses, list(islice(rows, 1 + len(guesses))))
+            elif draft_tokens := drafts.get(sequence):
+                self._verify(sequence, draft_tokens, list(islice(rows, 1 + len(draft_tokens))))
             else:
                 self._sample(sequence, next(rows))
 
-    def _verify(self, sequence: Sequence, guesses: list[int], rows: list[Scores]) -> None:
-        sequence.drafted += len(guesses)
-        self.stats.drafted_tokens += len(guesses)
+    def _verify(self, sequence: Sequence, draft_tokens: list[int], rows: list[Scores]) -> None:
+        sequence.drafted += len(draft_tokens)
+        self.stats.drafted_tokens += len(draft_tokens)
         self._sample(sequence, rows[0])
-        for ahead, guess in enumerate(guesses, 1):
-            if not sequence.lease or sequence.history[-1] != guess or not self._following.is_ready(sequence):
+        for ahead, draft_token in enumerate(draft_tokens, 1):
+            if (
+                not sequence.block_table
+                or sequence.history[-1] != draft_token
+                or not self._following.is_ready(sequence)
+            ):
                 break
             sequence.accepted += 1
             self.stats.accepted_tokens += 1
             self.stats.inter_token_time.add(0.0)
-            self.cache.advance(sequence.lease, sequence.history, 1)
+            self.cache.advance(sequence.block_table, sequence.history, 1)
             self.transfers.spill(sequence)
             self._sample(sequence, rows[ahead], ahead)
-        if sequence.lease:
-            self.cache.take_back_guesses(sequence.lease)
+        if sequence.block_table:
+            self.cache.discard_draft_tokens(sequence.block_table)
 
     def _sample(self, sequence: Sequence, scores: Scores, ahead: int = 0) -> None:
         started = time.perf_counter()
@@ -342,9 +346,9 @@ class Engine:
         if not sequence.gap:
             sequence.cached = sequence.held
             self._finish(sequence)
-        elif sequence.lease and sequence.lease.hollow:
+        elif sequence.block_table and sequence.block_table.only_full_layers:
             sequence.just_loaded = True
-            self.scheduler.reseat(sequence)
+            self.scheduler.return_to_waiting(sequence)
 
     def _finish(self, sequence: Sequence) -> None:
         finished = sequence.finished()

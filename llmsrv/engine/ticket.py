@@ -101,12 +101,12 @@ def working_bytes(requests: list[Request], at_once: int, vocabulary_size: int) -
     return sum(map(size, heapq.nlargest(at_once, (len(request.prompt) for request in requests))))
 
 
-def check_reply_can_fit(requests: list[Request], window: int | None, account: Account) -> None:
-    """Refuses at once a reply that is sure to outgrow its account. `window` is None if the context shifts."""
+def check_reply_can_fit(requests: list[Request], context_length: int | None, account: Account) -> None:
+    """Refuses at once a reply that is sure to outgrow its account. `context_length` is None if the context shifts."""
     size = 0
     for request in requests:
         if request.ignore_eos and request.keeps_logprobs and not request.stop and not request.constraint:
-            limits = (request.max_tokens, None if window is None else window - len(request.prompt))
+            limits = (request.max_tokens, None if context_length is None else context_length - len(request.prompt))
             size += min((limit for limit in limits if limit is not None), default=0) * token_bytes(request)
     account.check_could_hold(size, *_REPLY)
 

@@ -8,18 +8,18 @@ from typing import TypeVar
 
 from llmsrv.backend import Batch, cells_of
 from llmsrv.backend.remote import Remote
-from llmsrv.engine.runner_guard import Guard, PoolLostError
+from llmsrv.engine.runner_guard import PoolLostError, RunnerGuard
 from llmsrv.engine.sequence import Sequence
 from llmsrv.engine.stats import Stats
 from llmsrv.graph import Bytes
 from llmsrv.kv import side_records
-from llmsrv.kv.block_table import Lease
+from llmsrv.kv.block_table import BlockTable
 from llmsrv.kv.cache import KvCache
 from llmsrv.kv.pool import Page
 from llmsrv.kv.slots import Contents
 from llmsrv.kv.store.disk_tier import DiskTier, Payload
 from llmsrv.kv.store.file_format import BLOCK_TOKENS
-from llmsrv.kv.stored_kv import Extra, StoredKv
+from llmsrv.kv.stored_kv import SideRecord, StoredKv
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ Background = Callable[[Callable[[], Callable[[], None]]], None]
 class Transfers:
     def __init__(
         self,
-        runner: Guard,
+        runner: RunnerGuard,
         remote: Remote | None,
         cache: KvCache,
         stats: Stats,
@@ -60,28 +60,28 @@ class Transfers:
 
     def load(self, sequence: Sequence) -> None:
         """Starts to fill a newly admitted sequence's pages from its slot file or the disk tier, if either helps."""
-        assert sequence.lease
-        lease, stored = sequence.lease, sequence.stored
+        assert sequence.block_table
+        table, stored = sequence.block_table, sequence.stored
         if stored is None and self._disk and sequence.may_reuse:
             stored = self._disk.find(sequence.history, sequence.root)
         stop = min(stored.length, sequence.loadable) if stored and self._matches_files and not self.suspended else 0
-        if sequence.just_loaded or not stored or stop <= lease.held:
+        if sequence.just_loaded or not stored or stop <= table.held:
             sequence.just_loaded = False
             return
-        lease.loading = True
-        self._cache.hollow_out(lease)
-        if lease.hollow:
-            self._fetch_extra(sequence, lease, stored, stored.extras(stop), stop)
+        table.loading = True
+        self._cache.keep_only_full_layers(table)
+        if table.only_full_layers:
+            self._fetch_record(sequence, table, stored, stored.records(stop), stop)
         else:
-            self._fetch(sequence, lease, stored, lease.held // BLOCK_TOKENS, stop)
+            self._fetch(sequence, table, stored, table.held // BLOCK_TOKENS, stop)
 
     def spill(self, sequence: Sequence) -> None:
         """Hands full blocks to the disk tier while the sequence still holds them, so none is evicted unwritten."""
-        lease = sequence.lease
-        if not self._disk or not lease or lease.private or not sequence.request.reuse_cache:
+        table = sequence.block_table
+        if not self._disk or not table or table.private or not sequence.request.reuse_cache:
             return
         if self._matches_files and not self.suspended:
-            self._disk.keep(sequence.history, sequence.disk_keys, lease, partial(self._export_entry, lease))
+            self._disk.keep(sequence.history, sequence.disk_keys, table, partial(self._export_entry, table))
 
     def plan_export(self, contents: Contents) -> tuple[int, list[side_records.Part]]:
         """Finds how many of a slot's tokens a file can bring back without computing, and what more that takes."""
@@ -98,7 +98,7 @@ class Transfers:
                 return self._runner.export_kv(cells_of([page.number for page in match.pages], start, match.length))
         return None
 
-    def export_extra(self, contents: Contents, length: int, part: side_records.Part) -> Extra | None:
+    def export_record(self, contents: Contents, length: int, part: side_records.Part) -> SideRecord | None:
         match = self._cache.index.match(contents.tokens, length, contents.root)
         if match.length == length and self._matches_files:
             with self._recovering():
@@ -106,51 +106,55 @@ class Transfers:
                 return self._export_part(match.pages, part)
         return None
 
-    def _export_part(self, pages: list[Page], part: side_records.Part) -> Extra | None:
+    def _export_part(self, pages: list[Page], part: side_records.Part) -> SideRecord | None:
         cells = side_records.find_cells(self._cache, pages, part)
-        return None if cells is None else Extra(part.kind, part.position, self._runner.export_kv(cells, part.kind))
+        return None if cells is None else SideRecord(part.kind, part.position, self._runner.export_kv(cells, part.kind))
 
-    def _export_entry(self, lease: Lease, start: int, stop: int) -> Payload:
+    def _export_entry(self, table: BlockTable, start: int, stop: int) -> Payload:
         with self._suspending():
             if self._cache.states:  # one of the moves may make the checkpoint
                 self._settle()
             found = (
-                self._export_part(lease.pages, part)
-                for part in side_records.parts_of_block(self._cache, lease.pages, start, stop)
+                self._export_part(table.pages, part)
+                for part in side_records.parts_of_block(self._cache, table.pages, start, stop)
             )
-            return self._runner.export_kv(cells_of(lease.table, start, stop)), list(filter(None, found))
+            return self._runner.export_kv(cells_of(table.page_numbers, start, stop)), list(filter(None, found))
 
-    def _fetch_extra(
-        self, sequence: Sequence, lease: Lease, stored: StoredKv, rest: Iterator[Extra], stop: int
+    def _fetch_record(
+        self, sequence: Sequence, table: BlockTable, stored: StoredKv, rest: Iterator[SideRecord], stop: int
     ) -> None:
         """These come before the blocks, so that each page has its own by the time that others can find it."""
 
-        def take(extra: Extra | None) -> None:
-            if extra is None:
-                return self._fetch(sequence, lease, stored, lease.held // BLOCK_TOKENS, stop)
-            self._fetch_extra(sequence, lease, stored, rest, stop)
-            with side_records.room_for(self._cache, lease, extra, stop) as cells:
-                return self._runner.import_kv(cells, extra.data[: len(cells)], extra.kind)
+        def take(record: SideRecord | None) -> None:
+            if record is None:
+                return self._fetch(sequence, table, stored, table.held // BLOCK_TOKENS, stop)
+            self._fetch_record(sequence, table, stored, rest, stop)
+            with side_records.room_for(self._cache, table, record, stop) as cells:
+                return self._runner.import_kv(cells, record.data[: len(cells)], record.kind)
 
-        self._read(sequence, lease, lambda: next(rest, None), take)
+        self._read(sequence, table, lambda: next(rest, None), take)
 
-    def _fetch(self, sequence: Sequence, lease: Lease, stored: StoredKv, index: int, stop: int) -> None:
+    def _fetch(self, sequence: Sequence, table: BlockTable, stored: StoredKv, index: int, stop: int) -> None:
         def take(data: Bytes | None) -> None:
             start = index * BLOCK_TOKENS
             end = min(stop, start + BLOCK_TOKENS)
-            lease.loading = data is not None and end < stop
-            if lease.loading:
-                self._fetch(sequence, lease, stored, index + 1, stop)  # read on while this block is copied
+            table.loading = data is not None and end < stop
+            if table.loading:
+                self._fetch(sequence, table, stored, index + 1, stop)  # read on while this block is copied
             if data is not None:
-                self._runner.import_kv(cells_of(lease.table, lease.held, end), data[lease.held - start : end - start])
-                self._stats.loaded_tokens += end - lease.held
-                self._cache.advance(lease, sequence.history, end - lease.held)
-            if not lease.loading:
+                self._runner.import_kv(
+                    cells_of(table.page_numbers, table.held, end), data[table.held - start : end - start]
+                )
+                self._stats.loaded_tokens += end - table.held
+                self._cache.advance(table, sequence.history, end - table.held)
+            if not table.loading:
                 self._on_loaded(sequence)
 
-        self._read(sequence, lease, partial(stored.block, index), take)
+        self._read(sequence, table, partial(stored.block, index), take)
 
-    def _read(self, sequence: Sequence, lease: Lease, read: Callable[[], T], take: Callable[[T | None], None]) -> None:
+    def _read(
+        self, sequence: Sequence, table: BlockTable, read: Callable[[], T], take: Callable[[T | None], None]
+    ) -> None:
         """`read` runs off the engine's thread, and `take` on it, with None if that failed."""
 
         def job() -> Callable[[], None]:
@@ -161,7 +165,7 @@ class Transfers:
                 return partial(hand_over, None)
 
         def hand_over(found: T | None) -> None:
-            if sequence.lease is lease:  # unless it ended or was preempted meanwhile
+            if sequence.block_table is table:  # unless it ended or was preempted meanwhile
                 with self._recovering(), self._suspending():
                     self._settle()
                     take(found)

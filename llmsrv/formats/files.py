@@ -15,8 +15,8 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 class BadFileError(StartupError):
-    def __init__(self, path: Path, cause: str, mend: str = DOWNLOAD_AGAIN) -> None:
-        line = f"{path}: {cause}; {mend}"
+    def __init__(self, path: Path, cause: str, hint: str = DOWNLOAD_AGAIN) -> None:
+        line = f"{path}: {cause}; {hint}"
         super().__init__("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
 
 

@@ -39,8 +39,8 @@ def read_gguf(path: Path) -> GgufFile:
         return given
     paths = [path.with_name(name) for name in shard_names(path.name)]
     if len(paths) != count:
-        mend = f"name them all like NAME-00001-of-{count:05}.gguf"
-        raise BadFileError(path, f"this is one of {count} shards, but its name does not lead to the others", mend)
+        hint = f"name them all like NAME-00001-of-{count:05}.gguf"
+        raise BadFileError(path, f"this is one of {count} shards, but its name does not lead to the others", hint)
     shards, tensors = [], dict[str, Weight]()
     for number, shard_path in enumerate(paths):
         if not shard_path.exists():
@@ -94,8 +94,8 @@ class _Header:
     def check_version(self) -> None:
         magic = self._mapping[:4]
         if not b"GGUF".startswith(magic):
-            mend = "give a .gguf file or a folder of safetensors"
-            raise BadFileError(self._path, f"this is not a GGUF file (it begins with {self._mapping[:16]!r})", mend)
+            hint = "give a .gguf file or a folder of safetensors"
+            raise BadFileError(self._path, f"this is not a GGUF file (it begins with {self._mapping[:16]!r})", hint)
         self._take(4)
         version = self.number("I")
         if version and not version & 0xFFFF:

@@ -18,7 +18,7 @@ from llmsrv.system.errors import RequestError
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher
 
-Mask = NDArray[np.uint32]  # as in `Want.allowed`
+Mask = NDArray[np.uint32]  # as in `LogitsRequest.allowed`
 
 _QUICK_MASK_SECONDS = 0.005
 

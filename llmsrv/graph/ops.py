@@ -285,7 +285,7 @@ class Graph:
         return last
 
     @property
-    def state_width(self) -> int:
+    def last_hidden_width(self) -> int:
         """Of an embedding."""
         return self.logits.weight.columns
 

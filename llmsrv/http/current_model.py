@@ -86,8 +86,8 @@ class Served:
     ranker: Ranker | None
 
     @property
-    def window(self) -> int:
-        return self.service.engine.settings.window
+    def context_length(self) -> int:
+        return self.service.engine.settings.context_length
 
     @cached_property
     def token_ids(self) -> list[int]:

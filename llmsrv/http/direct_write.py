@@ -9,7 +9,7 @@ import asyncio
 SCOPE_KEY = "llmsrv.shortcut"
 
 
-class Shortcut:
+class DirectWrite:
     def __init__(self, transport: asyncio.WriteTransport) -> None:
         self._transport = transport
 

@@ -20,11 +20,11 @@ def listen(host: str, port: int, *, reuse_port: bool = False) -> socket.socket:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family, backlog=BACKLOG, reuse_port=reuse_port)
     except (OSError, UnicodeError) as error:
-        cause, mend = {
+        cause, hint = {
             errno.EADDRINUSE: ("the port is in use", "stop the program that has it, or choose another with --port"),
             errno.EACCES: ("permission denied", "choose a --port from 1024 up"),
         }.get(getattr(error, "errno", None) or 0, (str(error), "give --host an address of this machine"))
-        raise StartupError(f"cannot listen on {host}:{port}: {cause}; {mend}") from error
+        raise StartupError(f"cannot listen on {host}:{port}: {cause}; {hint}") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 

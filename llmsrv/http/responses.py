@@ -15,7 +15,7 @@ from llmsrv.engine.ticket import certain_bytes, charge_for_reply, check_reply_ca
 from llmsrv.http import json_output
 from llmsrv.http.caller import INLINE_BYTES, caller, in_worker, off_loop
 from llmsrv.http.current_model import Served
-from llmsrv.http.direct_write import SCOPE_KEY, Shortcut
+from llmsrv.http.direct_write import SCOPE_KEY, DirectWrite
 from llmsrv.http.uploads import MOST_BODY_BYTES
 from llmsrv.system.errors import (
     ConflictError,
@@ -107,7 +107,9 @@ def _described(error: Exception) -> Json:
 
     match error:
         case PromptTooLongError():
-            return described(400, "exceed_context_size_error", n_prompt_tokens=error.prompt_tokens, n_ctx=error.window)
+            return described(
+                400, "exceed_context_size_error", n_prompt_tokens=error.prompt_tokens, n_ctx=error.context_length
+            )
         case RequestError():
             return described(400, "invalid_request_error")
         case ForbiddenError():
@@ -140,7 +142,7 @@ def error_reply(described: Json, **beside: str) -> Response:
 def submit(state: Served, requests: list[Request]) -> Reply:
     """The requests live as long as the task that handles this connection, which ends when the client hangs up."""
     account, settings = caller().account, state.service.engine.settings
-    check_reply_can_fit(requests, None if settings.context_shift else settings.window, account)
+    check_reply_can_fit(requests, None if settings.context_shift else settings.context_length, account)
     working = working_bytes(requests, settings.slots, len(state.tokenizer.pieces))
     account.charge(working, "its choices", "ask for fewer at once")
     charge_for_reply(account, certain_bytes(requests, state.card.width))
@@ -175,11 +177,11 @@ async def event_stream(
     """Waits for the first update, so that a failure before it is a plain HTTP error."""
     first = await reply.next()
 
-    def take(shortcut: Shortcut, index: int, token: Token) -> bool:
+    def take(direct_write: DirectWrite, index: int, token: Token) -> bool:
         if token.logprobs and len(token.logprobs.alternatives) > _MOST_SHORTCUT_ALTERNATIVES:
             return False
-        if is_clear := shortcut.is_clear():
-            shortcut.write(encode(index, token))
+        if is_clear := direct_write.is_clear():
+            direct_write.write(encode(index, token))
         return is_clear
 
     async def encoded(index: int, update: Update) -> bytes:
@@ -188,8 +190,8 @@ async def event_stream(
         return await off_loop(lambda: encode(index, update), size=size_of(update))
 
     # `chunks` waits only once the headers and all before are sent, so the order holds.
-    if isinstance(shortcut := request.scope.get(SCOPE_KEY), Shortcut):
-        reply.shortcut = partial(take, shortcut)
+    if isinstance(direct_write := request.scope.get(SCOPE_KEY), DirectWrite):
+        reply.direct_write = partial(take, direct_write)
 
     async def chunks() -> AsyncIterator[bytes]:
         pending = b""

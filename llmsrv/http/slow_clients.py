@@ -86,7 +86,7 @@ class Paced:
         upload = Upload(self._budget, int(declared[:20]) if declared.isdigit() else 0, self._timeout)
         shared[uploads.SCOPE_KEY] = upload
         if shared["http_version"] == "1.1":
-            shared[direct_write.SCOPE_KEY] = direct_write.Shortcut(connection.transport)
+            shared[direct_write.SCOPE_KEY] = direct_write.DirectWrite(connection.transport)
 
         async def gather() -> ASGIReceiveEvent:
             while (message := await receive())["type"] == "http.request":

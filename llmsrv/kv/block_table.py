@@ -12,20 +12,20 @@ def pages_for(tokens: int) -> int:
 
 
 @dataclass(slots=True, eq=False)
-class Lease:
+class BlockTable:
     pages: list[Page] = field(default_factory=list)
-    table: list[int] = field(default_factory=list)  # their numbers, for the backend
+    page_numbers: list[int] = field(default_factory=list)  # their numbers, for the backend
     held: int = 0  # positions whose KV is there, or will be once the pending moves are done
     indexed: int = 0  # leading pages that are in the index
     root: Root = PLAIN_ROOT
     slot: int = 0
     private: bool = False  # its KV saw tokens that are gone or that come later, so no one else may reuse it
     loading: bool = False  # its next positions are on their way from disk
-    hollow: bool = False  # it has only its full layers, so it can be loaded but not computed
+    only_full_layers: bool = False  # it has only its full layers, so it can be loaded but not computed
 
-    marks: set[int] = field(default_factory=set)  # positions from which other requests are likely to go on
+    resume_points: set[int] = field(default_factory=set)  # positions from which other requests are likely to go on
     window: dict[int, Page] = field(default_factory=dict)  # by the page's place in the sequence, rising
-    window_table: list[int] = field(default_factory=list)
+    window_page_numbers: list[int] = field(default_factory=list)
     state: Page | None = None
-    state_at: int = 0  # past `held` while guesses are being checked
+    state_at: int = 0  # past `held` while draft tokens are being checked
     copies: dict[int, Page] = field(default_factory=dict)  # of the state, by position, that are not checkpoints yet

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from llmsrv.backend import PAGE_TOKENS, Move, Span
-from llmsrv.kv.block_table import Lease, pages_for
+from llmsrv.kv.block_table import BlockTable, pages_for
 from llmsrv.kv.index import Hold, Match, PrefixIndex, Tokens
 from llmsrv.kv.pool import Page, PagePool
 from llmsrv.kv.slots import Held
@@ -40,15 +40,15 @@ class KvCache:
         self.reset()
 
     def reset(self) -> None:
-        """Every page is undefined, and every lease void."""
+        """Every page is undefined, and every block table void."""
         others = self._others
         self.pool = PagePool(self._size)
         self.index = PrefixIndex()
         self.windows = Windows(others.window_pages, others.window, others.step_tokens) if others.window else None
         self.states = States(others.states) if others.states else None
-        self.attached = [each for each in (self.windows, self.states) if each]
+        self.side_pools = [each for each in (self.windows, self.states) if each]
         self._idle: OrderedDict[Page, None] = OrderedDict()  # least recently used first
-        self._leases: set[Lease] = set()
+        self._tables: set[BlockTable] = set()
         self._moves: list[Move] = []
 
     @property
@@ -67,11 +67,15 @@ class KvCache:
     def resumable(self, match: Match) -> Match:
         """As much of a match as every kind of cache can go on from."""
         length = match.length
-        while (agreed := min((each.resumable(match.pages, length) for each in self.attached), default=length)) < length:
+        while (
+            agreed := min((each.resumable(match.pages, length) for each in self.side_pools), default=length)
+        ) < length:
             length = agreed
         return Match(match.pages[: pages_for(length)], length)
 
-    def lease(self, match: Match, length: int, spare: int = 0, root: Root = PLAIN_ROOT, slot: int = 0) -> Lease | None:
+    def allocate(
+        self, match: Match, length: int, spare: int = 0, root: Root = PLAIN_ROOT, slot: int = 0
+    ) -> BlockTable | None:
         """Room for `length` positions that start with a resumable match, if that leaves `spare` pages available."""
         whole = match.pages[: match.length // PAGE_TOKENS]
         if pages_for(length) - sum(page.users > 0 for page in whole) + spare > self.available:
@@ -80,87 +84,89 @@ class KvCache:
             return None
         if self.states and not self.states.available:
             return None
-        lease = Lease(list(whole), [page.number for page in whole], match.length, len(whole), root, slot)
+        table = BlockTable(list(whole), [page.number for page in whole], match.length, len(whole), root, slot)
         for page in whole:
             self._use(page)
         for page in match.pages:
             page.slots |= 1 << slot
-        for each in self.attached:
-            self._moves += each.begin(lease, match.pages)
-        self._leases.add(lease)
+        for each in self.side_pools:
+            self._moves += each.begin(table, match.pages)
+        self._tables.add(table)
         # The source may be evicted right here, but moves run in order and before any write, so it is still whole.
         sources = [page.first_cell for page in match.pages[len(whole) :]]
-        self.grow(lease, length)
-        self._moves += [Move(cell, lease.pages[len(whole)].first_cell, match.length % PAGE_TOKENS) for cell in sources]
-        return lease
+        self.grow(table, length)
+        self._moves += [Move(cell, table.pages[len(whole)].first_cell, match.length % PAGE_TOKENS) for cell in sources]
+        return table
 
-    def grow(self, lease: Lease, length: int) -> bool:
-        missing, windows = pages_for(length) - len(lease.pages), self.windows
-        if missing > self.available or (windows and windows.missing(lease, length) > windows.available):
+    def grow(self, table: BlockTable, length: int) -> bool:
+        missing, windows = pages_for(length) - len(table.pages), self.windows
+        if missing > self.available or (windows and windows.missing(table, length) > windows.available):
             return False
         for _ in range(missing):
-            lease.pages.append(self._allocate())
-            lease.table.append(lease.pages[-1].number)
+            table.pages.append(self._allocate())
+            table.page_numbers.append(table.pages[-1].number)
         if windows:
-            windows.grow(lease, length)
+            windows.grow(table, length)
         return True
 
-    def allow_guesses(self, lease: Lease, position: int, count: int) -> int:
+    def allow_draft_tokens(self, table: BlockTable, position: int, count: int) -> int:
         """How many of `count` tokens from this position on may be computed and then taken back."""
-        if not self.grow(lease, position + count):
+        if not self.grow(table, position + count):
             return 0
         if self.states:
-            count, moves = self.states.allow_guesses(lease, position, count)
+            count, moves = self.states.allow_draft_tokens(table, position, count)
             self._moves += moves
         return count
 
-    def span(self, lease: Lease, position: int, count: int) -> Span:
-        """For the next step. It follows the lease's last one, or what is left of that."""
-        if not self.attached:
-            return Span(position, count, lease.table)
-        state, saves = (lease.state.number, self.states.saves(lease, count)) if self.states and lease.state else (0, [])
-        return Span(position, count, lease.table, lease.window_table if self.windows else None, state, saves)
+    def span(self, table: BlockTable, position: int, count: int) -> Span:
+        """For the next step. It follows the block table's last one, or what is left of that."""
+        if not self.side_pools:
+            return Span(position, count, table.page_numbers)
+        state, saves = (table.state.number, self.states.saves(table, count)) if self.states and table.state else (0, [])
+        return Span(
+            position, count, table.page_numbers, table.window_page_numbers if self.windows else None, state, saves
+        )
 
-    def advance(self, lease: Lease, tokens: Sequence[int], count: int) -> None:
+    def advance(self, table: BlockTable, tokens: Sequence[int], count: int) -> None:
         """Records `count` more computed positions, and offers each page that is now full to other sequences."""
-        lease.held += count
-        while not lease.private and lease.indexed < lease.held // PAGE_TOKENS:
-            self._publish(lease, tokens, PAGE_TOKENS)
+        table.held += count
+        while not table.private and table.indexed < table.held // PAGE_TOKENS:
+            self._publish(table, tokens, PAGE_TOKENS)
         if self.windows:
-            self.windows.slide(lease)
+            self.windows.slide(table)
         if self.states:
-            self._moves += self.states.advance(lease)
+            self._moves += self.states.advance(table)
 
-    def take_back_guesses(self, lease: Lease) -> None:
+    def discard_draft_tokens(self, table: BlockTable) -> None:
         """Those that `advance` has not passed. Their KV stays past the end, where the right tokens overwrite it."""
         if self.states:
-            self.states.take_back_guesses(lease)
+            self.states.discard_draft_tokens(table)
 
-    def hollow_out(self, lease: Lease) -> None:
-        """Before a load. Its other kinds of cache come back as checkpoints, for a new lease to go on from."""
-        for each in self.attached:
-            each.end(lease)
-            lease.hollow = True
+    def keep_only_full_layers(self, table: BlockTable) -> None:
+        """Before a load. Its other kinds of cache come back as checkpoints, for a new block table to go on from."""
+        for each in self.side_pools:
+            each.end(table)
+            table.only_full_layers = True
 
-    def release(self, lease: Lease, tokens: Sequence[int]) -> None:
-        if not lease.private and lease.held % PAGE_TOKENS:
-            self._publish(lease, tokens, lease.held % PAGE_TOKENS)
-        for each in self.attached:
-            each.end(lease)
-        self._leases.remove(lease)
-        self._unuse_all(lease.pages)
+    def release(self, table: BlockTable, tokens: Sequence[int]) -> None:
+        if not table.private and table.held % PAGE_TOKENS:
+            self._publish(table, tokens, table.held % PAGE_TOKENS)
+        for each in self.side_pools:
+            each.end(table)
+        self._tables.remove(table)
+        self._unuse_all(table.pages)
 
-    def start_over(self, lease: Lease, tokens: Sequence[int]) -> Lease:
-        """In place of a shift, for a model that cannot: an empty lease, to compute the survivors again."""
-        self.release(lease, tokens)
-        fresh = self.lease(Match([], 0), 0, root=lease.root, slot=lease.slot)
+    def start_over(self, table: BlockTable, tokens: Sequence[int]) -> BlockTable:
+        """In place of a shift, for a model that cannot: an empty block table, to compute the survivors again."""
+        self.release(table, tokens)
+        fresh = self.allocate(Match([], 0), 0, root=table.root, slot=table.slot)
         assert fresh
         fresh.private = True
         return fresh
 
-    def shift(self, lease: Lease, keep: int, discard: int) -> bool:
+    def shift(self, table: BlockTable, keep: int, discard: int) -> bool:
         """Drops `discard` positions after the first `keep`. False if pages shared with others leave no room."""
-        old, held = lease.pages, lease.held - discard
+        old, held = table.pages, table.held - discard
         changed = range(keep // PAGE_TOKENS, pages_for(held))
         shared = sum(old[at].users > 1 for at in changed)
         if shared > self.available:
@@ -177,8 +183,8 @@ class KvCache:
         self._moves += _moves(old, new, keep, held, discard)
         kept = set(new)
         self._unuse_all([page for page in old if page not in kept])
-        lease.pages, lease.table = new, [page.number for page in new]
-        lease.held, lease.indexed, lease.private = held, min(lease.indexed, changed.start), True
+        table.pages, table.page_numbers = new, [page.number for page in new]
+        table.held, table.indexed, table.private = held, min(table.indexed, changed.start), True
         return True
 
     def forget(self, tenant: str, slot: int, erased: list[Held], kept: list[Held]) -> None:
@@ -208,29 +214,29 @@ class KvCache:
         """Moves up to `most` pages down, and returns how many."""
         moves = self.pool.compact(most)
         self._moves += moves
-        for lease in self._leases if moves else ():
-            lease.table = [page.number for page in lease.pages]
+        for table in self._tables if moves else ():
+            table.page_numbers = [page.number for page in table.pages]
         return len(moves)
 
-    def _publish(self, lease: Lease, tokens: Sequence[int], count: int) -> None:
-        at, start = lease.indexed, lease.indexed * PAGE_TOKENS
-        own, after = lease.pages[at], lease.pages[at - 1] if at else lease.root
+    def _publish(self, table: BlockTable, tokens: Sequence[int], count: int) -> None:
+        at, start = table.indexed, table.indexed * PAGE_TOKENS
+        own, after = table.pages[at], table.pages[at - 1] if at else table.root
         standing, replaced = self._insert(after, tuple(tokens[start : start + count]), own)
-        standing.slots |= 1 << lease.slot
+        standing.slots |= 1 << table.slot
         self._discard(replaced)
         if standing is not own:  # the same tokens give the same KV, so one copy serves both
             self._use(standing)
             self._unuse_all([own])
-            lease.pages[at], lease.table[at] = standing, standing.number
+            table.pages[at], table.page_numbers[at] = standing, standing.number
         if self.windows:
-            self.windows.publish(lease, at, count)
-        lease.indexed += 1
+            self.windows.publish(table, at, count)
+        table.indexed += 1
 
     def _insert(self, after: Page | Root, tokens: Tokens, page: Page) -> tuple[Page, list[Page]]:
         standing, replaced = self.index.insert(after, tokens, page)
         for old in (page, *replaced):
             standing.slots |= old.slots
-            for each in self.attached:
+            for each in self.side_pools:
                 each.hand_over(old, standing, len(tokens))
         return standing, replaced
 
@@ -262,7 +268,7 @@ class KvCache:
                 self._free(page)
 
     def _free(self, page: Page) -> None:
-        for each in self.attached:
+        for each in self.side_pools:
             each.drop(page)
         self.pool.give_back(page)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal
 
-from llmsrv.kv.block_table import Lease
+from llmsrv.kv.block_table import BlockTable
 from llmsrv.kv.cache import KvCache
 from llmsrv.kv.pool import Page
 from llmsrv.kv.slots import Held, Slot
@@ -22,13 +22,13 @@ class Run:
     slots: tuple[int, ...]  # the busy ones that use it or, for an idle page, those whose conversation has it
 
 
-def census(cache: KvCache, slots: list[Slot], leases: dict[int, Lease]) -> list[Run]:
-    """Maps the pool, naming only one tenant's slots. `leases` is by their numbers."""
-    idle = [Held(slot.number, slot.contents.root, slot.contents.tokens) for slot in slots if slot.number not in leases]
+def map_pages(cache: KvCache, slots: list[Slot], tables: dict[int, BlockTable]) -> list[Run]:
+    """Maps the pool, naming only one tenant's slots. `tables` is by their numbers."""
+    idle = [Held(slot.number, slot.contents.root, slot.contents.tokens) for slot in slots if slot.number not in tables]
     holders = {page: hold.slots for page, hold in cache.index.holds(idle).items() if not page.users}
-    for number, lease in leases.items():
+    for number, table in tables.items():
         bit = 1 << number
-        for page in lease.pages:
+        for page in table.pages:
             holders[page] = holders.get(page, 0) | bit
 
     def kind(page: Page | None) -> tuple[State, int]:

@@ -1,7 +1,7 @@
 """A pool for a kind of cache that does not last as long as its tokens do.
 
 What a sequence lets go of stays attached to the full layers' page of the same tokens, so that the index finds it,
-until the room is needed. What lies near a mark goes last.
+until the room is needed. What lies near a resume point goes last.
 """
 
 from collections import OrderedDict
@@ -10,10 +10,10 @@ from llmsrv.backend import PAGE_TOKENS
 from llmsrv.kv.pool import Page, PagePool
 
 
-class Attached:
+class SidePool:
     def __init__(self, size: int) -> None:
         self.pool = PagePool(size)
-        self.valued: set[Page] = set()
+        self.evict_last: set[Page] = set()
         self._on: dict[Page, dict[int, Page]] = {}  # by how many of the page's tokens each has taken in
         self._homes: dict[Page, tuple[Page, int]] = {}
         self._idle: tuple[OrderedDict[Page, None], ...] = (OrderedDict(), OrderedDict())  # the valued ones second
@@ -33,19 +33,19 @@ class Attached:
         return item
 
     def use(self, item: Page) -> None:
-        self._idle[item in self.valued].pop(item, None)
+        self._idle[item in self.evict_last].pop(item, None)
         item.users += 1
 
-    def unuse(self, item: Page, *, valued: bool = False) -> None:
+    def unuse(self, item: Page, *, evict_last: bool = False) -> None:
         item.users -= 1
         if item not in self._homes:
             if not item.users:
                 self.pool.give_back(item)
             return
-        if valued:
-            self.valued.add(item)
+        if evict_last:
+            self.evict_last.add(item)
         if not item.users:
-            self._idle[item in self.valued][item] = None
+            self._idle[item in self.evict_last][item] = None
 
     def attach(self, item: Page, page: Page, count: int) -> None:
         """Unless the page has as much already. The item must be in use, and loses any home that it had."""
@@ -63,9 +63,9 @@ class Attached:
         if not self._on[page]:
             del self._on[page]
         if not item.users:
-            del self._idle[item in self.valued][item]
+            del self._idle[item in self.evict_last][item]
             self.pool.give_back(item)
-        self.valued.discard(item)
+        self.evict_last.discard(item)
 
     def drop(self, page: Page) -> None:
         for item in list(self.on(page).values()):
@@ -77,10 +77,10 @@ class Attached:
             if old is new and count <= shared:
                 continue
             if kept := self._within(count, shared):
-                valued = item in self.valued
+                evict_last = item in self.evict_last
                 self.use(item)
                 self.attach(item, new, kept)
-                self.unuse(item, valued=valued)
+                self.unuse(item, evict_last=evict_last)
             else:
                 self.detach(item)
 

@@ -8,22 +8,22 @@ import numpy as np
 
 from llmsrv.backend import PAGE_TOKENS, cells_of
 from llmsrv.graph import CacheKind, Ints
-from llmsrv.kv.block_table import Lease, pages_for
+from llmsrv.kv.block_table import BlockTable, pages_for
 from llmsrv.kv.cache import KvCache
 from llmsrv.kv.index import Match
 from llmsrv.kv.pool import Page
 from llmsrv.kv.states import States, place_of
 from llmsrv.kv.store.file_format import BLOCK_TOKENS
-from llmsrv.kv.stored_kv import Extra
+from llmsrv.kv.stored_kv import SideRecord
 
-# A slot goes on from its end; from the mark before that, where a template rewrites the reply; and from this far before
-# the mark, where a document is asked another question.
+# A slot goes on from its end; from the resume point before that, where a template rewrites the reply; and from this
+# far before that point, where a document is asked another question.
 _QUESTION_TOKENS = 256
 
 
 class Part(NamedTuple):
     kind: CacheKind
-    position: int  # as in Extra
+    position: int  # as in SideRecord
     cells: int
 
 
@@ -32,9 +32,13 @@ def parts_of_slot(cache: KvCache, match: Match) -> list[Part]:
     parts, pages, length = [], match.pages, match.length
     checkpoints = _checkpoints_of_slot(cache.states, pages, length) if cache.states and length else []
     if windows := cache.windows:
-        marked = [at + 1 for at in range(windows.first_seen(length)) if windows.twin(pages[at])[1] in windows.valued]
+        near_resume_point = [
+            at + 1
+            for at in range(windows.first_seen(length))
+            if windows.window_page(pages[at])[1] in windows.evict_last
+        ]
         reach = pages_for(windows.window + _QUESTION_TOKENS) + 3
-        ends = [*marked[-1:], *map(pages_for, checkpoints), len(pages)]
+        ends = [*near_resume_point[-1:], *map(pages_for, checkpoints), len(pages)]
         places = sorted({at for end in ends for at in range(max(0, end - reach), end)})
         parts += _window_parts(cache, pages, places, length)
     return parts + [Part(CacheKind.STATE, position, 1) for position in checkpoints]
@@ -44,9 +48,9 @@ def _checkpoints_of_slot(states: States, pages: Sequence[Page], length: int) -> 
     held = {
         at * PAGE_TOKENS + count: state for at, page in enumerate(pages) for count, state in states.on(page).items()
     }
-    mark = max((at for at, state in held.items() if state in states.valued and at < length), default=length)
-    earlier = max((at for at in held if at <= mark - _QUESTION_TOKENS), default=mark)
-    return sorted({earlier, mark, length})
+    resume_point = max((at for at, state in held.items() if state in states.evict_last and at < length), default=length)
+    earlier = max((at for at in held if at <= resume_point - _QUESTION_TOKENS), default=resume_point)
+    return sorted({earlier, resume_point, length})
 
 
 def parts_of_block(cache: KvCache, pages: Sequence[Page], start: int, stop: int) -> list[Part]:
@@ -67,37 +71,39 @@ def find_cells(cache: KvCache, pages: Sequence[Page], part: Part) -> Ints | None
         )
         return np.array([state.number], np.int32) if state else None
     assert cache.windows
-    twins = [cache.windows.twin(page) for page in pages[first : pages_for(end)]]
-    if sum(count for count, _ in twins) < part.cells or any(count < PAGE_TOKENS for count, _ in twins[:-1]):
+    window_pages = [cache.windows.window_page(page) for page in pages[first : pages_for(end)]]
+    if sum(count for count, _ in window_pages) < part.cells or any(
+        count < PAGE_TOKENS for count, _ in window_pages[:-1]
+    ):
         return None
-    return cells_of([twin.number for _, twin in twins if twin], 0, part.cells)
+    return cells_of([window_page.number for _, window_page in window_pages if window_page], 0, part.cells)
 
 
 @contextmanager
-def room_for(cache: KvCache, lease: Lease, extra: Extra, stop: int) -> Iterator[Ints]:
-    """Cells for as many of the extra's as lie before `stop`, or none if there is no room. Once they are filled, they
-    are attached to the lease's pages.
+def room_for(cache: KvCache, table: BlockTable, record: SideRecord, stop: int) -> Iterator[Ints]:
+    """Cells for as many of the record's as lie before `stop`, or none if there is no room. Once they are filled, they
+    are attached to the block table's pages.
     """
-    if extra.kind is CacheKind.STATE:
-        homes = [place_of(extra.position)] * (extra.position <= stop)
+    if record.kind is CacheKind.STATE:
+        homes = [place_of(record.position)] * (record.position <= stop)
     else:
-        end = min(stop, extra.position + len(extra.data))
-        starts = range(extra.position, end, PAGE_TOKENS)
+        end = min(stop, record.position + len(record.data))
+        starts = range(record.position, end, PAGE_TOKENS)
         homes = [(start // PAGE_TOKENS, min(PAGE_TOKENS, end - start)) for start in starts]
-    pool = cache.states if extra.kind is CacheKind.STATE else cache.windows
+    pool = cache.states if record.kind is CacheKind.STATE else cache.windows
     assert pool
     items = [pool.allocate() for _ in homes] if len(homes) <= pool.available else []
     numbers = [item.number for item in items]
     try:
-        if extra.kind is CacheKind.STATE or not items:
+        if record.kind is CacheKind.STATE or not items:
             yield np.array(numbers, np.int32)
         else:
             yield cells_of(numbers, 0, sum(count for _, count in homes))
         for item, (at, count) in zip(items, homes, strict=False):
-            pool.attach(item, lease.pages[at], count)
+            pool.attach(item, table.pages[at], count)
     finally:
         for item in items:
-            pool.unuse(item, valued=True)
+            pool.unuse(item, evict_last=True)
 
 
 def _window_parts(cache: KvCache, pages: Sequence[Page], places: Sequence[int], length: int) -> list[Part]:
@@ -106,7 +112,7 @@ def _window_parts(cache: KvCache, pages: Sequence[Page], places: Sequence[int], 
     parts: list[Part] = []
     for at in places:
         start = at * PAGE_TOKENS
-        if not (count := min(cache.windows.twin(pages[at])[0], length - start)):
+        if not (count := min(cache.windows.window_page(pages[at])[0], length - start)):
             continue
         if parts and parts[-1].position + parts[-1].cells == start and start % BLOCK_TOKENS:
             parts[-1] = parts[-1]._replace(cells=parts[-1].cells + count)

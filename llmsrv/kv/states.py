@@ -1,14 +1,14 @@
 """The states of recurrent layers. A state cannot be cut back, so copies of it are kept: checkpoints for later requests,
-and one before each guessed token in case the guess is wrong.
+and one before each draft token in case the draft token is wrong.
 """
 
 from collections.abc import Sequence
 
 from llmsrv.backend import PAGE_TOKENS, Move
 from llmsrv.graph import CacheKind
-from llmsrv.kv.block_table import Lease, pages_for
+from llmsrv.kv.block_table import BlockTable, pages_for
 from llmsrv.kv.pool import Page
-from llmsrv.kv.side_pool import Attached
+from llmsrv.kv.side_pool import SidePool
 from llmsrv.kv.store.file_format import BLOCK_TOKENS
 
 CHECKPOINT_TOKENS = BLOCK_TOKENS  # so that each entry of the disk tier can end with one
@@ -20,11 +20,11 @@ def place_of(position: int) -> tuple[int, int]:
     return at, position - at * PAGE_TOKENS
 
 
-class States(Attached):
+class States(SidePool):
     def __init__(self, size: int) -> None:
         super().__init__(size)
         self._copies = 0
-        self._most_for_guesses = max(1, size // 4)  # or guesses would evict every checkpoint
+        self._most_for_drafts = max(1, size // 4)  # or draft tokens would evict every checkpoint
 
     def checkpoint(self, pages: Sequence[Page], position: int) -> Page | None:
         at, count = place_of(position)
@@ -36,80 +36,80 @@ class States(Attached):
                 return at * PAGE_TOKENS + max(counts)
         return 0
 
-    def begin(self, lease: Lease, pages: Sequence[Page]) -> list[Move]:
-        source = self.checkpoint(pages, lease.held) if lease.held else None
+    def begin(self, table: BlockTable, pages: Sequence[Page]) -> list[Move]:
+        source = self.checkpoint(pages, table.held) if table.held else None
         if source:
             self.use(source)
-            self.unuse(source, valued=True)
-        lease.state, lease.state_at = self.allocate(), lease.held
-        return [_copy(source, lease.state)] if source else []
+            self.unuse(source, evict_last=True)
+        table.state, table.state_at = self.allocate(), table.held
+        return [_copy(source, table.state)] if source else []
 
-    def allow_guesses(self, lease: Lease, position: int, count: int) -> tuple[int, list[Move]]:
+    def allow_draft_tokens(self, table: BlockTable, position: int, count: int) -> tuple[int, list[Move]]:
         """Makes room to come back to `count` positions from this one on, or to as many as it can."""
-        assert lease.state
-        count = max(0, min(count, self.available, self._most_for_guesses - self._copies))
+        assert table.state
+        count = max(0, min(count, self.available, self._most_for_drafts - self._copies))
         for each in range(position, position + count):
-            self._add_copy(lease, each)
-        return count, [_copy(lease.state, lease.copies[position])] if count and position == lease.state_at else []
+            self._add_copy(table, each)
+        return count, [_copy(table.state, table.copies[position])] if count and position == table.state_at else []
 
-    def saves(self, lease: Lease, count: int) -> list[tuple[int, int]]:
+    def saves(self, table: BlockTable, count: int) -> list[tuple[int, int]]:
         """For the span of the next `count` tokens."""
-        start, end = lease.state_at, lease.state_at + count
+        start, end = table.state_at, table.state_at + count
         regular = range(start - start % CHECKPOINT_TOKENS, end, CHECKPOINT_TOKENS)
-        for position in (*lease.marks, *regular):
-            if start < position < end and position not in lease.copies and self._wants(lease, position):
-                self._add_copy(lease, position)
-        lease.state_at = end
-        return sorted((position - start, copy.number) for position, copy in lease.copies.items() if position > start)
+        for position in (*table.resume_points, *regular):
+            if start < position < end and position not in table.copies and self._needs_checkpoint(table, position):
+                self._add_copy(table, position)
+        table.state_at = end
+        return sorted((position - start, copy.number) for position, copy in table.copies.items() if position > start)
 
-    def advance(self, lease: Lease) -> list[Move]:
+    def advance(self, table: BlockTable) -> list[Move]:
         """Turns the copies that are now behind the sequence into checkpoints, or frees them."""
-        for position in [each for each in lease.copies if each < lease.held]:
-            self._keep(lease, self._take_copy(lease, position), position, wanted=_is_due(lease, position))
-        source = lease.state if lease.state_at == lease.held else lease.copies.get(lease.held)
-        if not source or not self._wants(lease, lease.held):
+        for position in [each for each in table.copies if each < table.held]:
+            self._keep(table, self._take_copy(table, position), position, wanted=_is_due(table, position))
+        source = table.state if table.state_at == table.held else table.copies.get(table.held)
+        if not source or not self._needs_checkpoint(table, table.held):
             return []
         checkpoint = self.allocate()
-        self._keep(lease, checkpoint, lease.held, wanted=True)
+        self._keep(table, checkpoint, table.held, wanted=True)
         return [_copy(source, checkpoint)]
 
-    def take_back_guesses(self, lease: Lease) -> None:
-        if lease.state and lease.state_at != lease.held:
-            self.unuse(lease.state)
-            lease.state, lease.state_at = self._take_copy(lease, lease.held), lease.held
-        for position in list(lease.copies):
-            self.unuse(self._take_copy(lease, position))
+    def discard_draft_tokens(self, table: BlockTable) -> None:
+        if table.state and table.state_at != table.held:
+            self.unuse(table.state)
+            table.state, table.state_at = self._take_copy(table, table.held), table.held
+        for position in list(table.copies):
+            self.unuse(self._take_copy(table, position))
 
-    def end(self, lease: Lease) -> None:
+    def end(self, table: BlockTable) -> None:
         """The sequence's own state becomes a checkpoint."""
-        self.take_back_guesses(lease)
-        if lease.state:
-            lease.marks.add(lease.held)
-            self._keep(lease, lease.state, lease.held, wanted=lease.held > 0 and not lease.private)
-        lease.state = None
+        self.discard_draft_tokens(table)
+        if table.state:
+            table.resume_points.add(table.held)
+            self._keep(table, table.state, table.held, wanted=table.held > 0 and not table.private)
+        table.state = None
 
-    def _wants(self, lease: Lease, position: int) -> bool:
-        return _is_due(lease, position) and self.available > 0 and not self.checkpoint(lease.pages, position)
+    def _needs_checkpoint(self, table: BlockTable, position: int) -> bool:
+        return _is_due(table, position) and self.available > 0 and not self.checkpoint(table.pages, position)
 
-    def _keep(self, lease: Lease, state: Page, position: int, *, wanted: bool) -> None:
+    def _keep(self, table: BlockTable, state: Page, position: int, *, wanted: bool) -> None:
         if wanted:
             at, count = place_of(position)
-            self.attach(state, lease.pages[at], count)
-        self.unuse(state, valued=position in lease.marks)
+            self.attach(state, table.pages[at], count)
+        self.unuse(state, evict_last=position in table.resume_points)
 
-    def _add_copy(self, lease: Lease, position: int) -> None:
-        lease.copies[position] = self.allocate()
+    def _add_copy(self, table: BlockTable, position: int) -> None:
+        table.copies[position] = self.allocate()
         self._copies += 1
 
-    def _take_copy(self, lease: Lease, position: int) -> Page:
+    def _take_copy(self, table: BlockTable, position: int) -> Page:
         self._copies -= 1
-        return lease.copies.pop(position)
+        return table.copies.pop(position)
 
 
-def _is_due(lease: Lease, position: int) -> bool:
+def _is_due(table: BlockTable, position: int) -> bool:
     """Less than a page is quicker to compute again than to copy."""
-    due = position % CHECKPOINT_TOKENS == 0 or position in lease.marks
-    return due and position >= PAGE_TOKENS and not lease.private
+    due = position % CHECKPOINT_TOKENS == 0 or position in table.resume_points
+    return due and position >= PAGE_TOKENS and not table.private
 
 
 def _copy(source: Page, target: Page) -> Move:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from llmsrv.graph import Bytes, CacheKind
 
 
-class Extra(NamedTuple):
+class SideRecord(NamedTuple):
     """What layers with a window or a recurrent state need in order to go on from some position."""
 
     kind: CacheKind
@@ -21,4 +21,4 @@ class StoredKv:
 
     length: int  # of the sequence's leading tokens
     block: Callable[[int], Bytes]  # by index
-    extras: Callable[[int], Iterator[Extra]] = lambda _: iter(())  # for going on from this position, or near it
+    records: Callable[[int], Iterator[SideRecord]] = lambda _: iter(())  # for going on from this position, or near it

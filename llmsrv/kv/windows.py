@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from llmsrv.backend import PAGE_TOKENS, Move
 from llmsrv.graph import CacheKind
-from llmsrv.kv.block_table import Lease, pages_for
+from llmsrv.kv.block_table import BlockTable, pages_for
 from llmsrv.kv.pool import Page
-from llmsrv.kv.side_pool import Attached
+from llmsrv.kv.side_pool import SidePool
 
 
-class Windows(Attached):
+class Windows(SidePool):
     def __init__(self, size: int, window: int, step_tokens: int) -> None:
         super().__init__(size)
         self.window = window
@@ -19,14 +19,14 @@ class Windows(Attached):
         """The first page that the token at this position reads."""
         return max(0, position + 1 - self.window) // PAGE_TOKENS
 
-    def twin(self, page: Page) -> tuple[int, Page | None]:
+    def window_page(self, page: Page) -> tuple[int, Page | None]:
         """How many of a page's tokens these layers have, and where."""
         return next(iter(self.on(page).items()), (0, None))
 
     def resumable(self, pages: Sequence[Page], length: int) -> int:
         at = pages_for(length) - 1
         while at >= self.first_seen(length):
-            if (count := self.twin(pages[at])[0]) < PAGE_TOKENS:
+            if (count := self.window_page(pages[at])[0]) < PAGE_TOKENS:
                 length = min(length, at * PAGE_TOKENS + count)
             at -= 1
         return length
@@ -34,54 +34,61 @@ class Windows(Attached):
     def needed(self, pages: Sequence[Page], held: int, length: int) -> int:
         """How many available pages `begin` and `grow` would take."""
         first = self.first_seen(held)
-        twins = (self.twin(page)[1] for page in pages[first : held // PAGE_TOKENS])
-        return self._end(held, length) - first - sum(bool(twin and twin.users) for twin in twins)
+        window_pages = (self.window_page(page)[1] for page in pages[first : held // PAGE_TOKENS])
+        return (
+            self._end(held, length)
+            - first
+            - sum(bool(window_page and window_page.users) for window_page in window_pages)
+        )
 
-    def begin(self, lease: Lease, pages: Sequence[Page]) -> list[Move]:
-        first, (whole, rest) = self.first_seen(lease.held), divmod(lease.held, PAGE_TOKENS)
-        lease.window_table = [0] * first
-        twins = [twin for page in pages[first:] if (twin := self.twin(page)[1])]
-        for twin in twins[: whole - first]:
-            self.use(twin)
-            self._append(lease, twin)
+    def begin(self, table: BlockTable, pages: Sequence[Page]) -> list[Move]:
+        first, (whole, rest) = self.first_seen(table.held), divmod(table.held, PAGE_TOKENS)
+        table.window_page_numbers = [0] * first
+        window_pages = [window_page for page in pages[first:] if (window_page := self.window_page(page)[1])]
+        for window_page in window_pages[: whole - first]:
+            self.use(window_page)
+            self._append(table, window_page)
         if not rest:
             return []
-        source = twins[-1].first_cell
-        self._append(lease, self.allocate())
-        return [Move(source, lease.window[whole].first_cell, rest, kind=CacheKind.WINDOW)]
+        source = window_pages[-1].first_cell
+        self._append(table, self.allocate())
+        return [Move(source, table.window[whole].first_cell, rest, kind=CacheKind.WINDOW)]
 
-    def missing(self, lease: Lease, length: int) -> int:
-        return 0 if lease.hollow else self._end(lease.held, length) - len(lease.window_table)
+    def missing(self, table: BlockTable, length: int) -> int:
+        return 0 if table.only_full_layers else self._end(table.held, length) - len(table.window_page_numbers)
 
-    def grow(self, lease: Lease, length: int) -> None:
-        for _ in range(self.missing(lease, length)):
-            self._append(lease, self.allocate())
+    def grow(self, table: BlockTable, length: int) -> None:
+        for _ in range(self.missing(table, length)):
+            self._append(table, self.allocate())
 
-    def publish(self, lease: Lease, at: int, count: int) -> None:
-        if at in lease.window:
-            self.attach(lease.window[at], lease.pages[at], count)
+    def publish(self, table: BlockTable, at: int, count: int) -> None:
+        if at in table.window:
+            self.attach(table.window[at], table.pages[at], count)
 
-    def slide(self, lease: Lease) -> None:
-        first = self.first_seen(lease.held)
-        while lease.window and (at := next(iter(lease.window))) < first:
-            marked = any(self.first_seen(mark) <= at <= mark // PAGE_TOKENS + 1 for mark in lease.marks)
-            self.unuse(lease.window.pop(at), valued=marked)
+    def slide(self, table: BlockTable) -> None:
+        first = self.first_seen(table.held)
+        while table.window and (at := next(iter(table.window))) < first:
+            near_resume_point = any(
+                self.first_seen(resume_point) <= at <= resume_point // PAGE_TOKENS + 1
+                for resume_point in table.resume_points
+            )
+            self.unuse(table.window.pop(at), evict_last=near_resume_point)
 
-    def end(self, lease: Lease) -> None:
-        for twin in lease.window.values():
-            self.unuse(twin, valued=True)
-        lease.window, lease.window_table = {}, []
+    def end(self, table: BlockTable) -> None:
+        for window_page in table.window.values():
+            self.unuse(window_page, evict_last=True)
+        table.window, table.window_page_numbers = {}, []
 
     def _end(self, held: int, length: int) -> int:
         """A long prompt gets pages for one step at a time."""
         return pages_for(min(length, held + self._step_tokens))
 
-    def _append(self, lease: Lease, twin: Page) -> None:
-        lease.window[len(lease.window_table)] = twin
-        lease.window_table.append(twin.number)
+    def _append(self, table: BlockTable, window_page: Page) -> None:
+        table.window[len(table.window_page_numbers)] = window_page
+        table.window_page_numbers.append(window_page.number)
 
     def _make_way(self, page: Page, count: int) -> bool:
-        if self.twin(page)[0] >= count:
+        if self.window_page(page)[0] >= count:
             return False
         self.drop(page)
         return True

@@ -105,8 +105,8 @@ class Checkpoint:
     def floats(self, names: Names, *shape: int | None, part: str = "weight") -> Weight:
         weight = self.stored(names, *shape, part=part)
         if weight.type not in FLOAT_TYPES:
-            mend = self.pick(NOT_THIS_FAMILY, USE_UNQUANTIZED)
-            raise BadFileError(self.path, f"tensor {weight.name} is {weight.type}, not floats", mend)
+            hint = self.pick(NOT_THIS_FAMILY, USE_UNQUANTIZED)
+            raise BadFileError(self.path, f"tensor {weight.name} is {weight.type}, not floats", hint)
         return weight
 
     def vector(self, names: Names, size: int, part: str = "weight") -> Weight:

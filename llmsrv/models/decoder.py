@@ -26,7 +26,7 @@ from llmsrv.graph import (
     Weight,
 )
 from llmsrv.models.checkpoint import Checkpoint, Names, outputs_of, reworked
-from llmsrv.models.rope import Turning
+from llmsrv.models.rope import ScaledRope
 
 _EMBEDDING = ("token_embd", "model.embed_tokens")
 _OUTPUT = ("output", "lm_head")
@@ -147,7 +147,7 @@ class Decoder:
 
     def attend(
         self,
-        turning: Turning | None,
+        rope: ScaledRope | None,
         window: int | None = None,
         *,
         inputs: tuple[str, str | None, str | None] = ("q", "k", "v"),
@@ -160,18 +160,18 @@ class Decoder:
         heads, (q, k, v) = heads or self.heads, inputs
         scale = scale or heads.size**-0.5
         ops: list[Op] = []
-        if turning:
-            rotation, growth = turning.rotation, turning.magnitude**2
-            turned = np.arange(heads.size) < 2 * len(rotation.frequencies)
-            if turned.all():
+        if rope:
+            rotation, growth = rope.rotation, rope.magnitude**2
+            rope_dims = np.arange(heads.size) < 2 * len(rotation.frequencies)
+            if rope_dims.all():
                 scale *= growth
             elif growth != 1:
-                ops.append(Scale("q_grown", q, Weight.from_floats("growth", np.where(turned, growth, 1.0))))
+                ops.append(Scale("q_grown", q, Weight.from_floats("growth", np.where(rope_dims, growth, 1.0))))
             ops.append(Rope("q_turned", ops[0].out if ops else q, rotation))
             ops += [Rope("k_turned", k, rotation)] if k else []
             q, k = "q_turned", k and "k_turned"
         ops.append(Attention("attended", q, k, v, heads.count, scale, cap=cap, sinks=sinks, causal=causal))
-        return Attended(tuple(ops), AttentionCache(heads.kv_count, heads.size, turning and turning.rotation, window))
+        return Attended(tuple(ops), AttentionCache(heads.kv_count, heads.size, rope and rope.rotation, window))
 
     def project_out(self, layer: int, x: str = "attended", heads: Heads | None = None) -> Linear:
         names = self.names(layer, "attn_output", "self_attn.o_proj")
@@ -190,15 +190,17 @@ class Decoder:
         size = size or self.file.count_at(layer, "feed_forward_length", "intermediate_size")
         return self.gated(lambda part: self.names(layer, f"ffn_{part}", f"mlp.{part}_proj"), size)
 
-    def residuals(self, layer: int, mixing: Iterable[Op], feeding: Block, second_norm: str = "ffn_norm") -> Block:
-        """The usual layer: `mixing` takes x and gives o, and `feeding` takes y."""
+    def residuals(
+        self, layer: int, attention_ops: Iterable[Op], ffn_ops: Block, second_norm: str = "ffn_norm"
+    ) -> Block:
+        """The usual layer: `attention_ops` takes x and gives o, and `ffn_ops` takes y."""
         return (
             self.norm("x", INPUT, self.names(layer, "attn_norm", "input_layernorm")),
-            *mixing,
+            *attention_ops,
             Add("middle", INPUT, "o"),
             self.norm("y", "middle", self.names(layer, second_norm, "post_attention_layernorm")),
-            *feeding,
-            Add("output", "middle", feeding[-1].out),
+            *ffn_ops,
+            Add("output", "middle", ffn_ops[-1].out),
         )
 
     def tables(self, embedding: Names = _EMBEDDING) -> tuple[Weight, Linear]:

@@ -77,8 +77,8 @@ def _load_gguf(path: Path, options: LoadOptions) -> Model:
 def _load_folder(folder: Path, options: LoadOptions, chosen: str | None = None) -> Model:
     if not (folder / _CONFIG_FILE).exists():
         found = min(folder.glob("*.gguf"), default=None)
-        mend = f"give the path of a file, such as {found}" if found else "give a whole model's folder, or a .gguf file"
-        raise BadFileError(folder, f"this folder has no {_CONFIG_FILE}", mend)
+        hint = f"give the path of a file, such as {found}" if found else "give a whole model's folder, or a .gguf file"
+        raise BadFileError(folder, f"this folder has no {_CONFIG_FILE}", hint)
     config = Fields.from_json(folder / _CONFIG_FILE)
     name, family = find_family(config, is_gguf=False)
     for key in ("quantization_config", "quantization"):

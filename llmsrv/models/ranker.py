@@ -57,8 +57,8 @@ def _apply(affine: _Affine, x: Floats) -> Floats:
 def read_ranker(file: Checkpoint, graph: Graph, tokenizer: Tokenizer) -> Ranker | None:
     def affine(names: Names, outputs: int | None) -> _Affine:
         # GGUF may drop a dimension of 1.
-        shape = (graph.state_width,) if file.is_vector(names) else (outputs, graph.state_width)
-        weight = file.unpacked(names, *shape).to_floats().reshape(-1, graph.state_width)
+        shape = (graph.last_hidden_width,) if file.is_vector(names) else (outputs, graph.last_hidden_width)
+        weight = file.unpacked(names, *shape).to_floats().reshape(-1, graph.last_hidden_width)
         bias = file.bias(names, len(weight))
         return weight, bias.to_floats() if bias else np.zeros(len(weight), np.float32)
 
@@ -70,6 +70,6 @@ def read_ranker(file: Checkpoint, graph: Graph, tokenizer: Tokenizer) -> Ranker 
         tokenizer=tokenizer,
         template=file.settings.optional("tokenizer.chat_template.rerank", str),
         tells_texts_apart=any(isinstance(op, Rows) and op.by == "segment" and op.table.rows > 1 for op in graph.embed),
-        pooler=affine(_POOLER, graph.state_width) if file.has(_POOLER) else None,
+        pooler=affine(_POOLER, graph.last_hidden_width) if file.has(_POOLER) else None,
         classifier=affine(_CLASSIFIER, None),
     )

@@ -20,7 +20,7 @@ _MOST_CONTEXT = 2**30
 _Table = NDArray[np.float64]
 
 
-class Turning(NamedTuple):
+class ScaledRope(NamedTuple):
     rotation: Rotation
     magnitude: float  # by which the turned dimensions of both queries and keys grow
 
@@ -28,7 +28,7 @@ class Turning(NamedTuple):
 @dataclass(frozen=True)
 class _Rope:
     base: float
-    turned: int
+    rope_dims: int
     original: int  # the context that the unscaled frequencies were trained on
     kind: str = "linear"  # or "yarn"
     factor: float = 1
@@ -41,7 +41,7 @@ class _Rope:
     whole_dimensions: bool = True  # YaRN's ramp starts and ends at them
 
 
-def read_turning(file: Checkpoint, head_size: int, *, local: bool = False) -> Turning:
+def read_rope(file: Checkpoint, head_size: int, *, local: bool = False) -> ScaledRope:
     """`local` is for the windowed layers of a family that gives them a rope of their own, which flags leave alone."""
     # A damaged setting may overflow; the check below reports it.
     with np.errstate(all="ignore"):
@@ -55,19 +55,19 @@ def read_turning(file: Checkpoint, head_size: int, *, local: bool = False) -> Tu
     if rope.kind == "yarn" or file.options.rope.rope_scale > 0:
         file.context_length = max(file.context_length, int(min(_MOST_CONTEXT, rope.original * rope.factor)))
     file.has_rope = True
-    return Turning(Rotation(frequencies, head_size), magnitude)
+    return ScaledRope(Rotation(frequencies, head_size), magnitude)
 
 
 def halves_from_pairs(rotation: Rotation, heads: int) -> Ints:
     """The row order that takes dimensions 2i and 2i + 1 of each head to i and i + half, where the graph wants them."""
-    turned = 2 * len(rotation.frequencies)
-    one_head = np.r_[0:turned:2, 1:turned:2, turned : rotation.head_size]
+    rope_dims = 2 * len(rotation.frequencies)
+    one_head = np.r_[0:rope_dims:2, 1:rope_dims:2, rope_dims : rotation.head_size]
     order: Ints = np.add.outer(np.arange(heads) * rotation.head_size, one_head).ravel().astype(np.int32)
     return order
 
 
 def _unscaled(rope: _Rope) -> _Table:
-    return rope.base ** (-np.arange(0, rope.turned, 2, dtype=np.float64) / rope.turned)
+    return rope.base ** (-np.arange(0, rope.rope_dims, 2, dtype=np.float64) / rope.rope_dims)
 
 
 def _table(rope: _Rope) -> tuple[_Table, float]:
@@ -75,11 +75,11 @@ def _table(rope: _Rope) -> tuple[_Table, float]:
         return _unscaled(rope) / rope.factor / rope.divisors, rope.gain
     # The dimensions that turn this many times in the original context.
     turns = rope.original / (2 * np.pi * np.array([rope.beta_fast, rope.beta_slow]))
-    low, high = rope.turned * np.log(turns) / (2 * np.log(rope.base))
+    low, high = rope.rope_dims * np.log(turns) / (2 * np.log(rope.base))
     if rope.whole_dimensions:
         low, high = np.floor(low), np.ceil(high)
-    low, high = max(low, 0), min(high, rope.turned - 1)
-    kept = rope.kept * (1 - np.clip((np.arange(rope.turned // 2) - low) / max(high - low, 1e-3), 0, 1))
+    low, high = max(low, 0), min(high, rope.rope_dims - 1)
+    kept = rope.kept * (1 - np.clip((np.arange(rope.rope_dims // 2) - low) / max(high - low, 1e-3), 0, 1))
     magnitude = rope.yarn_magnitude or _yarn_magnitude(rope.factor)
     return _unscaled(rope) / rope.divisors * (kept + (1 - kept) / rope.factor), rope.gain * magnitude
 
@@ -124,10 +124,10 @@ def _doubts(flags: RopeFlags, rope: _Rope, context: int) -> Iterator[str]:
         yield f"--yarn-orig-ctx is above this model's {context} tokens; give the context that it was trained on"
 
 
-def _checked(file: Checkpoint, turned: int, head_size: int) -> int:
-    if turned % 2 or not 0 < turned <= head_size:
-        raise file.unsupported(f"rope over {turned} dimensions of a head of {head_size}")
-    return turned
+def _checked(file: Checkpoint, rope_dims: int, head_size: int) -> int:
+    if rope_dims % 2 or not 0 < rope_dims <= head_size:
+        raise file.unsupported(f"rope over {rope_dims} dimensions of a head of {head_size}")
+    return rope_dims
 
 
 def _is_long(file: Checkpoint, original: int) -> bool:
@@ -139,7 +139,7 @@ def _from_gguf(file: Checkpoint, head_size: int, local: bool) -> _Rope:
     settings, key, suffix = file.settings, f"{file.family}.rope", "_swa" * local
     rope = _Rope(
         base=settings.positive(f"{key}.freq_base{suffix}", _DEFAULT_BASE),
-        turned=_checked(file, settings.count(f"{key}.dimension_count{suffix}", head_size), head_size),
+        rope_dims=_checked(file, settings.count(f"{key}.dimension_count{suffix}", head_size), head_size),
         original=settings.count(f"{key}.scaling.original_context_length", file.context_length),
     )
     if local:
@@ -149,7 +149,7 @@ def _from_gguf(file: Checkpoint, head_size: int, local: bool) -> _Rope:
         raise file.unsupported(f"rope scaling of type {quote(kind)}")
     factor = settings.get(f"{key}.scaling.factor", float, settings.get(f"{key}.scale_linear", float, 0)) or 1
     tables = {
-        name: file.vector((f"rope_{name}", ""), rope.turned // 2).to_floats().astype(np.float64)
+        name: file.vector((f"rope_{name}", ""), rope.rope_dims // 2).to_floats().astype(np.float64)
         for name in ("freqs", "factors_long", "factors_short")
         if file.has((f"rope_{name}", ""))
     }
@@ -182,7 +182,7 @@ def _from_config(file: Checkpoint, head_size: int, local: bool) -> _Rope:
         base=own.positive(
             "rope_theta", config.positive("rope_local_base_freq" if local else "rope_theta", _DEFAULT_BASE)
         ),
-        turned=_checked(file, head_size if kind == "proportional" else int(head_size * min(share, 2)), head_size),
+        rope_dims=_checked(file, head_size if kind == "proportional" else int(head_size * min(share, 2)), head_size),
         original=own.count(original, config.count(original, file.context_length)),
     )
     match "longrope" if "long_factor" in own else kind:
@@ -233,8 +233,8 @@ def _yarn(rope: _Rope, own: Fields, factor: float) -> _Rope:
 def _longrope(file: Checkpoint, rope: _Rope, own: Fields) -> _Rope:
     key = "long_factor" if _is_long(file, rope.original) else "short_factor"
     divisors = np.array(own.get(key, list[float]))
-    if len(divisors) != rope.turned // 2:
-        raise own.wrong(key, f"a list of {rope.turned // 2} numbers")
+    if len(divisors) != rope.rope_dims // 2:
+        raise own.wrong(key, f"a list of {rope.rope_dims // 2} numbers")
     stretch = max(1, own.positive("factor", file.context_length / rope.original))
     usual = math.sqrt(1 + math.log(stretch) / math.log(max(2, rope.original)))
     return replace(rope, divisors=divisors, gain=own.positive("attention_factor", usual))

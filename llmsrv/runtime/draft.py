@@ -1,4 +1,4 @@
-"""Loads the small model that guesses for the large one, and checks that the two can work together."""
+"""Loads the small model that draft tokens for the large one, and checks that the two can work together."""
 
 import logging
 
@@ -14,7 +14,7 @@ from llmsrv.system.errors import StartupError
 log = logging.getLogger(__name__)
 
 _USUAL_POOL_TOKENS = 16384
-_USUAL_STREAMS = 8  # with more, checking guesses costs too much for them to be made
+_USUAL_STREAMS = 8  # with more, checking draft tokens costs too much for them to be made
 
 
 def load_draft(model: Model, settings: Settings, threads: int | None) -> DraftModel | None:
@@ -39,11 +39,11 @@ def load_draft(model: Model, settings: Settings, threads: int | None) -> DraftMo
         kv_format=KvFormat(),
         threads=threads,
     )
-    window = min(placed.pages * PAGE_TOKENS, draft.context_length)
-    log.info("draft    %s, for sequences of up to %d tokens", draft.name, window)
+    context_length = min(placed.pages * PAGE_TOKENS, draft.context_length)
+    log.info("draft    %s, for sequences of up to %d tokens", draft.name, context_length)
     for line in placed.lines:
         log.info("         %s", line)
-    return DraftModel(placed.runner, placed.pages, window, shared_ids, placed.other_pools)
+    return DraftModel(placed.runner, placed.pages, context_length, shared_ids, placed.other_pools)
 
 
 def _shared_ids(draft: Model, model: Model) -> int:

@@ -70,12 +70,12 @@ def load(settings: Settings, on_wait: Callable[[str], None] = lambda _: None) ->
     tokens = pages * PAGE_TOKENS
     engine_settings = EngineSettings(
         pages=pages,
-        window=min(tokens, model.context_length),
+        context_length=min(tokens, model.context_length),
         slots=slots,
         step_tokens=others.step_tokens,
         context_shift=settings.context_shift,
         defrag_threshold=settings.defrag_thold,
-        most_guesses=settings.draft_max,
+        most_draft_tokens=settings.draft_max,
         looks_up=settings.draft_lookup,
         other_pools=others,
         can_shift=model.graph.can_shift,
@@ -91,7 +91,7 @@ def load(settings: Settings, on_wait: Callable[[str], None] = lambda _: None) ->
             tokens,
             size_text(tokens * cell_bytes[CacheKind.FULL] + other_bytes(others, cell_bytes)),
             f"{slots} slot{'s' * (slots != 1)}",
-            engine_settings.window,
+            engine_settings.context_length,
         ),
     )
     if others.window:
@@ -151,10 +151,10 @@ def _storage(
     slot_path, disk_path = settings.slot_save_path, settings.cache_disk_path
     if not slot_path and not disk_path:
         return None, None
-    mark = fingerprint(graph, kv_format, runner.numerics)
+    identity = fingerprint(graph, kv_format, runner.numerics)
     return (
-        SlotFolder(slot_path, mark) if slot_path else None,
-        DiskTier(disk_path, settings.cache_disk_size << 20, mark, graph.window) if disk_path else None,
+        SlotFolder(slot_path, identity) if slot_path else None,
+        DiskTier(disk_path, settings.cache_disk_size << 20, identity, graph.window) if disk_path else None,
     )
 
 
@@ -167,7 +167,7 @@ def start(settings: Settings, loaded: Loaded) -> Served:
         path=_as_text(str(model.path)),
         chat_template=loaded.defaults.template.source,
         trained_context=model.context_length,
-        width=model.graph.state_width,
+        width=model.graph.last_hidden_width,
         parameters=sum(weight.rows * weight.columns for weight in weights),
         file_bytes=sum({id(weight.data): weight.data.nbytes for weight in weights}.values()),
         loaded_at=int(time.time()),

@@ -12,7 +12,7 @@ from llmsrv.sampling.filters import LARGEST_LOGIT, LARGEST_SETTING, Candidates, 
 from llmsrv.sampling.settings import Sampling
 
 # With a shifting context the history has no end, and a step must not cost more and more.
-LONGEST_DRY_WINDOW = 2**17
+MOST_DRY_LAST_N = 2**17
 
 
 class Adjustment(Protocol):
@@ -83,14 +83,14 @@ class Dry:
     """Penalizes a token that would extend a run of tokens seen before, exponentially in the run's length."""
 
     only_lowers = True
-    growth = LONGEST_DRY_WINDOW
+    growth = MOST_DRY_LAST_N
 
     def __init__(self, settings: Sampling, prompt: Sequence[int], pieces: Sequence[bytes]) -> None:
         self._pieces = pieces
         self._multiplier, self._log_base = clamp(settings.dry_multiplier), math.log(settings.dry_base)
-        self._allowed = min(settings.dry_allowed_length, LONGEST_DRY_WINDOW)
+        self._allowed = min(settings.dry_allowed_length, MOST_DRY_LAST_N)
         last_n = settings.dry_penalty_last_n
-        self._window = LONGEST_DRY_WINDOW if last_n < 0 else min(last_n, LONGEST_DRY_WINDOW)
+        self._window = MOST_DRY_LAST_N if last_n < 0 else min(last_n, MOST_DRY_LAST_N)
         self._breakers = [text.encode(errors="replace") for text in settings.dry_sequence_breakers if text]
         self._longest_breaker = max(map(len, self._breakers), default=1)
 

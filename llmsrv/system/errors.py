@@ -1,4 +1,4 @@
-"""Errors that a user can mend. Each message is one line that names the cause and the mend."""
+"""Errors that a user can mend. Each message is one line that names the cause and the fix."""
 
 
 class StartupError(Exception):
@@ -6,7 +6,7 @@ class StartupError(Exception):
 
 
 class BackendError(Exception):
-    """A backend cannot run this model here. The message is one line that names the cause and the mend."""
+    """A backend cannot run this model here. The message is one line that names the cause and the fix."""
 
 
 class RequestError(Exception):
@@ -14,13 +14,15 @@ class RequestError(Exception):
 
 
 class PromptTooLongError(RequestError):
-    def __init__(self, prompt_tokens: int, window: int, *, at_least: bool = False, part: str = "") -> None:
+    def __init__(self, prompt_tokens: int, context_length: int, *, at_least: bool = False, part: str = "") -> None:
         """`part` names one input of several. Without it, the words are llama-server's, which clients look for."""
         size = f"{'at least ' * at_least}{prompt_tokens} tokens"
-        mend = "shorten or split it" if part else "try increasing it"
-        super().__init__(f"{part or 'request'} ({size}) exceeds the available context size ({window} tokens), {mend}")
+        hint = "shorten or split it" if part else "try increasing it"
+        super().__init__(
+            f"{part or 'request'} ({size}) exceeds the available context size ({context_length} tokens), {hint}"
+        )
         self.prompt_tokens = prompt_tokens
-        self.window = window
+        self.context_length = context_length
 
 
 class ForbiddenError(Exception):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from llmsrv.backend import Batch, Move, RunnerOptions, Span, Want
+from llmsrv.backend import Batch, LogitsRequest, Move, RunnerOptions, Span
 from llmsrv.backend.bounds import Bounds
 from llmsrv.graph import CacheKind
 from tests.synthetic import transformer
@@ -19,8 +19,15 @@ GRAPH, ONE = transformer(), [Span(0, 1, [0])]
         Batch([1, 2], ONE),
         Batch([], [Span(0, 0, [0])]),
         *(Batch([1], [span]) for span in (Span(16, 1, [0]), Span(-1, 1, [0]), Span(0, 1, [4]), Span(16, 1, [-1, 0]))),
-        *(Batch([1], ONE, [want]) for want in (Want(1, 1), Want(0, -1), Want(0, 1, np.zeros(3, np.uint32)))),
-        Batch([1], ONE, state_rows=[-1]),
+        *(
+            Batch([1], ONE, [request])
+            for request in (
+                LogitsRequest(1, 1),
+                LogitsRequest(0, -1),
+                LogitsRequest(0, 1, np.zeros(3, np.uint32)),
+            )
+        ),
+        Batch([1], ONE, last_hidden_rows=[-1]),
         *(Batch(moves=[move]) for move in (Move(60, 0, 5), Move(0, 60, 5), Move(0, -1, 1))),
     ],
 )

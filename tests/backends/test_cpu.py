@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 
-from llmsrv.backend import BackendError, Batch, Move, RunnerOptions, Span, Want
+from llmsrv.backend import BackendError, Batch, LogitsRequest, Move, RunnerOptions, Span
 from llmsrv.backend.bounds import Bounds
 from llmsrv.graph import CacheKind, Graph, KvFormat, Rows, Weight
 from llmsrv_cpu import CpuBackend, _native
@@ -24,7 +24,9 @@ def logits_in_chunks(backend, graph, lengths, *, threads, company=False, kv="f16
         others = [Span(0, 1 + position % 29, [62, 63], state=1)] if company else []
         skip = sum(span.length for span in others)
         tokens = [7] * skip + TOKENS[position : position + length]
-        batch = Batch(tokens, [*others, Span(position, length, pages)], [Want(skip + i, 0) for i in range(length)])
+        batch = Batch(
+            tokens, [*others, Span(position, length, pages)], [LogitsRequest(skip + i, 0) for i in range(length)]
+        )
         found += [row.all_logits for row in runner.start(batch).collect().scores]
         position += length
     return np.array(found)
@@ -84,8 +86,8 @@ def test_a_batch_that_points_outside_the_other_pools_is_refused(batch):
         Batch([1], [Span(16, 1, [0])]),
         Batch([1], [Span(-1, 1, [0])]),
         Batch([1], [Span(0, 1, [4])]),
-        Batch([1], [Span(0, 1, [0])], [Want(1, 1)]),
-        Batch([1], [Span(0, 1, [0])], [Want(0, 1, np.zeros(1, np.uint32))]),
+        Batch([1], [Span(0, 1, [0])], [LogitsRequest(1, 1)]),
+        Batch([1], [Span(0, 1, [0])], [LogitsRequest(0, 1, np.zeros(1, np.uint32))]),
         Batch(moves=[Move(60, 0, 5)]),
         Batch(moves=[Move(0, -1, 1)]),
     ],

@@ -34,6 +34,6 @@ def test_half_precision_follows_the_reference(half_precision_gpu, tmp_path, name
     """The median row is judged, since rounding may send a token to another expert."""
     tensors = _with_large_activations(CONFIGS[name]) if large else None
     model = load_model(write_folder(tmp_path, CONFIGS[name], tensors=tensors))
-    got, want = logits_of(model, backend=half_precision_gpu), logits_of(model)
-    errors = np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)
+    got, expected = logits_of(model, backend=half_precision_gpu), logits_of(model)
+    errors = np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)
     assert np.isfinite(got).all() and np.median(errors) < 0.01

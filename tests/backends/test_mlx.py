@@ -12,7 +12,7 @@ import httpx
 import numpy as np
 import pytest
 
-from llmsrv.backend import BackendError, Batch, Move, RunnerOptions, Span, Want
+from llmsrv.backend import BackendError, Batch, LogitsRequest, Move, RunnerOptions, Span
 from llmsrv.backend.testing.conformance.attention import attention_graph
 from llmsrv.backend.testing.conformance.trial import Trial, hidden, one_layer, rows
 from llmsrv.graph import INPUT, Graph, KvFormat, Linear, Norm, Rows, Weight
@@ -38,7 +38,7 @@ def mx():
 
 def decode(tables, position=20):
     spans = [Span(position, 1, table) for table in tables]
-    return Batch([1] * len(spans), spans, [Want(row, 5) for row in range(len(spans))])
+    return Batch([1] * len(spans), spans, [LogitsRequest(row, 5) for row in range(len(spans))])
 
 
 def extra_bytes(mx, action):
@@ -263,7 +263,7 @@ def test_an_overflow_of_fused_attention_fails_one_step_and_its_replay_is_right(m
     monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", lambda q, *_, **options: q + mx.inf)
     trial = Trial(MlxBackend("f16"))
     runners = trial.both(transformer(size=64).layer_range(0, layers))
-    batch = Batch([1], [Span(0, 1, [0])], [Want(0, 0)] if layers == 2 else [])
+    batch = Batch([1], [Span(0, 1, [0])], [LogitsRequest(0, 0)] if layers == 2 else [])
     with pytest.raises(BackendError, match="overflows"):
         runners[0].start(batch).collect()
     results = [runner.start(batch).collect() for runner in runners]
@@ -291,11 +291,11 @@ def test_q6_k_keeps_half_of_its_weights_exact_and_the_rest_within_8_bits():
     weight = matrix(np.random.default_rng(0), 64, 512, "Q6_K")
     weight.data[0, 192:196] = np.int8([0, 0, 9, -9]).view(np.uint8)  # scales that vanish, and that mirror each other
     codes, scales, biases = repack("Q6_K", weight.data)
-    want = weight.to_floats().reshape(64, 16, 32)
-    errors = np.abs(codes.reshape(want.shape) * scales[..., None] + biases[..., None] - want)
+    expected = weight.to_floats().reshape(64, 16, 32)
+    errors = np.abs(codes.reshape(expected.shape) * scales[..., None] + biases[..., None] - expected)
     assert (errors <= 1.001 * np.abs(scales)[..., None]).all()
     assert (errors.reshape(64, 16, 2, 16).max(axis=3).min(axis=2) < 1e-7).all()
-    assert np.linalg.norm(errors) < 4e-3 * np.linalg.norm(want)
+    assert np.linalg.norm(errors) < 4e-3 * np.linalg.norm(expected)
 
 
 def test_a_type_that_cannot_be_read_is_named():

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from llmsrv.backend import Batch, Move, RunnerOptions, Span, Want, cells_of
+from llmsrv.backend import Batch, LogitsRequest, Move, RunnerOptions, Span, cells_of
 from llmsrv.backend.pipeline import Pipeline, Stage
 from llmsrv.backend.reference.runner import ReferenceBackend
 from llmsrv.graph import KvFormat
@@ -53,7 +53,7 @@ def pipeline(*cuts, backends=None):
 
 def chunk(number):
     tokens = [(7 * number + at) % 100 for at in range(5)]
-    return Batch(tokens, [Span(5 * number, 5, [3, 1, 2])], [Want(4, 6, np.full(4, 0x77777777, np.uint32), 2)])
+    return Batch(tokens, [Span(5 * number, 5, [3, 1, 2])], [LogitsRequest(4, 6, np.full(4, 0x77777777, np.uint32), 2)])
 
 
 def outcomes(runner, batches):
@@ -71,7 +71,7 @@ def test_steps_in_flight_keep_every_stage_busy_and_change_no_bit(in_flight):
         batch = chunk(number)
         pending.append(split.start(batch))
         batch.spans[0].pages.reverse()  # the caller's again, once `start` returns
-        batch.wants[0].allowed[:] = 0
+        batch.logits_requests[0].allowed[:] = 0
         if len(pending) == in_flight:
             found.append(pending.pop(0).collect().scores)
     found += reversed([step.collect().scores for step in reversed(pending)])

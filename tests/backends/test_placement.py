@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from llmsrv.backend import BackendError, Batch, RunnerOptions, Span, Want
+from llmsrv.backend import BackendError, Batch, LogitsRequest, RunnerOptions, Span
 from llmsrv.graph import KvFormat
 from llmsrv.runtime.placement import sizing
 from llmsrv.runtime.placement.local import Placement, device_lines, place
@@ -31,7 +31,7 @@ def placed(ctx_size=0, context=8192, **wish):
 
 
 def logits(runner):
-    return runner.start(Batch([5, 6, 7], [Span(0, 3, [1])], [Want(2, 0)])).collect().scores[0].all_logits
+    return runner.start(Batch([5, 6, 7], [Span(0, 3, [1])], [LogitsRequest(2, 0)])).collect().scores[0].all_logits
 
 
 @pytest.mark.parametrize(

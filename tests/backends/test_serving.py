@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 import pytest
 
-from llmsrv.backend import Batch, RunnerOptions, Span, Want, cells_of
+from llmsrv.backend import Batch, LogitsRequest, RunnerOptions, Span, cells_of
 from llmsrv.backend.reference.runner import ReferenceBackend
 from llmsrv.engine.request import Request
 from llmsrv.graph import KvFormat, Layer, Weight
@@ -36,9 +36,15 @@ class Shadowed:
         self.errors = []
 
     def start(self, batch):
-        everything = replace(batch, wants=[*batch.wants, *(Want(want.row, 0) for want in batch.wants)])
+        everything = replace(
+            batch,
+            logits_requests=[
+                *batch.logits_requests,
+                *(LogitsRequest(request.row, 0) for request in batch.logits_requests),
+            ],
+        )
         got, step = self.ours.start(everything).collect(), self.reference.start(everything)
-        count, scores = len(batch.wants), step.result.scores
+        count, scores = len(batch.logits_requests), step.result.scores
         for ours, theirs in zip(got.scores, scores, strict=True):
             pair = [each.logits if each.all_logits is None else each.all_logits for each in (ours, theirs)]
             self.errors.append(np.abs(np.subtract(*pair)).max())
@@ -108,7 +114,7 @@ def test_prefix_reuse(make_runner):
 
 
 def test_context_shift(make_runner):
-    rig = Watched(make_runner, pages=7, window=48, context_shift=True)
+    rig = Watched(make_runner, pages=7, context_length=48, context_shift=True)
     results = rig.crowd([ask([*prompt_of(40, 1), 90 + n], 20, n, keep=3, discard=9) for n in range(2)])
     assert [result.dropped_tokens for result in results] == [18, 18]
 
@@ -161,14 +167,14 @@ def test_a_slot_saved_on_one_backend_restores_on_another(accelerator, tmp_path, 
 
 def test_final_states_of_several_sequences(make_runner):
     spans = [Span(0, 18, [2, 0]), Span(0, 1, [5]), Span(0, 6, [1])]
-    batch = Batch(prompt_of(25, 1), spans, [Want(18, 0)], state_rows=[24, 17, 18, 0])
+    batch = Batch(prompt_of(25, 1), spans, [LogitsRequest(18, 0)], last_hidden_rows=[24, 17, 18, 0])
     ours, reference = make_runner(8), ReferenceBackend().compile(GRAPH, RunnerOptions(8))
-    got, want = (runner.start(batch).collect() for runner in (ours, reference))
-    np.testing.assert_allclose(got.states, want.states, atol=TOLERANCE)
-    np.testing.assert_allclose(got.scores[0].all_logits, want.scores[0].all_logits, atol=TOLERANCE)
+    got, expected = (runner.start(batch).collect() for runner in (ours, reference))
+    np.testing.assert_allclose(got.last_hidden, expected.last_hidden, atol=TOLERANCE)
+    np.testing.assert_allclose(got.scores[0].all_logits, expected.scores[0].all_logits, atol=TOLERANCE)
     cells = cells_of([2, 0], 0, 18)
-    got, want = (runner.export_kv(cells).view(np.float16) for runner in (ours, reference))
-    np.testing.assert_allclose(got, want, atol=TOLERANCE)
+    got, expected = (runner.export_kv(cells).view(np.float16) for runner in (ours, reference))
+    np.testing.assert_allclose(got, expected, atol=TOLERANCE)
 
 
 @cache
@@ -196,7 +202,9 @@ def greedy(backend, graph, prompt):
     runner, tokens, held = backend.compile(graph, RunnerOptions(1)), list(prompt), 0
     for _ in range(8):
         new = tokens[held:]
-        scores = runner.start(Batch(new, [Span(held, len(new), [0])], [Want(len(new) - 1, 1)])).collect().scores
+        scores = (
+            runner.start(Batch(new, [Span(held, len(new), [0])], [LogitsRequest(len(new) - 1, 1)])).collect().scores
+        )
         held = len(tokens)
         tokens += scores[0].ids
     return tokens[len(prompt) :]

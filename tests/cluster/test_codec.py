@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from llmsrv.backend import Batch, Move, Scores, Span, StepResult, Want
+from llmsrv.backend import Batch, LogitsRequest, Move, Scores, Span, StepResult
 from llmsrv.cluster import calls, codec
 from llmsrv.cluster.codec import MessageError, pack, unpack
 from llmsrv.cluster.graph_codec import pack_ops, unpack_ops
@@ -23,16 +23,18 @@ from tests.models.family_gguf import write_file
 BATCH = Batch(
     [5, 70000, 0],
     [Span(30, 3, [4, 2, 9], [1, 0, 3], 2, [(1, 5)])],
-    [Want(0, 40), Want(2, 0, np.array([1, 2**32 - 1], np.uint32), 3)],
+    [LogitsRequest(0, 40), LogitsRequest(2, 0, np.array([1, 2**32 - 1], np.uint32), 3)],
     [Move(0, 16, 16, -4, CacheKind.WINDOW)],
-    state_rows=[2],
+    last_hidden_rows=[2],
     segments=[0, 0, 1],
 )
 
 
 def test_a_batch_comes_back_as_it_was_when_it_was_packed():
     mask = np.array([1, 2**32 - 1], np.uint32)
-    packed = pack(replace(BATCH, wants=[BATCH.wants[0], BATCH.wants[1]._replace(allowed=mask)]))
+    packed = pack(
+        replace(BATCH, logits_requests=[BATCH.logits_requests[0], BATCH.logits_requests[1]._replace(allowed=mask)])
+    )
     mask[:] = 0
     assert repr(unpack(packed, Batch)) == repr(BATCH)
 
@@ -44,7 +46,7 @@ def test_a_result_keeps_its_bits():
     result, _ = calls.read_answer(calls.Step, np.frombuffer(pack((None, (sent, 0.5))), np.uint8).copy())
     assert repr(result.scores[0]) == repr(sent.scores[0])
     assert result.hidden.tobytes() == every_kind.T.tobytes() and result.hidden.shape == (101, 3)
-    assert result.hidden.flags.aligned and result.hidden.flags.writeable and result.states.shape == (0, 101)
+    assert result.hidden.flags.aligned and result.hidden.flags.writeable and result.last_hidden.shape == (0, 101)
 
 
 def test_a_path_need_not_be_utf8_and_a_digest_is_no_path():

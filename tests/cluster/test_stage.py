@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from llmsrv.backend import BackendError, Batch, Move, RunnerOptions, Span, Want
+from llmsrv.backend import BackendError, Batch, LogitsRequest, Move, RunnerOptions, Span
 from llmsrv.cluster import calls
 from llmsrv.cluster.codec import pack
 from llmsrv.cluster.graph_codec import pack_ops
@@ -53,13 +53,13 @@ def loaded(graph, layers, cache, model=None):
 @pytest.mark.parametrize("quantize", [None, "q8_0"])
 def test_every_family_travels_layer_by_layer(tmp_path, name, quantize):
     graph = load_model(write_folder(tmp_path / "model", CONFIGS[name]), LoadOptions(quantize=quantize)).graph
-    batch, result = Batch(tokens(20, 1), [Span(0, 20, [2, 0])], state_rows=[19]), None
+    batch, result = Batch(tokens(20, 1), [Span(0, 20, [2, 0])], last_hidden_rows=[19]), None
     expected = CpuBackend().compile(graph, OPTIONS).start(batch).collect()
     for layers in least_ranges(graph):
         stage = loaded(graph, layers, tmp_path / "cache", None if quantize else tmp_path / "nowhere")
         own = batch if layers.stop == len(graph.layers) else Batch(batch.tokens, batch.spans)
         result, _ = call(stage, step(own, result and result.hidden))
-    assert np.array_equal(result.states, expected.states)
+    assert np.array_equal(result.last_hidden, expected.last_hidden)
 
 
 def rows(count, width=64, kind=np.float32):
@@ -75,7 +75,7 @@ def rows(count, width=64, kind=np.float32):
         (step, (Batch([1], [Span(0, 1, [0])]), rows(2)), "do not match"),
         (step, (Batch([1], [Span(0, 1, [0])]), rows(1, 32)), "do not match"),
         (step, (Batch([1], [Span(0, 1, [0])]), rows(1, kind=np.uint8)), "not float32"),
-        (step, (Batch([1], [Span(0, 1, [0])], [Want(1, 1)]), rows(1)), "outside the batch"),
+        (step, (Batch([1], [Span(0, 1, [0])], [LogitsRequest(1, 1)]), rows(1)), "outside the batch"),
         (step, (Batch(moves=[Move(0, 60, 16)]), None), "outside the pool"),
         (calls.ExportKv, (np.array([64], np.int32), CacheKind.FULL), "outside the pool"),
         (calls.ImportKv, (np.array([0], np.int32), rows(1, 3, np.uint8), CacheKind.FULL), "does not match"),

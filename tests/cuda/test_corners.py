@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from llmsrv.backend import Batch, Move, RunnerOptions, Span, Want
+from llmsrv.backend import Batch, LogitsRequest, Move, RunnerOptions, Span
 from llmsrv.backend.reference.runner import ReferenceBackend, score_row
 from llmsrv.backend.testing.conformance import CASES
 from llmsrv.backend.testing.conformance.trial import Trial, hidden, one_layer, rows
@@ -67,11 +67,16 @@ def test_more_rows_wants_and_states_than_a_pass_holds(gpu):
     trial = Trial(gpu)
     order = trial.rng.permutation(530).tolist()
     spans = [Span(0, 300, range(19)), Span(0, 230, range(20, 40))]
-    batch = Batch(trial.tokens(530), spans, [Want(row, 0) for row in [*order[:150], 529, 529]], state_rows=order[-140:])
+    batch = Batch(
+        trial.tokens(530),
+        spans,
+        [LogitsRequest(row, 0) for row in [*order[:150], 529, 529]],
+        last_hidden_rows=order[-140:],
+    )
     graph = transformer(layers=1, heads=1, kv_heads=1)
-    got, want = (runner.start(batch).collect() for runner in trial.both(graph, KvFormat("f32", "f32")))
-    trial.close(got.states, want.states, 1e-4)
-    trial.close(*(np.array([row.all_logits for row in result.scores]) for result in (got, want)), 1e-4)
+    got, expected = (runner.start(batch).collect() for runner in trial.both(graph, KvFormat("f32", "f32")))
+    trial.close(got.last_hidden, expected.last_hidden, 1e-4)
+    trial.close(*(np.array([row.all_logits for row in result.scores]) for result in (got, expected)), 1e-4)
 
 
 def test_page_tables_longer_than_a_pass_holds(gpu):
@@ -91,10 +96,13 @@ def test_candidates_from_a_large_vocabulary(gpu, shape):
     logits[::3] *= -1 if shape == "equal" else 1  # zeros of both signs tie
     graph = Graph(size, (Rows("x", Weight.from_floats("logits", logits[None] / 2)),), (), (Add("y", INPUT, INPUT),))
     allowed = rng.integers(0, 2**32, size // 32 + 1, np.uint32)
-    wants = [Want(0, 40, allowed, MOST_CANDIDATES), Want(0, MOST_CANDIDATES + 1, allowed, 2)]
-    result = gpu.compile(graph, RunnerOptions(1)).start(Batch([0], [Span(0, 1, [0])], wants)).collect()
-    for got, want in zip(result.scores, wants, strict=True):
-        expected = score_row(logits.astype(np.float32), want)
+    requests = [
+        LogitsRequest(0, 40, allowed, MOST_CANDIDATES),
+        LogitsRequest(0, MOST_CANDIDATES + 1, allowed, 2),
+    ]
+    result = gpu.compile(graph, RunnerOptions(1)).start(Batch([0], [Span(0, 1, [0])], requests)).collect()
+    for got, expected in zip(result.scores, requests, strict=True):
+        expected = score_row(logits.astype(np.float32), expected)
         assert got[:5] == expected[:5]
         assert got.log_sum_exp == pytest.approx(expected.log_sum_exp, abs=1e-5)
 

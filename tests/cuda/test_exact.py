@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from llmsrv.backend import Batch, RunnerOptions, Span, Want
+from llmsrv.backend import Batch, LogitsRequest, RunnerOptions, Span
 from llmsrv.backend.reference.runner import ReferenceBackend
 from llmsrv.backend.testing.conformance.trial import hidden, one_layer, rows
 from llmsrv.backend.testing.synthetic import matrix, transformer, vector
@@ -108,7 +108,7 @@ def test_scores_of_a_model_ignore_chunks_and_batch_mates(any_gpu, kind):
             batch = Batch(TOKENS[position : position + length], [Span(position, length, [4, 2, 0, 1, 3])])
             if company:
                 batch = replace(batch, tokens=[7, 8, *batch.tokens], spans=[Span(0, 2, [6]), *batch.spans])
-            batch.wants = [Want(2 * company + row, 100, report=3) for row in range(length)]
+            batch.logits_requests = [LogitsRequest(2 * company + row, 100, report=3) for row in range(length)]
             found += runner.start(batch).collect().scores
             position += length
         return found

@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 import pytest
 
-from llmsrv.backend import BackendError, Batch, Move, RunnerOptions, Span, Want
+from llmsrv.backend import BackendError, Batch, LogitsRequest, Move, RunnerOptions, Span
 from llmsrv.backend.testing import synthetic
 from llmsrv.backend.testing.synthetic import matrix, transformer
 from llmsrv.graph import Act, Graph, Layer, Rows, Weight
@@ -26,7 +26,7 @@ GRAPH = transformer(kind="Q8_0", vocabulary=1000)
 
 def decode(streams, position=0):
     spans = [Span(position, 1, [2 * stream, 2 * stream + 1]) for stream in range(streams)]
-    return Batch([position + 1] * streams, spans, [Want(row, 5) for row in range(streams)])
+    return Batch([position + 1] * streams, spans, [LogitsRequest(row, 5) for row in range(streams)])
 
 
 def cost(cupy, runner, batch):
@@ -38,11 +38,11 @@ def cost(cupy, runner, batch):
 def test_a_step_allocates_nothing_waits_once_and_copies_only_candidates_back():
     cupy = EmulatedCupy()
     runner = cupy.backend().compile(GRAPH, RunnerOptions(16))
-    prompt = Batch(list(range(40)), [Span(0, 40, [9, 10, 11])], [Want(39, 5)], [Move(0, 16, 1)])
+    prompt = Batch(list(range(40)), [Span(0, 40, [9, 10, 11])], [LogitsRequest(39, 5)], [Move(0, 16, 1)])
     for batch in (decode(1), decode(3), prompt):
         spent = cost(cupy, runner, batch)
         assert (spent["allocations"], spent["waits"], spent["unpinned copies"]) == (0, 1, 0)
-        assert spent["bytes down"] <= 64 * len(batch.wants)
+        assert spent["bytes down"] <= 64 * len(batch.logits_requests)
 
 
 def test_steps_of_about_one_size_replay_the_same_graphs():
@@ -68,7 +68,10 @@ def test_a_layer_is_ten_launches():
 
 def test_steps_may_overlap_and_be_collected_in_any_order():
     one_by_one, overlapped = (emulated_backend().compile(GRAPH, RunnerOptions(4)) for _ in range(2))
-    batches = [replace(decode(2, position), wants=[Want(0, 0), Want(1, 9)]) for position in range(3)]
+    batches = [
+        replace(decode(2, position), logits_requests=[LogitsRequest(0, 0), LogitsRequest(1, 9)])
+        for position in range(3)
+    ]
     expected = [one_by_one.start(batch).collect() for batch in batches]
     steps = [overlapped.start(batch) for batch in batches]
     for step, result in zip(steps[::-1], expected[::-1], strict=True):

@@ -65,7 +65,7 @@ class PretendCluster(FlakyRunner):
 
     def __init__(self, runner, stages):
         super().__init__(runner)
-        self.stages, self.presence, self.most_flying, self._flying = stages, Presence.READY, 0, 0
+        self.stages, self.presence, self.most_in_flight, self._in_flight = stages, Presence.READY, 0, 0
 
     def workers(self):
         return []
@@ -75,7 +75,7 @@ class PretendCluster(FlakyRunner):
 
     def lose(self, presence=Presence.FRESH):
         self.runner.release_pages(0)
-        self.presence, self._flying = presence, 0
+        self.presence, self._in_flight = presence, 0
 
     def poll(self):
         presence = self.presence
@@ -87,8 +87,8 @@ class PretendCluster(FlakyRunner):
             step = super().start(batch)
         except RuntimeError:
             self.lose()
-        self._flying += 1
-        self.most_flying = max(self.most_flying, self._flying)
+        self._in_flight += 1
+        self.most_in_flight = max(self.most_in_flight, self._in_flight)
         return SimpleNamespace(collect=lambda: self._check(landing=1) or step.collect())
 
     def export_kv(self, *arguments):
@@ -98,7 +98,7 @@ class PretendCluster(FlakyRunner):
         return self._check() or self.runner.import_kv(*arguments)
 
     def _check(self, landing=0):
-        self._flying -= landing
+        self._in_flight -= landing
         if self.presence is not Presence.READY:
             raise WorkerLostError
 
@@ -140,7 +140,7 @@ class Rig:
         self,
         pages=16,
         slots=4,
-        window=None,
+        context_length=None,
         disk=None,
         kv_type="f16",
         draft=None,
@@ -150,7 +150,7 @@ class Rig:
         stages=1,
         **settings,
     ):
-        """`draft` is "lookup" for guesses from the sequence, or "twin" for the model as its own draft model too.
+        """`draft` is "lookup" for draft tokens from the sequence, or "twin" for the model as its own draft model too.
 
         If `tight`, the pools for windows and states are as small as they can be.
         """
@@ -165,8 +165,8 @@ class Rig:
         self.kv_type, self.model, self.reads = kv_type, model, []
         self.runner, others = compiled(pages, settings.get("step_tokens", 512), KvFormat(kv_type, kv_type))
         self.runner = PretendCluster(self.runner.runner, stages) if stages > 1 else self.runner
-        settings |= {"most_guesses": 16 if draft else 0, "other_pools": others, "can_shift": graph.can_shift}
-        self.settings = EngineSettings(pages, window or pages * 16, slots, **settings)
+        settings |= {"most_draft_tokens": 16 if draft else 0, "other_pools": others, "can_shift": graph.can_shift}
+        self.settings = EngineSettings(pages, context_length or pages * 16, slots, **settings)
         model, draft_pages = None, draft_pages or pages
         if draft == "twin":
             self.draft_runner, others = compiled(draft_pages, 512, KvFormat())
@@ -176,7 +176,7 @@ class Rig:
         )
         # By the real clock, the same test would guess differently each time.
         observe = self.engine.speculator.observe
-        self.engine.speculator.observe = lambda streams, guesses, _: observe(streams, guesses, 1e6)
+        self.engine.speculator.observe = lambda streams, draft_tokens, _: observe(streams, draft_tokens, 1e6)
 
     @property
     def slots(self):
@@ -217,16 +217,16 @@ class Rig:
         transfers, contents = self.engine.transfers, Contents(root, packed(tokens))
         length, parts = transfers.plan_export(contents)
         blocks = (transfers.export_block(contents, length, index) for index in range(-(-length // 256)))
-        extras = (transfers.export_extra(contents, length, part) for part in parts)
-        return folder.save(name, tokens, takewhile(lambda block: block is not None, blocks), filter(None, extras))
+        records = (transfers.export_record(contents, length, part) for part in parts)
+        return folder.save(name, tokens, takewhile(lambda block: block is not None, blocks), filter(None, records))
 
     def solo(self, request):
         """What a fresh engine with room to spare gives for this request alone."""
-        window, shifts = self.settings.window, self.settings.context_shift
+        context_length, shifts = self.settings.context_length, self.settings.context_shift
         fresh = Rig(
-            window // 16 + 8,
+            context_length // 16 + 8,
             1,
-            window,
+            context_length,
             kv_type=self.kv_type,
             model=self.model,
             context_shift=shifts,
@@ -237,37 +237,41 @@ class Rig:
     def audit(self):
         """Every page is free, idle and findable, or counted once for each running sequence that has it."""
         cache, scheduler = self.engine.cache, self.engine.scheduler
-        leases = [sequence.lease for sequence in scheduler.running]
-        users = Counter(page for lease in leases for page in lease.pages)
+        tables = [sequence.block_table for sequence in scheduler.running]
+        users = Counter(page for table in tables for page in table.pages)
         taken = [page for page in cache.pool.pages if page]
         assert len(taken) == cache.pool.taken <= len(cache.pool.pages) <= cache.pool.size
         assert users.keys() <= set(taken)
         assert all(cache.pool.pages[page.number] is page and page.users == users[page] for page in taken)
         idle = [page for page in taken if not page.users]
         assert len(idle) == cache.idle_pages and all(page in cache.index for page in idle)
-        for lease in leases:
-            assert lease.table == [page.number for page in lease.pages]
-            assert [page in cache.index for page in lease.pages] == [
-                at < lease.indexed for at in range(len(lease.pages))
+        for table in tables:
+            assert table.page_numbers == [page.number for page in table.pages]
+            assert [page in cache.index for page in table.pages] == [
+                at < table.indexed for at in range(len(table.pages))
             ]
         if cache.windows:
-            _audit_attached(cache, cache.windows, [twin for lease in leases for twin in lease.window.values()])
-            for lease in leases:
-                assert all(lease.window_table[at] == twin.number for at, twin in lease.window.items())
-                assert min(lease.window, default=lease.held) >= cache.windows.first_seen(lease.held)
+            _audit_attached(
+                cache, cache.windows, [window_page for table in tables for window_page in table.window.values()]
+            )
+            for table in tables:
+                assert all(
+                    table.window_page_numbers[at] == window_page.number for at, window_page in table.window.items()
+                )
+                assert min(table.window, default=table.held) >= cache.windows.first_seen(table.held)
         if cache.states:
-            _audit_attached(cache, cache.states, [each for lease in leases for each in _states_of(lease)])
-        assert self.engine.slots.idle == self.settings.slots - len(scheduler.running) - len(scheduler.seated)
+            _audit_attached(cache, cache.states, [each for table in tables for each in _states_of(table)])
+        assert self.engine.slots.idle == self.settings.slots - len(scheduler.running) - len(scheduler.waiting)
 
 
-def _states_of(lease):
-    return filter(None, (lease.state, *lease.copies.values()))
+def _states_of(table):
+    return filter(None, (table.state, *table.copies.values()))
 
 
 def _audit_attached(cache, pool, in_use):
     taken, users = [item for item in pool.pool.pages if item], Counter(in_use)
     attached = {item for page in cache.pool.pages if page for item in pool.on(page).values()}
-    assert all(item.users == users[item] for item in taken) and pool.valued <= attached
+    assert all(item.users == users[item] for item in taken) and pool.evict_last <= attached
     assert set(taken) == attached | users.keys() and pool.available == pool.pool.size - len(users)
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from llmsrv.engine.pacing import Pacer
 from llmsrv.engine.request import Request
-from llmsrv.kv.page_map import census
+from llmsrv.kv.page_map import map_pages
 from llmsrv.system.errors import PromptTooLongError, RequestError, ServerError
 from tests.engine.rig import Rig, ask, bits, prompt_of
 
@@ -91,7 +91,7 @@ def test_the_pacer_settles_on_what_fits_the_time():
 
 def test_a_full_window_ends_the_reply():
     result = Rig(pages=4).run(ask(prompt_of(50, 1), 100))
-    assert (len(result.tokens), result.reason, result.held_tokens) == (14, "window", 63)
+    assert (len(result.tokens), result.reason, result.held_tokens) == (14, "context", 63)
 
 
 @pytest.mark.parametrize(
@@ -104,12 +104,12 @@ def test_any_keep_and_discard_shift_a_pool_that_one_sequence_fills(keep, discard
 
 
 def test_a_shift_leaves_those_who_share_its_pages_alone():
-    rig = Rig(pages=7, window=64, context_shift=True)
+    rig = Rig(pages=7, context_length=64, context_shift=True)
     crowd(rig, [ask([*prompt_of(48, 1), 90 + n], 60, n, keep=3) for n in range(3)])
 
 
 def test_shifted_kv_is_never_offered_as_a_prefix():
-    rig = Rig(pages=16, window=64, context_shift=True)
+    rig = Rig(pages=16, context_length=64, context_shift=True)
     rig.run(ask(prompt_of(50, 1), 20, slot=0, keep=16))
     survivors = rig.held(0)
     assert crowd(rig, [ask(survivors, 3)])[0].cached_tokens == 16
@@ -179,7 +179,7 @@ def test_the_census_tells_private_shared_idle_and_free():
     jobs = [rig.submit(ask([*prompt_of(32, 1), 90 + n], 9, slot=n)) for n in range(2)]
     for _ in range(3):
         rig.engine.step()
-    runs = census(rig.engine.cache, rig.slots, {n: job.sequence.lease for n, job in enumerate(jobs)})
+    runs = map_pages(rig.engine.cache, rig.slots, {n: job.sequence.block_table for n, job in enumerate(jobs)})
     assert [(run.first, run.count, run.state, run.slots) for run in runs] == [
         (0, 2, "idle", (3,)),
         (2, 2, "shared", (0, 1)),

@@ -87,7 +87,7 @@ def test_priority_orders_one_tenants_requests_and_no_others():
 
 
 def test_a_batch_that_fills_the_pool_gives_up_pages_too():
-    rig = Rig(24, 8, window=256)
+    rig = Rig(24, 8, context_length=256)
     hog = batch(rig, 4, length=70, count=100)
     steps(rig, 8)
     (chat,) = batch(rig, 1, 9, BEN, count=20, length=90)

@@ -20,12 +20,14 @@ VOCABULARY = SimpleNamespace(pieces=PIECES, control_ids=frozenset({TOOL, END}), 
 GRAMMARS = Grammars(VOCABULARY)
 
 
-def scores_for(want, favourite):
+def scores_for(request, favourite):
     """The favourite has logit 5, and the rest 0."""
     logits = np.where(np.arange(len(PIECES)) == favourite, 5, 0).astype(np.float32)
     order = np.argsort(-logits, kind="stable").tolist()
-    best = [token for token in order if want.allowed is None or int(want.allowed[0]) >> token & 1][: want.top_k]
-    reported = order[: want.report or 0]
+    best = [token for token in order if request.allowed is None or int(request.allowed[0]) >> token & 1][
+        : request.top_k
+    ]
+    reported = order[: request.report or 0]
     return Scores(best, logits[best].tolist(), None, reported, logits[reported].tolist(), math.log(math.exp(5) + 10))
 
 
@@ -34,7 +36,7 @@ def run(wishes, room=None, grammar=None, bans=(), sampling=None, **request):
     constraint = GRAMMARS.gbnf(f"root ::= {grammar}") if grammar else None
     generation = Generation(Request([A], sampling=sampling, constraint=constraint, **request), VOCABULARY, room)
     for wish in wishes:
-        generation.add(scores_for(generation.want(0), wish))
+        generation.add(scores_for(generation.logits_request(0), wish))
         if generation.reason:
             break
     return generation
@@ -47,7 +49,7 @@ def run(wishes, room=None, grammar=None, bans=(), sampling=None, **request):
         ([A, EOT, B], {}, "a", "eos", 2),
         ([A, END], {"max_tokens": 2}, "a", "eos", 2),
         ([A, B, C], {"max_tokens": 2}, "ab", "limit", 2),
-        ([A, B, C], {"room": 2}, "ab", "window", 2),
+        ([A, B, C], {"room": 2}, "ab", "context", 2),
         ([A, B, C], {"room": 2, "max_tokens": 2}, "ab", "limit", 2),
         ([B, END, EOT], {"ignore_eos": True}, "baa", None, 3),
         ([A, B], {"bans": [A]}, "bb", None, 2),

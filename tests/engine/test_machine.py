@@ -57,11 +57,11 @@ class Machine(RuleBasedStateMachine):
         self.path = Path(tempfile.mkdtemp())
         mark = fingerprint_of(kv_type, model)
         capacity = 2 * file_format.file_bytes(256, 256, mark.cell_bytes + mark.window_bytes) + 3 * mark.state_bytes
-        self.disk = DiskTier(self.path / "tier", capacity, mark, GRAPHS[model].window) if disk else None
-        pages, self.window = size
+        self.disk = DiskTier(self.path / "tier", capacity, mark, GRAPHS[model].context_length) if disk else None
+        pages, self.context_length = size
         tuning = {"step_tokens": step_tokens, "context_shift": True, "defrag_threshold": threshold}
         tuning["stages"] = data.draw(st.sampled_from(self.stages))
-        self.rig = Rig(pages, SLOTS, self.window, self.disk, kv_type, draft, model=model, tight=tight, **tuning)
+        self.rig = Rig(pages, SLOTS, self.context_length, self.disk, kv_type, draft, model=model, tight=tight, **tuning)
         self.rig.engine.budget.pacer.allowance = lambda streams: 24  # by the clock, it would not replay
         self.folder = SlotFolder(self.path, mark)
         self.jobs, self.saved, self.failures = [], {}, 0
@@ -78,7 +78,7 @@ class Machine(RuleBasedStateMachine):
         heat=heats,
     )
     def submit(self, stem, share, tail, count, slot, keep, discard, reuse, heat):
-        prompt = (prompt_of(int(share * self.window), stem) + tail)[: self.window - 1]
+        prompt = (prompt_of(int(share * self.context_length), stem) + tail)[: self.context_length - 1]
         request = ask(prompt, count, len(self.jobs), heat, slot=slot, keep=keep, discard=discard, reuse_cache=reuse)
         self.jobs.append(self.rig.submit(request))
 
@@ -91,7 +91,9 @@ class Machine(RuleBasedStateMachine):
     def outgrow_the_pool(self, shared, keep, steps, heat):
         for own in range(3):
             prompt = prompt_of(shared, 0) + prompt_of(4, 2 + own)
-            self.jobs.append(self.rig.submit(ask(prompt, min(self.window, 130), len(self.jobs), heat, keep=keep)))
+            self.jobs.append(
+                self.rig.submit(ask(prompt, min(self.context_length, 130), len(self.jobs), heat, keep=keep))
+            )
         self.step(steps)
 
     @rule(
@@ -103,7 +105,7 @@ class Machine(RuleBasedStateMachine):
         count=st.sampled_from([1, 30]),
     )
     def submit_a_batch(self, tenant, salt, priority, choices, share, count):
-        first = ask(prompt_of(int(share * self.window), 0), count, len(self.jobs), salt=salt, priority=priority)
+        first = ask(prompt_of(int(share * self.context_length), 0), count, len(self.jobs), salt=salt, priority=priority)
         self.jobs += self.rig.submit_batch([replace(first, choice=choice) for choice in range(choices)], tenant)
 
     @precondition(lambda self: self.jobs)
@@ -116,7 +118,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(slot=slots, count=st.sampled_from([3, 40]))
     def continue_a_conversation(self, slot, count):
-        prompt = [*self.rig.held(slot), 5, 6][: self.window - 1]
+        prompt = [*self.rig.held(slot), 5, 6][: self.context_length - 1]
         self.jobs.append(self.rig.submit(ask(prompt, count)))
 
     @rule(count=st.sampled_from([1, 2, 9, 40]))
@@ -176,11 +178,11 @@ class Machine(RuleBasedStateMachine):
     @rule(slot=slots, name=names)
     def restore(self, slot, name):
         if self.saved.get(name):
-            saved = self.folder.load(name, self.window, VOCABULARY_SIZE)
+            saved = self.folder.load(name, self.context_length, VOCABULARY_SIZE)
             assert saved.tokens == self.saved[name]
             self.rig.engine.scheduler.enqueue(SlotTask(slot, self.rig.engine.erase))
             self.jobs.append(self.rig.submit(Request(saved.tokens, 0, slot=slot), saved.kv))
-            self.jobs.append(self.rig.submit(ask([*saved.tokens, 7][: self.window - 1], 4, slot=slot)))
+            self.jobs.append(self.rig.submit(ask([*saved.tokens, 7][: self.context_length - 1], 4, slot=slot)))
 
     @rule(slot=slots, name=names)
     def talk_save_and_restore(self, slot, name):
@@ -210,7 +212,7 @@ class Machine(RuleBasedStateMachine):
         assert engine.cache.available == engine.settings.pages and engine.slots.idle == SLOTS
         if model := engine.speculator.model:
             assert model.cache.available == engine.settings.pages
-            assert all(each.available == each.pool.size for each in model.cache.attached)
+            assert all(each.available == each.pool.size for each in model.cache.side_pools)
         for job in self.jobs:
             if isinstance(job.result, ServerError) and self.failures >= 4:
                 continue

@@ -146,7 +146,9 @@ def test_a_check_without_end_is_stopped(monkeypatch):
     assert "cannot be checked in" in str(error)
 
 
-@pytest.mark.parametrize("settings", [{}, {"draft": "twin"}, {"stages": 2}, {"window": 32, "context_shift": True}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"draft": "twin"}, {"stages": 2}, {"context_length": 32, "context_shift": True}]
+)
 @pytest.mark.parametrize("limit", [12, 19, None])
 def test_a_late_mask_holds_up_no_other_sequence_and_changes_nothing(monkeypatch, settings, limit):
     request = asking(1, constraint=replace(DIGITS), max_tokens=limit)

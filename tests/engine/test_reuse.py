@@ -66,7 +66,7 @@ def test_a_restored_slot_goes_on_from_its_end_or_near_its_prompts(model, tmp_pat
 @pytest.mark.parametrize("length, new, again", [(690, MORE, 690 - 512), (511, PROMPT[511:512], 255)])
 def test_the_disk_tier_goes_on_from_its_last_block(model, tmp_path, length, new, again):
     def tier():
-        return DiskTier(tmp_path, 64 << 20, fingerprint_of(model=model), GRAPHS[model].window)
+        return DiskTier(tmp_path, 64 << 20, fingerprint_of(model=model), GRAPHS[model].context_length)
 
     rig, history = first_turn(model, disk=tier())
     rig.engine.disk.flushed().result()
@@ -76,7 +76,7 @@ def test_the_disk_tier_goes_on_from_its_last_block(model, tmp_path, length, new,
 def test_a_long_sequence_needs_only_the_smallest_pools(model):
     rig, request = Rig(64, model=model, step_tokens=16, tight=True), ask(PROMPT, 300)
     assert bits(rig.run(request)) == bits(rig.solo(request))
-    assert all(each.pool.size <= 5 for each in rig.engine.cache.attached)
+    assert all(each.pool.size <= 5 for each in rig.engine.cache.side_pools)
 
 
 @pytest.mark.parametrize("draft", ["lookup", "twin"])
@@ -91,4 +91,4 @@ def test_guesses_are_taken_back(model, draft):
 def test_erase_leaves_no_window_or_state_behind(model):
     rig, _ = first_turn(model)
     rig.engine.erase(rig.slots[0])
-    assert [each.pool.taken for each in rig.engine.cache.attached] in ([0], [0, 0])
+    assert [each.pool.taken for each in rig.engine.cache.side_pools] in ([0], [0, 0])

@@ -15,14 +15,14 @@ from tests.engine.rig import Letters, Rig, ask, bits, prompt_of
 
 
 def looked_up(prompt, text, price=0.3):
-    """The steps that it takes to write this text, and the wrong guesses on the way."""
+    """The steps that it takes to write this text, and the wrong draft tokens on the way."""
     history, steps, wrong = [*prompt, text[0]], 0, 0
     lookup, whole = Lookup(history), prompt + text
     while len(history) < len(whole):
-        guesses = lookup.guess(16, price)
-        right = common_length(guesses, whole[len(history) :])
+        draft_tokens = lookup.propose(16, price)
+        right = common_length(draft_tokens, whole[len(history) :])
         history += whole[len(history) : len(history) + right + 1]
-        steps, wrong = steps + 1, wrong + len(guesses) - right
+        steps, wrong = steps + 1, wrong + len(draft_tokens) - right
     return steps, wrong
 
 
@@ -47,8 +47,8 @@ def test_guesses_that_fail_stop_and_come_back_when_they_would_not():
 
 @pytest.mark.parametrize("length", range(1, 9))
 def test_a_short_history_has_no_guess_unless_it_repeats(length):
-    assert Lookup(list(range(length))).guess(4, 0) == []
-    assert Lookup([3] * length).guess(2, 0) == ([3, 3] if length >= 6 else [])
+    assert Lookup(list(range(length))).propose(4, 0) == []
+    assert Lookup([3] * length).propose(2, 0) == ([3, 3] if length >= 6 else [])
 
 
 COLD = {"temperature": 0.05, "seed": 3}
@@ -85,7 +85,10 @@ def test_a_reply_ends_among_guesses_where_it_would_alone():
 
 
 def test_a_draft_model_follows_shifts():
-    rig, request = Rig(window=96, draft="twin", looks_up=False, context_shift=True), ask(prompt_of(70, 1), 150, heat=0)
+    rig, request = (
+        Rig(context_length=96, draft="twin", looks_up=False, context_shift=True),
+        ask(prompt_of(70, 1), 150, heat=0),
+    )
     result = rig.run(request)
     assert bits(result) == bits(rig.solo(request)) and result.dropped_tokens
     assert result.accepted_tokens > 60, "only 26 tokens come before the first shift"
@@ -117,8 +120,8 @@ def test_erase_reaches_the_draft_model():
 def test_guesses_are_made_only_where_they_cost_less_than_steps(seconds_a_guess, guessing):
     rig = Rig(pages=32, draft="lookup")
     speculator = rig.engine.speculator
-    speculator.observe = lambda streams, guesses, _: Speculator.observe(
-        speculator, streams, guesses, 1 + 1.5 * seconds_a_guess * guesses
+    speculator.observe = lambda streams, draft_tokens, _: Speculator.observe(
+        speculator, streams, draft_tokens, 1 + 1.5 * seconds_a_guess * draft_tokens
     )
     result = rig.run(replace(ask(prompt_of(9, 1), 400), sampling=Sampling(logit_bias=((5, 100.0),))))
     assert (result.accepted_tokens > 300) is guessing, result.accepted_tokens

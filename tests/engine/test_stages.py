@@ -20,7 +20,7 @@ def streaming(rig, count):
 def test_each_stage_gets_an_equal_share_of_the_streams():
     rig = Rig(64, 12, stages=3)
     jobs = streaming(rig, 12)
-    assert rig.runner.most_flying == 3 and rig.runner.batches[-6:] == [[1] * 4] * 6
+    assert rig.runner.most_in_flight == 3 and rig.runner.batches[-6:] == [[1] * 4] * 6
     rig.drain()
     assert all(bits(job.result) == bits(rig.solo(job.request)) for job in jobs)
 

@@ -14,7 +14,11 @@ ROOTS = [(ANN, b""), (BEN, b""), (ANN, SALT), (BEN, SALT), (ANYONE, b""), (ANYON
 
 def with_disk(path, model="plain", **more):
     return Rig(
-        128, 2, disk=DiskTier(path, 1 << 26, fingerprint_of(model=model), GRAPHS[model].window), model=model, **more
+        128,
+        2,
+        disk=DiskTier(path, 1 << 26, fingerprint_of(model=model), GRAPHS[model].context_length),
+        model=model,
+        **more,
     )
 
 

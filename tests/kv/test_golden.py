@@ -9,7 +9,7 @@ from llmsrv.graph import CacheKind
 from llmsrv.graph.fingerprint import Fingerprint
 from llmsrv.kv.store.disk_tier import DiskTier
 from llmsrv.kv.store.slot_folder import SlotFolder
-from llmsrv.kv.stored_kv import Extra
+from llmsrv.kv.stored_kv import SideRecord
 from llmsrv.kv.tenants import Root, salt_digest
 from tests.server.running import serve, tokens
 from tests.tiny import write_gguf
@@ -20,13 +20,13 @@ TOKENS = list(range(1000, 1260))
 KV = (np.arange(520) % 251).astype(np.uint8).reshape(260, 2)
 MARK_2 = Fingerprint(b"m" * 16, b"n" * 16, 2, window_bytes=3, state_bytes=5)
 EXTRAS = [
-    Extra(CacheKind.WINDOW, 240, np.arange(48, dtype=np.uint8).reshape(16, 3)),
-    Extra(CacheKind.STATE, 256, np.arange(50, 55, dtype=np.uint8).reshape(1, 5)),
+    SideRecord(CacheKind.WINDOW, 240, np.arange(48, dtype=np.uint8).reshape(16, 3)),
+    SideRecord(CacheKind.STATE, 256, np.arange(50, 55, dtype=np.uint8).reshape(1, 5)),
 ]
 
 
-def listed(extras):
-    return [(kind, position, data.tolist()) for kind, position, data in extras]
+def listed(records):
+    return [(kind, position, data.tolist()) for kind, position, data in records]
 
 
 def test_every_byte_of_a_version_1_slot_file():
@@ -52,20 +52,20 @@ def test_every_byte_of_a_version_2_slot_file():
     saved = SlotFolder(GOLDEN, MARK_2).load("extras-v2.slot", 512, 2000)
     assert saved.tokens == TOKENS
     assert (np.concatenate([saved.kv.block(0), saved.kv.block(1)]) == KV).all()
-    assert listed(saved.kv.extras(260)) == listed(EXTRAS)
+    assert listed(saved.kv.records(260)) == listed(EXTRAS)
 
 
 def test_a_version_2_disk_cache(tmp_path):
     found = DiskTier(shutil.copytree(GOLDEN / "cache-v2", tmp_path / "cache"), 1 << 20, MARK_2, 16).find(TOKENS)
     assert found.length == 256 and (found.block(0) == KV[:256]).all()
-    assert listed(found.extras(256)) == listed(EXTRAS)
+    assert listed(found.records(256)) == listed(EXTRAS)
 
 
 def test_every_byte_of_a_version_3_slot_file():
     saved = SlotFolder(GOLDEN, MARK_2).load("salted-v3.slot", 512, 2000)
     assert (saved.tokens, saved.salt) == (TOKENS, salt_digest("pepper"))
     assert (np.concatenate([saved.kv.block(0), saved.kv.block(1)]) == KV).all()
-    assert listed(saved.kv.extras(260)) == listed(EXTRAS)
+    assert listed(saved.kv.records(260)) == listed(EXTRAS)
 
 
 def test_a_tenants_disk_cache(tmp_path):

@@ -11,9 +11,9 @@ sequences = st.lists(st.tuples(st.integers(0, 2), st.integers(1, 20)), min_size=
 
 
 def compute(cache, tokens):
-    lease = cache.lease(cache.index.match(tokens, len(tokens) - 1), len(tokens))
-    cache.advance(lease, tokens, len(tokens) - lease.held)
-    cache.release(lease, tokens)
+    table = cache.allocate(cache.index.match(tokens, len(tokens) - 1), len(tokens))
+    cache.advance(table, tokens, len(tokens) - table.held)
+    cache.release(table, tokens)
 
 
 def shared(a, b):

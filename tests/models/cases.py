@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from llmsrv.backend import PAGE_TOKENS, Batch, RunnerOptions, Span, Want
+from llmsrv.backend import PAGE_TOKENS, Batch, LogitsRequest, RunnerOptions, Span
 from llmsrv.backend.reference.runner import ReferenceBackend
 from llmsrv.graph import KvFormat
 
@@ -36,8 +36,8 @@ def logits_of(model, tokens=PROMPT, backend=None):
     runner = (backend or ReferenceBackend()).compile(model.graph, RunnerOptions(pages, KvFormat("f32", "f32")))
     rows, spans = range(len(tokens)), [Span(0, len(tokens), list(range(pages)))]
     if model.graph.longest_input:
-        return runner.start(Batch(tokens, spans, state_rows=list(rows))).collect().states
-    batch = Batch(tokens, spans, [Want(row, 0) for row in rows])
+        return runner.start(Batch(tokens, spans, last_hidden_rows=list(rows))).collect().last_hidden
+    batch = Batch(tokens, spans, [LogitsRequest(row, 0) for row in rows])
     return np.array([scores.all_logits for scores in runner.start(batch).collect().scores])
 
 

@@ -1,4 +1,4 @@
-"""Every bad model is one line that names the file, the cause and the mend."""
+"""Every bad model is one line that names the file, the cause and the fix."""
 
 import copy
 import json

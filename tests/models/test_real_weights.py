@@ -33,9 +33,9 @@ def answers(tmp_path_factory):
 
 def states(model, tokens, segments=()):
     batch = Batch(
-        tokens, [Span(0, len(tokens), list(range(32)))], state_rows=list(range(len(tokens))), segments=segments
+        tokens, [Span(0, len(tokens), list(range(32)))], last_hidden_rows=list(range(len(tokens))), segments=segments
     )
-    return CpuBackend().compile(model.graph, RunnerOptions(32)).start(batch).collect().states
+    return CpuBackend().compile(model.graph, RunnerOptions(32)).start(batch).collect().last_hidden
 
 
 def test_gpt2(answers):

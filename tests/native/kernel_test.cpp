@@ -137,7 +137,7 @@ std::vector<float> run(const Kernels& kernels, WeightType type, KvType kv, int t
     Batch batch{{}, {{position, length, pages}}, {}, std::move(moves), {}, {}};
     for (int row = 0; row < length; ++row) {
       batch.tokens.push_back((position + row) * 37 % kVocabulary);
-      batch.wants.push_back({row, 0, {}, 3});
+      batch.logits_requests.push_back({row, 0, {}, 3});
     }
     for (const Scores& scores : program.step(batch).scores) {
       found.insert(found.end(), scores.all_logits.begin(), scores.all_logits.end());
@@ -154,11 +154,11 @@ std::vector<float> run(const Kernels& kernels, WeightType type, KvType kv, int t
   return found;
 }
 
-double relative_error(const std::vector<float>& got, const std::vector<float>& want) {
+double relative_error(const std::vector<float>& got, const std::vector<float>& request) {
   double error = 0, size = 0;
-  for (size_t i = 0; i < want.size(); ++i) {
-    error += std::pow(got.at(i) - want[i], 2);
-    size += std::pow(want[i], 2);
+  for (size_t i = 0; i < request.size(); ++i) {
+    error += std::pow(got.at(i) - request[i], 2);
+    size += std::pow(request[i], 2);
   }
   return std::sqrt(error / size);
 }

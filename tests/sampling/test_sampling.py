@@ -163,15 +163,20 @@ def test_logit_bias_adds_up_and_comes_before_the_filters():
     assert left_by([-5, 1, 2, 0], logit_bias=bias, top_k=2) == pytest.approx(softmax({0: 4, 1: 1}))
 
 
-@pytest.mark.parametrize("window", [-1, 0, 3, 64])
-def test_penalties(window):
+@pytest.mark.parametrize("last_n", [-1, 0, 3, 64])
+def test_penalties(last_n):
     history = [1, 1, 2, 5, 1]
-    settings = {"repeat_penalty": 1.3, "presence_penalty": 0.4, "frequency_penalty": 0.2, "repeat_last_n": window}
+    settings = {
+        "repeat_penalty": 1.3,
+        "presence_penalty": 0.4,
+        "frequency_penalty": 0.2,
+        "repeat_last_n": last_n,
+    }
     sampler = sampler_for(8, history, **settings)
     for step in range(30):
         logits = dict(enumerate(random_logits(step, 8)))
         pick = sampler.pick(scores_of(list(logits.values())))
-        for token, count in Counter(history if window < 0 else history[::-1][:window]).items():
+        for token, count in Counter(history if last_n < 0 else history[::-1][:last_n]).items():
             logits[token] = logits[token] * (1 / 1.3 if logits[token] > 0 else 1.3) - 0.4 - 0.2 * count
         assert chances_of(pick) == pytest.approx(softmax(logits))
         history.append(pick.token)
@@ -192,15 +197,15 @@ def dry_penalties(history, pieces, breakers, allowed):
     return penalties
 
 
-@pytest.mark.parametrize(("allowed", "window"), [(1, -1), (2, -1), (2, 9)])
+@pytest.mark.parametrize(("allowed", "last_n"), [(1, -1), (2, -1), (2, 9)])
 @pytest.mark.parametrize("breakers", [(), (":",), ("ca",)])
-def test_dry(allowed, window, breakers):
+def test_dry(allowed, last_n, breakers):
     pieces, penalized = [b"a", b"b", b"c", b"x:"], 0
     history = [0, 1, 0, 1, 3, 0, 1, 2, 0, 1, 0, 1]
-    settings = {"dry_allowed_length": allowed, "dry_penalty_last_n": window, "dry_sequence_breakers": breakers}
+    settings = {"dry_allowed_length": allowed, "dry_penalty_last_n": last_n, "dry_sequence_breakers": breakers}
     sampler = sampler_for(4, history, pieces=pieces, dry_multiplier=0.3, dry_base=1.5, **settings)
     for _ in range(40):
-        recent = history if window < 0 else history[-window:]
+        recent = history if last_n < 0 else history[-last_n:]
         penalties = dry_penalties(recent, pieces, tuple(each.encode() for each in breakers), allowed)
         logits = [2, 2, 1, 0]
         pick = sampler.pick(scores_of(logits))

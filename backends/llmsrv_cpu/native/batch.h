@@ -27,7 +27,7 @@ struct Move {
   CacheKind kind = CacheKind::Full;
 };
 
-struct Want {
+struct LogitsRequest {
   int row, top_k;
   std::span<const uint32_t> allowed;  // empty admits every token
   int report;                         // -1 for no report
@@ -36,10 +36,10 @@ struct Want {
 struct Batch {
   std::vector<int> tokens;
   std::vector<Span> spans;
-  std::vector<Want> wants;
+  std::vector<LogitsRequest> logits_requests;
   std::vector<Move> moves;
   std::span<const float> hidden;
-  std::vector<int> state_rows;
+  std::vector<int> last_hidden_rows;
   std::vector<int> segments{};
 };
 

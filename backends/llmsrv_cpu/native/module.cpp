@@ -29,7 +29,7 @@ using ProjectionTuple = std::tuple<AffineTuple, std::optional<AffineTuple>, std:
                                    bool, Activation, float>;
 using SpanTuple =
     std::tuple<int, int, std::vector<int>, std::optional<std::vector<int>>, int, std::vector<std::pair<int, int>>>;
-using WantTuple = std::tuple<int, int, std::optional<Array<const uint32_t, 1>>, std::optional<int>>;
+using LogitsRequestTuple = std::tuple<int, int, std::optional<Array<const uint32_t, 1>>, std::optional<int>>;
 using MoveTuple = std::tuple<int, int, int, int, int>;
 
 template <class AnyArray>
@@ -124,19 +124,20 @@ nb::object to_numpy(std::vector<float>&& values) {
 }
 
 nb::tuple step(Program& program, std::vector<int> tokens, std::vector<SpanTuple> spans,
-               const std::vector<WantTuple>& wants, const std::vector<MoveTuple>& moves,
-               const std::optional<Array<const float, 2>>& hidden, std::vector<int> state_rows,
+               const std::vector<LogitsRequestTuple>& logits_requests, const std::vector<MoveTuple>& moves,
+               const std::optional<Array<const float, 2>>& hidden, std::vector<int> last_hidden_rows,
                std::vector<int> segments) {
   Batch batch;
-  batch.state_rows = std::move(state_rows);
+  batch.last_hidden_rows = std::move(last_hidden_rows);
   batch.segments = std::move(segments);
   batch.tokens = std::move(tokens);
   for (auto& [position, length, pages, window_pages, state, saves] : spans) {
     batch.spans.push_back({position, length, std::move(pages), std::move(window_pages).value_or(std::vector<int>()),
                            state, std::move(saves)});
   }
-  for (const auto& [row, top_k, allowed, report] : wants) {
-    batch.wants.push_back({row, top_k, allowed ? span_of(*allowed) : std::span<const uint32_t>(), report.value_or(-1)});
+  for (const auto& [row, top_k, allowed, report] : logits_requests) {
+    batch.logits_requests.push_back(
+        {row, top_k, allowed ? span_of(*allowed) : std::span<const uint32_t>(), report.value_or(-1)});
   }
   for (const auto& [source, target, length, delta, kind] : moves) {
     batch.moves.push_back({source, target, length, delta, kind_numbered(kind)});
@@ -220,8 +221,8 @@ void bind_program(const nb::module_& module) {
       .def("gated_delta", gated_delta)
       .def("mix_experts", mix_experts, given, given, given, given, given, given, nb::arg().none(), given)
       .def("finish", &Program::finish, nb::arg("result"), nb::arg("states").none())
-      .def("step", step, nb::arg("tokens"), nb::arg("spans"), nb::arg("wants"), nb::arg("moves"),
-           nb::arg("hidden").none(), nb::arg("state_rows"), nb::arg("segments"))
+      .def("step", step, nb::arg("tokens"), nb::arg("spans"), nb::arg("logits_requests"), nb::arg("moves"),
+           nb::arg("hidden").none(), nb::arg("last_hidden_rows"), nb::arg("segments"))
       .def(
           "export_kv",
           [](Program& program, int kind, const Cells& cells, const Array<uint8_t, 2>& out) {

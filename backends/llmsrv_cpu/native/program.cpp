@@ -106,10 +106,10 @@ void Program::check_inputs(const StepContext& step) const {
     require(all_below(indices, rows), by == Lookup::Token ? "a token lies outside the vocabulary"
                                                           : "a position or segment lies outside the model");
   }
-  require(all_below(batch.state_rows, tokens), "a state row lies outside the batch");
-  for (const Want& want : batch.wants) {
-    require(want.row >= 0 && want.row < tokens && want.top_k >= 0, "a want names a row outside the batch");
-    require(!result_->selected() || want.allowed.empty() || std::ssize(want.allowed) * 32 >= result_->width(),
+  require(all_below(batch.last_hidden_rows, tokens), "a state row lies outside the batch");
+  for (const LogitsRequest& request : batch.logits_requests) {
+    require(request.row >= 0 && request.row < tokens && request.top_k >= 0, "a request names a row outside the batch");
+    require(!result_->selected() || request.allowed.empty() || std::ssize(request.allowed) * 32 >= result_->width(),
             "a mask is shorter than the vocabulary");
   }
 }
@@ -126,8 +126,8 @@ void Program::run_stage(size_t index, const StepContext& step) {
 StepResult Program::step(const Batch& batch) {
   StepContext step{kernels_, threads_, batch, {}, {}, {}};
   locate_tokens(step);
-  for (const Want& want : batch.wants) step.selection.push_back(want.row);
-  step.selection.insert(step.selection.end(), batch.state_rows.begin(), batch.state_rows.end());
+  for (const LogitsRequest& request : batch.logits_requests) step.selection.push_back(request.row);
+  step.selection.insert(step.selection.end(), batch.last_hidden_rows.begin(), batch.last_hidden_rows.end());
   check_inputs(step);
   caches_.apply(threads_, batch.moves);
   if (step.tokens() == 0) return {};
@@ -140,12 +140,12 @@ StepResult Program::step(const Batch& batch) {
 }
 
 StepResult Program::run_head(StepContext& step) {
-  const int wants = static_cast<int>(step.batch.wants.size());
-  StepResult result{std::vector<Scores>(wants), {}, rows_of(*states_, wants, step.rows(true))};
-  step.selection.resize(wants);  // the state rows need no logits
+  const int logits_requests = static_cast<int>(step.batch.logits_requests.size());
+  StepResult result{std::vector<Scores>(logits_requests), {}, rows_of(*states_, logits_requests, step.rows(true))};
+  step.selection.resize(logits_requests);  // the state rows need no logits
   run_stage(stages_.size() - 1, step);
-  threads_.run(wants, [&](int row, int /*thread*/) {
-    result.scores[row] = score_row(kernels_, result_->row(row), result_->width(), step.batch.wants[row]);
+  threads_.run(logits_requests, [&](int row, int /*thread*/) {
+    result.scores[row] = score_row(kernels_, result_->row(row), result_->width(), step.batch.logits_requests[row]);
   });
   return result;
 }

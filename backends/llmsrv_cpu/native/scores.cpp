@@ -33,22 +33,22 @@ Ranking best(const Kernels& kernels, const float* logits, int padded, size_t cou
 
 }  // namespace
 
-Scores score_row(const Kernels& kernels, float* logits, int vocabulary, const Want& want) {
+Scores score_row(const Kernels& kernels, float* logits, int vocabulary, const LogitsRequest& request) {
   const int padded = round_up(vocabulary, kBlockColumns);
   std::fill(logits + vocabulary, logits + padded, kNever);
   Scores scores;
-  if (want.top_k > 0) {
-    scores.candidates = best(kernels, logits, padded, want.top_k, want.allowed);
+  if (request.top_k > 0) {
+    scores.candidates = best(kernels, logits, padded, request.top_k, request.allowed);
   } else {
     scores.all_logits.assign(vocabulary, kNever);
     for (int id = 0; id < vocabulary; ++id) {
-      if (logits[id] > kNever && admits(want.allowed, id)) scores.all_logits[id] = logits[id];
+      if (logits[id] > kNever && admits(request.allowed, id)) scores.all_logits[id] = logits[id];
     }
   }
-  if (want.report >= 0) {
-    Ranking top = best(kernels, logits, padded, std::max(1, want.report), {});
+  if (request.report >= 0) {
+    Ranking top = best(kernels, logits, padded, std::max(1, request.report), {});
     scores.log_sum_exp = top.ids.empty() ? kNever : kernels.log_sum_exp(logits, padded, top.logits[0]);
-    if (want.report > 0) scores.report = std::move(top);
+    if (request.report > 0) scores.report = std::move(top);
   }
   return scores;
 }

@@ -7,6 +7,6 @@
 namespace llmsrv {
 
 // `logits` is padded to a multiple of 32; the padding is overwritten.
-Scores score_row(const Kernels& kernels, float* logits, int vocabulary, const Want& want);
+Scores score_row(const Kernels& kernels, float* logits, int vocabulary, const LogitsRequest& request);
 
 }  // namespace llmsrv

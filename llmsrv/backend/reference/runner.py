@@ -4,7 +4,7 @@ from typing import assert_never
 
 import numpy as np
 
-from llmsrv.backend.batch import Batch, Scores, StepResult, Want
+from llmsrv.backend.batch import Batch, LogitsRequest, Scores, StepResult
 from llmsrv.backend.protocols import Device, FinishedStep, RunnerOptions
 from llmsrv.backend.reference.caches import KeysAndValues, RecurrentStates
 from llmsrv.backend.reference.functions import activate, capped, rotate, softmax
@@ -53,10 +53,10 @@ class ReferenceRunner:
             x = self._run(block, x, batch, cache_index)
         if not head:
             return FinishedStep(StepResult(hidden=x))
-        logits = self._run(head, x[[want.row for want in batch.wants]], batch)
-        scores = [score_row(row, want) for row, want in zip(logits, batch.wants, strict=True)]
-        states = self._run(head[:-1], x[list(batch.state_rows)], batch) if batch.state_rows else None
-        return FinishedStep(StepResult(scores, states=states))
+        logits = self._run(head, x[[request.row for request in batch.logits_requests]], batch)
+        scores = [score_row(row, request) for row, request in zip(logits, batch.logits_requests, strict=True)]
+        last_hidden = self._run(head[:-1], x[list(batch.last_hidden_rows)], batch) if batch.last_hidden_rows else None
+        return FinishedStep(StepResult(scores, last_hidden=last_hidden))
 
     def export_kv(self, cells: Ints, kind: CacheKind = CacheKind.FULL) -> Bytes:
         parts = [plane[cells] for plane in self._planes(kind)]
@@ -135,15 +135,20 @@ class ReferenceRunner:
         return out
 
 
-def score_row(logits: Floats, want: Want) -> Scores:
+def score_row(logits: Floats, request: LogitsRequest) -> Scores:
     def best(values: Floats, count: int) -> tuple[list[int], list[float]]:
         ids = np.argsort(-values, kind="stable")[:count]
         ids = ids[values[ids] > -np.inf]
         return ids.tolist(), values[ids].tolist()
 
     masked = clean = np.where(np.isnan(logits), np.float32(-np.inf), logits)
-    if want.allowed is not None:
-        admitted = np.unpackbits(want.allowed.view(np.uint8), bitorder="little")[: len(logits)]
+    if request.allowed is not None:
+        admitted = np.unpackbits(request.allowed.view(np.uint8), bitorder="little")[: len(logits)]
         masked = np.where(admitted, clean, np.float32(-np.inf))
-    total = 0.0 if want.report is None else float(np.logaddexp.reduce(clean.astype(np.float64)))
-    return Scores(*best(masked, want.top_k), None if want.top_k else masked, *best(clean, want.report or 0), total)
+    total = 0.0 if request.report is None else float(np.logaddexp.reduce(clean.astype(np.float64)))
+    return Scores(
+        *best(masked, request.top_k),
+        None if request.top_k else masked,
+        *best(clean, request.report or 0),
+        total,
+    )

@@ -168,8 +168,8 @@ def _loads(options: argparse.Namespace) -> list[Load]:
         return [Load(None, rate, requests, duration or (None if requests else _RATE_SECONDS)) for rate in options.rate]
     levels = options.concurrency or [1]
     if requests and requests < levels[-1]:
-        mend = "raise it, or give --requests-per-stream"
-        raise StartupError(f"--requests {requests} cannot keep {levels[-1]} streams busy; {mend}")
+        hint = "raise it, or give --requests-per-stream"
+        raise StartupError(f"--requests {requests} cannot keep {levels[-1]} streams busy; {hint}")
     each = options.requests_per_stream or (None if duration else _REQUESTS_PER_STREAM)
     return [Load(streams, None, requests or (each and each * streams), duration) for streams in levels]
 
@@ -197,6 +197,6 @@ def _started_target(name: str, command: str) -> Target:
         raise StartupError(f"--server {name}: the command has no {PORT_MARK}; quote it whole, with --port {PORT_MARK}")
     words = [os.path.expanduser(word) for word in words]  # noqa: PTH111 (Path would tidy words that are no paths)
     if not shutil.which(words[0]):
-        mend = "put env before a variable" if "=" in words[0] else "give its whole path"
-        raise StartupError(f"--server {name}: {words[0]!r} is not a program that can be run; {mend}")
+        hint = "put env before a variable" if "=" in words[0] else "give its whole path"
+        raise StartupError(f"--server {name}: {words[0]!r} is not a program that can be run; {hint}")
     return Target(name, command=tuple(words))

@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
-from llmsrv.backend import Batch, Runner, RunnerOptions, Span, Want
+from llmsrv.backend import Batch, LogitsRequest, Runner, RunnerOptions, Span
 from llmsrv.backend.reference.runner import ReferenceBackend
 from llmsrv.backend.testing.conformance import CASES, MismatchError
 from llmsrv.formats.tokenizer.tokenizer import Tokenizer
@@ -38,8 +38,8 @@ def check(graph: Graph, tokenizer: Tokenizer, wish: Placement, threads: int | No
     except Exception as error:
         _say(f"  FAILED: running the model raised {error!r}")
         verdicts.append(False)
-    mend = "report this output; until it is mended, serve on another device, such as --device none"
-    _say("Passed." if all(verdicts) else f"FAILED. Please {mend}.")
+    hint = "report this output; until it is mended, serve on another device, such as --device none"
+    _say("Passed." if all(verdicts) else f"FAILED. Please {hint}.")
     return all(verdicts)
 
 
@@ -78,9 +78,9 @@ def _check_generation(graph: Graph, tokenizer: Tokenizer, runner: Runner, prompt
         tokens.append(int(logits.argmax()))
     _say(f"  {_PROMPT!r} goes on {tokenizer.decode(tokens[len(prompt) :])!r}")
     with np.errstate(invalid="ignore"):  # a broken device gives NaN, which fails below
-        got, want = _log_softmax(np.array(rows)), _log_softmax(_reference_logits(graph, tokens[:-1]))
-        divergence = float((np.exp(want) * (want - got)).sum(axis=1).max())
-    agreed = int((got.argmax(axis=1) == want.argmax(axis=1)).sum())
+        got, expected = _log_softmax(np.array(rows)), _log_softmax(_reference_logits(graph, tokens[:-1]))
+        divergence = float((np.exp(expected) * (expected - got)).sum(axis=1).max())
+    agreed = int((got.argmax(axis=1) == expected.argmax(axis=1)).sum())
     passed = divergence <= _MOST_DIVERGENCE
     _say(
         f"  {agreed} of {_NEW_TOKENS} tokens are the reference's first choice",
@@ -92,8 +92,8 @@ def _check_generation(graph: Graph, tokenizer: Tokenizer, runner: Runner, prompt
 def _reference_logits(graph: Graph, tokens: list[int]) -> Floats:
     """The reference holds weights as f32, so it gets one layer at a time, and then any model fits."""
     layers = len(graph.layers)
-    wants = [Want(row, 0) for row in range(len(tokens) - _NEW_TOKENS, len(tokens))]
-    batch = Batch(tokens, [Span(0, len(tokens), _PAGES)], wants)
+    logits_requests = [LogitsRequest(row, 0) for row in range(len(tokens) - _NEW_TOKENS, len(tokens))]
+    batch = Batch(tokens, [Span(0, len(tokens), _PAGES)], logits_requests)
     for start in range(layers):
         runner = ReferenceBackend().compile(graph.layer_range(start, start + 1), RunnerOptions(len(_PAGES)))
         result = runner.start(batch).collect()
@@ -127,4 +127,4 @@ def _time(runner: Runner, prompt: list[int]) -> None:
 
 
 def _batch(tokens: list[int], position: int, *, top_k: int) -> Batch:
-    return Batch(tokens, [Span(position, len(tokens), list(_PAGES))], [Want(len(tokens) - 1, top_k)])
+    return Batch(tokens, [Span(position, len(tokens), list(_PAGES))], [LogitsRequest(len(tokens) - 1, top_k)])

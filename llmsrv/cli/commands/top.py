@@ -44,8 +44,8 @@ def _look(endpoint: Endpoint) -> Overview:
     try:
         return msgspec.json.decode(reply.body, type=Overview)
     except (ValueError, RecursionError) as error:
-        mend = "check the address, and add the server's --api-prefix to it"
-        raise StartupError(f"{address} does not answer as llmsrv (HTTP {reply.status}); {mend}") from error
+        hint = "check the address, and add the server's --api-prefix to it"
+        raise StartupError(f"{address} does not answer as llmsrv (HTTP {reply.status}); {hint}") from error
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:

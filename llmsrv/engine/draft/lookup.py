@@ -1,4 +1,4 @@
-"""Guesses a sequence's next tokens from the sequence itself: what followed its last few tokens before."""
+"""Drafts a sequence's next tokens from the sequence itself: what followed its last few tokens before."""
 
 from bisect import bisect_right
 
@@ -7,23 +7,23 @@ import numpy as np
 _SHORT, _LONG = 3, 6  # the lengths of the runs that are indexed
 _MULTIPLIER = 1_000_003
 _SPARE_ENTRIES = 4096
-# How often a guess is right, by the length of the run that it continues, until the sequence shows otherwise.
+# How often a draft token is right, by the length of the run that it continues, until the sequence shows otherwise.
 _RUN_CLASSES = (5, 8, 16)
 _FIRST_CHANCES = (0.3, 0.5, 0.75, 0.92)
 _LEARNING_RATES = (0.1, 0.1, 0.06, 0.03)
 
 
 class Lookup:
-    """It checks its guess against every token, drafted or not, so learning that guesses fail costs no step."""
+    """Predicts every token, drafted or not, so learning that its predictions fail costs no step."""
 
     def __init__(self, history: list[int]) -> None:
         """`history` goes on growing. A token costs the same however long it is."""
         self._history = history
         self._seen = len(history) - 1
-        self._source = 0  # where the guess for the next token stands; 0 if there is none
+        self._source = 0  # where the draft token for the next token stands; 0 if there is none
         self._run = 0  # how many tokens before it equal the last ones
         self._chances = list(_FIRST_CHANCES)
-        # From a run's hash to the place after its latest copy. A collision loses a guess, and nothing else.
+        # From a run's hash to the place after its latest copy. A collision loses a draft token, and nothing else.
         self._mask = (1 << (4 * len(history) + _SPARE_ENTRIES).bit_length()) - 1
         table = np.zeros(self._mask + 1, np.int32)
         tokens = np.array(history[:-1], np.uint64)
@@ -34,20 +34,20 @@ class Lookup:
                 table[keys & np.uint64(self._mask)] = np.arange(length, len(tokens) + 1)
         self._table = table.data
 
-    def guess(self, most: int, least_chance: float) -> list[int]:
+    def propose(self, most: int, least_chance: float) -> list[int]:
         """Up to `most` tokens, each of which is reached and right with at least this chance."""
         history = self._history
         while self._seen < len(history):
             self._follow(history[self._seen])
-        guesses: list[int] = []
+        draft_tokens: list[int] = []
         chance = 1.0
         for ahead in range(most if self._source else 0):
             chance *= self._chances[bisect_right(_RUN_CLASSES, self._run + ahead)]
             if chance < least_chance:
                 break
             at = self._source + ahead
-            guesses.append(history[at] if at < len(history) else guesses[at - len(history)])
-        return guesses
+            draft_tokens.append(history[at] if at < len(history) else draft_tokens[at - len(history)])
+        return draft_tokens
 
     def _follow(self, token: int) -> None:
         history, table = self._history, self._table

@@ -1,5 +1,6 @@
-"""Adds guessed tokens to a step where they are likely to pay. A guess counts only if it is the token that the sampler
-then draws, so results never depend on any of this, and it may go by the clock.
+"""Adds draft tokens to a step where they are likely to pay.
+
+A draft token counts only if the sampler then draws it. So results never depend on this, and it may go by the clock.
 """
 
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from llmsrv.engine.sequence import Sequence
 from llmsrv.engine.step_budget import Plan
 from llmsrv.kv.cache import KvCache
 
-_LEAST_PRICE = 0.2  # however cheap a guess seems, since the chances are guesses too
+_LEAST_PRICE = 0.2  # however cheap a draft token seems, since the chances are draft tokens too
 _MOST_PRICE = 1.5
 _INDEXED_TOKENS = 1 << 17  # for new lookups in one step
 
@@ -19,8 +20,8 @@ _INDEXED_TOKENS = 1 << 17  # for new lookups in one step
 class _Costs:
     """Of steps that only decode some number of streams."""
 
-    price: float  # of one guess, in streams' tokens: the chance from which it pays
-    seconds: float = 0.0  # without guesses
+    price: float  # of one draft token, in streams' tokens: the chance from which it pays
+    seconds: float = 0.0  # without draft tokens
 
 
 class Speculator:
@@ -39,7 +40,7 @@ class Speculator:
         return self._most > 0
 
     def draft(self, plan: Plan, host_seconds: float) -> dict[Sequence, list[int]]:
-        """Guesses to follow each stream's token, with pages for them. Prompts have a better use for a step's room.
+        """Draft tokens to follow each stream's token, with pages for them. Prompts have a better use for a step's room.
 
         Sampling them all may take `host_seconds`.
         """
@@ -48,9 +49,9 @@ class Speculator:
             return {}
         costs = self._costs_of(len(plan))
         price = max(costs.price, _LEAST_PRICE)
-        drafts, unguessed, indexed, seconds_each = {}, {}, 0, host_seconds / len(plan)
+        drafts, undrafted, indexed, seconds_each = {}, {}, 0, host_seconds / len(plan)
         for sequence, _ in plan:
-            most = min(spare, sequence.most_guesses)
+            most = min(spare, sequence.most_draft_tokens)
             if most * sequence.token_seconds > seconds_each:
                 most = int(seconds_each / sequence.token_seconds)
             if most <= 0:
@@ -58,30 +59,30 @@ class Speculator:
             if self._looks_up and not sequence.lookup and indexed < _INDEXED_TOKENS:
                 sequence.lookup = Lookup(sequence.history)
                 indexed += len(sequence.history)
-            if sequence.lookup and (guesses := sequence.lookup.guess(most, price)):
-                drafts[sequence] = guesses
+            if sequence.lookup and (draft_tokens := sequence.lookup.propose(most, price)):
+                drafts[sequence] = draft_tokens
             else:
-                unguessed[sequence] = most
+                undrafted[sequence] = most
         # Without a plain step to compare with, nothing would ever be found too dear.
         if not costs.seconds:
             return {}
         if self.model:
-            drafts |= self.model.guess(unguessed, price, costs.seconds)
+            drafts |= self.model.propose(undrafted, price, costs.seconds)
         return {
-            sequence: guesses[:count]
-            for sequence, guesses in drafts.items()
-            if guesses
-            and sequence.lease
-            and (count := self._cache.allow_guesses(sequence.lease, sequence.held + 1, len(guesses)))
+            sequence: draft_tokens[:count]
+            for sequence, draft_tokens in drafts.items()
+            if draft_tokens
+            and sequence.block_table
+            and (count := self._cache.allow_draft_tokens(sequence.block_table, sequence.held + 1, len(draft_tokens)))
         }
 
-    def observe(self, streams: int, guesses: int, seconds: float) -> None:
+    def observe(self, streams: int, draft_tokens: int, seconds: float) -> None:
         costs = self._costs_of(streams)
-        if not guesses:
+        if not draft_tokens:
             costs.seconds += (seconds - costs.seconds) * (0.1 if costs.seconds else 1)
             costs.price += (_first_price(streams) - costs.price) * 0.005  # so that a high price is put to the test
         else:
-            price = (seconds / costs.seconds - 1) * streams / guesses
+            price = (seconds / costs.seconds - 1) * streams / draft_tokens
             costs.price += (max(0.0, min(price, _MOST_PRICE)) - costs.price) * 0.1
 
     def _costs_of(self, streams: int) -> _Costs:
@@ -91,5 +92,5 @@ class Speculator:
 
 
 def _first_price(streams: int) -> float:
-    """The fuller a step is, the less of it is the reading of weights, which guesses get for nothing."""
+    """The fuller a step is, the less of it is the reading of weights, which draft tokens get for nothing."""
     return min(0.85, 0.2 + 0.1 * streams)

@@ -78,7 +78,7 @@ class CheckedChoice:
             if self._request.report_progress:
                 self._listener(event)
         elif isinstance(event, Finished):
-            values = self._watch.finish(is_cut=event.reason in ("limit", "window"))
+            values = self._watch.finish(is_cut=event.reason in ("limit", "context"))
             if await self._all_pass(values, may_be_cut=event.reason == "word"):
                 await self._send(len(self._tokens))
                 return self._as_sent(event)

@@ -42,7 +42,7 @@ class PacedReply(Reply):
 
     def close(self) -> None:
         super().close()
-        self.shortcut = None  # which leads back here, and would keep everything until a full collection
+        self.direct_write = None  # which leads back here, and would keep everything until a full collection
         while self._endings:
             self._endings.pop()()
 

@@ -32,7 +32,7 @@ class Reply:
         self._loop = asyncio.get_running_loop()
         self._arrival: asyncio.Future[None] | None = None
         # Is offered each token that `next` is waiting for, and returns whether it took it.
-        self.shortcut: Callable[[int, Token], bool] | None = None
+        self.direct_write: Callable[[int, Token], bool] | None = None
         try:
             while self._waiting and len(self._running) < at_once:
                 self._start_next()
@@ -98,7 +98,7 @@ class Reply:
             self._events.append((index, event))
             return
         try:
-            if self.shortcut and type(event) is Token and self.shortcut(index, event):
+            if self.direct_write and type(event) is Token and self.direct_write(index, event):
                 return
         except Exception as error:
             event = error

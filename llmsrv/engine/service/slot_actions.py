@@ -16,7 +16,7 @@ from llmsrv.kv.side_records import Part
 from llmsrv.kv.slots import Contents, Slot
 from llmsrv.kv.store.file_format import BLOCK_TOKENS
 from llmsrv.kv.store.slot_folder import Listing, SlotFolder, check_name
-from llmsrv.kv.stored_kv import Extra
+from llmsrv.kv.stored_kv import SideRecord
 from llmsrv.kv.tenants import Tenant
 from llmsrv.system.errors import ConflictError
 from llmsrv.system.heap import release_freed_memory
@@ -57,7 +57,7 @@ class SlotActions:
             return slot.contents, *self._service.engine.transfers.plan_export(slot.contents)
 
         def write() -> int:
-            parts_kept = self._blocks(contents, length), self._extras(contents, length, parts)
+            parts_kept = self._blocks(contents, length), self._records(contents, length, parts)
             size = self._folder.save(name, contents.tokens, *parts_kept, tenant=tenant, salt=contents.root.salt)
             release_freed_memory()
             return size
@@ -73,7 +73,7 @@ class SlotActions:
         """Restores under the salt that the conversation was saved with, unless another is given."""
         engine = self._service.engine
         engine.check_slot(number)
-        load = partial(self._folder.load, name, engine.settings.window, len(engine.vocabulary.pieces), tenant)
+        load = partial(self._folder.load, name, engine.settings.context_length, len(engine.vocabulary.pieces), tenant)
         with self._service.place(tenant):
             saved = await self._files.run(tenant.name, load)
             if not saved.tokens:
@@ -108,9 +108,9 @@ class SlotActions:
         log.info("slot %d: erased %d tokens", number, erased)
         return erased
 
-    def _extras(self, contents: Contents, length: int, parts: list[Part]) -> Iterator[Extra]:
-        def export(part: Part, engine: Engine) -> Extra | None:
-            return engine.transfers.export_extra(contents, length, part)
+    def _records(self, contents: Contents, length: int, parts: list[Part]) -> Iterator[SideRecord]:
+        def export(part: Part, engine: Engine) -> SideRecord | None:
+            return engine.transfers.export_record(contents, length, part)
 
         return filter(None, (self._service.call(partial(export, part)).result() for part in parts))
 

@@ -142,8 +142,8 @@ def _pre_tokenizer(metadata: Fields) -> PreTokenizer:
         cause = "it names no pre-tokenizer (tokenizer.ggml.pre), so text would be cut into the wrong tokens"
         raise BadFileError(metadata.path, cause, "download or convert a newer build of the model")
     if name not in PRE_TOKENIZERS:
-        mend = f"use the model's safetensors, or a GGUF file with one of: {', '.join(sorted(PRE_TOKENIZERS))}"
-        raise BadFileError(metadata.path, f"the pre-tokenizer {quote(name)} is not supported", mend)
+        hint = f"use the model's safetensors, or a GGUF file with one of: {', '.join(sorted(PRE_TOKENIZERS))}"
+        raise BadFileError(metadata.path, f"the pre-tokenizer {quote(name)} is not supported", hint)
     return PRE_TOKENIZERS[name]
 
 

@@ -8,7 +8,7 @@ from llmsrv.http.admin.slots import monitored
 from llmsrv.http.caller import caller
 from llmsrv.http.current_model import served
 from llmsrv.http.responses import Json, json_reply
-from llmsrv.kv.page_map import census
+from llmsrv.kv.page_map import map_pages
 
 routes = Blueprint("kv", __name__)
 
@@ -20,8 +20,8 @@ async def page_map() -> Response:
 
     def describe(engine: Engine) -> Json:
         own = [each for each in engine.scheduler.running if each.root.tenant == space]
-        leases = {each.slot.number: each.lease for each in own if each.slot and each.lease}
-        runs = census(engine.cache, engine.slots.of(space), leases)
+        tables = {each.slot.number: each.block_table for each in own if each.slot and each.block_table}
+        runs = map_pages(engine.cache, engine.slots.of(space), tables)
         states = ("private", "shared", "idle", "free")
         return {
             "page_tokens": PAGE_TOKENS,

@@ -86,7 +86,7 @@ class _EngineCollector(Collector):
                 _ratio(stats.prompt_tokens, stats.prompt_seconds),
             ),
             ("predicted_tokens_seconds", "Mean tokens a second of one stream.", speed),
-            ("requests_processing", "Requests that have a slot.", len(scheduler.running) + len(scheduler.seated)),
+            ("requests_processing", "Requests that have a slot.", len(scheduler.running) + len(scheduler.waiting)),
             ("requests_deferred", "Requests waiting for a slot.", scheduler.queue.size),
             ("n_busy_slots_per_decode", "Mean sequences a step.", _ratio(stats.stepped_sequences, stats.steps)),
         ):

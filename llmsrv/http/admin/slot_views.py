@@ -55,7 +55,7 @@ def _busy_with_others(views: list[SlotView], others: list[list[Slot]]) -> Iterat
 
 def _own_view(slot: Slot, latest: Sequence | Summary | None) -> SlotView:
     if isinstance(latest, Sequence):
-        state: State = "waiting" if latest.lease is None else "reading" if latest.gap > 1 else "writing"
+        state: State = "waiting" if latest.block_table is None else "reading" if latest.gap > 1 else "writing"
         return SlotView(slot.number, state, latest.held, latest.dropped, latest.conversation or None, latest.summary())
     contents = slot.contents
     held = len(contents.tokens)
@@ -66,7 +66,7 @@ def described(view: SlotView, engine: Engine) -> Json:
     """Gives a slot as llama-server's /slots does."""
     facts = {
         "id": view.number,
-        "n_ctx": engine.settings.window,
+        "n_ctx": engine.settings.context_length,
         "speculative": engine.speculator.enabled,
         "is_processing": view.is_processing,
         "n_tokens": view.tokens,

@@ -51,7 +51,7 @@ async def overview() -> Response:
     return json_reply(
         {
             "model": state.card.name,
-            "n_ctx": state.window,
+            "n_ctx": state.context_length,
             "seconds": time.time() - state.card.loaded_at,
             "n_queued": engine.scheduler.queue.size,
             "pages": {"active": max(0, engine.settings.pages - free - idle), "idle": idle, "free": free},

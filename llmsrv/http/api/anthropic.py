@@ -253,7 +253,7 @@ class _MessageWriter:
             "eos": "tool_use" if self._reader.has_calls else "end_turn",
             "word": "stop_sequence",
             "limit": "max_tokens",
-            "window": "max_tokens",
+            "context": "max_tokens",
         }[finished.reason]
         return {"stop_reason": reason, "stop_sequence": finished.stop_word or None}
 

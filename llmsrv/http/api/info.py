@@ -29,7 +29,7 @@ def _model(state: Served) -> Json:
     meta = {
         "vocab_type": _VOCABULARY_TYPES[state.tokenizer.kind],
         "n_vocab": len(state.tokenizer.pieces),
-        "n_ctx": state.window,
+        "n_ctx": state.context_length,
         "n_ctx_train": card.trained_context,
         "n_embd": card.width,
         "n_params": card.parameters,
@@ -69,7 +69,7 @@ async def properties() -> Response:
     bos, eos = ("" if token is None else tokenizer.decode([token]) for token in (tokenizer.bos_id, tokenizer.eos_id))
     return json_reply(
         {
-            "default_generation_settings": {"n_ctx": state.window, "params": own_settings_json(state.defaults)},
+            "default_generation_settings": {"n_ctx": state.context_length, "params": own_settings_json(state.defaults)},
             "total_slots": state.service.engine.settings.slots,
             "model_alias": card.name,
             "model_path": card.path,

@@ -129,8 +129,8 @@ def _result(index: int, finished: Finished, job: Request, settings: Json, fields
         "tokens_cached": finished.held_tokens,
         "tokens_dropped": finished.dropped_tokens,
         "has_new_line": "\n" in finished.text,
-        "truncated": finished.reason == "window" or finished.dropped_tokens > 0,
-        "stop_type": "limit" if finished.reason == "window" else finished.reason,
+        "truncated": finished.reason == "context" or finished.dropped_tokens > 0,
+        "stop_type": "limit" if finished.reason == "context" else finished.reason,
         "stopping_word": finished.stop_word,
         "timings": timings_json(finished),
     }

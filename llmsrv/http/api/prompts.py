@@ -59,10 +59,10 @@ def check_length(texts: Sequence[str], state: Served, *, must_fit: bool = True) 
     """Refuses texts with far too many tokens, without the cost of making them all. Returns their size in bytes."""
     size = sum(len(text) if text.isascii() else len(text.encode(errors="replace")) for text in texts)
     if size > _LONG_TEXT_BYTES:
-        most = state.window - 1 if must_fit else _most_tokens(state)
+        most = state.context_length - 1 if must_fit else _most_tokens(state)
         least = sum(map(len, texts)) // state.longest_piece
         if (least := least if least > most else _least_tokens(texts, most, state)) > most:
-            raise PromptTooLongError(least, state.window, at_least=True) if must_fit else _too_many(state)
+            raise PromptTooLongError(least, state.context_length, at_least=True) if must_fit else _too_many(state)
     return size
 
 
@@ -70,8 +70,8 @@ def kept(tokens: list[int], state: Served, *, must_fit: bool = True) -> list[int
     """Counts a prompt toward its request's total, and charges for it."""
     caller().prompt_tokens += len(tokens)
     if caller().prompt_tokens > _most_tokens(state):
-        too_long = must_fit and len(tokens) >= state.window
-        raise PromptTooLongError(len(tokens), state.window) if too_long else _too_many(state)
+        too_long = must_fit and len(tokens) >= state.context_length
+        raise PromptTooLongError(len(tokens), state.context_length) if too_long else _too_many(state)
     caller().account.charge(len(tokens) * _TOKEN_BYTES, "its prompts", "send fewer at once")
     return list(map(state.token_ids.__getitem__, tokens))
 
@@ -90,7 +90,7 @@ def _least_tokens(texts: Sequence[str], enough: int, state: Served) -> int:
 
 
 def _most_tokens(state: Served) -> int:
-    return max(MOST_TOKENS, state.window)
+    return max(MOST_TOKENS, state.context_length)
 
 
 def _too_many(state: Served) -> RequestError:
@@ -102,7 +102,7 @@ def checked_part(request: Request, part: str, state: Served) -> Request:
     try:
         state.service.engine.check(request)
     except PromptTooLongError as error:
-        raise PromptTooLongError(error.prompt_tokens, error.window, part=part) from None
+        raise PromptTooLongError(error.prompt_tokens, error.context_length, part=part) from None
     return request
 
 

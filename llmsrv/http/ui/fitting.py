@@ -23,9 +23,11 @@ def turns_to_drop(fields: ChatCompletion, state: Served) -> int | None:
             check_said(kept, state)
             return len(encode_chat(render(kept, fields, state), state))
         except PromptTooLongError:
-            return state.window
+            return state.context_length
 
     most = len(starts) - 1
-    if tokens_without(most) >= state.window:
+    if tokens_without(most) >= state.context_length:
         return None
-    return bisect_left(range(most), True, key=lambda turns: tokens_without(turns) <= _PROMPT_SHARE * state.window)
+    return bisect_left(
+        range(most), True, key=lambda turns: tokens_without(turns) <= _PROMPT_SHARE * state.context_length
+    )

@@ -94,7 +94,7 @@ class _Draft:
             self.changed.set()
             return True
 
-        reply.shortcut = take
+        reply.direct_write = take
         while True:
             index, update = await reply.next()
             take(index, update)

@@ -18,12 +18,12 @@ from pathlib import Path
 
 from llmsrv.graph import Bytes, CacheKind
 from llmsrv.graph.fingerprint import Fingerprint
-from llmsrv.kv.block_table import Lease
+from llmsrv.kv.block_table import BlockTable
 from llmsrv.kv.slots import Held
 from llmsrv.kv.store import file_format
 from llmsrv.kv.store.atomic_files import open_regular, replacing, sweep_unfinished
 from llmsrv.kv.store.file_format import BLOCK_TOKENS, KvFile, KvFileError
-from llmsrv.kv.stored_kv import Extra, StoredKv
+from llmsrv.kv.stored_kv import SideRecord, StoredKv
 from llmsrv.kv.tenants import PLAIN_ROOT, Root
 from llmsrv.system.errors import ServerError, StartupError
 
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 _NAME = re.compile(r"([0-9a-f]{32})-([0-9a-f]{32})\.kv")
 _MOST_UNWRITTEN_BYTES = 256 << 20
 
-Payload = tuple[Bytes, list[Extra]]  # of one entry
+Payload = tuple[Bytes, list[SideRecord]]  # of one entry
 
 
 @dataclass(slots=True, eq=False)
@@ -88,15 +88,15 @@ class DiskTier:
             self._touch(found[-1].key)
             self._writer.submit(os.utime, self._path / found[-1].name)  # so that a restart knows what is in use
         return StoredKv(
-            len(found) * BLOCK_TOKENS, lambda index: self._block(found[index]), partial(self._extras, found)
+            len(found) * BLOCK_TOKENS, lambda index: self._block(found[index]), partial(self._records, found)
         )
 
     def keep(
-        self, tokens: Sequence[int], keys: list[bytes], lease: Lease, export: Callable[[int, int], Payload]
+        self, tokens: Sequence[int], keys: list[bytes], table: BlockTable, export: Callable[[int, int], Payload]
     ) -> None:
-        """Stores the full blocks that a lease holds after those of `keys`, and appends theirs to it."""
-        while (start := len(keys) * BLOCK_TOKENS) + BLOCK_TOKENS <= lease.held:
-            root = self._root_key(lease.root)
+        """Stores the full blocks that a block table holds after those of `keys`, and appends theirs to it."""
+        while (start := len(keys) * BLOCK_TOKENS) + BLOCK_TOKENS <= table.held:
+            root = self._root_key(table.root)
             block, prefix = tokens[start : start + BLOCK_TOKENS], keys[-1] if keys else root
             key = _next_key(prefix, block)
             known = self._entries.get(key)
@@ -105,7 +105,7 @@ class DiskTier:
                 if self._asked - self._written >= _MOST_UNWRITTEN_BYTES:
                     return  # the disk is behind, and must not slow the streams
                 contents = export(start, start + BLOCK_TOKENS)
-                size = self._plain_size + sum(map(file_format.extra_bytes, contents[1]))
+                size = self._plain_size + sum(map(file_format.record_bytes, contents[1]))
                 entry = _Entry(key, prefix, size, contents, root, known.slots if known else 0)
                 self._add(entry)
                 self._trim()
@@ -113,7 +113,7 @@ class DiskTier:
                     self._asked += entry.size
                     self._writer.submit(self._write, entry, block)
             if key in self._entries:
-                self._entries[key].slots |= 1 << lease.slot
+                self._entries[key].slots |= 1 << table.slot
             keys.append(key)
 
     def forget(self, tenant: str, slot: int, erased: list[Held], kept: list[Held], *, earlier_runs: bool) -> None:
@@ -194,10 +194,10 @@ class DiskTier:
 
     def _write(self, entry: _Entry, tokens: Sequence[int]) -> None:
         assert entry.unwritten is not None
-        block, extras = entry.unwritten
+        block, records = entry.unwritten
         try:
             with replacing(self._path / entry.name, durable=False) as file:  # a torn entry is only a miss
-                file_format.write(file, self._fingerprint, tokens, [block], entry.prefix, extras)
+                file_format.write(file, self._fingerprint, tokens, [block], entry.prefix, records)
             self._undeleted.pop(entry.name, None)
         except OSError as error:
             entry.lost = True
@@ -229,22 +229,22 @@ class DiskTier:
         with self._opened(entry) as file:
             return file.block(0)
 
-    def _extras(self, entries: list[_Entry], stop: int) -> Iterator[Extra]:
+    def _records(self, entries: list[_Entry], stop: int) -> Iterator[SideRecord]:
         """From the last entries: back to the last state before `stop`, and a window before that."""
-        found: list[Extra] = []
+        found: list[SideRecord] = []
         reach = None if self._fingerprint.state_bytes else stop - stop % BLOCK_TOKENS - self._window
         for index in reversed(range(-(-stop // BLOCK_TOKENS))):
             if reach is not None and (index + 1) * BLOCK_TOKENS <= reach:
                 break
             if contents := entries[index].unwritten:
-                extras = contents[1]
+                records = contents[1]
             else:
                 with self._opened(entries[index]) as file:
-                    extras = list(file.extras(self._fingerprint))
-            states = [each.position for each in extras if each.kind is CacheKind.STATE and each.position <= stop]
+                    records = list(file.records(self._fingerprint))
+            states = [each.position for each in records if each.kind is CacheKind.STATE and each.position <= stop]
             if reach is None and states:
                 reach = states[-1] - self._window
-            found[:0] = extras
+            found[:0] = records
         yield from found
 
     @contextmanager

@@ -12,17 +12,17 @@ import xxhash
 from llmsrv.backend import PAGE_TOKENS
 from llmsrv.graph import Bytes, CacheKind
 from llmsrv.graph.fingerprint import Fingerprint
-from llmsrv.kv.stored_kv import Extra
+from llmsrv.kv.stored_kv import SideRecord
 from llmsrv.system.errors import RequestError
 
 MAGIC = b"LLMSRVKV"
 # A file has the lowest version that can hold it.
-VERSIONS = _PLAIN, _WITH_EXTRAS, _SALTED = 1, 2, 3
+VERSIONS = _PLAIN, _WITH_RECORDS, _SALTED = 1, 2, 3
 BLOCK_TOKENS = 256
 LLAMA_SERVER_MAGIC = b"qsgg"
 
 _HEADER = struct.Struct("<8sIII Q 16s16s 16s Q")
-_EXTRA = struct.Struct("<IIIQ")  # kind, position, cells, bytes of a cell
+_RECORD = struct.Struct("<IIIQ")  # kind, position, cells, bytes of a cell
 _SUM = struct.Struct("<Q")
 _TOKENS_AT = _HEADER.size + _SUM.size
 _LLAMA_SERVER_HEADER = struct.Struct("<4sII iII")
@@ -61,8 +61,8 @@ def file_bytes(tokens: int, kv_tokens: int, cell_bytes: int) -> int:
     return _TOKENS_AT + 4 * tokens + kv_tokens * cell_bytes + _SUM.size * (1 - -kv_tokens // BLOCK_TOKENS)
 
 
-def extra_bytes(extra: Extra) -> int:
-    return _EXTRA.size + extra.data.nbytes + 2 * _SUM.size
+def record_bytes(record: SideRecord) -> int:
+    return _RECORD.size + record.data.nbytes + 2 * _SUM.size
 
 
 def write(
@@ -71,7 +71,7 @@ def write(
     tokens: Sequence[int],
     blocks: Iterable[Bytes],
     prefix: bytes = NO_PREFIX,
-    extras: Iterable[Extra] = (),
+    records: Iterable[SideRecord] = (),
     salt: bytes = b"",
 ) -> int:
     """Every block but the last has BLOCK_TOKENS rows. Returns the file's size."""
@@ -89,10 +89,10 @@ def write(
         append(block.ravel().data)
         kv_tokens += len(block)
     version = _PLAIN
-    for kind, position, data in extras:
-        append(memoryview(_EXTRA.pack(kind, position, *data.shape)))
+    for kind, position, data in records:
+        append(memoryview(_RECORD.pack(kind, position, *data.shape)))
         append(data.data)
-        version = _WITH_EXTRAS
+        version = _WITH_RECORDS
     if salt:
         version, prefix = _SALTED, salt
     size, sizes = file.tell(), (len(tokens), kv_tokens, fingerprint.cell_bytes)
@@ -130,24 +130,24 @@ class KvFile:
         data = self._checked(header.block_offset(index), rows * header.cell_bytes, seeded=True)
         return data.reshape(rows, header.cell_bytes)
 
-    def extras(self, fingerprint: Fingerprint | None = None) -> Iterator[Extra]:
+    def records(self, fingerprint: Fingerprint | None = None) -> Iterator[SideRecord]:
         """Checked, and against a fingerprint's sizes if one is given."""
         offset = self.header.block_offset(self.header.blocks)
         while self.header.magic == MAGIC and offset < self.size:
-            kind, position, cells, size = _EXTRA.unpack(self._checked(offset, _EXTRA.size, seeded=True).data)
-            offset += _EXTRA.size + _SUM.size
+            kind, position, cells, size = _RECORD.unpack(self._checked(offset, _RECORD.size, seeded=True).data)
+            offset += _RECORD.size + _SUM.size
             is_window = kind == CacheKind.WINDOW and position % PAGE_TOKENS == 0 and cells > 0
             is_state = kind == CacheKind.STATE and position > 0 and cells == 1
             if not (is_window or is_state) or not size or (fingerprint and size != fingerprint.bytes_of(kind)):
                 raise KvFileError("is damaged: it holds a cache that does not fit the model; save the slot again")
             data = self._checked(offset, cells * size, seeded=True)
             offset += cells * size + _SUM.size
-            yield Extra(CacheKind(kind), position, data.reshape(cells, size))
+            yield SideRecord(CacheKind(kind), position, data.reshape(cells, size))
 
     def check_kv(self, fingerprint: Fingerprint | None) -> None:
         for index in range(self.header.blocks):
             self.block(index)
-        for _ in self.extras(fingerprint):
+        for _ in self.records(fingerprint):
             pass
 
     def _checked(self, offset: int, size: int, *, seeded: bool) -> Bytes:
@@ -196,11 +196,11 @@ def _llama_server_header(start: bytes, size: int) -> tuple[Header, int]:
     """And where the tokens are. Only they are read: the KV has no checksum and does not say which model made it."""
     if size < 12:
         raise _cut_short(size)
-    magic, version, tokens, mark, list_version, listed = _LLAMA_SERVER_HEADER.unpack_from(start + bytes(12))
+    magic, version, tokens, resume_point, list_version, listed = _LLAMA_SERVER_HEADER.unpack_from(start + bytes(12))
     if version not in _LLAMA_SERVER_VERSIONS:
         raise KvFileError(f"is in version {version} of llama-server's format, which is unknown here; send the prompt")
     tokens_at = 12
-    if tokens and mark == -1:  # newer builds wrap the tokens in a list that can also hold images
+    if tokens and resume_point == -1:  # newer builds wrap the tokens in a list that can also hold images
         if list_version != 1 or tokens != listed + 4:
             raise KvFileError("holds images or is in a newer format of llama-server; send the prompt instead")
         tokens, tokens_at = listed, _LLAMA_SERVER_HEADER.size

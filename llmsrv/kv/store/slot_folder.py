@@ -15,7 +15,7 @@ from llmsrv.graph.fingerprint import Fingerprint
 from llmsrv.kv.store import file_format
 from llmsrv.kv.store.atomic_files import UNFINISHED_PREFIX, open_regular, replacing, sweep_unfinished
 from llmsrv.kv.store.file_format import KvFile, KvFileError
-from llmsrv.kv.stored_kv import Extra, StoredKv
+from llmsrv.kv.stored_kv import SideRecord, StoredKv
 from llmsrv.kv.tenants import ANYONE, Tenant
 from llmsrv.system.errors import ForbiddenError, RequestError, ServerError, StartupError
 
@@ -74,7 +74,7 @@ class SlotFolder:
         name: str,
         tokens: Sequence[int],
         blocks: Iterable[Bytes],
-        extras: Iterable[Extra] = (),
+        records: Iterable[SideRecord] = (),
         *,
         tenant: Tenant = ANYONE,
         salt: bytes = b"",
@@ -87,21 +87,21 @@ class SlotFolder:
                 for folder in (path.parent.parent, path.parent):
                     folder.mkdir(mode=0o700, exist_ok=True)
             with replacing(path, durable=True) as file:
-                return file_format.write(file, self._fingerprint, tokens, blocks, extras=extras, salt=salt)
+                return file_format.write(file, self._fingerprint, tokens, blocks, records=records, salt=salt)
 
-    def load(self, name: str, window: int, vocabulary_size: int, tenant: Tenant = ANYONE) -> SavedSlot:
+    def load(self, name: str, context_length: int, vocabulary_size: int, tenant: Tenant = ANYONE) -> SavedSlot:
         """Checks every byte first."""
         with self._about(name, tenant, "read") as path:
             file = self._open(path)
             header, mine = file.header, self._fingerprint
-            if header.tokens >= window:
-                raise KvFileError(f"holds {header.tokens} tokens, and a slot here holds {window - 1}; raise -c")
+            if header.tokens >= context_length:
+                raise KvFileError(f"holds {header.tokens} tokens, and a slot here holds {context_length - 1}; raise -c")
             tokens = file.tokens()
             if max(tokens, default=0) >= vocabulary_size:
                 raise KvFileError("holds tokens that this model lacks; start the server with the model that saved it")
             usable = (header.numerics, header.cell_bytes) == (mine.numerics, mine.cell_bytes)
             file.check_kv(mine if usable else None)
-            stored = StoredKv(header.kv_tokens, file.block, lambda _: file.extras())
+            stored = StoredKv(header.kv_tokens, file.block, lambda _: file.records())
             return SavedSlot(tokens, stored if usable else None, file.size, header.salt)
 
     def delete(self, name: str, tenant: Tenant = ANYONE) -> None:
@@ -171,8 +171,8 @@ class SlotFolder:
         except OSError as error:
             if isinstance(error, FileNotFoundError) and self._path.is_dir():
                 raise RequestError(f"there is no saved slot named {name!r}; GET /slots/files lists them") from error
-            mend = "check the room and the permissions in --slot-save-path"
-            raise ServerError(f"{name!r} could not be {done}: {error.strerror}; {mend}") from error
+            hint = "check the room and the permissions in --slot-save-path"
+            raise ServerError(f"{name!r} could not be {done}: {error.strerror}; {hint}") from error
 
 
 def _check_is_slot_file(path: Path) -> None:

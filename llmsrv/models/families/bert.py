@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from llmsrv.graph import INPUT, Add, Block, Graph, Layer, Linear, Op, Rows
 from llmsrv.models.checkpoint import Checkpoint
 from llmsrv.models.decoder import LayerNormDecoder
-from llmsrv.models.rope import read_turning
+from llmsrv.models.rope import read_rope
 
 _NOMIC_NAMES = {"gate": "fc12", "up": "fc11", "down": "fc2"}
 
@@ -13,12 +13,12 @@ _NOMIC_NAMES = {"gate": "fc12", "up": "fc11", "down": "fc2"}
 class _Encoder(LayerNormDecoder):
     layer_prefix = "encoder.layer"
 
-    def normed_after(self, index: int, mixing: Iterable[Op], feeding: Block, norms: tuple[str, str]) -> Block:
+    def normed_after(self, index: int, attention_ops: Iterable[Op], ffn_ops: Block, norms: tuple[str, str]) -> Block:
         return (
-            *mixing,
+            *attention_ops,
             Add("middle", INPUT, "o"),
             self.norm("y", "middle", self.names(index, "attn_output_norm", norms[0])),
-            *feeding,
+            *ffn_ops,
             Add("sum", "y", "down"),
             self.norm("output", "sum", self.names(index, "layer_output_norm", norms[1])),
         )
@@ -65,9 +65,9 @@ def build(file: Checkpoint) -> Graph:
         qkv = model.fused(index, "qkv") if is_fused else [projection(index, name) for name in ("query", "key", "value")]
         attention, cache = model.attend(None, causal=False)
         out = file.linear("o", "attended", model.names(index, "attn_output", "attention.output.dense"), width, width)
-        feeding = model.ungated(index, "y", "intermediate.dense", "output.dense")
+        ffn_ops = model.ungated(index, "y", "intermediate.dense", "output.dense")
         norms = "attention.output.LayerNorm", "output.LayerNorm"
-        return Layer(model.normed_after(index, (*qkv, *attention, out), feeding, norms), cache)
+        return Layer(model.normed_after(index, (*qkv, *attention, out), ffn_ops, norms), cache)
 
     return model.encoder(layer, "embeddings.LayerNorm", places=True)
 
@@ -76,14 +76,14 @@ def build_nomic(file: Checkpoint) -> Graph:
     model = _Nomic(file)
     for key, value in (("prenorm", False), ("rotary_emb_interleaved", False), ("rotary_emb_fraction", 1)):
         file.expect(key, value)
-    width, turning = model.width, read_turning(file, model.heads.size)
+    width, rope = model.width, read_rope(file, model.heads.size)
     size = file.count("feed_forward_length", "intermediate_size")
 
     def layer(index: int) -> Layer:
-        attention, cache = model.attend(turning, causal=False)
+        attention, cache = model.attend(rope, causal=False)
         out = file.linear("o", "attended", model.names(index, "attn_output", "attn.out_proj"), width, width)
-        feeding = model.gated(lambda part: model.names(index, f"ffn_{part}", f"mlp.{_NOMIC_NAMES[part]}"), size)
-        mixing = *model.fused(index, "attn.Wqkv"), *attention, out
-        return Layer(model.normed_after(index, mixing, feeding, ("norm1", "norm2")), cache)
+        ffn_ops = model.gated(lambda part: model.names(index, f"ffn_{part}", f"mlp.{_NOMIC_NAMES[part]}"), size)
+        attention_ops = *model.fused(index, "attn.Wqkv"), *attention, out
+        return Layer(model.normed_after(index, attention_ops, ffn_ops, ("norm1", "norm2")), cache)
 
     return model.encoder(layer, "emb_ln", places=False)

@@ -7,7 +7,7 @@ import numpy as np
 from llmsrv.graph import INPUT, Add, Graph, Layer, Rows
 from llmsrv.models.checkpoint import Checkpoint, outputs_of
 from llmsrv.models.decoder import Heads, LayerNormDecoder
-from llmsrv.models.rope import read_turning
+from llmsrv.models.rope import read_rope
 
 
 class _Falcon(LayerNormDecoder):
@@ -24,7 +24,7 @@ def build(file: Checkpoint) -> Graph:
     model = _Falcon(file)
     file.expect("alibi", False)
     file.expect("parallel_attn", True)
-    heads, width, turning = model.heads, model.width, read_turning(file, model.heads.size)
+    heads, width, rope = model.heads, model.width, read_rope(file, model.heads.size)
 
     def layer(index: int) -> Layer:
         fused = file.linear(
@@ -37,7 +37,7 @@ def build(file: Checkpoint) -> Graph:
             norms = [model.norm("x", INPUT, own), model.norm("y", INPUT, model.names(index, "attn_norm", "ln_mlp"))]
         else:
             norms = [model.norm("x", INPUT, model.names(index, "attn_norm", "input_layernorm"))]
-        attention, cache = model.attend(turning)
+        attention, cache = model.attend(rope)
         ops = (
             *norms,
             *model.split(fused, heads.widths),

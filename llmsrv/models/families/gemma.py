@@ -6,7 +6,7 @@ from dataclasses import replace
 from llmsrv.graph import INPUT, Activation, Add, Block, Graph, Layer, Op, Scale
 from llmsrv.models.checkpoint import Checkpoint, constant
 from llmsrv.models.decoder import Decoder
-from llmsrv.models.rope import read_turning
+from llmsrv.models.rope import read_rope
 
 # GGUF does not say that the 27B models scale queries by width / heads, so they are known by their depth.
 _LARGEST = {"gemma2": 46, "gemma3": 62}
@@ -20,16 +20,16 @@ class Gemma(Decoder):
         activation = super().read_activation()
         return "gelu_tanh" if activation == "gelu" else activation  # which the first configs meant
 
-    def sandwich(self, index: int, x: str, mixing: Iterable[Op], feeding: Block) -> Block:
+    def sandwich(self, index: int, x: str, attention_ops: Iterable[Op], ffn_ops: Block) -> Block:
         """Like `residuals`, with a norm after each half too."""
         return (
             self.norm("x", x, self.names(index, "attn_norm", "input_layernorm")),
-            *mixing,
+            *attention_ops,
             self.norm("o_normed", "o", self.names(index, "post_attention_norm", "post_attention_layernorm")),
             Add("middle", x, "o_normed"),
             self.norm("y", "middle", self.names(index, "ffn_norm", "pre_feedforward_layernorm")),
-            *feeding,
-            self.norm("fed", feeding[-1].out, self.names(index, "post_ffw_norm", "post_feedforward_layernorm")),
+            *ffn_ops,
+            self.norm("fed", ffn_ops[-1].out, self.names(index, "post_ffw_norm", "post_feedforward_layernorm")),
             Add("output", "middle", "fed"),
         )
 
@@ -46,12 +46,12 @@ class Gemma(Decoder):
 
 def build_first(file: Checkpoint) -> Graph:
     model = Gemma(file)
-    turning = read_turning(file, model.heads.size)
+    rope = read_rope(file, model.heads.size)
 
     def layer(index: int) -> Layer:
-        attention, cache = model.attend(turning)
-        mixing = *model.qkv(index), *attention, model.project_out(index)
-        return Layer(model.residuals(index, mixing, model.feed_forward(index)), cache)
+        attention, cache = model.attend(rope)
+        attention_ops = *model.qkv(index), *attention, model.project_out(index)
+        return Layer(model.residuals(index, attention_ops, model.feed_forward(index)), cache)
 
     return model.graph(layer)
 
@@ -59,8 +59,8 @@ def build_first(file: Checkpoint) -> Graph:
 def build(file: Checkpoint) -> Graph:
     model, is_third = Gemma(file), file.family != "gemma2"
     heads = model.heads
-    far = read_turning(file, heads.size)
-    near = read_turning(file, heads.size, local=True) if is_third else far
+    far = read_rope(file, heads.size)
+    near = read_rope(file, heads.size, local=True) if is_third else far
     has_window = not is_third or bool(file.count_or_zero("attention.sliding_window", "sliding_window"))
     window, sliding = model.window(None if is_third else 4096), model.sliding(6 if is_third else 2)
     usual_divisor = model.width // heads.count if _LARGEST.get(file.family) == model.layer_count else heads.size
@@ -70,9 +70,9 @@ def build(file: Checkpoint) -> Graph:
     def layer(index: int) -> Layer:
         norms = model.head_norms(index, heads.size) if is_third else []
         inputs = ("q_normed", "k_normed", "v") if norms else ("q", "k", "v")
-        turning, seen = (near, window) if sliding[index] and has_window else (far, None)
-        attention, cache = model.attend(turning, seen, inputs=inputs, scale=scale, cap=cap)
-        mixing = *model.qkv(index), *norms, *attention, model.project_out(index)
-        return Layer(model.sandwich(index, INPUT, mixing, model.feed_forward(index)), cache)
+        rope, seen = (near, window) if sliding[index] and has_window else (far, None)
+        attention, cache = model.attend(rope, seen, inputs=inputs, scale=scale, cap=cap)
+        attention_ops = *model.qkv(index), *norms, *attention, model.project_out(index)
+        return Layer(model.sandwich(index, INPUT, attention_ops, model.feed_forward(index)), cache)
 
     return model.graph(layer)

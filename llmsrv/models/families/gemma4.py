@@ -10,7 +10,7 @@ from llmsrv.models import experts
 from llmsrv.models.checkpoint import Checkpoint, constant, reworked
 from llmsrv.models.decoder import Heads
 from llmsrv.models.families.gemma import Gemma
-from llmsrv.models.rope import Turning, read_turning
+from llmsrv.models.rope import ScaledRope, read_rope
 
 
 class _Gemma4(Gemma):
@@ -23,7 +23,7 @@ class _Gemma4(Gemma):
         self.first_borrower = self.layer_count - file.count_or_zero(
             "attention.shared_kv_layers", "num_kv_shared_layers"
         )
-        self._turnings: dict[tuple[int, bool], Turning] = {}
+        self._ropes: dict[tuple[int, bool], ScaledRope] = {}
 
     def heads_at(self, index: int) -> Heads:
         file, usual = self.file, self.heads
@@ -66,7 +66,7 @@ class _Gemma4(Gemma):
         v = Norm("v_normed", linears[-1].out, constant(*[1] * heads.size), self.epsilon)
         return [*linears, *self.head_norms(index, heads.size, "k"), v]
 
-    def feeding(self, index: int) -> Block:
+    def ffn_ops(self, index: int) -> Block:
         file = self.file
         is_wide = file.settings.get("use_double_wide_mlp", bool, False) and index >= self.first_borrower
         dense = self.feed_forward(
@@ -108,18 +108,18 @@ class _Gemma4(Gemma):
         if heads != self.heads_at(index - borrows) or heads.count % heads.kv_count:
             raise file.unsupported(f"the shape of layer {index}'s heads")
         projections = self.keys_and_values(index, heads)
-        if (heads.size, local) not in self._turnings:
-            self._turnings[heads.size, local] = read_turning(file, heads.size, local=local)
+        if (heads.size, local) not in self._ropes:
+            self._ropes[heads.size, local] = read_rope(file, heads.size, local=local)
         inputs = ("q_normed", None, None) if borrows else ("q_normed", "k_normed", "v_normed")
         window = self.window() if local else None
-        attention, cache = self.attend(self._turnings[heads.size, local], window, inputs=inputs, heads=heads, scale=1)
-        mixing = (
+        attention, cache = self.attend(self._ropes[heads.size, local], window, inputs=inputs, heads=heads, scale=1)
+        attention_ops = (
             *projections,
             *self.head_norms(index, heads.size, "q"),
             *attention,
             self.project_out(index, heads=heads),
         )
-        ops = self.sandwich(index, "state" if self.own_width else INPUT, mixing, self.feeding(index))
+        ops = self.sandwich(index, "state" if self.own_width else INPUT, attention_ops, self.ffn_ops(index))
         if self.own_width:
             ops = (Columns("state", INPUT, 0, self.width), *ops, *self.own_input(index))
         if file.has(names := self.names(index, "layer_output_scale.weight", "layer_scalar"), ""):

@@ -11,24 +11,24 @@ from llmsrv.graph.weights import Index
 from llmsrv.models import experts
 from llmsrv.models.checkpoint import NOT_THIS_FAMILY, Checkpoint, transposed
 from llmsrv.models.decoder import Decoder
-from llmsrv.models.rope import read_turning
+from llmsrv.models.rope import read_rope
 
 
 def build(file: Checkpoint) -> Graph:
     model = Decoder(file)
     file.expect("swiglu_limit", SWIGLU_LIMIT)
     file.expect("swiglu_alpha", SWIGLU_SLOPE)
-    turning, sliding = read_turning(file, model.heads.size), model.sliding(2)
+    rope, sliding = read_rope(file, model.heads.size), model.sliding(2)
     size = file.count("expert_feed_forward_length", "intermediate_size")
 
     def layer(index: int) -> Layer:
         sinks = file.vector(model.names(index, "attn_sinks.weight", "self_attn.sinks"), model.heads.count, part="")
-        attention, cache = model.attend(turning, model.window() if sliding[index] else None, sinks=sinks)
+        attention, cache = model.attend(rope, model.window() if sliding[index] else None, sinks=sinks)
         scores = experts.router(model, index, "mlp.router")
         own = experts.read_experts(model, index, "", size) if file.is_gguf else _interleaved_experts(model, index, size)
-        feeding = scores, experts.mixture(model, own, function="clamped_swiglu")
-        mixing = *model.qkv(index), *attention, model.project_out(index)
-        return Layer(model.residuals(index, mixing, feeding, "post_attention_norm"), cache)
+        ffn_ops = scores, experts.mixture(model, own, function="clamped_swiglu")
+        attention_ops = *model.qkv(index), *attention, model.project_out(index)
+        return Layer(model.residuals(index, attention_ops, ffn_ops, "post_attention_norm"), cache)
 
     return model.graph(layer)
 

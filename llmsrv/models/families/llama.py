@@ -4,14 +4,14 @@ from llmsrv.graph import Block, Graph, Layer
 from llmsrv.models import experts
 from llmsrv.models.checkpoint import Checkpoint, outputs_of
 from llmsrv.models.decoder import Decoder
-from llmsrv.models.rope import halves_from_pairs, read_turning
+from llmsrv.models.rope import halves_from_pairs, read_rope
 
 _MISTRAL_WINDOW = 4096  # what transformers assumes when config.json does not say
 
 
 def build(file: Checkpoint) -> Graph:
     model = Decoder(file)
-    turning = read_turning(file, model.heads.size)
+    rope = read_rope(file, model.heads.size)
     window = (
         None
         if file.family == "llama" and not file.is_gguf
@@ -30,9 +30,9 @@ def build(file: Checkpoint) -> Graph:
     def layer(index: int) -> Layer:
         q, k, v = model.qkv(index)
         if file.is_gguf:
-            q = outputs_of(q, "q", halves_from_pairs(turning.rotation, model.heads.count))
-            k = outputs_of(k, "k", halves_from_pairs(turning.rotation, model.heads.kv_count))
-        attention, cache = model.attend(turning, window if sliding[index] else None)
+            q = outputs_of(q, "q", halves_from_pairs(rope.rotation, model.heads.count))
+            k = outputs_of(k, "k", halves_from_pairs(rope.rotation, model.heads.kv_count))
+        attention, cache = model.attend(rope, window if sliding[index] else None)
         return Layer(
             model.residuals(index, (q, k, v, *attention, model.project_out(index)), feed_forward(index)), cache
         )

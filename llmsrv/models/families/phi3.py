@@ -3,22 +3,22 @@
 from llmsrv.graph import Act, Block, Graph, Layer
 from llmsrv.models.checkpoint import Checkpoint
 from llmsrv.models.decoder import Decoder
-from llmsrv.models.rope import read_turning
+from llmsrv.models.rope import read_rope
 
 
 def build(file: Checkpoint) -> Graph:
     model = Decoder(file)
-    turning = read_turning(file, model.heads.size)
+    rope = read_rope(file, model.heads.size)
     size = file.count("feed_forward_length", "intermediate_size")
 
     def layer(index: int) -> Layer:
-        attention, cache = model.attend(turning, model.window())
+        attention, cache = model.attend(rope, model.window())
         both = file.linear("both", "y", model.names(index, "ffn_up", "mlp.gate_up_proj"), 2 * size, model.width)
-        feeding: Block = (
+        ffn_ops: Block = (
             *model.split(both, (size, size), ("gate", "up")),
             Act("gated", "gate", "up", model.activation),
             file.linear("down", "gated", model.names(index, "ffn_down", "mlp.down_proj"), model.width, size),
         )
-        return Layer(model.residuals(index, (*model.qkv(index), *attention, model.project_out(index)), feeding), cache)
+        return Layer(model.residuals(index, (*model.qkv(index), *attention, model.project_out(index)), ffn_ops), cache)
 
     return model.graph(layer)

@@ -4,12 +4,12 @@ from llmsrv.graph import Block, Graph, Layer
 from llmsrv.models import experts
 from llmsrv.models.checkpoint import Checkpoint
 from llmsrv.models.decoder import Decoder
-from llmsrv.models.rope import read_turning
+from llmsrv.models.rope import read_rope
 
 
 def build(file: Checkpoint) -> Graph:
     model = Decoder(file)
-    turning = read_turning(file, model.heads.size)
+    rope = read_rope(file, model.heads.size)
     window = model.window(4096) if file.settings.get("use_sliding_window", bool, False) else None
     first_sliding = 0 if "moe" in file.family else file.settings.get("max_window_layers", int, 28)
     sliding = model.kinds(lambda index: index >= first_sliding, "attention.sliding_window_pattern", "sliding_attention")
@@ -27,8 +27,8 @@ def build(file: Checkpoint) -> Graph:
     def layer(index: int) -> Layer:
         norms = [] if file.family == "qwen2" else model.head_norms(index, model.heads.size)
         inputs = ("q_normed", "k_normed", "v") if norms else ("q", "k", "v")
-        attention, cache = model.attend(turning, window if sliding[index] else None, inputs=inputs)
-        mixing = *model.qkv(index), *norms, *attention, model.project_out(index)
-        return Layer(model.residuals(index, mixing, feed_forward(index)), cache)
+        attention, cache = model.attend(rope, window if sliding[index] else None, inputs=inputs)
+        attention_ops = *model.qkv(index), *norms, *attention, model.project_out(index)
+        return Layer(model.residuals(index, attention_ops, feed_forward(index)), cache)
 
     return model.graph(layer)

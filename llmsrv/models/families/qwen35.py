@@ -8,18 +8,18 @@ from llmsrv.graph import Act, Add, Block, GatedDelta, Graph, Layer, Linear, Recu
 from llmsrv.models import experts
 from llmsrv.models.checkpoint import Checkpoint, Names, outputs_of, reworked
 from llmsrv.models.decoder import Decoder
-from llmsrv.models.rope import Turning, read_turning
+from llmsrv.models.rope import ScaledRope, read_rope
 
 
 class _Qwen35(Decoder):
     norms_add_one = True
 
-    def attention(self, index: int, turning: Turning) -> Layer:
+    def attention(self, index: int, rope: ScaledRope) -> Layer:
         heads = self.heads
         both, k, v = self.qkv(index, (2 * heads.widths[0], *heads.widths[1:]))
         queries, gates = np.arange(both.weight.rows, dtype=np.int32).reshape(heads.count, 2, -1).swapaxes(0, 1)
-        attention, cache = self.attend(turning, inputs=("q_normed", "k_normed", "v"))
-        mixing = (
+        attention, cache = self.attend(rope, inputs=("q_normed", "k_normed", "v"))
+        attention_ops = (
             outputs_of(both, "q", queries.ravel()),
             outputs_of(both, "z", gates.ravel()),
             k,
@@ -29,7 +29,7 @@ class _Qwen35(Decoder):
             Act("opened", "z", "attended", "sigmoid"),
             self.project_out(index, "opened"),
         )
-        return Layer(self.residuals(index, mixing, self.feeding(index), "post_attention_norm"), cache)
+        return Layer(self.residuals(index, attention_ops, self.ffn_ops(index), "post_attention_norm"), cache)
 
     def delta_net(self, index: int) -> Layer:
         def names(gguf: str, hugging_face: str) -> Names:
@@ -48,7 +48,7 @@ class _Qwen35(Decoder):
             raise file.unsupported(f"sharing {cache.key_heads} key heads among {heads} value heads")
         taps = file.floats(names("ssm_conv1d", "conv1d"), cache.channels, *file.pick((), (1,)), cache.taps)
         rates = file.vector(names("ssm_a", "A_log"), heads, part="")
-        mixing = (
+        attention_ops = (
             file.linear("qkv", "x", names("attn_qkv", "in_proj_qkv"), cache.channels, width),
             file.linear("z", "x", names("attn_gate", "in_proj_z"), heads * cache.value_size, width),
             file.linear("forget", "x", names("ssm_alpha", "in_proj_a"), heads, width),
@@ -65,9 +65,9 @@ class _Qwen35(Decoder):
             Act("opened", "z", "normed"),
             file.linear("o", "opened", names("ssm_out", "out_proj"), width, heads * cache.value_size),
         )
-        return Layer(self.residuals(index, mixing, self.feeding(index), "post_attention_norm"), cache)
+        return Layer(self.residuals(index, attention_ops, self.ffn_ops(index), "post_attention_norm"), cache)
 
-    def feeding(self, index: int) -> Block:
+    def ffn_ops(self, index: int) -> Block:
         file = self.file
         if not experts.expert_count(self):
             return self.feed_forward(index)
@@ -88,12 +88,12 @@ class _Qwen35(Decoder):
 def build(file: Checkpoint) -> Graph:
     model = _Qwen35(file)
     # The last layers guess further tokens, and the model is whole without them.
-    guessers = file.count_or_zero("nextn_predict_layers", "")
-    if guessers >= min(model.layer_count, 16):
+    mtp_layers = file.count_or_zero("nextn_predict_layers", "")
+    if mtp_layers >= min(model.layer_count, 16):
         raise file.unsupported("a file of prediction layers alone")
-    model.layer_count -= guessers
-    file.ignore("|".join([r"mtp\..*", *(rf"blk\.{model.layer_count + each}\..*" for each in range(guessers))]))
+    model.layer_count -= mtp_layers
+    file.ignore("|".join([r"mtp\..*", *(rf"blk\.{model.layer_count + each}\..*" for each in range(mtp_layers))]))
     period = file.count("full_attention_interval", "full_attention_interval", 4)
     recurrent = model.kinds(lambda index: (index + 1) % period > 0, "attention.recurrent_layers", "linear_attention")
-    turning = read_turning(file, model.heads.size)  # for text, its three axes of position are one
-    return model.graph(lambda index: model.delta_net(index) if recurrent[index] else model.attention(index, turning))
+    rope = read_rope(file, model.heads.size)  # for text, its three axes of position are one
+    return model.graph(lambda index: model.delta_net(index) if recurrent[index] else model.attention(index, rope))

@@ -66,6 +66,6 @@ def find_family(settings: Fields, *, is_gguf: bool) -> tuple[str, Family]:
     if name == "clip":
         raise BadFileError(settings.path, "this is an image or audio projector", "give the model's main file")
     if name not in known:
-        mend = f"use a model of one of these: {', '.join(sorted(known))}"
-        raise BadFileError(settings.path, f"the model family {quote(name)} is not supported", mend)
+        hint = f"use a model of one of these: {', '.join(sorted(known))}"
+        raise BadFileError(settings.path, f"the model family {quote(name)} is not supported", hint)
     return name, known[name]

@@ -53,8 +53,8 @@ class ClusterPlanner:
             if not (shortage := self._shortage(offers, room, layout)):
                 break
         else:
-            mend = "add a worker, raise --mem, or use a smaller quantization or -c"
-            raise StartupError(f"{shortage}; {'change -ts, ' * bool(self._shares)}{mend}")
+            hint = "add a worker, raise --mem, or use a smaller quantization or -c"
+            raise StartupError(f"{shortage}; {'change -ts, ' * bool(self._shares)}{hint}")
         memories = [
             sizing.Memory(
                 f"{self._names[at]}'s memory",

@@ -137,10 +137,10 @@ class _Planner:
             return
         free = ", ".join(f"{each.device.name} has {size_text(each.device.free_bytes)} free" for each in self._targets)
         fact = f"{count} of {self._layers} layers fit on the GPU with a cache of {tokens} tokens ({free})"
-        mend = "use a smaller quantization or -c, or close other programs"
+        hint = "use a smaller quantization or -c, or close other programs"
         if not count and (self._wish.backend or self._wish.devices):
-            raise StartupError(f"{fact}; {mend}, or run on the CPU with --device none")
-        log.warning("%s, so the rest run on the slower CPU; to fit more, %s", fact, mend)
+            raise StartupError(f"{fact}; {hint}, or run on the CPU with --device none")
+        log.warning("%s, so the rest run on the slower CPU; to fit more, %s", fact, hint)
 
     def _too_many(self, ranges: list[range], tokens: int) -> StartupError:
         index, layers = max(

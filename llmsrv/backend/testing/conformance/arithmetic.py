@@ -120,8 +120,10 @@ def rope(trial: Trial, size: int, turned: int) -> None:
 @cases.add(get_args(Activation))
 def act_over_the_whole_range(trial: Trial, function: Activation) -> None:
     x = np.array([[-1e4, -90, -20, -3, -1e-3, 0, 1e-3, 0.7, 5, 90, 1e4]], np.float32)
-    got, want = (hidden(runner, rows(x)) for runner in trial.both(one_layer(11, Act("y", INPUT, INPUT, function))))
-    trial.close(1 + (got - want) / (np.abs(want) + np.float32(0.1)), np.ones_like(want), 1e-5)  # each by its own size
+    got, expected = (hidden(runner, rows(x)) for runner in trial.both(one_layer(11, Act("y", INPUT, INPUT, function))))
+    trial.close(
+        1 + (got - expected) / (np.abs(expected) + np.float32(0.1)), np.ones_like(expected), 1e-5
+    )  # each by its own size
 
 
 @cases.add()

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from llmsrv.backend.batch import Batch, Span, Want
+from llmsrv.backend.batch import Batch, LogitsRequest, Span
 from llmsrv.backend.testing.conformance.attention import attention_graph
 from llmsrv.backend.testing.conformance.trial import TABLE, Cases, Trial, hidden, one_layer, rows
 from llmsrv.backend.testing.synthetic import experts, matrix, transformer
@@ -41,9 +41,9 @@ def model_beyond_f16(trial: Trial, where: str, kind: str) -> None:
     layers = tuple(replace(layer, ops=_grown(layer.ops, factors)) for layer in usual.layers)
     runners = trial.both(replace(usual, embed=_grown(usual.embed, factors), layers=layers), KvFormat("f32", "f32"))
     for position, length in ((0, 12), (12, 1)):
-        batch = Batch(trial.tokens(length), [Span(position, length, TABLE)], [Want(length - 1, 0)])
-        got, want = (runner.start(batch).collect().scores[0].all_logits for runner in runners)
-        trial.close(got, want, 1e-4 if kind in FLOAT_TYPES else 0.15)
+        batch = Batch(trial.tokens(length), [Span(position, length, TABLE)], [LogitsRequest(length - 1, 0)])
+        got, expected = (runner.start(batch).collect().scores[0].all_logits for runner in runners)
+        trial.close(got, expected, 1e-4 if kind in FLOAT_TYPES else 0.15)
 
 
 @cases.add(["F16", "BF16", "Q4_K", "Q6_K", "MXFP4"])
@@ -52,8 +52,8 @@ def linear_beyond_f16(trial: Trial, kind: str) -> None:
     sizes = np.array([[1e-7], [1], [1e5], [1e9]], np.float32)
     runners = trial.both(one_layer(256, Linear("y", INPUT, matrix(trial.rng, 40, 256, kind))))
     batch = rows(trial.normal(len(sizes), 256) * sizes)
-    got, want = (hidden(runner, batch) / sizes for runner in runners)
-    trial.close(got, want, 2e-5 if kind in FLOAT_TYPES else 0.05)
+    got, expected = (hidden(runner, batch) / sizes for runner in runners)
+    trial.close(got, expected, 2e-5 if kind in FLOAT_TYPES else 0.05)
 
 
 @cases.add([1e-7, 1e7])

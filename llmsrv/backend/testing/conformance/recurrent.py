@@ -29,8 +29,8 @@ def delta_net_over_states_that_held_nan(
     ):
         x = trial.normal(sum(span.length for span in spans), 48)
         trial.same_hidden(runners, Batch(spans=spans, moves=moves, hidden=x), 1e-4)
-    got, want = (runner.export_kv(_ALL, CacheKind.STATE).view(np.float32) for runner in runners)
-    trial.close(got, want, 2e-4)
+    got, expected = (runner.export_kv(_ALL, CacheKind.STATE).view(np.float32) for runner in runners)
+    trial.close(got, expected, 2e-4)
 
 
 @cases.add()

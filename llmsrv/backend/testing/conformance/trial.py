@@ -54,13 +54,13 @@ class Trial:
         tokens: list[int] = self.rng.integers(0, 100, count).tolist()
         return tokens
 
-    def close(self, got: Floats | None, want: Floats | None, tolerance: float = 2e-5) -> None:
+    def close(self, got: Floats | None, expected: Floats | None, tolerance: float = 2e-5) -> None:
         """Bounds the worst error, relative to the size of a typical value."""
-        if got is None or want is None:
+        if got is None or expected is None:
             raise MismatchError("a result is missing")
-        if got.shape != want.shape:
-            raise MismatchError(f"its result has the shape {got.shape}, and not {want.shape}")
-        error = float(np.abs(got - want).max() / np.sqrt(np.square(want).mean()))
+        if got.shape != expected.shape:
+            raise MismatchError(f"its result has the shape {got.shape}, and not {expected.shape}")
+        error = float(np.abs(got - expected).max() / np.sqrt(np.square(expected).mean()))
         tolerance = max(tolerance, self._least_tolerance)
         if not error <= tolerance:
             raise MismatchError(f"it errs by {error:.1e} of a typical value, and {tolerance:.1e} is allowed")
@@ -69,8 +69,8 @@ class Trial:
     def same_hidden(self, runners: tuple[Runner, Runner], batch: Batch, tolerance: float = 2e-5) -> None:
         self.close(hidden(runners[0], batch), hidden(runners[1], batch), tolerance)
 
-    def equal(self, what: str, got: Any, want: Any) -> None:
-        if not np.array_equal(got, want):
+    def equal(self, what: str, got: Any, expected: Any) -> None:
+        if not np.array_equal(got, expected):
             raise MismatchError(f"{what} differ")
 
 
