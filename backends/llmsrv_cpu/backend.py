@@ -54,6 +54,8 @@ class CpuBackend:
 
 
 class CpuRunner:
+    max_in_flight = 1
+
     def __init__(self, graph: Graph, options: RunnerOptions, instruction_set: str) -> None:
         threads = options.threads or usable_cores()
         self.description = f"CPU, {instruction_set} kernels, {threads} thread{'s' * (threads > 1)}"
@@ -100,3 +102,6 @@ class CpuRunner:
 
     def release_pages(self, first: int) -> None:
         self._program.release_pages(first)
+
+    def close(self) -> None:
+        del self._program  # which joins its threads and unmaps its weights and pools

@@ -40,6 +40,8 @@ class _Stretch:
 
 
 class CupyRunner:
+    max_in_flight = 1
+
     def __init__(self, gpu: Gpu, graph: Graph, options: RunnerOptions, compiler: str) -> None:
         card, lowered, rates = gpu.card, lower(graph), Rates(gpu)
         self.description = f"{card.name}, {card.model}{', tensor cores' if gpu.target.tensor_cores else ''}"

@@ -25,6 +25,8 @@ KERNEL_VERSION = 2
 
 
 class MlxRunner:
+    max_in_flight = 1
+
     def __init__(self, graph: Graph, options: RunnerOptions, device: Device, half_precision: bool) -> None:
         precision = "f16" if half_precision else "f32"
         self.description = f"{device.name} ({device.description}), MLX in {precision}"

@@ -63,6 +63,10 @@ class Runner(Protocol):
     def numerics(self) -> str:
         """Equal for two runners of one graph only if they compute the same bits."""
 
+    @property
+    def max_in_flight(self) -> int:
+        """How many steps it can work on at once. The engine starts that many before it collects the oldest."""
+
     def start(self, batch: Batch) -> PendingStep: ...
 
     def export_kv(self, cells: Ints, kind: CacheKind = CacheKind.FULL) -> Bytes:
@@ -74,6 +78,9 @@ class Runner(Protocol):
 
     def release_pages(self, first: int) -> None:
         """Full layers' pages from `first` on hold nothing, so their memory may go back to the system."""
+
+    def close(self) -> None:
+        """Gives back all its memory, threads and files. No other call may follow."""
 
 
 class Backend(Protocol):

@@ -32,6 +32,7 @@ class ReferenceBackend:
 class ReferenceRunner:
     description = "NumPy reference (slow)"
     numerics = "reference/1"
+    max_in_flight = 1
 
     def __init__(self, graph: Graph, options: RunnerOptions) -> None:
         self._graph = graph
@@ -68,6 +69,9 @@ class ReferenceRunner:
 
     def release_pages(self, first: int) -> None:
         """NumPy cannot give back part of an array."""
+
+    def close(self) -> None:
+        del self._floats, self._kv, self._states, self._caches
 
     def _planes(self, kind: CacheKind) -> list[Bytes]:
         return [plane for cache in self._caches if cache.kind == kind for plane in cache.planes]
