@@ -7,3 +7,8 @@ def size_text(size: int) -> str:
 
 def layers_text(layers: range) -> str:
     return f"layer {layers.start}" if len(layers) == 1 else f"layers {layers.start} to {layers.stop - 1}"
+
+
+def counted(count: int, noun: str) -> str:
+    """Gives "1 slot" or "2 slots"."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
