@@ -1,4 +1,4 @@
-"""The flags that do something. Each one's `field` is in Settings, or else in Sampling or RopeFlags."""
+"""The flags that do something. Each one's `field` names a field of Settings or of a dataclass within it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,8 +6,6 @@ from typing import Any
 
 from llmsrv.cli import json_values, keys
 from llmsrv.cli import values as v
-
-DEFAULT_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ def _number(field: str, names: str, help: str, env: str = "") -> Flag:
 
 # fmt: off
 _MODEL = (
-    Flag("model", "-m --model", v.path, "PATH", "a GGUF file or a safetensors folder", "MODEL"),
+    Flag("path", "-m --model", v.path, "PATH", "a GGUF file or a safetensors folder", "MODEL"),
     Flag("hf_repo", "-hf -hfr --hf-repo", str, "OWNER/REPO[:QUANT]", "download it, or use the cached copy", "HF_REPO"),
     Flag("hf_file", "-hff --hf-file", str, "FILE", "this file of the repository", "HF_FILE"),
     Flag("hf_token", "-hft --hf-token", str, "TOKEN", "for gated models (from HF_TOKEN)"),
@@ -107,16 +105,18 @@ _HARDWARE = (
          "each GPU's or worker's share of the layers (by free memory)", "TENSOR_SPLIT"),
 )
 _CLUSTER = (
-    Flag("rpc", "--rpc", v.workers, "HOST,...", "split the model across these machines; local is this one", "RPC",
+    Flag("cluster.workers", "--rpc", v.workers, "HOST,...",
+         "split the model across these machines; local is this one", "RPC",
          adds=True),
-    Flag("rpc_listen", "--rpc-listen", v.address, "HOST:PORT",
+    Flag("cluster.listen", "--rpc-listen", v.address, "HOST:PORT",
          "where workers join (the address that faces them, port 8079)", "RPC_LISTEN"),
-    Flag("rpc_token", "--rpc-token", v.token, "TOKEN", "what they must know (one that is made and kept)", "RPC_TOKEN"),
-    Flag("rpc_token", "--rpc-token-file", v.token_file, "FILE", "the same, from a file", "RPC_TOKEN_FILE"),
-    Flag("rpc_timeout", "--rpc-timeout", v.count(3, 3600), "SECONDS",
+    Flag("cluster.token", "--rpc-token", v.token, "TOKEN", "what they must know (one that is made and kept)", "RPC_TOKEN"),
+    Flag("cluster.token", "--rpc-token-file", v.token_file, "FILE",
+         "the same, from a file", "RPC_TOKEN_FILE"),
+    Flag("cluster.timeout", "--rpc-timeout", v.count(3, 3600), "SECONDS",
          "a worker that is silent for this long is lost (10)", "RPC_TIMEOUT"),
-    Flag("mem", "--mem", v.sizes, "MIB,...", "the most that each worker may use (what is free)", "MEM"),
-    Flag("ray_address", "--ray-address", v.ray_address, "HOST:PORT",
+    Flag("cluster.memory_mib", "--mem", v.sizes, "MIB,...", "the most that each worker may use (what is free)", "MEM"),
+    Flag("cluster.ray_address", "--ray-address", v.ray_address, "HOST:PORT",
          "find the machines in this Ray cluster; auto is the one running here", "RAY_ADDRESS"),
 )
 _CAPACITY = (
@@ -136,7 +136,7 @@ _CACHE = (
     _switch("cache_prompt", "--cache-prompt",
             "reuse what earlier requests computed (on)", "CACHE_PROMPT", "--no-cache-prompt"),
     _switch("context_shift", "--context-shift",
-            "drop old tokens to generate past the window (off)", "CONTEXT_SHIFT", "--no-context-shift"),
+            "drop old tokens to generate past the context's end (off)", "CONTEXT_SHIFT", "--no-context-shift"),
     Flag("keep", "--keep", v.count(-1), "N", "tokens that a shift keeps; -1 is the prompt (0)"),
     Flag("defrag_thold", "-dt --defrag-thold", v.between(float, -1, 1), "SHARE",
          "defragment past this share of holes; -1 is never (0.1)", "DEFRAG_THOLD"),
@@ -148,11 +148,11 @@ _CACHE = (
 )
 _SPECULATION = (
     Flag("draft_max", "--draft-max --draft --draft-n --spec-draft-n-max", v.count(0, 256), "N",
-         "tokens guessed ahead at most; 0 is off (16)", "DRAFT_MAX SPEC_DRAFT_N_MAX"),
+         "draft tokens in a step, at most; 0 is off (16)", "DRAFT_MAX SPEC_DRAFT_N_MAX"),
     Flag("draft_lookup", "--spec-type", v.looks_up, "TYPE",
-         "none takes no guesses from a request's own text; ngram and draft types do (ngram)", "SPEC_TYPE"),
+         "none drafts nothing from a request's own text; ngram and draft types do (ngram)", "SPEC_TYPE"),
     Flag("draft_model", "-md --model-draft --spec-draft-model", v.path, "PATH",
-         "a small model with the same vocabulary, to guess too", "MODEL_DRAFT SPEC_DRAFT_MODEL"),
+         "a small model with the same vocabulary, to draft with too", "MODEL_DRAFT SPEC_DRAFT_MODEL"),
     Flag("draft_hf_repo", "-hfd -hfrd --hf-repo-draft --spec-draft-hf", str, "OWNER/REPO[:QUANT]",
          "the same, downloaded", "HFD_REPO SPEC_DRAFT_HF_REPO"),
     Flag("draft_ctx_size", "-cd --ctx-size-draft", v.count(0, 2**30), "N",

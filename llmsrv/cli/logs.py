@@ -5,7 +5,7 @@ import logging
 import re
 from datetime import UTC, datetime
 
-from llmsrv.cli.settings import Settings
+from llmsrv.cli.settings import LogSettings
 from llmsrv.system.errors import StartupError
 
 _LEVELS = (logging.CRITICAL, logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)
@@ -14,7 +14,7 @@ _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
-        """A name from a client or a file can neither start a line of its own nor drive the terminal."""
+        """Escapes control characters, so that a client's text can neither start a line nor drive the terminal."""
         message = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], record.message)
         return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname[0]} {message}"
 
@@ -29,7 +29,7 @@ class _Json(logging.Formatter):
         return json.dumps(line | {"traceback": self.formatException(record.exc_info)} if record.exc_info else line)
 
 
-def start_logging(settings: Settings) -> None:
+def start_logging(settings: LogSettings) -> None:
     if settings.log_disable:
         logging.disable()
         return

@@ -8,10 +8,10 @@ from typing import NoReturn
 
 import anyio
 
+from llmsrv.cli.commands.check import check_devices
 from llmsrv.cli.commands.serve import serve
 from llmsrv.cli.logs import start_logging
 from llmsrv.cli.parse import Answered, parse_settings
-from llmsrv.runtime.load import check_devices
 from llmsrv.runtime.placement.local import device_lines
 from llmsrv.system.errors import BackendError, StartupError
 
@@ -41,12 +41,12 @@ def _run(arguments: list[str]) -> None:
 
         worker.main(arguments[1:])
     checking = arguments[:1] == ["check"]
-    settings = parse_settings(arguments[checking:], os.environ)
-    start_logging(settings)
+    settings = parse_settings(arguments[1:] if checking else arguments, os.environ)
+    start_logging(settings.log)
     if settings.list_devices:
         return print(*device_lines(), sep="\n")
     if checking:
-        sys.exit(not check_devices(settings))
+        sys.exit(0 if check_devices(settings.model) else 1)
     return anyio.run(serve, settings, _leave, backend_options={"use_uvloop": True})
 
 

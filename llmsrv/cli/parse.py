@@ -1,4 +1,4 @@
-"""From the command line and the environment to Settings. Flags beat variables."""
+"""Turns the command line and the environment into Settings. Flags beat variables."""
 
 import argparse
 import difflib
@@ -9,10 +9,13 @@ from typing import Any
 
 from llmsrv import __version__
 from llmsrv.cli import values
-from llmsrv.cli.flags import DEFAULT_REPO, GROUPS, Flag
+from llmsrv.cli.flags import GROUPS, Flag
 from llmsrv.cli.other_flags import ALWAYS_ON, NEEDLESS_SWITCHES, NEEDLESS_WITH_MODE, NEEDLESS_WITH_VALUE, REFUSED
-from llmsrv.cli.settings import Settings
+from llmsrv.cli.settings import LogSettings, ServerSettings, Settings
 from llmsrv.models.options import RopeFlags
+from llmsrv.runtime.placement.cluster_settings import ClusterSettings
+from llmsrv.runtime.placement.devices import Placement
+from llmsrv.runtime.spec import DEFAULT_REPO, ModelSpec
 from llmsrv.sampling.settings import Sampling
 from llmsrv.system.errors import StartupError
 
@@ -21,7 +24,7 @@ _BY_NAME = {name: flag for flag in _FLAGS for name in f"{flag.names} {flag.off_n
 _BY_VARIABLE = {name: flag for flag in _FLAGS for name in flag.variables} | {
     f"LLAMA_ARG_NO_{flag.env}": flag for flag in _FLAGS if flag.off_names
 }
-_SOURCES = ("model", "hf_repo", "hf_file")
+_SOURCES = ("path", "hf_repo", "hf_file")
 
 
 class Answered(Exception):  # noqa: N818
@@ -33,24 +36,30 @@ def parse_settings(arguments: list[str], environment: Mapping[str, str]) -> Sett
     uses = list(_from_arguments(arguments, needless))
     used = {flag for flag, _ in uses}
     given = _gathered([*uses, *_from_environment(environment, used, needless)])
-    sampling = {field.name: given.pop(field.name) for field in fields(Sampling) if field.name in given}
-    if sampling.get("seed") in (-1, 2**32 - 1):
-        del sampling["seed"]
-    rope = {field.name: given.pop(field.name) for field in fields(RopeFlags) if field.name in given}
-    return Settings(
-        **given,
-        rope=RopeFlags(**rope),
+    if given.get("seed") in (-1, 2**32 - 1):
+        del given["seed"]
+
+    def take(part: type[Any], prefix: str = "") -> dict[str, Any]:
+        return {each.name: given.pop(prefix + each.name) for each in fields(part) if prefix + each.name in given}
+
+    sampling = take(Sampling)
+    model = ModelSpec(
+        rope=RopeFlags(**take(RopeFlags)),
+        placement=Placement(**take(Placement)),
+        cluster=ClusterSettings(**take(ClusterSettings, "cluster.")),
         sampling=Sampling(**sampling),
         sampling_given=frozenset(sampling),
-        needless=tuple(dict.fromkeys(needless)),
+        **take(ModelSpec),
     )
+    server, log = ServerSettings(**take(ServerSettings)), LogSettings(**take(LogSettings))
+    return Settings(server, model, log, needless=tuple(dict.fromkeys(needless)), **given)
 
 
 def _is_overridden(flag: Flag, used: set[Flag]) -> bool:
     if flag.adds:
         return flag in used
     # A model named by a flag replaces one named by a variable, whichever way each is named.
-    rivals = {flag.field, "model", "hf_repo"} if flag.field in _SOURCES else {flag.field}
+    rivals = {flag.field, "path", "hf_repo"} if flag.field in _SOURCES else {flag.field}
     return any(other.field in rivals for other in used)
 
 
@@ -69,7 +78,7 @@ def _read(flag: Flag, name: str, text: str) -> Any:
 
 
 def _from_arguments(arguments: list[str], needless: list[str]) -> Iterator[tuple[Flag, Any]]:
-    """Not argparse, which would read an unknown -mg as `-m g`, and refuse a key that starts with a dash."""
+    """Reads the flags. argparse would take an unknown -mg for `-m g`, and refuse a key that starts with a dash."""
     words = arguments[::-1]
     while words:
         name, has_value, text = words.pop().partition("=")

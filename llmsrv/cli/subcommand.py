@@ -16,7 +16,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def checked(read: Callable[[str], T]) -> Callable[[str], T]:
-    """argparse would replace a ValueError's message with its own."""
+    """Wraps a reader so that argparse shows its ValueError's message, and not one of its own."""
 
     def parse(text: str) -> T:
         try:

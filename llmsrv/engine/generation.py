@@ -16,7 +16,7 @@ from llmsrv.system.errors import ServerError
 
 
 def logprobs_of(token: int, scores: Scores) -> Logprobs:
-    """For any token if the row was scored with `Want(top_k=0, report=n)`, and otherwise for a candidate."""
+    """Gives a candidate's log-probabilities, or any token's if the row came back with all its logits."""
     logit = scores.logits[scores.ids.index(token)] if scores.all_logits is None else float(scores.all_logits[token])
     total = scores.log_sum_exp
     others = [(other, value - total) for other, value in zip(scores.report_ids, scores.report_logits, strict=True)]
@@ -35,12 +35,14 @@ def _advance(gate: Gate, token: int, limit: StopReason | None) -> StopReason | N
 
 class Generation:
     def __init__(self, request: Request, vocabulary: Vocabulary, room: int | None) -> None:
-        """`room` is how many tokens the window has left, or None if the context shifts. May raise RequestError."""
+        """Builds the samplers, or raises RequestError. `room` is the tokens left in the context; None if it shifts."""
         check_sampling(request.sampling, len(vocabulary.pieces))
         self._request = request
         self._vocabulary = vocabulary
         self._room = room
-        self._sampler = Sampler(request, vocabulary.pieces)
+        kept, attempt = request.redraw
+        history = [*request.prompt.tokens, *kept] if kept else request.prompt.tokens
+        self._sampler = Sampler(request.sampling, history, vocabulary.pieces, request.choice, len(kept), attempt)
         banned = {token for token, bias in request.sampling.logit_bias if bias == -math.inf}
         banned |= request.suppressed_ids
         end_ids = vocabulary.end_ids - request.not_end_ids - request.suppressed_ids
@@ -59,8 +61,8 @@ class Generation:
         self.logprobs: list[Logprobs] = []
         self.reason: StopReason | None = None
         self.has_new_line = False
-        if request.redraw.kept:
-            self._take_over(request.redraw.kept)
+        if kept:
+            self._take_over(kept)
 
     @property
     def stop_word(self) -> str:
@@ -91,7 +93,7 @@ class Generation:
                 del job  # or its error's traceback would keep the grammar's memory in a cycle
 
     def logits_request(self, row: int, ahead: int = 0) -> LogitsRequest:
-        """For the next token, or the one `ahead` of it. Changes nothing, so a replay may ask again."""
+        """Says what to bring back for the next token, or the one `ahead` of it. A replay may ask again."""
         report = None if self._request.post_sampling_probs else self._request.logprobs
         if ahead and self._request.constraint:  # its mask is not known yet
             return LogitsRequest(row, 0, None, report)

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 from llmsrv.engine.request import StopReason
-from llmsrv.engine.sequence import Sequence
+from llmsrv.engine.sequence import Sequence, Status
 
 STEP_SECONDS = 0.025  # the longest that one step waits, for all grammars together
 _IDLE_SECONDS = 0.002
 
 
 class GrammarFollower:
-    """Belongs to the engine's thread. A sequence must not be planned while its generation is `pending`."""
+    """Takes masks from the grammars' threads. A sequence must not be planned while its generation is `pending`."""
 
     def __init__(self, finish: Callable[[Sequence], None], fail: Callable[[Sequence, Exception], None]) -> None:
         self._finish, self._fail = finish, fail
@@ -41,7 +41,7 @@ class GrammarFollower:
         if sequence.generation.pending and self._seconds_left > 0:
             self._wait([sequence.generation.follow()])
             self._resume(sequence)
-        return not sequence.generation.pending and sequence.block_table is not None
+        return not sequence.generation.pending and sequence.status is Status.RUNNING
 
     def pause(self, running: Iterable[Sequence]) -> bool:
         """Passes a moment when no step can be planned. Returns whether a mask is still to come."""

@@ -1,4 +1,4 @@
-"""How many prompt tokens to mix into a step, so that streams in progress do not stutter."""
+"""Decides how many prompt tokens to mix into a step, so that streams in progress do not stutter."""
 
 _SLOWDOWN = 2.5  # a mixed step may take this many times as long as one that only decodes
 _LEAST_TOKENS = 4  # these come almost free with the reading of the weights
@@ -6,7 +6,7 @@ _FIRST_TOKENS = 16.0
 
 
 class Pacer:
-    """Goes by the clock, since the right size depends on model, device and context. Results never depend on it."""
+    """Sizes prefill chunks by the clock, since model, device and context all matter. No result depends on it."""
 
     def __init__(self) -> None:
         self._decode_seconds = 0.0

@@ -23,7 +23,7 @@ Work = Sequence | SlotTask
 
 
 class Queue:
-    """Work that names a slot keeps its order of arrival, so a save holds what the request before it left."""
+    """Holds waiting work. Work that names a slot keeps its order, so a save holds what the request before it left."""
 
     def __init__(self, slots: Slots) -> None:
         self.size = 0

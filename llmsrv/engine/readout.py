@@ -1,4 +1,4 @@
-"""What a request wants from its prompt's own rows: their log-probabilities, or an embedding."""
+"""Collects what a request wants from its prompt's own rows: their log-probabilities, or an embedding."""
 
 import numpy as np
 
@@ -12,12 +12,12 @@ _SCORED_ROWS_PER_STEP = 32
 
 
 class Readout:
-    """Positions are read once and in order, so a replay or another chunk size changes nothing."""
+    """Reads each position once and in order, so a replay or another chunk size changes nothing."""
 
     def __init__(self, request: Request) -> None:
         length = len(request.prompt)
         self._request = request
-        self._states: list[Floats] = []
+        self._rows: list[Floats] = []
         self._sum = np.zeros(1)
         self.logprobs: list[Logprobs] = []  # of each prompt token but the first
         self.scores = request.prompt_logprobs
@@ -33,17 +33,17 @@ class Readout:
 
     def add_scores(self, scores: Scores) -> None:
         self.unread = self.unread[1:]
-        self.logprobs.append(logprobs_of(self._request.prompt[len(self.logprobs) + 1], scores))
+        self.logprobs.append(logprobs_of(self._request.prompt.tokens[len(self.logprobs) + 1], scores))
 
-    def add_last_hidden(self, state: Floats) -> None:
+    def add_last_hidden(self, hidden: Floats) -> None:
         self.unread = self.unread[1:]
         if self._request.pooling == "mean":
-            self._sum = self._sum + state
+            self._sum = self._sum + hidden
         else:
-            self._states.append(state.copy())
+            self._rows.append(hidden.copy())
 
     def embedding(self) -> Floats | None:
-        """[rows, width]: one row, or one for each token if there is no pooling."""
+        """Gives [rows, width]: one row, or one for each token if there is no pooling."""
         if self._request.pooling == "mean":
             return (self._sum[None] / len(self._request.prompt)).astype(np.float32)
-        return np.stack(self._states) if self._states else None
+        return np.stack(self._rows) if self._rows else None

@@ -1,8 +1,9 @@
 """The one request that every dialect is translated to, and the events that answer it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
+from llmsrv.engine.prompt import Prompt
 from llmsrv.grammar.constraint import Constraint
 from llmsrv.grammar.watch import NewWatch, Redraw
 from llmsrv.graph import Floats
@@ -13,7 +14,7 @@ Pooling = Literal["none", "mean", "cls", "last"]
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    prompt: list[int]
+    prompt: Prompt
     max_tokens: int | None = None  # 0 only computes the prompt
     sampling: Sampling = field(default_factory=Sampling)
     stop: tuple[str, ...] = ()
@@ -38,9 +39,12 @@ class Request:
     prompt_logprobs: bool = False  # with as many alternatives as `logprobs`
     pooling: Pooling | None = None  # asks for the prompt's embedding; not with `prompt_logprobs`
     second_text: int | None = None  # where in the prompt the second of a pair starts, for a model that is told
-    salt: bytes = b""  # only requests of one tenant and salt share KV
     priority: int = 0  # among its tenant's requests; lower goes first
     repeats_logprobs: bool = False  # its stream sends them all again at the end
+
+    def with_tokens(self, tokens: list[int]) -> "Request":
+        """Gives the same request for another prompt under the same root."""
+        return replace(self, prompt=Prompt(tokens, self.prompt.root))
 
     @property
     def new_watch(self) -> NewWatch | None:
@@ -54,7 +58,7 @@ class Request:
 
 
 class Logprobs(NamedTuple):
-    """Of the model's own distribution, before temperature and filters.
+    """A token's log-probability in the model's own distribution, before temperature and filters.
 
     With `post_sampling_probs` the numbers are plain probabilities instead, of what is left after the samplers.
     """
@@ -65,7 +69,7 @@ class Logprobs(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """Sent after each chunk of the prompt, if asked for."""
+    """How far prefill has come. It is sent after each chunk, if the request asks."""
 
     cached: int
     done: int  # cached tokens included
@@ -74,7 +78,7 @@ class Progress(NamedTuple):
 
 
 class Token(NamedTuple):
-    """Sent for streamed requests only. `text` leaves out an unfinished character and a possible stop string."""
+    """One token of a streamed request. `text` leaves out an unfinished character and a possible stop string."""
 
     id: int
     text: str
@@ -100,7 +104,7 @@ class Finished:
     generation_seconds: float
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
     embedding: Floats | None = None
-    drafted_tokens: int = 0  # guessed ahead
+    drafted_tokens: int = 0
     accepted_tokens: int = 0  # of those
     conversation: str | None = None  # the id of what it left in its slot
 

@@ -9,7 +9,7 @@ _TENANT_RATIO = 3  # a tenant may hold this many times what it leaves free
 
 
 class RequestMemory:
-    """No request may hold more than it leaves free, so the large ones are refused while small ones still fit.
+    """Lets no request hold more than it leaves free, so that large ones are refused while small ones still fit.
 
     Any thread may use it.
     """

@@ -1,4 +1,4 @@
-"""The one way from the engine to its runner, so that every call fails alike."""
+"""Stands between the engine and its runner, so that every call fails alike."""
 
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
@@ -20,12 +20,19 @@ class PoolLostError(Exception):
 
 
 class RunnerGuard:
-    """Each method raises nothing but PoolLostError."""
+    """Passes calls to the runner, and turns any failure of theirs into PoolLostError."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self.failures = 0  # since the last step that worked; a cluster reports its lost workers itself
         self.last_failure = ""
+
+    @property
+    def max_in_flight(self) -> int:
+        return self._runner.max_in_flight
+
+    def close(self) -> None:
+        self._runner.close()
 
     def start(self, batch: Batch) -> PendingStep:
         return self._call(self._runner.start, batch)

@@ -1,7 +1,7 @@
 """Decides who computes what in the next step. It touches no device and no socket.
 
-A sequence is queued until it has a slot, seated until it has pages, and then running. Preemption takes it back to
-seated, or to the queue if another needs its slot, and it resumes from what the cache still has of its history.
+It alone gives sequences their slots and pages, and takes them away. A preempted sequence goes on later from what the
+cache still has of its keys.
 """
 
 import time
@@ -13,7 +13,7 @@ from operator import attrgetter
 from llmsrv.backend import PAGE_TOKENS
 from llmsrv.engine.fairness import Line, Shares
 from llmsrv.engine.queue import Queue, SlotTask, Work
-from llmsrv.engine.sequence import Sequence, Summary
+from llmsrv.engine.sequence import Sequence, Status, Summary
 from llmsrv.engine.stats import Stats
 from llmsrv.engine.step_budget import Plan, StepBudget
 from llmsrv.engine.ticket import Ticket
@@ -24,7 +24,7 @@ from llmsrv.kv.slots import Slot, Slots
 
 # A chat's next turn parts from this one within the prompt's last tokens, where the template opens the reply.
 _REPLY_OPENER_TOKENS = 8
-# Seating and admitting walk each prompt. Past this many tokens, the rest waits for the next step.
+# Assigning a slot and admitting walk each prompt. Past this many tokens, the rest waits for the next step.
 _WALKED_TOKENS = 1 << 17
 _TASK_SECONDS = 0.02
 _by_age = attrgetter("id")
@@ -40,24 +40,28 @@ class Scheduler:
         *,
         begin: Callable[[Sequence], bool],
         on_admit: Callable[[Sequence], None],
+        on_stop: Callable[[Sequence], None],
         can_shift: bool = True,
         encodes: bool = False,
     ) -> None:
-        """`begin` is asked for a sequence's samplers until it says that they are built."""
+        """Takes three hooks. `begin` is asked for a sequence's samplers until it says that they are built.
+
+        `on_admit` hears when a sequence gets pages, and `on_stop` when it loses them.
+        """
         self._can_shift = can_shift
         self._encodes = encodes
         self._begin = begin
-        self._on_admit = on_admit
+        self._on_admit, self._on_stop = on_admit, on_stop
         self._cache = cache
         self._slots = slots
         self._budget = budget
         self._stats = stats
         self.queue = Queue(slots)
         self.waiting: list[Sequence] = []  # oldest first
-        self.running: list[Sequence] = []  # oldest first
+        self.running: list[Sequence] = []  # all that have pages, oldest first
         self.latest: dict[Slot, Sequence | Summary] = {}  # the request that each slot has, or last had
         self.assignment_due = False
-        self.cut_short = False  # the last plan left some seating or admitting for the next
+        self.cut_short = False  # the last plan left some assigning or admitting for the next
         self._served: dict[str, int] = {}  # each tenant's last turn
 
     def enqueue(self, work: Work) -> None:
@@ -72,50 +76,49 @@ class Scheduler:
         self.assignment_due |= self.queue.remove(task)
 
     def remove(self, sequence: Sequence) -> bool:
-        """Ends a sequence wherever it is. False if it had ended already."""
+        """Ends a sequence wherever it is, and returns False if it had ended already."""
+        if sequence.status is Status.FINISHED:
+            return False
         slot, sequence.stored = sequence.slot, None
         if slot is None:
-            was_queued = self.queue.remove(sequence)
-            self.assignment_due |= was_queued
-            return was_queued
+            self.queue.remove(sequence)
+            sequence.status, self.assignment_due = Status.FINISHED, True
+            return True
         # Computing a prompt with no reply is how a slot is restored, and that happens whole or not at all.
         if sequence.block_table and (sequence.samples or not sequence.gap):
             self._slots.fill(slot, sequence.contents())
         summary = sequence.summary()
         self._release_slot(sequence)
-        self.latest[slot] = summary
+        sequence.status, self.latest[slot] = Status.FINISHED, summary
         return True
 
     def return_to_waiting(self, sequence: Sequence) -> None:
-        """It gives up its pages, and goes on later from what the cache then has."""
+        """Takes a sequence's pages. It goes on later from what the cache then has."""
         self._stop_running(sequence)
         insort(self.waiting, sequence, key=_by_age)
 
     def restart_all(self) -> None:
-        """After a failed step no page can be trusted, so everyone replays."""
+        """Empties the cache and has every sequence replay, since no page can be trusted after a failed step."""
         self._cache.reset()
         for sequence in self.running:
-            sequence.block_table, sequence.dropped, sequence.in_flight = None, 0, False
+            self._leave_pages(sequence)
         self.waiting, self.running = sorted(self.waiting + self.running, key=_by_age), []
 
-    def plan(self, stages: int = 1) -> Plan:
-        """Is empty only if it was cut short, or if everyone waits for the disk, a client or a step in flight."""
+    def plan(self, max_in_flight: int = 1) -> Plan:
+        """Plans a step. It is empty only if it was cut short, or if every sequence waits for something."""
         self.cut_short = False
         if self.assignment_due:
             self.assign_slots()
         stalled = []
         for sequence in list(self.running):
-            table = None if sequence.generation.pending else sequence.block_table
-            needed = len(sequence.history) - sequence.dropped
-            if table and (
-                needed > len(table.page_numbers) * PAGE_TOKENS or needed > sequence.capacity or self._cache.windows
-            ):
-                stalled += [] if sequence.in_flight or self._make_room(sequence) else [sequence]
+            if self._needs_room(sequence) and not self._make_room(sequence):
+                stalled.append(sequence)
         if self.waiting and not stalled:
             self._admit()
         ready = [each for each in self.running if each.is_ready and each not in stalled]
-        plan = self._budget.share(ready, self.running, stages)
-        self._stats.steps += bool(plan)
+        plan = self._budget.share(ready, self.running, max_in_flight)
+        if plan:
+            self._stats.steps += 1
         for sequence, _ in plan:
             if not sequence.last_step:
                 sequence.cached = sequence.held
@@ -140,13 +143,13 @@ class Scheduler:
             if not self._slots.idle and not self._free_a_slot(ticket, shares):
                 refused.add(claim)
                 continue
-            slot = named or self._slots.choose(sequence.root, sequence.history, self.queue.by_slot)
+            slot = named or self._slots.choose(sequence.root, sequence.keys, self.queue.by_slot)
             if self.queue.has_task_first(slot):  # a save must find what the slot's last request left
                 self.assignment_due = self.cut_short = True
                 continue
             self.queue.remove(sequence)
-            sequence.slot, self.latest[slot] = slot, sequence
-            self._slots.occupy(slot, sequence.root, sequence.history)
+            sequence.slot, sequence.status, self.latest[slot] = slot, Status.WAITING, sequence
+            self._slots.occupy(slot, sequence.root, sequence.keys)
             insort(self.waiting, sequence, key=_by_age)
             shares.add(sequence)
             self._served[ticket.tenant.name] = ticket.take_turn()
@@ -164,24 +167,25 @@ class Scheduler:
         victim = shares.victim_for(ticket)
         if victim is None:
             return False
-        if victim.in_flight:
+        if victim.status is Status.IN_FLIGHT:
             self.assignment_due = True
             return False
         assert victim.slot
-        self._stats.preemptions += bool(victim.block_table)
+        if victim.status is not Status.WAITING:
+            self._stats.preemptions += 1
         del self.latest[victim.slot]
         shares.remove(victim)
         self._release_slot(victim)
-        victim.lookup = None  # which is large, and only a source of draft tokens
+        victim.status = Status.QUEUED
         self.queue.add(victim, first=True)
         return True
 
     def _release_slot(self, sequence: Sequence) -> None:
         assert sequence.slot
-        if sequence.block_table:
-            self._stop_running(sequence)
-        else:
+        if sequence.status is Status.WAITING:
             self.waiting.remove(sequence)
+        else:
+            self._stop_running(sequence)
         self._slots.vacate(sequence.slot)
         sequence.slot, sequence.awaits, self.assignment_due = None, None, True
 
@@ -211,8 +215,8 @@ class Scheduler:
         return not all(each.ticket.is_short for each in self.running)
 
     def _start_running(self, sequence: Sequence, shares: Shares) -> bool:
-        """Admits a sequence, or lets it wait for a prefix that another is computing. False if it does not fit."""
-        found = self._cache.index.match(sequence.history, sequence.reusable, sequence.root)
+        """Admits a sequence, or lets it wait for a prefix that another is computing. Says if it fits."""
+        found = self._cache.index.match(sequence.keys, sequence.reusable, sequence.root)
         match = self._cache.resumable(found)
         last_resume_point = len(sequence.request.prompt) - _REPLY_OPENER_TOKENS
         sequence.awaits = self._prefix_in_progress(sequence, match.length)
@@ -223,14 +227,14 @@ class Scheduler:
             return True
         if (table := self._allocate(sequence, match)) is None:
             # What it matched may change as the other lets go, so it tries again in the next plan.
-            if (victim := shares.victim_for(sequence.ticket)) and not victim.in_flight:
+            if (victim := shares.victim_for(sequence.ticket)) and victim.status is not Status.IN_FLIGHT:
                 shares.remove(victim)
                 self._preempt(victim)
                 self.cut_short = True
             return False
         table.private = self._encodes
         table.resume_points = {last_resume_point, min(last_resume_point, found.length - found.length % PAGE_TOKENS)}
-        sequence.block_table = table
+        sequence.block_table, sequence.status = table, Status.RUNNING
         if not sequence.started_at:
             sequence.started_at = time.perf_counter()
             self._stats.queue_time.add(sequence.started_at - sequence.arrived_at)
@@ -254,20 +258,27 @@ class Scheduler:
             # A window or a state may be there only once the other has reached the end of what they share.
             ahead = other.computed >= page_end and not (self._cache.side_pools and other.gap > 1)
             if not ahead and page_end <= len(other.history) and not other.dropped:
-                shared = min(sequence.reusable, common_length(sequence.history, other.history))
+                shared = min(sequence.reusable, common_length(sequence.keys, other.keys))
                 if (end := shared - shared % PAGE_TOKENS) > max(found, other.computed):
                     return other, end
         return None
 
+    def _needs_room(self, sequence: Sequence) -> bool:
+        table = sequence.block_table
+        if table is None or sequence.status is Status.IN_FLIGHT or sequence.generation.pending:
+            return False
+        needed = len(sequence.history) - sequence.dropped
+        return needed > len(table.pages) * PAGE_TOKENS or needed > sequence.capacity or self._cache.windows is not None
+
     def _make_room(self, sequence: Sequence) -> bool:
         """Shifts a full context, and finds pages for the gap. The weakest claim gives way, which may be its own.
 
-        False if that one is in flight, and has to be waited for.
+        Returns False if that one is in flight, and has to be waited for.
         """
         while table := sequence.block_table:
             if table.held == sequence.capacity:
                 if not self._can_shift:
-                    sequence.block_table = self._cache.start_over(table, sequence.history)
+                    sequence.block_table = self._cache.start_over(table, sequence.keys)
                 if not self._can_shift or self._cache.shift(table, sequence.keep, sequence.discard):
                     sequence.dropped += sequence.discard
                     self._stats.shifts += 1
@@ -275,7 +286,7 @@ class Scheduler:
             elif self._cache.grow(table, min(len(sequence.history) - sequence.dropped, sequence.capacity)):
                 break
             victim = Shares(self.running).weakest()
-            if victim.in_flight:
+            if victim.status is Status.IN_FLIGHT:
                 return False
             self._preempt(victim)
         return True
@@ -286,9 +297,13 @@ class Scheduler:
 
     def _stop_running(self, sequence: Sequence) -> None:
         assert sequence.block_table
-        self._cache.release(sequence.block_table, sequence.history)
-        sequence.block_table, sequence.dropped = None, 0
+        self._cache.release(sequence.block_table, sequence.keys)
         self.running.remove(sequence)
+        self._leave_pages(sequence)
+
+    def _leave_pages(self, sequence: Sequence) -> None:
+        sequence.status, sequence.block_table, sequence.dropped = Status.WAITING, None, 0
+        self._on_stop(sequence)
 
 
 def _is_computing(sequence: Sequence, until: int) -> bool:

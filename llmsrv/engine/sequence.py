@@ -1,26 +1,37 @@
-"""A request inside the engine: tokens known, and tokens computed. There are no phases, only the gap between them."""
+"""A request inside the engine. It has no prefill or decode phase, only a gap between tokens known and computed."""
 
 import secrets
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from enum import Enum, auto
 from itertools import count
 from typing import NamedTuple
 
-from llmsrv.engine.draft.lookup import Lookup
 from llmsrv.engine.generation import Generation
+from llmsrv.engine.prompt import Prompt
 from llmsrv.engine.readout import Readout
 from llmsrv.engine.request import Event, Finished, Progress, Request
 from llmsrv.engine.ticket import Ticket
 from llmsrv.kv.block_table import BlockTable
 from llmsrv.kv.slots import Contents, Slot, packed
 from llmsrv.kv.stored_kv import StoredKv
-from llmsrv.kv.tenants import Root
 
 Listener = Callable[[Event], None]
 
 _LEAST_SHIFTABLE = 3
 _ids = count()
+
+
+class Status(Enum):
+    """Where a sequence stands. Preemption takes it back to WAITING, or to QUEUED if another needs its slot."""
+
+    QUEUED = auto()  # it has no slot
+    WAITING = auto()  # it has a slot, and no pages
+    LOADING = auto()  # it has pages, and stored KV is being read into them
+    RUNNING = auto()  # it has pages, and may be in the next step
+    IN_FLIGHT = auto()  # it is in a step that has not been collected, and must be left as it is
+    FINISHED = auto()
 
 
 class Summary(NamedTuple):
@@ -37,70 +48,77 @@ class Summary(NamedTuple):
 class Sequence:
     generation: Generation  # once it has begun
 
-    def __init__(self, request: Request, listener: Listener, ticket: Ticket, context_length: int, shifts: bool) -> None:
-        """Takes little time and memory, since a batch may leave many in the queue."""
+    def __init__(self, request: Request, listener: Listener, ticket: Ticket, capacity: int, *, shifts: bool) -> None:
+        """Makes a sequence that can hold `capacity` tokens of KV. It is small, since a batch may queue many."""
+        prompt, kept = request.prompt, request.redraw.kept
         self.id = next(_ids)  # also its age
+        self.status = Status.QUEUED
         self.request = request
         self.listener = listener
         self.ticket = ticket
-        self.root = Root(ticket.tenant.space, request.salt)
-        self.room = None if shifts else context_length - len(request.prompt)
+        self.root = prompt.root
+        self.capacity = capacity
+        self.room = None if shifts else capacity + 1 - len(prompt)  # the last token is sampled but never computed
         self.readout = Readout(request)
         self.begun = False
-        kept = request.redraw.kept
-        self.history = [*request.prompt, *kept] if kept else request.prompt  # copied when it begins
+        # The prompt and all that it has generated, and the cache's key for each. Both are copied when it begins.
+        self.history = [*prompt.tokens, *kept] if kept else prompt.tokens
+        self.keys = [*prompt.keys, *kept] if prompt.media else self.history
         self.conversation = ""  # an id for what it leaves in its slot, once it has begun
         self.token_seconds = 0.0  # what its last token took of the engine thread
         self.stored: StoredKv | None = None  # from a slot file
         self.just_loaded = False  # so its next admission need not look at the disk
-        self.disk_keys: list[bytes] = []  # of the blocks offered to the disk tier so far
+        self.disk_digests: list[bytes] = []  # of the blocks offered to the disk tier so far
         self.slot: Slot | None = None
         self.block_table: BlockTable | None = None
         self.dropped = 0  # by shifts so far; a replay starts from 0 and drops the same tokens again
         self.cached = 0  # prompt tokens that it had when it first computed
         self.awaits: tuple[Sequence, int] | None = None  # another sequence that is computing its prefix, and how far
         self.last_step = 0  # 0 until it has been in one
-        self.in_flight = False  # it is in a step that has not been collected, and must be left as it is
         self.failures = 0  # failed steps since its last token
-        self.lookup: Lookup | None = None
         self.drafted = self.accepted = 0  # draft tokens
         self.arrived_at = time.perf_counter()
         self.started_at = self.first_token_at = self.last_token_at = 0.0
 
-        self.capacity = context_length - 1  # the last token of a window is sampled but never computed
-        keep = len(request.prompt) if request.keep < 0 else request.keep
-        self.keep = min(keep, self.capacity - _LEAST_SHIFTABLE)
-        self.discard = min(request.discard or (self.capacity - self.keep) // 2, self.capacity - self.keep)
+        keep = len(prompt) if request.keep < 0 else request.keep
+        self.keep = min(keep, capacity - _LEAST_SHIFTABLE)
+        self.discard = min(request.discard or (capacity - self.keep) // 2, capacity - self.keep)
 
     def begin(self, generation: Generation) -> None:
         self.generation, self.history, self.conversation = generation, list(self.history), secrets.token_hex(12)
+        if not self.request.prompt.media:
+            self.keys = self.history
         self.begun = True
+
+    def append(self, token: int) -> None:
+        self.history.append(token)
+        if self.keys is not self.history:
+            self.keys.append(token)
 
     @property
     def made(self) -> int:
         """Counts the tokens that it has generated."""
-        return len(self.history) - len(self.request.prompt)
+        return len(self.history) - len(self.request.prompt.tokens)
 
     @property
     def is_ready(self) -> bool:
-        """Says whether it can be in the next step: it waits for no disk, step, client or grammar."""
-        table = self.block_table
-        return table is not None and not (
-            table.loading or self.in_flight or self.ticket.paused or self.generation.pending
-        )
+        """Says whether it can be in the next step, since it waits for neither its client nor its grammar."""
+        return self.status is Status.RUNNING and not self.ticket.paused and not self.generation.pending
 
     @property
     def held(self) -> int:
-        table = self.block_table  # read once, since /slots asks from another thread
+        """Counts the tokens whose KV it holds."""
+        table = self.block_table  # read once, since a snapshot asks from another thread
         return table.held if table else 0
 
     @property
     def computed(self) -> int:
-        """How much of the history is done."""
+        """Counts the tokens of the history that are done, those that shifts dropped included."""
         return self.dropped + self.held
 
     @property
     def gap(self) -> int:
+        """Counts the tokens that are known and not yet computed. That is 1 while it decodes."""
         table = self.block_table  # spelled out, since every step asks every stream several times
         return len(self.history) - self.dropped - (table.held if table else 0)
 
@@ -110,64 +128,65 @@ class Sequence:
 
     @property
     def may_reuse(self) -> bool:
-        """Even without `reuse_cache`, a later choice shares the first's pages, and a preempted one takes its own."""
+        """Says whether it may take cached pages. A later choice and a preempted sequence always may."""
         return self.request.reuse_cache or self.request.choice > 0 or self.last_step > 0
 
     @property
     def reusable(self) -> int:
-        """The last token is computed for its logits, and nothing past a shift is ever cached."""
+        """Counts the leading tokens that may come from the cache: not the last, and none past a shift."""
         if not self.may_reuse:
             return 0
         return self.readout.unread.start if self.readout.unread else min(len(self.history), self.capacity) - 1
 
     @property
     def loadable(self) -> int:
-        """If it wants nothing back, it need not compute even its last token."""
-        return self.reusable + (not self.samples and not self.readout.unread)
+        """Counts the leading tokens that may come from a file. That includes the last, if nothing is read from it."""
+        needs_last_row = self.samples or self.readout.unread
+        return self.reusable if needs_last_row else self.reusable + 1
 
     @property
     def most_tokens(self) -> int:
-        """That it can compute in one step."""
+        """Gives the most tokens that it can compute in one step."""
         most = min(self.gap, self.capacity - self.held)
         return min(most, self.readout.most_rows) if self.readout.unread else most
 
     @property
     def most_draft_tokens(self) -> int:
-        """That may follow a stream's token in one step: none past the next shift, or the last token that it wants."""
+        """Gives the most draft tokens for one step: none past the next shift, or past the last token that it wants."""
         made, limit = self.made, self.request.max_tokens
         if not made or self.failures:
             return 0
         most = self.capacity - self.held - 1
         return most if limit is None else min(most, limit - made - 1)
 
-    def next_tokens(self, count: int) -> list[int]:
-        """After a shift that starts over, these begin with the kept ones."""
-        held = self.held
-        if self.dropped and held < self.keep:
-            return (self.history[held : self.keep] + self.history[self.keep + self.dropped :])[:count]
-        return self.history[held + self.dropped : held + self.dropped + count]
+    def next_rows(self, count: int) -> list[range]:
+        """Gives the places in the history of the next `count` rows. A shift that starts over has two runs of them."""
+        start, stop = self.held, self.held + count
+        if not self.dropped or start >= self.keep:
+            return [range(start + self.dropped, stop + self.dropped)]
+        return [range(start, min(stop, self.keep)), range(self.keep + self.dropped, stop + self.dropped)]
 
     def progress(self, now: float) -> Progress:
         logprobs = None if self.gap else self.readout.logprobs
         return Progress(self.cached, self.computed, now - self.started_at, logprobs)
 
     def context(self) -> list[int]:
-        """The tokens whose KV it holds."""
+        """Lists the tokens whose KV it holds."""
         done = self.history[: self.computed]
         return done[: self.keep] + done[self.keep + self.dropped :]
 
     def contents(self) -> Contents:
         """Gives what it leaves in its slot."""
-        history = packed(self.history[: self.computed])
-        tokens = history[: self.keep] + history[self.keep + self.dropped :] if self.dropped else history
+        history = packed(self.keys[: self.computed])
+        keys = history[: self.keep] + history[self.keep + self.dropped :] if self.dropped else history
         prompt_length = min(len(self.request.prompt), len(history))
-        return Contents(self.root, tokens, history, prompt_length, self.conversation, self.request.slot is not None)
+        return Contents(self.root, keys, history, prompt_length, self.conversation, self.request.slot is not None)
 
     def summary(self) -> Summary:
         """Describes it, on any thread."""
         asked = self.request
         settings = Request(
-            [],
+            Prompt([]),
             asked.max_tokens,
             replace(asked.sampling, logit_bias=()) if asked.sampling.logit_bias else asked.sampling,
             ignore_eos=asked.ignore_eos,

@@ -27,10 +27,10 @@ class StepBudget:
         """Lets sampling take half as long as the backend, since a slow model would lose more by smaller steps."""
         self.host_seconds = max(_HOST_SECONDS, backend_seconds / 2)
 
-    def share(self, ready: list[Sequence], running: list[Sequence], stages: int) -> Plan:
-        """With several stages, a step takes its share of the sequences, and leaves the rest to those that follow."""
-        if stages > 1:
-            ready = _share_of_stage(ready, running, stages)
+    def share(self, ready: list[Sequence], running: list[Sequence], max_in_flight: int) -> Plan:
+        """Plans a step. With several in flight, it takes its share of the sequences, and the others the rest."""
+        if max_in_flight > 1:
+            ready = _share_of_stage(ready, running, max_in_flight)
         budget = self._step_tokens
         # One that was in several failed steps runs alone, so that it cannot fail the others.
         suspect = next((each for each in ready if each.failures >= _SUSPECT_FAILURES), None)
@@ -62,7 +62,7 @@ class StepBudget:
         step = 1 + max(each.last_step for each in ready)
 
         def claim(pair: tuple[Sequence, float]) -> float:
-            """Is lowest for the one that has had least for its wait, given how many share its tenant and request."""
+            """Ranks first the one that has had least for its wait, given how many share its tenant and request."""
             (sequence, weight), ticket = pair, pair[0].ticket
             return weight * tickets[ticket] * tenants[ticket.tenant.name] / (step - sequence.last_step)
 
@@ -89,12 +89,12 @@ def _prompt_chunks(prompts: list[Sequence], budget: int) -> Plan:
     return list(shares.items())
 
 
-def _share_of_stage(ready: list[Sequence], running: list[Sequence], stages: int) -> list[Sequence]:
+def _share_of_stage(ready: list[Sequence], running: list[Sequence], max_in_flight: int) -> list[Sequence]:
     """Takes a share of the streams and of the prompts apart, or a crowd of new prompts would hold up every stream."""
     chosen: list[Sequence] = []
     for streams in (True, False):
         longest_waiting = sorted((each for each in ready if (each.gap == 1) == streams), key=_by_wait)
-        chosen += longest_waiting[: -(-sum((each.gap == 1) == streams for each in running) // stages)]
+        chosen += longest_waiting[: -(-sum(1 for each in running if (each.gap == 1) == streams) // max_in_flight)]
     return sorted(chosen, key=_by_age)
 
 

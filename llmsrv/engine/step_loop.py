@@ -1,9 +1,9 @@
-"""The step: schedule, run the backend, sample, detokenize. One thread owns all of this, so nothing is locked."""
+"""The engine's step: it schedules, runs the backend, samples and detokenizes. One thread owns it all."""
 
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -12,19 +12,21 @@ from typing import NamedTuple
 from llmsrv.backend import PAGE_TOKENS, Batch, PendingStep, Runner, Scores, StepResult
 from llmsrv.backend.remote import Presence, Remote
 from llmsrv.engine.batching import Drafts, batch_of
-from llmsrv.engine.draft.model import DraftModel
+from llmsrv.engine.draft.drafter import Drafter
 from llmsrv.engine.draft.speculator import Speculator
 from llmsrv.engine.grammar_follower import GrammarFollower
+from llmsrv.engine.prompt import check_token_ids
 from llmsrv.engine.request import Event, Request
 from llmsrv.engine.runner_guard import PoolLostError, RunnerGuard
 from llmsrv.engine.sampler_setup import SamplerSetup
 from llmsrv.engine.scheduler import Scheduler
-from llmsrv.engine.sequence import Listener, Sequence
+from llmsrv.engine.sequence import Listener, Sequence, Status
 from llmsrv.engine.stats import Stats
 from llmsrv.engine.step_budget import Plan, StepBudget
 from llmsrv.engine.ticket import Ticket
 from llmsrv.engine.transfers import Background, Transfers
 from llmsrv.grammar.vocabulary import Vocabulary
+from llmsrv.graph import Floats
 from llmsrv.kv.cache import NO_OTHER_POOLS, KvCache, OtherPools
 from llmsrv.kv.index import Match
 from llmsrv.kv.slots import Contents, Slot, Slots
@@ -48,14 +50,18 @@ class EngineSettings:
     context_shift: bool = False
     defrag_threshold: float = 0.1  # negative is never
     most_draft_tokens: int = 16  # for one sequence in one step
-    looks_up: bool = True  # draft tokens from the sequence's own tokens
     other_pools: OtherPools = NO_OTHER_POOLS
     can_shift: bool = True  # or else a shift computes the survivors again
     writes_text: bool = True
-    encodes: bool = False  # the model reads each input whole, and that may fill the window
+    encodes: bool = False  # the model reads each input whole, and that may fill the context
+
+    @property
+    def capacity(self) -> int:
+        """Gives the most tokens of KV in one sequence. A decoder needs room for a token that is only sampled."""
+        return self.context_length if self.encodes else self.context_length - 1
 
 
-class _Flight(NamedTuple):
+class _StepInFlight(NamedTuple):
     step: PendingStep
     plan: Plan
     drafts: Drafts
@@ -73,9 +79,12 @@ class Engine:
         *,
         deliver: Callable[[Deliveries], None],
         background: Background,
-        draft_model: DraftModel | None = None,
+        drafters: Iterable[Drafter] = (),
     ) -> None:
-        """`deliver` gets each step's events together, and must see that each reaches its listener."""
+        """Takes over the runner.
+
+        `deliver` gets each step's events together, and must see that each reaches its listener.
+        """
         self.guard = RunnerGuard(runner)
         self.remote = runner if isinstance(runner, Remote) else None
         self.settings = settings
@@ -102,26 +111,25 @@ class Engine:
             self.stats,
             begin=self._setup.begin,
             on_admit=self.transfers.load,
+            on_stop=self._release_drafts,
             can_shift=settings.can_shift,
             encodes=settings.encodes,
         )
-        self.speculator = Speculator(
-            self.cache, settings.step_tokens, settings.most_draft_tokens, looks_up=settings.looks_up, model=draft_model
-        )
-        self._following = GrammarFollower(self._finish, self.fail)
+        self.speculator = Speculator(self.cache, settings.step_tokens, settings.most_draft_tokens, drafters)
+        self._grammars = GrammarFollower(self._finish, self.fail)
         self.defragmenting = False
         self.vocabulary = vocabulary
         self._deliver = deliver
         self._outbox: Deliveries = []
         self._touched_pages = 0
-        self._flights: deque[_Flight] = deque()  # oldest first, and at most one for each stage
-        self._landed_at = 0.0
+        self._in_flight: deque[_StepInFlight] = deque()  # oldest first, and at most the runner's `max_in_flight`
+        self._collected_at = 0.0
         self._lost_pool = False  # in this step
 
     def prepare(self, request: Request, listener: Listener, ticket: Ticket) -> Sequence:
         """Makes a sequence of a request that has been checked. Any thread may call this, and the two checks."""
-        settings = self.settings
-        return Sequence(request, listener, ticket, settings.context_length + settings.encodes, settings.context_shift)
+        assert request.prompt.root.tenant == ticket.tenant.space, "a prompt must be under its own tenant's root"
+        return Sequence(request, listener, ticket, self.settings.capacity, shifts=self.settings.context_shift)
 
     def check(self, request: Request) -> None:
         settings, size = self.settings, len(self.vocabulary.pieces)
@@ -129,9 +137,9 @@ class Engine:
             raise RequestError("the prompt is empty; send at least one token")
         if not settings.writes_text and not request.pooling:
             raise NotEnabledError("this model writes no text; an embedder serves /v1/embeddings, a reranker /v1/rerank")
-        if len(request.prompt) >= settings.context_length + settings.encodes:
+        if len(request.prompt) > settings.capacity:
             raise PromptTooLongError(len(request.prompt), settings.context_length)
-        check_token_ids(request.prompt, size)
+        check_token_ids(request.prompt.tokens, size)
         if request.slot is not None:
             self.check_slot(request.slot)
 
@@ -141,15 +149,14 @@ class Engine:
 
     def erase(self, slot: Slot) -> int:
         """Empties an idle slot, and forgets all that went through it, but for what its tenant's other slots hold."""
-        erased, length = list(slot.held()), len(slot.contents.tokens)
+        erased, length = list(slot.held()), len(slot.contents.keys)
         self.slots.fill(slot, Contents())
         self.scheduler.latest.pop(slot, None)
         slot.erased, own = True, self.slots.of(slot.space)
         kept = [held for each in own for held in each.held()]
         self.cache.forget(slot.space, slot.number, erased, kept)
-        if model := self.speculator.model:
-            model.keep_only(self.scheduler.running)
-            model.cache.forget(slot.space, slot.number, erased, kept)
+        for drafter in self.speculator.drafters:
+            drafter.forget(slot.space, slot.number, erased, kept)
         if self.disk:
             self.disk.forget(slot.space, slot.number, erased, kept, earlier_runs=all(each.erased for each in own))
         return length
@@ -164,29 +171,35 @@ class Engine:
             self._outbox.append((sequence.listener, error))
 
     def recover(self, error: Exception) -> None:
-        """After a fault of the engine's own, forgets all KV and starts again those who were computing."""
+        """Forgets all KV after a fault of the engine's own, and has every running sequence replay."""
         suspects = [each for each in self.scheduler.running if each.last_step == self.stats.steps]
         suspects = suspects or self.scheduler.running + self.scheduler.waiting
         self._restart_all()
-        if self.speculator.model:
-            self.speculator.model.reset()
+        for drafter in self.speculator.drafters:
+            drafter.reset()
         self._blame(suspects, error)
 
     def step(self) -> bool:
-        """Starts a step, collects one, or both. False if there was nothing to do."""
+        """Starts a step, collects one, or both. Returns False if there was nothing to do."""
         if self.remote and not self._attend(self.remote):
             self._send()
             return self.scheduler.assignment_due
         self._lost_pool = False
-        stages = self.remote.stages if self.remote else 1
-        started = len(self._flights) < stages and self._start(stages)
-        if self._flights and (not started or len(self._flights) >= stages):
+        most = self.guard.max_in_flight
+        started = len(self._in_flight) < most and self._start(most)
+        if self._in_flight and (not started or len(self._in_flight) >= most):
             self._collect()
         elif not started:
             self._release_free_tail()
             self.transfers.suspended &= self.slots.idle < self.slots.size
             return self.scheduler.cut_short or bool(self._outbox) or self._lost_pool
         return True
+
+    def close(self) -> None:
+        """Gives back what the runner, the drafters and the disk tier hold. No step may be under way."""
+        for owner in (self.guard, *self.speculator.drafters, self.disk):
+            if owner:
+                owner.close()
 
     def probe(self) -> None:
         """Tries a step of its own, to learn whether a backend that has failed works again while no request comes."""
@@ -197,10 +210,11 @@ class Engine:
                 self.cache.release(table, [])
 
     def _attend(self, remote: Remote) -> bool:
-        """Whether the workers can take a step. While they cannot, requests keep their slots and wait."""
+        """Says whether the workers can take a step. While they cannot, requests keep their slots and wait."""
         presence = remote.poll()
         if presence is not Presence.READY:
-            self.stats.failed_steps += bool(self._flights)
+            if self._in_flight:
+                self.stats.failed_steps += 1
             self._restart_all()
             self.scheduler.assign_slots()
         while presence is Presence.OVERDUE and self.scheduler.waiting:
@@ -208,33 +222,31 @@ class Engine:
             self.scheduler.assign_slots()
         return presence in (Presence.READY, Presence.FRESH)
 
-    def _start(self, stages: int) -> bool:
-        self._following.catch_up(self.scheduler.running)
-        plan = self.scheduler.plan(stages)
+    def _start(self, max_in_flight: int) -> bool:
+        self._grammars.catch_up(self.scheduler.running)
+        plan = self.scheduler.plan(max_in_flight)
         if self._setup.failed:  # ending one collects no step, since it has never been in any
             failed, self._setup.failed = self._setup.failed, []
             for sequence, error in failed:
                 self.fail(sequence, error)
             self.scheduler.cut_short = True
-        if self.speculator.model:
-            self.speculator.model.keep_only(self.scheduler.running)
         drafts = self.speculator.draft(plan, self.budget.host_seconds)
         self._defragment()
-        batch = batch_of(plan, drafts, self.cache)
+        batch = batch_of(plan, drafts, self.cache, all_hidden=bool(self.speculator.hidden_readers))
         self._send()
         if not plan and not batch.moves:
-            return not self._flights and self._following.pause(self.scheduler.running)
+            return not self._in_flight and self._grammars.pause(self.scheduler.running)
         started = time.perf_counter()
         with self._recovering(plan):
-            self._flights.append(_Flight(self.guard.start(batch), plan, drafts, started, bool(batch.moves)))
+            self._in_flight.append(_StepInFlight(self.guard.start(batch), plan, drafts, started, bool(batch.moves)))
             for sequence, _ in plan:
-                sequence.in_flight = True
+                sequence.status = Status.IN_FLIGHT
         return True
 
     def _collect(self) -> None:
-        step, plan, drafts, started, has_moves = self._flights.popleft()
+        step, plan, drafts, started, has_moves = self._in_flight.popleft()
         for sequence, _ in plan:
-            sequence.in_flight = False
+            sequence.status = Status.RUNNING
         with self._recovering(plan):
             result = self.guard.collect(step)
             if plan:
@@ -244,14 +256,18 @@ class Engine:
         if has_moves and not self.defragmenting:
             self._release_free_tail()
 
+    def _release_drafts(self, sequence: Sequence) -> None:
+        for drafter in self.speculator.drafters:
+            drafter.release(sequence)
+
     def _send(self) -> None:
-        """Called just before a step and not as events are made, so that the event loop works while the backend does."""
+        """Delivers the events so far. Just before a step, that lets the event loop work while the backend does."""
         if self._outbox:
             self._deliver(self._outbox)
             self._outbox = []
 
     def _remove(self, sequence: Sequence) -> bool:
-        while sequence.in_flight:
+        while sequence.status is Status.IN_FLIGHT:
             self._collect()
         return self.scheduler.remove(sequence)
 
@@ -275,20 +291,22 @@ class Engine:
                 self.fail(sequence, error)
 
     def _restart_all(self) -> None:
-        self._flights.clear()
+        self._in_flight.clear()
         self.scheduler.restart_all()
         self.defragmenting, self._lost_pool = False, True
 
     def _advance(self, plan: Plan, drafts: Drafts, result: StepResult) -> None:
-        rows, now = iter(result.scores), time.perf_counter()
-        states = iter(() if result.last_hidden is None else result.last_hidden)
+        scores, now, first_row = iter(result.scores), time.perf_counter(), 0
+        pooled_rows = iter(() if result.last_hidden is None else result.last_hidden)
+        all_hidden = result.last_hidden if self.speculator.hidden_readers else None
         for sequence, count in plan:
             assert sequence.block_table
-            if (readout := sequence.readout).unread:
-                for _ in readout.within(sequence.computed, count):
-                    readout.add_scores(next(rows)) if readout.scores else readout.add_last_hidden(next(states))
-            self.cache.advance(sequence.block_table, sequence.history, count)
-            self.transfers.spill(sequence)
+            draft_tokens, hidden = drafts.get(sequence, ()), None
+            if all_hidden is not None:
+                hidden = all_hidden[first_row : (first_row := first_row + count + len(draft_tokens))]
+            if sequence.readout.unread:
+                _read_out(sequence, count, scores, pooled_rows, hidden)
+            self._take_in(sequence, count, hidden)
             if sequence.request.report_progress and not sequence.first_token_at:
                 self._outbox.append((sequence.listener, sequence.progress(now)))
             if sequence.gap:
@@ -300,27 +318,33 @@ class Engine:
             sequence.last_token_at = now
             if not sequence.samples:
                 self._finish(sequence)
-            elif draft_tokens := drafts.get(sequence):
-                self._verify(sequence, draft_tokens, list(islice(rows, 1 + len(draft_tokens))))
+            elif draft_tokens:
+                self._verify(sequence, draft_tokens, list(islice(scores, 1 + len(draft_tokens))), hidden)
             else:
-                self._sample(sequence, next(rows))
+                self._sample(sequence, next(scores))
 
-    def _verify(self, sequence: Sequence, draft_tokens: list[int], rows: list[Scores]) -> None:
+    def _take_in(self, sequence: Sequence, count: int, hidden: Floats | None) -> None:
+        """Records that a sequence's next `count` tokens are computed. `hidden` starts with their last hidden states."""
+        assert sequence.block_table
+        if hidden is not None:
+            for drafter in self.speculator.hidden_readers:
+                drafter.observe(sequence, sequence.held, hidden[:count])
+        self.cache.advance(sequence.block_table, sequence.keys, count)
+        self.transfers.spill(sequence)
+
+    def _verify(self, sequence: Sequence, draft_tokens: list[int], rows: list[Scores], hidden: Floats | None) -> None:
+        """Samples on for as long as each token that is drawn is the one that was drafted."""
         sequence.drafted += len(draft_tokens)
         self.stats.drafted_tokens += len(draft_tokens)
         self._sample(sequence, rows[0])
         for ahead, draft_token in enumerate(draft_tokens, 1):
-            if (
-                not sequence.block_table
-                or sequence.history[-1] != draft_token
-                or not self._following.is_ready(sequence)
-            ):
+            is_accepted = sequence.status is Status.RUNNING and sequence.history[-1] == draft_token
+            if not is_accepted or not self._grammars.is_ready(sequence):
                 break
             sequence.accepted += 1
             self.stats.accepted_tokens += 1
             self.stats.inter_token_time.add(0.0)
-            self.cache.advance(sequence.block_table, sequence.history, 1)
-            self.transfers.spill(sequence)
+            self._take_in(sequence, 1, None if hidden is None else hidden[ahead:])
             self._sample(sequence, rows[ahead], ahead)
         if sequence.block_table:
             self.cache.discard_draft_tokens(sequence.block_table)
@@ -334,7 +358,7 @@ class Engine:
             self.fail(sequence, error)
             return
         sequence.token_seconds = time.perf_counter() - started
-        sequence.history.append(token.id)
+        sequence.append(token.id)
         sequence.failures = 0
         self.stats.generated_tokens += 1
         if sequence.request.stream:
@@ -356,7 +380,7 @@ class Engine:
         self.scheduler.remove(sequence)
         self._outbox.append((sequence.listener, finished))
         log.info(
-            "slot %d: read %d tokens (%d cached) in %.2f s, wrote %d in %.2f s",
+            "slot %d: prefill of %d tokens (%d cached) in %.2f s, decode of %d in %.2f s",
             *(finished.slot, finished.prompt_tokens, finished.cached_tokens, finished.prompt_seconds),
             *(len(finished.tokens), finished.generation_seconds),
         )
@@ -365,10 +389,10 @@ class Engine:
         now = time.perf_counter()
         seconds = now - started
         self.stats.stepped_sequences += len(plan)
-        self.stats.backend_seconds += now - max(started, self._landed_at)
-        self._landed_at = now
+        self.stats.backend_seconds += now - max(started, self._collected_at)
+        self._collected_at = now
         self.budget.observe(seconds)
-        streams = sum(sequence.gap == 1 for sequence, _ in plan)
+        streams = sum(1 for sequence, _ in plan if sequence.gap == 1)
         if streams == len(plan):
             self.speculator.observe(streams, sum(map(len, drafts.values())), seconds)
         if not drafts:
@@ -395,7 +419,13 @@ class Engine:
                 self.guard.release_pages(top)
 
 
-def check_token_ids(tokens: list[int], vocabulary_size: int) -> None:
-    for token in (min(tokens), max(tokens)) if tokens else ():
-        if not 0 <= token < vocabulary_size:
-            raise RequestError(f"{token} is not a token of this model, whose ids run from 0 to {vocabulary_size - 1}")
+def _read_out(
+    sequence: Sequence, count: int, scores: Iterator[Scores], pooled_rows: Iterator[Floats], hidden: Floats | None
+) -> None:
+    """Hands a sequence what it wants of its prompt's next rows. `hidden` has them all, if a drafter asked for them."""
+    readout, start = sequence.readout, sequence.computed
+    for position in readout.within(start, count):
+        if readout.scores:
+            readout.add_scores(next(scores))
+        else:
+            readout.add_last_hidden(next(pooled_rows) if hidden is None else hidden[position - start])

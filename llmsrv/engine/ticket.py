@@ -27,7 +27,7 @@ class Ticket:
     priority: int = 0  # lower goes first
     is_short: bool = False  # it will be done within a few steps
     account: Account | None = None
-    grows: bool = False  # its reply can outgrow one window of plain tokens
+    grows: bool = False  # its reply can outgrow one context of plain tokens
     paused: bool = False  # its client is behind with reading; only the event loop writes this
     turn: int = 0  # when it arrived or last got a slot
     _uncharged: int = 0

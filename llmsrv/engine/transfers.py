@@ -9,7 +9,7 @@ from typing import TypeVar
 from llmsrv.backend import Batch, cells_of
 from llmsrv.backend.remote import Remote
 from llmsrv.engine.runner_guard import PoolLostError, RunnerGuard
-from llmsrv.engine.sequence import Sequence
+from llmsrv.engine.sequence import Sequence, Status
 from llmsrv.engine.stats import Stats
 from llmsrv.graph import Bytes
 from llmsrv.kv import side_records
@@ -42,7 +42,7 @@ class Transfers:
         recovering: Callable[[], AbstractContextManager[None]],
         on_loaded: Callable[[Sequence], None],
     ) -> None:
-        """`recovering` catches PoolLostError, and starts every sequence again."""
+        """Takes the engine's hooks. `recovering` catches PoolLostError, and starts every sequence again."""
         self._runner = runner
         self._remote = remote
         self._cache = cache
@@ -63,12 +63,12 @@ class Transfers:
         assert sequence.block_table
         table, stored = sequence.block_table, sequence.stored
         if stored is None and self._disk and sequence.may_reuse:
-            stored = self._disk.find(sequence.history, sequence.root)
+            stored = self._disk.find(sequence.keys, sequence.root)
         stop = min(stored.length, sequence.loadable) if stored and self._matches_files and not self.suspended else 0
         if sequence.just_loaded or not stored or stop <= table.held:
             sequence.just_loaded = False
             return
-        table.loading = True
+        sequence.status = Status.LOADING
         self._cache.keep_only_full_layers(table)
         if table.only_full_layers:
             self._fetch_record(sequence, table, stored, stored.records(stop), stop)
@@ -81,17 +81,17 @@ class Transfers:
         if not self._disk or not table or table.private or not sequence.request.reuse_cache:
             return
         if self._matches_files and not self.suspended:
-            self._disk.keep(sequence.history, sequence.disk_keys, table, partial(self._export_entry, table))
+            self._disk.keep(sequence.keys, sequence.disk_digests, table, partial(self._export_entry, table))
 
     def plan_export(self, contents: Contents) -> tuple[int, list[side_records.Part]]:
         """Finds how many of a slot's tokens a file can bring back without computing, and what more that takes."""
-        match = self._cache.resumable(self._cache.index.match(contents.tokens, len(contents.tokens), contents.root))
+        match = self._cache.resumable(self._cache.index.match(contents.keys, len(contents.keys), contents.root))
         return match.length, side_records.parts_of_slot(self._cache, match)
 
     def export_block(self, contents: Contents, length: int, index: int) -> Bytes | None:
         """Gives as much of one block of the first `length` tokens as the cache has."""
         start = index * BLOCK_TOKENS
-        match = self._cache.index.match(contents.tokens, min(length, start + BLOCK_TOKENS), contents.root)
+        match = self._cache.index.match(contents.keys, min(length, start + BLOCK_TOKENS), contents.root)
         if match.length > start and self._matches_files:
             with self._recovering():
                 self._settle()
@@ -99,7 +99,7 @@ class Transfers:
         return None
 
     def export_record(self, contents: Contents, length: int, part: side_records.Part) -> SideRecord | None:
-        match = self._cache.index.match(contents.tokens, length, contents.root)
+        match = self._cache.index.match(contents.keys, length, contents.root)
         if match.length == length and self._matches_files:
             with self._recovering():
                 self._settle()
@@ -123,7 +123,7 @@ class Transfers:
     def _fetch_record(
         self, sequence: Sequence, table: BlockTable, stored: StoredKv, rest: Iterator[SideRecord], stop: int
     ) -> None:
-        """These come before the blocks, so that each page has its own by the time that others can find it."""
+        """Loads the next record. They come before the blocks, so that a page has its own before others can find it."""
 
         def take(record: SideRecord | None) -> None:
             if record is None:
@@ -138,16 +138,17 @@ class Transfers:
         def take(data: Bytes | None) -> None:
             start = index * BLOCK_TOKENS
             end = min(stop, start + BLOCK_TOKENS)
-            table.loading = data is not None and end < stop
-            if table.loading:
+            goes_on = data is not None and end < stop
+            if goes_on:
                 self._fetch(sequence, table, stored, index + 1, stop)  # read on while this block is copied
             if data is not None:
                 self._runner.import_kv(
                     cells_of(table.page_numbers, table.held, end), data[table.held - start : end - start]
                 )
                 self._stats.loaded_tokens += end - table.held
-                self._cache.advance(table, sequence.history, end - table.held)
-            if not table.loading:
+                self._cache.advance(table, sequence.keys, end - table.held)
+            if not goes_on:
+                sequence.status = Status.RUNNING
                 self._on_loaded(sequence)
 
         self._read(sequence, table, partial(stored.block, index), take)
@@ -155,7 +156,7 @@ class Transfers:
     def _read(
         self, sequence: Sequence, table: BlockTable, read: Callable[[], T], take: Callable[[T | None], None]
     ) -> None:
-        """`read` runs off the engine's thread, and `take` on it, with None if that failed."""
+        """Runs `read` off the engine's thread, and then `take` on it, with None if the read failed."""
 
         def job() -> Callable[[], None]:
             try:

@@ -11,7 +11,8 @@ from quart import Response, request
 
 from llmsrv.http import json_input, uploads
 from llmsrv.http.caller import caller, off_loop
-from llmsrv.http.current_model import Served, served
+from llmsrv.http.current_model import current_model
+from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import RequestError
 
 T = TypeVar("T")
@@ -20,14 +21,14 @@ View = Callable[[], Awaitable[Response]]
 SHAPES: dict[object, type] = {}  # of each view's body, for the OpenAPI document
 
 
-def takes(shape: type[T]) -> Callable[[Callable[[T, Served], Awaitable[Response]]], View]:
+def takes(shape: type[T]) -> Callable[[Callable[[T, LoadedModel], Awaitable[Response]]], View]:
     """Makes a view of a function that is given the checked body."""
 
-    def decorate(answer: Callable[[T, Served], Awaitable[Response]]) -> View:
+    def decorate(answer: Callable[[T, LoadedModel], Awaitable[Response]]) -> View:
         @wraps(answer)
         async def view() -> Response:
-            state = served()
-            return await answer(await read_body(shape), state)
+            model = current_model()
+            return await answer(await read_body(shape), model)
 
         SHAPES[view] = shape
         return view
@@ -36,7 +37,7 @@ def takes(shape: type[T]) -> Callable[[Callable[[T, Served], Awaitable[Response]
 
 
 async def read_body(shape: type[T]) -> T:
-    """JSON whatever its Content-Type, since plain `curl -d` calls it a form."""
+    """Reads the body as JSON whatever its Content-Type, since plain `curl -d` calls it a form."""
     upload = cast(dict[str, uploads.Upload], request.scope)[uploads.SCOPE_KEY]
     return await take_body(await upload.take(), shape)
 
@@ -70,5 +71,5 @@ def _parse(data: bytearray, shape: type[T]) -> T:
 
 
 def _whole(value: Any) -> Any:
-    """Sliders in clients send a count as 40.0."""
+    """Turns 40.0 into 40, since sliders in clients send counts as floats."""
     return int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value

@@ -33,7 +33,7 @@ _STATE_KEY = "llmsrv.connection"
 
 
 class Connections:
-    """When there are too many, the one that has been waiting longest for its client is closed."""
+    """Holds the open connections. When there are too many, it closes the one that has waited longest for its client."""
 
     def __init__(self, app: ASGIFramework, config: Config) -> None:
         self.app, self.config, self.context = wrap_app(app, 0, "asgi"), config, WorkerContext(None)

@@ -13,7 +13,7 @@ BACKLOG = 2048
 
 
 def listen(host: str, port: int, *, reuse_port: bool = False) -> socket.socket:
-    """Bound before the model loads, so that a port in use is found at once and /health can answer meanwhile."""
+    """Binds the socket. Doing so before the model loads finds a port in use at once, and lets /health answer."""
     if host.endswith(".sock"):
         return _listen_on_file(Path(host))
     try:
@@ -48,7 +48,7 @@ class SocketFile:
         self._bound = (path, path.stat()) if path else None
 
     def remove(self) -> None:
-        """While the socket still listens: from then on, the next server may have taken the name."""
+        """Removes the file. Call it while the socket still listens, or the next server may have taken the name."""
         if self._bound:
             (path, made), self._bound = self._bound, None
             with suppress(OSError):

@@ -11,12 +11,11 @@ from werkzeug.exceptions import HTTPException
 
 from llmsrv.engine.request import Finished, Progress, Request, Token, Update
 from llmsrv.engine.service.reply import Reply
-from llmsrv.engine.ticket import certain_bytes, charge_for_reply, check_reply_can_fit, working_bytes
 from llmsrv.http import json_output
 from llmsrv.http.caller import INLINE_BYTES, caller, in_worker, off_loop
-from llmsrv.http.current_model import Served
 from llmsrv.http.direct_write import SCOPE_KEY, DirectWrite
 from llmsrv.http.uploads import MOST_BODY_BYTES
+from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import (
     ConflictError,
     ForbiddenError,
@@ -139,16 +138,11 @@ def error_reply(described: Json, **beside: str) -> Response:
     return reply
 
 
-def submit(state: Served, requests: list[Request]) -> Reply:
-    """The requests live as long as the task that handles this connection, which ends when the client hangs up."""
-    account, settings = caller().account, state.service.engine.settings
-    check_reply_can_fit(requests, None if settings.context_shift else settings.context_length, account)
-    working = working_bytes(requests, settings.slots, len(state.tokenizer.pieces))
-    account.charge(working, "its choices", "ask for fewer at once")
-    charge_for_reply(account, certain_bytes(requests, state.card.width))
-    reply = state.service.submit(requests, caller().tenant, account)
+def submit(model: LoadedModel, requests: list[Request]) -> Reply:
+    """Submits requests that live as long as this connection's task, which ends when the client hangs up."""
+    reply = model.submit(requests, caller().tenant, caller().account)
     if log.isEnabledFor(logging.DEBUG):
-        log.debug("prompt %r", state.tokenizer.decode(requests[0].prompt))
+        log.debug("prompt %r", model.tokenizer.decode(requests[0].prompt.tokens))
     task = asyncio.current_task()
     assert task
     task.add_done_callback(lambda _: reply.close())

@@ -20,11 +20,12 @@ from llmsrv.http.api import anthropic, embeddings, info, native, openapi, rerank
 from llmsrv.http.api.openai import chat, completions, responses
 from llmsrv.http.caller import admit
 from llmsrv.http.connections import Connections
-from llmsrv.http.current_model import AWAITED, EXTENSION, Served
+from llmsrv.http.current_model import AWAITED, MODEL, SWITCHES, Switches
 from llmsrv.http.responses import describe_error, error_reply
 from llmsrv.http.slow_clients import Paced
 from llmsrv.http.ui import routes as ui
 from llmsrv.http.ui.connection import MOST_MESSAGE_CHARACTERS
+from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ class WebOptions:
     request_memory: int  # in bytes; a quarter is for bodies that are still arriving
     prefix: str
     timeout: int  # seconds for a body to arrive, and for a client to take each write
-    ui: bool
+    switches: Switches
     static_folder: Path | None  # served in place of the bundled page
     certificate: tuple[Path, Path] | None  # and its private key
 
@@ -49,9 +50,14 @@ class WebServer:
         self._config = _hypercorn_config(options)
         app = self._app = Quart("llmsrv", static_folder=None)
         app.config.update(RESPONSE_TIMEOUT=None)
+        app.extensions[SWITCHES] = options.switches
         several = len(set(options.access.tenants.values())) > 1
         self._memory = RequestMemory(options.request_memory * 3 // 4, several_tenants=several)
-        pages = [ui.folder_routes(options.static_folder) if options.static_folder else ui.routes] if options.ui else []
+        pages = (
+            [ui.folder_routes(options.static_folder) if options.static_folder else ui.routes]
+            if options.switches.ui
+            else []
+        )
         self._open = {blueprint.name for blueprint in (info.open_routes, *pages)}
         for blueprint in (info.open_routes, *pages, *(module.routes for module in _KEYED)):
             app.register_blueprint(blueprint, url_prefix=options.prefix or None)
@@ -61,12 +67,12 @@ class WebServer:
         app.after_request(self._allow_origin)
 
     def note_awaited(self, workers: str) -> None:
-        """Any thread may call this."""
+        """Records which workers the load waits for. Any thread may call this."""
         self._app.extensions[AWAITED] = workers
 
-    def open(self, state: Served) -> None:
-        """Until this, the API answers 503."""
-        self._app.extensions[EXTENSION] = state
+    def open(self, model: LoadedModel) -> None:
+        """Starts to serve a model. Until then the API answers 503."""
+        self._app.extensions[MODEL] = model
 
     async def serve(self, listener: socket.socket, until: Callable[[], Awaitable[object]]) -> None:
         """Takes over the socket. Once `until` returns, it stops listening and waits for open connections."""

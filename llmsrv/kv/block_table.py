@@ -1,4 +1,4 @@
-"""What one running sequence holds."""
+"""The pages and the recurrent state that one running sequence holds."""
 
 from dataclasses import dataclass, field
 
@@ -20,12 +20,11 @@ class BlockTable:
     root: Root = PLAIN_ROOT
     slot: int = 0
     private: bool = False  # its KV saw tokens that are gone or that come later, so no one else may reuse it
-    loading: bool = False  # its next positions are on their way from disk
-    only_full_layers: bool = False  # it has only its full layers, so it can be loaded but not computed
+    only_full_layers: bool = False  # then it can be loaded, but not computed
 
     resume_points: set[int] = field(default_factory=set)  # positions from which other requests are likely to go on
     window: dict[int, Page] = field(default_factory=dict)  # by the page's place in the sequence, rising
     window_page_numbers: list[int] = field(default_factory=list)
     state: Page | None = None
-    state_at: int = 0  # past `held` while draft tokens are being checked
+    state_at: int = 0  # past `held` while draft tokens are being verified
     copies: dict[int, Page] = field(default_factory=dict)  # of the state, by position, that are not checkpoints yet

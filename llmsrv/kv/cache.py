@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from llmsrv.backend import PAGE_TOKENS, Move, Span
 from llmsrv.kv.block_table import BlockTable, pages_for
-from llmsrv.kv.index import Hold, Match, PrefixIndex, Tokens
+from llmsrv.kv.index import Hold, Keys, Match, PrefixIndex
 from llmsrv.kv.pool import Page, PagePool
 from llmsrv.kv.slots import Held
 from llmsrv.kv.states import States
@@ -23,7 +23,7 @@ from llmsrv.kv.windows import Windows
 
 @dataclass(frozen=True)
 class OtherPools:
-    """Of a model whose layers are not all full ones."""
+    """The sizes of the pools for layers with a sliding window or a recurrent state."""
 
     window: int = 0  # the widest
     window_pages: int = 0  # at least a window, a step and a page more, or as many as there are full pages
@@ -40,7 +40,7 @@ class KvCache:
         self.reset()
 
     def reset(self) -> None:
-        """Every page is undefined, and every block table void."""
+        """Forgets every page, and makes every block table void."""
         others = self._others
         self.pool = PagePool(self._size)
         self.index = PrefixIndex()
@@ -60,12 +60,12 @@ class KvCache:
         return self.pool.free + len(self._idle)
 
     def take_moves(self) -> list[Move]:
-        """The backend must do these before it next reads or writes any page."""
+        """Hands over the pending moves, which the backend must do before it next reads or writes any page."""
         moves, self._moves = self._moves, []
         return moves
 
     def resumable(self, match: Match) -> Match:
-        """As much of a match as every kind of cache can go on from."""
+        """Shortens a match to what every kind of cache can go on from."""
         length = match.length
         while (
             agreed := min((each.resumable(match.pages, length) for each in self.side_pools), default=length)
@@ -76,7 +76,7 @@ class KvCache:
     def allocate(
         self, match: Match, length: int, spare: int = 0, root: Root = PLAIN_ROOT, slot: int = 0
     ) -> BlockTable | None:
-        """Room for `length` positions that start with a resumable match, if that leaves `spare` pages available."""
+        """Gives room for `length` positions that start with a resumable match, if that leaves `spare` pages."""
         whole = match.pages[: match.length // PAGE_TOKENS]
         if pages_for(length) - sum(page.users > 0 for page in whole) + spare > self.available:
             return None
@@ -110,7 +110,7 @@ class KvCache:
         return True
 
     def allow_draft_tokens(self, table: BlockTable, position: int, count: int) -> int:
-        """How many of `count` tokens from this position on may be computed and then taken back."""
+        """Makes room for up to `count` draft tokens from this position on, and returns how many fit."""
         if not self.grow(table, position + count):
             return 0
         if self.states:
@@ -119,7 +119,7 @@ class KvCache:
         return count
 
     def span(self, table: BlockTable, position: int, count: int) -> Span:
-        """For the next step. It follows the block table's last one, or what is left of that."""
+        """Describes a sequence's part of the next step, which follows what stands of its last one."""
         if not self.side_pools:
             return Span(position, count, table.page_numbers)
         state, saves = (table.state.number, self.states.saves(table, count)) if self.states and table.state else (0, [])
@@ -127,38 +127,38 @@ class KvCache:
             position, count, table.page_numbers, table.window_page_numbers if self.windows else None, state, saves
         )
 
-    def advance(self, table: BlockTable, tokens: Sequence[int], count: int) -> None:
+    def advance(self, table: BlockTable, keys: Sequence[int], count: int) -> None:
         """Records `count` more computed positions, and offers each page that is now full to other sequences."""
         table.held += count
         while not table.private and table.indexed < table.held // PAGE_TOKENS:
-            self._publish(table, tokens, PAGE_TOKENS)
+            self._publish(table, keys, PAGE_TOKENS)
         if self.windows:
             self.windows.slide(table)
         if self.states:
             self._moves += self.states.advance(table)
 
     def discard_draft_tokens(self, table: BlockTable) -> None:
-        """Those that `advance` has not passed. Their KV stays past the end, where the right tokens overwrite it."""
+        """Drops the draft tokens that `advance` has not passed. The right tokens will overwrite their KV."""
         if self.states:
             self.states.discard_draft_tokens(table)
 
     def keep_only_full_layers(self, table: BlockTable) -> None:
-        """Before a load. Its other kinds of cache come back as checkpoints, for a new block table to go on from."""
+        """Lets go of windows and states before a load, which brings them back for a new block table to go on from."""
         for each in self.side_pools:
             each.end(table)
             table.only_full_layers = True
 
-    def release(self, table: BlockTable, tokens: Sequence[int]) -> None:
+    def release(self, table: BlockTable, keys: Sequence[int]) -> None:
         if not table.private and table.held % PAGE_TOKENS:
-            self._publish(table, tokens, table.held % PAGE_TOKENS)
+            self._publish(table, keys, table.held % PAGE_TOKENS)
         for each in self.side_pools:
             each.end(table)
         self._tables.remove(table)
         self._unuse_all(table.pages)
 
-    def start_over(self, table: BlockTable, tokens: Sequence[int]) -> BlockTable:
-        """In place of a shift, for a model that cannot: an empty block table, to compute the survivors again."""
-        self.release(table, tokens)
+    def start_over(self, table: BlockTable, keys: Sequence[int]) -> BlockTable:
+        """Gives an empty block table, in which a model that cannot shift computes the remaining tokens again."""
+        self.release(table, keys)
         fresh = self.allocate(Match([], 0), 0, root=table.root, slot=table.slot)
         assert fresh
         fresh.private = True
@@ -196,15 +196,15 @@ class KvCache:
         for root, page in found:
             if page not in self.index or not page.slots & bit:
                 continue
-            hold, tokens = holds.get(page), self.index.tokens_of(page)
+            hold, keys = holds.get(page), self.index.keys_of(page)
             page.slots = page.slots & ~bit | (hold.slots if hold else 0)
-            if page.users or (hold and hold.tokens == len(tokens)):
+            if page.users or (hold and hold.length == len(keys)):
                 found += [(root, each) for each in self.index.following(page)]
                 continue
             after = self.index.before(page) or root
             removed = self.index.remove(page)
             if hold:
-                standing, replaced = self._insert(after, tokens[: hold.tokens], page)
+                standing, replaced = self._insert(after, keys[: hold.length], page)
                 removed = [each for each in removed if each is not standing] + replaced
                 if standing is not page:  # it begins with the same tokens, and may be due to go too
                     _inherit(holds, standing, hold)
@@ -218,10 +218,10 @@ class KvCache:
             table.page_numbers = [page.number for page in table.pages]
         return len(moves)
 
-    def _publish(self, table: BlockTable, tokens: Sequence[int], count: int) -> None:
+    def _publish(self, table: BlockTable, keys: Sequence[int], count: int) -> None:
         at, start = table.indexed, table.indexed * PAGE_TOKENS
         own, after = table.pages[at], table.pages[at - 1] if at else table.root
-        standing, replaced = self._insert(after, tuple(tokens[start : start + count]), own)
+        standing, replaced = self._insert(after, tuple(keys[start : start + count]), own)
         standing.slots |= 1 << table.slot
         self._discard(replaced)
         if standing is not own:  # the same tokens give the same KV, so one copy serves both
@@ -232,12 +232,12 @@ class KvCache:
             self.windows.publish(table, at, count)
         table.indexed += 1
 
-    def _insert(self, after: Page | Root, tokens: Tokens, page: Page) -> tuple[Page, list[Page]]:
-        standing, replaced = self.index.insert(after, tokens, page)
+    def _insert(self, after: Page | Root, keys: Keys, page: Page) -> tuple[Page, list[Page]]:
+        standing, replaced = self.index.insert(after, keys, page)
         for old in (page, *replaced):
             standing.slots |= old.slots
             for each in self.side_pools:
-                each.hand_over(old, standing, len(tokens))
+                each.hand_over(old, standing, len(keys))
         return standing, replaced
 
     def _allocate(self) -> Page:
@@ -275,7 +275,7 @@ class KvCache:
 
 def _inherit(holds: dict[Page, Hold], page: Page, hold: Hold) -> None:
     own = holds.setdefault(page, Hold())
-    own.tokens, own.slots = max(own.tokens, hold.tokens), own.slots | hold.slots
+    own.length, own.slots = max(own.length, hold.length), own.slots | hold.slots
 
 
 def _moves(old: list[Page], new: list[Page], start: int, stop: int, distance: int) -> Iterator[Move]:

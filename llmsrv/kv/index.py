@@ -1,4 +1,4 @@
-"""Finds computed pages by their tokens: for each root, a tree in which each page hangs from the page before it."""
+"""Finds computed pages by their keys: for each root, a tree in which each page hangs from the page before it."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,11 +10,11 @@ from llmsrv.kv.pool import Page
 from llmsrv.kv.slots import Held
 from llmsrv.kv.tenants import PLAIN_ROOT, Root
 
-Tokens = tuple[int, ...]
+Keys = tuple[int, ...]
 
 
 def common_length(a: Sequence[int], b: Sequence[int]) -> int:
-    """How many leading tokens two sequences of one type share."""
+    """Counts the leading items that two sequences share."""
     low, high = 0, min(len(a), len(b))
     while low < high:  # halving keeps the comparisons in C
         middle = (low + high + 1) // 2
@@ -24,22 +24,22 @@ def common_length(a: Sequence[int], b: Sequence[int]) -> int:
 
 @dataclass(slots=True, eq=False)
 class _Node:
-    tokens: Tokens  # fewer than a page only in a leaf
+    keys: Keys  # fewer than a page only in a leaf
     page: Page
     parent: "_Node | Root"
-    children: list["_Node"] = field(default_factory=list)  # sorted by tokens; none begins another
+    children: list["_Node"] = field(default_factory=list)  # sorted by keys; none begins another
 
-    def place_of(self, tokens: Tokens) -> int:
-        return bisect_left(self.children, tokens, key=attrgetter("tokens"))
+    def place_of(self, keys: Keys) -> int:
+        return bisect_left(self.children, keys, key=attrgetter("keys"))
 
-    def closest(self, tokens: Tokens) -> tuple["_Node | None", int]:
-        """The child that shares most with these tokens, and how many. In sorted order it is a neighbour."""
-        place = self.place_of(tokens)
+    def closest(self, keys: Keys) -> tuple["_Node | None", int]:
+        """Finds the child that shares most of these keys, and how many. In sorted order it is a neighbour."""
+        place = self.place_of(keys)
         best, shared = None, 0
         for child in reversed(self.children[max(0, place - 1) : place + 1]):
-            if child.tokens == tokens:
-                return child, len(tokens)
-            if (length := common_length(child.tokens, tokens)) > shared:
+            if child.keys == keys:
+                return child, len(keys)
+            if (length := common_length(child.keys, keys)) > shared:
                 best, shared = child, length
         return best, shared
 
@@ -54,42 +54,42 @@ class Match:
 class Hold:
     """What some slots' conversations have of one page."""
 
-    tokens: int = 0  # the most that any of them has
+    length: int = 0  # the most of its keys that any of them has
     slots: int = 0  # a bit for each
 
 
 class PrefixIndex:
     def __init__(self) -> None:
-        self._tops: dict[Root, _Node] = {}  # these have no tokens, and go with their last child
+        self._tops: dict[Root, _Node] = {}  # these have no keys, and go with their last child
         self._nodes: dict[Page, _Node] = {}
 
     def __contains__(self, page: Page) -> bool:
         return page in self._nodes
 
-    def match(self, tokens: Sequence[int], limit: int, root: Root = PLAIN_ROOT) -> Match:
-        """Finds the longest computed prefix of tokens[:limit]."""
-        return self._match_on(root, [], tokens, limit)
+    def match(self, keys: Sequence[int], limit: int, root: Root = PLAIN_ROOT) -> Match:
+        """Finds the longest computed prefix of keys[:limit]."""
+        return self._match_on(root, [], keys, limit)
 
     def holds(self, conversations: Iterable[Held]) -> dict[Page, Hold]:
         """Finds the pages of many conversations, and walks what they share only once."""
         holds: dict[Page, Hold] = {}  # each after the page before it
         last, pages = None, list[Page]()
-        for each in sorted(conversations, key=attrgetter("root", "tokens")):
-            shared = common_length(last.tokens, each.tokens) if last and last.root == each.root else 0
+        for each in sorted(conversations, key=attrgetter("root", "keys")):
+            shared = common_length(last.keys, each.keys) if last and last.root == each.root else 0
             del pages[shared // PAGE_TOKENS :]
             known = len(pages)
-            match = self._match_on(each.root, pages, each.tokens, len(each.tokens))
+            match = self._match_on(each.root, pages, each.keys, len(each.keys))
             for page in pages[known:]:
                 holds.setdefault(page, Hold())
             if pages:
                 end = holds[pages[-1]]
-                end.tokens = max(end.tokens, match.length - (len(pages) - 1) * PAGE_TOKENS)
+                end.length = max(end.length, match.length - (len(pages) - 1) * PAGE_TOKENS)
                 end.slots |= 1 << each.slot
             del pages[match.length // PAGE_TOKENS :]
             last = each
         for page, hold in reversed(holds.items()):
             if before := self.before(page):
-                holds[before].tokens = PAGE_TOKENS
+                holds[before].length = PAGE_TOKENS
                 holds[before].slots |= hold.slots
         return holds
 
@@ -100,30 +100,30 @@ class PrefixIndex:
 
     def before(self, page: Page) -> Page | None:
         parent = self._parent(self._nodes[page])
-        return parent.page if parent.tokens else None
+        return parent.page if parent.keys else None
 
     def following(self, page: Page) -> list[Page]:
         return [child.page for child in self._nodes[page].children]
 
-    def tokens_of(self, page: Page) -> Tokens:
-        return self._nodes[page].tokens
+    def keys_of(self, page: Page) -> Keys:
+        return self._nodes[page].keys
 
-    def insert(self, after: Page | Root, tokens: Tokens, page: Page) -> tuple[Page, list[Page]]:
-        """Returns the page that now stands for these tokens, which may be an older one, and any page it replaces."""
-        closest, shared = self._node_of(after).closest(tokens)
-        if closest and shared == len(tokens):
+    def insert(self, after: Page | Root, keys: Keys, page: Page) -> tuple[Page, list[Page]]:
+        """Returns the page that now stands for these keys, which may be an older one, and any page it replaces."""
+        closest, shared = self._node_of(after).closest(keys)
+        if closest and shared == len(keys):
             return closest.page, []
-        replaced = self.remove(closest.page) if closest and shared == len(closest.tokens) else []
+        replaced = self.remove(closest.page) if closest and shared == len(closest.keys) else []
         parent = self._node_of(after)
-        node = self._nodes[page] = _Node(tokens, page, parent)
-        parent.children.insert(parent.place_of(tokens), node)
+        node = self._nodes[page] = _Node(keys, page, parent)
+        parent.children.insert(parent.place_of(keys), node)
         return page, replaced
 
     def remove(self, page: Page) -> list[Page]:
         """Takes out a page and all that follow from it, and returns them."""
         node = self._nodes[page]
         parent = self._parent(node)
-        del parent.children[parent.place_of(node.tokens)]
+        del parent.children[parent.place_of(node.keys)]
         if isinstance(parent.parent, Root) and not parent.children:
             del self._tops[parent.parent]
         removed = [node]
@@ -133,11 +133,11 @@ class PrefixIndex:
             del self._nodes[each.page]
         return [each.page for each in removed]
 
-    def _match_on(self, root: Root, pages: list[Page], tokens: Sequence[int], limit: int) -> Match:
+    def _match_on(self, root: Root, pages: list[Page], keys: Sequence[int], limit: int) -> Match:
         """Goes on from whole pages that are known to match, and appends to them."""
         node, length = self._nodes[pages[-1]] if pages else self._tops.get(root), len(pages) * PAGE_TOKENS
         while node and length % PAGE_TOKENS == 0 and length < limit:
-            node, shared = node.closest(tuple(tokens[length : min(limit, length + PAGE_TOKENS)]))
+            node, shared = node.closest(tuple(keys[length : min(limit, length + PAGE_TOKENS)]))
             if node:
                 pages.append(node.page)
                 length += shared

@@ -1,4 +1,4 @@
-"""Who holds which pages, with nothing about what is in them."""
+"""Maps who holds which pages, with nothing about what is in them."""
 
 from dataclasses import dataclass
 from itertools import groupby
@@ -9,7 +9,7 @@ from llmsrv.kv.cache import KvCache
 from llmsrv.kv.pool import Page
 from llmsrv.kv.slots import Held, Slot
 
-State = Literal["private", "shared", "idle", "free"]
+PageState = Literal["private", "shared", "idle", "free"]
 
 
 @dataclass(frozen=True)
@@ -18,20 +18,26 @@ class Run:
 
     first: int
     count: int
-    state: State
+    state: PageState
     slots: tuple[int, ...]  # the busy ones that use it or, for an idle page, those whose conversation has it
 
 
-def map_pages(cache: KvCache, slots: list[Slot], tables: dict[int, BlockTable]) -> list[Run]:
+@dataclass(frozen=True)
+class PageMap:
+    runs: list[Run]
+    fragmentation: float
+
+
+def map_pages(cache: KvCache, slots: list[Slot], tables: dict[int, BlockTable]) -> PageMap:
     """Maps the pool, naming only one tenant's slots. `tables` is by their numbers."""
-    idle = [Held(slot.number, slot.contents.root, slot.contents.tokens) for slot in slots if slot.number not in tables]
+    idle = [Held(slot.number, slot.contents.root, slot.contents.keys) for slot in slots if slot.number not in tables]
     holders = {page: hold.slots for page, hold in cache.index.holds(idle).items() if not page.users}
     for number, table in tables.items():
         bit = 1 << number
         for page in table.pages:
             holders[page] = holders.get(page, 0) | bit
 
-    def kind(page: Page | None) -> tuple[State, int]:
+    def kind(page: Page | None) -> tuple[PageState, int]:
         if page is None:
             return "free", 0
         return "shared" if page.users > 1 else "private" if page.users else "idle", holders.get(page, 0)
@@ -42,7 +48,7 @@ def map_pages(cache: KvCache, slots: list[Slot], tables: dict[int, BlockTable]) 
         first += runs[-1].count
     if first < cache.pool.size:
         runs.append(Run(first, cache.pool.size - first, "free", ()))
-    return runs
+    return PageMap(runs, cache.pool.fragmentation)
 
 
 def _numbers(bits: int) -> tuple[int, ...]:

@@ -33,7 +33,7 @@ class PagePool:
 
     @property
     def fragmentation(self) -> float:
-        """The share of free pages below the highest taken one."""
+        """Gives the share of free pages below the highest taken one."""
         return 1 - self.taken / len(self.pages) if self.pages else 0.0
 
     def take(self) -> Page:
@@ -48,7 +48,7 @@ class PagePool:
             self.pages.pop()
 
     def compact(self, most: int) -> list[Move]:
-        """Renumber the highest pages into the lowest holes."""
+        """Renumbers the highest pages into the lowest holes."""
         moves: list[Move] = []
         while len(moves) < most and self.taken < len(self.pages):
             page = self.pages[-1]

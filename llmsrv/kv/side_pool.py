@@ -48,7 +48,7 @@ class SidePool:
             self._idle[item in self.evict_last][item] = None
 
     def attach(self, item: Page, page: Page, count: int) -> None:
-        """Unless the page has as much already. The item must be in use, and loses any home that it had."""
+        """Attaches an item that is in use to a page, unless that has as much already. It loses any earlier home."""
         assert item.users and 0 < count <= PAGE_TOKENS
         self.detach(item)
         if self._make_way(page, count):
@@ -72,7 +72,7 @@ class SidePool:
             self.detach(item)
 
     def hand_over(self, old: Page, new: Page, shared: int) -> None:
-        """The two pages, which may be one, agree in their first `shared` tokens."""
+        """Moves what is attached to one page to another, or the same, that agrees in its first `shared` tokens."""
         for count, item in list(self.on(old).items()):
             if old is new and count <= shared:
                 continue
@@ -88,5 +88,5 @@ class SidePool:
         return count not in self.on(page)
 
     def _within(self, count: int, shared: int) -> int:
-        """How many tokens an item stands for if only `shared` of its `count` are left; 0 if it is of no use."""
+        """Counts the tokens that an item stands for if only `shared` of its `count` are left; 0 if it is of no use."""
         return count if count <= shared else 0

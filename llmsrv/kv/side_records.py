@@ -28,7 +28,7 @@ class Part(NamedTuple):
 
 
 def parts_of_slot(cache: KvCache, match: Match) -> list[Part]:
-    """For a match that is resumable. The latest come last, and so stay if a restore lacks room for all."""
+    """Lists what to save with a resumable match. The latest come last, and so stay if a restore lacks room for all."""
     parts, pages, length = [], match.pages, match.length
     checkpoints = _checkpoints_of_slot(cache.states, pages, length) if cache.states and length else []
     if windows := cache.windows:
@@ -54,7 +54,7 @@ def _checkpoints_of_slot(states: States, pages: Sequence[Page], length: int) -> 
 
 
 def parts_of_block(cache: KvCache, pages: Sequence[Page], start: int, stop: int) -> list[Part]:
-    """What it takes to go on from `stop`, as far as it lies after `start`."""
+    """Lists what it takes to go on from `stop`, as far as that lies after `start`."""
     parts = []
     if windows := cache.windows:
         first = max(start // PAGE_TOKENS, windows.first_seen(stop - 1))  # a prompt's last token is computed again
@@ -63,7 +63,7 @@ def parts_of_block(cache: KvCache, pages: Sequence[Page], start: int, stop: int)
 
 
 def find_cells(cache: KvCache, pages: Sequence[Page], part: Part) -> Ints | None:
-    """None if it has been evicted."""
+    """Finds the cells that hold a part, or gives None if it has been evicted."""
     first, end = part.position // PAGE_TOKENS, part.position + part.cells
     if part.kind is CacheKind.STATE:
         state = (
@@ -81,9 +81,7 @@ def find_cells(cache: KvCache, pages: Sequence[Page], part: Part) -> Ints | None
 
 @contextmanager
 def room_for(cache: KvCache, table: BlockTable, record: SideRecord, stop: int) -> Iterator[Ints]:
-    """Cells for as many of the record's as lie before `stop`, or none if there is no room. Once they are filled, they
-    are attached to the block table's pages.
-    """
+    """Yields cells for as much of a record as lies before `stop`, if there is room, and then attaches them."""
     if record.kind is CacheKind.STATE:
         homes = [place_of(record.position)] * (record.position <= stop)
     else:

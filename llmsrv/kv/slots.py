@@ -1,4 +1,4 @@
-"""Slots: cheap handles on conversations. A slot holds tokens; its pages are whatever the index still has for them.
+"""Slots are cheap handles on conversations. A slot holds keys, and its pages are whatever the index still has for them.
 
 Each tenant has its own conversation under each slot's number, so none can read, replace or wait for another's.
 """
@@ -12,17 +12,25 @@ from typing import NamedTuple
 from llmsrv.kv.tenants import PLAIN_ROOT, Root
 
 
-def packed(tokens: Sequence[int] = ()) -> "array[int]":
-    """Keeps tokens in a tenth of a list's memory."""
-    return array("I", tokens)
+def packed(keys: Sequence[int] = ()) -> "array[int]":
+    """Keeps keys in a tenth of a list's memory. Only those of media need 64 bits."""
+    try:
+        return array("I", keys)
+    except OverflowError:
+        return array("Q", keys)
+
+
+def are_tokens(keys: "array[int]") -> bool:
+    """Says whether packed keys are all tokens. A file names KV by its tokens, so only such KV can be stored."""
+    return keys.typecode == "I"
 
 
 class Held(NamedTuple):
-    """Tokens that a slot holds."""
+    """One conversation that a slot holds."""
 
     slot: int
     root: Root
-    tokens: "array[int]"
+    keys: "array[int]"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -30,8 +38,8 @@ class Contents:
     """What a request left in a slot."""
 
     root: Root = PLAIN_ROOT
-    tokens: "array[int]" = field(default_factory=packed)
-    history: "array[int]" = field(default_factory=packed)  # `tokens` with what context shifts dropped
+    keys: "array[int]" = field(default_factory=packed)
+    history: "array[int]" = field(default_factory=packed)  # `keys` with what context shifts dropped
     prompt_length: int = 0
     id: str | None = None  # the request's reply has it too, so that a save can ask for it
     pinned: bool = False  # the request named the slot, as a restore does
@@ -48,9 +56,9 @@ class Slot:
 
     def held(self) -> Iterator[Held]:
         contents = self.contents
-        if contents.tokens:
-            yield Held(self.number, contents.root, contents.tokens)
-        if contents.history is not contents.tokens and contents.history:
+        if contents.keys:
+            yield Held(self.number, contents.root, contents.keys)
+        if contents.history is not contents.keys and contents.history:
             yield Held(self.number, contents.root, contents.history)
         if self.running:
             yield Held(self.number, self.running[0], packed(self.running[1]))
@@ -72,16 +80,16 @@ class Slots:
 
         Slots that a client has named go last, since it may mean to save them. So do those that work is waiting for.
         """
-        tokens = packed(prompt)
+        keys = packed(prompt)
 
         def rank(slot: Slot) -> tuple[bool, bool, int, int]:
             contents = slot.contents
             length = contents.prompt_length
             continued = (
-                0 < length <= len(tokens)
+                0 < length <= len(keys)
                 and contents.root == root
-                and tokens[length - 1] == contents.history[length - 1]
-                and tokens[:length] == contents.history[:length]
+                and keys[length - 1] == contents.history[length - 1]
+                and keys[:length] == contents.history[:length]
             )
             return slot in awaited, contents.pinned, -length if continued else 0, slot.last_used
 
@@ -96,5 +104,5 @@ class Slots:
         self.idle += 1
 
     def fill(self, slot: Slot, contents: Contents) -> None:
-        slot.contents = contents if contents.tokens else Contents()
-        slot.last_used = next(self._clock) if contents.tokens else 0
+        slot.contents = contents if contents.keys else Contents()
+        slot.last_used = next(self._clock) if contents.keys else 0

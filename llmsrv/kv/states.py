@@ -15,7 +15,7 @@ CHECKPOINT_TOKENS = BLOCK_TOKENS  # so that each entry of the disk tier can end 
 
 
 def place_of(position: int) -> tuple[int, int]:
-    """The page that a checkpoint at this position is attached to, and how many of its tokens it has taken in."""
+    """Gives the page that a checkpoint at this position is attached to, and how many of its tokens it covers."""
     at = (position - 1) // PAGE_TOKENS
     return at, position - at * PAGE_TOKENS
 
@@ -53,7 +53,7 @@ class States(SidePool):
         return count, [_copy(table.state, table.copies[position])] if count and position == table.state_at else []
 
     def saves(self, table: BlockTable, count: int) -> list[tuple[int, int]]:
-        """For the span of the next `count` tokens."""
+        """Lists the copies of the state that the backend is to make during the next `count` tokens."""
         start, end = table.state_at, table.state_at + count
         regular = range(start - start % CHECKPOINT_TOKENS, end, CHECKPOINT_TOKENS)
         for position in (*table.resume_points, *regular):
@@ -81,7 +81,7 @@ class States(SidePool):
             self.unuse(self._take_copy(table, position))
 
     def end(self, table: BlockTable) -> None:
-        """The sequence's own state becomes a checkpoint."""
+        """Turns the sequence's own state into a checkpoint."""
         self.discard_draft_tokens(table)
         if table.state:
             table.resume_points.add(table.held)
@@ -107,7 +107,7 @@ class States(SidePool):
 
 
 def _is_due(table: BlockTable, position: int) -> bool:
-    """Less than a page is quicker to compute again than to copy."""
+    """Says whether a checkpoint belongs here. Less than a page is quicker to compute again than to copy."""
     due = position % CHECKPOINT_TOKENS == 0 or position in table.resume_points
     return due and position >= PAGE_TOKENS and not table.private
 

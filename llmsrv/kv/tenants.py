@@ -22,7 +22,7 @@ class Tenant:
 
     @property
     def space(self) -> str:
-        """The name under which its cache and its slots' contents are kept."""
+        """Gives the name under which its cache and its slots' contents are kept."""
         return self.name if self.standing == "apart" else ""
 
 

@@ -16,11 +16,11 @@ class Windows(SidePool):
         self._step_tokens = step_tokens
 
     def first_seen(self, position: int) -> int:
-        """The first page that the token at this position reads."""
+        """Gives the first page that the token at this position reads."""
         return max(0, position + 1 - self.window) // PAGE_TOKENS
 
     def window_page(self, page: Page) -> tuple[int, Page | None]:
-        """How many of a page's tokens these layers have, and where."""
+        """Finds how many of a page's tokens these layers have, and in which of their pages."""
         return next(iter(self.on(page).items()), (0, None))
 
     def resumable(self, pages: Sequence[Page], length: int) -> int:
@@ -32,7 +32,7 @@ class Windows(SidePool):
         return length
 
     def needed(self, pages: Sequence[Page], held: int, length: int) -> int:
-        """How many available pages `begin` and `grow` would take."""
+        """Counts the available pages that `begin` and `grow` would take."""
         first = self.first_seen(held)
         window_pages = (self.window_page(page)[1] for page in pages[first : held // PAGE_TOKENS])
         return (
@@ -80,7 +80,7 @@ class Windows(SidePool):
         table.window, table.window_page_numbers = {}, []
 
     def _end(self, held: int, length: int) -> int:
-        """A long prompt gets pages for one step at a time."""
+        """Counts the pages that the next step reaches, since a long prompt gets them one step at a time."""
         return pages_for(min(length, held + self._step_tokens))
 
     def _append(self, table: BlockTable, window_page: Page) -> None:

@@ -6,16 +6,16 @@ from functools import cache
 from typing import NamedTuple
 
 from llmsrv.chat.chat import Chat
-from llmsrv.chat.conversation import ReasoningFormat
+from llmsrv.chat.conversation import ReasoningFormat, effort_variables
 from llmsrv.chat.named_templates import TEMPLATE_NAMES, named_template
 from llmsrv.chat.template import ChatTemplate
-from llmsrv.cli.settings import Settings
+from llmsrv.engine.prompt import Prompt
 from llmsrv.engine.request import Request
 from llmsrv.grammar.constraint import Constraint
 from llmsrv.grammar.grammars import Grammars
-from llmsrv.http.api.chats import effort_variables
 from llmsrv.models import Model
 from llmsrv.runtime.model_sampling import model_sampling, suppressed_tokens
+from llmsrv.runtime.spec import ModelSpec
 from llmsrv.sampling.checks import check_sampling
 from llmsrv.system.errors import RequestError, StartupError
 
@@ -29,19 +29,19 @@ class Defaults(NamedTuple):
     request: Request
 
 
-def read_defaults(settings: Settings, model: Model) -> Defaults:
-    tokenizer, template = model.tokenizer, _template(settings, model)
+def read_defaults(spec: ModelSpec, model: Model) -> Defaults:
+    tokenizer, template = model.tokenizer, _template(spec, model)
     controls = {tokenizer.decode([token]): token for token in tokenizer.control_ids}
-    effort = effort_variables(None if settings.reasoning_effort == "default" else settings.reasoning_effort)
+    effort = effort_variables(None if spec.reasoning_effort == "default" else spec.reasoning_effort)
 
     @cache
     def chat(reasoning_format: ReasoningFormat | None) -> Chat:
         return Chat(
             template,
             controls,
-            reasoning_format=reasoning_format or settings.reasoning_format,
-            thinking=settings.reasoning and settings.reasoning_allowed,
-            variables=effort | settings.chat_template_kwargs,
+            reasoning_format=reasoning_format or spec.reasoning_format,
+            thinking=spec.reasoning and spec.reasoning_allowed,
+            variables=effort | spec.chat_template_kwargs,
         )
 
     chat(None)  # so that a fault shows now
@@ -49,34 +49,34 @@ def read_defaults(settings: Settings, model: Model) -> Defaults:
     if model.writes_text and not model.ranker:
         grammars.index_vocabulary()
     try:
-        check_sampling(settings.sampling, len(tokenizer.pieces))
-        constraint = _constraint(settings, grammars)
+        check_sampling(spec.sampling, len(tokenizer.pieces))
+        constraint = _constraint(spec, grammars)
     except RequestError as error:
         raise StartupError(f"a flag is wrong: {error}") from error
     request = Request(
-        prompt=[],
-        max_tokens=settings.predict if settings.predict >= 0 else None,
-        sampling=model_sampling(model.sampling, settings.sampling, settings.sampling_given),
+        prompt=Prompt([]),
+        max_tokens=spec.predict if spec.predict >= 0 else None,
+        sampling=model_sampling(model.sampling, spec.sampling, spec.sampling_given),
         suppressed_ids=suppressed_tokens(model.sampling, len(tokenizer.pieces)),
-        stop=settings.stop,
-        ignore_eos=settings.ignore_eos,
-        reuse_cache=settings.cache_prompt,
-        keep=settings.keep,
+        stop=spec.stop,
+        ignore_eos=spec.ignore_eos,
+        reuse_cache=spec.cache_prompt,
+        keep=spec.keep,
         constraint=constraint,
-        visible_ids=tokenizer.control_ids | tokenizer.end_ids if settings.special else frozenset(),
+        visible_ids=tokenizer.control_ids | tokenizer.end_ids if spec.special else frozenset(),
     )
     return Defaults(template, chat, grammars, request)
 
 
-def _constraint(settings: Settings, grammars: Grammars) -> Constraint | None:
-    if settings.json_schema is not None:
-        return grammars.json_schema(settings.json_schema)
-    return grammars.gbnf(settings.grammar) if settings.grammar else None
+def _constraint(spec: ModelSpec, grammars: Grammars) -> Constraint | None:
+    if spec.json_schema is not None:
+        return grammars.json_schema(spec.json_schema)
+    return grammars.gbnf(spec.grammar) if spec.grammar else None
 
 
-def _template(settings: Settings, model: Model) -> ChatTemplate:
+def _template(spec: ModelSpec, model: Model) -> ChatTemplate:
     source, tokenizer = model.chat_template, model.tokenizer
-    if given := settings.chat_template:
+    if given := spec.chat_template:
         source = given if "{{" in given or "{%" in given else named_template(given.strip())
         if source is None:
             raise StartupError(

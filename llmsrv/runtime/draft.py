@@ -1,14 +1,14 @@
-"""Loads the small model that draft tokens for the large one, and checks that the two can work together."""
+"""Loads the draft model, and checks that the two can work together."""
 
 import logging
 
 from llmsrv.backend import PAGE_TOKENS
-from llmsrv.cli.settings import Settings
 from llmsrv.engine.draft.model import DraftModel
 from llmsrv.formats.hub import repositories
 from llmsrv.graph import KvFormat
 from llmsrv.models import Model, load_model
 from llmsrv.runtime.placement.local import Placement, place
+from llmsrv.runtime.spec import ModelSpec
 from llmsrv.system.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -17,12 +17,12 @@ _USUAL_POOL_TOKENS = 16384
 _USUAL_STREAMS = 8  # with more, checking draft tokens costs too much for them to be made
 
 
-def load_draft(model: Model, settings: Settings, threads: int | None) -> DraftModel | None:
-    """Comes before the large model is placed, since that takes the memory that is left."""
-    if not settings.draft_max and (settings.draft_hf_repo or settings.draft_model):
+def load_draft(model: Model, spec: ModelSpec) -> DraftModel | None:
+    """Loads the draft model, if there is one. Call it before the main model takes the memory that is left."""
+    if not spec.draft_max and (spec.draft_hf_repo or spec.draft_model):
         log.warning("not loading the draft model, since --draft-max is 0")
         return None
-    path = repositories.download(settings.draft_hf_repo) if settings.draft_hf_repo else settings.draft_model
+    path = repositories.download(spec.draft_hf_repo) if spec.draft_hf_repo else spec.draft_model
     if path is None:
         return None
     draft = load_model(path)
@@ -32,12 +32,12 @@ def load_draft(model: Model, settings: Settings, threads: int | None) -> DraftMo
     shared_ids = _shared_ids(draft, model)
     placed = place(
         draft.graph,
-        Placement(settings.backend, settings.draft_gpu_layers, settings.draft_devices or settings.devices),
-        ctx_size=settings.draft_ctx_size or settings.ctx_size or _USUAL_POOL_TOKENS,
+        Placement(spec.placement.backend, spec.draft_gpu_layers, spec.draft_devices or spec.placement.devices),
+        ctx_size=spec.draft_ctx_size or spec.ctx_size or _USUAL_POOL_TOKENS,
         context=draft.context_length,
         slots=_USUAL_STREAMS,
         kv_format=KvFormat(),
-        threads=threads,
+        threads=spec.chosen_threads,
     )
     context_length = min(placed.pages * PAGE_TOKENS, draft.context_length)
     log.info("draft    %s, for sequences of up to %d tokens", draft.name, context_length)
@@ -47,7 +47,7 @@ def load_draft(model: Model, settings: Settings, threads: int | None) -> DraftMo
 
 
 def _shared_ids(draft: Model, model: Model) -> int:
-    """Sizes of one family pad their vocabularies differently, and fine-tunes rename control tokens."""
+    """Counts the ids that both have. A family's sizes may differ in padding and in the names of control tokens."""
     ours, theirs = model.tokenizer, draft.tokenizer
     control_ids = ours.control_ids | theirs.control_ids
     for token, (piece, other) in enumerate(zip(ours.pieces, theirs.pieces, strict=False)):

@@ -20,7 +20,10 @@ _Int32 = Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
 
 
 def model_sampling(keys: Sequence[SamplingKey], from_flags: Sampling, given: Collection[str]) -> Sampling:
-    """`given` names the fields that a flag or a variable has set. A value that makes no sense is left out."""
+    """Lays the flags' settings over the model's.
+
+    `given` names the fields that a flag or a variable has set. A value that makes no sense is left out.
+    """
     values, source = {}, ""
     for key in keys:
         if key.field == SUPPRESSED or key.field in given:

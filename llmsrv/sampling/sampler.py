@@ -10,7 +10,6 @@ import numpy as np
 import xxhash
 
 from llmsrv.backend import Scores
-from llmsrv.engine.request import Request
 from llmsrv.sampling import filters
 from llmsrv.sampling.checks import check_sampling, sampler_order
 from llmsrv.sampling.filters import Candidates, clamp
@@ -31,7 +30,7 @@ Stage = Callable[[Candidates], Candidates]
 
 
 def draw(seed: int, choice: int, index: int, purpose: int, attempt: int = 0) -> float:
-    """Uniform in [0, 1). Keyed by the token's index and not taken from a stream, so that a replay draws the same."""
+    """Draws from [0, 1) by a key, and not from a stream of numbers, so that a replay draws the same."""
     key = struct.pack("<QQQQ", seed % 2**64, choice % 2**64, index, purpose + (attempt << 32))
     return (xxhash.xxh3_64_intdigest(key) >> 11) / 2**53
 
@@ -50,14 +49,20 @@ class Pick(NamedTuple):
 
 
 class Sampler:
-    """Bans are not applied here: they belong in the mask that the backend gets."""
+    """Draws one sequence's tokens. It applies no bans, which belong in the mask that the backend gets."""
 
-    def __init__(self, request: Request, pieces: Sequence[bytes]) -> None:
-        settings = request.sampling
+    def __init__(
+        self,
+        settings: Sampling,
+        history: list[int],
+        pieces: Sequence[bytes],
+        choice: int = 0,
+        index: int = 0,
+        attempt: int = 0,
+    ) -> None:
+        """Starts after `history`, the prompt and any tokens drawn so far. The last three arguments key the first draw."""
         self._seed = secrets.randbits(64) if settings.seed is None else settings.seed
-        self._choice = request.choice
-        self._index, self._attempt = len(request.redraw.kept), request.redraw.attempt
-        history = [*request.prompt, *request.redraw.kept] if request.redraw.kept else request.prompt
+        self._choice, self._index, self._attempt = choice, index, attempt
         self._mirostat = Mirostat(settings, len(pieces)) if settings.mirostat else None
 
         names = _active_names(settings)
@@ -84,7 +89,7 @@ class Sampler:
             self._survivors = 0
 
     def top_k(self, ahead: int = 0) -> int:
-        """How many of the best logits decide the next token, or the one `ahead` of it; 0 is all of them.
+        """Says how many of the best logits decide the next token, or the one `ahead` of it; 0 is all of them.
 
         If m tokens are lowered and then the best k are kept, those k were among the best k + m to begin with.
         """
@@ -94,7 +99,7 @@ class Sampler:
         return count if self._survivors and count <= _MOST_LISTED else 0
 
     def token(self, scores: Scores) -> int | None:
-        """The next token, which from now on counts as generated. None if no logit is usable."""
+        """Draws the next token, which from now on counts as generated. Gives None if no logit is usable."""
         if not self._shortlist:
             pick = self.pick(scores)
             return pick.token if pick else None
@@ -111,7 +116,7 @@ class Sampler:
         return ids[place]
 
     def pick(self, scores: Scores) -> Pick | None:
-        """The same, with the chances that the samplers left."""
+        """Draws as `token` does, and adds the chances that the samplers left."""
         candidates = _candidates(scores)
         if candidates is None:
             return None
@@ -163,7 +168,7 @@ class Sampler:
 
 
 def _active_names(settings: Sampling) -> list[str]:
-    """The samplers that can change the result, in order. A temperature of 0 is called "greedy"."""
+    """Lists the samplers that can change the result, in order. A temperature of 0 is called "greedy"."""
     if settings.mirostat:
         return ["greedy" if settings.temperature <= 0 else "temperature"]
     active = {

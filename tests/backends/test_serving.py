@@ -9,6 +9,7 @@ import pytest
 
 from llmsrv.backend import Batch, LogitsRequest, RunnerOptions, Span, cells_of
 from llmsrv.backend.reference.runner import ReferenceBackend
+from llmsrv.engine.prompt import Prompt
 from llmsrv.engine.request import Request
 from llmsrv.graph import KvFormat, Layer, Weight
 from llmsrv.graph.fingerprint import fingerprint
@@ -132,7 +133,7 @@ def saved_by(rig, folder):
     """Saves a slot, and returns its next turn and the reply to that."""
     rig.crowd([ask(prompt_of(37, 1), 4, slot=0)])
     tokens = rig.held(0)
-    block = rig.engine.transfers.export_block(Contents(tokens=packed(tokens)), len(tokens), 0)
+    block = rig.engine.transfers.export_block(Contents(keys=packed(tokens)), len(tokens), 0)
     SlotFolder(folder, rig.mark).save("slot", tokens, [block])
     turn = ask([*tokens, 7, 8], 4)
     return turn, rig.crowd([turn])[0].tokens
@@ -142,7 +143,7 @@ def restored_by(rig, folder, turn):
     """How many tokens came with their KV, and the reply to the next turn."""
     rig.crowd([ask(prompt_of(20, 5), 1)])  # so that the slot lands in other pages
     saved = SlotFolder(folder, rig.mark).load("slot", 256, VOCABULARY_SIZE)
-    loaded = rig.run(Request(saved.tokens, 0, slot=1), saved.kv).cached_tokens
+    loaded = rig.run(Request(Prompt(saved.tokens), 0, slot=1), saved.kv).cached_tokens
     [result] = rig.crowd([turn])
     assert result.cached_tokens == len(saved.tokens) == 40
     return loaded, result.tokens
@@ -160,8 +161,11 @@ def test_a_slot_saved_on_one_backend_restores_on_another(accelerator, tmp_path, 
     turn, reply = saved_by(saver, tmp_path)
     assert restored_by(Watched(target), tmp_path, turn) == (0, reply)  # other numerics, so it is computed again
     # The KV itself is in the neutral layout, and would serve too.
-    rig, block = Watched(target), saver.engine.transfers.export_block(turn.prompt[:40], 0)
-    assert rig.run(Request(turn.prompt[:40], 0, slot=0), StoredKv(40, lambda index: block)).cached_tokens == 40
+    rig, block = Watched(target), saver.engine.transfers.export_block(turn.prompt.tokens[:40], 0)
+    assert (
+        rig.run(Request(Prompt(turn.prompt.tokens[:40]), 0, slot=0), StoredKv(40, lambda index: block)).cached_tokens
+        == 40
+    )
     assert rig.crowd([turn])[0].tokens == reply
 
 

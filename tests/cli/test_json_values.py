@@ -23,8 +23,8 @@ def read(tmp_path):
     def setting(flag, field, document):
         text = document if isinstance(document, str) else json.dumps(document, indent=1)
         (tmp_path / "file.json").write_text(text)
-        from_file = getattr(parse_settings([f"{flag}-file", str(tmp_path / "file.json")], {}), field)
-        assert from_file == getattr(parse_settings([flag, text], {}), field)
+        from_file = getattr(parse_settings([f"{flag}-file", str(tmp_path / "file.json")], {}).model, field)
+        assert from_file == getattr(parse_settings([flag, text], {}).model, field)
         return from_file
 
     return setting

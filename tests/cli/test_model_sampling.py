@@ -30,7 +30,7 @@ CONFIG = {
 
 
 def defaults(path, line="", **environment):
-    return read_defaults(parse_settings(line.split(), environment), load_model(path)).request
+    return read_defaults(parse_settings(line.split(), environment).model, load_model(path)).request
 
 
 def folder_with(tmp_path, config):

@@ -9,8 +9,11 @@ from llmsrv.cli.flags import GROUPS
 from llmsrv.cli.keys import ApiKey
 from llmsrv.cli.other_flags import NEEDLESS_SWITCHES, NEEDLESS_WITH_MODE, NEEDLESS_WITH_VALUE, REFUSED
 from llmsrv.cli.parse import Answered, parse_settings
-from llmsrv.cli.settings import Settings
+from llmsrv.cli.settings import LogSettings, ServerSettings, Settings
 from llmsrv.models.options import RopeFlags
+from llmsrv.runtime.placement.cluster_settings import ClusterSettings
+from llmsrv.runtime.placement.devices import Placement
+from llmsrv.runtime.spec import ModelSpec
 from llmsrv.sampling.settings import Sampling
 from llmsrv.system.errors import StartupError
 
@@ -24,9 +27,9 @@ def parse(line="", **environment):
 
 def test_spellings():
     assert parse("-c 256") == parse("--ctx-size=256") == parse("--ctx_size 256") == parse(LLAMA_ARG_CTX_SIZE="256")
-    assert parse("--api-key -a_b=c").api_keys == parse("--api_key=-a_b=c").api_keys == (ApiKey("-a_b=c"),)
+    assert parse("--api-key -a_b=c").server.api_keys == parse("--api_key=-a_b=c").server.api_keys == (ApiKey("-a_b=c"),)
     assert parse(LLAMA_ARG_LOG_FILE="a") == parse(LLAMA_LOG_FILE="a") == parse("--log-file a")
-    assert parse("--cors-origins http://A.test:80/,https://a.test:80").cors_origins == (
+    assert parse("--cors-origins http://A.test:80/,https://a.test:80").server.cors_origins == (
         "http://a.test",
         "https://a.test:80",
     )
@@ -34,16 +37,16 @@ def test_spellings():
 
 
 def test_switches():
-    assert not parse("--no-webui").ui and not parse("--ui=off").ui and parse("--no-ui --ui").ui
-    assert not parse(LLAMA_ARG_WEBUI="0").ui and not parse(LLAMA_ARG_NO_WEBUI="1").ui
-    assert parse(LLAMA_ARG_ENDPOINT_METRICS="on").metrics and parse("--ui", LLAMA_ARG_WEBUI="false").ui
+    assert not parse("--no-webui").server.ui and not parse("--ui=off").server.ui and parse("--no-ui --ui").server.ui
+    assert not parse(LLAMA_ARG_WEBUI="0").server.ui and not parse(LLAMA_ARG_NO_WEBUI="1").server.ui
+    assert parse(LLAMA_ARG_ENDPOINT_METRICS="on").server.metrics and parse("--ui", LLAMA_ARG_WEBUI="false").server.ui
 
 
 def test_flags_beat_variables():
-    assert parse("--port 1", LLAMA_ARG_PORT="tcp://unread").port == 1
-    assert parse("-m a", LLAMA_ARG_HF_REPO="b/c", LLAMA_ARG_HF_FILE="d") == Settings(model=Path("a"))
-    assert parse("-hf b/c", LLAMA_ARG_MODEL="a").model is None
-    assert parse("--api-key a --api-key b,c", LLAMA_API_KEY="d").tenants.keys() == {"a", "b", "c"}
+    assert parse("--port 1", LLAMA_ARG_PORT="tcp://unread").server.port == 1
+    assert parse("-m a", LLAMA_ARG_HF_REPO="b/c", LLAMA_ARG_HF_FILE="d") == Settings(model=ModelSpec(Path("a")))
+    assert parse("-hf b/c", LLAMA_ARG_MODEL="a").model.path is None
+    assert parse("--api-key a --api-key b,c", LLAMA_API_KEY="d").server.tenants.keys() == {"a", "b", "c"}
 
 
 def test_a_whole_command_line_of_llama_server():
@@ -51,13 +54,18 @@ def test_a_whole_command_line_of_llama_server():
         "-m m.gguf -c 8192 -np 4 -cb -fa -ngl 99 --jinja -fa on --threads-http 8 --no-mmap --mlock --kv-unified "
         r"--temp 0.6 --samplers top_k;temperature -l 5-inf -l 6+1.5 --dry-sequence-breaker \n -a smol,other"
     )
-    assert (settings.ctx_size, settings.parallel, settings.gpu_layers, settings.alias) == (
+    assert (
+        settings.model.ctx_size,
+        settings.model.parallel,
+        settings.model.placement.gpu_layers,
+        settings.model.alias,
+    ) == (
         8192,
         4,
         99,
         ("smol", "other"),
     )
-    assert settings.sampling == Sampling(
+    assert settings.model.sampling == Sampling(
         temperature=0.6,
         samplers=("top_k", "temperature"),
         logit_bias=((5, -math.inf), (6, 1.5)),
@@ -106,7 +114,7 @@ def test_an_unsupported_variable_is_refused_unless_it_is_off():
 def test_files_saved_on_windows(tmp_path, encoding, line_end):
     (file := tmp_path / "file").write_bytes("# keys\n k-1 \n\nclé\n".replace("\n", line_end).encode(encoding))
     settings = parse(f"--api-key-file {file} --chat-template-file {file}")
-    assert (tuple(settings.tenants), settings.chat_template) == (("k-1", "clé"), "# keys\n k-1 \n\nclé\n")
+    assert (tuple(settings.server.tenants), settings.model.chat_template) == (("k-1", "clé"), "# keys\n k-1 \n\nclé\n")
 
 
 @pytest.mark.parametrize(
@@ -126,9 +134,10 @@ def test_a_key_file_that_would_surprise_is_refused(tmp_path, content, said):
 
 
 def test_the_tables_agree():
-    assert {flag.field for flag in FLAGS} <= {
-        field.name for field in (*fields(Settings), *fields(Sampling), *fields(RopeFlags))
-    }
+    parts = Settings, ServerSettings, LogSettings, ModelSpec, Sampling, RopeFlags, Placement
+    known = [field.name for part in parts for field in fields(part)]
+    known += [f"cluster.{field.name}" for field in fields(ClusterSettings)]
+    assert {flag.field for flag in FLAGS} <= set(known) and len(known) == len(set(known))
     own = [name for flag in FLAGS for name in f"{flag.names} {flag.off_names}".split()]
     names = [*own, *NEEDLESS_SWITCHES, *NEEDLESS_WITH_VALUE, *NEEDLESS_WITH_MODE, *REFUSED]
     assert len(names) == len(set(names))

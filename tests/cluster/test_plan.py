@@ -101,7 +101,11 @@ def test_wrong_flags(line, why):
 
 
 def test_rpc_may_be_repeated():
-    assert parse_settings(["--rpc", "a,b", "--rpc", "c"], {"LLAMA_ARG_RPC": "d"}).rpc == ("a", "b", "c")
+    assert parse_settings(["--rpc", "a,b", "--rpc", "c"], {"LLAMA_ARG_RPC": "d"}).model.cluster.workers == (
+        "a",
+        "b",
+        "c",
+    )
 
 
 def test_a_worker_explains_rpc_servers_flags():

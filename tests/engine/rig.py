@@ -6,9 +6,13 @@ from functools import cache
 from itertools import takewhile
 from types import SimpleNamespace
 
+import numpy as np
+
 from llmsrv.backend import RunnerOptions
 from llmsrv.backend.remote import Presence, WorkerLostError
+from llmsrv.engine.draft.lookup import LookupDrafter
 from llmsrv.engine.draft.model import DraftModel
+from llmsrv.engine.prompt import Media, Prompt
 from llmsrv.engine.request import Finished, Request
 from llmsrv.engine.step_loop import Engine, EngineSettings
 from llmsrv.engine.ticket import Ticket
@@ -17,7 +21,7 @@ from llmsrv.graph.fingerprint import fingerprint
 from llmsrv.kv.block_table import pages_for
 from llmsrv.kv.cache import OtherPools
 from llmsrv.kv.slots import Contents, packed
-from llmsrv.kv.tenants import ANYONE, PLAIN_ROOT
+from llmsrv.kv.tenants import ANYONE, PLAIN_ROOT, Root
 from llmsrv.sampling.settings import Sampling
 from llmsrv_cpu import CpuBackend
 from tests.synthetic import hybrid, transformer
@@ -65,7 +69,7 @@ class PretendCluster(FlakyRunner):
 
     def __init__(self, runner, stages):
         super().__init__(runner)
-        self.stages, self.presence, self.most_in_flight, self._in_flight = stages, Presence.READY, 0, 0
+        self.max_in_flight, self.presence, self.most_in_flight, self._in_flight = stages, Presence.READY, 0, 0
 
     def workers(self):
         return []
@@ -114,13 +118,18 @@ class Job:
         return self.events[-1] if self.events and isinstance(self.events[-1], Finished | Exception) else None
 
 
-def ask(prompt, count, seed=0, heat=1.5, **more):
+def ask(prompt, count, seed=0, heat=1.5, salt=b"", media=(), **more):
     sampling = Sampling(temperature=heat, seed=seed)
-    return Request(list(prompt), count, sampling, ignore_eos=True, logprobs=2, **more)
+    return Request(Prompt(list(prompt), Root("", salt), media), count, sampling, ignore_eos=True, logprobs=2, **more)
 
 
 def prompt_of(length, seed):
     return [1 + (seed * 31 + at * at * 7 + at) % (VOCABULARY_SIZE - 1) for at in range(length)]
+
+
+def picture(seed, start, rows):
+    """Stands for an image: rows that the model reads as embeddings."""
+    return Media(start, np.random.default_rng(seed).standard_normal((rows, GRAPH.width), np.float32), b"%d" % seed)
 
 
 def bits(finished):
@@ -148,9 +157,10 @@ class Rig:
         model="plain",
         tight=False,
         stages=1,
+        drafters=(),
         **settings,
     ):
-        """`draft` is "lookup" for draft tokens from the sequence, or "twin" for the model as its own draft model too.
+        """`draft` is "lookup" for draft tokens from the sequence, or "model" for the model as its own draft model too.
 
         If `tight`, the pools for windows and states are as small as they can be.
         """
@@ -165,14 +175,19 @@ class Rig:
         self.kv_type, self.model, self.reads = kv_type, model, []
         self.runner, others = compiled(pages, settings.get("step_tokens", 512), KvFormat(kv_type, kv_type))
         self.runner = PretendCluster(self.runner.runner, stages) if stages > 1 else self.runner
-        settings |= {"most_draft_tokens": 16 if draft else 0, "other_pools": others, "can_shift": graph.can_shift}
+        settings |= {
+            "most_draft_tokens": 16 if draft or drafters else 0,
+            "other_pools": others,
+            "can_shift": graph.can_shift,
+        }
         self.settings = EngineSettings(pages, context_length or pages * 16, slots, **settings)
-        model, draft_pages = None, draft_pages or pages
-        if draft == "twin":
+        self.draft_model, draft_pages = None, draft_pages or pages
+        if draft == "model":
             self.draft_runner, others = compiled(draft_pages, 512, KvFormat())
-            model = DraftModel(self.draft_runner, draft_pages, draft_pages * 16, VOCABULARY_SIZE, others)
+            self.draft_model = DraftModel(self.draft_runner, draft_pages, draft_pages * 16, VOCABULARY_SIZE, others)
+        drafters = drafters or filter(None, (LookupDrafter(), self.draft_model))
         self.engine = Engine(
-            self.runner, Letters, self.settings, disk, deliver=_deliver, background=self.reads.append, draft_model=model
+            self.runner, Letters, self.settings, disk, deliver=_deliver, background=self.reads.append, drafters=drafters
         )
         # By the real clock, the same test would guess differently each time.
         observe = self.engine.speculator.observe
@@ -183,16 +198,19 @@ class Rig:
         return self.engine.slots.of()
 
     def held(self, number, tenant=ANYONE):
-        return list(self.engine.slots.of(tenant.space)[number].contents.tokens)
+        """Gives a slot's tokens, up to any media."""
+        return list(takewhile(VOCABULARY_SIZE.__gt__, self.engine.slots.of(tenant.space)[number].contents.keys))
 
     def submit_batch(self, requests, tenant=ANYONE):
         ticket = Ticket.of(requests, tenant)
         return [self.submit(request, ticket=ticket) for request in requests]
 
     def submit(self, request, stored=None, tenant=ANYONE, ticket=None):
-        job = Job(request)
+        ticket = ticket or Ticket.of([request], tenant)
+        root = request.prompt.root._replace(tenant=ticket.tenant.space)
+        job = Job(request := replace(request, prompt=replace(request.prompt, root=root)))
         self.engine.check(request)
-        job.sequence = self.engine.prepare(request, job.events.append, ticket or Ticket.of([request], tenant))
+        job.sequence = self.engine.prepare(request, job.events.append, ticket)
         job.sequence.stored = stored
         self.engine.scheduler.enqueue(job.sequence)
         return job

@@ -1,6 +1,7 @@
 import pytest
 
 from llmsrv.engine.pacing import Pacer
+from llmsrv.engine.prompt import Prompt
 from llmsrv.engine.request import Request
 from llmsrv.kv.page_map import map_pages
 from llmsrv.system.errors import PromptTooLongError, RequestError, ServerError
@@ -167,7 +168,7 @@ def test_a_conversation_returns_to_its_slot_and_a_new_one_takes_an_empty_slot():
 def test_a_cancelled_restore_leaves_the_slot_as_it_was():
     rig = Rig(step_tokens=8)
     rig.run(ask(prompt_of(20, 1), 1, slot=0))
-    job = rig.submit(Request(prompt_of(50, 2), 0, slot=0))
+    job = rig.submit(Request(Prompt(prompt_of(50, 2)), 0, slot=0))
     rig.engine.step()
     rig.engine.scheduler.remove(job.sequence)
     assert rig.held(0) == prompt_of(20, 1)
@@ -192,11 +193,11 @@ def test_the_census_tells_private_shared_idle_and_free():
 @pytest.mark.parametrize(
     ("request_", "error"),
     [
-        (Request([]), RequestError),
-        (Request([100]), RequestError),
-        (Request([-1]), RequestError),
-        (Request([1], slot=4), RequestError),
-        (Request([1] * 256), PromptTooLongError),
+        (Request(Prompt([])), RequestError),
+        (Request(Prompt([100])), RequestError),
+        (Request(Prompt([-1])), RequestError),
+        (Request(Prompt([1]), slot=4), RequestError),
+        (Request(Prompt([1] * 256)), PromptTooLongError),
     ],
 )
 def test_an_impossible_request_is_refused(request_, error):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from llmsrv.engine.prompt import Prompt
 from llmsrv.engine.queue import SlotTask
 from llmsrv.engine.request import Request
 from llmsrv.kv.tenants import Tenant
@@ -140,7 +141,7 @@ def test_slow_samplers_are_built_off_the_engine_thread_one_choice_at_a_time():
     assert_exact(rig, jobs)
 
 
-@pytest.mark.parametrize("pin", [ask(prompt_of(20, 1), 2, slot=0), Request(prompt_of(20, 1), 0, slot=0)])
+@pytest.mark.parametrize("pin", [ask(prompt_of(20, 1), 2, slot=0), Request(Prompt(prompt_of(20, 1)), 0, slot=0)])
 def test_a_slot_that_was_named_is_taken_last_even_by_a_prompt_that_continues_it(pin):
     rig = Rig(64, 3)
     rig.run(pin)

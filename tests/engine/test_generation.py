@@ -9,6 +9,7 @@ import pytest
 from llmsrv.backend import Scores
 from llmsrv.engine import generation as generation_module
 from llmsrv.engine.generation import Generation
+from llmsrv.engine.prompt import Prompt
 from llmsrv.engine.request import Request
 from llmsrv.grammar.grammars import Grammars
 from llmsrv.sampling.settings import Sampling
@@ -34,7 +35,7 @@ def scores_for(request, favourite):
 def run(wishes, room=None, grammar=None, bans=(), sampling=None, **request):
     sampling = sampling or Sampling(temperature=0, logit_bias=tuple((token, -math.inf) for token in bans))
     constraint = GRAMMARS.gbnf(f"root ::= {grammar}") if grammar else None
-    generation = Generation(Request([A], sampling=sampling, constraint=constraint, **request), VOCABULARY, room)
+    generation = Generation(Request(Prompt([A]), sampling=sampling, constraint=constraint, **request), VOCABULARY, room)
     for wish in wishes:
         generation.add(scores_for(generation.logits_request(0), wish))
         if generation.reason:

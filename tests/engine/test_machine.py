@@ -18,6 +18,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from llmsrv.engine.prompt import Prompt
 from llmsrv.engine.queue import SlotTask
 from llmsrv.engine.request import Finished, Request
 from llmsrv.kv.index import common_length
@@ -26,7 +27,7 @@ from llmsrv.kv.store.disk_tier import DiskTier
 from llmsrv.kv.store.slot_folder import SlotFolder
 from llmsrv.kv.tenants import ANYONE, Tenant
 from llmsrv.system.errors import ServerError
-from tests.engine.rig import GRAPHS, VOCABULARY_SIZE, Rig, ask, bits, fingerprint_of, prompt_of
+from tests.engine.rig import GRAPHS, VOCABULARY_SIZE, Rig, ask, bits, fingerprint_of, picture, prompt_of
 
 SLOTS = 4
 slots = st.integers(0, SLOTS - 1)
@@ -48,7 +49,7 @@ class Machine(RuleBasedStateMachine):
         threshold=st.sampled_from([-1, 0, 0.3]),
         kv_type=st.sampled_from(["f16", "q8_0"]),
         disk=st.booleans(),
-        draft=st.sampled_from(["twin", "lookup", "twin", None]),  # nearly every right guess is a twin's
+        draft=st.sampled_from(["model", "lookup", "model", None]),  # nearly every accepted token is the model's
         tight=st.booleans(),
         data=st.data(),
     )
@@ -57,7 +58,7 @@ class Machine(RuleBasedStateMachine):
         self.path = Path(tempfile.mkdtemp())
         mark = fingerprint_of(kv_type, model)
         capacity = 2 * file_format.file_bytes(256, 256, mark.cell_bytes + mark.window_bytes) + 3 * mark.state_bytes
-        self.disk = DiskTier(self.path / "tier", capacity, mark, GRAPHS[model].context_length) if disk else None
+        self.disk = DiskTier(self.path / "tier", capacity, mark, GRAPHS[model].window) if disk else None
         pages, self.context_length = size
         tuning = {"step_tokens": step_tokens, "context_shift": True, "defrag_threshold": threshold}
         tuning["stages"] = data.draw(st.sampled_from(self.stages))
@@ -107,6 +108,20 @@ class Machine(RuleBasedStateMachine):
     def submit_a_batch(self, tenant, salt, priority, choices, share, count):
         first = ask(prompt_of(int(share * self.context_length), 0), count, len(self.jobs), salt=salt, priority=priority)
         self.jobs += self.rig.submit_batch([replace(first, choice=choice) for choice in range(choices)], tenant)
+
+    @rule(
+        start=st.sampled_from([0, 5, 16]),
+        share=st.sampled_from([0.55, 0.9]),
+        count=st.sampled_from([1, 40]),
+        keep=st.sampled_from([0, 20]),
+        steps=st.sampled_from([0, 1, 30]),
+    )
+    def submit_equal_tokens_with_other_keys(self, start, share, count, keep, steps):
+        prompt = prompt_of(int(share * self.context_length), 0)
+        for media in ((picture(1, start, 10),), (picture(2, start, 10),), ()):
+            self.jobs.append(self.rig.submit(ask(prompt, count, len(self.jobs), keep=keep, media=media)))
+            self.step(steps)
+        seen["media"] += 1
 
     @precondition(lambda self: self.jobs)
     @rule(which=st.integers(0, 7), steps=st.sampled_from([1, 9]))
@@ -160,9 +175,9 @@ class Machine(RuleBasedStateMachine):
         engine = self.rig.engine
 
         def run(found):
-            tokens, root = found.contents.tokens, found.contents.root
+            tokens, root = found.contents.keys, found.contents.root
             assert engine.erase(found) == len(tokens)
-            kept = [held.tokens for each in engine.slots.of(found.space) for held in each.held() if held.root == root]
+            kept = [held.keys for each in engine.slots.of(found.space) for held in each.held() if held.root == root]
             most = max((common_length(tokens, each) for each in kept), default=0)
             assert engine.cache.index.match(tokens, len(tokens), root).length <= most
             seen["erased"] += bool(tokens)
@@ -181,7 +196,7 @@ class Machine(RuleBasedStateMachine):
             saved = self.folder.load(name, self.context_length, VOCABULARY_SIZE)
             assert saved.tokens == self.saved[name]
             self.rig.engine.scheduler.enqueue(SlotTask(slot, self.rig.engine.erase))
-            self.jobs.append(self.rig.submit(Request(saved.tokens, 0, slot=slot), saved.kv))
+            self.jobs.append(self.rig.submit(Request(Prompt(saved.tokens), 0, slot=slot), saved.kv))
             self.jobs.append(self.rig.submit(ask([*saved.tokens, 7][: self.context_length - 1], 4, slot=slot)))
 
     @rule(slot=slots, name=names)
@@ -210,7 +225,7 @@ class Machine(RuleBasedStateMachine):
         self.rig.drain()
         engine = self.rig.engine
         assert engine.cache.available == engine.settings.pages and engine.slots.idle == SLOTS
-        if model := engine.speculator.model:
+        if model := self.rig.draft_model:
             assert model.cache.available == engine.settings.pages
             assert all(each.available == each.pool.size for each in model.cache.side_pools)
         for job in self.jobs:
@@ -238,7 +253,7 @@ class Machine(RuleBasedStateMachine):
             engine.erase(slot)
         self.rig.audit()
         assert engine.cache.pool.taken == 0 and not (self.disk and self.disk.size)
-        assert not (engine.speculator.model and engine.speculator.model.cache.pool.taken)
+        assert not (self.rig.draft_model and self.rig.draft_model.cache.pool.taken)
 
 
 class MachineWithWindowsAndStates(Machine):
@@ -269,4 +284,4 @@ def test_any_schedule_equals_the_solo_run(examples, machine):
     )
     run_state_machine_as_test(machine, settings=seeded)
     print(dict(seen))
-    assert len(seen) == 10 and min(seen.values()) > 0, "some kind of event never happened"
+    assert len(seen) == 11 and min(seen.values()) > 0, "some kind of event never happened"

@@ -9,6 +9,7 @@ import pytest
 import xxhash
 
 from llmsrv.engine import grammar_follower
+from llmsrv.engine.prompt import Prompt
 from llmsrv.engine.request import Finished, Request, Token
 from llmsrv.engine.service import checked_choice
 from llmsrv.engine.service.reply import Reply
@@ -76,7 +77,7 @@ def run(request, rig=None):
 
 
 def asking(seed, heat=3.0, **more):
-    return Request(prompt_of(20, seed or 0), sampling=Sampling(heat, seed=seed, min_p=0), logprobs=1, **more)
+    return Request(Prompt(prompt_of(20, seed or 0)), sampling=Sampling(heat, seed=seed, min_p=0), logprobs=1, **more)
 
 
 def test_the_first_attempt_draws_as_it_always_has():
@@ -87,7 +88,7 @@ def test_the_first_attempt_draws_as_it_always_has():
 
 def test_a_generation_goes_on_from_kept_tokens_as_if_it_had_drawn_them():
     sampling = Sampling(2, seed=1, repeat_penalty=1.5, dry_multiplier=1)
-    request = Request(prompt_of(20, 1), 15, sampling, constraint=DIGITS)
+    request = Request(Prompt(prompt_of(20, 1)), 15, sampling, constraint=DIGITS)
     whole = Rig().run(request)
     rest = Rig().run(replace(request, redraw=Redraw(tuple(whole.tokens[:6]))))
     assert bits(rest) == bits(whole)
@@ -107,11 +108,11 @@ def test_a_failed_call_is_drawn_again_and_what_was_sent_stands():
         assert len(started) > 1 or text == plain.text
         assert ("".join(token.text for token in tokens), [token.id for token in tokens]) == (text, finished.tokens)
         assert (finished.prompt_tokens, finished.cached_tokens) == (20, 0)
-        busy = Rig(draft="twin", step_tokens=8)
+        busy = Rig(draft="model", step_tokens=8)
         busy.submit(ask(prompt_of(30, 5), 40))
         (whole,), _ = run(replace(request, stream=False), busy)
         assert (whole.tokens, whole.logprobs) == (finished.tokens, [token.logprobs for token in tokens])
-        scored = Rig().run(Request(request.prompt + whole.tokens, 0, logprobs=1, prompt_logprobs=True))
+        scored = Rig().run(Request(Prompt(request.prompt.tokens + whole.tokens), 0, logprobs=1, prompt_logprobs=True))
         assert scored.prompt_logprobs[19:] == whole.logprobs
     assert redrawn >= 3
 
@@ -119,7 +120,7 @@ def test_a_failed_call_is_drawn_again_and_what_was_sent_stands():
 def test_a_greedy_request_leaves_its_path_only_within_the_value_and_always_alike():
     sampling = Sampling(0, logit_bias=((ord("1") - 33, 0.5),))
     for seed in range(30):
-        request = Request(prompt_of(20, seed), sampling=sampling, constraint=DIGITS, watch=Brackets)
+        request = Request(Prompt(prompt_of(20, seed)), sampling=sampling, constraint=DIGITS, watch=Brackets)
         (finished,), started = run(request)
         if len(started) > 1 and isinstance(finished, Finished):
             break
@@ -147,7 +148,7 @@ def test_a_check_without_end_is_stopped(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"draft": "twin"}, {"stages": 2}, {"context_length": 32, "context_shift": True}]
+    "settings", [{}, {"draft": "model"}, {"stages": 2}, {"context_length": 32, "context_shift": True}]
 )
 @pytest.mark.parametrize("limit", [12, 19, None])
 def test_a_late_mask_holds_up_no_other_sequence_and_changes_nothing(monkeypatch, settings, limit):

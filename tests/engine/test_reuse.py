@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from llmsrv.engine.prompt import Prompt
 from llmsrv.engine.request import Request
 from llmsrv.kv.states import CHECKPOINT_TOKENS
 from llmsrv.kv.store.disk_tier import DiskTier
@@ -58,7 +59,7 @@ def test_a_restored_slot_goes_on_from_its_end_or_near_its_prompts(model, tmp_pat
     folder = SlotFolder(tmp_path, fingerprint_of(model=model))
     rig.save(folder, "slot", history)
     fresh, saved = Rig(64, model=model), folder.load("slot", 1024, VOCABULARY_SIZE)
-    assert fresh.run(Request(saved.tokens, 0), saved.kv).cached_tokens == len(history)
+    assert fresh.run(Request(Prompt(saved.tokens), 0), saved.kv).cached_tokens == len(history)
     assert not fresh.engine.stats.steps
     assert computed_again(fresh, history[: len(history) - dropped], MORE) <= most
 
@@ -66,7 +67,7 @@ def test_a_restored_slot_goes_on_from_its_end_or_near_its_prompts(model, tmp_pat
 @pytest.mark.parametrize("length, new, again", [(690, MORE, 690 - 512), (511, PROMPT[511:512], 255)])
 def test_the_disk_tier_goes_on_from_its_last_block(model, tmp_path, length, new, again):
     def tier():
-        return DiskTier(tmp_path, 64 << 20, fingerprint_of(model=model), GRAPHS[model].context_length)
+        return DiskTier(tmp_path, 64 << 20, fingerprint_of(model=model), GRAPHS[model].window)
 
     rig, history = first_turn(model, disk=tier())
     rig.engine.disk.flushed().result()
@@ -79,7 +80,7 @@ def test_a_long_sequence_needs_only_the_smallest_pools(model):
     assert all(each.pool.size <= 5 for each in rig.engine.cache.side_pools)
 
 
-@pytest.mark.parametrize("draft", ["lookup", "twin"])
+@pytest.mark.parametrize("draft", ["lookup", "model"])
 def test_guesses_are_taken_back(model, draft):
     rig, request = Rig(32, model=model, draft=draft), ask([1, 2, 3] * 9, 200, heat=0.4)
     request = replace(request, sampling=replace(request.sampling, logit_bias=((1, 4.0), (2, 4.0))))  # so it repeats

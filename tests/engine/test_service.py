@@ -7,6 +7,7 @@ import weakref
 import pytest
 
 from llmsrv.backend.remote import Presence
+from llmsrv.engine.prompt import Prompt
 from llmsrv.engine.request import Request
 from llmsrv.engine.request_memory import Account, RequestMemory
 from llmsrv.engine.service import engine_service as service_module
@@ -69,7 +70,7 @@ def test_no_call_to_the_runner_that_always_fails_fails_a_request(tmp_path, name)
 
 def test_a_save_whose_export_fails_keeps_the_tokens_and_harms_no_stream(tmp_path):
     rig, folder, prompt = Rig(), SlotFolder(tmp_path, fingerprint_of()), prompt_of(40, 1)
-    rig.run(Request(prompt, 0))
+    rig.run(Request(Prompt(prompt), 0))
     stream = rig.submit(ask(prompt_of(9, 2), 20))
     rig.engine.step()
     calls = breaking(rig, "export_kv")
@@ -90,10 +91,10 @@ def test_a_fault_in_one_requests_sampler_fails_that_one_alone():
 
 def test_a_slot_keeps_nothing_of_its_last_request_but_tokens_and_settings(tmp_path):
     rig, folder, prompt = Rig(), SlotFolder(tmp_path, fingerprint_of()), prompt_of(40, 1)
-    rig.run(Request(prompt, 0))
+    rig.run(Request(Prompt(prompt), 0))
     rig.save(folder, "a", prompt)
     rig, saved = Rig(), folder.load("a", 256, VOCABULARY_SIZE)
-    job = rig.submit(Request(saved.tokens, 0, slot=0), saved.kv)
+    job = rig.submit(Request(Prompt(saved.tokens), 0, slot=0), saved.kv)
     rig.drain()
     left = weakref.ref(job.sequence), weakref.ref(saved.kv.block.__self__)
     gc.disable()
@@ -178,7 +179,7 @@ def test_the_queue_counts_requests_and_slot_actions_and_keeps_a_share_for_each_t
 
 
 def test_a_stream_that_is_not_read_pauses_and_then_goes_on_with_the_same_tokens():
-    request = Request([5], 200, ask([5], 1).sampling, ignore_eos=True, logprobs=90, stream=True)
+    request = Request(Prompt([5]), 200, ask([5], 1).sampling, ignore_eos=True, logprobs=90, stream=True)
 
     async def scenario():
         service = serving(Rig())

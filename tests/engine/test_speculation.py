@@ -66,7 +66,7 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_no_sampler_is_changed_by_guesses(case):
-    rig, request = Rig(draft="twin"), replace(ask(prompt_of(9, 1), 120, stream=True), **CASES[case])
+    rig, request = Rig(draft="model"), replace(ask(prompt_of(9, 1), 120, stream=True), **CASES[case])
     job = rig.submit(request)
     rig.drain()
     assert bits(job.result) == bits(rig.solo(request))
@@ -79,14 +79,14 @@ def test_a_reply_ends_among_guesses_where_it_would_alone():
     whole = Rig().run(ask(prompt_of(9, 1), 40, heat=0))
     for end in range(4, 30):
         for request in (ask(prompt_of(9, 1), end, heat=0), ask(prompt_of(9, 1), 40, heat=0, stop=(whole.text[:end],))):
-            rig = Rig(draft="twin")
+            rig = Rig(draft="model")
             result, alone = rig.run(request), rig.solo(request)
             assert bits(result) == bits(alone) and result.held_tokens == alone.held_tokens
 
 
 def test_a_draft_model_follows_shifts():
     rig, request = (
-        Rig(context_length=96, draft="twin", looks_up=False, context_shift=True),
+        Rig(context_length=96, draft="model", looks_up=False, context_shift=True),
         ask(prompt_of(70, 1), 150, heat=0),
     )
     result = rig.run(request)
@@ -95,22 +95,22 @@ def test_a_draft_model_follows_shifts():
 
 
 def test_a_useless_draft_model_is_run_ever_more_rarely():
-    rig = Rig(pages=64, draft="twin", looks_up=False)
+    rig = Rig(pages=64, draft="model", looks_up=False)
     rig.run(replace(ask(prompt_of(9, 1), 1000), sampling=Sampling(temperature=1e3, top_k=0, min_p=0, seed=1)))
     assert 0 < len(rig.draft_runner.batches) < 100
 
 
 def test_a_failing_or_full_draft_model_fails_no_request():
-    rig, request = Rig(draft="twin", draft_pages=2, looks_up=False), ask(prompt_of(9, 1), 60, heat=0)
+    rig, request = Rig(draft="model", draft_pages=2, looks_up=False), ask(prompt_of(9, 1), 60, heat=0)
     rig.draft_runner.fails = lambda batch: len(rig.draft_runner.batches) == 3
     result = rig.run(request)
     assert bits(result) == bits(rig.solo(request)) and 0 < result.accepted_tokens < 32
 
 
 def test_erase_reaches_the_draft_model():
-    rig, prompt = Rig(draft="twin", looks_up=False), prompt_of(40, 1)
+    rig, prompt = Rig(draft="model", looks_up=False), prompt_of(40, 1)
     slot = rig.slots[rig.run(ask(prompt, 20, heat=0)).slot]
-    index = rig.engine.speculator.model.cache.index
+    index = rig.draft_model.cache.index
     assert index.match(prompt, 40).length == 40
     rig.engine.erase(slot)
     assert index.match(prompt, 40).length == 0

@@ -3,6 +3,7 @@
 import pytest
 
 from llmsrv.backend.remote import Presence
+from llmsrv.engine.prompt import Prompt
 from llmsrv.engine.queue import SlotTask
 from llmsrv.engine.request import Request
 from llmsrv.kv.store.slot_folder import SlotFolder
@@ -59,24 +60,24 @@ def test_after_too_long_every_request_is_told_why():
 
 def test_kv_from_an_unlike_machine_is_never_mixed_with_stored_kv(tmp_path):
     rig, folder, prompt = Rig(stages=2), SlotFolder(tmp_path, fingerprint_of()), prompt_of(40, 1)
-    rig.run(Request(prompt, 0))
+    rig.run(Request(Prompt(prompt), 0))
     rig.save(folder, "like", prompt)
     rig.runner.keeps_numerics = False
     rig.save(folder, "unlike", prompt)
     for name, keeps_numerics, loaded in (("like", True, 40), ("like", False, 0), ("unlike", True, 0)):
         fresh, saved = Rig(stages=2), folder.load(name, 256, VOCABULARY_SIZE)
         fresh.runner.keeps_numerics = keeps_numerics
-        assert fresh.run(Request(saved.tokens, 0), saved.kv).held_tokens == 40
+        assert fresh.run(Request(Prompt(saved.tokens), 0), saved.kv).held_tokens == 40
         assert fresh.engine.stats.loaded_tokens == loaded
 
 
 @pytest.mark.parametrize("model", ["windowed", "recurrent"])
 def test_a_worker_lost_in_a_restore_costs_no_window_page_and_no_state(tmp_path, model):
     rig, folder, prompt = Rig(model=model), SlotFolder(tmp_path, fingerprint_of(model=model)), prompt_of(40, 1)
-    rig.run(Request(prompt, 0))
+    rig.run(Request(Prompt(prompt), 0))
     rig.save(folder, "saved", prompt)
     rig, saved = Rig(model=model, stages=2), folder.load("saved", 256, VOCABULARY_SIZE)
-    job = rig.submit(Request(saved.tokens, 0), saved.kv)
+    job = rig.submit(Request(Prompt(saved.tokens), 0), saved.kv)
     rig.engine.step()
     rig.runner.lose()
     rig.finish_one_read()

@@ -16,7 +16,7 @@ def with_disk(path, model="plain", **more):
     return Rig(
         128,
         2,
-        disk=DiskTier(path, 1 << 26, fingerprint_of(model=model), GRAPHS[model].context_length),
+        disk=DiskTier(path, 1 << 26, fingerprint_of(model=model), GRAPHS[model].window),
         model=model,
         **more,
     )
@@ -49,14 +49,14 @@ def test_each_root_has_its_own_cache_in_memory_and_on_disk(tmp_path, model):
 
 
 def test_a_prefix_that_another_tenant_is_computing_is_neither_awaited_nor_shared():
-    rig, request = Rig(64, step_tokens=32, draft="twin"), ask(prompt_of(200, 1), 9, heat=0)
+    rig, request = Rig(64, step_tokens=32, draft="model"), ask(prompt_of(200, 1), 9, heat=0)
     jobs = [rig.submit(request, tenant=tenant) for tenant in (ANN, BEN)]
     for _ in range(3):
         rig.engine.step()
     assert all(job.sequence.computed for job in jobs)
     rig.drain()
     assert [job.result.cached_tokens for job in jobs] == [0, 0] and bits(jobs[0].result) == bits(jobs[1].result)
-    assert rig.engine.speculator.model.cache.index.match(request.prompt, 200, PLAIN_ROOT).length == 0
+    assert rig.draft_model.cache.index.match(request.prompt.tokens, 200, PLAIN_ROOT).length == 0
 
 
 def test_the_choice_of_slot_tells_nothing_of_another_salts_prompt():

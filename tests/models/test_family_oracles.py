@@ -90,7 +90,7 @@ def test_rope_flags_do_what_llama_server_does(tmp_path, name, flags):
     path = write_file(tmp_path / "model.gguf", CONFIGS[name])
     expected = oracles.ask_llama_cpp(path, tiny.VOCAB_SIZE, *flags.split())[SAMPLED_ROWS]
     plain, flagged = (
-        comparable(name, logits_of(load_model(path, LoadOptions(parse_settings(words, {}).rope))))[SAMPLED_ROWS]
+        comparable(name, logits_of(load_model(path, LoadOptions(parse_settings(words, {}).model.rope))))[SAMPLED_ROWS]
         for words in ([], flags.split())
     )
     assert np.abs(flagged - expected).max() < 0.02 < np.abs(plain - expected).max()

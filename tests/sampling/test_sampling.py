@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from llmsrv.backend import Scores
-from llmsrv.engine.request import Request
 from llmsrv.sampling.sampler import Sampler, check_sampling, sampler_order
 from llmsrv.sampling.settings import DEFAULT_SAMPLERS, Sampling
 from llmsrv.system.errors import RequestError
@@ -23,7 +22,7 @@ OFF = Sampling(temperature=1, top_k=0, top_p=1, min_p=0, seed=0)
 def sampler_for(size, prompt=(0,), choice=0, pieces=None, **settings):
     sampling = replace(OFF, **settings)
     check_sampling(sampling, size)
-    return Sampler(Request(list(prompt), sampling=sampling, choice=choice), pieces or [b"x"] * size)
+    return Sampler(sampling, list(prompt), pieces or [b"x"] * size, choice)
 
 
 def scores_of(logits, top_k=0):
@@ -275,8 +274,8 @@ def test_the_usual_samplers_draw_on_lists_what_they_draw_on_arrays():
 
 
 def test_the_defaults_ask_for_forty_logits_and_greedy_for_one():
-    assert Sampler(Request([0]), [b"x"] * 99).top_k() == 40
-    assert Sampler(Request([0], sampling=Sampling(temperature=0)), [b"x"] * 99).top_k() == 1
+    assert Sampler(Sampling(), [0], [b"x"] * 99).top_k() == 40
+    assert Sampler(Sampling(temperature=0), [0], [b"x"] * 99).top_k() == 1
 
 
 def test_extreme_settings_and_logits_still_give_a_distribution():

@@ -32,8 +32,8 @@ def test_a_draft_model_of_another_vocabulary_is_refused(tiny_model, tmp_path):
 
 
 def test_a_mistyped_type_is_refused():
-    assert parse_settings(["--spec-type", "draft-simple,ngram-mod"], {}).draft_lookup
-    assert not parse_settings(["--spec-type", "none"], {}).draft_lookup
+    assert parse_settings(["--spec-type", "draft-simple,ngram-mod"], {}).model.draft_lookup
+    assert not parse_settings(["--spec-type", "none"], {}).model.draft_lookup
     with pytest.raises(StartupError, match="use none or ngram"):
         parse_settings(["--spec-type", "nonee"], {})
 

@@ -12,8 +12,11 @@ from llmsrv.backend.testing.conformance import CASES, MismatchError
 from llmsrv.formats.tokenizer.tokenizer import Tokenizer
 from llmsrv.graph import Floats, Graph, KvFormat
 from llmsrv.kv.block_table import pages_for
+from llmsrv.runtime.locate import open_model
 from llmsrv.runtime.placement.devices import Placement, Target
 from llmsrv.runtime.placement.local import place
+from llmsrv.runtime.spec import ModelSpec
+from llmsrv.system.errors import StartupError
 
 _PROMPT = "The three largest planets of the solar system are"
 _NEW_TOKENS = 8
@@ -23,6 +26,13 @@ _TIMED_SECONDS = 2.0  # a slow device is timed on less
 # In nats. Rounding activations to 8 bits costs about 0.001, and a wrong kernel more than 1.
 _MOST_DIVERGENCE = 0.05
 _PAGES = range(pages_for(_LONGEST_PROMPT))
+
+
+def check_devices(spec: ModelSpec) -> bool:
+    if spec.cluster.workers:
+        raise StartupError("`llmsrv check` tests this machine's devices; leave out --rpc, and run it on each worker")
+    model = open_model(spec)
+    return check(model.graph, model.tokenizer, spec.placement, spec.chosen_threads)
 
 
 def check(graph: Graph, tokenizer: Tokenizer, wish: Placement, threads: int | None) -> bool:
@@ -38,7 +48,7 @@ def check(graph: Graph, tokenizer: Tokenizer, wish: Placement, threads: int | No
     except Exception as error:
         _say(f"  FAILED: running the model raised {error!r}")
         verdicts.append(False)
-    hint = "report this output; until it is mended, serve on another device, such as --device none"
+    hint = "report this output; until it is fixed, serve on another device, such as --device none"
     _say("Passed." if all(verdicts) else f"FAILED. Please {hint}.")
     return all(verdicts)
 
@@ -90,7 +100,7 @@ def _check_generation(graph: Graph, tokenizer: Tokenizer, runner: Runner, prompt
 
 
 def _reference_logits(graph: Graph, tokens: list[int]) -> Floats:
-    """The reference holds weights as f32, so it gets one layer at a time, and then any model fits."""
+    """Runs the reference one layer at a time, so that any model fits although it holds weights as f32."""
     layers = len(graph.layers)
     logits_requests = [LogitsRequest(row, 0) for row in range(len(tokens) - _NEW_TOKENS, len(tokens))]
     batch = Batch(tokens, [Span(0, len(tokens), _PAGES)], logits_requests)

@@ -9,15 +9,17 @@ from collections.abc import Callable
 from typing import NoReturn
 
 import anyio
-import anyio.to_thread
 
-from llmsrv.cli.settings import Settings
+from llmsrv.cli.settings import ServerSettings, Settings
 from llmsrv.http.access import Access
-from llmsrv.http.current_model import Served
+from llmsrv.http.current_model import Switches
 from llmsrv.http.listener import SocketFile, is_local, listen, url_of
 from llmsrv.http.server import WebOptions, WebServer
-from llmsrv.runtime import load
-from llmsrv.system.errors import StartupError, UnavailableError
+from llmsrv.kv.tenants import ANYONE
+from llmsrv.runtime.load import load
+from llmsrv.runtime.loaded_model import LoadedModel
+from llmsrv.runtime.spec import ModelSpec
+from llmsrv.system.errors import StartupError
 from llmsrv.system.heap import use_one_heap
 from llmsrv.system.limits import allow_many_files
 
@@ -34,8 +36,9 @@ _YOUNG_OBJECTS = 20_000
 Leave = Callable[[Exception | None], NoReturn]
 
 
-class _Life:
-    def __init__(self, settings: Settings, leave: Leave) -> None:
+class _Server:
+    def __init__(self, settings: ServerSettings, spec: ModelSpec, leave: Leave) -> None:
+        self._spec = spec
         self._settings = settings
         self._leave = leave
         self._listener = listen(settings.host, settings.port, reuse_port=settings.reuse_port)
@@ -45,7 +48,7 @@ class _Life:
         except StartupError:
             self._socket_file.remove()
             raise
-        self._state: Served | None = None
+        self._model: LoadedModel | None = None
         self._stopping = anyio.Event()
         self._connections_closed = anyio.Event()
 
@@ -62,17 +65,14 @@ class _Life:
 
     async def _load(self, url: str) -> None:
         try:
-            loaded = await anyio.to_thread.run_sync(
-                load.load, self._settings, self._web.note_awaited, abandon_on_cancel=True
-            )
-            self._state = load.start(self._settings, loaded)
+            tenants = set(self._settings.tenants.values()) or {ANYONE}
+            self._model = await load(self._spec, tenants, self._web.note_awaited)
         except Exception as error:
             self._socket_file.remove()
             self._leave(error)
-        gc.freeze()  # or each full collection would walk the vocabulary and stall the streams
         gc.set_threshold(_YOUNG_OBJECTS)
         sys.setswitchinterval(_SWITCH_SECONDS)
-        self._web.open(self._state)
+        self._web.open(self._model)
         log.info("ready    %s", url)
 
     async def _stop_on_signal(self) -> None:
@@ -80,30 +80,30 @@ class _Life:
             await anext(signals)
             self._socket_file.remove()
             self._stopping.set()
-            if self._state:
+            if self._model:
                 async with anyio.create_task_group() as draining:
-                    draining.start_soon(self._drain, self._state, draining.cancel_scope)
+                    draining.start_soon(self._drain, self._model, draining.cancel_scope)
                     await anext(signals)
                     draining.cancel_scope.cancel()
-                await self._close(self._state)
+                await self._end_requests(self._model)
             self._leave(None)
 
-    async def _drain(self, state: Served, waiting: anyio.CancelScope) -> None:
-        state.service.refuse_new("the server is shutting down")
-        if state.service.open:
+    async def _drain(self, model: LoadedModel, waiting: anyio.CancelScope) -> None:
+        model.refuse_new("the server is shutting down")
+        if model.is_busy:
             log.info("stopping once the open requests finish, or in %d s; signal again to stop now", _DRAIN_SECONDS)
         with anyio.move_on_after(_DRAIN_SECONDS):
             await self._connections_closed.wait()
         waiting.cancel()
 
-    async def _close(self, state: Served) -> None:
-        state.service.fail_open(UnavailableError("the server shut down before the reply was complete"))
+    async def _end_requests(self, model: LoadedModel) -> None:
+        model.cancel("the server shut down before the reply was complete")
         with anyio.move_on_after(_FAREWELL_SECONDS):
             await self._connections_closed.wait()
-        await state.service.flush_disk()
+        await model.flush()
 
 
-def _web_options(settings: Settings, listener: socket.socket) -> WebOptions:
+def _web_options(settings: ServerSettings, listener: socket.socket) -> WebOptions:
     local = is_local(listener)
     if not local and not settings.api_keys:
         log.warning("anyone who can reach %s can use this server; require a key with --api-key", settings.host)
@@ -115,16 +115,16 @@ def _web_options(settings: Settings, listener: socket.socket) -> WebOptions:
         request_memory=settings.request_memory << 20,
         prefix=settings.api_prefix,
         timeout=settings.timeout,
-        ui=settings.ui,
+        switches=Switches(settings.metrics, settings.slots, settings.ui),
         static_folder=settings.static_path,
         certificate=(certificate, key) if certificate and key else None,
     )
 
 
 async def serve(settings: Settings, leave: Leave) -> None:
-    """Ends by calling `leave`, with the reason if the server could not start."""
+    """Serves until a signal, and ends by calling `leave`, with the reason if the server could not start."""
     if settings.needless:
         log.info("these settings have no effect in llmsrv: %s", " ".join(settings.needless))
     allow_many_files()
     use_one_heap()
-    await _Life(settings, leave).run()
+    await _Server(settings.server, settings.model, leave).run()

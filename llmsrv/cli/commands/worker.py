@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from llmsrv.cli import values
 from llmsrv.cli.logs import start_logging
-from llmsrv.cli.settings import Settings
+from llmsrv.cli.settings import LogSettings
 from llmsrv.cli.subcommand import Parser, checked
 from llmsrv.cluster import shared_token
 from llmsrv.cluster.calls import USUAL_CACHE_MIB, StageOptions
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 def main(arguments: list[str]) -> NoReturn:
     given = _parse(arguments)
-    start_logging(Settings(log_file=given.log_file, log_format=given.log_format))
+    start_logging(LogSettings(log_file=given.log_file, log_format=given.log_format))
     own_identity()  # which needs Ray
     host, port = given.join
     if not host:

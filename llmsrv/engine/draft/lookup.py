@@ -1,23 +1,46 @@
-"""Drafts a sequence's next tokens from the sequence itself: what followed its last few tokens before."""
+"""Drafts a sequence's next tokens by n-gram lookup in the sequence itself: what followed its last few tokens before."""
 
 from bisect import bisect_right
 
 import numpy as np
 
+from llmsrv.engine.draft.drafter import Drafter
+from llmsrv.engine.sequence import Sequence
+
 _SHORT, _LONG = 3, 6  # the lengths of the runs that are indexed
 _MULTIPLIER = 1_000_003
 _SPARE_ENTRIES = 4096
+_INDEXED_TOKENS = 1 << 17  # for new lookups in one step
 # How often a draft token is right, by the length of the run that it continues, until the sequence shows otherwise.
 _RUN_CLASSES = (5, 8, 16)
 _FIRST_CHANCES = (0.3, 0.5, 0.75, 0.92)
 _LEARNING_RATES = (0.1, 0.1, 0.06, 0.03)
 
 
+class LookupDrafter(Drafter):
+    def __init__(self) -> None:
+        self._lookups: dict[Sequence, Lookup] = {}
+
+    def propose(self, most: dict[Sequence, int], least_chance: float, step_seconds: float) -> dict[Sequence, list[int]]:
+        drafts, indexed = {}, 0
+        for sequence, count in most.items():
+            lookup = self._lookups.get(sequence)
+            if lookup is None and indexed < _INDEXED_TOKENS:
+                lookup = self._lookups[sequence] = Lookup(sequence.history)
+                indexed += len(sequence.history)
+            if lookup and (tokens := lookup.propose(count, least_chance)):
+                drafts[sequence] = tokens
+        return drafts
+
+    def release(self, sequence: Sequence) -> None:
+        self._lookups.pop(sequence, None)
+
+
 class Lookup:
     """Predicts every token, drafted or not, so learning that its predictions fail costs no step."""
 
     def __init__(self, history: list[int]) -> None:
-        """`history` goes on growing. A token costs the same however long it is."""
+        """Indexes a history that goes on growing. A token costs the same however long that is."""
         self._history = history
         self._seen = len(history) - 1
         self._source = 0  # where the draft token for the next token stands; 0 if there is none
@@ -27,15 +50,16 @@ class Lookup:
         self._mask = (1 << (4 * len(history) + _SPARE_ENTRIES).bit_length()) - 1
         table = np.zeros(self._mask + 1, np.int32)
         tokens = np.array(history[:-1], np.uint64)
-        keys = np.zeros_like(tokens)
+        hashes = np.zeros_like(tokens)
         for length in range(1, min(_LONG, len(tokens)) + 1):
-            keys = keys[length > 1 :] * np.uint64(_MULTIPLIER) + tokens[: len(tokens) - length + 1]
+            shorter = hashes[1:] if length > 1 else hashes
+            hashes = shorter * np.uint64(_MULTIPLIER) + tokens[: len(tokens) - length + 1]
             if length in (_SHORT, _LONG):
-                table[keys & np.uint64(self._mask)] = np.arange(length, len(tokens) + 1)
+                table[hashes & np.uint64(self._mask)] = np.arange(length, len(tokens) + 1)
         self._table = table.data
 
     def propose(self, most: int, least_chance: float) -> list[int]:
-        """Up to `most` tokens, each of which is reached and right with at least this chance."""
+        """Drafts up to `most` tokens, each of which is reached and right with at least this chance."""
         history = self._history
         while self._seen < len(history):
             self._follow(history[self._seen])
@@ -54,7 +78,7 @@ class Lookup:
         self._seen = seen = self._seen + 1
         if self._source:
             right, kind = history[self._source] == token, bisect_right(_RUN_CLASSES, self._run)
-            self._chances[kind] += (right - self._chances[kind]) * _LEARNING_RATES[kind]
+            self._chances[kind] += ((1.0 if right else 0.0) - self._chances[kind]) * _LEARNING_RATES[kind]
             self._source, self._run = (self._source + 1, self._run + 1) if right else (0, 0)
         if seen < _LONG:
             return

@@ -7,10 +7,12 @@ from bisect import bisect_right
 from dataclasses import dataclass, field
 
 from llmsrv.backend import Batch, LogitsRequest, Runner, Scores, Span
+from llmsrv.engine.draft.drafter import Drafter
 from llmsrv.engine.sequence import Sequence
 from llmsrv.kv.block_table import BlockTable
 from llmsrv.kv.cache import NO_OTHER_POOLS, KvCache, OtherPools
 from llmsrv.kv.index import common_length
+from llmsrv.kv.slots import Held
 
 log = logging.getLogger(__name__)
 
@@ -40,19 +42,20 @@ class _Follower:
 
     @property
     def last_draft_at(self) -> int:
-        """The position of the last draft token."""
+        """Gives the position of the last draft token."""
         return self.block_table.held + len(self.draft_tokens) - 1
 
-    def learn(self, actual: list[int]) -> int:
+    def compare(self, actual: list[int]) -> int:
         """Compares the draft tokens with the tokens that came, and returns how many were right."""
         right = common_length(self.draft_tokens, actual)
         for at, kind in enumerate(self.kinds[: min(right + 1, len(actual))]):
-            self.chances[kind] += ((at < right) - self.chances[kind]) * _LEARNING_RATE
-            self.mean_chance += ((at < right) - self.mean_chance) * _LEARNING_RATE
+            outcome = 1.0 if at < right else 0.0
+            self.chances[kind] += (outcome - self.chances[kind]) * _LEARNING_RATE
+            self.mean_chance += (outcome - self.mean_chance) * _LEARNING_RATE
         return right
 
     def pays(self, least_chance: float) -> bool:
-        """Finding out costs a step here, so one that has stopped paying is tried again ever more rarely."""
+        """Says whether to draft. Finding out costs a step, so after a failure it is tried ever more rarely."""
         if self.mean_chance >= least_chance:
             return True
         self.rested += 1
@@ -63,11 +66,11 @@ class _Follower:
         return self.mean_chance >= least_chance
 
 
-class DraftModel:
+class DraftModel(Drafter):
     def __init__(
         self, runner: Runner, pages: int, context_length: int, vocabulary_size: int, others: OtherPools = NO_OTHER_POOLS
     ) -> None:
-        """`vocabulary_size` counts the ids that both models have."""
+        """Takes a compiled draft model. `vocabulary_size` counts the ids that both models have."""
         self._runner = runner
         self._context_length = context_length
         self._vocabulary_size = vocabulary_size
@@ -99,21 +102,23 @@ class DraftModel:
             self.reset()
             return {}
         return {
-            sequence: each.draft_tokens[: None if each.reached >= least_chance else -1]
+            sequence: each.draft_tokens if each.reached >= least_chance else each.draft_tokens[:-1]
             for each, sequence in followers.items()
         }
 
-    def keep_only(self, running: list[Sequence]) -> None:
-        for sequence in self._followers.keys() - running:
-            self._release(sequence)
+    def release(self, sequence: Sequence) -> None:
+        if follower := self._followers.pop(sequence, None):
+            self.cache.release(follower.block_table, follower.tokens)
+
+    def forget(self, tenant: str, slot: int, erased: list[Held], kept: list[Held]) -> None:
+        self.cache.forget(tenant, slot, erased, kept)
 
     def reset(self) -> None:
         self._followers.clear()
         self.cache.reset()
 
-    def _release(self, sequence: Sequence) -> None:
-        follower = self._followers.pop(sequence)
-        self.cache.release(follower.block_table, follower.tokens)
+    def close(self) -> None:
+        self._runner.close()
 
     def _known(self, tokens: list[int]) -> list[int]:
         return [token if token < self._vocabulary_size else 0 for token in tokens]
@@ -125,13 +130,12 @@ class DraftModel:
             new = self._known(sequence.history[len(follower.tokens) + follower.dropped :])
             follower.tokens += new
             if follower.draft_tokens:
-                computed = min(follower.learn(new), len(follower.draft_tokens) - 1, len(new) - 1)
+                computed = min(follower.compare(new), len(follower.draft_tokens) - 1, len(new) - 1)
                 self.cache.advance(follower.block_table, follower.tokens, max(0, computed))
             self.cache.discard_draft_tokens(follower.block_table)
             follower.draft_tokens, follower.kinds, follower.reached = [], [], 1.0
             return follower
-        if follower:
-            self._release(sequence)
+        self.release(sequence)
         if sequence.held >= self._context_length - 1 or not self.cache.available:
             return None
         tokens = self._known(sequence.context() + sequence.history[-1:])
@@ -177,7 +181,7 @@ class DraftModel:
         return scores
 
     def _note(self, followers: list[_Follower], rows: list[Scores]) -> list[_Follower]:
-        """Returns those that got a draft token."""
+        """Appends each follower's likeliest token to its draft, and returns those that got one."""
         drafted = []
         for each, scores in zip(followers, rows, strict=True):
             if scores.ids and scores.ids[0] < self._vocabulary_size:

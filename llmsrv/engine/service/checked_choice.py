@@ -32,7 +32,7 @@ class CheckedChoice:
     def __init__(
         self, request: Request, listener: Listener, start: Callable[[Request, Listener], Stop], turn: asyncio.Lock
     ) -> None:
-        """`turn` is shared by the choices of one client request, so that they take one checking thread together."""
+        """Starts the request. The choices of one client request share `turn`, and so one checking thread."""
         new_watch = request.new_watch
         assert new_watch
         self._request, self._listener, self._start, self._turn = request, listener, start, turn

@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -13,16 +13,18 @@ from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from llmsrv.backend import Runner
-from llmsrv.engine.draft.model import DraftModel
+from llmsrv.engine.draft.drafter import Drafter
 from llmsrv.engine.queue import SlotTask
 from llmsrv.engine.request import Request
 from llmsrv.engine.request_memory import Account
 from llmsrv.engine.sequence import Listener, Sequence
 from llmsrv.engine.service.paced_reply import PacedReply
 from llmsrv.engine.service.reply import Reply
+from llmsrv.engine.snapshot import Snapshot, take_page_map, take_snapshot
 from llmsrv.engine.step_loop import MOST_FAILURES, Deliveries, Engine, EngineSettings
 from llmsrv.engine.ticket import Ticket
 from llmsrv.grammar.vocabulary import Vocabulary
+from llmsrv.kv.page_map import PageMap
 from llmsrv.kv.slots import Slot
 from llmsrv.kv.store.disk_tier import DiskTier
 from llmsrv.kv.stored_kv import StoredKv
@@ -36,12 +38,13 @@ _INBOX_SECONDS = 0.02  # between two steps, so that a flood of messages cannot h
 _PROBE_SECONDS = 1.0
 _MOST_FAULTS = 8  # in a row, and more than it takes to fail a request that causes them
 _DEAD = "the engine has stopped after a fault of its own; restart the server, and please report its log"
+_CLOSED = "the model has been unloaded"
 
 T = TypeVar("T")
 
 
 class EngineService:
-    """Made on the event loop's thread, where all but `call` must be used."""
+    """Owns an engine and its thread. Make it on the event loop, and use all but `call` there."""
 
     def __init__(
         self,
@@ -50,7 +53,7 @@ class EngineService:
         settings: EngineSettings,
         disk: DiskTier | None,
         queue_limit: int,
-        draft_model: DraftModel | None = None,
+        drafters: Iterable[Drafter] = (),
         tenants: int = 1,
     ) -> None:
         self.engine = Engine(
@@ -60,7 +63,7 @@ class EngineService:
             disk,
             deliver=self._deliver,
             background=self._in_background,
-            draft_model=draft_model,
+            drafters=drafters,
         )
         self._background = ThreadPoolExecutor(_BACKGROUND_THREADS, "engine-background")
         self.open: dict[int, Sequence] = {}  # those that have not finished or been given up
@@ -70,15 +73,17 @@ class EngineService:
         self._looking = asyncio.Lock()
         self._loop = asyncio.get_running_loop()
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        self._dead: asyncio.Future[Any] = self._loop.create_future()
+        self._dead: asyncio.Future[Any] = self._loop.create_future()  # its result says why the engine steps no more
+        self._steps = self._listens = True  # the engine's thread
         self.refusal: str | None = None  # it is stopping, or has stopped
         if self.engine.remote:
             self.engine.remote.on_change(self._wake)
-        threading.Thread(target=self._serve, name="engine", daemon=True).start()
+        self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
+        self._thread.start()
 
     def check_health(self) -> None:
         if self._dead.done():
-            raise UnavailableError(_DEAD)
+            raise UnavailableError(self._dead.result())
         self.check_workers()
         # One request that breaks the backend is given up after fewer, so it cannot take the server out of service.
         if (guard := self.engine.guard).failures > MOST_FAILURES:
@@ -124,10 +129,25 @@ class EngineService:
         self._inbox.put(lambda: _resolve(future, lambda: function(self.engine)))
         return future
 
-    async def look(self, function: Callable[[Engine], T]) -> T:
-        """Does the same for a client. One at a time, so that a flood of them cannot keep new requests waiting."""
-        async with self._looking:
-            return await asyncio.wrap_future(self.call(function))
+    def snapshot(self, tenant: Tenant) -> Snapshot:
+        return take_snapshot(self.engine, tenant)
+
+    async def page_map(self, tenant: Tenant) -> PageMap:
+        return await self._look(lambda engine: take_page_map(engine, tenant))
+
+    async def defragment(self) -> int:
+        """Has the engine close every hole in the pool, and returns how many pages it moved."""
+
+        def begin(engine: Engine) -> int:
+            engine.defragmenting = True
+            return engine.stats.pages_moved
+
+        self.check_health()
+        before = await self._look(begin)
+        while await self._look(lambda engine: engine.defragmenting):  # one look a step
+            self.check_health()
+        self.check_health()
+        return self.engine.stats.pages_moved - before
 
     async def call_on_slot(self, number: int, tenant: Tenant, function: Callable[[Slot], T]) -> T:
         """Runs a function there once the tenant's slot is idle and earlier work for it is done."""
@@ -137,16 +157,10 @@ class EngineService:
         self._inbox.put(partial(self.engine.scheduler.enqueue, task))
         done = asyncio.wrap_future(future)
         try:
-            await asyncio.wait([done, self._dead], return_when=asyncio.FIRST_COMPLETED)
-            if not done.done():
-                raise UnavailableError(_DEAD)
-            return done.result()
+            return await self._result_of(done)
         finally:
-            if done.cancel():
+            if done.cancelled():
                 self._inbox.put(partial(self.engine.scheduler.withdraw, task))
-
-    def refuse_new(self, reason: str) -> None:
-        self.refusal = reason
 
     def fail_open(self, error: Exception) -> None:
         for sequence in self.open.values():
@@ -156,9 +170,43 @@ class EngineService:
         if self.engine.disk:
             await asyncio.wrap_future(self.engine.disk.flushed())
 
+    async def close(self, finish_calls: Callable[[], None] | None = None) -> None:
+        """Ends the open requests and the threads, and closes the engine.
+
+        `finish_calls` waits for other threads that use `call`, such as one that is saving a slot.
+        """
+        self._give_up(_CLOSED)
+        if self._thread.is_alive():
+            await asyncio.to_thread(self._shut_down, finish_calls)
+
+    def _shut_down(self, finish_calls: Callable[[], None] | None) -> None:
+        self._steps = False
+        self._wake()
+        if finish_calls:
+            finish_calls()
+        self._listens = False
+        self._wake()
+        self._thread.join()
+        self._background.shutdown(cancel_futures=True)
+        self.engine.close()
+
+    async def _look(self, function: Callable[[Engine], T]) -> T:
+        """Runs a function for a client, one at a time, so that a flood of them cannot keep new requests waiting."""
+        async with self._looking:
+            return await self._result_of(asyncio.wrap_future(self.call(function)))
+
+    async def _result_of(self, call: asyncio.Future[T]) -> T:
+        try:
+            await asyncio.wait([call, self._dead], return_when=asyncio.FIRST_COMPLETED)
+            if not call.done():
+                raise UnavailableError(self._dead.result())
+            return call.result()
+        finally:
+            call.cancel()
+
     def _check(self, requests: list[Request]) -> None:
         if self._dead.done():
-            raise UnavailableError(_DEAD)
+            raise UnavailableError(self._dead.result())
         self.check_workers()
         for request in requests:
             if request.choice == 0:
@@ -195,14 +243,14 @@ class EngineService:
             self._run_steps()
         except BaseException:
             log.exception(_DEAD)
-        self._loop.call_soon_threadsafe(self._give_up)
-        while True:  # so that no call waits for ever
+            self._loop.call_soon_threadsafe(self._give_up, _DEAD)
+        while self._listens:  # so that no call waits for ever
             with suppress(BaseException):
                 self._inbox.get()()
 
     def _run_steps(self) -> None:
         busy, faults = False, 0
-        while True:
+        while self._steps:
             try:
                 self._read_inbox(wait=not busy)
                 busy, faults = self.engine.step(), 0
@@ -227,11 +275,12 @@ class EngineService:
             if time.monotonic() > deadline:
                 return
 
-    def _give_up(self) -> None:
-        self.refusal = _DEAD
-        self._dead.set_result(None)
-        for sequence in list(self.open.values()):
-            sequence.listener(UnavailableError(_DEAD))
+    def _give_up(self, reason: str) -> None:
+        if not self._dead.done():
+            self.refusal = reason
+            self._dead.set_result(reason)
+            for sequence in list(self.open.values()):
+                sequence.listener(UnavailableError(reason))
 
     def _in_background(self, job: Callable[[], Callable[[], None]]) -> None:
         self._background.submit(lambda: self._inbox.put(job()))

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Lane:
-    """A tenant's job waits behind no more of another tenant's jobs than there are threads."""
+    """Runs jobs so that one waits behind no more of another tenant's than there are threads."""
 
     def __init__(self, name: str, threads: int) -> None:
         self._threads = ThreadPoolExecutor(threads, name)
@@ -31,3 +31,7 @@ class Lane:
                 raise
             finally:
                 del future  # or an error's traceback would lead back to it, and keep the job's memory
+
+    def close(self) -> None:
+        """Waits for the jobs that have begun, and ends the threads."""
+        self._threads.shutdown(cancel_futures=True)

@@ -13,7 +13,10 @@ _UPDATE_BYTES = 150
 
 
 class PacedReply(Reply):
-    """`on_pause` hears of each change to `ticket.paused`, and `on_end` once that the reply is done or closed."""
+    """Pauses its requests while too many of their updates are unread.
+
+    `on_pause` hears of each change to `ticket.paused`, and `on_end` once that the reply is done or closed.
+    """
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from llmsrv.engine.service.checked_choice import CheckedChoice, Stop
 
 
 class Reply:
-    """Each request's updates in order, ending with Finished. Close it when done or no longer wanted.
+    """Gives each request's updates in order, ending with Finished. Close it when done or no longer wanted.
 
     Only `at_once` of the requests are in the engine at a time, so that a large batch leaves the queue to others.
     """
@@ -50,11 +50,11 @@ class Reply:
 
     @property
     def results(self) -> list[Finished]:
-        """Those so far, in the requests' order."""
+        """Lists the results so far, in the requests' order."""
         return [self._results[index] for index in sorted(self._results)]
 
     async def next(self) -> tuple[int, Update]:
-        """An update, and the index of its request."""
+        """Waits for an update, and returns it after the index of its request."""
         if not self._events:
             self._arrival = self._loop.create_future()
             await self._arrival

@@ -1,4 +1,4 @@
-"""Save, restore and erase. Files are read and written off both the event loop and the engine thread."""
+"""Saves, restores and erases slots. Files are read and written off both the event loop and the engine thread."""
 
 import asyncio
 import logging
@@ -7,18 +7,19 @@ from functools import partial
 from itertools import count
 from typing import NamedTuple
 
+from llmsrv.engine.prompt import Prompt
 from llmsrv.engine.request import Request
 from llmsrv.engine.service.engine_service import EngineService
 from llmsrv.engine.service.lanes import Lane
 from llmsrv.engine.step_loop import Engine
 from llmsrv.graph import Bytes
 from llmsrv.kv.side_records import Part
-from llmsrv.kv.slots import Contents, Slot
+from llmsrv.kv.slots import Contents, Slot, are_tokens
 from llmsrv.kv.store.file_format import BLOCK_TOKENS
 from llmsrv.kv.store.slot_folder import Listing, SlotFolder, check_name
 from llmsrv.kv.stored_kv import SideRecord
-from llmsrv.kv.tenants import Tenant
-from llmsrv.system.errors import ConflictError
+from llmsrv.kv.tenants import Root, Tenant
+from llmsrv.system.errors import ConflictError, RequestError
 from llmsrv.system.heap import release_freed_memory
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ class Restored(NamedTuple):
 
 
 class SlotActions:
-    """Each action holds a place in the queue for as long as it lasts.
+    """Runs slot actions, each of which holds a place in the queue for as long as it lasts.
 
     Blocks of many sizes, made on one thread and freed on another, leave holes in the heap, so actions then trim it.
     """
@@ -46,7 +47,7 @@ class SlotActions:
         self._names = Lane("slot-names", 1)  # so that a listing does not wait for saves
 
     async def save(self, number: int, name: str, tenant: Tenant, conversation: str | None = None) -> tuple[int, int]:
-        """Returns the tokens and the bytes saved. With a `conversation`, the slot must hold that one."""
+        """Saves a slot, which must hold `conversation` if one is given, and returns its tokens and bytes."""
 
         def look(slot: Slot) -> tuple[Contents, int, list[Part]]:
             if conversation is not None and slot.contents.id != conversation:
@@ -54,11 +55,13 @@ class SlotActions:
                     f"slot {number} does not hold that conversation, so nothing was saved; "
                     "send its prompt again with `id_slot`, and save the `id_conversation` of that reply"
                 )
+            if not are_tokens(slot.contents.keys):
+                raise RequestError(f"slot {number} holds media, which a slot file cannot; save a conversation of text")
             return slot.contents, *self._service.engine.transfers.plan_export(slot.contents)
 
         def write() -> int:
             parts_kept = self._blocks(contents, length), self._records(contents, length, parts)
-            size = self._folder.save(name, contents.tokens, *parts_kept, tenant=tenant, salt=contents.root.salt)
+            size = self._folder.save(name, contents.keys, *parts_kept, tenant=tenant, salt=contents.root.salt)
             release_freed_memory()
             return size
 
@@ -66,8 +69,8 @@ class SlotActions:
         with self._service.place(tenant):
             contents, length, parts = await self._service.call_on_slot(number, tenant, look)
             size = await self._files.run(tenant.name, write)
-        log.info("slot %d: saved %d tokens to %r", number, len(contents.tokens), name)
-        return len(contents.tokens), size
+        log.info("slot %d: saved %d tokens to %r", number, len(contents.keys), name)
+        return len(contents.keys), size
 
     async def restore(self, number: int, name: str, tenant: Tenant, salt: bytes = b"") -> Restored:
         """Restores under the salt that the conversation was saved with, unless another is given."""
@@ -79,7 +82,7 @@ class SlotActions:
             if not saved.tokens:
                 await self._erase(number, tenant)
                 return Restored(0, saved.size, 0, None)
-            request = Request(saved.tokens, max_tokens=0, slot=number, salt=salt or saved.salt)
+            request = Request(Prompt(saved.tokens, Root(tenant.space, salt or saved.salt)), max_tokens=0, slot=number)
             reply = self._service.submit_stored(request, tenant, saved.kv)
             try:
                 (finished,) = await reply.finished()
@@ -100,6 +103,11 @@ class SlotActions:
     async def delete(self, name: str, tenant: Tenant) -> None:
         await self._names.run(tenant.name, partial(self._folder.delete, name, tenant))
 
+    def close(self) -> None:
+        """Waits for the files that are being read or written, and ends the threads."""
+        self._files.close()
+        self._names.close()
+
     async def _erase(self, number: int, tenant: Tenant) -> int:
         engine = self._service.engine
         erased = await self._service.call_on_slot(number, tenant, engine.erase)
@@ -115,7 +123,7 @@ class SlotActions:
         return filter(None, (self._service.call(partial(export, part)).result() for part in parts))
 
     def _blocks(self, contents: Contents, length: int) -> Iterator[Bytes]:
-        """Whatever the cache has lost is left out, and a restore computes it."""
+        """Exports the KV block by block. Whatever the cache has lost is left out, and a restore computes it."""
 
         def export(index: int, engine: Engine) -> Bytes | None:
             return engine.transfers.export_block(contents, length, index)

@@ -9,9 +9,10 @@ from prometheus_client.registry import Collector
 from quart import Blueprint, Response
 
 from llmsrv.backend.remote import WorkerStatus
+from llmsrv.engine.snapshot import Snapshot
 from llmsrv.engine.stats import BUCKET_SECONDS, Histogram
-from llmsrv.engine.step_loop import Engine
-from llmsrv.http.current_model import served
+from llmsrv.http.caller import caller
+from llmsrv.http.current_model import current_model, switches
 from llmsrv.system.errors import NotEnabledError
 
 routes = Blueprint("metrics", __name__)
@@ -19,11 +20,11 @@ routes = Blueprint("metrics", __name__)
 
 @routes.get("/metrics")
 async def metrics() -> Response:
-    """Counters, gauges and histograms for Prometheus."""
-    state = served()
-    if not state.features.metrics:
+    """Give counters, gauges and histograms for Prometheus."""
+    model = current_model()
+    if not switches().metrics:
         raise NotEnabledError("metrics are off; start the server with --metrics")
-    text = generate_latest(_EngineCollector(state.service.engine))
+    text = generate_latest(_SnapshotCollector(model.snapshot(caller().tenant)))
     return Response(text, content_type="text/plain; version=0.0.4")
 
 
@@ -40,7 +41,7 @@ def _of_workers(workers: list[WorkerStatus]) -> Iterator[Metric]:
     gauge, counter = GaugeMetricFamily, CounterMetricFamily
     figures: tuple[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, Callable[[WorkerStatus], float]], ...]
     figures = (
-        (gauge, "up", "1 if the worker is ready or spare.", lambda each: each.state in ("ready", "spare")),
+        (gauge, "up", "1 if the worker is ready or spare.", lambda each: 1 if each.state in ("ready", "spare") else 0),
         (gauge, "layers", "Layers that it holds.", lambda each: len(each.layers)),
         (gauge, "weight_bytes", "The memory that their weights take.", lambda each: each.weight_bytes),
         (gauge, "memory_bytes", "The memory that it offers.", lambda each: each.memory_bytes),
@@ -55,20 +56,18 @@ def _of_workers(workers: list[WorkerStatus]) -> Iterator[Metric]:
         yield family
 
 
-class _EngineCollector(Collector):
-    """Reads plain numbers from outside the engine thread, so it answers during a long step."""
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+class _SnapshotCollector(Collector):
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
 
     def collect(self) -> Iterator[Metric]:
         yield from self._llama_server()
         yield from self._own()
-        if self._engine.remote:
-            yield from _of_workers(self._engine.remote.workers())
+        if self._snapshot.workers:
+            yield from _of_workers(self._snapshot.workers)
 
     def _llama_server(self) -> Iterator[Metric]:
-        stats, scheduler = self._engine.stats, self._engine.scheduler
+        snapshot, stats = self._snapshot, self._snapshot.stats
         for name, text, value in (
             ("prompt_tokens", "Prompt tokens computed, not counting cached ones.", stats.prompt_tokens),
             ("prompt_seconds", "Time that requests spent on their prompts.", stats.prompt_seconds),
@@ -86,23 +85,23 @@ class _EngineCollector(Collector):
                 _ratio(stats.prompt_tokens, stats.prompt_seconds),
             ),
             ("predicted_tokens_seconds", "Mean tokens a second of one stream.", speed),
-            ("requests_processing", "Requests that have a slot.", len(scheduler.running) + len(scheduler.waiting)),
-            ("requests_deferred", "Requests waiting for a slot.", scheduler.queue.size),
+            ("requests_processing", "Requests that have a slot.", snapshot.busy_slots),
+            ("requests_deferred", "Requests waiting for a slot.", snapshot.queued),
             ("n_busy_slots_per_decode", "Mean sequences a step.", _ratio(stats.stepped_sequences, stats.steps)),
         ):
             yield GaugeMetricFamily(f"llamacpp:{name}", text, value)
 
     def _own(self) -> Iterator[Metric]:
-        engine = self._engine
-        stats, cache, pages = engine.stats, engine.cache, engine.settings.pages
+        snapshot, stats = self._snapshot, self._snapshot.stats
+        pages, idle, free = snapshot.pages, snapshot.idle_pages, snapshot.free_pages
         for name, text, value in (
             ("preemptions", "Times that a request gave up its pages and resumed later.", stats.preemptions),
             ("kv_pages_moved", "Pages moved by defragmentation.", stats.pages_moved),
             ("context_shifts", "Context shifts, replayed ones included.", stats.shifts),
             ("prompt_tokens_cached", "Prompt tokens that were not computed.", stats.cached_tokens),
             ("kv_tokens_loaded", "Tokens read from slot files and the disk tier.", stats.loaded_tokens),
-            ("draft_tokens", "Tokens that were guessed ahead.", stats.drafted_tokens),
-            ("draft_tokens_accepted", "Guessed tokens that were right.", stats.accepted_tokens),
+            ("draft_tokens", "Draft tokens that were verified.", stats.drafted_tokens),
+            ("draft_tokens_accepted", "Draft tokens that were accepted.", stats.accepted_tokens),
             ("backend_seconds", "Time that the backend spent on steps.", stats.backend_seconds),
             ("failed_steps", "Steps that the backend failed.", stats.failed_steps),
         ):
@@ -110,11 +109,11 @@ class _EngineCollector(Collector):
         hits = _ratio(stats.cached_tokens, stats.cached_tokens + stats.prompt_tokens)
         for name, text, level in (
             ("kv_hit_ratio", "The share of all prompt tokens that came from the cache.", hits),
-            ("kv_usage_ratio", "The share of the pool that running requests hold.", 1 - cache.available / pages),
+            ("kv_usage_ratio", "The share of the pool that running requests hold.", 1 - (idle + free) / pages),
             ("kv_pages", "Pages in the pool.", pages),
-            ("kv_pages_idle", "Pages that are cached and evictable.", cache.idle_pages),
-            ("kv_pages_free", "Pages that hold nothing.", cache.pool.free),
-            ("kv_disk_bytes", "The size of the disk tier.", engine.disk.size if engine.disk else 0),
+            ("kv_pages_idle", "Pages that are cached and evictable.", idle),
+            ("kv_pages_free", "Pages that hold nothing.", free),
+            ("kv_disk_bytes", "The size of the disk tier.", snapshot.disk_bytes),
         ):
             yield GaugeMetricFamily(f"llmsrv:{name}", text, level)
         yield _histogram("llmsrv:queue_seconds", "From arrival until a request has pages.", stats.queue_time)

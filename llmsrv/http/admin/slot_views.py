@@ -1,73 +1,19 @@
-"""The slots as one tenant sees them. Of another tenant's it learns only whether they are busy or idle.
+"""Writes a snapshot's slots as JSON."""
 
-They are read from outside the engine thread, and so at once even during a long step, but may be a step behind.
-"""
-
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
-
-from llmsrv.engine.sequence import Sequence, Summary
-from llmsrv.engine.step_loop import Engine
+from llmsrv.engine.snapshot import SlotView
 from llmsrv.http.api.reports import settings_json
 from llmsrv.http.responses import Json
-from llmsrv.kv.slots import Slot
-from llmsrv.kv.tenants import Tenant
+from llmsrv.runtime.card import ModelCard
 
-State = Literal["writing", "reading", "waiting", "busy", "idle", "empty"]
-
-
-class SlotView(NamedTuple):
-    number: int
-    state: State  # "busy" is with another tenant's request
-    tokens: int
-    dropped: int
-    conversation: str | None
-    request: Summary | None  # the tenant's own: the one that it has, or last had
-
-    @property
-    def is_processing(self) -> bool:
-        return self.state not in ("idle", "empty")
+_STATE_NAMES = {"prefill": "reading", "decode": "writing"}  # as clients of /slots/overview know them
 
 
-def slot_views(engine: Engine, tenant: Tenant) -> list[SlotView]:
-    views = [_own_view(slot, engine.scheduler.latest.get(slot)) for slot in engine.slots.of(tenant.space)]
-    others = [slots for space, slots in list(engine.slots.spaces.items()) if space != tenant.space]
-    for view in views if others else ():
-        if view.state == "empty" and any(slots[view.number].contents.tokens for slots in others):
-            views[view.number] = view._replace(state="idle")
-    for number in _busy_with_others(views, others):
-        views[number] = views[number]._replace(state="busy")
-    return views
-
-
-def _busy_with_others(views: list[SlotView], others: list[list[Slot]]) -> Iterator[int]:
-    """Two tenants may be running under one number. One then shows in another slot, so that the count is right."""
-    free = {view.number: None for view in views if not view.is_processing}
-    displaced = 0
-    for number in (slot.number for slots in others for slot in slots if slot.running):
-        if number in free:
-            del free[number]
-            yield number
-        else:
-            displaced += 1
-    yield from list(free)[:displaced]
-
-
-def _own_view(slot: Slot, latest: Sequence | Summary | None) -> SlotView:
-    if isinstance(latest, Sequence):
-        state: State = "waiting" if latest.block_table is None else "reading" if latest.gap > 1 else "writing"
-        return SlotView(slot.number, state, latest.held, latest.dropped, latest.conversation or None, latest.summary())
-    contents = slot.contents
-    held = len(contents.tokens)
-    return SlotView(slot.number, "idle" if held else "empty", held, len(contents.history) - held, contents.id, latest)
-
-
-def described(view: SlotView, engine: Engine) -> Json:
+def described(view: SlotView, card: ModelCard) -> Json:
     """Gives a slot as llama-server's /slots does."""
     facts = {
         "id": view.number,
-        "n_ctx": engine.settings.context_length,
-        "speculative": engine.speculator.enabled,
+        "n_ctx": card.context_length,
+        "speculative": card.speculates,
         "is_processing": view.is_processing,
         "n_tokens": view.tokens,
         "id_conversation": view.conversation,
@@ -89,7 +35,7 @@ def in_brief(view: SlotView) -> Json:
     made, seconds = (request.made, request.seconds) if request else (0, 0)
     return {
         "id": view.number,
-        "state": view.state,
+        "state": _STATE_NAMES.get(view.state, view.state),
         "n_tokens": view.tokens,
         "id_conversation": view.conversation,
         "n_decoded": made,

@@ -6,14 +6,15 @@ from msgspec import Struct
 from quart import Blueprint, Response, request
 
 from llmsrv.engine.service.slot_actions import SlotActions
-from llmsrv.http.admin.slot_views import described, in_brief, slot_views
+from llmsrv.http.admin.slot_views import described, in_brief
 from llmsrv.http.api.fields import Salt
 from llmsrv.http.api.reports import workers_json
 from llmsrv.http.body import SHAPES, read_body
 from llmsrv.http.caller import caller
-from llmsrv.http.current_model import Served, served
+from llmsrv.http.current_model import current_model, switches
 from llmsrv.http.responses import Json, json_reply
 from llmsrv.kv.tenants import salt_digest
+from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import NotEnabledError, RequestError, UnavailableError
 
 routes = Blueprint("slots", __name__)
@@ -25,36 +26,36 @@ class SlotFile(Struct):
     cache_salt: Salt | None = None  # that a restore is for, in place of the file's
 
 
-def monitored() -> Served:
-    state = served()
-    if not state.features.slots:
+def monitored() -> LoadedModel:
+    model = current_model()
+    if not switches().slots:
         raise NotEnabledError("slot monitoring is off; start the server with --slots")
-    return state
+    return model
 
 
 @routes.get("/slots")
 async def list_slots() -> Response:
-    """Each slot's state, with no text."""
-    engine = monitored().service.engine
-    if request.args.get("fail_on_no_slot", "0") not in ("", "0") and not engine.slots.idle:
+    """List the slots, with no text."""
+    model = monitored()
+    snapshot = model.snapshot(caller().tenant)
+    if request.args.get("fail_on_no_slot", "0") not in ("", "0") and snapshot.busy_slots == model.card.slots:
         raise UnavailableError("no slot available")
-    return json_reply([described(view, engine) for view in slot_views(engine, caller().tenant)])
+    return json_reply([described(view, model.card) for view in snapshot.slots])
 
 
 @routes.get("/slots/overview")
 async def overview() -> Response:
-    """What a monitor shows: each slot in brief, the queue, the pool and running totals."""
-    state = monitored()
-    engine = state.service.engine
-    stats, cache = engine.stats, engine.cache
-    free, idle = cache.pool.free, cache.idle_pages
+    """Give what a monitor shows: each slot in brief, the queue, the pool and running totals."""
+    model = monitored()
+    snapshot = model.snapshot(caller().tenant)
+    stats, free, idle = snapshot.stats, snapshot.free_pages, snapshot.idle_pages
     return json_reply(
         {
-            "model": state.card.name,
-            "n_ctx": state.context_length,
-            "seconds": time.time() - state.card.loaded_at,
-            "n_queued": engine.scheduler.queue.size,
-            "pages": {"active": max(0, engine.settings.pages - free - idle), "idle": idle, "free": free},
+            "model": model.card.name,
+            "n_ctx": model.card.context_length,
+            "seconds": time.time() - model.card.loaded_at,
+            "n_queued": snapshot.queued,
+            "pages": {"active": max(0, snapshot.pages - free - idle), "idle": idle, "free": free},
             "totals": {
                 "generated_tokens": stats.generated_tokens,
                 "prompt_tokens": stats.prompt_tokens,
@@ -62,14 +63,14 @@ async def overview() -> Response:
                 "shifts": stats.shifts,
                 "preemptions": stats.preemptions,
             },
-            "slots": [in_brief(view) for view in slot_views(engine, caller().tenant)],
-            "workers": workers_json(engine),
+            "slots": [in_brief(view) for view in snapshot.slots],
+            "workers": workers_json(snapshot.workers),
         }
     )
 
 
 def _actions() -> SlotActions:
-    actions = served().slot_actions
+    actions = current_model().slot_actions
     if actions is None:
         raise NotEnabledError("slot actions are off; start the server with --slot-save-path")
     return actions

@@ -32,8 +32,8 @@ from llmsrv.http.api.fields import Schema, Stops
 from llmsrv.http.api.reports import slot_json, timings_json
 from llmsrv.http.body import takes
 from llmsrv.http.caller import in_worker
-from llmsrv.http.current_model import Served
 from llmsrv.http.responses import Json, error_reply, event_stream, json_reply, large_reply, named_event, size_of, submit
+from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import RequestError
 
 routes = Blueprint("anthropic", __name__)
@@ -114,7 +114,7 @@ class CreateMessage(ChatFields, kw_only=True):
 
 
 def _turn_messages(role: str, blocks: list[tuple[str, _ContentBlock]]) -> list[Message]:
-    """Tool results come first, as messages of their own."""
+    """Turns one turn into messages. Its tool results come first, as messages of their own."""
     texts, thoughts, calls, results = [], [], [], []
     for where, block in blocks:
         if block.type == "tool_result":
@@ -165,22 +165,22 @@ def _conversation(fields: CreateMessage) -> Conversation:
 
 @routes.post("/v1/messages/count_tokens")
 @takes(CreateMessage)
-async def count_tokens(fields: CreateMessage, state: Served) -> Response:
+async def count_tokens(fields: CreateMessage, model: LoadedModel) -> Response:
     """Count the tokens of a chat's whole prompt."""
-    tokens = await in_worker(lambda: encode_chat(render(_conversation(fields), fields, state), state, must_fit=False))
+    tokens = await in_worker(lambda: encode_chat(render(_conversation(fields), fields, model), model, must_fit=False))
     return json_reply({"input_tokens": len(tokens)})
 
 
 @routes.post("/v1/messages")
 @takes(CreateMessage)
-async def messages(fields: CreateMessage, state: Served) -> Response:
+async def messages(fields: CreateMessage, model: LoadedModel) -> Response:
     """Answer a chat, in Anthropic's dialect."""
     if fields.choices > 1:
         raise RequestError("a message has one answer; for `n`, use /v1/chat/completions")
     fields.stop = fields.stop_sequences or fields.stop
-    job = await prepare_chat(lambda: _conversation(fields), fields, state)
+    job = await prepare_chat(lambda: _conversation(fields), fields, model)
     # The first event counts cached tokens, which progress tells.
-    reply, writer = submit(state, [replace(job.request, report_progress=fields.stream)]), _MessageWriter(job, state)
+    reply, writer = submit(model, [replace(job.request, report_progress=fields.stream)]), _MessageWriter(job, model)
     if fields.stream:
         return await event_stream(reply, writer.encode, _error_event)
     (finished,) = await reply.finished()
@@ -213,11 +213,11 @@ def _block_json(block: Block, text: str) -> Json:
 
 
 class _MessageWriter:
-    def __init__(self, job: ChatJob, state: Served) -> None:
+    def __init__(self, job: ChatJob, model: LoadedModel) -> None:
         self._reader = BlockReader(job)
         self._prompt_tokens = len(job.request.prompt)
         self._message = {"id": f"msg_{secrets.token_hex(16)}", "type": "message", "role": "assistant"}
-        self._message["model"] = state.card.name
+        self._message["model"] = model.card.name
         self._begun = False
 
     def whole(self, finished: Finished) -> Json:

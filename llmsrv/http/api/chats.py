@@ -22,7 +22,7 @@ from llmsrv.engine.request import Finished, Request, Token
 from llmsrv.http.api.fields import GenerationFields, Integer, only_schema, to_request
 from llmsrv.http.api.prompts import check_length, kept, tokenizing
 from llmsrv.http.caller import borrowing, caller, in_worker, off_loop
-from llmsrv.http.current_model import Served
+from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import RequestError
 
 log = logging.getLogger(__name__)
@@ -65,14 +65,8 @@ def call_message(call_id: str, name: str, arguments: str) -> Message:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def effort_variables(effort: str | None) -> dict[str, Any]:
-    if effort is None:
-        return {}
-    return {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}
-
-
 def usable_tools(kinds: Sequence[str | None], own_kind: str) -> list[bool]:
-    """Agents offer their maker's built-in tools with every request, and work without them."""
+    """Says which tools the model is shown. Agents offer their maker's built-in ones too, and work without them."""
     for kind in set(kinds) - {None, own_kind}:
         _warn_of_tool(str(kind)[:40])
     return [kind in (None, own_kind) for kind in kinds]
@@ -90,53 +84,53 @@ class ChatJob(NamedTuple):
     prepared: Prepared
 
 
-def render(conversation: Conversation, fields: ChatFields, state: Served) -> Prepared:
+def render(conversation: Conversation, fields: ChatFields, model: LoadedModel) -> Prepared:
     conversation = replace(conversation, schema=only_schema(conversation.schema, fields.schema))
     if fields.thinking_budget_tokens > 0:
         raise RequestError("`thinking_budget_tokens` may only be -1 or 0; cap the whole reply with `max_tokens`")
     # A grammar holds from the first token, so the template must not open a thought.
-    direct = fields.grammar or state.defaults.constraint or fields.thinking_budget_tokens == 0
+    direct = fields.grammar or model.defaults.constraint or fields.thinking_budget_tokens == 0
     unthinking = {"enable_thinking": False} if direct else {}
     variables = unthinking | conversation.variables | (fields.chat_template_kwargs or {})
     with borrowing(_RENDERED_COPIES * caller().body_bytes, "the rendering of its chat", "send less"):
-        return state.chat(fields.reasoning_format).prepare(replace(conversation, variables=variables))
+        return model.chat(fields.reasoning_format).prepare(replace(conversation, variables=variables))
 
 
-def check_said(conversation: Conversation, state: Served) -> None:
+def check_said(conversation: Conversation, model: LoadedModel) -> None:
     """Refuses a chat that is far too long before it is rendered. A template may leave out what an assistant said."""
-    check_length([each["content"] for each in conversation.messages if each["role"] != "assistant"], state)
+    check_length([each["content"] for each in conversation.messages if each["role"] != "assistant"], model)
 
 
-def encode_chat(prepared: Prepared, state: Served, *, must_fit: bool = True) -> list[int]:
+def encode_chat(prepared: Prepared, model: LoadedModel, *, must_fit: bool = True) -> list[int]:
     """Turns a prompt into ids. Only the markers that the template wrote become their tokens."""
-    with tokenizing([prepared.prompt], state, must_fit=must_fit):
-        return state.tokenizer.encode(prepared.prompt, add_special=True, parse_special=False, markers=prepared.markers)
+    with tokenizing([prepared.prompt], model, must_fit=must_fit):
+        return model.tokenizer.encode(prepared.prompt, add_special=True, parse_special=False, markers=prepared.markers)
 
 
-def chat_job(conversation: Conversation, fields: ChatFields, state: Served) -> ChatJob:
-    """Not for the event loop: a template is a program, and may take seconds."""
-    check_said(conversation, state)
-    prepared = render(conversation, fields, state)
+def chat_job(conversation: Conversation, fields: ChatFields, model: LoadedModel) -> ChatJob:
+    """Renders and tokenizes a chat. Call it off the event loop, since a template may take seconds."""
+    check_said(conversation, model)
+    prepared = render(conversation, fields, model)
     if prepared.grammar is not None and fields.grammar:
         raise RequestError("`grammar` cannot be enforced together with tools or a JSON format; send one of them")
-    prompt = kept(encode_chat(prepared, state), state)
+    prompt = kept(encode_chat(prepared, model), model)
     # Its schema is in the prepared grammar.
-    request = to_request(structs.replace(fields, json_schema=None, response_format=None), state)
+    request = to_request(structs.replace(fields, json_schema=None, response_format=None), model)
     if prepared.grammar is not None:
         if request.constraint:
             raise RequestError("this server enforces a grammar of its own, so it takes no tools and no JSON format")
-        request = replace(request, constraint=state.grammars.lark(prepared.grammar))
+        request = replace(request, constraint=model.grammars.lark(prepared.grammar))
     visible = request.visible_ids | prepared.visible_ids
     request = replace(request, visible_ids=visible, not_end_ids=prepared.not_end_ids, stop=request.stop + prepared.stop)
-    return ChatJob(replace(request, prompt=prompt, watch=prepared.watch), prepared)
+    return ChatJob(replace(request.with_tokens(prompt), watch=prepared.watch), prepared)
 
 
-async def prepare_chat(read: Callable[[], Conversation], fields: ChatFields, state: Served) -> ChatJob:
+async def prepare_chat(read: Callable[[], Conversation], fields: ChatFields, model: LoadedModel) -> ChatJob:
     """Makes the job on a thread, where `read` takes the conversation from its dialect."""
-    state.service.check_room(caller().tenant)
+    model.check_room(caller().tenant)
     conversation = await off_loop(read)
-    compiles = bool(conversation.tools) or conversation.schema is not None or fields.compiles_grammar(state)
-    return await in_worker(lambda: chat_job(conversation, fields, state), slow=compiles)
+    compiles = bool(conversation.tools) or conversation.schema is not None or fields.compiles_grammar(model)
+    return await in_worker(lambda: chat_job(conversation, fields, model), slow=compiles)
 
 
 class ChoiceReader:

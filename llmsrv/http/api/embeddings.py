@@ -2,7 +2,6 @@
 
 import base64
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Annotated, Literal
 
 import numpy as np
@@ -12,12 +11,11 @@ from quart import Blueprint, Response
 from llmsrv.engine.request import Pooling, Request
 from llmsrv.graph import Floats
 from llmsrv.http.api.fields import SchedulingFields, first_given
-from llmsrv.http.api.prompts import Prompts, checked_part, encode_each
+from llmsrv.http.api.prompts import GivenPrompts, checked_part, encode_each
 from llmsrv.http.body import takes
 from llmsrv.http.caller import caller, off_loop
-from llmsrv.http.current_model import Served
 from llmsrv.http.responses import large_reply, submit
-from llmsrv.kv.tenants import salt_digest
+from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import NotEnabledError, RequestError
 
 routes = Blueprint("embeddings", __name__)
@@ -27,24 +25,24 @@ _INT16_RANGE = 32760  # what llama-server scales the largest value to
 
 
 class Embed(SchedulingFields, kw_only=True):
-    input: Prompts | None = None
-    content: Prompts | None = None
+    input: GivenPrompts | None = None
+    content: GivenPrompts | None = None
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, Meta(ge=1)] | None = None
     embd_normalize: Annotated[int, Meta(ge=-1, le=16)] | None = None
 
 
-def _pooling(state: Served) -> Pooling:
-    if state.features.pooling is None:
-        instead = "use /v1/rerank with this model, or " * bool(state.ranker)
+def _pooling(model: LoadedModel) -> Pooling:
+    if model.card.pooling is None:
+        instead = "use /v1/rerank with this model, or " * bool(model.ranker)
         raise NotEnabledError(
             f"embeddings are off; {instead}start the server with --embeddings, and --pooling if the model names none"
         )
-    return state.features.pooling
+    return model.card.pooling
 
 
 def _normalized(rows: Floats, norm: int) -> Floats:
-    """-1 leaves them, 0 scales the largest value to 16 bits, and any other is that p-norm."""
+    """Normalizes rows: -1 leaves them, 0 scales the largest value to 16 bits, and any other is that p-norm."""
     if norm < 0:
         return np.ascontiguousarray(rows)
     sizes = np.linalg.norm(rows.astype(np.float64), norm or np.inf, axis=1, keepdims=True) / (
@@ -54,37 +52,37 @@ def _normalized(rows: Floats, norm: int) -> Floats:
     return scaled
 
 
-async def _embed(fields: Embed, state: Served) -> tuple[Iterator[Iterator[Floats]], int, int]:
+async def _embed(fields: Embed, model: LoadedModel) -> tuple[Iterator[Iterator[Floats]], int, int]:
     """Gives each input's rows, the number of tokens read, and the size of the reply."""
-    pooling, width = _pooling(state), state.card.width
+    pooling, width = _pooling(model), model.card.width
     name, given = ("content", fields.content) if fields.input is None else ("input", fields.input)
     if given is None:
         raise RequestError("the body has no `input`; send text or token ids in it")
     if (fields.dimensions or 0) > width:
         raise RequestError(f"`dimensions` is above this model's {width}; ask for at most that")
-    state.service.check_room(caller().tenant)
-    salt, reuse = salt_digest(fields.cache_salt), state.defaults.reuse_cache
-    usual = Request([], 0, pooling=pooling, reuse_cache=reuse, salt=salt, priority=fields.priority)
+    model.check_room(caller().tenant)
+    reuse = model.defaults.reuse_cache
+    usual = Request(fields.empty_prompt(), 0, pooling=pooling, reuse_cache=reuse, priority=fields.priority)
 
     def requests_for(prompts: list[list[int]]) -> list[Request]:
-        return [checked_part(replace(usual, prompt=each), f"input {at}", state) for at, each in enumerate(prompts)]
+        return [checked_part(usual.with_tokens(each), f"input {at}", model) for at, each in enumerate(prompts)]
 
-    requests = await off_loop(lambda: requests_for(encode_each(given, name, state)))
-    norm = -1 if pooling == "none" else first_given(fields.embd_normalize, otherwise=state.features.embedding_norm)
-    found = [each.embedding for each in await submit(state, requests).finished() if each.embedding is not None]
+    requests = await off_loop(lambda: requests_for(encode_each(given, name, model)))
+    norm = -1 if pooling == "none" else first_given(fields.embd_normalize, otherwise=model.card.embedding_norm)
+    found = [each.embedding for each in await submit(model, requests).finished() if each.embedding is not None]
     rows = (iter(_normalized(each[:, : fields.dimensions], norm)) for each in found)
     return rows, sum(len(each.prompt) for each in requests), _NUMBER_BYTES * sum(each.size for each in found)
 
 
 @routes.post("/v1/embeddings")
 @takes(Embed)
-async def openai_embeddings(fields: Embed, state: Served) -> Response:
+async def openai_embeddings(fields: Embed, model: LoadedModel) -> Response:
     """Embed one input or several, in OpenAI's dialect."""
-    if _pooling(state) == "none":
+    if _pooling(model) == "none":
         raise RequestError(
             "this model gives a vector for each token; start with --pooling mean, cls or last, or use /embedding"
         )
-    vectors, tokens, size = await _embed(fields, state)
+    vectors, tokens, size = await _embed(fields, model)
     packed = fields.encoding_format == "base64"
     data = (
         {
@@ -95,13 +93,13 @@ async def openai_embeddings(fields: Embed, state: Served) -> Response:
         for index, (row,) in enumerate(vectors)
     )
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return await large_reply(lambda: {"object": "list", "model": state.card.name, "usage": usage, "data": data}, size)
+    return await large_reply(lambda: {"object": "list", "model": model.card.name, "usage": usage, "data": data}, size)
 
 
 @routes.post("/embedding")
 @routes.post("/embeddings")
 @takes(Embed)
-async def native_embeddings(fields: Embed, state: Served) -> Response:
+async def native_embeddings(fields: Embed, model: LoadedModel) -> Response:
     """Embed one input or several: one row each, or one for each token if there is no pooling."""
-    vectors, _, size = await _embed(fields, state)
+    vectors, _, size = await _embed(fields, model)
     return await large_reply(lambda: ({"index": at, "embedding": rows} for at, rows in enumerate(vectors)), size)

@@ -9,12 +9,14 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
+from llmsrv.engine.prompt import Prompt
 from llmsrv.engine.request import Request
+from llmsrv.formats.tokenizer.tokenizer import Tokenizer
 from llmsrv.grammar.constraint import Constraint
 from llmsrv.grammar.schema.wrappers import unwrap_schema
 from llmsrv.http.caller import caller
-from llmsrv.http.current_model import Served, Tokenizer
-from llmsrv.kv.tenants import salt_digest
+from llmsrv.kv.tenants import Root, salt_digest
+from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.sampling.checks import check_sampling, sampler_order
 from llmsrv.sampling.settings import Sampling
 from llmsrv.system.errors import RequestError
@@ -47,7 +49,7 @@ class _NamedSchema(Struct):
 
 
 class ResponseFormat(Struct, omit_defaults=True):
-    """Chat completions put the schema in `json_schema`; llama-server and the Responses API, beside the type."""
+    """A response format. Chat completions put its schema in `json_schema`, and other APIs beside the type."""
 
     type: Literal["text", "json_object", "json_schema"] | None = None
     name: str | None = None
@@ -78,9 +80,13 @@ class SchedulingFields(Struct, kw_only=True):
     cache_salt: Salt | None = None
     priority: Integer = 0
 
+    def empty_prompt(self) -> Prompt:
+        """Gives a prompt under the caller's root, for `Request.with_tokens` to fill."""
+        return Prompt([], Root(caller().tenant.space, salt_digest(self.cache_salt)))
+
 
 class GenerationFields(SchedulingFields, kw_only=True):
-    """Null means absent, and unknown fields are ignored."""
+    """The fields of every route that generates. Null means absent, and unknown fields are ignored."""
 
     n_predict: Integer | None = None
     max_completion_tokens: Integer | None = None
@@ -147,16 +153,16 @@ class GenerationFields(SchedulingFields, kw_only=True):
     def schema(self) -> Schema | None:
         return only_schema(self.json_schema, self.response_format.answer_schema() if self.response_format else None)
 
-    def compiles_grammar(self, state: Served) -> bool:
-        return bool(self.grammar or state.defaults.constraint) or self.schema is not None
+    def compiles_grammar(self, model: LoadedModel) -> bool:
+        return bool(self.grammar or model.defaults.constraint) or self.schema is not None
 
 
 def first_given(*values: T | None, otherwise: T) -> T:
     return next((value for value in values if value is not None), otherwise)
 
 
-def to_request(fields: GenerationFields, state: Served) -> Request:
-    """With no prompt yet. Compiling a grammar is slow, so call it off the loop if `fields.compiles_grammar`."""
+def to_request(fields: GenerationFields, model: LoadedModel) -> Request:
+    """Makes the engine's request, with no tokens yet. Call it off the loop if `fields.compiles_grammar`."""
     if fields.lora:
         raise RequestError("`lora` names adapters, and llmsrv loads none; merge the adapter into the model")
     if fields.image_data:
@@ -165,38 +171,40 @@ def to_request(fields: GenerationFields, state: Served) -> Request:
         raise RequestError("`grammar_lazy` is not supported; let the grammar admit the free text, or use `tools`")
     if fields.adaptive_target >= 0:
         raise RequestError("`adaptive_target` is not supported; leave it out, or use `mirostat`")
-    defaults = state.defaults
+    defaults = model.defaults
     asked = first_given(fields.n_predict, fields.max_completion_tokens, fields.max_tokens, otherwise=-1)
     limits = [limit for limit in (asked, defaults.max_tokens) if limit is not None and limit >= 0]
     keep = first_given(fields.n_keep, otherwise=defaults.keep)
+    if keep >= 0 and model.tokenizer.adds_bos:
+        keep += 1  # a model goes astray without its BOS
     return replace(
         defaults,
+        prompt=fields.empty_prompt(),
         max_tokens=min(limits, default=None),
-        sampling=_sampling(fields, defaults.sampling, state.tokenizer),
+        sampling=_sampling(fields, defaults.sampling, model.tokenizer),
         stop=(fields.stop,) if isinstance(fields.stop, str) else tuple(fields.stop or defaults.stop),
         ignore_eos=first_given(fields.ignore_eos, otherwise=defaults.ignore_eos),
         logprobs=fields.n_probs or None,
         stream=fields.stream,
         slot=None if fields.id_slot == -1 else fields.id_slot,
         reuse_cache=first_given(fields.cache_prompt, otherwise=defaults.reuse_cache),
-        keep=keep + state.tokenizer.adds_bos if keep >= 0 else -1,  # a model goes astray without its BOS
+        keep=max(keep, -1),
         discard=fields.n_discard,
-        constraint=_constraint(fields, state),
+        constraint=_constraint(fields, model),
         post_sampling_probs=fields.post_sampling_probs,
         time_limit=fields.t_max_predict_ms / 1000 if fields.t_max_predict_ms > 0 else None,
         min_indent=fields.n_indent,
-        salt=salt_digest(fields.cache_salt),
         priority=fields.priority,
         report_progress=fields.stream and (fields.return_progress or fields.timings_per_token),
     )
 
 
 def for_each_choice(request: Request, prompts: list[list[int]], choices: int) -> list[Request]:
-    """Later choices wait for the first one's prompt and share its pages."""
+    """Makes a request for each prompt and choice. Later choices wait for the first one's prefill, and share it."""
     check_batch(len(prompts) * choices)
     requests = []
     for prompt in prompts:
-        requests.append(first := replace(request, prompt=prompt))
+        requests.append(first := request.with_tokens(prompt))
         requests += [replace(first, choice=choice, slot=None) for choice in range(1, choices)]
     return requests
 
@@ -206,13 +214,13 @@ def check_batch(sequences: int) -> None:
         raise RequestError(f"a request may have at most {MOST_SEQUENCES} prompts times choices; send it in parts")
 
 
-def _constraint(fields: GenerationFields, state: Served) -> Constraint | None:
+def _constraint(fields: GenerationFields, model: LoadedModel) -> Constraint | None:
     if (schema := fields.schema) is None:
-        usual = state.defaults.constraint
-        return state.grammars.gbnf(fields.grammar) if fields.grammar else usual and usual.unshared()
+        usual = model.defaults.constraint
+        return model.grammars.gbnf(fields.grammar) if fields.grammar else usual and usual.unshared()
     if fields.grammar:
         raise RequestError("`grammar` and a JSON Schema cannot both be enforced; send one")
-    return state.grammars.json_schema(schema)
+    return model.grammars.json_schema(schema)
 
 
 def _sampling(fields: GenerationFields, usual: Sampling, tokenizer: Tokenizer) -> Sampling:

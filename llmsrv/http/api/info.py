@@ -6,11 +6,12 @@ from werkzeug.exceptions import NotFound
 from llmsrv import __version__
 from llmsrv.http.api.reports import own_settings_json, workers_json
 from llmsrv.http.caller import caller
-from llmsrv.http.current_model import Served, served
+from llmsrv.http.current_model import current_model, switches
 from llmsrv.http.responses import Json, json_reply
+from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import NotEnabledError
 
-routes = Blueprint("ops", __name__)
+routes = Blueprint("info", __name__)
 open_routes = Blueprint("open", __name__)  # these need no API key
 
 _VOCABULARY_TYPES = {"spm": 1, "bpe": 2, "wordpiece": 3}
@@ -19,17 +20,17 @@ _VOCABULARY_TYPES = {"spm": 1, "bpe": 2, "wordpiece": 3}
 @open_routes.get("/health")
 @open_routes.get("/v1/health")
 async def health() -> Response:
-    """200 once the model is loaded, and 503 until then or while it cannot compute."""
-    served().service.check_health()
+    """Answer 200 once the model is loaded, and 503 until then or while it cannot compute."""
+    current_model().check_health()
     return json_reply({"status": "ok"})
 
 
-def _model(state: Served) -> Json:
-    card = state.card
+def _described(model: LoadedModel) -> Json:
+    card = model.card
     meta = {
-        "vocab_type": _VOCABULARY_TYPES[state.tokenizer.kind],
-        "n_vocab": len(state.tokenizer.pieces),
-        "n_ctx": state.context_length,
+        "vocab_type": _VOCABULARY_TYPES[model.tokenizer.kind],
+        "n_vocab": len(model.tokenizer.pieces),
+        "n_ctx": model.card.context_length,
         "n_ctx_train": card.trained_context,
         "n_embd": card.width,
         "n_params": card.parameters,
@@ -44,59 +45,61 @@ def _model(state: Served) -> Json:
 @open_routes.get("/models")
 async def models() -> Response:
     """List the one model."""
-    state = served()
-    writes_text = state.service.engine.settings.writes_text
-    uses = {"completion": writes_text, "embedding": state.features.pooling, "rerank": state.ranker}
+    model = current_model()
+    uses = {"completion": model.card.writes_text, "embedding": model.card.pooling, "rerank": model.ranker}
     capabilities = [name for name, has in uses.items() if has]
-    plain = {"name": state.card.name, "model": state.card.name, "type": "model", "capabilities": capabilities}
-    return json_reply({"object": "list", "data": [_model(state)], "models": [plain]})
+    plain = {"name": model.card.name, "model": model.card.name, "type": "model", "capabilities": capabilities}
+    return json_reply({"object": "list", "data": [_described(model)], "models": [plain]})
 
 
 @open_routes.get("/v1/models/<path:name>")
-async def model(name: str) -> Response:
+async def describe_model(name: str) -> Response:
     """Describe the model, by any of its names."""
-    state = served()
-    if name not in state.card.aliases:
+    model = current_model()
+    if name not in model.card.aliases:
         raise NotFound("no model has this name; GET /v1/models lists the one that is served")
-    return json_reply(_model(state))
+    return json_reply(_described(model))
 
 
 @routes.get("/props")
 async def properties() -> Response:
-    """The server's defaults, template and switches."""
-    state = served()
-    card, features, tokenizer = state.card, state.features, state.tokenizer
+    """Show the server's defaults, template and switches."""
+    model = current_model()
+    card, features, tokenizer = model.card, switches(), model.tokenizer
     bos, eos = ("" if token is None else tokenizer.decode([token]) for token in (tokenizer.bos_id, tokenizer.eos_id))
     return json_reply(
         {
-            "default_generation_settings": {"n_ctx": state.context_length, "params": own_settings_json(state.defaults)},
-            "total_slots": state.service.engine.settings.slots,
+            "default_generation_settings": {
+                "n_ctx": model.card.context_length,
+                "params": own_settings_json(model.defaults),
+            },
+            "total_slots": card.slots,
             "model_alias": card.name,
             "model_path": card.path,
             "modalities": {"vision": False, "audio": False},
             "chat_template": card.chat_template,
-            "chat_template_caps": state.chat(None).capabilities,
-            "chat_format": state.chat(None).format_name,
+            "chat_template_caps": model.chat(None).capabilities,
+            "chat_format": model.chat(None).format_name,
             "bos_token": bos,
             "eos_token": eos,
             "build_info": f"llmsrv-{__version__}",
             "is_sleeping": False,
             "endpoint_slots": features.slots,
-            "endpoint_slot_actions": state.slot_actions is not None,
+            "endpoint_slot_actions": model.slot_actions is not None,
             "endpoint_props": False,
             "endpoint_metrics": features.metrics,
             "tenant": caller().tenant.name or None,
             "ui": features.ui,
             "webui": features.ui,
-            "workers": workers_json(state.service.engine),
+            "workers": workers_json(model.snapshot(caller().tenant).workers),
         }
     )
 
 
 @routes.get("/lora-adapters")
 async def adapters() -> Response:
-    """Always empty, since llmsrv loads no adapters."""
-    served()
+    """List the adapters, of which llmsrv loads none."""
+    current_model()
     return json_reply([])
 
 

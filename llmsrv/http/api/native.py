@@ -5,15 +5,15 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from quart import Blueprint, Response
 
+from llmsrv.engine.prompt import check_token_ids
 from llmsrv.engine.request import Finished, Progress, Request, Update
-from llmsrv.engine.step_loop import check_token_ids
 from llmsrv.http.api.fields import Alternatives, GenerationFields, for_each_choice, to_request
-from llmsrv.http.api.prompts import ExtraFile, Prompt, Prompts, encode, encode_each, infill_prompt
+from llmsrv.http.api.prompts import ExtraFile, GivenPrompt, GivenPrompts, encode, encode_each, infill_prompt
 from llmsrv.http.api.reports import Tally, logprobs_json, own_settings_json, slot_json, timings_json
 from llmsrv.http.body import takes
 from llmsrv.http.caller import borrowing, caller, off_loop
-from llmsrv.http.current_model import Served
 from llmsrv.http.responses import Json, event, event_stream, json_reply, large_reply, size_of, submit, text_reply
+from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import RequestError
 
 routes = Blueprint("native", __name__)
@@ -28,18 +28,18 @@ class _NativeFields(GenerationFields, kw_only=True):
 
 
 class Completion(_NativeFields, kw_only=True):
-    prompt: Prompts
+    prompt: GivenPrompts
 
 
 class Infill(_NativeFields, kw_only=True):
-    input_prefix: Prompt
-    input_suffix: Prompt
+    input_prefix: GivenPrompt
+    input_suffix: GivenPrompt
     input_extra: Annotated[list[ExtraFile], Meta(max_length=1024)] | None = None
-    prompt: Prompt = ""
+    prompt: GivenPrompt = ""
 
 
 class Tokenize(Struct):
-    content: Prompt | None = None
+    content: GivenPrompt | None = None
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False
@@ -52,33 +52,33 @@ class Detokenize(Struct):
 @routes.post("/completion")
 @routes.post("/completions")
 @takes(Completion)
-async def completion(fields: Completion, state: Served) -> Response:
+async def completion(fields: Completion, model: LoadedModel) -> Response:
     """Continue one prompt or several."""
-    state.service.check_room(caller().tenant)
-    return await _complete(await off_loop(lambda: encode_each(fields.prompt, "prompt", state)), fields, state)
+    model.check_room(caller().tenant)
+    return await _complete(await off_loop(lambda: encode_each(fields.prompt, "prompt", model)), fields, model)
 
 
 @routes.post("/infill")
 @takes(Infill)
-async def infill(fields: Infill, state: Served) -> Response:
+async def infill(fields: Infill, model: LoadedModel) -> Response:
     """Write what belongs between a prefix and a suffix."""
-    state.service.check_room(caller().tenant)
+    model.check_room(caller().tenant)
     before, files = [fields.input_prefix, fields.prompt], fields.input_extra or []
-    prompt = await off_loop(lambda: infill_prompt(before, fields.input_suffix, files, state))
-    return await _complete([prompt], fields, state)
+    prompt = await off_loop(lambda: infill_prompt(before, fields.input_suffix, files, model))
+    return await _complete([prompt], fields, model)
 
 
-async def _complete(prompts: list[list[int]], fields: _NativeFields, state: Served) -> Response:
+async def _complete(prompts: list[list[int]], fields: _NativeFields, model: LoadedModel) -> Response:
     fields.n_probs = fields.n_probs or int(fields.logprobs)
-    request = await off_loop(lambda: to_request(fields, state), slow=fields.compiles_grammar(state))
+    request = await off_loop(lambda: to_request(fields, model), slow=fields.compiles_grammar(model))
     jobs = for_each_choice(request, prompts, fields.choices)
     settings = await off_loop(lambda: own_settings_json(request))
     if prompts == [[]]:
-        return _nothing_to_continue(jobs[0], settings, fields, state)
-    reply = submit(state, jobs)
+        return _nothing_to_continue(jobs[0], settings, fields, model)
+    reply = submit(model, jobs)
     if not fields.stream:
         finished = await reply.finished()
-        results = (_result(at, each, jobs[at], settings, fields, state) for at, each in enumerate(finished))
+        results = (_result(at, each, jobs[at], settings, fields, model) for at, each in enumerate(finished))
         size = size_of(*finished) + len(jobs) * caller().body_bytes
         return await large_reply(lambda: results if len(jobs) > 1 else next(results), size)
     tallies = [Tally(job, fields) for job in jobs]
@@ -96,33 +96,35 @@ async def _complete(prompts: list[list[int]], fields: _NativeFields, state: Serv
 
     def encode_update(index: int, update: Update) -> bytes:
         if isinstance(update, Finished):
-            return event(_result(index, update, jobs[index], settings, fields, state))
+            return event(_result(index, update, jobs[index], settings, fields, model))
         if isinstance(update, Progress):
             progress = tallies[index].progress(update)
             return event(chunk(index, "", []) | progress) if progress else b""
         extras = tallies[index].token()
         if update.logprobs:
-            extras["completion_probabilities"] = logprobs_json([update.logprobs], request, state.tokenizer)
+            extras["completion_probabilities"] = logprobs_json([update.logprobs], request, model.tokenizer)
         return event(chunk(index, update.text, [update.id]) | extras)
 
     return await event_stream(reply, encode_update)
 
 
-def _nothing_to_continue(job: Request, settings: Json, fields: _NativeFields, state: Served) -> Response:
+def _nothing_to_continue(job: Request, settings: Json, fields: _NativeFields, model: LoadedModel) -> Response:
     nothing = Finished("limit", "", "", [], [], -1, 0, 0, 0, 0, 0.0, 0.0)
-    result = _result(0, nothing, job, settings, fields, state) | {"stop_type": "none"}
+    result = _result(0, nothing, job, settings, fields, model) | {"stop_type": "none"}
     return Response(event(result), content_type="text/event-stream") if job.stream else json_reply(result)
 
 
-def _result(index: int, finished: Finished, job: Request, settings: Json, fields: _NativeFields, state: Served) -> Json:
+def _result(
+    index: int, finished: Finished, job: Request, settings: Json, fields: _NativeFields, model: LoadedModel
+) -> Json:
     result = {
         "index": index,
         "content": "" if job.stream else finished.text,
         "tokens": finished.tokens if fields.return_tokens and not job.stream else [],
         **slot_json(finished),
         "stop": True,
-        "model": state.card.name,
-        "prompt": state.tokenizer.decode(job.prompt),
+        "model": model.card.name,
+        "prompt": model.tokenizer.decode(job.prompt.tokens),
         "generation_settings": settings,
         "tokens_predicted": len(finished.tokens),
         "tokens_evaluated": finished.prompt_tokens,
@@ -135,7 +137,7 @@ def _result(index: int, finished: Finished, job: Request, settings: Json, fields
         "timings": timings_json(finished),
     }
     if job.logprobs and not job.stream:
-        result["completion_probabilities"] = logprobs_json(finished.logprobs, job, state.tokenizer)
+        result["completion_probabilities"] = logprobs_json(finished.logprobs, job, model.tokenizer)
     return _only(result, fields.response_fields) if fields.response_fields else result
 
 
@@ -152,19 +154,19 @@ def _only(result: Json, paths: list[str]) -> Json:
 
 @routes.post("/tokenize")
 @takes(Tokenize)
-async def tokenize(fields: Tokenize, state: Served) -> Response:
+async def tokenize(fields: Tokenize, model: LoadedModel) -> Response:
     """Turn text into token ids."""
 
     def piece(token: int) -> str | list[int]:
         try:
-            return state.tokenizer.pieces[token].decode()
+            return model.tokenizer.pieces[token].decode()
         except UnicodeDecodeError:
-            return list(state.tokenizer.pieces[token])
+            return list(model.tokenizer.pieces[token])
 
     def work() -> list[int]:
         content = [] if fields.content is None else fields.content
         return encode(
-            content, state, add_special=fields.add_special, parse_special=fields.parse_special, must_fit=False
+            content, model, add_special=fields.add_special, parse_special=fields.parse_special, must_fit=False
         )
 
     tokens = await off_loop(work)
@@ -176,16 +178,16 @@ async def tokenize(fields: Tokenize, state: Served) -> Response:
 
 @routes.post("/detokenize")
 @takes(Detokenize)
-async def detokenize(fields: Detokenize, state: Served) -> Response:
+async def detokenize(fields: Detokenize, model: LoadedModel) -> Response:
     """Turn token ids into text."""
 
     def work() -> str:
-        tokens, pieces = fields.tokens or [], state.tokenizer.pieces
+        tokens, pieces = fields.tokens or [], model.tokenizer.pieces
         check_token_ids(tokens, len(pieces))
         size = sum(len(pieces[token]) for token in tokens)
         if size > _MOST_TEXT_BYTES:
             raise RequestError(f"these tokens spell over {_MOST_TEXT_BYTES >> 20} MiB of text; send them in parts")
         with borrowing(5 * size + 90 * len(tokens), "its reply", "send fewer tokens"):
-            return state.tokenizer.decode(tokens)
+            return model.tokenizer.decode(tokens)
 
     return await text_reply("content", await off_loop(work))

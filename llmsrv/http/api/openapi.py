@@ -74,7 +74,7 @@ def _operation(endpoint: str, arguments: list[str], view: Any, references: dict[
         "parameters": in_path + _QUERIES.get(endpoint, []),
         "responses": {
             "200": {"description": "Done.", "content": {kind: {} for kind in kinds}},
-            "default": {"description": "The cause and the mend.", "content": _json(references[Error])},
+            "default": {"description": "The cause and the fix.", "content": _json(references[Error])},
         },
     }
     return operation | {"requestBody": {"content": _json(references[shape])}} if shape else operation

@@ -7,10 +7,10 @@ from dataclasses import fields as fields_of
 
 import orjson
 
+from llmsrv.backend.remote import WorkerStatus
 from llmsrv.engine.request import Finished, Logprobs, Progress, Request
-from llmsrv.engine.step_loop import Engine
+from llmsrv.formats.tokenizer.tokenizer import Tokenizer
 from llmsrv.http.api.fields import RANDOM_SEED, GenerationFields
-from llmsrv.http.current_model import Tokenizer
 from llmsrv.http.responses import Json
 from llmsrv.sampling.settings import Sampling
 
@@ -18,7 +18,7 @@ _SAMPLING_NAMES = [field.name for field in fields_of(Sampling)]
 
 
 def settings_json(job: Request) -> Json:
-    """Without `stop` and `logit_bias`, which may hold the client's text."""
+    """Describes a request's settings, without `stop` and `logit_bias`, which may hold the client's text."""
     limit, sampling = -1 if job.max_tokens is None else job.max_tokens, job.sampling
     return {name: getattr(sampling, name) for name in _SAMPLING_NAMES if name != "logit_bias"} | {
         "seed": RANDOM_SEED if sampling.seed is None else sampling.seed,
@@ -34,7 +34,7 @@ def settings_json(job: Request) -> Json:
 
 
 def own_settings_json(job: Request) -> Json:
-    """For the client that sent them."""
+    """Describes all of a request's settings, for the client that sent them."""
     biases = [(token, bias != -math.inf and bias) for token, bias in job.sampling.logit_bias]
     return settings_json(job) | {"stop": job.stop, "logit_bias": orjson.Fragment(orjson.dumps(biases))}
 
@@ -82,7 +82,7 @@ def logprobs_json(steps: list[Logprobs], job: Request, tokenizer: Tokenizer) -> 
     )
 
 
-def workers_json(engine: Engine) -> list[Json]:
+def workers_json(workers: list[WorkerStatus]) -> list[Json]:
     return [
         {
             "name": each.name,
@@ -97,7 +97,7 @@ def workers_json(engine: Engine) -> list[Json]:
             "busy_seconds": each.busy_seconds,
             "n_losses": each.losses,
         }
-        for each in (engine.remote.workers() if engine.remote else ())
+        for each in workers
     ]
 
 
@@ -112,14 +112,14 @@ class Tally:
         self._prompt_done_at = 0.0
 
     def progress(self, progress: Progress) -> Json | None:
-        """What to add to an empty chunk, if one is to be sent."""
+        """Gives what to add to an empty chunk, if one is to be sent."""
         self._prompt, self._prompt_done_at = progress, time.perf_counter()
         counts = {"total": self._total, "cache": progress.cached, "processed": progress.done}
         timed = counts | {"time_ms": round(1000 * progress.seconds)}
         return {"prompt_progress": timed} if self._fields.return_progress else None
 
     def token(self) -> Json:
-        """What to add to a token's chunk."""
+        """Gives what to add to a token's chunk."""
         self.tokens += 1
         if not self._fields.timings_per_token:
             return {}

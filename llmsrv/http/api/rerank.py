@@ -11,9 +11,8 @@ from llmsrv.http.api.fields import SchedulingFields, check_batch
 from llmsrv.http.api.prompts import checked_part, kept, tokenizing
 from llmsrv.http.body import takes
 from llmsrv.http.caller import caller, off_loop
-from llmsrv.http.current_model import Served
 from llmsrv.http.responses import Json, large_reply, submit
-from llmsrv.kv.tenants import salt_digest
+from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import NotEnabledError, RequestError
 
 routes = Blueprint("rerank", __name__)
@@ -37,28 +36,28 @@ class Rerank(SchedulingFields, kw_only=True):
 @routes.post("/v1/reranking")
 @routes.post("/v1/rerank")
 @takes(Rerank)
-async def rerank(fields: Rerank, state: Served) -> Response:
+async def rerank(fields: Rerank, model: LoadedModel) -> Response:
     """Order documents by how well each answers a query."""
-    if (ranker := state.ranker) is None:
+    if (ranker := model.ranker) is None:
         raise NotEnabledError("this model has no classifier to rank with; serve a reranker")
     texts = [each if isinstance(each, str) else each.text for each in fields.documents or fields.texts or ()]
     if not texts:
         raise RequestError("the body has no `documents`; send a list of at least one text")
     check_batch(len(texts))
-    state.service.check_room(caller().tenant)
-    salt, reuse = salt_digest(fields.cache_salt), state.defaults.reuse_cache
-    usual = Request([], 0, pooling=ranker.pooling, reuse_cache=reuse, salt=salt, priority=fields.priority)
+    model.check_room(caller().tenant)
+    reuse = model.defaults.reuse_cache
+    usual = Request(fields.empty_prompt(), 0, pooling=ranker.pooling, reuse_cache=reuse, priority=fields.priority)
 
     def request_for(index: int, text: str) -> Request:
-        with tokenizing([fields.query, text], state):
+        with tokenizing([fields.query, text], model):
             prompt, second = ranker.prompt(fields.query, text)
-        request = replace(usual, prompt=kept(prompt, state), second_text=second)
+        request = replace(usual.with_tokens(kept(prompt, model)), second_text=second)
         # Now, or a long query would be cut into tokens once for every document.
-        return checked_part(request, f"document {index} with the query", state)
+        return checked_part(request, f"document {index} with the query", model)
 
     size = caller().body_bytes + len(texts) * len(fields.query)
     requests = await off_loop(lambda: [request_for(*each) for each in enumerate(texts)], size=size)
-    finished = await submit(state, requests).finished()
+    finished = await submit(model, requests).finished()
     scores = await off_loop(
         lambda: [ranker.score(each.embedding[0]) for each in finished if each.embedding is not None]
     )
@@ -76,5 +75,5 @@ async def rerank(fields: Rerank, state: Served) -> Response:
     )
     tokens = sum(len(request.prompt) for request in requests)
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    body = {"object": "list", "model": state.card.name, "usage": usage, "results": results}
+    body = {"object": "list", "model": model.card.name, "usage": usage, "results": results}
     return await large_reply(lambda: body, caller().body_bytes)

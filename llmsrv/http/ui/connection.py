@@ -17,11 +17,12 @@ from quart import current_app, websocket
 from llmsrv.http.api.openai.chat import ChatCompletion
 from llmsrv.http.body import take_body
 from llmsrv.http.caller import admit, caller, in_worker
-from llmsrv.http.current_model import Served, served
+from llmsrv.http.current_model import current_model
 from llmsrv.http.responses import Json, describe_error
 from llmsrv.http.ui.fitting import turns_to_drop
 from llmsrv.http.ui.rendering import Renderer
 from llmsrv.http.ui.replies import stream_reply, tick_seconds
+from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import UnavailableError
 
 PROTOCOL = "llmsrv.page.1"
@@ -39,16 +40,16 @@ class _Texts(Struct):
 
 
 async def converse() -> None:
-    state = served()
+    model = current_model()
     await websocket.accept(subprotocol=PROTOCOL if PROTOCOL in websocket.requested_subprotocols else None)
     if "llmsrv.renderer" not in current_app.extensions:
         current_app.extensions["llmsrv.renderer"] = Renderer()
-    await _Connection(state, current_app.extensions["llmsrv.renderer"]).run()
+    await _Connection(model, current_app.extensions["llmsrv.renderer"]).run()
 
 
 class _Connection:
-    def __init__(self, state: Served, renderer: Renderer) -> None:
-        self._state = state
+    def __init__(self, model: LoadedModel, renderer: Renderer) -> None:
+        self._model = model
         self._renderer = renderer
         self._jobs: dict[int, tuple[asyncio.Task[None], asyncio.Event]] = {}
         self._stalled = False
@@ -87,12 +88,12 @@ class _Connection:
             del message, head  # which may be large, and the next may be long in coming
 
     async def _watch(self) -> tuple[int, str]:
-        """An idle tab must not hold up a shutdown, which waits for every connection."""
+        """Ends an idle tab's connection once the server is stopping, since a shutdown waits for every connection."""
         for second in count(1):
             await asyncio.sleep(1)
             if self._stalled:
                 return _GOING_AWAY, "the page stopped reading"
-            if not self._jobs and self._state.service.refusal:
+            if not self._jobs and self._model.is_stopping:
                 break
             if second % _BEAT_SECONDS == 0:
                 await self._send(0, {})
@@ -113,9 +114,9 @@ class _Connection:
             return {"html": [await self._renderer.whole(text) for text in texts]}
         fields = await take_body(body, ChatCompletion)
         if verb == "chat":
-            tick = tick_seconds(websocket.remote_addr, self._state.features.contended_cores)
-            return await stream_reply(fields, self._state, self._renderer, partial(self._send, number), stop, tick)
-        return {"turns": await in_worker(lambda: turns_to_drop(fields, self._state), slow=True)}
+            tick = tick_seconds(websocket.remote_addr, self._model.card.contended_cores)
+            return await stream_reply(fields, self._model, self._renderer, partial(self._send, number), stop, tick)
+        return {"turns": await in_worker(lambda: turns_to_drop(fields, self._model), slow=True)}
 
     async def _send(self, number: int, body: Json, seconds: float = _SEND_SECONDS) -> None:
         try:

@@ -32,7 +32,7 @@ _COLOURS = {
 
 
 def render(text: str) -> tuple[str, str, int]:
-    """The HTML of the blocks that no further text can change, that of the rest, and where the rest starts."""
+    """Gives the HTML of the blocks that no further text can change, that of the rest, and where the rest starts."""
     tokens = _PARSER.parse(text)
     line_starts = [0, *(found.end() for found in _LINE_END.finditer(text))]
     whole_lines = len(line_starts) - 1
@@ -73,7 +73,7 @@ def _highlighted(code: str, language: str) -> str:
 
 
 class _Renderer(RendererHTML):
-    """Each method is the rule for the tokens of its name."""
+    """Renders Markdown's tokens, each with the method of its name."""
 
     def fence(self, tokens: Sequence[Token], idx: int, *_: object) -> str:
         language = "".join(tokens[idx].info.split()[:1])[:32]
@@ -91,7 +91,7 @@ class _Renderer(RendererHTML):
         return f'<span class="formula" tabindex="0">{markup}</span>' if token.block else markup
 
     def image(self, tokens: Sequence[Token], idx: int, *_: object) -> str:
-        """A link, since loading an image would tell its host what the model put in the address."""
+        """Writes a link, since loading an image would tell its host what the model put in the address."""
         token = tokens[idx]
         return f'<a href="{escape(str(token.attrs["src"]))}" {_LINK}>Image: {escape(token.content or "untitled")}</a>'
 
@@ -106,7 +106,7 @@ class _Renderer(RendererHTML):
         return "</table></div>\n"
 
     def td_open(self, tokens: Sequence[Token], idx: int, *_: object) -> str:
-        """The page's policy forbids style attributes."""
+        """Opens a cell without a style attribute, which the page's policy forbids."""
         side = str(tokens[idx].attrs.get("style", "")).removeprefix("text-align:")
         return f'<{tokens[idx].tag} class="{side}">' if side else f"<{tokens[idx].tag}>"
 

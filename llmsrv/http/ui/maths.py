@@ -65,7 +65,7 @@ def block_rule(state: StateBlock, start: int, end: int, silent: bool) -> bool:
 
 
 def mathml(tex: str, *, displayed: bool) -> str | None:
-    """None for what is not a formula."""
+    """Converts TeX, or gives None for what is not a formula."""
     if _DEFINITION.search(tex):  # a few macros can expand without bound
         return None
     try:
@@ -75,7 +75,7 @@ def mathml(tex: str, *, displayed: bool) -> str | None:
 
 
 def _markup(element: Element) -> str:
-    """The converter's own serializer unescapes text, and it passes on links and styles."""
+    """Writes MathML safely. The converter's own serializer unescapes text, and passes on links and styles."""
     tag = element.tag if _TAGS.fullmatch(element.tag) else "mrow"
     kept = "".join(f' {name}="{escape(value)}"' for name, value in element.items() if _ATTRIBUTES.fullmatch(name))
     text = escape(_REFERENCE.sub(lambda found: unescape(found[0]), element.text or ""))

@@ -12,9 +12,9 @@ from llmsrv.engine.request import Finished, Logprobs, Progress, Token, Update
 from llmsrv.engine.service.reply import Reply
 from llmsrv.http.api.chats import ChatJob, ChoiceReader, prepare_chat
 from llmsrv.http.api.openai.chat import ChatCompletion, conversation_of, with_logprobs
-from llmsrv.http.current_model import Served
 from llmsrv.http.responses import Json, submit
 from llmsrv.http.ui.rendering import GrowingText, Renderer
+from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import RequestError
 
 _MOST_ALTERNATIVES = 20
@@ -25,13 +25,13 @@ Send = Callable[[Json], Awaitable[None]]
 
 
 def tick_seconds(client: str | None, contended_cores: int) -> float:
-    """The time between updates. `client` is the browser's address."""
+    """Gives the time between updates for the browser at the address `client`."""
     is_local = (client or "").startswith(("127.", "::ffff:127.")) or client == "::1"
     return max(_TICK_SECONDS, _CORE_SECONDS_A_FRAME / contended_cores if is_local and contended_cores else 0)
 
 
 async def stream_reply(
-    fields: ChatCompletion, state: Served, renderer: Renderer, send: Send, stop: asyncio.Event, tick: float
+    fields: ChatCompletion, model: LoadedModel, renderer: Renderer, send: Send, stop: asyncio.Event, tick: float
 ) -> Json:
     """Sends the updates, and returns the last."""
     if fields.tools or fields.choices > 1:
@@ -40,10 +40,10 @@ async def stream_reply(
         raise RequestError(f"the page shows at most {_MOST_ALTERNATIVES} alternatives; ask for fewer, or use the API")
     arrived = time.perf_counter()
     fields.stream = fields.return_progress = True
-    job = with_logprobs(await prepare_chat(lambda: conversation_of(fields), fields, state), fields)
+    job = with_logprobs(await prepare_chat(lambda: conversation_of(fields), fields, model), fields)
     job = job._replace(request=replace(job.request, post_sampling_probs=False))
-    reply = submit(state, [job.request])
-    draft = _Draft(job, state, renderer, arrived)
+    reply = submit(model, [job.request])
+    draft = _Draft(job, model, renderer, arrived)
     reading = asyncio.create_task(draft.read(reply))
     stopping = asyncio.create_task(stop.wait())
     for task in (reading, stopping):
@@ -71,11 +71,11 @@ async def stream_reply(
 class _Draft:
     """What has come since the page was last told."""
 
-    def __init__(self, job: ChatJob, state: Served, renderer: Renderer, arrived: float) -> None:
+    def __init__(self, job: ChatJob, model: LoadedModel, renderer: Renderer, arrived: float) -> None:
         self.changed = asyncio.Event()
         self.changed.set()
         self._reader = ChoiceReader(job)
-        self._pieces = state.tokenizer.pieces
+        self._pieces = model.tokenizer.pieces
         self._texts = {"content": GrowingText(renderer), "reasoning": GrowingText(renderer)}
         self._texts["content"].add(job.prepared.repeated)
         self._tokens: list[object] = []
@@ -124,7 +124,7 @@ class _Draft:
         self._note_probability(update)
 
     def _note_probability(self, token: Token) -> None:
-        """The tokens that spell one character count as one."""
+        """Records a token's probability. The tokens that spell one character count as one."""
         if token.logprobs:
             self._textless.append(token.logprobs)
         if token.logprobs and token.text:

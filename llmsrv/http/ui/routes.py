@@ -26,7 +26,7 @@ _HEADERS = {
 
 @cache
 def _files() -> dict[str, tuple[bytes, str]]:
-    """Each one's content and ETag."""
+    """Reads the page's files, and gives each one's content and ETag."""
     shown = [each for each in files("llmsrv.webui").iterdir() if each.name.rpartition(".")[2] in _TYPES]
     contents = {each.name: each.read_bytes() for each in shown}
     return {name: (content, hashlib.sha256(content).hexdigest()[:16]) for name, content in contents.items()}
@@ -50,7 +50,7 @@ async def asset(name: str) -> Response:
 
 
 def folder_routes(folder: Path) -> Blueprint:
-    """Another page, from `--path`."""
+    """Serves the folder of `--path` in place of the bundled page."""
     blueprint = Blueprint("folder", __name__)
 
     @blueprint.get("/")

@@ -16,7 +16,7 @@ UNFINISHED_PREFIX = ".llmsrv-unfinished-"
 
 @contextmanager
 def replacing(path: Path, *, durable: bool) -> Iterator[BinaryIO]:
-    """A durable file also survives a power cut once this returns."""
+    """Yields a file that replaces `path` once it is whole. A durable one then also survives a power cut."""
     descriptor, name = tempfile.mkstemp(prefix=UNFINISHED_PREFIX, dir=path.parent)
     try:
         with os.fdopen(descriptor, "wb") as file:
@@ -47,7 +47,7 @@ def sweep_unfinished(folder: Path) -> None:
 
 
 def open_regular(path: Path) -> int:
-    """A link could lead out of the folder, and a pipe would block for ever."""
+    """Opens only a regular file, since a link could lead out of the folder and a pipe would block for ever."""
     if not stat.S_ISREG(path.lstat().st_mode):
         raise KvFileError("is a link, a folder or a device, and not a plain file; use another name")
     return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)

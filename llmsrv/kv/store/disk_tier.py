@@ -19,7 +19,7 @@ from pathlib import Path
 from llmsrv.graph import Bytes, CacheKind
 from llmsrv.graph.fingerprint import Fingerprint
 from llmsrv.kv.block_table import BlockTable
-from llmsrv.kv.slots import Held
+from llmsrv.kv.slots import Held, are_tokens, packed
 from llmsrv.kv.store import file_format
 from llmsrv.kv.store.atomic_files import open_regular, replacing, sweep_unfinished
 from llmsrv.kv.store.file_format import BLOCK_TOKENS, KvFile, KvFileError
@@ -37,17 +37,17 @@ Payload = tuple[Bytes, list[SideRecord]]  # of one entry
 
 @dataclass(slots=True, eq=False)
 class _Entry:
-    key: bytes
+    digest: bytes
     prefix: bytes
     size: int
     unwritten: Payload | None = None
-    root: bytes = b""  # the key that its chain starts from
+    root: bytes = b""  # the digest that its chain starts from
     slots: int = 0  # as in Page; none if only an earlier run used it
     lost: bool = False  # set by whichever thread finds that its file is no good
 
     @property
     def name(self) -> str:
-        return f"{self.key.hex()}-{self.prefix.hex()}.kv"
+        return f"{self.digest.hex()}-{self.prefix.hex()}.kv"
 
 
 class DiskTier:
@@ -78,77 +78,86 @@ class DiskTier:
                 f"cannot use --cache-disk-path {str(path)!r} ({error}); give a writable folder"
             ) from error
 
-    def find(self, tokens: Sequence[int], root: Root = PLAIN_ROOT) -> StoredKv:
+    def find(self, keys: Sequence[int], root: Root = PLAIN_ROOT) -> StoredKv:
         found: list[_Entry] = []
-        for key in self._keys(tokens, root):
-            if (entry := self._entries.get(key)) is None or entry.lost:
+        for digest in self._digests(keys, root):
+            if (entry := self._entries.get(digest)) is None or entry.lost:
                 break
             found.append(entry)
         if found:
-            self._touch(found[-1].key)
+            self._touch(found[-1].digest)
             self._writer.submit(os.utime, self._path / found[-1].name)  # so that a restart knows what is in use
         return StoredKv(
             len(found) * BLOCK_TOKENS, lambda index: self._block(found[index]), partial(self._records, found)
         )
 
     def keep(
-        self, tokens: Sequence[int], keys: list[bytes], table: BlockTable, export: Callable[[int, int], Payload]
+        self, keys: Sequence[int], digests: list[bytes], table: BlockTable, export: Callable[[int, int], Payload]
     ) -> None:
-        """Stores the full blocks that a block table holds after those of `keys`, and appends theirs to it."""
-        while (start := len(keys) * BLOCK_TOKENS) + BLOCK_TOKENS <= table.held:
-            root = self._root_key(table.root)
-            block, prefix = tokens[start : start + BLOCK_TOKENS], keys[-1] if keys else root
-            key = _next_key(prefix, block)
-            known = self._entries.get(key)
-            reachable = prefix in self._entries or not keys
+        """Stores the full blocks that a block table holds after those of `digests`, and appends theirs to it."""
+        while (start := len(digests) * BLOCK_TOKENS) + BLOCK_TOKENS <= table.held:
+            root = self._root_digest(table.root)
+            block, prefix = packed(keys[start : start + BLOCK_TOKENS]), digests[-1] if digests else root
+            if not are_tokens(block):
+                return
+            digest = _next_digest(prefix, block)
+            known = self._entries.get(digest)
+            reachable = prefix in self._entries or not digests
             if reachable and (known is None or known.lost):
                 if self._asked - self._written >= _MOST_UNWRITTEN_BYTES:
                     return  # the disk is behind, and must not slow the streams
                 contents = export(start, start + BLOCK_TOKENS)
                 size = self._plain_size + sum(map(file_format.record_bytes, contents[1]))
-                entry = _Entry(key, prefix, size, contents, root, known.slots if known else 0)
+                entry = _Entry(digest, prefix, size, contents, root, known.slots if known else 0)
                 self._add(entry)
                 self._trim()
-                if key in self._entries:
+                if digest in self._entries:
                     self._asked += entry.size
                     self._writer.submit(self._write, entry, block)
-            if key in self._entries:
-                self._entries[key].slots |= 1 << table.slot
-            keys.append(key)
+            if digest in self._entries:
+                self._entries[digest].slots |= 1 << table.slot
+            digests.append(digest)
 
     def forget(self, tenant: str, slot: int, erased: list[Held], kept: list[Held], *, earlier_runs: bool) -> None:
-        """Does as `KvCache.forget`. With `earlier_runs`, the tenant's entries that no slot has used go too."""
+        """Deletes what `KvCache.forget` removes. With `earlier_runs`, the tenant's entries that no slot has used go too."""
         bit, holders = 1 << slot, defaultdict[bytes, int](int)
         for each in kept:
-            for key in self._keys(each.tokens, each.root):
-                holders[key] |= 1 << each.slot
-        own = {key for each in erased for key in self._keys(each.tokens, each.root)}
-        for key, entry in list(self._entries.items()):
-            due = key in own or entry.slots & bit or (earlier_runs and not entry.slots)
+            for digest in self._digests(each.keys, each.root):
+                holders[digest] |= 1 << each.slot
+        own = {digest for each in erased for digest in self._digests(each.keys, each.root)}
+        for digest, entry in list(self._entries.items()):
+            due = digest in own or entry.slots & bit or (earlier_runs and not entry.slots)
             if due and _belongs(entry, tenant):
-                entry.slots = entry.slots & ~bit | holders[key]
-                if not holders[key]:
-                    self._remove(key)
+                entry.slots = entry.slots & ~bit | holders[digest]
+                if not holders[digest]:
+                    self._remove(digest)
 
     def forgotten(self, tenant: str) -> Future[None]:
-        """Is done once the tenant's deleted entries are off the disk, or raises ServerError if one cannot be."""
+        """Gives a future that is done once the tenant's deleted entries are off the disk, or raises ServerError."""
         return self._writer.submit(self._delete_again, tenant)
 
     def flushed(self) -> Future[None]:
-        """Done once the files are as the books say now."""
+        """Gives a future that is done once all writes and deletions so far are."""
         return self._writer.submit(lambda: None)
 
-    def _root_key(self, root: Root) -> bytes:
+    def close(self) -> None:
+        """Waits for pending writes, and ends the writer's thread."""
+        self._writer.shutdown()
+
+    def _root_digest(self, root: Root) -> bytes:
         plain = _hash(self._fingerprint.model + self._fingerprint.numerics)
         if root == PLAIN_ROOT:
             return plain
         return _tag(root.tenant) + _hash(plain + _tag(root.tenant) + root.salt)[:8]
 
-    def _keys(self, tokens: Sequence[int], root: Root) -> Iterator[bytes]:
-        key = self._root_key(root)
-        for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
-            key = _next_key(key, tokens[end - BLOCK_TOKENS : end])
-            yield key
+    def _digests(self, keys: Sequence[int], root: Root) -> Iterator[bytes]:
+        """Names each full block, up to the first that holds media."""
+        digest = self._root_digest(root)
+        for end in range(BLOCK_TOKENS, len(keys) + 1, BLOCK_TOKENS):
+            if not are_tokens(block := packed(keys[end - BLOCK_TOKENS : end])):
+                return
+            digest = _next_digest(digest, block)
+            yield digest
 
     def _take_stock(self) -> None:
         named = [(match, path.lstat()) for path in self._path.iterdir() if (match := _NAME.fullmatch(path.name))]
@@ -156,39 +165,39 @@ class DiskTier:
             self._add(_Entry(bytes.fromhex(match[1]), bytes.fromhex(match[2]), status.st_size))
         chains = [(root, root) for root in self._following if root not in self._entries]
         for root, prefix in chains:
-            for key in self._following.get(prefix, ()):
-                if not self._entries[key].root:
-                    self._entries[key].root = root
-                    chains.append((root, key))
+            for digest in self._following.get(prefix, ()):
+                if not self._entries[digest].root:
+                    self._entries[digest].root = root
+                    chains.append((root, digest))
         self._trim()
 
     def _add(self, entry: _Entry) -> None:
-        replaced = self._entries.get(entry.key)
+        replaced = self._entries.get(entry.digest)
         self.size += entry.size - (replaced.size if replaced else 0)
-        self._entries[entry.key] = entry
-        self._following[entry.prefix].add(entry.key)
-        self._touch(entry.key)
+        self._entries[entry.digest] = entry
+        self._following[entry.prefix].add(entry.digest)
+        self._touch(entry.digest)
 
-    def _touch(self, key: bytes) -> None:
-        """Earlier blocks become the more recent, so that a conversation is evicted from its end."""
+    def _touch(self, digest: bytes) -> None:
+        """Marks an entry as used, and then the blocks before it, so that a conversation is evicted from its end."""
         for _ in range(len(self._entries)):  # bounded, since names on disk could form a loop
-            if key not in self._entries:
+            if digest not in self._entries:
                 break
-            self._entries.move_to_end(key)
-            key = self._entries[key].prefix
+            self._entries.move_to_end(digest)
+            digest = self._entries[digest].prefix
 
     def _trim(self) -> None:
         while self.size > self.capacity:
             self._remove(next(iter(self._entries)))
 
     def _remove(self, first: bytes) -> None:
-        keys = [first]
-        for key in keys:
-            keys += self._following.pop(key, ())
-            if entry := self._entries.pop(key, None):
+        digests = [first]
+        for digest in digests:
+            digests += self._following.pop(digest, ())
+            if entry := self._entries.pop(digest, None):
                 self.size -= entry.size
                 self._writer.submit(self._delete, entry)
-                self._following[entry.prefix].discard(key)
+                self._following[entry.prefix].discard(digest)
                 if not self._following[entry.prefix]:
                     del self._following[entry.prefix]
 
@@ -230,7 +239,7 @@ class DiskTier:
             return file.block(0)
 
     def _records(self, entries: list[_Entry], stop: int) -> Iterator[SideRecord]:
-        """From the last entries: back to the last state before `stop`, and a window before that."""
+        """Reads the last entries' records, back to the last state before `stop` and a window before that."""
         found: list[SideRecord] = []
         reach = None if self._fingerprint.state_bytes else stop - stop % BLOCK_TOKENS - self._window
         for index in reversed(range(-(-stop // BLOCK_TOKENS))):
@@ -253,7 +262,7 @@ class DiskTier:
             file = KvFile(open_regular(self._path / entry.name))
             header = file.header
             whole = (header.kv_tokens, header.cell_bytes) == (BLOCK_TOKENS, self._fingerprint.cell_bytes)
-            if not whole or _next_key(header.prefix, file.tokens()) != entry.key:
+            if not whole or _next_digest(header.prefix, file.tokens()) != entry.digest:
                 raise KvFileError("is not the entry that its name says")
             yield file
         except (OSError, KvFileError):
@@ -262,20 +271,20 @@ class DiskTier:
 
 
 def _hash(data: bytes) -> bytes:
-    """Cryptographic, so that no client can craft a prompt that is served another's KV."""
+    """Uses a cryptographic hash, so that no client can craft a prompt that is served another's KV."""
     return hashlib.sha256(data).digest()[:16]
 
 
 @cache
 def _tag(tenant: str) -> bytes:
-    """Starts the key of each of a tenant's roots, so that erasing finds them with no salt at hand."""
+    """Gives the start of the digest of each of a tenant's roots, so that erasing finds them with no salt at hand."""
     return _hash(b"llmsrv tenant\0" + tenant.encode())[:8]
 
 
 def _belongs(entry: _Entry, tenant: str) -> bool:
-    """Where tenants are not kept apart, the whole folder is everyone's."""
+    """Says whether an entry is the tenant's. Where tenants are not kept apart, all are."""
     return not tenant or entry.root.startswith(_tag(tenant))
 
 
-def _next_key(prefix: bytes, tokens: Sequence[int]) -> bytes:
+def _next_digest(prefix: bytes, tokens: Sequence[int]) -> bytes:
     return _hash(prefix + array("I", tokens).tobytes())

@@ -74,7 +74,7 @@ def write(
     records: Iterable[SideRecord] = (),
     salt: bytes = b"",
 ) -> int:
-    """Every block but the last has BLOCK_TOKENS rows. Returns the file's size."""
+    """Writes a file, and returns its size. Every block but the last has BLOCK_TOKENS rows."""
     last_sum = kv_tokens = 0
 
     def append(data: memoryview) -> None:
@@ -124,14 +124,14 @@ class KvFile:
         return tokens
 
     def block(self, index: int) -> Bytes:
-        """[tokens, cell_bytes], checked."""
+        """Reads and checks one block, as [tokens, cell_bytes]."""
         header = self.header
         rows = min(BLOCK_TOKENS, header.kv_tokens - index * BLOCK_TOKENS)
         data = self._checked(header.block_offset(index), rows * header.cell_bytes, seeded=True)
         return data.reshape(rows, header.cell_bytes)
 
     def records(self, fingerprint: Fingerprint | None = None) -> Iterator[SideRecord]:
-        """Checked, and against a fingerprint's sizes if one is given."""
+        """Reads and checks the records, also against a fingerprint's sizes if one is given."""
         offset = self.header.block_offset(self.header.blocks)
         while self.header.magic == MAGIC and offset < self.size:
             kind, position, cells, size = _RECORD.unpack(self._checked(offset, _RECORD.size, seeded=True).data)
@@ -193,7 +193,7 @@ def _own_header(start: bytes, size: int) -> Header:
 
 
 def _llama_server_header(start: bytes, size: int) -> tuple[Header, int]:
-    """And where the tokens are. Only they are read: the KV has no checksum and does not say which model made it."""
+    """Reads llama-server's header, and finds its tokens. Its KV has no checksum and names no model, so is not read."""
     if size < 12:
         raise _cut_short(size)
     magic, version, tokens, resume_point, list_version, listed = _LLAMA_SERVER_HEADER.unpack_from(start + bytes(12))

@@ -176,7 +176,7 @@ class SlotFolder:
 
 
 def _check_is_slot_file(path: Path) -> None:
-    """The folder may hold other things, which are not ours to replace or delete."""
+    """Refuses any other kind of file in the folder, which is not ours to replace or delete."""
     with os.fdopen(open_regular(path), "rb") as file:
         start = file.read(len(file_format.MAGIC))
     if not file_format.MAGIC.startswith(start) and not start.startswith(file_format.LLAMA_SERVER_MAGIC):

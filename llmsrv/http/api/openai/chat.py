@@ -16,6 +16,7 @@ from llmsrv.chat.conversation import (
     Reasoning,
     Tool,
     assemble,
+    effort_variables,
 )
 from llmsrv.engine.request import Finished, Logprobs, Progress, Update
 from llmsrv.engine.service.reply import Reply
@@ -27,7 +28,6 @@ from llmsrv.http.api.chats import (
     ChoiceReader,
     TextPart,
     call_message,
-    effort_variables,
     prepare_chat,
     render,
     text_of,
@@ -37,8 +37,8 @@ from llmsrv.http.api.openai.shared import StreamOptions, envelope, extras, finis
 from llmsrv.http.api.reports import Tally, logprobs_json
 from llmsrv.http.body import takes
 from llmsrv.http.caller import in_worker
-from llmsrv.http.current_model import Served
 from llmsrv.http.responses import Json, event, event_stream, large_reply, size_of, submit, text_reply
+from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import RequestError
 
 routes = Blueprint("chat", __name__)
@@ -158,33 +158,33 @@ def with_logprobs(job: ChatJob, fields: ChatCompletion) -> ChatJob:
 
 @routes.post("/apply-template")
 @takes(ChatCompletion)
-async def apply_template(fields: ChatCompletion, state: Served) -> Response:
+async def apply_template(fields: ChatCompletion, model: LoadedModel) -> Response:
     """Show the prompt that a chat would have."""
-    prompt = await in_worker(lambda: render(conversation_of(fields), fields, state).prompt)
+    prompt = await in_worker(lambda: render(conversation_of(fields), fields, model).prompt)
     return await text_reply("prompt", prompt)
 
 
 @routes.post("/v1/chat/completions")
 @routes.post("/chat/completions")
 @takes(ChatCompletion)
-async def chat_completions(fields: ChatCompletion, state: Served) -> Response:
+async def chat_completions(fields: ChatCompletion, model: LoadedModel) -> Response:
     """Answer a chat, in OpenAI's dialect."""
-    job = with_logprobs(await prepare_chat(lambda: conversation_of(fields), fields, state), fields)
-    reply = submit(state, for_each_choice(job.request, [job.request.prompt], fields.choices))
+    job = with_logprobs(await prepare_chat(lambda: conversation_of(fields), fields, model), fields)
+    reply = submit(model, for_each_choice(job.request, [job.request.prompt.tokens], fields.choices))
     if fields.stream:
-        return await event_stream(reply, _Chunks(job, reply, fields, state).encode)
+        return await event_stream(reply, _Chunks(job, reply, fields, model).encode)
     results = await reply.finished()
-    choices = (_whole_choice(index, finished, job, state) for index, finished in enumerate(results))
+    choices = (_whole_choice(index, finished, job, model) for index, finished in enumerate(results))
     totals = {"choices": choices, "usage": usage(results, fields.choices)}
-    body = envelope("chatcmpl", "chat.completion", state) | totals | extras(results)
+    body = envelope("chatcmpl", "chat.completion", model) | totals | extras(results)
     return await large_reply(lambda: body, size_of(*results) + len(results) * len(job.prepared.repeated))
 
 
-def _logprobs(steps: list[Logprobs], job: ChatJob, state: Served) -> Json | None:
-    return {"content": logprobs_json(steps, job.request, state.tokenizer)} if steps else None
+def _logprobs(steps: list[Logprobs], job: ChatJob, model: LoadedModel) -> Json | None:
+    return {"content": logprobs_json(steps, job.request, model.tokenizer)} if steps else None
 
 
-def _whole_choice(index: int, finished: Finished, job: ChatJob, state: Served) -> Json:
+def _whole_choice(index: int, finished: Finished, job: ChatJob, model: LoadedModel) -> Json:
     answer = assemble(ChoiceReader(job).read(finished))
     message: Json = {"role": "assistant", "content": job.prepared.repeated + answer.content}
     if answer.reasoning:
@@ -194,7 +194,7 @@ def _whole_choice(index: int, finished: Finished, job: ChatJob, state: Served) -
     return {
         "index": index,
         "finish_reason": finish_reason(finished, has_calls=bool(answer.calls)),
-        "logprobs": _logprobs(finished.logprobs, job, state),
+        "logprobs": _logprobs(finished.logprobs, job, model),
         "message": message,
     }
 
@@ -210,9 +210,9 @@ def _delta_json(delta: Delta) -> Json:
 
 
 class _Chunks:
-    def __init__(self, job: ChatJob, reply: Reply, fields: ChatCompletion, state: Served) -> None:
-        self._job, self._reply, self._fields, self._state = job, reply, fields, state
-        self._envelope = envelope("chatcmpl", "chat.completion.chunk", state)
+    def __init__(self, job: ChatJob, reply: Reply, fields: ChatCompletion, model: LoadedModel) -> None:
+        self._job, self._reply, self._fields, self._model = job, reply, fields, model
+        self._envelope = envelope("chatcmpl", "chat.completion.chunk", model)
         self._choices: dict[int, tuple[ChoiceReader, Tally]] = {}
 
     def encode(self, index: int, update: Update) -> bytes:
@@ -229,7 +229,7 @@ class _Chunks:
             return b"".join(map(event, chunks)) + self._ending(index, finish_reason(update, has_calls=reader.has_calls))
         if update.logprobs:
             chunks = chunks or [self._chunk(index, {"content": ""})]
-            chunks[-1]["choices"][0]["logprobs"] = _logprobs([update.logprobs], self._job, self._state)
+            chunks[-1]["choices"][0]["logprobs"] = _logprobs([update.logprobs], self._job, self._model)
         if (timings := tally.token()) and chunks:
             chunks[-1] |= timings
         return b"".join(map(event, chunks))

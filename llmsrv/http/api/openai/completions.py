@@ -6,21 +6,22 @@ from itertools import chain
 from quart import Blueprint, Response
 
 from llmsrv.engine.request import Finished, Logprobs, Progress, Request, Update
+from llmsrv.formats.tokenizer.tokenizer import Tokenizer
 from llmsrv.http.api.fields import Alternatives, GenerationFields, Integer, first_given, for_each_choice, to_request
 from llmsrv.http.api.openai.shared import StreamOptions, envelope, extras, finish_reason, last_events, usage
-from llmsrv.http.api.prompts import Prompts, can_infill, encode_each, infill_prompt
+from llmsrv.http.api.prompts import GivenPrompts, can_infill, encode_each, infill_prompt
 from llmsrv.http.api.reports import Tally
 from llmsrv.http.body import takes
 from llmsrv.http.caller import caller, off_loop
-from llmsrv.http.current_model import Served, Tokenizer
 from llmsrv.http.responses import Json, event, event_stream, large_reply, size_of, submit
+from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import RequestError
 
 routes = Blueprint("completions", __name__)
 
 
 class TextCompletion(GenerationFields, kw_only=True):
-    prompt: Prompts
+    prompt: GivenPrompts
     suffix: str = ""
     echo: bool = False
     logprobs: Alternatives | bool | None = None
@@ -28,18 +29,18 @@ class TextCompletion(GenerationFields, kw_only=True):
     stream_options: StreamOptions | None = None
 
 
-def _jobs(fields: TextCompletion, state: Served) -> list[Request]:
+def _jobs(fields: TextCompletion, model: LoadedModel) -> list[Request]:
     if fields.best_of > fields.choices:
         raise RequestError("`best_of` above `n` is not supported; raise `n` and choose by `logprobs`")
     if not fields.suffix:
-        prompts = encode_each(fields.prompt, "prompt", state)
-    elif can_infill(state) and isinstance(fields.prompt, str) and not fields.echo:
-        prompts = [infill_prompt([fields.prompt], fields.suffix, [], state)]
+        prompts = encode_each(fields.prompt, "prompt", model)
+    elif can_infill(model) and isinstance(fields.prompt, str) and not fields.echo:
+        prompts = [infill_prompt([fields.prompt], fields.suffix, [], model)]
     else:
         raise RequestError(
             "`suffix` needs a model with fill-in-the-middle tokens, one string as `prompt`, and no `echo`"
         )
-    request = to_request(fields, state)
+    request = to_request(fields, model)
     asked = None if fields.logprobs is False else fields.logprobs
     if (count := first_given(asked, otherwise=request.logprobs)) is not None:
         request = replace(request, logprobs=int(count), post_sampling_probs=False, prompt_logprobs=fields.echo)
@@ -54,11 +55,14 @@ class _Choice:
         self._offset = 0
 
     def part(self, text: str, steps: list[Logprobs], reason: str | None = None, *, echo: bool = False) -> Json:
-        """With `echo`, the text follows the prompt, and the steps start at the prompt's second token."""
-        first = self._job.prompt[:echo]
+        """Writes one part of a choice.
+
+        With `echo`, the text follows the prompt, and the steps start at the prompt's second token.
+        """
+        first = self._job.prompt.tokens[:1] if echo else []
         return {
             "index": self._index,
-            "text": self._tokenizer.decode(self._job.prompt) + text if echo else text,
+            "text": self._tokenizer.decode(self._job.prompt.tokens) + text if echo else text,
             "logprobs": None if self._job.logprobs is None else self._logprobs(first, steps),
             "finish_reason": reason,
         }
@@ -88,12 +92,12 @@ class _Choice:
 
 @routes.post("/v1/completions")
 @takes(TextCompletion)
-async def completions(fields: TextCompletion, state: Served) -> Response:
+async def completions(fields: TextCompletion, model: LoadedModel) -> Response:
     """Continue one prompt or several, in OpenAI's dialect."""
-    state.service.check_room(caller().tenant)
-    jobs = await off_loop(lambda: _jobs(fields, state), slow=fields.compiles_grammar(state))
-    reply, wrapper = submit(state, jobs), envelope("cmpl", "text_completion", state)
-    choices = [_Choice(index, job, state.tokenizer) for index, job in enumerate(jobs)]
+    model.check_room(caller().tenant)
+    jobs = await off_loop(lambda: _jobs(fields, model), slow=fields.compiles_grammar(model))
+    reply, wrapper = submit(model, jobs), envelope("cmpl", "text_completion", model)
+    choices = [_Choice(index, job, model.tokenizer) for index, job in enumerate(jobs)]
     if not fields.stream:
         results = await reply.finished()
         parts = (

@@ -9,16 +9,16 @@ from llmsrv.engine.request import Finished, Logprobs, Progress, Update
 from llmsrv.http.api.chats import Block, BlockChange, BlockReader, ChatJob
 from llmsrv.http.api.openai.shared import extras, finish_reason
 from llmsrv.http.api.reports import logprobs_json
-from llmsrv.http.current_model import Served
 from llmsrv.http.responses import Json, named_event
+from llmsrv.runtime.loaded_model import LoadedModel
 
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
 _STREAMED_FIELDS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
 
 
 class ResponseWriter:
-    def __init__(self, job: ChatJob, echoed: Json, state: Served) -> None:
-        self._job, self._state = job, state
+    def __init__(self, job: ChatJob, echoed: Json, model: LoadedModel) -> None:
+        self._job, self._model = job, model
         self._reader = BlockReader(job)
         self._id = secrets.token_hex(16)
         self._numbers = count()
@@ -29,7 +29,7 @@ class ResponseWriter:
             "id": f"resp_{self._id}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": state.card.name,
+            "model": model.card.name,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
@@ -99,10 +99,10 @@ class ResponseWriter:
             return {}
         steps, self._unsent_logprobs = self._unsent_logprobs, []
         self._logprobs.setdefault(block.index, []).extend(steps)
-        return {"logprobs": logprobs_json(steps, self._job.request, self._state.tokenizer)}
+        return {"logprobs": logprobs_json(steps, self._job.request, self._model.tokenizer)}
 
     def _all_logprobs(self, block: Block) -> Iterator[Json]:
-        return logprobs_json(self._logprobs.get(block.index, []), self._job.request, self._state.tokenizer)
+        return logprobs_json(self._logprobs.get(block.index, []), self._job.request, self._model.tokenizer)
 
     def _item_id(self, block: Block) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self._id}{block.index}"
@@ -130,7 +130,7 @@ class ResponseWriter:
         read, written = finished.prompt_tokens, len(finished.tokens)
         # The parser sees text and not tokens, so reasoning is counted by tokenizing it again.
         thoughts = "".join(block.text for block in self._reader.blocks if block.kind == "reasoning")
-        thought = len(self._state.tokenizer.encode(thoughts, add_special=False, parse_special=False)) if thoughts else 0
+        thought = len(self._model.tokenizer.encode(thoughts, add_special=False, parse_special=False)) if thoughts else 0
         ending = {
             "status": "incomplete" if self._cut_short else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if self._cut_short else None,

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, to_builtins
 from quart import Blueprint, Response
 
-from llmsrv.chat.conversation import Conversation, Message, Tool
+from llmsrv.chat.conversation import Conversation, Message, Tool, effort_variables
 from llmsrv.chat.history import paragraphs
 from llmsrv.http.api.chats import (
     MOST_MESSAGES,
@@ -15,7 +15,6 @@ from llmsrv.http.api.chats import (
     ChatFields,
     TextPart,
     call_message,
-    effort_variables,
     prepare_chat,
     text_of,
     usable_tools,
@@ -24,8 +23,8 @@ from llmsrv.http.api.fields import Alternatives, Count, ResponseFormat, Schema
 from llmsrv.http.api.openai.response_events import ResponseWriter
 from llmsrv.http.body import takes
 from llmsrv.http.caller import caller
-from llmsrv.http.current_model import Served
 from llmsrv.http.responses import event_stream, large_reply, size_of, submit
+from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import RequestError
 
 routes = Blueprint("responses", __name__)
@@ -87,7 +86,9 @@ def _messages(fields: CreateResponse) -> list[Message]:
         return [*messages, {"role": "user", "content": fields.input}]
 
     def assistant_turn() -> Message:
-        """Reasoning, text and calls are items of their own here, and parts of one message in a template."""
+        """Gives the assistant's message that an item belongs to, since a template wants reasoning, text and calls in
+        one.
+        """
         if not messages or messages[-1]["role"] != "assistant":
             messages.append({"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []})
         return messages[-1]
@@ -139,13 +140,13 @@ def _conversation(fields: CreateResponse) -> Conversation:
 @routes.post("/v1/responses")
 @routes.post("/responses")
 @takes(CreateResponse)
-async def responses(fields: CreateResponse, state: Served) -> Response:
+async def responses(fields: CreateResponse, model: LoadedModel) -> Response:
     """Answer a chat, in the dialect of OpenAI's Responses API."""
     if fields.max_output_tokens is not None:
         fields.max_tokens = fields.max_output_tokens
     offered = fields.tools or []
     fields.tools = list(compress(offered, usable_tools([tool.type for tool in offered], "function")))
-    job = await prepare_chat(lambda: _conversation(fields), fields, state)
+    job = await prepare_chat(lambda: _conversation(fields), fields, model)
     wants_logprobs = fields.top_logprobs or "message.output_text.logprobs" in (fields.include or ())
     logprobs = fields.top_logprobs if wants_logprobs else None
     request = replace(job.request, logprobs=logprobs, post_sampling_probs=False, repeats_logprobs=fields.stream)
@@ -158,7 +159,7 @@ async def responses(fields: CreateResponse, state: Served) -> Response:
         "text": {"format": to_builtins((fields.text and fields.text.format) or ResponseFormat("text"))},
         "metadata": fields.metadata or {},
     }
-    reply, writer = submit(state, [request]), ResponseWriter(job._replace(request=request), echoed, state)
+    reply, writer = submit(model, [request]), ResponseWriter(job._replace(request=request), echoed, model)
     if fields.stream:
         return await event_stream(reply, writer.encode, writer.encode_error)
     (finished,) = await reply.finished()

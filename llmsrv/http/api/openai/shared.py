@@ -8,20 +8,20 @@ from msgspec import Struct
 from llmsrv import __version__
 from llmsrv.engine.request import Finished
 from llmsrv.http.api.reports import slot_json, timings_json
-from llmsrv.http.current_model import Served
 from llmsrv.http.responses import DONE, Json, event
+from llmsrv.runtime.loaded_model import LoadedModel
 
 
 class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-def envelope(id_prefix: str, kind: str, state: Served) -> Json:
+def envelope(id_prefix: str, kind: str, model: LoadedModel) -> Json:
     return {
         "id": f"{id_prefix}-{secrets.token_hex(16)}",
         "object": kind,
         "created": int(time.time()),
-        "model": state.card.name,
+        "model": model.card.name,
         "system_fingerprint": f"llmsrv-{__version__}",
     }
 
@@ -33,7 +33,7 @@ def finish_reason(finished: Finished, *, has_calls: bool = False) -> str:
 
 
 def usage(results: list[Finished], choices: int) -> Json:
-    """Each prompt counts once, and every choice's output."""
+    """Counts each prompt once, and every choice's output."""
     prompts = results[::choices]
     read, written = sum(each.prompt_tokens for each in prompts), sum(len(each.tokens) for each in results)
     return {

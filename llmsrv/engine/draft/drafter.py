@@ -1,0 +1,45 @@
+"""What a source of draft tokens provides."""
+
+from typing import Protocol
+
+from llmsrv.engine.sequence import Sequence
+from llmsrv.graph import Floats
+from llmsrv.kv.slots import Held
+
+
+class Drafter(Protocol):
+    """Proposes draft tokens, on the engine's thread. Whatever it proposes, replies stay the same.
+
+    Inherit from it to get the defaults, which suit a drafter that has no cache and reads no hidden states.
+    """
+
+    reads_hidden: bool = False
+
+    def propose(self, most: dict[Sequence, int], least_chance: float, step_seconds: float) -> dict[Sequence, list[int]]:
+        """Drafts up to `most` tokens to follow each sequence's last one.
+
+        Verifying a token pays if it is reached and right with at least `least_chance`. A drafter that takes time of
+        its own weighs that against `step_seconds`, the time of one decode step.
+        """
+
+    def release(self, sequence: Sequence) -> None:
+        """Drops what it keeps for a sequence that has ended or been preempted."""
+
+    def observe(self, sequence: Sequence, start: int, last_hidden: Floats) -> None:
+        """Takes the model's last hidden states for the positions from `start` on, if it `reads_hidden`.
+
+        It gets those of each computed token and each accepted draft token. Tokens from the cache have none.
+        """
+        return
+
+    def forget(self, tenant: str, slot: int, erased: list[Held], kept: list[Held]) -> None:
+        """Removes an erased slot's conversations from its own cache, as `KvCache.forget` does."""
+        return
+
+    def reset(self) -> None:
+        """Forgets everything, after a fault of the engine."""
+        return
+
+    def close(self) -> None:
+        """Gives back its memory and threads."""
+        return

@@ -1,0 +1,60 @@
+"""A prompt: the tokens that the model reads, and the keys that the cache compares."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from llmsrv.graph import Floats
+from llmsrv.kv.tenants import PLAIN_ROOT, Root
+from llmsrv.system.errors import RequestError
+
+_MEDIA_BIT = np.uint64(1 << 63)  # so that no key of a medium is a token's id
+
+
+class Media(NamedTuple):
+    """Rows of a prompt that the model reads as embeddings. Their tokens are only placeholders."""
+
+    start: int
+    embeddings: Floats  # [rows, the model's width]
+    digest: bytes  # a cryptographic hash of the content; equal only if the embeddings are
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.embeddings)
+
+    def keys(self) -> list[int]:
+        stream = hashlib.shake_256(self.digest).digest(8 * len(self.embeddings))
+        keys: list[int] = (np.frombuffer(stream, "<u8") | _MEDIA_BIT).tolist()
+        return keys
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """What the model is to read. Two prompts share KV only under one root, and only as far as their keys agree.
+
+    A token is its own key. The keys of a medium come from its content, since all media have the same placeholders.
+    """
+
+    tokens: list[int]
+    root: Root = PLAIN_ROOT
+    media: tuple[Media, ...] = ()  # in order
+    keys: list[int] = field(init=False, repr=False, compare=False)  # the very list `tokens`, if there are no media
+
+    def __post_init__(self) -> None:
+        keys, end = list(self.tokens) if self.media else self.tokens, 0
+        for each in self.media:
+            if not end <= each.start < each.stop <= len(keys):
+                raise ValueError("a prompt's media overlap, or lie outside it")
+            keys[each.start : each.stop], end = each.keys(), each.stop
+        object.__setattr__(self, "keys", keys)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+def check_token_ids(tokens: list[int], vocabulary_size: int) -> None:
+    for token in (min(tokens), max(tokens)) if tokens else ():
+        if not 0 <= token < vocabulary_size:
+            raise RequestError(f"{token} is not a token of this model, whose ids run from 0 to {vocabulary_size - 1}")

@@ -1,0 +1,120 @@
+"""A model that is being served. Requests go in and snapshots come out, as plain data, and the engine stays hidden."""
+
+import asyncio
+import gc
+from functools import cached_property
+
+from llmsrv.engine.request import Request
+from llmsrv.engine.request_memory import Account
+from llmsrv.engine.service.engine_service import EngineService
+from llmsrv.engine.service.reply import Reply
+from llmsrv.engine.service.slot_actions import SlotActions
+from llmsrv.engine.snapshot import Snapshot
+from llmsrv.engine.ticket import certain_bytes, charge_for_reply, check_reply_can_fit, working_bytes
+from llmsrv.formats.tokenizer.tokenizer import Tokenizer
+from llmsrv.kv.page_map import PageMap
+from llmsrv.kv.tenants import ANYONE, Tenant
+from llmsrv.models.ranker import Ranker
+from llmsrv.runtime.card import ModelCard
+from llmsrv.runtime.defaults import Defaults
+from llmsrv.system.errors import UnavailableError
+from llmsrv.system.heap import release_freed_memory
+
+
+class LoadedModel:
+    """Serves one model. Use it on the event loop that loaded it; only `check` and the attributes suit any thread."""
+
+    def __init__(
+        self,
+        card: ModelCard,
+        tokenizer: Tokenizer,
+        ranker: Ranker | None,
+        defaults: Defaults,
+        service: EngineService,
+        slot_actions: SlotActions | None,
+    ) -> None:
+        self.card = card
+        self.tokenizer = tokenizer
+        self.ranker = ranker
+        self.chat = defaults.chat  # by reasoning format; None is the one from the flags
+        self.grammars = defaults.grammars
+        self.defaults = defaults.request  # from the flags and the model's files; its max_tokens is a cap
+        self.slot_actions = slot_actions
+        self._service = service
+
+    @cached_property
+    def token_ids(self) -> list[int]:
+        """Holds one object for each id. Prompts that share them take a fifth of the memory."""
+        return list(range(len(self.tokenizer.pieces)))
+
+    @cached_property
+    def longest_piece(self) -> int:
+        return max(map(len, self.tokenizer.pieces))
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._service.refusal is not None
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._service.open)
+
+    def check_health(self) -> None:
+        """Raises UnavailableError if it cannot compute."""
+        self._service.check_health()
+
+    def check_room(self, tenant: Tenant) -> None:
+        """Raises UnavailableError if the tenant's next request would be refused, so that none is prepared in vain."""
+        self._service.check_room(tenant)
+
+    def check(self, request: Request) -> None:
+        """Raises what `submit` would raise for a fault in the request itself."""
+        self._service.engine.check(request)
+
+    def submit(self, requests: list[Request], tenant: Tenant = ANYONE, account: Account | None = None) -> Reply:
+        """Takes or refuses the requests of one client request together. Closing the reply cancels them."""
+        if account:
+            settings = self._service.engine.settings
+            check_reply_can_fit(requests, None if settings.context_shift else settings.context_length, account)
+            working = working_bytes(requests, settings.slots, len(self.tokenizer.pieces))
+            account.charge(working, "its choices", "ask for fewer at once")
+            charge_for_reply(account, certain_bytes(requests, self.card.width))
+        return self._service.submit(requests, tenant, account)
+
+    def snapshot(self, tenant: Tenant = ANYONE) -> Snapshot:
+        """Describes the engine as the tenant may see it, at once even during a long step."""
+        return self._service.snapshot(tenant)
+
+    async def page_map(self, tenant: Tenant = ANYONE) -> PageMap:
+        return await self._service.page_map(tenant)
+
+    async def defragment(self) -> int:
+        """Moves the used pages together, and returns how many it moved."""
+        return await self._service.defragment()
+
+    def refuse_new(self, reason: str) -> None:
+        self._service.refusal = reason
+
+    def cancel(self, reason: str) -> None:
+        """Ends every open request with an error."""
+        self._service.fail_open(UnavailableError(reason))
+
+    async def flush(self) -> None:
+        """Waits for the disk tier's pending writes."""
+        await self._service.flush_disk()
+
+    async def close(self) -> None:
+        """Ends the open requests, and gives back the weights, the caches, and all threads and files.
+
+        The tokenizer goes with the last reference to this object.
+        """
+        await self._service.close(self.slot_actions.close if self.slot_actions else None)
+        self.ranker = None  # it may map the model's file
+        await asyncio.to_thread(_collect_garbage)
+
+
+def _collect_garbage() -> None:
+    gc.unfreeze()  # `load` froze what it made
+    gc.collect()
+    gc.freeze()
+    release_freed_memory()

@@ -1,0 +1,98 @@
+"""Says which model to load and how to serve it, in plain data. Each field is a flag that cli/flags.py describes."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from llmsrv.chat.conversation import ReasoningFormat
+from llmsrv.engine.request import Pooling
+from llmsrv.graph import KvType
+from llmsrv.models.options import RopeFlags
+from llmsrv.runtime.placement.cluster_settings import ClusterSettings
+from llmsrv.runtime.placement.devices import Placement
+from llmsrv.sampling.settings import Sampling
+from llmsrv.system.errors import StartupError
+
+DEFAULT_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    path: Path | None = None
+    hf_repo: str | None = None
+    hf_file: str | None = None
+    hf_token: str | None = field(default=None, repr=False)
+    offline: bool = False
+    alias: tuple[str, ...] = ()
+    tags: tuple[str, ...] = ()
+    quantize: Literal["q8_0", "q4_0"] | None = None
+    rope: RopeFlags = field(default_factory=RopeFlags)
+
+    embeddings: bool = False
+    reranking: bool = False
+    pooling: Pooling | Literal["rank"] | None = None
+    embd_normalize: int = 2
+    spm_infill: bool = False
+
+    threads: int = -1
+    placement: Placement = field(default_factory=Placement)
+    cluster: ClusterSettings = field(default_factory=ClusterSettings)
+
+    ctx_size: int = 0
+    parallel: int = -1
+    queue_limit: int = 1024
+    batch_size: int = 2048
+    ubatch_size: int = 512
+    cache_type_k: KvType = "f16"
+    cache_type_v: KvType = "f16"
+    cache_prompt: bool = True
+    context_shift: bool = False
+    keep: int = 0
+    defrag_thold: float = 0.1
+    slot_save_path: Path | None = None
+    cache_disk_path: Path | None = None
+    cache_disk_size: int = 8192
+
+    draft_max: int = 16
+    draft_lookup: bool = True
+    draft_model: Path | None = None
+    draft_hf_repo: str | None = None
+    draft_ctx_size: int = 0
+    draft_gpu_layers: int | None = None
+    draft_devices: tuple[str, ...] | None = None
+
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    reasoning_format: ReasoningFormat = "auto"
+    reasoning: bool = True
+    reasoning_effort: str = "default"
+    reasoning_allowed: bool = True
+
+    predict: int = -1
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    special: bool = False
+    grammar: str = ""
+    json_schema: dict[str, Any] | None = None
+    sampling: Sampling = field(default_factory=Sampling)
+    sampling_given: frozenset[str] = frozenset()  # its fields that were set, which beat the model's own values
+
+    @property
+    def chosen_threads(self) -> int | None:
+        """Gives the number of threads, or None if the backend is to choose."""
+        return self.threads if self.threads > 0 else None
+
+    def __post_init__(self) -> None:
+        cluster = self.cluster
+        for wrong, message in (
+            (self.path and self.hf_repo, "-m and -hf both name a model; give one"),
+            (self.draft_model and self.draft_hf_repo, "-md and -hfd both name a draft model; give one"),
+            (self.hf_file and not self.hf_repo, "--hf-file needs --hf-repo"),
+            (self.grammar and self.json_schema is not None, "a grammar and a JSON Schema cannot both hold; give one"),
+            (
+                (cluster.listen or cluster.memory_mib or cluster.ray_address) and not cluster.workers,
+                "--rpc-listen, --mem and --ray-address need --rpc, which names the workers",
+            ),
+        ):
+            if wrong:
+                raise StartupError(message)
