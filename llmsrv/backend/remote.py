@@ -45,9 +45,6 @@ class Remote(Protocol):
     def keeps_numerics(self) -> bool:
         """False while layers lie on an unlike machine, so that its KV must not be mixed with stored KV."""
 
-    @property
-    def stages(self) -> int: ...
-
     def workers(self) -> list[WorkerStatus]: ...
 
     def poll(self) -> Presence:

@@ -78,7 +78,7 @@ class KvCache:
     ) -> BlockTable | None:
         """Gives room for `length` positions that start with a resumable match, if that leaves `spare` pages."""
         whole = match.pages[: match.length // PAGE_TOKENS]
-        if pages_for(length) - sum(page.users > 0 for page in whole) + spare > self.available:
+        if pages_for(length) - sum(1 for page in whole if page.users) + spare > self.available:
             return None
         if self.windows and self.windows.needed(match.pages, match.length, length) + spare > self.windows.available:
             return None
@@ -168,7 +168,7 @@ class KvCache:
         """Drops `discard` positions after the first `keep`. False if pages shared with others leave no room."""
         old, held = table.pages, table.held - discard
         changed = range(keep // PAGE_TOKENS, pages_for(held))
-        shared = sum(old[at].users > 1 for at in changed)
+        shared = sum(1 for at in changed if old[at].users > 1)
         if shared > self.available:
             return False
         new = old[: changed.stop]

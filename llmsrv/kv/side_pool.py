@@ -16,24 +16,26 @@ class SidePool:
         self.evict_last: set[Page] = set()
         self._on: dict[Page, dict[int, Page]] = {}  # by how many of the page's tokens each has taken in
         self._homes: dict[Page, tuple[Page, int]] = {}
-        self._idle: tuple[OrderedDict[Page, None], ...] = (OrderedDict(), OrderedDict())  # the valued ones second
+        # Idle items, least recently used first: those that go first, and those in `evict_last`.
+        self._idle: OrderedDict[Page, None] = OrderedDict()
+        self._idle_last: OrderedDict[Page, None] = OrderedDict()
 
     @property
     def available(self) -> int:
-        return self.pool.free + sum(map(len, self._idle))
+        return self.pool.free + len(self._idle) + len(self._idle_last)
 
     def on(self, page: Page) -> dict[int, Page]:
         return self._on.get(page, {})
 
     def allocate(self) -> Page:
         if not self.pool.free:
-            self.detach(next(iter(self._idle[0] or self._idle[1])))
+            self.detach(next(iter(self._idle or self._idle_last)))
         item = self.pool.take()
         item.users = 1
         return item
 
     def use(self, item: Page) -> None:
-        self._idle[item in self.evict_last].pop(item, None)
+        self._idle_list(item).pop(item, None)
         item.users += 1
 
     def unuse(self, item: Page, *, evict_last: bool = False) -> None:
@@ -45,7 +47,7 @@ class SidePool:
         if evict_last:
             self.evict_last.add(item)
         if not item.users:
-            self._idle[item in self.evict_last][item] = None
+            self._idle_list(item)[item] = None
 
     def attach(self, item: Page, page: Page, count: int) -> None:
         """Attaches an item that is in use to a page, unless that has as much already. It loses any earlier home."""
@@ -63,7 +65,7 @@ class SidePool:
         if not self._on[page]:
             del self._on[page]
         if not item.users:
-            del self._idle[item in self.evict_last][item]
+            del self._idle_list(item)[item]
             self.pool.give_back(item)
         self.evict_last.discard(item)
 
@@ -83,6 +85,9 @@ class SidePool:
                 self.unuse(item, evict_last=evict_last)
             else:
                 self.detach(item)
+
+    def _idle_list(self, item: Page) -> OrderedDict[Page, None]:
+        return self._idle_last if item in self.evict_last else self._idle
 
     def _make_way(self, page: Page, count: int) -> bool:
         return count not in self.on(page)

@@ -59,7 +59,9 @@ def parts_of_block(cache: KvCache, pages: Sequence[Page], start: int, stop: int)
     if windows := cache.windows:
         first = max(start // PAGE_TOKENS, windows.first_seen(stop - 1))  # a prompt's last token is computed again
         parts += _window_parts(cache, pages, range(first, pages_for(stop)), stop)
-    return parts + [Part(CacheKind.STATE, stop, 1)] * bool(cache.states)
+    if cache.states:
+        parts.append(Part(CacheKind.STATE, stop, 1))
+    return parts
 
 
 def find_cells(cache: KvCache, pages: Sequence[Page], part: Part) -> Ints | None:
@@ -83,7 +85,7 @@ def find_cells(cache: KvCache, pages: Sequence[Page], part: Part) -> Ints | None
 def room_for(cache: KvCache, table: BlockTable, record: SideRecord, stop: int) -> Iterator[Ints]:
     """Yields cells for as much of a record as lies before `stop`, if there is room, and then attaches them."""
     if record.kind is CacheKind.STATE:
-        homes = [place_of(record.position)] * (record.position <= stop)
+        homes = [place_of(record.position)] if record.position <= stop else []
     else:
         end = min(stop, record.position + len(record.data))
         starts = range(record.position, end, PAGE_TOKENS)

@@ -38,7 +38,7 @@ class Windows(SidePool):
         return (
             self._end(held, length)
             - first
-            - sum(bool(window_page and window_page.users) for window_page in window_pages)
+            - sum(1 for page in window_pages if page and page.users)
         )
 
     def begin(self, table: BlockTable, pages: Sequence[Page]) -> list[Move]:

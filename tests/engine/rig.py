@@ -158,6 +158,7 @@ class Rig:
         tight=False,
         stages=1,
         drafters=(),
+        looks_up=True,
         **settings,
     ):
         """`draft` is "lookup" for draft tokens from the sequence, or "model" for the model as its own draft model too.
@@ -185,7 +186,7 @@ class Rig:
         if draft == "model":
             self.draft_runner, others = compiled(draft_pages, 512, KvFormat())
             self.draft_model = DraftModel(self.draft_runner, draft_pages, draft_pages * 16, VOCABULARY_SIZE, others)
-        drafters = drafters or filter(None, (LookupDrafter(), self.draft_model))
+        drafters = drafters or filter(None, (LookupDrafter() if looks_up else None, self.draft_model))
         self.engine = Engine(
             self.runner, Letters, self.settings, disk, deliver=_deliver, background=self.reads.append, drafters=drafters
         )

@@ -174,13 +174,13 @@ def test_a_cancelled_restore_leaves_the_slot_as_it_was():
     assert rig.held(0) == prompt_of(20, 1)
 
 
-def test_the_census_tells_private_shared_idle_and_free():
+def test_the_page_map_tells_private_shared_idle_and_free():
     rig = Rig(pages=12)
     rig.run(ask(prompt_of(20, 5), 1, slot=3))
     jobs = [rig.submit(ask([*prompt_of(32, 1), 90 + n], 9, slot=n)) for n in range(2)]
     for _ in range(3):
         rig.engine.step()
-    runs = map_pages(rig.engine.cache, rig.slots, {n: job.sequence.block_table for n, job in enumerate(jobs)})
+    runs = map_pages(rig.engine.cache, rig.slots, {n: job.sequence.block_table for n, job in enumerate(jobs)}).runs
     assert [(run.first, run.count, run.state, run.slots) for run in runs] == [
         (0, 2, "idle", (3,)),
         (2, 2, "shared", (0, 1)),

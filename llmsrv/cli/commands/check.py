@@ -62,6 +62,7 @@ def _check_ops(target: Target) -> bool:
         f"Ops on {target.device.name}, with the worst error as a share of a typical value; each case has its own limit"
     )
     passed = True
+    verdict = "" if passed else "FAILED: "
     for group, cases in groupby(CASES, lambda case: case.group):
         errors, failures = [], []
         for case in cases:
@@ -92,9 +93,10 @@ def _check_generation(graph: Graph, tokenizer: Tokenizer, runner: Runner, prompt
         divergence = float((np.exp(expected) * (expected - got)).sum(axis=1).max())
     agreed = int((got.argmax(axis=1) == expected.argmax(axis=1)).sum())
     passed = divergence <= _MOST_DIVERGENCE
+    verdict = "" if passed else "FAILED: "
     _say(
         f"  {agreed} of {_NEW_TOKENS} tokens are the reference's first choice",
-        f"  {'FAILED: ' * (not passed)}the worst KL divergence is {divergence:.0e}, and {_MOST_DIVERGENCE} is allowed",
+        f"  {verdict}the worst KL divergence is {divergence:.0e}, and {_MOST_DIVERGENCE} is allowed",
     )
     return passed
 

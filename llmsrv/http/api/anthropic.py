@@ -118,7 +118,7 @@ def _turn_messages(role: str, blocks: list[tuple[str, _ContentBlock]]) -> list[M
     texts, thoughts, calls, results = [], [], [], []
     for where, block in blocks:
         if block.type == "tool_result":
-            text = "Error: " * bool(block.is_error) + text_of(block.content, f"{where}.content")
+            text = ("Error: " if block.is_error else "") + text_of(block.content, f"{where}.content")
             results.append({"role": "tool", "content": text, "tool_call_id": block.tool_use_id})
         elif block.type == "tool_use":
             if not block.name or role != "assistant":

@@ -34,7 +34,7 @@ class Embed(SchedulingFields, kw_only=True):
 
 def _pooling(model: LoadedModel) -> Pooling:
     if model.card.pooling is None:
-        instead = "use /v1/rerank with this model, or " * bool(model.ranker)
+        instead = "use /v1/rerank with this model, or " if model.ranker else ""
         raise NotEnabledError(
             f"embeddings are off; {instead}start the server with --embeddings, and --pooling if the model names none"
         )

@@ -66,7 +66,9 @@ def document(app: Quart) -> Json:
 def _operation(endpoint: str, arguments: list[str], view: Any, references: dict[type, Json]) -> Json:
     shape = SHAPES.get(view)
     streams = shape is not None and hasattr(shape, "stream")
-    kinds = ["text/plain" if endpoint.startswith("metrics.") else "application/json", *["text/event-stream"] * streams]
+    kinds = ["text/plain" if endpoint.startswith("metrics.") else "application/json"]
+    if streams:
+        kinds.append("text/event-stream")
     in_path = [{"name": name, "in": "path", "required": True, "schema": _PARAMETERS[name]} for name in arguments]
     operation = {
         "summary": inspect.cleandoc(view.__doc__),

@@ -119,7 +119,7 @@ class DiskTier:
             digests.append(digest)
 
     def forget(self, tenant: str, slot: int, erased: list[Held], kept: list[Held], *, earlier_runs: bool) -> None:
-        """Deletes what `KvCache.forget` removes. With `earlier_runs`, the tenant's entries that no slot has used go too."""
+        """Deletes what `KvCache.forget` removes. With `earlier_runs`, the tenant's unused entries go too."""
         bit, holders = 1 << slot, defaultdict[bytes, int](int)
         for each in kept:
             for digest in self._digests(each.keys, each.root):

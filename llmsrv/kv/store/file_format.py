@@ -157,7 +157,8 @@ class KvFile:
         data = framed[_SUM.size : -_SUM.size]
         seed, stored = (_SUM.unpack(part.data)[0] for part in (framed[: _SUM.size], framed[-_SUM.size :]))
         is_last = offset + size + _SUM.size == self.size
-        if xxhash.xxh3_64_intdigest(data.data, seed * seeded) != stored or (is_last and stored != self.header.last_sum):
+        found = xxhash.xxh3_64_intdigest(data.data, seed if seeded else 0)
+        if found != stored or (is_last and stored != self.header.last_sum):
             raise KvFileError(f"is damaged: its {'KV' if seeded else 'token'} checksum is wrong; save the slot again")
         return data
 

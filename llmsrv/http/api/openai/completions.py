@@ -72,7 +72,7 @@ class _Choice:
         offsets = []
         for token in tokens:
             offsets.append(self._offset)
-            self._offset += sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.pieces[token])  # characters begun
+            self._offset += sum(1 for byte in self._tokenizer.pieces[token] if byte & 0xC0 != 0x80)  # first bytes
         nothing = [None] * len(unscored)
         tops = ({self._name(t): value for t, value in [*step.alternatives, step[:2]]} for step in steps)
         return {
