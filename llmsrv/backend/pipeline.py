@@ -1,160 +1,204 @@
-"""Runners of consecutive ranges of layers, as one runner."""
+"""Joins stages, which hold consecutive ranges of layers on local devices or on workers, into one runner."""
 
-from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
-from itertools import groupby
-from typing import NamedTuple
+import pickle
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import accumulate, count, groupby
+from typing import Any, Protocol
 
 import numpy as np
 
-from llmsrv.backend.batch import Batch, Span, StepResult
+from llmsrv.backend.batch import Batch, StepResult
 from llmsrv.backend.protocols import PendingStep, Runner
 from llmsrv.graph.ops import CacheKind
 from llmsrv.graph.weights import Bytes, Ints
 
 
-class Stage(NamedTuple):
-    runner: Runner
+class Stage(Protocol):
+    """A range of layers that works while its caller goes on.
+
+    Its calls are a Runner's, but return at once. They take effect in order, and one thread ends their futures in order.
+    """
+
+    description: str
+    numerics: str
     layers: int
     cell_bytes: Sequence[int]  # its share of the neutral layout, for each kind of cache
 
+    def step(self, batch: Batch) -> Future[StepResult]: ...
 
-def joint_numerics(stages: Sequence[tuple[str, int]]) -> str:
-    """From each stage's numerics and layers. A split between like devices changes no bit, so it does not show."""
-    runs = [(numerics, sum(layers for _, layers in run)) for numerics, run in groupby(stages, lambda stage: stage[0])]
-    return runs[0][0] if len(runs) == 1 else " | ".join(f"{layers} of {numerics}" for numerics, layers in runs)
+    def export_kv(self, cells: Ints, kind: CacheKind) -> Future[Bytes]: ...
+
+    def import_kv(self, cells: Ints, data: Bytes, kind: CacheKind) -> Future[None]: ...
+
+    def release_pages(self, first: int) -> Future[None]: ...
+
+    def close(self) -> None: ...
+
+
+class LocalStage:
+    """Runs a runner on a thread of its own, so that one that computes inside `start` holds up no other stage.
+
+    Every call goes to that same thread, since MLX cannot finish work that another thread left lazy.
+    """
+
+    def __init__(self, runner: Runner, layers: int, cell_bytes: Sequence[int]) -> None:
+        self.runner = runner
+        self.description = runner.description
+        self.numerics = runner.numerics
+        self.layers = layers
+        self.cell_bytes = cell_bytes
+        self._thread = ThreadPoolExecutor(1, "stage")
+
+    def step(self, batch: Batch) -> Future[StepResult]:
+        return self._thread.submit(lambda: self.runner.start(batch).collect())
+
+    def export_kv(self, cells: Ints, kind: CacheKind) -> Future[Bytes]:
+        if not self.cell_bytes[kind]:
+            # Even this waits its turn, or it would reach the next stage before the steps that are still here.
+            return self._thread.submit(lambda: np.empty((len(cells), 0), np.uint8))
+        return self._thread.submit(self.runner.export_kv, cells, kind)
+
+    def import_kv(self, cells: Ints, data: Bytes, kind: CacheKind) -> Future[None]:
+        if not self.cell_bytes[kind]:
+            return self._thread.submit(lambda: None)
+        return self._thread.submit(self.runner.import_kv, cells, np.ascontiguousarray(data), kind)
+
+    def release_pages(self, first: int) -> Future[None]:
+        return self._thread.submit(self.runner.release_pages, first)
+
+    def close(self) -> None:
+        with self._thread:
+            self._thread.submit(self.runner.close).result()
 
 
 class Pipeline:
-    """A stage has one step at a time. Steps that are started before earlier ones are collected follow them a stage
-    behind, so stages that work after `start` returns all work at once, with no thread here.
+    """A Runner whose every call visits each stage in turn, and overtakes no other call.
+
+    So all stages see one order, and each can work on another step. A call that fails takes all later ones with it,
+    since they may read what it should have written. Once the caller has been given the error, new calls run again.
     """
 
     def __init__(self, stages: Sequence[Stage]) -> None:
         self.stages = tuple(stages)
-        self._flying: deque[_Flight] = deque()  # oldest first
-        self._failure: Exception | None = None  # one that the caller has not heard of yet
-
-    @property
-    def description(self) -> str:
-        return ", then ".join(stage.runner.description for stage in self.stages)
-
-    @property
-    def numerics(self) -> str:
-        return joint_numerics([(stage.runner.numerics, stage.layers) for stage in self.stages])
+        self.description = ", then ".join(stage.description for stage in stages)
+        self.numerics = _joint_numerics(stages)
+        self.max_in_flight = len(stages)
+        self._numbers = count()
+        self._failures: _Failures = []
 
     def start(self, batch: Batch) -> PendingStep:
-        if self._flying and self._flying[-1].stage == 0:
-            self._advance()
-        # Later stages start after this returns, and by then the caller may have changed its page tables and masks.
-        own = replace(
-            batch,
-            tokens=list(batch.tokens),
-            spans=[_with_own_tables(span) for span in batch.spans],
-            logits_requests=[
-                request if request.allowed is None else request._replace(allowed=request.allowed.copy())
-                for request in batch.logits_requests
-            ],
-            moves=list(batch.moves),
-            last_hidden_rows=list(batch.last_hidden_rows),
-        )
-        flight = _Flight(self, own, self._failure)
-        if flight.outcome is None:
-            self._flying.append(flight)
-        return flight
+        # The stages read it after this returns, and by then the caller may have changed its block tables and masks.
+        last = _deep_copy(batch)
+        early = replace(last, logits_requests=(), last_hidden_rows=())
+
+        def visit(at: int, results: list[StepResult]) -> Future[StepResult]:
+            own = last if at == len(self.stages) - 1 else early
+            return self.stages[at].step(_fed_by(own, results[-1]) if results else own)
+
+        return _Step(partial(self._wait, self._begin(visit)))
 
     def export_kv(self, cells: Ints, kind: CacheKind = CacheKind.FULL) -> Bytes:
-        self._land()
-        if self._failure:
-            raise self._failure  # or undefined cells would be saved
-        parts = [stage.runner.export_kv(cells, kind) for stage in self.stages if stage.cell_bytes[kind]]
-        return np.concatenate([np.empty((len(cells), 0), np.uint8), *parts], axis=1)
+        parts = self._wait(self._begin(lambda at, _: self.stages[at].export_kv(cells, kind)))
+        data: Bytes = np.concatenate(parts, axis=1)
+        return data
 
     def import_kv(self, cells: Ints, data: Bytes, kind: CacheKind = CacheKind.FULL) -> None:
-        if data.shape != (len(cells), sum(stage.cell_bytes[kind] for stage in self.stages)):
+        *cuts, width = accumulate(stage.cell_bytes[kind] for stage in self.stages)
+        if data.shape != (len(cells), width):
             raise ValueError("the KV data does not match its cells")
-        self._land()
-        start = 0
-        for stage in self.stages:
-            if size := stage.cell_bytes[kind]:
-                stage.runner.import_kv(cells, np.ascontiguousarray(data[:, start : start + size]), kind)
-            start += size
+        parts = np.split(data, cuts, axis=1)
+        self._wait(self._begin(lambda at, _: self.stages[at].import_kv(cells, parts[at], kind)))
 
     def release_pages(self, first: int) -> None:
-        self._land()
-        for stage in self.stages:
-            stage.runner.release_pages(first)
+        """Returns without waiting. If it fails, the next call reports that."""
+        self._begin(lambda at, _: self.stages[at].release_pages(first))
 
-    def wait(self, flight: "_Flight") -> StepResult:
-        while flight.outcome is None:
-            self._advance(until=flight)
-        if isinstance(flight.outcome, Exception):
-            if flight.outcome is self._failure:
-                self._failure = None
-            raise flight.outcome
-        return flight.outcome
+    def close(self) -> None:
+        """Closes the stages from first to last, so that each has passed its calls on before the next one stops."""
+        with ExitStack() as closing:
+            for stage in reversed(self.stages):
+                closing.callback(stage.close)
 
-    def _advance(self, until: "_Flight | None" = None) -> None:
-        """Moves each step on by one stage, but stops as soon as `until` has its outcome."""
-        for flight in list(self._flying):
-            try:
-                flight.advance()
-            except Exception as error:
-                self._fail_from(flight, error)
-                return
-            if flight.outcome is not None:
-                self._flying.popleft()
-                if flight is until:
-                    return
+    def _begin(self, visit: "_Visit") -> "_Call":
+        call = _Call(next(self._numbers), len(self.stages), visit, self._failures)
+        call.advance()
+        return call
 
-    def _fail_from(self, failed: "_Flight", error: Exception) -> None:
-        """Later steps may read what this one should have written, so they fail with it."""
-        while (flight := self._flying.pop()) is not failed:
-            flight.abandon(error)
-        failed.outcome = self._failure = error
-
-    def _land(self) -> None:
-        while self._flying:
-            self._advance()
+    def _wait(self, call: "_Call") -> list[Any]:
+        try:
+            return call.done.result()
+        except Exception:
+            if call.failures is self._failures:
+                self._failures = []
+            raise
 
 
-def _with_own_tables(span: Span) -> Span:
-    return span._replace(pages=list(span.pages), window_pages=span.window_pages and list(span.window_pages))
+# Sends a call to the stage with this index, given the answers of the stages before it.
+_Visit = Callable[[int, list[Any]], Future[Any]]
+# The number and the error of each call that has failed since the caller last heard of a failure.
+_Failures = list[tuple[int, BaseException]]
 
 
-class _Flight:
-    """One step on its way through the stages."""
+@dataclass
+class _Call:
+    """One call on its way through the stages. The thread that ends its visit to one stage sends it to the next."""
 
-    def __init__(self, pipeline: Pipeline, batch: Batch, earlier_failure: Exception | None) -> None:
-        self.stage = 0
-        self.outcome: StepResult | Exception | None = earlier_failure
-        self._pipeline = pipeline
-        self._batch = batch
-        if earlier_failure is None:
-            self._pending = self._start()
-
-    def collect(self) -> StepResult:
-        return self._pipeline.wait(self)
+    number: int
+    stages: int
+    visit: _Visit
+    failures: _Failures
+    answers: list[Any] = field(default_factory=list)
+    done: Future[list[Any]] = field(default_factory=Future)
 
     def advance(self) -> None:
-        result = self._pending.collect()
-        self.stage += 1
-        if self.stage == len(self._pipeline.stages):
-            self.outcome = result
+        if earlier := [error for number, error in self.failures if number < self.number]:
+            self.done.set_exception(earlier[0])
+        elif len(self.answers) == self.stages:
+            self.done.set_result(self.answers)
         else:
-            self._batch = replace(self._batch, hidden=result.hidden)
-            self._pending = self._start()
+            try:
+                answer = self.visit(len(self.answers), self.answers)
+            except Exception as error:  # a future's callback would swallow it, and the caller would wait for ever
+                self._fail(error)
+            else:
+                answer.add_done_callback(self._take_answer)
 
-    def abandon(self, cause: Exception) -> None:
-        self.outcome = cause
-        with suppress(Exception):  # the first failure is the one to report
-            self._pending.collect()
+    def _take_answer(self, answer: Future[Any]) -> None:
+        if (error := answer.exception()) is not None:
+            self._fail(error)
+        else:
+            self.answers.append(answer.result())
+            self.advance()
 
-    def _start(self) -> PendingStep:
-        stages = self._pipeline.stages
-        is_last = self.stage == len(stages) - 1
-        return stages[self.stage].runner.start(
-            self._batch if is_last else replace(self._batch, logits_requests=(), last_hidden_rows=())
-        )
+    def _fail(self, error: BaseException) -> None:
+        self.failures.append((self.number, error))
+        self.done.set_exception(error)
+
+
+@dataclass(frozen=True)
+class _Step:
+    wait: Callable[[], list[StepResult]]
+
+    def collect(self) -> StepResult:
+        return self.wait()[-1]
+
+
+def _fed_by(batch: Batch, previous: StepResult) -> Batch:
+    """Gives the batch with the previous stage's output as its input."""
+    return replace(batch, hidden=previous.hidden)
+
+
+def _deep_copy(batch: Batch) -> Batch:
+    """Copies by way of pickle, since `copy.deepcopy` makes a Python call for each entry of each block table."""
+    copy: Batch = pickle.loads(pickle.dumps(batch, pickle.HIGHEST_PROTOCOL))
+    return copy
+
+
+def _joint_numerics(stages: Sequence[Stage]) -> str:
+    """Names each stage's numerics and layers. A split between like devices changes no bit, so it does not show."""
+    runs = [(name, sum(stage.layers for stage in run)) for name, run in groupby(stages, lambda stage: stage.numerics)]
+    return runs[0][0] if len(runs) == 1 else " | ".join(f"{layers} of {name}" for name, layers in runs)

@@ -1,4 +1,4 @@
-"""What a runner on other machines has beyond a local one: it can lose its pool at any time, and be away for a while."""
+"""Describes a runner on other machines, which can lose its pool at any time, and be away for a while."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ WorkerState = Literal["absent", "starting", "loading", "ready", "spare"]
 
 
 class WorkerLostError(Exception):
-    """From any call that needs the workers. The next `poll` says that the pool is gone."""
+    """A call needed a worker that is lost. The next `poll` says that the pool is gone."""
 
 
 class Presence(Enum):
@@ -35,23 +35,23 @@ class WorkerStatus:
 
 @runtime_checkable
 class Remote(Protocol):
-    """Any thread may ask for `outage` and `workers`."""
+    """A runner on workers has these too. Any thread may ask for `outage` and `workers`."""
 
     @property
     def outage(self) -> str | None:
-        """Why it cannot come back until a worker does."""
+        """Says why it cannot come back until a worker does, or is None."""
 
     @property
     def keeps_numerics(self) -> bool:
-        """False while layers lie on an unlike machine, so that its KV must not be mixed with stored KV."""
-
-    @property
-    def stages(self) -> int: ...
+        """Is false while layers lie on an unlike machine, whose KV must not be mixed with stored KV."""
 
     def workers(self) -> list[WorkerStatus]: ...
 
     def poll(self) -> Presence:
-        """Before each step. Until it has returned FRESH, calls go to the workers of before, and fail with them."""
+        """Says whether the workers can take a step. The engine asks before each one.
+
+        After a loss, calls go to the workers of before, and fail with them, until this has returned FRESH.
+        """
 
     def on_change(self, wake: Callable[[], None]) -> None:
-        """`wake` is called, on any thread, when `poll` may have news."""
+        """Has `wake` called, on any thread, whenever `poll` may have news."""

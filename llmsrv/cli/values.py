@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from llmsrv.cluster import shared_token
 from llmsrv.sampling.checks import sampler_order
 from llmsrv.system.errors import RequestError
 from llmsrv.system.text_files import read_text
@@ -210,18 +211,11 @@ def ray_address(text: str) -> str:
 
 
 def token(text: str) -> str:
-    if not re.fullmatch(r"[!-~]{16,4096}", text.strip()):
-        raise ValueError(
-            "a token is one word of at least 16 ASCII characters; a worker takes the front's, "
-            "and for a front `openssl rand -hex 24` makes one"
-        )
-    return text.strip()
+    return shared_token.parse_token(text)
 
 
 def token_file(name: str) -> str:
-    if len(words := list(lines_of(name).values())) != 1:
-        raise ValueError(f"{name!r} has {len(words)} lines of text; it should have the token and nothing else")
-    return token(words[0])
+    return shared_token.token_in_file(path(name))
 
 
 def sizes(text: str) -> tuple[int, ...]:

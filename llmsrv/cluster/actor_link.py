@@ -1,7 +1,6 @@
-"""The front's way to its actors. Every call has a deadline, and an actor that fails one call has failed for good."""
+"""Calls the actors for the front. Every call has a deadline, and an actor that fails one call has failed for good."""
 
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
@@ -20,42 +19,51 @@ from llmsrv.cluster.child_pipe import NodeOrder, Reply, Request, Verb
 from llmsrv.cluster.children import Child
 from llmsrv.cluster.codec import MessageError, pack
 from llmsrv.cluster.identity import Identity
+from llmsrv.cluster.threads import Threads
 from llmsrv.graph import Bytes
 
 CALL_SECONDS = 300  # for a worker that still answers pings, as one with a hung GPU may
 
 _TICK_SECONDS = 0.5
+_RAY_STOPPED = "Ray stopped on the front"
 
 T = TypeVar("T")
 
 
-class _Open(NamedTuple):
+class _OpenCall(NamedTuple):
     future: Future[Any]
     actor: "Actor | None"
     seconds: float
     due: float
 
 
-class Link:
-    """It may raise RayError as it starts."""
+class ActorLink:
+    """Starts Ray's driver, which may raise RayError, and keeps the deadlines of all calls to that driver's actors."""
 
     def __init__(self, order: NodeOrder) -> None:
         self._child = Child("ray_driver", order)
         _, self.node_id, self.address = self._child.started()
-        self.ended = False
+        self.threads = Threads()
+        self._ended = threading.Event()
+        self._actors: dict[int, Actor] = {}
         self._numbers = count()
-        self._open: dict[int, _Open] = {}
+        self._open: dict[int, _OpenCall] = {}
         self._sending = threading.Lock()
         self._ticks = 0.0  # seconds that this process has been awake, so that its own pauses are no one's fault
-        threading.Thread(target=self._read, name="ray-answers", daemon=True).start()
-        threading.Thread(target=self._enforce_deadlines, name="ray-deadlines", daemon=True).start()
+        self.threads.start("ray-answers", self._read)
+        self.threads.start("ray-deadlines", self._enforce_deadlines)
+
+    @property
+    def ended(self) -> bool:
+        return self._ended.is_set()
 
     def nodes(self) -> list[tuple[str, str, str]]:
-        """The id, address and host name of each living one."""
+        """Lists the id, address and host name of each living node."""
         return _read_json(self.ask("nodes", None, "", CALL_SECONDS / 10).result(), list[tuple[str, str, str]])
 
     def spawn(self, node_id: str, on_loss: Callable[[], None]) -> "Actor":
         actor = Actor(self, next(self._numbers), on_loss)
+        self._actors[actor.number] = actor
         self._send(Request("spawn", actor.number, 0, node_id))
         return actor
 
@@ -67,11 +75,11 @@ class Link:
         return future
 
     def expect(self, actor: "Actor | None", seconds: float) -> tuple[int, Future[Any]]:
-        """A call's number, and its future, which fails unless `settle` comes in time."""
+        """Opens a call, and gives its number and its future, which fails unless `settle` comes in time."""
         number, future = next(self._numbers), Future[Any]()
-        self._open[number] = _Open(future, actor, seconds, self._ticks + seconds)
+        self._open[number] = _OpenCall(future, actor, seconds, self._ticks + seconds)
         if self.ended or (actor and actor.loss):
-            self._fail(number, "Ray stopped on the front")
+            self._fail(number, _RAY_STOPPED)
         return number, future
 
     def settle(self, number: int, answer: object) -> None:
@@ -86,16 +94,27 @@ class Link:
             call.future.set_exception(refusal)
 
     def drop(self, actor: "Actor") -> None:
+        self._actors.pop(actor.number, None)
         self._send(Request("kill", actor.number, 0, ""))
         for number, call in list(self._open.items()):
             if call.actor is actor:
                 self._fail(number, "")
 
     def end(self) -> None:
-        self.ended = True
+        """Stops Ray's processes, loses every actor and fails every call."""
+        self._ended.set()
         self._child.stop()
+        for actor in list(self._actors.values()):
+            actor.lose(_RAY_STOPPED)
         for number in list(self._open):
-            self._fail(number, "Ray stopped on the front")
+            self._fail(number, _RAY_STOPPED)
+
+    def close(self) -> None:
+        """Ends the link and waits for its threads, so none of those may call this."""
+        self.end()
+        self.threads.join()
+        with self._sending:
+            self._child.pipe.close()
 
     def _send(self, request: Request) -> None:
         try:
@@ -122,21 +141,20 @@ class Link:
         self.end()
 
     def _enforce_deadlines(self) -> None:
-        pulse = self.ask("nodes", None, "", CALL_SECONDS / 10)
-        while not self.ended:
-            time.sleep(_TICK_SECONDS)
+        probe = self.ask("nodes", None, "", CALL_SECONDS / 10)
+        while not self._ended.wait(_TICK_SECONDS):
             self._ticks += _TICK_SECONDS
             for number, call in list(self._open.items()):
                 if call.due < self._ticks:
                     self._fail(number, f"it did not answer for {call.seconds:.0f} s")
-            if pulse.done() and pulse.exception():
+            if probe.done() and probe.exception():
                 self.end()  # Ray itself hangs, and a new link starts it afresh
-            elif pulse.done() and self._ticks % 5 == 0:
-                pulse = self.ask("nodes", None, "", CALL_SECONDS / 10)
+            elif probe.done() and self._ticks % 5 == 0:
+                probe = self.ask("nodes", None, "", CALL_SECONDS / 10)
 
 
 class Actor:
-    def __init__(self, link: Link, number: int, on_loss: Callable[[], None]) -> None:
+    def __init__(self, link: ActorLink, number: int, on_loss: Callable[[], None]) -> None:
         self.number = number
         self.loss: str | None = None
         self._link = link
@@ -146,28 +164,28 @@ class Actor:
         self._unanswered: deque[tuple[int, type[Call[Any]]]] = deque()
 
     def connect(self, seconds: float) -> None:
-        """Before the first call. May raise WorkerLostError."""
+        """Opens the actor's socket, which must come before the first call. It may raise WorkerLostError."""
         own = Authority().issue()
         answer = self._link.ask("listen", self, own.authority, seconds).result()
         host, port, theirs = _read_json(answer, tuple[str, int, str])
         try:
-            self._conduit = actor_socket.connect(host, port, own, theirs, seconds)
+            self._socket = actor_socket.connect(host, port, own, theirs, seconds)
         except actor_socket.BROKEN as error:
             raise WorkerLostError(f"the front cannot reach {host}:{port} ({error}); let it reach any port") from error
-        self._lost.add_done_callback(lambda _: self._conduit.shut())
-        threading.Thread(target=self._read, name="answers", daemon=True).start()
+        self._lost.add_done_callback(lambda _: self._socket.shut())
+        self._link.threads.start("actor-answers", self._read)
 
     def ping(self, patience_seconds: float, seconds: float) -> Identity:
         """Gives the actor's versions, and has it end unless the next ping comes within `patience_seconds`."""
         return _read_json(self._link.ask("ping", self, str(patience_seconds), seconds).result(), Identity)
 
     def send(self, call: Call[T], seconds: float = CALL_SECONDS) -> Future[T]:
-        """Calls run in order, and their futures end in order. One that the worker refused ends with BackendError."""
+        """Sends a call. Calls run, and their futures end, in order. One that is refused ends with BackendError."""
         message = pack(call)
         number, future = self._link.expect(self, seconds)
         with self._sending, suppress(OSError):  # the reader meets the same error
             self._unanswered.append((number, type(call)))
-            self._conduit.send(message)
+            self._socket.send(message)
         return future
 
     def call(self, call: Call[T], seconds: float = CALL_SECONDS) -> T:
@@ -188,11 +206,14 @@ class Actor:
     def _read(self) -> None:
         try:
             while True:
-                self._settle_next(self._conduit.receive())
+                self._settle_next(self._socket.receive())
         except MessageError as error:
             self.lose(str(error))
         except OSError:
             self.lose("its process ended")
+        finally:
+            with self._sending:
+                self._socket.close()
 
     def _settle_next(self, message: Bytes) -> None:
         if not self._unanswered:

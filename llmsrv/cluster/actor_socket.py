@@ -1,4 +1,7 @@
-"""The connection that carries the front's calls to an actor. Through Ray, each would cost 3 ms of every token.
+"""Carries the front's calls to an actor, beside Ray.
+
+Every token waits for one call to each worker, and a call through Ray takes several times as long as one on this socket.
+`python -m benchmarks.cluster MODEL --round-trip` measures both.
 
 Each end makes an authority for this one connection, and only their certificates pass through Ray. The actor listens
 until the holder of the front's has connected.
@@ -28,11 +31,12 @@ _LENGTH = struct.Struct("<Q")
 _HANDSHAKE_SECONDS = 5
 
 
-class Conduit:
+class ActorSocket:
     """Carries whole messages. One thread at a time may send, while another receives. Both may raise one of BROKEN."""
 
     def __init__(self, connection: socket.socket, settings: ssl.SSLContext, seconds: float) -> None:
         self._connection = connection
+        self._closing = threading.Lock()
         connection.settimeout(None)
         try:
             self._stream = tls.TlsStream(connection, settings, seconds)
@@ -53,8 +57,13 @@ class Conduit:
 
     def shut(self) -> None:
         """Wakes the threads that wait on it. It is not closed under them, or they might go on with another file."""
-        with suppress(OSError):
+        with self._closing, suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        """Frees the socket. No thread may be in `send` or `receive`."""
+        with self._closing:
+            self._connection.close()
 
     def _read(self, length: int) -> Bytes:
         data = np.empty(length, np.uint8)
@@ -77,14 +86,14 @@ def listen(host: str, front: str, answer: Callable[[Bytes], bytes], on_end: Call
 
     def serve() -> None:
         with listener:
-            while not (conduit := _admitted(listener, settings)):
+            while not (front_socket := _admitted(listener, settings)):
                 pass
         try:
             with suppress(*BROKEN):
                 while True:
-                    conduit.send(answer(conduit.receive()))
+                    front_socket.send(answer(front_socket.receive()))
         finally:
-            conduit.shut()
+            front_socket.close()
             on_end()
 
     port: int = listener.getsockname()[1]
@@ -92,13 +101,13 @@ def listen(host: str, front: str, answer: Callable[[Bytes], bytes], on_end: Call
     return port, own.authority
 
 
-def connect(host: str, port: int, own: Credentials, actor: str, seconds: float) -> Conduit:
+def connect(host: str, port: int, own: Credentials, actor: str, seconds: float) -> ActorSocket:
     """Connects to the end that gave the certificate `actor`. It may raise one of BROKEN."""
     settings = tls.context(own, actor, is_server=False)
-    return Conduit(socket.create_connection((host, port), seconds), settings, seconds)
+    return ActorSocket(socket.create_connection((host, port), seconds), settings, seconds)
 
 
-def _admitted(listener: socket.socket, settings: ssl.SSLContext) -> Conduit | None:
+def _admitted(listener: socket.socket, settings: ssl.SSLContext) -> ActorSocket | None:
     with suppress(*BROKEN):
-        return Conduit(listener.accept()[0], settings, _HANDSHAKE_SECONDS)
+        return ActorSocket(listener.accept()[0], settings, _HANDSHAKE_SECONDS)
     return None

@@ -7,8 +7,8 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import msgspec
 
@@ -21,15 +21,16 @@ from llmsrv.cluster.control_socket import (
     BEAT_SECONDS,
     HANDSHAKE_SECONDS,
     WRONG_TOKEN,
-    Answer,
+    ControlSocket,
+    ControlSocketError,
     Greeting,
-    Knock,
-    Line,
-    LineError,
+    JoinAnswer,
+    JoinRequest,
     Note,
 )
 from llmsrv.cluster.identity import mismatch
-from llmsrv.cluster.node_sources import LOCAL, Ray, Site, is_called
+from llmsrv.cluster.node_sources import LOCAL, ClosedError, RestartingLink, WorkerNode, is_called
+from llmsrv.cluster.threads import Threads
 
 log = logging.getLogger("llmsrv.cluster")
 
@@ -43,7 +44,7 @@ class _RefusedError(Exception):
 
 
 class RayKeys:
-    """The secrets of the front's own Ray. They are random, so its ports offer no way to guess at the token."""
+    """Holds the secrets of the front's own Ray. They are random, so its ports offer no way to guess at the token."""
 
     def __init__(self) -> None:
         self.token = secrets.token_hex(32)
@@ -53,11 +54,13 @@ class RayKeys:
         return NodeOrder(address, None, self.token, self.authority.issue(address))
 
 
-class Door:
+class Admission:
+    """A NodeSource whose nodes are those of the workers that join. It owns the listener and the link."""
+
     def __init__(
         self,
         listener: socket.socket,
-        ray: Ray,
+        ray: RestartingLink,
         ray_keys: RayKeys,
         names: Sequence[str],
         token: str,
@@ -75,22 +78,40 @@ class Door:
         self._silence_seconds = silence_seconds
         self._local_options = local_options
         self._changed = threading.Condition()
-        self._sites: dict[int, Site | None] = {}  # None while the worker starts its node
+        self._nodes: dict[int, WorkerNode | None] = {}  # None while the worker starts its node
         self._strangers = threading.Semaphore(_MOST_STRANGERS)
         self._refusals: dict[str, float] = {}
-        threading.Thread(target=self._accept, name="door", daemon=True).start()
+        self._controls: set[ControlSocket] = set()
+        self._closed = False
+        self._threads = Threads()
+        listener.settimeout(BEAT_SECONDS)  # not every system wakes `accept` when the listener is shut
+        self._threads.start("admission", self._accept)
 
-    def site(self, worker: int) -> Site:
+    def node(self, worker: int) -> WorkerNode:
         if self._names[worker] == LOCAL:
-            link = self._ray.link()
-            return Site(link, link.node_id, self._local_options)
+            link = self._ray.current()
+            return WorkerNode(link, link.node_id, self._local_options)
         with self._changed:
-            while not (site := self._sites.get(worker)) or site.ended:
+            while not (node := self._nodes.get(worker)) or node.ended:
+                if self._closed:
+                    raise ClosedError
                 self._changed.wait()
-            return site
+            return node
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+            for control in self._controls:
+                control.shut()
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._ray.close()
+        self._threads.join()
+        self._listener.close()
 
     def _accept(self) -> None:
-        while True:
+        while not self._closed:
             self._strangers.acquire()
             try:
                 connection, (address, _) = self._listener.accept()
@@ -98,56 +119,70 @@ class Door:
                 self._strangers.release()
                 time.sleep(0.1)
                 continue
-            threading.Thread(target=self._meet, args=(connection, address), daemon=True).start()
+            self._threads.start("control-socket", self._serve, connection, address)
 
-    def _meet(self, connection: socket.socket, address: str) -> None:
-        line = Line(connection)
-        with connection, suppress(LineError, OSError):
+    @contextmanager
+    def _opened(self, connection: socket.socket) -> Iterator[ControlSocket]:
+        """Gives a control socket that `close` will shut."""
+        control = ControlSocket(connection)
+        with self._changed:
+            self._controls.add(control)
+            if self._closed:
+                control.shut()
+        try:
+            yield control
+        finally:
+            with self._changed:
+                self._controls.remove(control)
+
+    def _serve(self, connection: socket.socket, address: str) -> None:
+        with connection, self._opened(connection) as control, suppress(ControlSocketError, OSError, ClosedError):
             try:
-                knock = self._greet(connection, line, address)
+                request = self._greet(connection, control, address)
             finally:
                 self._strangers.release()
-            if not knock:
+            if not request:
                 return
             try:
-                options = self._check(knock)
-                worker = self._seat(address, knock.host_name)
+                options = self._check(request)
+                worker = self._claim_name(address, request.host_name)
             except _RefusedError as refusal:
                 self._report(address, str(refusal))
-                line.send(Answer(str(refusal)))
+                control.send(JoinAnswer(str(refusal)))
                 return
-            self._keep(line, worker, options, knock.address)
+            self._stay_in_touch(control, worker, options, request.address)
 
-    def _greet(self, connection: socket.socket, line: Line, address: str) -> Knock | None:
+    def _greet(self, connection: socket.socket, control: ControlSocket, address: str) -> JoinRequest | None:
         """Gives the first message of a worker that has the token. Any other is told why not, if it can be."""
-        line.send(self._greeting)
+        control.send(self._greeting)
         connection.settimeout(HANDSHAKE_SECONDS)
         is_plain = connection.recv(1, socket.MSG_PEEK) == b"{"
         connection.settimeout(BEAT_SECONDS)
         if is_plain:
-            line.expect(dict)  # a socket that closes with unread bytes may lose what it sent last
+            control.expect(dict)  # a socket that closes with unread bytes may lose what it sent last
             refusal = f"its llmsrv is too old to encrypt; install the front's, {llmsrv.__version__}, on both"
             self._report(address, refusal)
-            line.send(Answer(refusal))
+            control.send(JoinAnswer(refusal))
             return None
         try:
-            line.start_tls(self._tls)
+            control.start_tls(self._tls)
         except ssl.SSLError as error:
             if error.reason == "TLSV1_ALERT_UNKNOWN_CA":  # the worker checks first, and says so
                 self._report(address, WRONG_TOKEN)
             return None
-        return line.expect(Knock)
+        return control.expect(JoinRequest)
 
-    def _check(self, knock: Knock) -> StageOptions:
-        if difference := mismatch(knock.identity):
+    def _check(self, request: JoinRequest) -> StageOptions:
+        if difference := mismatch(request.identity):
             raise _RefusedError(difference)
         try:
-            ipaddress.ip_address(knock.address)
-            return msgspec.convert(knock.options, StageOptions)
+            ipaddress.ip_address(request.address)
+            return msgspec.convert(request.options, StageOptions)
         except ValueError as error:
             raise _RefusedError(f"its options are unreadable ({error}); install the same llmsrv on both") from error
 
-    def _seat(self, address: str, host_name: str) -> int:
+    def _claim_name(self, address: str, host_name: str) -> int:
+        """Gives the index of a name in --rpc that means this machine, and that no other worker has."""
         addresses = [address, "127.0.0.1"] if address == self._listener.getsockname()[0] else [address]
         places = [
             at
@@ -158,38 +193,38 @@ class Door:
             raise _RefusedError(f"--rpc names neither {address} nor {host_name[:64]!r}; add one of them on the front")
         with self._changed:
             for worker in places:
-                if worker not in self._sites:
-                    self._sites[worker] = None
+                if worker not in self._nodes:
+                    self._nodes[worker] = None
                     return worker
         raise _RefusedError("its machine has a worker already; name a machine in --rpc once for each of its workers")
 
-    def _keep(self, line: Line, worker: int, options: StageOptions, address: str) -> None:
+    def _stay_in_touch(self, control: ControlSocket, worker: int, options: StageOptions, address: str) -> None:
         def tell(text: str) -> None:
-            with suppress(LineError):
-                line.send(Note(text))
+            with suppress(ControlSocketError):
+                control.send(Note(text))
 
-        site, cause = None, "Ray stopped on the front"
+        node, cause = None, "Ray stopped on the front"
         try:
-            link = self._ray.link()
+            link = self._ray.current()
             credentials = self._ray_keys.authority.issue(address)
-            line.send(Answer(None, link.address, self._ray_keys.token, credentials, self._silence_seconds))
+            control.send(JoinAnswer(None, link.address, self._ray_keys.token, credentials, self._silence_seconds))
             while not link.ended:
-                if note := line.receive(Note, self._silence_seconds):
+                if note := control.receive(Note, self._silence_seconds):
                     with self._changed:
-                        site = self._sites[worker] = Site(link, note.text, options, tell, line.close)
+                        node = self._nodes[worker] = WorkerNode(link, note.text, options, tell, control.shut)
                         self._changed.notify_all()
                 else:
-                    line.send()
-        except LineError as error:
+                    control.send()
+        except ControlSocketError as error:
             cause = str(error)
         finally:
             with self._changed:
-                del self._sites[worker]
-            if site:
-                site.end(cause)
+                del self._nodes[worker]
+            if node:
+                node.end(cause)
 
     def _report(self, address: str, cause: str) -> None:
-        """A refused worker tries again every second."""
+        """Logs a refusal at most once a minute, since a refused worker tries again every second."""
         now, refusal = time.monotonic(), f"refused a worker at {address}: {cause}"
         with self._changed:
             self._refusals = {text: at for text, at in self._refusals.items() if now - at < _REPEAT_SECONDS}

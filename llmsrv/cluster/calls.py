@@ -1,4 +1,4 @@
-"""The calls that the front makes to a worker's actor, each with the type of its answer."""
+"""Defines the calls that the front makes to a worker's actor, each with the type of its answer."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -6,10 +6,10 @@ from typing import Any, Generic, TypeVar, get_args
 
 import msgspec
 
-from llmsrv.backend import BackendError, Device, RunnerOptions, StepResult
+from llmsrv.backend import BackendError, Batch, Device, RunnerOptions, StepResult
 from llmsrv.cluster.codec import unpack
 from llmsrv.cluster.tensors import Parcel, Tensor
-from llmsrv.graph import Bytes, CacheKind, Floats, Ints
+from llmsrv.graph import Bytes, CacheKind, Ints
 
 USUAL_CACHE_MIB = 65536
 
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class StageOptions:
-    """The flags of `llmsrv worker`."""
+    """Holds the flags of `llmsrv worker`."""
 
     backend: str | None = None
     device: str | None = None
@@ -71,8 +71,7 @@ class Load(Call[tuple[str, str]]):
 class Step(Call[tuple[StepResult, float]]):
     """The answer has the seconds that the step took too."""
 
-    batch: Bytes  # packed once for all workers
-    hidden: Floats | None
+    batch: Batch
 
 
 class ExportKv(Call[Bytes]):

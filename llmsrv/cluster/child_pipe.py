@@ -1,4 +1,4 @@
-"""The socket pair between llmsrv and a child process that runs Ray, and the messages on it."""
+"""Defines the socket pair between llmsrv and a child process that runs Ray, and the messages on it."""
 
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -23,7 +23,7 @@ class NodeOrder:
 
 
 class Start(NamedTuple):
-    """The parent's first message. The token and the credentials come by the environment."""
+    """The parent sends this first. The token and the credentials come by the environment."""
 
     own_address: str | None
     cluster_address: str | None
@@ -31,7 +31,7 @@ class Start(NamedTuple):
 
 
 class Started(NamedTuple):
-    """The child's first message."""
+    """The child sends this first."""
 
     failure: str | None
     node_id: str = ""
@@ -52,7 +52,7 @@ class Reply(NamedTuple):
 
 
 class Pipe:
-    """Its calls raise EOFError or OSError once the other end has gone."""
+    """Carries messages. Its calls raise EOFError or OSError once the other end has gone."""
 
     def __init__(self, descriptor: int) -> None:
         self._connection: Connection[bytes, bytes] = Connection(descriptor)
@@ -66,3 +66,6 @@ class Pipe:
 
     def poll(self, seconds: float | None) -> bool:
         return self._connection.poll(seconds)
+
+    def close(self) -> None:
+        self._connection.close()

@@ -21,9 +21,17 @@ _SEND_SECONDS = 60
 
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this stops Ray from finding its address by 8.8.8.8
-    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
+    # Ray has no other switch for this: despite its name, it stops Ray from finding its own address by way of 8.8.8.8.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or under `uv run` it would send the working folder to every node
+}
+_OWN_NODE_ENVIRONMENT = {
+    "RAY_memory_monitor_refresh_ms": "0",  # a worker is meant to fill its machine
+    "RAY_worker_niceness": "0",
+    # These would report to the agents and the dashboard, which are not started.
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_timeline": "0",
 }
 
 
@@ -31,8 +39,22 @@ class RayError(Exception):
     """Ray's processes did not start."""
 
 
+def ray_environment(order: NodeOrder, files: ExitStack) -> dict[str, str]:
+    """Gives the environment of a process that runs Ray. The files with its keys last until `files` is closed."""
+    variables = {"RAY_AUTH_MODE": "token"} | dict(os.environ) | _ENVIRONMENT
+    if order.own_address:
+        variables |= _OWN_NODE_ENVIRONMENT
+    if order.token:
+        variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": order.token}
+    if own := order.credentials:
+        variables["RAY_USE_TLS"] = "1"
+        for name, text in (("SERVER_CERT", own.certificate), ("SERVER_KEY", own.key), ("CA_CERT", own.authority)):
+            variables[f"RAY_TLS_{name}"] = files.enter_context(private_file(text))
+    return variables
+
+
 class Child:
-    """One of this package's modules, as a process that ends when this one does. It may raise RayError."""
+    """Runs one of this package's modules as a process that ends when this one does. It may raise RayError."""
 
     def __init__(self, module: str, order: NodeOrder) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="llmsrv-", dir=_short_temp_folder()))
@@ -41,14 +63,13 @@ class Child:
         ours, theirs = socket.socketpair()
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", _SEND_SECONDS, 0))
         self._files = ExitStack()
-        secret = self._secret_variables(order)
         with theirs, (self._folder / "output").open("wb") as output:
             self._process = psutil.Popen(
                 [sys.executable, "-P", "-m", f"llmsrv.cluster.{module}"],
                 stdin=theirs.fileno(),
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                env={"RAY_AUTH_MODE": "token"} | dict(os.environ) | _ENVIRONMENT | secret,
+                env=ray_environment(order, self._files),
                 start_new_session=True,  # Ctrl-C is for the parent, which may have requests to finish
             )
         self.pipe = Pipe(ours.detach())
@@ -67,12 +88,12 @@ class Child:
         return answer
 
     def note_family(self) -> None:
-        """Once it has died, its descendants can no longer be found."""
+        """Records its descendants, which can no longer be found once it has died."""
         with suppress(psutil.Error):
             self._family = {*filter(psutil.Process.is_running, self._family), *self._process.children(recursive=True)}
 
     def stop(self) -> None:
-        """By force, since a frozen actor would never notice that its node is gone."""
+        """Kills it and its descendants, since a frozen actor would never notice that its node is gone."""
         with self._stopping:
             self.note_family()
             for process in (self._process, *self._family):
@@ -83,16 +104,6 @@ class Child:
             shutil.rmtree(self._folder, ignore_errors=True)
             self._files.close()
 
-    def _secret_variables(self, order: NodeOrder) -> dict[str, str]:
-        variables: dict[str, str] = {}
-        if order.token:
-            variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": order.token}
-        if own := order.credentials:
-            variables["RAY_USE_TLS"] = "1"
-            for name, text in (("SERVER_CERT", own.certificate), ("SERVER_KEY", own.key), ("CA_CERT", own.authority)):
-                variables[f"RAY_TLS_{name}"] = self._files.enter_context(private_file(text))
-        return variables
-
     def _last_words(self) -> str:
         with suppress(OSError, IndexError):
             return (self._folder / "output").read_text(errors="replace").strip().splitlines()[-1][:300]
@@ -100,6 +111,6 @@ class Child:
 
 
 def _short_temp_folder() -> str:
-    """Ray's sockets lie some 80 characters below it, and a socket's path has at most 103."""
+    """Picks a short folder, since Ray's sockets lie some 80 characters below it and a socket's path has at most 103."""
     usual = tempfile.gettempdir()
     return usual if len(os.fsencode(usual)) <= 16 else "/tmp"

@@ -1,4 +1,7 @@
-"""The connection between `llmsrv worker` and the front, beside Ray's own. When it ends, the worker is gone.
+"""Connects `llmsrv worker` with the front. When this connection ends, the worker is gone.
+
+Ray cannot do this job: a worker gets Ray's keys here, after both ends have checked the token and their versions, and
+before it has a node. The heartbeat then tells it when to free its memory and join again.
 
 Each message is a line of JSON, and an empty line is a heartbeat. Only the greeting is sent before TLS starts.
 The first three must stay readable by every version.
@@ -27,8 +30,8 @@ _MOST_LINE_BYTES = 16 << 10
 T = TypeVar("T")
 
 
-class LineError(Exception):
-    """It closed, fell silent, or carried something else."""
+class ControlSocketError(Exception):
+    """The connection closed, fell silent, or carried something else."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Greeting:
 
 
 @dataclass(frozen=True)
-class Knock:
+class JoinRequest:
     identity: Identity
     host_name: str
     address: str  # at which its node will be
@@ -46,7 +49,7 @@ class Knock:
 
 
 @dataclass(frozen=True)
-class Answer:
+class JoinAnswer:
     refusal: str | None = None
     ray_address: str = ""
     ray_token: str = field(default="", repr=False)
@@ -56,12 +59,12 @@ class Answer:
 
 @dataclass(frozen=True)
 class Note:
-    """From the front, something for the worker's log. From the worker, its node's id."""
+    """The front sends text for the worker's log in this, and the worker sends its node's id."""
 
     text: str
 
 
-class Line:
+class ControlSocket:
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
         self._connection: socket.socket | TlsStream = connection
@@ -77,37 +80,40 @@ class Line:
         try:
             self._connection.sendall((b"" if message is None else msgspec.json.encode(message)) + b"\n")
         except OSError as error:
-            raise LineError("its connection closed") from error
+            raise ControlSocketError("its connection closed") from error
 
     def receive(self, kind: type[T], silence_seconds: float, *, beats: bool = True) -> T | None:
-        """None is a heartbeat. Silence is counted in waits, so that a pause of this process is not taken for one."""
+        """Gives the next message, or None for a heartbeat.
+
+        Silence is counted in waits, so that a pause of this process is not taken for it.
+        """
         waits, room = 0, memoryview(bytearray(_MOST_LINE_BYTES))
         while b"\n" not in self._unread:
             if len(self._unread) > _MOST_LINE_BYTES:
-                raise LineError("it sent too long a line")
+                raise ControlSocketError("it sent too long a line")
             if waits * BEAT_SECONDS >= silence_seconds:
-                raise LineError(f"it was silent for {silence_seconds:g} s")
+                raise ControlSocketError(f"it was silent for {silence_seconds:g} s")
             waits += 1
             try:
                 if not (count := self._connection.recv_into(room)):
-                    raise LineError("its connection closed")
+                    raise ControlSocketError("its connection closed")
                 self._unread += room[:count]
             except TimeoutError:
                 pass
             except OSError as error:
-                raise LineError("its connection closed") from error
+                raise ControlSocketError("its connection closed") from error
         line, _, self._unread = self._unread.partition(b"\n")
         try:
             return None if beats and not line else msgspec.json.decode(line, type=kind)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise LineError("it sent something other than llmsrv's handshake") from error
+            raise ControlSocketError("it sent something other than llmsrv's handshake") from error
 
     def expect(self, kind: type[T]) -> T:
         message = self.receive(kind, HANDSHAKE_SECONDS, beats=False)
         assert message is not None
         return message
 
-    def close(self) -> None:
+    def shut(self) -> None:
         """Ends the connection, from any thread."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)

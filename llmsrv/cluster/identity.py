@@ -1,4 +1,4 @@
-"""What the front and a worker must agree on."""
+"""Compares the versions that the front and a worker must agree on."""
 
 import platform
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ def own_identity() -> Identity:
 
 
 def graph_format() -> str:
-    """A digest of the fields of all that travels, so that two builds with one version number are told apart too."""
+    """Digests the fields of all that travels, so that two builds with one version number are told apart too."""
     shapes = [
         (name, _field_names(kind))
         for module in (ops, batch, protocols, calls, tensors)
@@ -49,7 +49,7 @@ def _field_names(kind: type) -> Sequence[str]:
 
 
 def mismatch(worker: Identity) -> str | None:
-    """Asked on the front."""
+    """Says how a worker's versions differ from this front's, or gives None."""
     front = own_identity()
     if not (parts := [part for part in front if worker.get(part) != front[part]]):
         return None

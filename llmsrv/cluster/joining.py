@@ -1,4 +1,4 @@
-"""`llmsrv worker`: joins the front, lends it a Ray node, and starts over whenever either is lost."""
+"""Joins the front for `llmsrv worker`, lends it a Ray node, and starts over whenever either is lost."""
 
 import logging
 import socket
@@ -19,11 +19,11 @@ from llmsrv.cluster.control_socket import (
     BEAT_SECONDS,
     USUAL_PORT,
     WRONG_TOKEN,
-    Answer,
+    ControlSocket,
+    ControlSocketError,
     Greeting,
-    Knock,
-    Line,
-    LineError,
+    JoinAnswer,
+    JoinRequest,
     Note,
 )
 from llmsrv.cluster.identity import own_identity
@@ -41,18 +41,18 @@ class _NotJoinedError(Exception):
 
 
 def work_for(host: str, port: int, read_token: Callable[[], str], options: StageOptions) -> NoReturn:
-    """The token is read anew for each try, so that a refused worker can be mended while it runs."""
+    """Works for ever. It reads the token anew for each try, so that a wrong one can be replaced while it runs."""
     front, said = f"{host}:{port}", None
     while True:
         try:
             with _connect(host, port) as connection:
-                line, address = Line(connection), connection.getsockname()[0]
-                answer = _knock(line, front, read_token(), address, options)
+                control, address = ControlSocket(connection), connection.getsockname()[0]
+                answer = _ask_to_join(control, front, read_token(), address, options)
                 log.info("joined   %s", front)
                 said = None
                 order = NodeOrder(address, answer.ray_address, answer.ray_token, answer.ray_credentials)
-                _lend_node(line, order, answer)
-        except LineError as error:
+                _lend_node(control, order, answer)
+        except ControlSocketError as error:
             log.warning("left %s, since %s; the memory is free again", front, error)
         except _NotJoinedError as error:
             if said != (said := str(error)):
@@ -65,15 +65,18 @@ def _connect(host: str, port: int) -> socket.socket:
         return socket.create_connection((socket.gethostbyname(host), port), _CONNECT_SECONDS)
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or error
-        hint = f"; its port is {USUAL_PORT} unless it has --rpc-listen" * (port != USUAL_PORT)
+        hint = f"; its port is {USUAL_PORT} unless it has --rpc-listen" if port != USUAL_PORT else ""
         raise _NotJoinedError(f"waiting for the front at {host}:{port} ({cause}){hint}", logging.INFO) from error
 
 
-def _knock(line: Line, front: str, token: str, address: str, options: StageOptions) -> Answer:
-    """The front speaks first, and shows its certificate first, so no other program is sent anything of the token's."""
+def _ask_to_join(control: ControlSocket, front: str, token: str, address: str, options: StageOptions) -> JoinAnswer:
+    """Shakes hands with the front, and gives its answer if that admits this worker.
+
+    The front speaks first, and shows its certificate first, so no other program is sent anything of the token's.
+    """
     try:
-        greeting = line.expect(Greeting)
-    except LineError as error:
+        greeting = control.expect(Greeting)
+    except ControlSocketError as error:
         raise _NotJoinedError(
             f"{front} did not greet as llmsrv's front does ({error}). It may be llama.cpp's rpc-server or an HTTP "
             "port; use the join command that `llmsrv -m MODEL --rpc HOST,...` prints there"
@@ -84,40 +87,40 @@ def _knock(line: Line, front: str, token: str, address: str, options: StageOptio
         )
     own = token_authority(token, bytes.fromhex(greeting.llmsrv_front)).issue()
     try:
-        line.start_tls(tls.context(own, own.authority, is_server=False))
-        line.send(Knock(own_identity(), socket.gethostname(), address, asdict(options)))
-        answer = line.expect(Answer)
+        control.start_tls(tls.context(own, own.authority, is_server=False))
+        control.send(JoinRequest(own_identity(), socket.gethostname(), address, asdict(options)))
+        answer = control.expect(JoinAnswer)
     except ssl.SSLCertVerificationError as error:
         raise _NotJoinedError(f"this worker cannot join {front}: {WRONG_TOKEN}, or check --join") from error
-    except (LineError, OSError) as error:
+    except (ControlSocketError, OSError) as error:
         raise _NotJoinedError(f"{front} did not answer ({error}); trying again", logging.WARNING) from error
     if answer.refusal:
         raise _NotJoinedError(f"{front} refused this worker: {answer.refusal}")
     return answer
 
 
-def _lend_node(line: Line, order: NodeOrder, answer: Answer) -> None:
+def _lend_node(control: ControlSocket, order: NodeOrder, answer: JoinAnswer) -> None:
     node, causes = Child("node", order), list[str]()
 
     def watch() -> None:
         try:
-            line.send(Note(node.started().node_id))
+            control.send(Note(node.started().node_id))
             node.pipe.poll(None)
             causes.append("Ray stopped on this machine")
-        except (RayError, LineError) as error:
+        except (RayError, ControlSocketError) as error:
             causes.append(str(error))
-        line.close()
+        control.shut()
 
     Thread(target=watch, daemon=True).start()
     try:
         while True:
             # The front answers each beat, so that neither side needs a clock of its own.
-            line.send()
-            while note := line.receive(Note, answer.silence_seconds):
+            control.send()
+            while note := control.receive(Note, answer.silence_seconds):
                 log.info("%s", note.text)
             node.note_family()
             time.sleep(BEAT_SECONDS)
-    except LineError as error:
-        raise LineError(causes[0] if causes else error) from error
+    except ControlSocketError as error:
+        raise ControlSocketError(causes[0] if causes else error) from error
     finally:
         node.stop()

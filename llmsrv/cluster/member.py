@@ -1,10 +1,12 @@
-"""One worker, as the front sees it. A thread keeps an actor running there for as long as that is possible."""
+"""Looks after one worker for the front: keeps an actor running there whenever it can, and loads layers into it."""
 
 import logging
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from llmsrv.backend import BackendError, RunnerOptions
@@ -14,7 +16,7 @@ from llmsrv.cluster.actor_link import CALL_SECONDS, Actor
 from llmsrv.cluster.calls import Offer
 from llmsrv.cluster.graph_codec import pack_ops
 from llmsrv.cluster.identity import mismatch
-from llmsrv.cluster.node_sources import Hub, Site
+from llmsrv.cluster.node_sources import ClosedError, NodeSource, WorkerNode
 from llmsrv.cluster.tensors import Stock, Tensor
 from llmsrv.graph import Graph
 from llmsrv.system.units import layers_text, size_text
@@ -26,15 +28,15 @@ _LEAST_START_SECONDS = 30
 _SLOWEST_DISK_BYTES_A_SECOND = 5 << 20
 _CHUNKS_IN_FLIGHT = 3
 _PROGRESS_SECONDS = 3
-_FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 2, 120
+_FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 2, 120
 
 
 @dataclass(eq=False)
-class Post:
-    """One life of a worker's actor."""
+class Session:
+    """Holds what the front knows of one of a worker's actors, from its start to its loss."""
 
     member: "Member"
-    site: Site
+    node: WorkerNode
     actor: Actor
     offer: Offer | None = None
     answered: bool = False
@@ -47,138 +49,152 @@ class Post:
 
 
 class Member:
-    def __init__(self, name: str, silence_seconds: float, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, name: str, silence_seconds: float, on_change: Callable[[], None], closed: threading.Event
+    ) -> None:
         self.name = name
         self.problem: str | None = None
         self.expected = False  # it is starting, and should be waited for
         self.busy_seconds = 0.0
         self._silence_seconds = silence_seconds
         self._on_change = on_change
-        self._post: Post | None = None
-        self._rest_seconds = 0.0  # after it failed to start or to load
+        self._closed = closed
+        self._session: Session | None = None
+        self._backoff_seconds = 0.0  # after it failed to start or to load
         self._received_bytes = 0
         self._losses = 0
 
     @property
-    def post(self) -> Post | None:
-        """Its actor, if that can take layers."""
-        post = self._post
-        return post if post and post.offer and not post.actor.loss else None
+    def session(self) -> Session | None:
+        """Gives its current session, if that can take layers."""
+        session = self._session
+        return session if session and session.offer and not session.actor.loss else None
 
     def status(self, memory_bytes: int) -> WorkerStatus:
-        post = self.post
+        session = self.session
         state: WorkerState = "starting" if self.expected else "absent"
-        if post:
-            state = "loading" if post.loading else "ready" if post.layers else "spare"
-        device = post.description or post.offer.device.description if post and post.offer else None
-        held = (post.layers, post.weight_bytes, memory_bytes) if post else (range(0), 0, 0)
+        if session:
+            state = "loading" if session.loading else "ready" if session.layers else "spare"
+        device = session.description or session.offer.device.description if session and session.offer else None
+        held = (session.layers, session.weight_bytes, memory_bytes) if session else (range(0), 0, 0)
         totals = self._received_bytes, self.busy_seconds, self._losses
         return WorkerStatus(self.name, state, self.problem, device, *held, *totals)
 
-    def keep(self, hub: Hub, number: int, graph: Graph, ranges: Sequence[range]) -> None:
-        """For ever. `ranges` are those whose size the worker is to say."""
+    def supervise(self, source: NodeSource, number: int, graph: Graph, ranges: Sequence[range]) -> None:
+        """Keeps an actor running until the cluster is closed. `ranges` are those whose size the worker is to say."""
         ops = pack_ops(graph)
-        while True:
-            site = hub.site(number)
-            self.expected = not self._rest_seconds
+        with suppress(ClosedError):
             while True:
-                post = self._start(site)
-                while not post.actor.loss:
-                    self._attend(post, ops, ranges)
-                self._mourn(post)
-                if not self.expected:
-                    break
-            rested_at = time.monotonic() + self._rest_seconds
-            while not site.ended and time.monotonic() < rested_at:
-                time.sleep(_PING_SECONDS)
+                node = source.node(number)
+                self.expected = not self._backoff_seconds
+                while True:
+                    session = self._start(node)
+                    while not session.actor.loss:
+                        self._connect_or_ping(session, ops, ranges)
+                    if self._closed.is_set():
+                        return
+                    self._record_loss(session)
+                    if not self.expected:
+                        break
+                retry_at = time.monotonic() + self._backoff_seconds
+                while not node.ended and time.monotonic() < retry_at:
+                    if self._closed.wait(_PING_SECONDS):
+                        return
 
-    def load(self, post: Post, layers: range, graph: Graph, options: RunnerOptions, stock: Stock) -> None:
-        """An empty range frees its memory. May raise WorkerLostError or BackendError."""
-        if (post.layers, post.options) == (layers, options):
+    def load(self, session: Session, layers: range, graph: Graph, options: RunnerOptions, stock: Stock) -> None:
+        """Loads these layers, or frees its memory for an empty range. It may raise WorkerLostError or BackendError."""
+        if (session.layers, session.options) == (layers, options):
             return
-        post.layers, post.options, post.loading, post.weight_bytes = layers, options, bool(layers), 0
-        post.actor.call(calls.Unload())
+        session.layers, session.options, session.loading, session.weight_bytes = layers, options, bool(layers), 0
+        session.actor.call(calls.Unload())
         if not layers:
-            post.site.tell("spare    it holds no layers now")
+            session.node.tell("spare    it holds no layers now")
             return
         parcel = stock.parcel(graph.layer_range(layers.start, layers.stop))
         seconds = CALL_SECONDS + sum(tensor.size for tensor in set(parcel.tensors)) / _SLOWEST_DISK_BYTES_A_SECOND
-        self._send(post, post.actor.call(calls.FindMissing(parcel.tensors), seconds=seconds), stock)
-        post.description, post.numerics = post.actor.call(calls.Load(parcel, options), seconds=seconds)
-        assert post.offer
-        post.loading, post.weight_bytes, self._rest_seconds = False, weight_bytes(post.offer, layers), 0
-        post.site.tell(f"ready    {layers_text(layers)}, {size_text(post.weight_bytes)}, on {post.description}")
+        self._send(session, session.actor.call(calls.FindMissing(parcel.tensors), seconds=seconds), stock)
+        session.description, session.numerics = session.actor.call(calls.Load(parcel, options), seconds=seconds)
+        assert session.offer
+        session.loading, session.weight_bytes, self._backoff_seconds = False, weight_bytes(session.offer, layers), 0
+        session.node.tell(
+            f"ready    {layers_text(layers)}, {size_text(session.weight_bytes)}, on {session.description}"
+        )
 
-    def _start(self, site: Site) -> Post:
-        post = Post(self, site, site.link.spawn(site.node_id, self._on_change))
-        site.on_end = post.actor.lose
-        if site.end_cause:
-            post.actor.lose(site.end_cause)
-        return post
+    def _start(self, node: WorkerNode) -> Session:
+        session = Session(self, node, node.link.spawn(node.node_id, self._on_change))
+        node.on_end = session.actor.lose
+        if node.end_cause:
+            session.actor.lose(node.end_cause)
+        return session
 
-    def _attend(self, post: Post, ops: bytes, ranges: Sequence[range]) -> None:
+    def _connect_or_ping(self, session: Session, ops: bytes, ranges: Sequence[range]) -> None:
         start_seconds = max(_LEAST_START_SECONDS, 3 * self._silence_seconds)
         patience = 2 * start_seconds
         try:
-            if post.offer:
-                post.actor.wait_for_loss(_PING_SECONDS)
-                post.actor.ping(patience, self._silence_seconds)
+            if session.offer:
+                session.actor.wait_for_loss(_PING_SECONDS)
+                session.actor.ping(patience, self._silence_seconds)
                 return
-            identity, post.answered = post.actor.ping(patience, start_seconds), True
+            identity, session.answered = session.actor.ping(patience, start_seconds), True
             if difference := mismatch(identity):
                 raise BackendError(difference)
-            post.actor.connect(start_seconds)
-            self._welcome(post, post.actor.call(calls.GetOffer(post.site.options, ops, list(ranges)), start_seconds))
+            session.actor.connect(start_seconds)
+            self._accept_offer(
+                session, session.actor.call(calls.GetOffer(session.node.options, ops, list(ranges)), start_seconds)
+            )
         except (WorkerLostError, BackendError) as error:
-            post.actor.lose(str(error))
+            session.actor.lose(str(error))
 
-    def _welcome(self, post: Post, offer: Offer) -> None:
-        last = self._post
-        if last and last.offer and last.site.node_id == post.site.node_id:
+    def _accept_offer(self, session: Session, offer: Offer) -> None:
+        last = self._session
+        if last and last.offer and last.node.node_id == session.node.node_id:
             offer = replace(offer, device=last.offer.device)  # the lost process may not have freed its memory yet
-        post.offer, self._post, self.expected = offer, post, True
+        session.offer, self._session, self.expected = offer, session, True
         log.info("worker   %s: %s, %s", self.name, offer.device.name, offer.device.description)
         self._on_change()
 
-    def _mourn(self, post: Post) -> None:
-        """One that worked is started again at once. One that could not start or load rests first."""
-        failed = not post.site.ended and (post.loading or not post.offer)
-        if post.offer or post.actor.loss != self.problem:
-            log.warning("%s worker %s: %s", "lost" if post.offer else "cannot use", self.name, post.actor.loss)
-            post.site.tell(f"stopped  by the front, since {post.actor.loss}")
+    def _record_loss(self, session: Session) -> None:
+        """Reports a lost actor. One that worked is started again at once, and any other after a back-off."""
+        failed = not session.node.ended and (session.loading or not session.offer)
+        if session.offer or session.actor.loss != self.problem:
+            log.warning("%s worker %s: %s", "lost" if session.offer else "cannot use", self.name, session.actor.loss)
+            session.node.tell(f"stopped  by the front, since {session.actor.loss}")
         if failed:
-            self._rest_seconds = min(max(_FIRST_REST_SECONDS, 2 * self._rest_seconds), _LONGEST_REST_SECONDS)
-        if not post.answered:
-            post.site.dismiss()
-        self._losses += bool(post.offer)
-        self.problem, self.expected = post.actor.loss, not failed and not post.site.ended
+            self._backoff_seconds = min(
+                max(_FIRST_BACKOFF_SECONDS, 2 * self._backoff_seconds), _LONGEST_BACKOFF_SECONDS
+            )
+        if not session.answered:
+            session.node.dismiss()
+        if session.offer:
+            self._losses += 1
+        self.problem, self.expected = session.actor.loss, not failed and not session.node.ended
         self._on_change()
 
-    def _send(self, post: Post, tensors: list[Tensor], stock: Stock) -> None:
+    def _send(self, session: Session, tensors: list[Tensor], stock: Stock) -> None:
         total, sent, told_at = sum(tensor.size for tensor in tensors), 0, time.monotonic()
-        flying: deque[Future[None]] = deque()
+        in_flight: deque[Future[None]] = deque()
         if total:
-            copy = post.site.options.model
+            copy = session.node.options.model
             source = f"{copy!r} differs from the front's model" if copy else "it has no copy that matches"
             log.info("sending  %s to %s, since %s", size_text(total), self.name, source)
-            post.site.tell(f"needs    {size_text(total)} from the front, since {source}")
+            session.node.tell(f"needs    {size_text(total)} from the front, since {source}")
         for tensor in tensors:
             offset = 0
             for chunk in stock.chunks(tensor):
-                flying.append(post.actor.send(calls.Receive(tensor, offset, chunk)))
+                in_flight.append(session.actor.send(calls.Receive(tensor, offset, chunk)))
                 offset, sent = offset + len(chunk), sent + len(chunk)
                 self._received_bytes += len(chunk)
-                while len(flying) > (_CHUNKS_IN_FLIGHT if sent < total else 0):
-                    flying.popleft().result()
+                while len(in_flight) > (_CHUNKS_IN_FLIGHT if sent < total else 0):
+                    in_flight.popleft().result()
                 if sent == total or time.monotonic() - told_at > _PROGRESS_SECONDS:
                     progress = f"{size_text(sent)} of {size_text(total)} ({sent / total:.0%})"
                     log.info("sent     %s to %s", progress, self.name)
-                    post.site.tell(f"received {progress}")
+                    session.node.tell(f"received {progress}")
                     told_at = time.monotonic()
 
 
 def weight_bytes(offer: Offer, layers: range) -> int:
-    """From the sizes of the least ranges. The whole model has its own, since its two ends may share a matrix."""
+    """Sums the sizes of the least ranges. The whole model has its own size, since its ends may share a matrix."""
     sizes = offer.weight_bytes
     if layers in sizes:
         return sizes[layers]

@@ -1,4 +1,10 @@
-"""Ray's processes on one machine. As a program, it is a worker's node."""
+"""Starts Ray's processes on one machine. As a program, it is a worker's node.
+
+This is the only module that uses Ray's private API, and the reason why Ray is pinned to one minor version. The public
+ways to start a node, `ray.init()` and `ray start`, always start three more processes, and have no option against that:
+an API server, which asks cloud providers' metadata addresses even when the dashboard and usage reports are off, and two
+agents, whose HTTP ports have no TLS. So this builds the `Node` that both of them build, without those three.
+"""
 
 import logging
 import os
@@ -21,13 +27,6 @@ from llmsrv.cluster.child_pipe import Pipe, Start, Started
 
 _RAY_FOLDER = "r"  # Ray opens its folder to every user, so that lies inside a private one
 _LEAST_STORE_BYTES = 80 << 20
-_CONFIG = {
-    "memory_monitor_refresh_ms": 0,  # a worker is meant to fill its machine
-    "worker_niceness": 0,
-    "task_events_report_interval_ms": 0,
-    "enable_metrics_collection": False,
-    "enable_timeline": False,
-}
 _raylet: Any = ray._raylet
 _AGENT_PORTS = (
     _raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME,
@@ -39,21 +38,22 @@ _AGENT_PORTS = (
 
 class _QuietNode(Node):  # type: ignore[misc]
     def start_api_server(self, **_: object) -> None:
-        """Even with the dashboard and usage reports off, that process asks cloud providers' addresses who they are."""
+        """Leaves the API server out."""
 
     def start_raylet(self, *arguments: object, **options: object) -> None:
-        """Starts it without its two agents, which llmsrv has no use for, and whose HTTP ports have no TLS."""
+        """Starts the raylet with an idle process in the place of each agent."""
         for name in _AGENT_PORTS:
             _raylet.persist_port(self.get_session_dir_path(), self.node_id, name, -1)  # the raylet waits for these
         command = [sys.executable, "-P", "-m", "llmsrv.cluster.idle_agent"]
+        # Ray calls this for the first words of each agent's command, and otherwise only for the API server's.
         services._build_python_executable_command_memory_profileable = lambda *_: command
         super().start_raylet(*arguments, **options)
 
 
-def start_node(order: Start) -> Any:
+def start_node(order: Start) -> tuple[str, str]:
+    """Starts a node that this process ends with, and gives its id and its cluster's address."""
     for name in ("RAY_RUNTIME_ENV_HOOK", "RAY_JOB_CONFIG_JSON_ENV_VAR"):  # another Ray's, which would need an agent
         os.environ.pop(name, None)
-    is_head = order.cluster_address is None
     parameters = RayParams(
         node_ip_address=order.own_address,
         gcs_address=order.cluster_address,
@@ -65,15 +65,14 @@ def start_node(order: Start) -> Any:
         include_dashboard=False,
         include_log_monitor=False,
         no_monitor=True,
-        _system_config=dict(_CONFIG) if is_head else {},
     )
-    node = _QuietNode(parameters, head=is_head, shutdown_at_exit=False, spawn_reaper=True)
+    node = _QuietNode(parameters, head=order.cluster_address is None, shutdown_at_exit=False, spawn_reaper=True)
     threading.Thread(target=_leave_with, args=(node, order.folder), daemon=True).start()
-    return node
+    return node.node_id, node.gcs_address
 
 
 def run_as_child(serve: Callable[[Pipe, Start], None]) -> NoReturn:
-    """`serve` answers the parent's first message, and goes on until the pipe closes."""
+    """Runs `serve`, which answers the parent's first message and goes on until the pipe closes, and then exits."""
     logging.basicConfig(level=logging.WARNING)
     pipe = Pipe(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # or Ray's processes would keep the pipe open
@@ -103,7 +102,8 @@ def _leave(folder: Path) -> NoReturn:
 
 
 def _serve(pipe: Pipe, order: Start) -> None:
-    pipe.send(Started(None, start_node(order).node_id))
+    node_id, _ = start_node(order)
+    pipe.send(Started(None, node_id))
     pipe.poll(None)
 
 

@@ -1,16 +1,15 @@
-"""Where the front finds a Ray node for each worker that it was told to use."""
+"""Finds a Ray node for each worker that the front was told to use."""
 
 import logging
 import socket
 import threading
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from llmsrv.backend.remote import WorkerLostError
-from llmsrv.cluster.actor_link import Link
+from llmsrv.cluster.actor_link import ActorLink
 from llmsrv.cluster.calls import StageOptions
 from llmsrv.cluster.child_pipe import NodeOrder
 from llmsrv.cluster.children import RayError
@@ -23,8 +22,8 @@ _RETRY_SECONDS = 2
 
 
 @dataclass(eq=False)
-class Site:
-    link: Link
+class WorkerNode:
+    link: ActorLink
     node_id: str
     options: StageOptions
     tell: Callable[[str], None] = lambda text: None  # the worker's own log
@@ -41,34 +40,51 @@ class Site:
         self.on_end(cause)
 
 
-class Hub(Protocol):
-    def site(self, worker: int) -> Site:
-        """Waits until there is one."""
+class ClosedError(Exception):
+    """The cluster has been closed, so no node will come."""
 
 
-class Ray:
-    """A link that is started again if it ends. The first start may raise RayError."""
+class NodeSource(Protocol):
+    def node(self, worker: int) -> WorkerNode:
+        """Waits until the worker with this index has a node, or raises ClosedError."""
+
+    def close(self) -> None:
+        """Ends its threads, sockets and child processes, and so every actor on its nodes."""
+
+
+class RestartingLink:
+    """Starts an ActorLink again whenever it has ended. The first start may raise RayError."""
 
     def __init__(self, order: NodeOrder) -> None:
+        self.closed = threading.Event()
         self._order = order
         self._starting = threading.Lock()
-        self._link = Link(order)
+        self._link = ActorLink(order)
 
-    def link(self) -> Link:
+    def current(self) -> ActorLink:
+        """Waits for a link that works, or raises ClosedError."""
         with self._starting:
-            if self._link.ended:
+            if self._link.ended and not self.closed.is_set():
                 log.warning("Ray stopped on the front, and is being started again")
-            while self._link.ended:
+                self._link.close()
+            while not self.closed.is_set():
+                if not self._link.ended:
+                    return self._link
                 try:
-                    self._link = Link(self._order)
+                    self._link = ActorLink(self._order)
                 except RayError as error:
                     log.warning("%s", error)
-                    time.sleep(_RETRY_SECONDS)
-            return self._link
+                    self.closed.wait(_RETRY_SECONDS)
+            raise ClosedError
+
+    def close(self) -> None:
+        self.closed.set()
+        with self._starting:
+            self._link.close()
 
 
 def is_called(name: str, address: str, host_name: str) -> bool:
-    """Whether a name in --rpc means this machine."""
+    """Says whether a name in --rpc means this machine."""
     if name.lower() in (address, host_name.lower(), host_name.lower().partition(".")[0]):
         return True
     try:
@@ -78,19 +94,22 @@ def is_called(name: str, address: str, host_name: str) -> bool:
 
 
 class ExistingCluster:
-    """Its nodes run no `llmsrv worker`, so each takes the front's options."""
+    """A NodeSource in another's Ray cluster. Its nodes run no `llmsrv worker`, so each takes the front's options."""
 
-    def __init__(self, ray: Ray, names: Sequence[str], options: StageOptions) -> None:
+    def __init__(self, ray: RestartingLink, names: Sequence[str], options: StageOptions) -> None:
         self._ray = ray
         self._names = names
         self._options = options
 
-    def site(self, worker: int) -> Site:
+    def node(self, worker: int) -> WorkerNode:
         name = self._names[worker]
         while True:
-            link = self._ray.link()
+            link = self._ray.current()
             with suppress(WorkerLostError):
                 for node_id, address, host_name in link.nodes():
                     if node_id == link.node_id if name == LOCAL else is_called(name, address, host_name):
-                        return Site(link, node_id, self._options)
-            time.sleep(_RETRY_SECONDS)
+                        return WorkerNode(link, node_id, self._options)
+            self._ray.closed.wait(_RETRY_SECONDS)
+
+    def close(self) -> None:
+        self._ray.close()

@@ -1,4 +1,4 @@
-"""Ray's driver, as a program. It starts, pings and ends the actors for the front."""
+"""Starts, pings and ends the actors for the front. It is Ray's driver, and runs as a program of its own."""
 
 import json
 import threading
@@ -12,7 +12,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from llmsrv.cluster.child_pipe import Pipe, Reply, Request, Start, Started
 from llmsrv.cluster.node import run_as_child, start_node
 
-Lane = SimpleQueue[tuple[int, Any] | None]
+# Each call's number and the reference to its answer, for one actor. None ends them.
+Answers = SimpleQueue[tuple[int, Any] | None]
 
 
 # Ray sends this class's code to the node, so the first ping is answered whichever llmsrv is installed there.
@@ -30,11 +31,11 @@ class LlmsrvWorker:
         return self._stage.ping(seconds)
 
 
-class _Relay:
+class _Driver:
     def __init__(self, pipe: Pipe) -> None:
         self._pipe = pipe
         self._sending = threading.Lock()
-        self._actors: dict[int, tuple[Any, Lane]] = {}
+        self._actors: dict[int, tuple[Any, Answers]] = {}
 
     def serve(self) -> None:
         while True:
@@ -46,17 +47,17 @@ class _Relay:
             elif verb == "kill":
                 threading.Thread(target=self._kill, args=self._actors.pop(actor), daemon=True).start()
             elif actor in self._actors:
-                handle, lane = self._actors[actor]
-                lane.put((number, getattr(handle, verb).remote(argument)))
+                handle, answers = self._actors[actor]
+                answers.put((number, getattr(handle, verb).remote(argument)))
 
     def _spawn(self, actor: int, node: str) -> None:
         where = NodeAffinitySchedulingStrategy(node, soft=False)
-        lane: Lane = SimpleQueue()
-        self._actors[actor] = LlmsrvWorker.options(scheduling_strategy=where).remote(), lane  # type: ignore[attr-defined]
-        threading.Thread(target=self._answer, args=(lane,), daemon=True).start()
+        answers: Answers = SimpleQueue()
+        self._actors[actor] = LlmsrvWorker.options(scheduling_strategy=where).remote(), answers  # type: ignore[attr-defined]
+        threading.Thread(target=self._answer, args=(answers,), daemon=True).start()
 
-    def _kill(self, handle: Any, lane: Lane) -> None:
-        lane.put(None)
+    def _kill(self, handle: Any, answers: Answers) -> None:
+        answers.put(None)
         with suppress(Exception):
             ray.kill(handle)
 
@@ -65,9 +66,9 @@ class _Relay:
         nodes = [[node[key] for key in keys] for node in ray.nodes() if node["Alive"]]
         self._send(Reply(number, None, json.dumps(nodes).encode()))
 
-    def _answer(self, lane: Lane) -> None:
-        """In the order of the calls."""
-        for number, reference in iter(lane.get, None):
+    def _answer(self, answers: Answers) -> None:
+        """Passes one actor's answers on, in the order of the calls."""
+        for number, reference in iter(answers.get, None):
             try:
                 self._send(Reply(number, None, ray.get(reference)))
             except Exception as error:
@@ -82,20 +83,19 @@ def _cause(error: Exception) -> str:
     last_line = ["", *str(error).strip().splitlines()][-1].strip()
     if "ModuleNotFoundError" in last_line:
         return f"its Python lacks llmsrv or a part of it ({last_line}); install it where Ray is"
-    if isinstance(error, ray.exceptions.RayActorError) and not getattr(error, "actor_init_failed", False):
+    if isinstance(error, ray.exceptions.RayActorError) and not error.actor_init_failed:
         return "its process ended"
     return last_line[:300]
 
 
 def _serve(pipe: Pipe, order: Start) -> None:
-    if order.cluster_address:
-        ray.init(order.cluster_address, log_to_driver=False, configure_logging=False)
-    else:
-        address = start_node(order).gcs_address
-        ray.init(address, _node_ip_address=order.own_address, log_to_driver=False, configure_logging=False)
+    address = order.cluster_address
+    if address is None:
+        _, address = start_node(order)
+    ray.init(address, log_to_driver=False, configure_logging=False)
     context = ray.get_runtime_context()
     pipe.send(Started(None, context.get_node_id(), context.gcs_address))
-    _Relay(pipe).serve()
+    _Driver(pipe).serve()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The runner of a model that is split across workers. A thread lays the layers out again whenever one is lost."""
+"""Runs a model that is split across workers. A thread lays the layers out again whenever one is lost."""
 
 import logging
 import threading
@@ -12,10 +12,11 @@ from typing import Protocol
 from llmsrv.backend import BackendError, Batch, PendingStep, RunnerOptions
 from llmsrv.backend.remote import Presence, WorkerLostError, WorkerStatus
 from llmsrv.cluster.calls import Offer
-from llmsrv.cluster.chain import Chain
 from llmsrv.cluster.member import Member
-from llmsrv.cluster.node_sources import Hub
+from llmsrv.cluster.node_sources import NodeSource
+from llmsrv.cluster.remote_stages import RemoteStages
 from llmsrv.cluster.tensors import Stock
+from llmsrv.cluster.threads import Threads
 from llmsrv.graph import Bytes, CacheKind, Graph, Ints
 from llmsrv.system.units import layers_text, size_text
 
@@ -30,62 +31,70 @@ Offers = Mapping[int, Offer]  # by the worker's place in --rpc
 
 class Planner(Protocol):
     def first(self, offers: Offers) -> tuple[dict[int, range], RunnerOptions]:
-        """Each worker's layers, and the pools, whose sizes then stay."""
+        """Chooses each worker's layers, and the pools, whose sizes then stay."""
 
     def again(self, offers: Offers) -> dict[int, range]:
-        """Raises BackendError if the model does not fit."""
+        """Chooses each worker's layers anew, or raises BackendError if the model does not fit."""
 
     def memory_bytes(self, offers: Offers) -> dict[int, int]: ...
 
 
 def least_ranges(graph: Graph) -> list[range]:
-    """Those that cannot be cut."""
+    """Divides the layers into the ranges that cannot be cut."""
     cuts = sorted({graph.cut_before(layer) for layer in range(len(graph.layers) + 1)})
     return [range(start, stop) for start, stop in pairwise(cuts)]
 
 
 class Cluster:
-    """A Runner, and a Remote. Making one waits for every worker, and loads them."""
+    """A Runner that is a Remote too. Making one waits for every worker, and loads them. It owns its node source."""
 
     def __init__(
         self,
         graph: Graph,
-        hub: Hub,
+        source: NodeSource,
         names: Sequence[str],
         planner: Planner,
         silence_seconds: float,
         on_wait: Callable[[str], None],
     ) -> None:
         self._graph = graph
+        self._source = source
         self._planner = planner
         self._stock = Stock()
         self._grace_seconds = _SILENCES_OF_GRACE * silence_seconds
         self._changed = threading.Event()
+        self._closed = threading.Event()
+        self._threads = Threads()
         self._wake: Callable[[], None] = lambda: None
-        self._members = [Member(name, silence_seconds, self._note_change) for name in _distinct(names)]
+        self._members = [Member(name, silence_seconds, self._note_change, self._closed) for name in _distinct(names)]
         self._outage_at = 0.0
         self._planned_for: set[int] = set()
         self.outage: str | None = None
         ranges = [*least_ranges(graph), range(len(graph.layers))]
-        for number, member in enumerate(self._members):
-            threading.Thread(target=member.keep, args=(hub, number, graph, ranges), name="worker", daemon=True).start()
-        self._chain = self._in_use = self._first_chain(on_wait)
-        self.numerics = self._chain.numerics
-        self.description = ", then ".join(post.member.name for post in self._chain.posts)
-        threading.Thread(target=self._hint, name="cluster", daemon=True).start()
+        try:
+            for number, member in enumerate(self._members):
+                self._threads.start("worker", member.supervise, source, number, graph, ranges)
+            self._latest = self._in_use = self._first_stages(on_wait)
+        except BaseException:
+            self._stop()
+            raise
+        self.numerics = self._latest.pipeline.numerics
+        self.description = self._latest.pipeline.description
+        self._threads.start("cluster", self._replan_on_changes)
 
     @property
-    def stages(self) -> int:
-        return len(self._in_use.posts)
+    def max_in_flight(self) -> int:
+        """Counts the workers that hold layers, so it may change when `poll` returns FRESH."""
+        return self._in_use.pipeline.max_in_flight
 
     @property
     def keeps_numerics(self) -> bool:
-        return self._in_use.numerics == self.numerics
+        return self._in_use.pipeline.numerics == self.numerics
 
     def lines(self) -> list[str]:
         return [
-            f"{layers_text(post.layers)}, {size_text(post.weight_bytes)}, on {post.member.name}: {post.description}"
-            for post in self._chain.posts
+            f"{layers_text(each.layers)}, {size_text(each.weight_bytes)}, on {each.member.name}: {each.description}"
+            for each in self._latest.sessions
         ]
 
     def workers(self) -> list[WorkerStatus]:
@@ -96,24 +105,36 @@ class Cluster:
         self._wake = wake
 
     def poll(self) -> Presence:
-        chain = self._chain
-        if chain.broken:
+        latest = self._latest
+        if latest.broken:
             is_overdue = self.outage and time.monotonic() - self._outage_at > self._grace_seconds
             return Presence.OVERDUE if is_overdue else Presence.AWAY
-        is_known, self._in_use = chain is self._in_use, chain
+        is_known, self._in_use = latest is self._in_use, latest
         return Presence.READY if is_known else Presence.FRESH
 
     def start(self, batch: Batch) -> PendingStep:
-        return self._in_use.start(batch)
+        return self._in_use.pipeline.start(batch)
 
     def export_kv(self, cells: Ints, kind: CacheKind = CacheKind.FULL) -> Bytes:
-        return self._in_use.export_kv(cells, kind)
+        return self._in_use.pipeline.export_kv(cells, kind)
 
     def import_kv(self, cells: Ints, data: Bytes, kind: CacheKind = CacheKind.FULL) -> None:
-        self._in_use.import_kv(cells, data, kind)
+        self._in_use.pipeline.import_kv(cells, data, kind)
 
     def release_pages(self, first: int) -> None:
-        self._in_use.release_pages(first)
+        self._in_use.pipeline.release_pages(first)
+
+    def close(self) -> None:
+        """Ends every actor, and the front's threads, sockets and child processes. Workers then wait to join again."""
+        self._closed.set()  # first, so that the actors are not started again
+        self._latest.pipeline.close()
+        self._stop()
+
+    def _stop(self) -> None:
+        self._closed.set()
+        self._changed.set()
+        self._source.close()
+        self._threads.join()
 
     def _note_change(self) -> None:
         self._changed.set()
@@ -124,14 +145,14 @@ class Cluster:
         self._changed.clear()
 
     def _offers(self) -> dict[int, Offer]:
-        posts = (member.post for member in self._members)
-        return {number: post.offer for number, post in enumerate(posts) if post and post.offer}
+        sessions = (member.session for member in self._members)
+        return {number: session.offer for number, session in enumerate(sessions) if session and session.offer}
 
     def _absent(self) -> str:
-        absent = (each for each in self._members if not each.post)
+        absent = (each for each in self._members if not each.session)
         return ", ".join(f"{each.name} ({each.problem})" if each.problem else each.name for each in absent)
 
-    def _first_chain(self, on_wait: Callable[[str], None]) -> Chain:
+    def _first_stages(self, on_wait: Callable[[str], None]) -> RemoteStages:
         reminded_at = time.monotonic()
         while True:
             on_wait(self._absent())
@@ -144,52 +165,60 @@ class Cluster:
                 reminded_at = time.monotonic()
             self._wait(1)
 
-    def _load(self, layout: dict[int, range]) -> Chain:
-        """The layout has a range, perhaps an empty one, for each worker that was there."""
+    def _load(self, layout: dict[int, range]) -> RemoteStages:
+        """Loads a layout, which has a range, perhaps an empty one, for each worker that was there."""
 
         def load(number: int) -> None:
             try:
-                posts[number].member.load(posts[number], layout[number], self._graph, self._options, self._stock)
+                sessions[number].member.load(sessions[number], layout[number], self._graph, self._options, self._stock)
             except BackendError as error:
-                raise BackendError(f"worker {posts[number].member.name}: {error}") from error
+                raise BackendError(f"worker {sessions[number].member.name}: {error}") from error
 
-        posts = {number: post for number in layout if (post := self._members[number].post)}
-        if len(posts) < len(layout):
+        sessions = {number: session for number in layout if (session := self._members[number].session)}
+        if len(sessions) < len(layout):
             raise WorkerLostError
-        with ThreadPoolExecutor(len(posts)) as threads:
-            list(threads.map(load, posts))
+        with ThreadPoolExecutor(len(sessions)) as threads:
+            list(threads.map(load, sessions))
         self._planned_for = set(layout)
-        ordered = sorted((post for post in posts.values() if post.layers), key=lambda post: post.layers.start)
-        return Chain(ordered, self._graph, self._options.kv_format)
+        ordered = sorted(
+            (session for session in sessions.values() if session.layers), key=lambda session: session.layers.start
+        )
+        return RemoteStages(ordered, self._graph, self._options.kv_format)
 
-    def _hint(self) -> None:
+    def _replan_on_changes(self) -> None:
         while True:
             self._wait(1)
+            if self._closed.is_set():
+                return
             try:
-                if not self._chain.broken:
+                if not self._latest.broken:
                     self._take_back_workers()
-                if self._chain.broken and not any(each.expected and not each.post for each in self._members):
-                    self._replace_chain()
+                if self._latest.broken and not any(each.expected and not each.session for each in self._members):
+                    self._replace_stages()
             except (WorkerLostError, BackendError):
-                pass  # that worker has been reported, and now rests
+                pass  # that worker has been reported, and is tried again after a back-off
             except Exception:
                 log.exception("the cluster hit a fault of its own; please report this")
-            if self._chain.broken or self._chain is not self._in_use:
+            if self._latest.broken or self._latest is not self._in_use:
                 self._wake()
 
     def _take_back_workers(self) -> None:
         offers = self._offers()
-        if set(offers) - self._planned_for and self._chain.idle_seconds > _QUIET_SECONDS:
+        if set(offers) - self._planned_for and self._latest.idle_seconds > _QUIET_SECONDS:
             self._planned_for = set(offers)
             layout = self._planner.again(offers)
-            self._chain.retired = any(
-                post.layers != layers for number, layers in layout.items() if (post := self._members[number].post)
+            self._latest.retired = any(
+                session.layers != layers
+                for number, layers in layout.items()
+                if (session := self._members[number].session)
             )
 
-    def _replace_chain(self) -> None:
+    def _replace_stages(self) -> None:
         try:
             layout = self._planner.again(self._offers())
         except BackendError as error:
+            if self._closed.is_set():
+                return
             outage = f"{error}; waiting for {self._absent() or 'a worker with more memory'}"
             if self.outage is None:
                 self._outage_at = time.monotonic()
@@ -197,10 +226,10 @@ class Cluster:
             self.outage = outage
             return
         self.outage = None
-        self._chain = self._load(layout)
+        self._latest = self._load(layout)
         for line in self.lines():
             log.info("resumed  %s", line)
-        if self._chain.numerics != self.numerics:
+        if self._latest.pipeline.numerics != self.numerics:
             log.warning(
                 "some layers now lie on another kind of device, so replies may differ within rounding; until they are "
                 "back, slots are saved as tokens only, and the disk tier is not used"

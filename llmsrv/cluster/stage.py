@@ -1,4 +1,4 @@
-"""What runs in a worker's actor: one range of layers with its KV pool, on this machine's backend."""
+"""Runs in a worker's actor, and holds one range of layers with its KV pool on this machine's backend."""
 
 import gc
 import json
@@ -20,7 +20,7 @@ from llmsrv.cluster.graph_codec import unpack_ops
 from llmsrv.cluster.identity import own_identity
 from llmsrv.cluster.tensor_store import Store
 from llmsrv.cluster.tensors import Parcel
-from llmsrv.graph import Bytes, CacheKind, Floats, Ints
+from llmsrv.graph import Bytes, CacheKind, Ints
 from llmsrv.system.heap import release_freed_memory
 from llmsrv.system.limits import allow_many_files
 
@@ -54,7 +54,7 @@ class Stage:
         threading.Thread(target=self._leave_when_forgotten, daemon=True).start()
 
     def ping(self, seconds: str) -> bytes:
-        """The next one is due within this many seconds. The answer is JSON, which any version can read."""
+        """Gives its versions as JSON, which any release can read. The next ping is due within this many seconds."""
         self._patience = float(seconds)
         return json.dumps(own_identity()).encode()
 
@@ -73,7 +73,7 @@ class Stage:
     def _answer(self, call: calls.AnyCall) -> object:
         match call:
             case calls.Step():
-                return self._step(unpack(call.batch, Batch), call.hidden)
+                return self._step(call.batch)
             case calls.ExportKv():
                 return self._export_kv(call.cells, call.kind)
             case calls.GetOffer():
@@ -109,7 +109,7 @@ class Stage:
         release_freed_memory()
 
     def _load(self, parcel: Parcel, options: RunnerOptions) -> tuple[str, str]:
-        """Its description and its numerics."""
+        """Compiles the layers, and gives the runner's description and numerics."""
         graph = unpack_ops(parcel.ops, lambda number: self._store.stored_rows(parcel.tensors[number]))
         options = replace(options, threads=self._threads, device=self._device.name)
         runner = self._backend.compile(graph, options)
@@ -117,10 +117,9 @@ class Stage:
         release_freed_memory()
         return runner.description, runner.numerics
 
-    def _step(self, batch: Batch, hidden: Floats | None) -> tuple[StepResult, float]:
-        """With the seconds that it took."""
+    def _step(self, batch: Batch) -> tuple[StepResult, float]:
+        """Runs a step, and gives the seconds that it took too."""
         (runner, bounds), started = self._ready(), time.perf_counter()
-        batch.hidden = hidden
         bounds.check(batch)
         return runner.start(batch).collect(), time.perf_counter() - started
 
@@ -145,7 +144,7 @@ class Stage:
         return self._loaded
 
     def _leave_when_forgotten(self) -> None:
-        """Ray keeps an actor for as long as its owner lives, even one that is frozen or out of reach."""
+        """Ends the process once pings stop, since Ray keeps an actor even while its owner is frozen or out of reach."""
         while self._patience > 0:
             time.sleep(1)
             self._patience -= 1

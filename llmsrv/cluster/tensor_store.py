@@ -1,4 +1,4 @@
-"""Where a worker finds a tensor: in its own copy of the model, or among those that it has been sent."""
+"""Finds a worker's tensors in its own copy of the model, or among those that it has been sent."""
 
 import mmap
 import os
@@ -17,7 +17,7 @@ _ABANDONED_SECONDS = 3600
 
 
 class Store:
-    """Nothing is used unless its digest is right, so a stale copy or a damaged file costs only a transfer."""
+    """Gives only tensors whose digest is right, so a stale copy or a damaged file costs only a transfer."""
 
     def __init__(self, model: Path | None, cache: Path, capacity: int) -> None:
         self._model = model
@@ -27,7 +27,7 @@ class Store:
         self._mappings: dict[Path, mmap.mmap] = {}
 
     def missing(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Also makes room for them, at the cost of the least recently used."""
+        """Lists the tensors that it lacks, and makes room for them at the cost of the least recently used."""
         self._mappings = {}
         wanted = {tensor.digest: tensor for tensor in tensors}
         self._found = {digest: found for digest, tensor in wanted.items() if (found := self._find(tensor))}
@@ -72,7 +72,7 @@ class Store:
         return found
 
     def _copies(self, fronts: Path) -> list[Path]:
-        """-m may name the file under any name, the first of its shards, or their folder."""
+        """Lists the files that may be copies. -m may name the file itself, the first of its shards, or their folder."""
         if self._model is None:
             return [fronts]
         folder = self._model if self._model.is_dir() else self._model.parent

@@ -1,4 +1,4 @@
-"""A graph as it travels: its ops, with each weight's bytes named by their digest."""
+"""Readies a graph to travel: its ops, with each weight's bytes named by their digest."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Parcel(NamedTuple):
 
 
 class Stock:
-    """The front's weights. Each is read once for its digest, and again only if a worker lacks it."""
+    """Holds the front's weights. Each is read once for its digest, and again only if a worker lacks it."""
 
     def __init__(self) -> None:
         self._tensors: dict[int, Tensor] = {}

@@ -1,4 +1,4 @@
-"""TLS 1.3 on a connected socket, with a certificate at both ends.
+"""Runs TLS 1.3 on a connected socket, with a certificate at both ends.
 
 An SSLSocket must not be read and written by two threads at once. Here OpenSSL works on buffers in memory under a lock,
 and the waiting on the socket is done outside it.
@@ -30,7 +30,7 @@ def context(own: Credentials, trusted: str, *, is_server: bool) -> ssl.SSLContex
 
 
 class TlsStream:
-    """One thread may receive while others send. Every failure is an OSError, as on a socket."""
+    """Encrypts a socket. One thread may receive while others send, and every failure is an OSError."""
 
     def __init__(self, connection: socket.socket, settings: ssl.SSLContext, seconds: float) -> None:
         """Shakes hands, within this many seconds in all. The socket keeps its own timeout for later calls."""

@@ -1,51 +1,65 @@
 """Ranges of layers as one runner, with several steps in flight."""
 
+import threading
+import time
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from llmsrv.backend import Batch, LogitsRequest, Move, RunnerOptions, Span, cells_of
-from llmsrv.backend.pipeline import Pipeline, Stage
+from llmsrv.backend.pipeline import LocalStage, Pipeline
+from llmsrv.backend.protocols import FinishedStep
 from llmsrv.backend.reference.runner import ReferenceBackend
-from llmsrv.graph import KvFormat
+from llmsrv.graph import CacheKind, KvFormat
 from llmsrv_cpu import CpuBackend
+from tests.engine import rig
 from tests.synthetic import transformer
 
 GRAPH = transformer(kind="Q8_0", layers=4)
 OPTIONS = RunnerOptions(8, threads=1)
 
 
-class Deferred:
-    """A stage that, like a device, is busy from `start` until its step is collected."""
+class Device:
+    """A runner that records when, and on which thread, it works. It does so inside `start` or inside `collect`."""
 
-    def __init__(self, runner, busy):
-        self.runner, self.busy = runner, busy
-        self.most_busy = self.steps = 0
-        self.failing_step = None
+    def __init__(self, runner, works_in="start"):
+        self.runner, self.works_in = runner, works_in
+        self.description, self.numerics = runner.description, runner.numerics
+        self.intervals, self.threads = [], set()
+        self.seconds, self.failing_step = 0, None
+        self.may_work = threading.Event()
+        self.may_work.set()
 
     def __getattr__(self, name):
-        assert self not in self.busy
-        return getattr(self.runner, name)
+        def call(*arguments):
+            self.threads.add(threading.current_thread())
+            return getattr(self.runner, name)(*arguments)
+
+        return call
 
     def start(self, batch):
-        assert self not in self.busy
-        self.busy[self] = batch
-        self.most_busy = max(self.most_busy, len(self.busy))
-        return self
+        if self.works_in == "start":
+            return FinishedStep(self._work(batch))
+        return SimpleNamespace(collect=lambda: self._work(batch))
 
-    def collect(self):
-        batch, self.steps = self.busy.pop(self), self.steps + 1
-        if self.steps == self.failing_step:
+    def _work(self, batch):
+        assert self.may_work.wait(30)
+        self.threads.add(threading.current_thread())
+        started = time.perf_counter()
+        time.sleep(self.seconds)
+        self.intervals.append((started, time.perf_counter()))
+        if len(self.intervals) == self.failing_step:
             raise RuntimeError("device lost")
         return self.runner.start(batch).collect()
 
 
-def pipeline(*cuts, backends=None):
-    busy, parts = {}, [GRAPH.layer_range(*pair) for pair in pairwise((0, *cuts, 4))]
+def pipeline(*cuts, backends=None, graph=GRAPH, options=OPTIONS, works_in="start"):
+    parts = [graph.layer_range(*pair) for pair in pairwise((0, *cuts, len(graph.layers)))]
     return Pipeline(
         [
-            Stage(Deferred(backend.compile(part, OPTIONS), busy), len(part.layers), KvFormat().sizes(part))
+            LocalStage(Device(backend.compile(part, options), works_in), len(part.layers), KvFormat().sizes(part))
             for part, backend in zip(parts, backends or [CpuBackend()] * len(parts), strict=True)
         ]
     )
@@ -65,7 +79,7 @@ def whole():
 
 
 @pytest.mark.parametrize("in_flight", [1, 2, 3, 7])
-def test_steps_in_flight_keep_every_stage_busy_and_change_no_bit(in_flight):
+def test_steps_in_flight_change_no_bit(in_flight):
     split, pending, found = pipeline(1, 3), [], []
     for number in range(9):
         batch = chunk(number)
@@ -76,7 +90,21 @@ def test_steps_in_flight_keep_every_stage_busy_and_change_no_bit(in_flight):
             found.append(pending.pop(0).collect().scores)
     found += reversed([step.collect().scores for step in reversed(pending)])
     assert found == outcomes(whole(), map(chunk, range(9)))
-    assert max(stage.runner.most_busy for stage in split.stages) == min(in_flight, 3)
+
+
+@pytest.mark.parametrize("works_in", ["start", "collect"])
+def test_the_engine_keeps_two_stages_working_at_once_under_load(works_in, monkeypatch):
+    requests = [rig.ask(rig.prompt_of(5, seed), 12, seed) for seed in range(4)]
+    expected = [rig.bits(rig.Rig().run(request)) for request in requests]
+    split = pipeline(1, graph=rig.GRAPH, options=RunnerOptions(16, threads=1), works_in=works_in)
+    first, second = (stage.runner for stage in split.stages)
+    first.seconds = second.seconds = 0.02
+    monkeypatch.setattr(rig, "CpuBackend", lambda: SimpleNamespace(compile=lambda *_: split))
+    loaded = rig.Rig()
+    jobs = [loaded.submit(request) for request in requests]
+    loaded.drain()
+    assert [rig.bits(job.result) for job in jobs] == expected
+    assert any(start < end and begin < stop for start, stop in first.intervals for begin, end in second.intervals)
 
 
 def test_kv_has_the_layout_of_the_whole_and_waits_for_steps_in_flight():
@@ -98,11 +126,46 @@ def test_a_failure_takes_later_steps_with_it_and_leaves_the_stages_usable(stage)
     split, expected = pipeline(1, 3), outcomes(whole(), map(chunk, range(3)))
     split.stages[stage].runner.failing_step = 2
     first, *later = (split.start(chunk(number)) for number in range(3))
+    with pytest.raises(RuntimeError, match="device lost"):
+        split.export_kv(cells_of([3], 0, 5))
     assert first.collect().scores == expected[0]
     for step in later:
         with pytest.raises(RuntimeError, match="device lost"):
             step.collect()
     assert outcomes(split, map(chunk, range(3))) == expected
+
+
+def test_a_failure_that_no_one_waited_for_fails_the_next_call():
+    split = pipeline(2)
+    split.stages[1].runner.release_pages = lambda first: 1 / 0
+    split.release_pages(4)
+    with pytest.raises(ZeroDivisionError):
+        split.start(chunk(0)).collect()
+    assert outcomes(split, [chunk(0)]) == outcomes(whole(), [chunk(0)])
+
+
+def test_an_export_does_not_overtake_a_step_in_a_stage_that_has_none_of_its_cells():
+    graph, options, cells = rig.GRAPHS["recurrent"], RunnerOptions(8, threads=1), cells_of([3], 0, 5)
+    split, one = pipeline(1, graph=graph, options=options), CpuBackend().compile(graph, options)
+    assert not split.stages[0].cell_bytes[CacheKind.FULL]
+    split.stages[0].runner.may_work.clear()
+    for runner in (split, one):
+        runner.start(chunk(0))
+    threading.Timer(0.05, split.stages[0].runner.may_work.set).start()
+    assert np.array_equal(split.export_kv(cells), one.export_kv(cells))
+
+
+def test_each_runner_stays_on_one_thread_which_ends_with_the_pipeline():
+    split, cells = pipeline(1, 3), cells_of([3], 0, 5)
+    split.start(chunk(0))
+    split.import_kv(cells, split.export_kv(cells))
+    split.release_pages(4)
+    last = split.start(chunk(1))
+    split.close()
+    assert last.collect().scores == outcomes(whole(), map(chunk, range(2)))[1]
+    for stage in split.stages:
+        (thread,) = stage.runner.threads
+        assert not thread.is_alive() and not hasattr(stage.runner.runner, "_program")
 
 
 def test_numerics_tell_which_layers_each_kind_of_device_has():

@@ -51,7 +51,7 @@ class Program:
     def family(self):
         with suppress(psutil.Error):
             self._seen.update(self.process.children(recursive=True))
-        return [each for each in self._seen if _runs(each)]
+        return [each for each in self._seen if runs(each)]
 
     def named(self, part):
         return [each for each in self.family() if part in _command_of(each)]
@@ -74,7 +74,7 @@ class Program:
         self.signal_all(signal.SIGKILL)
 
 
-def _runs(process):
+def runs(process):
     with suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False

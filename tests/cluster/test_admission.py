@@ -1,23 +1,25 @@
-"""Who gets through the front's door, on real sockets. Nothing here starts Ray."""
+"""Whom the front admits, on real sockets. Nothing here starts Ray."""
 
 import json
 import os
 import socket
 import ssl
 import stat
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from llmsrv.cluster import certificates, joining, tls
-from llmsrv.cluster.admission import Door, RayKeys
+from llmsrv.cluster.admission import Admission, RayKeys
 from llmsrv.cluster.calls import StageOptions
 from llmsrv.cluster.certificates import Authority, token_authority
-from llmsrv.cluster.control_socket import Answer, Greeting, Knock, Line, LineError
+from llmsrv.cluster.control_socket import ControlSocket, ControlSocketError, Greeting, JoinAnswer, JoinRequest
 from llmsrv.cluster.identity import own_identity
+from llmsrv.cluster.node_sources import ClosedError
 from tests.server.running import wait_for
 
 HOST, TOKEN = "127.0.0.1", "a-token-for-the-tests"
@@ -33,17 +35,21 @@ def versions():
     own_identity.cache_clear()
 
 
+def admission_on(listener, keys):
+    ray = SimpleNamespace(current=lambda: SimpleNamespace(address="ray:1", ended=False), close=lambda: None)
+    return Admission(listener, ray, keys, [HOST], TOKEN, 10, StageOptions())
+
+
 @pytest.fixture(scope="module")
 def front():
     listener, keys = socket.create_server((HOST, 0)), RayKeys()
-    ray = SimpleNamespace(link=lambda: SimpleNamespace(address="ray:1", ended=False))
-    Door(listener, ray, keys, [HOST], TOKEN, 10, StageOptions())
-    return SimpleNamespace(address=listener.getsockname(), keys=keys)
+    with closing(admission_on(listener, keys)):
+        yield SimpleNamespace(address=listener.getsockname(), keys=keys)
 
 
-def knock(address, token=TOKEN):
+def join(address, token=TOKEN):
     with socket.create_connection(address) as connection:
-        return joining._knock(Line(connection), "front:1", token, HOST, StageOptions())
+        return joining._ask_to_join(ControlSocket(connection), "front:1", token, HOST, StageOptions())
 
 
 @contextmanager
@@ -59,22 +65,42 @@ def other_end(serve):
 
 
 def test_the_token_gets_a_worker_rays_secrets(front):
-    answer = knock(front.address)
+    answer = join(front.address)
     assert (answer.ray_address, answer.ray_token) == ("ray:1", front.keys.token)
     assert answer.ray_credentials.authority == front.keys.head_order(HOST).credentials.authority
     assert answer.ray_token not in repr(answer) and "PRIVATE" not in repr(answer)
 
 
+def test_closing_ends_every_connection_and_thread_and_frees_the_port():
+    before, listener = set(threading.enumerate()), socket.create_server((HOST, 0))
+    address, admission = listener.getsockname(), admission_on(listener, RayKeys())
+    with (
+        socket.create_connection(address) as joined,
+        socket.create_connection(address) as silent,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        worker, stranger, waiting = ControlSocket(joined), ControlSocket(silent), thread.submit(admission.node, 0)
+        joining._ask_to_join(worker, "front:1", TOKEN, HOST, StageOptions())
+        stranger.expect(Greeting)
+        admission.close()
+        assert isinstance(waiting.exception(), ClosedError)
+        for control in (worker, stranger):
+            with pytest.raises(ControlSocketError, match="closed"):
+                control.expect(dict)
+    assert set(threading.enumerate()) <= before
+    socket.create_server(address).close()
+
+
 def test_another_release_is_named_at_both_ends(front, monkeypatch, caplog):
     monkeypatch.setattr(joining, "own_identity", lambda: own_identity() | {"llmsrv": "0.0.1"})
     with pytest.raises(Exception, match=r"the worker has llmsrv 0\.0\.1; install the same"):
-        knock(front.address)
+        join(front.address)
     assert "the worker has llmsrv 0.0.1" in caplog.text
 
 
 def test_a_wrong_token_is_named_at_both_ends(front, caplog):
     with pytest.raises(Exception, match=r"its token is not the front's; .* --rpc-token-file"):
-        knock(front.address, "not-the-token-of-the-front")
+        join(front.address, "not-the-token-of-the-front")
     wait_for(lambda: f"refused a worker at {HOST}: its token is not the front's" in caplog.text, 10)
 
 
@@ -82,12 +108,12 @@ def test_a_stranger_that_accepts_any_front_is_told_nothing(front):
     settings = tls.context(stranger := Authority().issue(), stranger.authority, is_server=False)
     settings.verify_mode = ssl.CERT_NONE
     with socket.create_connection(front.address) as connection:
-        line = Line(connection)
-        line.expect(Greeting)
-        line.start_tls(settings)
-        with pytest.raises(LineError, match="closed"):
-            line.send(Knock(own_identity(), "stranger", HOST, {}))
-            line.expect(Answer)
+        control = ControlSocket(connection)
+        control.expect(Greeting)
+        control.start_tls(settings)
+        with pytest.raises(ControlSocketError, match="closed"):
+            control.send(JoinRequest(own_identity(), "stranger", HOST, {}))
+            control.expect(JoinAnswer)
 
 
 def test_a_worker_that_does_not_encrypt_is_told_to_upgrade(front, caplog):
@@ -114,20 +140,20 @@ def test_a_worker_sends_nothing_to_another_program_and_says_what_to_run(greeting
         return connection.recv(1)
 
     with other_end(serve) as (address, received), pytest.raises(Exception, match=why):
-        knock(address)
+        join(address)
     assert received.result() == b""
 
 
 def test_a_front_without_the_token_is_shown_no_certificate():
     def serve(connection):
-        Line(connection).send(Greeting(32 * "a", tls=True))
+        ControlSocket(connection).send(Greeting(32 * "a", tls=True))
         own = Authority().issue()
         with pytest.raises(ssl.SSLError) as failure:
             tls.TlsStream(connection, tls.context(own, own.authority, is_server=True), 30)
         return failure.value.reason
 
     with other_end(serve) as (address, reason), pytest.raises(Exception, match="check --join"):
-        knock(address)
+        join(address)
     assert reason.result() == "TLSV1_ALERT_UNKNOWN_CA"  # and not this end's own failure to verify one
 
 
@@ -136,14 +162,14 @@ def test_bytes_from_before_tls_are_not_taken_for_the_fronts():
 
     def serve(connection):
         connection.sendall(b'{"llmsrv_front":"%s","tls":true}\n{"ray_address":"slipped in"}\n' % salt.hex().encode())
-        line, own = Line(connection), token_authority(TOKEN, salt).issue()
-        line.start_tls(tls.context(own, own.authority, is_server=True))
-        line.expect(Knock)
-        line.send(Answer(None, "the front's"))
+        control, own = ControlSocket(connection), token_authority(TOKEN, salt).issue()
+        control.start_tls(tls.context(own, own.authority, is_server=True))
+        control.expect(JoinRequest)
+        control.send(JoinAnswer(None, "the front's"))
 
     token_authority(TOKEN, salt)  # once, and not on both threads
     with other_end(serve) as (address, _):
-        assert knock(address).ray_address == "the front's"
+        assert join(address).ray_address == "the front's"
 
 
 @pytest.mark.parametrize("platform", ["linux", "darwin"])

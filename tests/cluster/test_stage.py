@@ -1,6 +1,7 @@
 """A worker's side, called directly: its weights, and its checks. Nothing here starts Ray."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -28,7 +29,7 @@ def call(stage, message):
 
 
 def step(batch, hidden):
-    return calls.Step(np.frombuffer(pack(batch), np.uint8), hidden)
+    return calls.Step(replace(batch, hidden=hidden))
 
 
 def send(receive, stock, tensors):
@@ -91,7 +92,7 @@ def test_native_code_never_sees_a_wrong_call(model, tmp_path, kind, arguments, w
         call(stage, calls.ExportKv(np.array([0], np.int32), CacheKind.FULL))
 
 
-def test_only_what_differs_is_sent_and_a_damaged_cache_is_mended(model, tmp_path):
+def test_only_what_differs_is_sent_and_a_damaged_cache_is_repaired(model, tmp_path):
     stock, data = Stock(), bytearray(model.read_bytes())
     tensors = stock.parcel(load_model(model).graph).tensors
     data[tensors[3].offset] ^= 1
@@ -117,7 +118,7 @@ def test_the_cache_keeps_to_its_cap_and_never_drops_what_is_needed(model, tmp_pa
     assert kept == {tensor.digest for tensors in layers[1:] for tensor in tensors}
 
 
-def test_a_cache_that_cannot_be_written_names_the_mend(model, tmp_path):
+def test_a_cache_that_cannot_be_written_names_the_fix(model, tmp_path):
     stock = Stock()
     tensors = stock.parcel(load_model(model).graph).tensors
     store = Store(tmp_path / "nowhere", model, 1 << 30)

@@ -1,4 +1,4 @@
-"""`llmsrv worker`'s flags and start."""
+"""Reads the flags of `llmsrv worker`, and starts it."""
 
 import argparse
 import logging

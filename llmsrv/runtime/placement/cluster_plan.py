@@ -30,7 +30,7 @@ class ClusterPlanner:
         kv_format: KvFormat,
         needs: sizing.OtherNeeds,
     ) -> None:
-        """`shares` and `caps`, in bytes, are empty or have one entry for each name."""
+        """Takes `shares`, and `caps` in bytes, that are empty or have one entry for each name."""
         self._graph = graph
         self._names = names
         self._shares = shares
@@ -54,7 +54,9 @@ class ClusterPlanner:
                 break
         else:
             hint = "add a worker, raise --mem, or use a smaller quantization or -c"
-            raise StartupError(f"{shortage}; {'change -ts, ' * bool(self._shares)}{hint}")
+            if self._shares:
+                hint = f"change -ts, {hint}"
+            raise StartupError(f"{shortage}; {hint}")
         memories = [
             sizing.Memory(
                 f"{self._names[at]}'s memory",
@@ -71,7 +73,7 @@ class ClusterPlanner:
         return layout, RunnerOptions(self.pages, self._kv_format, None, None, others.window_pages, others.states)
 
     def again(self, offers: Offers) -> Layout:
-        """A layout that these workers had before comes first, since they have its weights and it has its bits."""
+        """Plans anew, and prefers a layout that these workers had before: they have its weights, and it its bits."""
         if not offers:
             raise BackendError("no worker is there")
         room, key = self.memory_bytes(offers), frozenset(offers)
@@ -98,7 +100,7 @@ class ClusterPlanner:
         return {at: range(cut(each.start), cut(each.stop)) for at, each in zip(sorted(offers), ranges, strict=True)}
 
     def _by_memory(self, offers: Offers, room: dict[int, int]) -> Layout:
-        """The embeddings take memory but no time, so like workers are equally busy only if those are not counted."""
+        """Balances the workers. The embeddings take memory but no time, so they count only if memory is short."""
         tables = sum(each.rows * each.row_bytes for each in self._graph.layer_range(0, 0).weights())
         even = self._balanced(offers, room, tables)
         return self._balanced(offers, room, 0) if self._shortage(offers, room, even) else even
@@ -106,7 +108,9 @@ class ClusterPlanner:
     def _balanced(self, offers: Offers, room: dict[int, int], uncounted: int) -> Layout:
         def load(at: int, start: int, stop: int) -> float:
             need = self._need(offers, at, range(self._cuts[start], self._cuts[stop]))
-            return max(0, need - uncounted * (start == 0)) / max(1, room[at])
+            if start == 0:
+                need = max(0, need - uncounted)
+            return need / max(1, room[at])
 
         ranges = sizing.split_by_memory(0, len(self._cuts) - 1, [partial(load, at) for at in sorted(offers)])
         return {

@@ -1,4 +1,4 @@
-"""From --backend, --device, -ngl and -ts to the devices that will be used."""
+"""Chooses the devices that --backend, --device, -ngl and -ts ask for."""
 
 import logging
 import math
@@ -40,7 +40,7 @@ def host_target() -> Target:
 
 
 def choose_targets(wish: Placement) -> list[Target]:
-    """The GPUs in the order of their layers, or else the processor alone."""
+    """Gives the GPUs in the order of their layers, or else the processor alone."""
     if wish.devices and _NO_DEVICE in wish.devices and len(wish.devices) > 1:
         raise StartupError("--device lists `none` beside a device; give one or the other")
     if wish.gpu_layers is not None and wish.gpu_layers < 0:

@@ -7,7 +7,7 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from llmsrv.backend import Runner, RunnerOptions
-from llmsrv.backend.pipeline import Pipeline, Stage
+from llmsrv.backend.pipeline import LocalStage, Pipeline
 from llmsrv.backend.protocols import Lossy
 from llmsrv.graph import CacheKind, Graph, KvFormat
 from llmsrv.kv.block_table import pages_for
@@ -50,7 +50,10 @@ def place(
     threads: int | None,
     step_tokens: int = 512,
 ) -> Placed:
-    """`ctx_size` is the pool's tokens, or 0 to choose; `context` is the model's window. Warnings go to the log."""
+    """Loads the model on this machine's devices, and logs any warnings.
+
+    `ctx_size` is the pool's tokens, or 0 to choose them. `context` is the model's context length.
+    """
     needs = sizing.OtherNeeds(kv_format.sizes(graph), graph.window, slots, step_tokens)
     parts = _Planner(graph, wish, kv_format, ctx_size, context, needs).parts()
     pages, others = sizing.pools(_memories(parts), ctx_size, context, needs)
@@ -59,13 +62,18 @@ def place(
         part.target.backend.compile(part.graph, replace(options, device=part.target.device.name)) for part in parts
     ]
     lines = [line for part, runner in zip(parts, runners, strict=True) for line in _lines(part, runner, len(parts) > 1)]
-    stages = [Stage(runner, len(part.layers), part.cell_bytes) for part, runner in zip(parts, runners, strict=True)]
-    runner = Pipeline(stages) if len(stages) > 1 else runners[0]
-    return Placed(runner, pages, others, tuple(lines), tuple(part.target for part in parts))
+    return Placed(_joined(parts, runners), pages, others, tuple(lines), tuple(part.target for part in parts))
+
+
+def _joined(parts: list[_Part], runners: list[Runner]) -> Runner:
+    if len(runners) == 1:
+        return runners[0]
+    pairs = zip(parts, runners, strict=True)
+    return Pipeline([LocalStage(runner, len(part.layers), part.cell_bytes) for part, runner in pairs])
 
 
 class _Planner:
-    """As in llama-server, GPUs take the last layers, and the processor keeps the first."""
+    """Gives the last layers to the GPUs and leaves the first on the processor, as llama-server does."""
 
     def __init__(
         self, graph: Graph, wish: Placement, kv_format: KvFormat, ctx_size: int, context: int, needs: sizing.OtherNeeds
@@ -147,10 +155,11 @@ class _Planner:
             enumerate(ranges), key=lambda pair: self._load(pair[0], tokens, pair[1].start, pair[1].stop)
         )
         device, need = self._targets[index].device, self._need(index, tokens, layers.start, layers.stop)
+        other_hint = ", or change -ts" if self._wish.tensor_split else ""
         return StartupError(
             f"{len(layers)} layers and a cache of {tokens} tokens need {size_text(need)} on {device.name}, which can "
             f"spare {size_text(sizing.usable_gpu_bytes(device))}; use -ngl {self._most_that_fit(tokens)} or less, "
-            f"or leave -ngl out to fit what is free{', or change -ts' * bool(self._wish.tensor_split)}"
+            f"or leave -ngl out to fit what is free{other_hint}"
         )
 
 
@@ -181,8 +190,9 @@ def _lines(part: _Part, runner: Runner, is_split: bool) -> list[str]:
         counts = Counter(weight.type for weight in sizes)
         kinds = " and ".join(f"{count} {kind}" for kind, count in sorted(counts.items()))
         before, after = sum(weight.nbytes for weight in sizes), sum(sizes.values())
+        noun = "tensors" if len(sizes) > 1 else "tensor"
         lines.append(
             f"requantized to 8 bits for lack of an exact form on {part.target.device.name}: {kinds} "
-            f"tensor{'s' * (len(sizes) > 1)}, now {size_text(after)}, {size_text(after - before)} more than in the file"
+            f"{noun}, now {size_text(after)}, {size_text(after - before)} more than in the file"
         )
     return lines

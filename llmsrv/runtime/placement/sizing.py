@@ -27,7 +27,7 @@ Load = Callable[[int, int], float]
 
 
 def usable_gpu_bytes(device: Device) -> int:
-    """A margin stays for a step's buffers, the driver and the desktop."""
+    """Gives the free memory, less a margin for a step's buffers, the driver and the desktop."""
     return max(0, device.free_bytes - min(_GPU_MARGIN_BYTES, device.total_bytes // 8))
 
 
@@ -42,7 +42,7 @@ def needed_bytes(weight_bytes: int, cell_bytes: Sequence[int], pages: int, other
 
 @dataclass(frozen=True)
 class OtherNeeds:
-    """What a model's windows and recurrent states call for."""
+    """Sizes the pools for a model's sliding windows and recurrent states."""
 
     cell_bytes: Sequence[int]  # of the whole model, by kind
     window: int
@@ -50,22 +50,22 @@ class OtherNeeds:
     step_tokens: int
 
     def least(self, tokens: int) -> OtherPools:
-        """For one sequence of this many."""
+        """Gives the smallest pools that hold one sequence of this many tokens."""
         pages = min(pages_for(tokens), pages_for(self.window + self.step_tokens) + 2) if self.window else 0
         states = _LEAST_STATES if self.cell_bytes[CacheKind.STATE] else 0
         return OtherPools(self.window, pages, states, self.step_tokens)
 
     def within(self, asked: int, context: int, own_bytes: Sequence[int], room: int) -> OtherPools:
-        """Enough for each slot to run, and to keep the end of its prompt too, in up to half of what `room` can spare.
+        """Gives pools in which each slot can run, and keep the end of its prompt too.
 
-        `own_bytes` is one device's share of `cell_bytes`.
+        They take up to half of what `room` can spare. `own_bytes` is one device's share of `cell_bytes`.
         """
         least = self.least(min(asked or context, context))
         _, window_bytes, state_bytes = (max(1, size) for size in self.cell_bytes)
         pages = 2 * self.slots * (pages_for(self.window) + 3) + pages_for(self.step_tokens)
         pages = min(pages, pages_for(asked or min(self.slots * context, _USUAL_POOL_BYTES // window_bytes)))
         states = max(self.slots + 4, min(3 * self.slots + 16, _USUAL_STATES_BYTES // state_bytes))
-        wanted = replace(least, window_pages=pages * bool(self.window), states=states * bool(least.states))
+        wanted = replace(least, window_pages=pages if self.window else 0, states=states if least.states else 0)
         spare = room - asked * own_bytes[CacheKind.FULL]
         share = min(1, spare / (2 if asked else 4) / max(1, other_bytes(wanted, own_bytes)))
         return replace(
@@ -86,7 +86,7 @@ class Memory(NamedTuple):
 
 
 def pools(memories: list[Memory], ctx_size: int, context: int, needs: OtherNeeds) -> tuple[int, OtherPools]:
-    """Every stage has the same pools, so the tightest memory decides."""
+    """Sizes the pools. Every stage has the same ones, so the tightest memory decides."""
     fitting = [
         needs.within(ctx_size, context, each.cell_bytes, each.free_bytes - each.weight_bytes) for each in memories
     ]
@@ -121,7 +121,7 @@ def pool_pages(
     dedicated: bool = False,
     whole_cell_bytes: int | None = None,
 ) -> int:
-    """The pages that one device can hold, given its share of the model.
+    """Counts the pages that one device can hold, given its share of the model.
 
     `asked` is in tokens. If it is 0, the pool leaves half of what is free to other programs, unless the memory is
     `dedicated`, as a GPU's is.
@@ -145,14 +145,17 @@ def pool_pages(
 
 
 def split_by_shares(first: int, stop: int, shares: Sequence[float]) -> list[range]:
-    """One range of layers for each share; some may be empty."""
+    """Gives one range of layers for each share; some may be empty."""
     sums = [0.0, *accumulate(share / max(shares) for share in shares)]
     cuts = (first + round((stop - first) * each / sums[-1]) for each in sums)
     return [range(start, end) for start, end in pairwise(cuts)]
 
 
 def split_by_memory(first: int, stop: int, loads: Sequence[Load]) -> list[range]:
-    """One range of layers for each device, such that the fullest is as empty as it can be."""
+    """Gives one range of layers for each device, such that the fullest is as empty as it can be."""
+
+    if len(loads) == 1:
+        return [range(first, stop)]
 
     def fill(most: float) -> list[range]:
         ranges = [range(stop, stop)]
@@ -161,7 +164,7 @@ def split_by_memory(first: int, stop: int, loads: Sequence[Load]) -> list[range]
         return ranges[:-1]
 
     low, high = 0.0, loads[-1](first, stop)
-    for _ in range(24 * (len(loads) > 1)):
+    for _ in range(24):
         middle = (low + high) / 2
         low, high = (low, middle) if fill(middle)[0].start == first else (middle, high)
     return fill(high)
