@@ -1,8 +1,6 @@
 """Reads prompts from a ShareGPT or JSONL file, and reports a bad one by line."""
 
-import codecs
 import io
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +11,7 @@ from msgspec import Meta, Raw, Struct
 
 from llmsrv.client.text import printable
 from llmsrv.system.errors import StartupError
+from llmsrv.system.text_files import read_text
 
 MOST_TOKENS = 1_000_000
 _MOST_FILE_BYTES = 1 << 30
@@ -55,7 +54,7 @@ class _Record(Struct):
 
 
 def read_samples(path: Path) -> tuple[list[Sample], int]:
-    """Also says how many conversations had no turn of a human's, as published ShareGPT files hold such."""
+    """Gives a file's samples, and how many conversations were skipped for having no human turn, as some in ShareGPT."""
     data, name = _read(path), printable(str(path))
     samples, problems, skipped = [], [], 0
     for line, record in _array(data, name) if re.match(rb"\s*\[", data) else _lines(data):
@@ -77,27 +76,19 @@ def read_samples(path: Path) -> tuple[list[Sample], int]:
 
 
 def _read(path: Path) -> bytes:
-    """As UTF-8, whatever Windows saved it as."""
+    """Gives the file's text as UTF-8, in which records can be found without being decoded."""
     try:
-        with path.open("rb") as file:
-            data = b"" if (large := path.stat().st_size > _MOST_FILE_BYTES) else file.read(_MOST_FILE_BYTES + 1)
-        if large or len(data) > _MOST_FILE_BYTES:
-            raise StartupError(f"--data: {str(path)!r} is over {_MOST_FILE_BYTES >> 30} GiB; give a part of it")
-        encoding = json.detect_encoding(data)
-        return data.removeprefix(codecs.BOM_UTF8) if encoding.startswith("utf-8") else data.decode(encoding).encode()
-    except OSError as error:
-        raise StartupError(f"--data: cannot read {str(path)!r} ({error.strerror}); check the path") from error
-    except UnicodeError as error:
-        raise StartupError(f"--data: {str(path)!r} is not Unicode text; save it as UTF-8") from error
+        return read_text(path, _MOST_FILE_BYTES).encode()
+    except ValueError as error:
+        raise StartupError(f"--data: {error}") from error
 
 
 def _lines(data: bytes) -> Iterator[tuple[int, bytes]]:
-    lines = io.BytesIO(data if b"\n" in data else data.replace(b"\r", b"\n"))
-    return ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    return ((number, line) for number, line in enumerate(io.BytesIO(data), 1) if line.strip())
 
 
 def _array(data: bytes, name: str) -> Iterator[tuple[int, bytes]]:
-    """Each element, with the line that it starts on. They stay undecoded, since ShareGPT is most of a gigabyte."""
+    """Yields each element with the line that it starts on. They stay undecoded, since ShareGPT is nearly 1 GB."""
     try:
         elements = msgspec.json.decode(data, type=list[Raw])
     except RecursionError as error:
@@ -142,8 +133,6 @@ def _sample(text: bytes) -> Sample | None:
 def _cause(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return "the JSON is nested too deeply"
-    if "utf-8" in str(error).lower():
-        return "this is not UTF-8; save the file as UTF-8"
     return printable(
         re.sub(r" \(byte \d+\)", "", str(error)).replace("Input data was truncated", "the JSON ends early")
     )

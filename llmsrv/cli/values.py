@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 from llmsrv.sampling.checks import sampler_order
 from llmsrv.system.errors import RequestError
+from llmsrv.system.text_files import read_text
 
 Number = TypeVar("Number", int, float)
 
-_MOST_FILE_BYTES = 4 << 20
 _MOST_WORKERS = 256
 _HOST = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}"
 _TRUTHS = dict.fromkeys(("1", "true", "on", "yes", "enabled"), True) | dict.fromkeys(
@@ -95,17 +95,7 @@ def folder(text: str) -> Path:
 
 
 def file_text(name: str) -> str:
-    """Whatever Windows saved it as: with a byte order mark, in UTF-16, or with its own line ends."""
-    try:
-        with path(name).open("rb") as file:
-            data = file.read(_MOST_FILE_BYTES + 1)
-        if len(data) > _MOST_FILE_BYTES:
-            raise ValueError(f"{name!r} is over {_MOST_FILE_BYTES >> 20} MiB; is it the right file?")
-        return re.sub("\r+\n?" if b"\n" in data else "\r", "\n", data.decode(json.detect_encoding(data)))
-    except OSError as error:
-        raise ValueError(f"cannot read {name!r}: {error.strerror}") from error
-    except UnicodeError as error:
-        raise ValueError(f"{name!r} is not Unicode text; save it as UTF-8") from error
+    return read_text(path(name))
 
 
 def filled_file(name: str) -> str:

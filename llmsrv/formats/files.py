@@ -5,6 +5,7 @@ import mmap
 import stat
 from pathlib import Path
 
+from llmsrv.system import text_files
 from llmsrv.system.errors import StartupError
 
 DOWNLOAD_AGAIN = "download it again"
@@ -53,10 +54,12 @@ def unreadable(path: Path, error: OSError) -> BadFileError:
 
 
 def read_text(path: Path) -> str:
+    """Reads one of a model's text files, after the checks that all its files get."""
     with map_file(path) as mapping:
-        if len(mapping) > _MAX_TEXT_BYTES:
-            raise BadFileError(path, f"{len(mapping):,} bytes is too large for a file of this kind")
-        try:
-            return str(mapping, "utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise BadFileError(path, f"byte {error.start} is not UTF-8", "save it as UTF-8") from error
+        size = len(mapping)
+    if size > _MAX_TEXT_BYTES:
+        raise BadFileError(path, f"{size:,} bytes is too large for a file of this kind")
+    try:
+        return text_files.read_text(path, size)
+    except text_files.TextFileError as error:
+        raise BadFileError(path, error.cause, error.hint) from error

@@ -51,7 +51,7 @@ BAD_FILES = {
     "empty prompt": ('{"prompt": " "}', 'line 1: "prompt" is empty'),
     "no user": ('{"messages": []}', "line 1: .* role is"),
     "bad length": ('{"prompt": "a", "max_tokens": 0}', "line 1: .*max_tokens"),
-    "not UTF-8": (f'{GOOD}\n{{"prompt": "caf\xe9"}}', "line 2: .*save the file as UTF-8"),
+    "not UTF-8": (f'{GOOD}\n{{"prompt": "caf\xe9"}}', "line 2 is not UTF-8; save the file as UTF-8"),
     "element": (f'[\n{GOOD},\n{{\n"prompt": "{{"\n}},\n{{"conversations": [{{}}]}}]', "line 6: .*`from`"),
     "odd speaker": ('{"conversations": [{"from": "humna", "value": "a"}]}', "line 1: .*'humna' is not known"),
     "no comma": (f"[\n{GOOD}\n{GOOD}\n]", "line 3: JSON is malformed"),
@@ -74,7 +74,7 @@ def test_a_bad_file_is_reported_by_line(tmp_path, text, message):
 def test_a_huge_file_is_refused_unread(tmp_path):
     with (file := tmp_path / "data").open("wb") as sparse:
         sparse.truncate(2 << 30)
-    with pytest.raises(StartupError, match="over 1 GiB"):
+    with pytest.raises(StartupError, match=r"over 1\.0 GiB"):
         read_samples(file)
 
 

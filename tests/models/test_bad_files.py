@@ -171,7 +171,7 @@ def test_bad_config(tmp_path, cause, config):
         ("config.json", "not valid JSON", lambda data: data[:-9]),
         ("config.json", "not valid JSON", lambda data: b"[" * 100_000),
         ("config.json", "not hold a JSON object", lambda data: b"[]"),
-        ("config.json", "not UTF-8", lambda data: data.decode().encode("utf-16")),
+        ("config.json", "not UTF-8", lambda data: data.replace(b"{", b'{"caf\xe9": 1,', 1)),
         ("tokenizer.json", "not a valid tokenizer", lambda data: data[:-9]),
         ("tokenizer.json", "'Unigram' tokenizer", lambda data: data.replace(b'"BPE"', b'"Unigram"')),
         ("tokenizer.json", "has id 4000000000", lambda data: data.replace(b'"~": 129', b'"~": 4000000000')),
