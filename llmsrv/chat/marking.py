@@ -19,7 +19,7 @@ _OPEN, _CLOSE = "\ud800", "\ud801"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPED_BRACKET = re.compile(r"\\\\|\\u(d80[01])(?!\\ud[c-f])")
 _TAG = re.compile(r"</?\w[\w:-]{0,62}>|<\|[\w:/-]{1,62}\|>")
-_WINDOW = 1 << 18  # characters searched in one call, which holds the GIL
+_CHUNK = 1 << 18  # characters searched in one call, which holds the GIL
 _LONGEST_ASSEMBLED = 1 << 16
 _LONGEST_CACHED = 256
 
@@ -35,6 +35,14 @@ class Own(str):
 
     def __str__(self) -> str:
         return self
+
+    def __reduce__(self) -> tuple[Callable[[str], "Own"], tuple[str]]:
+        return own, (str.__str__(self),)
+
+
+def no_markers(text: str) -> Iterable[tuple[int, int]]:
+    """Stands for the search of a vocabulary that has no markers."""
+    return ()
 
 
 def own(text: str) -> Own:
@@ -81,7 +89,7 @@ def _without_surrogates(text: str) -> str:
     try:
         text.encode()  # far quicker than a search
     except UnicodeEncodeError:
-        return "".join(_SURROGATE.sub("\ufffd", text[at : at + _WINDOW]) for at in range(0, len(text), _WINDOW))
+        return "".join(_SURROGATE.sub("\ufffd", text[at : at + _CHUNK]) for at in range(0, len(text), _CHUNK))
     return text
 
 
@@ -148,7 +156,7 @@ class Marking:
             return self.literal(result)
         return result
 
-    def join(self, pieces: list[str]) -> str:
+    def join(self, pieces: Iterable[str]) -> str:
         """Joins strings, and marks what the template's own spell together, as in '<|' + role + '|>'."""
         runs: list[str] = []
         for kind, alike in groupby(filter(None, pieces), type):

@@ -1,19 +1,17 @@
-"""Renders a model's Jinja chat template as transformers does."""
+"""Renders a model's Jinja chat template as transformers does, in a helper process with limits on time and memory."""
 
-import json
+import pickle
 import secrets
-from collections.abc import Callable
-from datetime import datetime
-from typing import Any, ClassVar, NoReturn
-
-from jinja2 import TemplateError, TemplateSyntaxError, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
+from typing import Any
 
 from llmsrv.chat.conversation import Message
-from llmsrv.chat.marking import FindMarkers, Marking, own, printed, unmarked, with_brackets_restored
-from llmsrv.chat.sandbox import Sandbox, measured, render_within_limits
-from llmsrv.system.errors import RequestError, StartupError
+from llmsrv.chat.marking import FindMarkers, Marking, no_markers, own, unmarked
+from llmsrv.system.errors import RequestError, ServerError, StartupError, UnavailableError
+from llmsrv.system.helper_pool import HelperPool, OverLimitError
+
+MOST_SECONDS = 5.0
+MOST_BYTES = 768 << 20
+MOST_SOURCE = 1 << 20
 
 CHATML_END = "<|im_end|>"
 CHATML = (
@@ -23,29 +21,38 @@ CHATML = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 
-_LONGEST_ERROR = 500
+_JOBS = "llmsrv.chat.template_jobs"
+# There are more helpers than the server has threads that prepare chats, so no chat waits for another's.
+_HELPERS = HelperPool("run the chat template", most=8, most_idle=8, spare_for=_JOBS)
+_CORRECT_IT = "correct it, or give another with --chat-template-file"
 _ROLES = {role: own(role) for role in ("system", "user", "assistant", "tool", "function")}
 
 
 class ChatTemplate:
-    """A compiled template, which threads may share. A source of None stands for ChatML."""
+    """A template that is known to compile, which threads may share. A source of None stands for ChatML.
+
+    It holds only data. Each job carries the source and `find_markers`, so that must be picklable and import little.
+    """
 
     def __init__(
-        self, source: str | None, *, bos_token: str, eos_token: str, find_markers: FindMarkers = lambda text: ()
+        self, source: str | None, *, bos_token: str, eos_token: str, find_markers: FindMarkers = no_markers
     ) -> None:
         # Windows editors add a byte order mark and carriage returns, which would end up in the prompt.
         self.source = CHATML if source is None else source.removeprefix("\ufeff").replace("\r\n", "\n")
         self.marking = Marking(find_markers)
         defaults = {"bos_token": bos_token, "eos_token": eos_token, "tools": None, "documents": None}
         self._defaults: dict[str, Any] = self.marking.mark_value(defaults)
+        self._finder = pickle.dumps(find_markers)
+        if len(self.source) > MOST_SOURCE:
+            raise StartupError(f"the chat template is longer than {MOST_SOURCE:,} characters; {_CORRECT_IT}")
         try:
-            self._template = _environment().load(self.source, self.marking)
-        except Exception as error:  # deep nesting fails in Python's compiler, not in Jinja's
-            place = f" at line {error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
-            raise StartupError(
-                f"the chat template does not compile{place} ({_one_line(error)}); "
-                "correct it, or give another with --chat-template-file"
-            ) from error
+            problem = self._run("check")
+        except OverLimitError as error:
+            problem = str(error)
+        except (ServerError, UnavailableError) as error:
+            raise StartupError(str(error)) from error
+        if problem:
+            raise StartupError(f"the chat template does not compile ({problem}); {_CORRECT_IT}")
 
     def markers_in(self, text: str) -> set[str]:
         return {text[start:end] for start, end in self.marking.spans(text)}
@@ -79,9 +86,18 @@ class ChatTemplate:
     def _render(self, messages: list[Message], add_generation_prompt: bool, variables: dict[str, Any]) -> str:
         given = {"messages": list(map(_with_own_role, messages)), "add_generation_prompt": add_generation_prompt}
         try:
-            return render_within_limits(self._template, self._defaults | variables | given)
-        except Exception as error:  # a template is a program run on the request's data, and can fail in any way
-            raise RequestError(f"the chat template refused these messages: {_one_line(error)}") from error
+            pieces, problem = self._run("render", self._defaults | variables | given)
+        except OverLimitError as error:
+            problem = str(error)
+        except RecursionError:  # while they were pickled
+            problem = "they are nested too deeply"
+        if problem:
+            raise RequestError(f"the chat template refused these messages: {problem}")
+        return "".join(pieces)
+
+    def _run(self, job: str, *arguments: object) -> Any:
+        arguments = (self.source, self._finder, *arguments)
+        return _HELPERS.run(f"{_JOBS}:{job}", *arguments, seconds=MOST_SECONDS, most_bytes=MOST_BYTES).result
 
 
 def _with_own_role(message: Message) -> Message:
@@ -96,49 +112,3 @@ def _with_ending(messages: list[Message], ending: str) -> list[Message]:
         case [*earlier, {"content": [*parts, {"text": str(text)} as part]} as last]:
             return [*earlier, last | {"content": [*parts, part | {"text": text + ending}]}]
     raise RequestError("the last message does not end in text, so it cannot be continued")
-
-
-def _one_line(error: Exception) -> str:
-    return " ".join(unmarked(str(error))[:_LONGEST_ERROR].split()) or type(error).__name__
-
-
-class _GenerationTag(Extension):
-    """{% generation %} marks the assistant's words for training; here it only passes them through."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
-
-
-def _environment() -> Sandbox:
-    environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
-    environment.filters["tojson"] = _to_json
-    environment.filters["string"] = lambda value: value if isinstance(value, str) else printed(value)
-    functions: dict[str, Callable[[str], str]] = {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
-    environment.globals.update(functions)
-    return environment
-
-
-def _to_json(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
-    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-    # A layout can multiply the length, so then it is counted as it grows.
-    plain = indent is None and separators is None
-    text = encoder.encode(value) if plain else "".join(measured(encoder.iterencode(value)))
-    return with_brackets_restored(text) if ensure_ascii else text
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise TemplateError(message)
-
-
-def _strftime_now(layout: str) -> str:
-    return datetime.now().strftime(layout)

@@ -1,10 +1,11 @@
-"""Compiles grammars on trial in another process, so that the server only compiles what is known to be affordable."""
+"""Compiles grammars on trial in a helper process, so that the server only compiles what is known to be affordable."""
 
 import hashlib
 import time
 
-from llmsrv.grammar.isolation import MOST_BYTES, OverLimitError, run_isolated
+from llmsrv.grammar.isolation import MOST_BYTES, run_isolated
 from llmsrv.system.errors import RequestError
+from llmsrv.system.helper_pool import OverLimitError
 
 TRIAL_SECONDS = 3
 REQUEST_SECONDS = 15

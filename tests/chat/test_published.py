@@ -63,7 +63,7 @@ class Recording(ChatTemplate):
 
     def render_marked(self, messages, **options):
         self.job = (self.source, [message | {"content": unmarked(message["content"])} for message in messages], options)
-        return super().render_marked(messages, strftime_now=lambda layout: "a fixed day", **options)
+        return super().render_marked(messages, strftime_now="a fixed day".format, **options)
 
 
 def renderings(source):

@@ -1,8 +1,11 @@
-import tracemalloc
+import gc
+import weakref
 
 import pytest
 
-from llmsrv.chat import sandbox
+from llmsrv.chat import template
+from llmsrv.chat.chat import Chat
+from llmsrv.chat.conversation import Conversation
 from llmsrv.system.errors import RequestError, StartupError
 from tests.chat.cases import USER, compiled
 
@@ -18,7 +21,7 @@ GROWING = "{% set n = namespace(s=START) %}{% for i in range(99) %}{% set n.s = 
         "{{ ('{0.__globals__[json]}' | attr('format'))(raise_exception) }}",
         "{{ (messages | map(attribute='__class__') | first).mro() }}",
         "{{ messages[0].update(role='x') }}",
-        "{{ (1).to_bytes(10**10, 'big') }}",
+        "{{ namespace().__class__.mro() }}",
     ],
 )
 def test_python_is_out_of_reach(source):
@@ -26,72 +29,77 @@ def test_python_is_out_of_reach(source):
         compiled(source).render([USER])
 
 
+def assert_fails_alone(source, cause):
+    """The template does its harm only for one text, and serves another afterwards."""
+    shared = compiled("{% if messages[0].content == 'bad' %}" + source + "{% endif %}fine")
+    with pytest.raises(RequestError, match=cause):
+        shared.render([{"role": "user", "content": "bad"}])
+    assert shared.render([USER]) == "fine"
+
+
 @pytest.mark.parametrize(
     "source",
     [
-        "{{ 'a' * 10**8 }}",
-        "{{ [1] * 10**7 }}",
-        "{{ 9 ** 99999 }}",
-        "{{ 'a' | center(10**8) }}",
-        "{{ 'a'.ljust(10**8) }}",
-        "{{ '%99999999d' % 1 }}",
-        "{{ '{:>99999999}'.format(1) }}",
-        "{{ ('a' * 9000).replace('a', 'b' * 9000) }}",
-        "{{ range(9000) | join('a' * 9000) }}",
-        "{% for i in range(9000) %}{{ 'a' * 9000 }}{% endfor %}",
-        "{% set s %}{% for i in range(9000) %}{{ 'a' * 9000 }}{% endfor %}{% endset %}",
         GROWING.replace("START", "'a'").replace("STEP", "n.s ~ n.s"),
-        GROWING.replace("START", "[1]").replace("STEP", "n.s + n.s"),
-        GROWING.replace("START", "[1]").replace("STEP", "[n.s, n.s]"),
-        GROWING.replace("START", "1").replace("STEP", "{'a': n.s, 'b': n.s}"),
-        GROWING.replace("START", "1").replace("STEP", "dict(a=n.s, b=n.s)"),
-        GROWING.replace("START", "1").replace("STEP", "(n.s, n.s)"),
-        "{% macro m(n) %}{{ m(n - 1, varargs, varargs) if n else varargs }}{% endmacro %}{{ m(60) }}",
-        "{{ ['a' * 9000] * 9000 }}",
-        "{% set a = ['a' * 9000] %}{% set s %}{% for i in range(9000) %}{{ a }}{% endfor %}{% endset %}",
-        "{{ range(9000) | map('center', 999) | join }}",
-        "{{ ('b' * 9000).join(range(9000) | map('string')) }}",
-        "{{ ('{0}' * 90).format('a' * 9000) }}",
-        "{{ ('a' * 9000) | replace(new='b' * 9000, old='a') }}",
-        "{{ ('\\n' * 9000) | indent('a' * 9000, blank=true) }}",
-        "{{ range(900) | list | tojson(indent='a' * 9000) }}",
-        "{{ ([[1]] * 2000) | sum(start=[]) }}",
-        GROWING.replace("START", "3").replace("STEP", "n.s * n.s"),
+        "{% for i in range(99999) %}{{ 'a' * 99999 }}{% endfor %}",
     ],
 )
-def test_size_is_bounded(source, monkeypatch):
-    monkeypatch.setattr(sandbox, "MOST_LENGTH", 100_000)
-    monkeypatch.setattr(sandbox, "MOST_BUILT", 1_000_000)
-    template = compiled(source)
-    tracemalloc.start()
-    try:
-        with pytest.raises(RequestError, match="too large"):
-            template.render([USER])
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert peak < 2_000_000  # refused before it was built
-
-
-def test_namespaces_do_not_print_each_other():
-    source = GROWING.replace("START", "1").replace("STEP", "namespace(a=n.s, b=n.s)") + "{{ n.s }}"
-    assert compiled(source).render([USER]) == "<Namespace>"
-
-
-def test_source_is_bounded():
-    with pytest.raises(StartupError, match="longer than"):
-        compiled("a" * (sandbox.MOST_SOURCE + 1))
+def test_memory_is_bounded(source, monkeypatch):
+    monkeypatch.setattr(template, "MOST_BYTES", 64 << 20)
+    assert_fails_alone(source, "more than 64 MiB of memory")
 
 
 @pytest.mark.parametrize(
     "source",
     [
         "{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}",
-        "{% set r = range(99999) %}{% for a in r %}{% for b in r if not r %}{% endfor %}{% endfor %}",
-        "{% macro m(n) %}{% if n %}{{ m(n - 1) }}{{ m(n - 1) }}{% endif %}{% endmacro %}{{ m(50) }}",
+        "{{ 9 ** (9 ** 9) }}",  # one step, in native code
     ],
 )
 def test_time_is_bounded(source, monkeypatch):
-    monkeypatch.setattr(sandbox, "MOST_SECONDS", 0.02)
-    with pytest.raises(RequestError, match="ran for more than"):
-        compiled(source).render([USER])
+    monkeypatch.setattr(template, "MOST_SECONDS", 0.2)
+    assert_fails_alone(source, "ran for more than 0.2 s")
+
+
+@pytest.mark.parametrize(
+    "source, cause", [("{{ 'a' * (2**26 + 1) }}", "67,108,864 characters"), ("{{ '<a>' * (2**21 + 1) }}", "markers")]
+)
+def test_the_prompt_is_bounded(source, cause):
+    assert_fails_alone(source, cause)
+
+
+def test_source_is_bounded():
+    with pytest.raises(StartupError, match="longer than"):
+        compiled("a" * (template.MOST_SOURCE + 1))
+
+
+@pytest.mark.parametrize(
+    "expression, expected",
+    [
+        ("['<a>', 1] | pprint", "['<a>', 1]"),
+        ("'<b>a</b>' | striptags", "a"),
+        ("'a b' | wordwrap(1)", "a\nb"),
+        ("'www.example.com' | urlize | striptags", "www.example.com"),
+        ("'é'.encode() | length", "2"),
+        ("(1).to_bytes(2, 'big') | list", "[0, 1]"),
+        ("'ab'.translate({97: 'c'})", "cb"),
+        ("{}.fromkeys('a', 1)", "{'a': 1}"),
+    ],
+)
+def test_the_stock_filters_and_methods_work(expression, expected):
+    assert compiled("{{ " + expression + " }}").render([USER]) == expected
+
+
+def test_a_long_prompt_comes_back_whole():
+    text = "é<a>😀" * 20_000
+    marked = compiled("<a>{{ messages[0].content }}<b>").render_marked([{"role": "user", "content": text}])
+    assert marked == f"\ud800<a>\ud801{text}\ud800<b>\ud801"
+
+
+def test_nothing_keeps_a_dropped_template():
+    dropped = template.ChatTemplate("{{ messages[0].content }}", bos_token="", eos_token="")
+    assert Chat(dropped, {}).prepare(Conversation([USER])).prompt == USER["content"]
+    reference = weakref.ref(dropped)
+    del dropped
+    gc.collect()
+    assert reference() is None

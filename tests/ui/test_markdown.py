@@ -1,10 +1,6 @@
 """What the server makes of a model's text."""
 
 import asyncio
-import json
-import signal
-import subprocess
-import sys
 from html.parser import HTMLParser
 
 import psutil
@@ -12,6 +8,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from llmsrv.http.ui import rendering
 from llmsrv.http.ui.markdown import render
 from llmsrv.http.ui.rendering import MOST_CHARACTERS, GrowingText, Renderer, plain
 
@@ -110,6 +107,7 @@ def test_only_the_open_block_is_rendered_again():
 
 def test_the_renderer_outlasts_a_caller_that_leaves_a_long_text_and_its_process():
     async def run():
+        rendering._HELPERS.close_idle()
         renderer, others = Renderer(), set(psutil.Process().children())
         leaving = asyncio.create_task(renderer.whole("*left*"))
         await asyncio.sleep(0)
@@ -126,12 +124,11 @@ def test_the_renderer_outlasts_a_caller_that_leaves_a_long_text_and_its_process(
         process.kill()
         assert await renderer.whole("*a*") in (plain("*a*"), "<p><em>a</em></p>\n")
         assert await renderer.whole("*b*") == "<p><em>b</em></p>\n"
-        await renderer.close()
 
     asyncio.run(run())
 
 
-def test_a_render_that_overruns_its_cpu_time_ends_the_process():
-    code = "from llmsrv.http.ui import worker; worker._MOST_CPU_SECONDS = 0.001; worker.main()"
-    ended = subprocess.run([sys.executable, "-c", code], input=json.dumps("- *a*\n" * 30_000).encode(), check=False)
-    assert ended.returncode == -signal.SIGPROF
+def test_a_text_that_overruns_its_cpu_time_is_shown_plain(monkeypatch):
+    monkeypatch.setattr(rendering, "MOST_SECONDS", 0.001)
+    text = "- *a*\n" * 30_000
+    assert asyncio.run(Renderer().whole(text)) == plain(text)

@@ -12,10 +12,11 @@ from functools import partial
 
 from llmsrv.engine.request import Event, Finished, Progress, Request, Token
 from llmsrv.engine.sequence import Listener
-from llmsrv.grammar.isolation import MOST_BYTES, OverLimitError, run_isolated
+from llmsrv.grammar.isolation import MOST_BYTES, run_isolated
 from llmsrv.grammar.watch import Redraw, Value
 from llmsrv.sampling.settings import Sampling
 from llmsrv.system.errors import RequestError
+from llmsrv.system.helper_pool import OverLimitError
 
 MOST_REDRAWS = 3  # of one value
 CHECK_SECONDS = 2

@@ -5,13 +5,14 @@ tokens first, and normalizes the rest afterwards. So a marker stays text if some
 normalizer takes out again, and that adds no token, no token boundary and no SentencePiece space.
 """
 
-import itertools
 import re
 import secrets
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Mapping
 
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers
+
+from llmsrv.formats.tokenizer.marker_finder import MarkerFinder
 
 # Other added tokens are ordinary text: runs of spaces, a fine-tune's new words, and Gemma's tags of HTML.
 _BRACKETED = re.compile(r"[<>\[\]|\uff5c\u25c1\u25b7]")
@@ -20,9 +21,6 @@ _HTML = re.compile(
     "</?(a|b|blockquote|body|caption|code|div|em|footer|h[1-6]|html|i|iframe|img|li|span|strong|sub|sup"
     "|table|tbody|td|tfoot|th|thead|tr|u|ul)>"
 )
-
-_WINDOW = 1 << 16  # characters searched in one call, which holds the GIL
-_LONGEST_SHARED = 64  # bounds the nesting of the pattern
 
 
 def _unguessable(lead: str) -> str:
@@ -70,21 +68,13 @@ class Markers:
                 self._breaks[spelling] = HARD_BREAK
             else:
                 self._breaks.setdefault(spelling, _SOFT_BREAK)
-        self._pattern = re.compile(_longest_of(sorted(self._breaks)) if self._breaks else "(?!)")
-        self._longest = max(map(len, self._breaks), default=0)
-
-    def find(self, text: str) -> Iterator[tuple[int, int]]:
-        """Yields the start and the end of each marker, as the encoder would find them."""
-        place = 0
-        while match := self._search(text, place):
-            yield match.span()
-            place = match.end()
+        self.find = MarkerFinder(self._breaks)
 
     def as_text(self, text: str, kept: Mapping[int, int]) -> str:
         """Breaks every marker, but for those whose start and end are in `kept`."""
         pieces: list[str] = []
         place = copied = 0
-        while match := self._search(text, place):
+        while match := self.find.search(text, place):
             start, end = match.span()
             if kept.get(start) == end:
                 place = end
@@ -94,22 +84,3 @@ class Markers:
             pieces += text[copied:place], self._breaks[match[0]]
             copied = place
         return "".join([*pieces, text[copied:]])
-
-    def _search(self, text: str, place: int) -> re.Match[str] | None:
-        while place < len(text):
-            match = self._pattern.search(text, place, place + _WINDOW + self._longest)
-            place += _WINDOW
-            if match and match.start() < place:
-                return match
-        return None
-
-
-def _longest_of(texts: Iterable[str], depth: int = 0) -> str:
-    """Writes a pattern for sorted texts as a trie, since a vocabulary may have thousands that begin alike."""
-    if depth == _LONGEST_SHARED:
-        return f"(?:{'|'.join(map(re.escape, sorted(texts, key=len, reverse=True)))})"
-    branches = [
-        re.escape(first) + _longest_of([text[1:] for text in alike], depth + 1) if first else ""
-        for first, alike in itertools.groupby(texts, key=lambda text: text[:1])
-    ]
-    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(reversed(branches))})"

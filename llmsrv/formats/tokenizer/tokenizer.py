@@ -42,7 +42,7 @@ _INFILL_ENDS = (
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SPM_BYTES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
 _SHORTEST_HALVED = 1024
-_WINDOW = 1 << 18  # characters searched or ids listed in one call, which holds the GIL
+_CHUNK = 1 << 18  # characters searched or ids listed in one call, which holds the GIL
 
 
 def _byte_alphabet() -> str:
@@ -103,18 +103,18 @@ class Tokenizer:
 
 
 def _ids(encoding: tokenizers.Encoding) -> list[int]:
-    if len(encoding) <= _WINDOW:
+    if len(encoding) <= _CHUNK:
         return encoding.ids
     array, ids = np.from_dlpack(encoding.ids_dlpack), []
-    for start in range(0, len(array), _WINDOW):
-        ids += array[start : start + _WINDOW].tolist()
+    for start in range(0, len(array), _CHUNK):
+        ids += array[start : start + _CHUNK].tolist()
     return ids
 
 
 def _without_surrogates(text: str) -> str:
     if text.isascii():
         return text
-    return "".join(_SURROGATE.sub("\ufffd", text[start : start + _WINDOW]) for start in range(0, len(text), _WINDOW))
+    return "".join(_SURROGATE.sub("\ufffd", text[start : start + _CHUNK]) for start in range(0, len(text), _CHUNK))
 
 
 def named_infill_ids(vocabulary: Mapping[str, int]) -> dict[str, int]:

@@ -1,23 +1,27 @@
-"""Renders Markdown in a process of its own, started on first use.
+"""Renders Markdown in a helper process, started on first use.
 
 A thread would take the interpreter from the engine, and one slow pattern in a lexer would stop every stream.
 """
 
 import asyncio
 import logging
-import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from html import escape
 from typing import NamedTuple
 
-import orjson
+from llmsrv.system.errors import ServerError, UnavailableError
+from llmsrv.system.helper_pool import HelperPool, OverLimitError
 
 log = logging.getLogger(__name__)
 
 MOST_CHARACTERS = 200_000
-_MOST_ANSWER_BYTES = 16 << 20
+MOST_SECONDS = 3
+_MOST_BYTES = 256 << 20
+_MOST_HTML = 16 << 20  # characters
 _REST_FACTOR = 30  # after a render, a growing text rests this many times as long
+_HELPERS = HelperPool("render Markdown", most=1, most_idle=1)
 
 
 class Rendered(NamedTuple):
@@ -32,51 +36,30 @@ def plain(text: str) -> str:
 
 
 class Renderer:
+    """Renders one text at a time, so that the page takes one core at most."""
+
     def __init__(self) -> None:
-        self._process: asyncio.subprocess.Process | None = None
-        self._turn = asyncio.Lock()
+        self._thread = ThreadPoolExecutor(1, "markdown")
 
     async def render(self, text: str) -> Rendered | None:
-        """None if the text is too long or too slow."""
+        """Gives the text's HTML, or None if it is too long or too slow to render."""
         if len(text) > MOST_CHARACTERS:
             return None
-        await self._turn.acquire()
-        # A caller that leaves must not leave its answer in the pipe for the next.
-        exchange = asyncio.create_task(self._exchange(text))
-        exchange.add_done_callback(lambda _: self._turn.release())
-        return await asyncio.shield(exchange)
+        return await asyncio.get_running_loop().run_in_executor(self._thread, _render, text)
 
     async def whole(self, text: str) -> str:
         rendered = await self.render(text)
         return rendered.settled + rendered.open if rendered else plain(text)
 
-    async def close(self) -> None:
-        process, self._process = self._process, None
-        if process:
-            with suppress(ProcessLookupError):
-                process.kill()
-            await process.communicate()
 
-    async def _exchange(self, text: str) -> Rendered | None:
-        try:
-            if self._process is None or self._process.returncode is not None:
-                self._process = await _start()
-            assert self._process.stdin and self._process.stdout
-            self._process.stdin.write(orjson.dumps(text) + b"\n")
-            answer = orjson.loads(await self._process.stdout.readline())
-        except (OSError, ValueError):
-            log.warning("a text of %d characters could not be rendered, so the page shows it plain", len(text))
-            await self.close()
-            return None
-        return Rendered(*answer) if answer else None
-
-
-async def _start() -> asyncio.subprocess.Process:
-    pipe, command = asyncio.subprocess.PIPE, [sys.executable, "-P", "-m", "llmsrv.http.ui.worker"]
-    # In its own session, so that Ctrl-C leaves it to finish the open replies. It ends when its input does.
-    return await asyncio.create_subprocess_exec(
-        *command, stdin=pipe, stdout=pipe, limit=_MOST_ANSWER_BYTES, start_new_session=True
-    )
+def _render(text: str) -> Rendered | None:
+    with suppress(OverLimitError, ServerError, UnavailableError):
+        outcome = _HELPERS.run("llmsrv.http.ui.markdown:render", text, seconds=MOST_SECONDS, most_bytes=_MOST_BYTES)
+        settled, rest, offset = outcome.result
+        if len(settled) + len(rest) <= _MOST_HTML:
+            return Rendered(settled, rest, offset, outcome.seconds)
+    log.warning("a text of %d characters could not be rendered, so the page shows it plain", len(text))
+    return None
 
 
 class GrowingText:
@@ -94,7 +77,7 @@ class GrowingText:
         self._unsent.append(text)
 
     async def news(self, *, last: bool = False) -> dict[str, str] | None:
-        """The added `text` and, if it was rendered, the newly `settled` HTML and the `open` HTML that follows it."""
+        """Gives the added `text` and, if it was rendered, the newly `settled` HTML and the `open` HTML after it."""
         added, self._unsent = "".join(self._unsent), []
         self._open += added
         if not added and not (last and self._stale):
