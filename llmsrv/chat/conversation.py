@@ -32,6 +32,12 @@ class Conversation:
     add_generation_prompt: bool = True
 
 
+def effort_variables(effort: str | None) -> dict[str, Any]:
+    if effort is None:
+        return {}
+    return {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}
+
+
 class Content(NamedTuple):
     text: str
 
