@@ -14,7 +14,7 @@ from llmsrv.grammar.constraint import Constraint, next_mask
 from llmsrv.grammar.gbnf import gbnf_to_lark
 from llmsrv.grammar.schema.fit import fit_schema
 from llmsrv.grammar.schema.grammar_text import LONGEST_PATTERN, schema_text
-from llmsrv.grammar.schema.plain_form import Schema
+from llmsrv.grammar.schema.references import Schema
 from llmsrv.grammar.trials import OutOfTimeError, Trials
 from llmsrv.grammar.vocabulary import Vocabulary
 from llmsrv.grammar.watch import WholeText

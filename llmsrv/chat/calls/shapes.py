@@ -3,13 +3,13 @@
 import json
 from collections.abc import Set
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 from llmsrv.chat.calls.lark import UnenforceableError
 from llmsrv.chat.conversation import Schema
+from llmsrv.grammar.schema.plain_form import TYPES
+from llmsrv.grammar.schema.references import is_pointer, target_of
 from llmsrv.grammar.schema.string_formats import FORMAT_PATTERNS
-
-TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
+from llmsrv.grammar.schema.walk import nodes_of
 
 _MOST_STEPS = 500
 _BRANCHING = ("$ref", "anyOf", "oneOf", "allOf")
@@ -75,12 +75,10 @@ def _constraints(schema: Any) -> Schema:
 
 
 def _resolved(reference: str, root: Schema) -> Any:
-    start, *steps = reference.split("/")
-    if start != "#":
+    if not is_pointer(reference):
         raise UnenforceableError("it refers to a schema by something other than a path from #")
-    target: Any = root
-    for step in steps:
-        target = target[int(step) if isinstance(target, list) else unquote(step).replace("~1", "/").replace("~0", "~")]
+    if (target := target_of(reference, root)) is None:
+        raise UnenforceableError("it is not a valid JSON Schema")
     return target
 
 
@@ -187,5 +185,8 @@ def standalone(shape: Schema, root: Schema) -> Schema:
     """A part of `root` as a schema of its own, with its references still true."""
     if '"$ref"' not in json.dumps(shape):
         return shape
-    text = json.dumps(shape | {"$defs": {"root": root}})
-    return dict(json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root')))
+    part, whole = json.loads(json.dumps([shape, root]))
+    for node in list(nodes_of(whole, part)):
+        if is_pointer(node.get("$ref")):
+            node["$ref"] = "#/$defs/root" + node["$ref"][1:]
+    return {**part, "$defs": {"root": whole}}

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from llmsrv.grammar.schema.grammar_text import NO_VALUE, own_copy
-from llmsrv.grammar.schema.plain_form import Schema, nodes_of, plain_form
+from llmsrv.grammar.schema.plain_form import plain_form
+from llmsrv.grammar.schema.references import Schema
 from llmsrv.grammar.schema.relax import COARSER_STEPS, coarser, drop_what_no_grammar_holds, loosen_scalars, outline
+from llmsrv.grammar.schema.walk import nodes_of
 from llmsrv.grammar.trials import Trials
 from llmsrv.system.errors import RequestError
 

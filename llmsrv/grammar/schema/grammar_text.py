@@ -4,9 +4,10 @@ import json
 import re
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import unquote
 
+from llmsrv.grammar.schema.references import Schema, is_pointer, target_of
 from llmsrv.grammar.schema.string_formats import FORMATS, REAL_DAY
+from llmsrv.grammar.schema.walk import nodes_of
 from llmsrv.system.errors import RequestError
 
 LONGEST_SCHEMA = 2**18
@@ -18,15 +19,11 @@ LARGEST_NUMBER = 2**53 - 1  # llguidance rounds every number to a double
 
 NO_VALUE = "admits no value"  # in each message that says so
 
-Schema = dict[str, Any]
-
 # Room to indent, and no room for a small model to loop in.
 _WHITESPACE = r" |\n{1,2}[ \t]{0,20}"
 _LAYOUT_OPTIONS = ("whitespace_flexible", "whitespace_pattern", "item_separator", "key_separator")
 _CONTROL_ESCAPE = re.compile(r"\\u00[01]")
 
-_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_SCHEMAS_OR_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems", "items", "additionalItems", "additionalProperties")
 _VACUOUS: dict[str, tuple[object, ...]] = {"uniqueItems": (False,), "propertyNames": (True, {}, {"type": "string"})}
 _SHAPING = frozenset({
     "$ref", "anyOf", "allOf", "const", "enum", "properties", "required", "additionalProperties", "minProperties",
@@ -37,7 +34,7 @@ _SHAPING = frozenset({
 def schema_text(schema: object, *, embedded: bool) -> str:
     """One that is `embedded` in Lark keeps its spacing options; no option may relax it."""
     root = own_copy(schema)
-    nodes = _subschemas(root)
+    nodes = list(nodes_of(root))
     if sum(len(_mapped(node, "properties")) for node in nodes) > MOST_PROPERTIES_IN_ALL:
         raise RequestError(f"a JSON Schema may name at most {MOST_PROPERTIES_IN_ALL} properties in all")
     for node in nodes:
@@ -63,7 +60,7 @@ def schema_text(schema: object, *, embedded: bool) -> str:
 
 def close_objects(root: Schema) -> None:
     """Gives each object that lists its properties no others, unless some value answers to two schemas."""
-    nodes = _subschemas(root)
+    nodes = list(nodes_of(root))
     if not any(map(_intersects, nodes)):
         for node in nodes:
             _close(node)
@@ -97,22 +94,6 @@ def own_copy(schema: object) -> Schema:
     return copy
 
 
-def _subschemas(root: Schema) -> list[Schema]:
-    """Each once. A keyword's name is no keyword where it names a property or stands in a `const`."""
-    found: dict[int, Schema] = {}
-    pending: list[object] = [root]
-    while pending:
-        if not isinstance(node := pending.pop(), dict) or id(node) in found:
-            continue
-        found[id(node)] = node
-        pending.append(_target(root, node.get("$ref")))
-        for key in _MAPS_OF_SCHEMAS:
-            pending += _mapped(node, key).values()
-        for key in _SCHEMAS_OR_LISTS:
-            pending += _listed(node, key) or [node.get(key)]
-    return list(found.values())
-
-
 def _check_sizes(node: Schema) -> None:
     required, patterned = _listed(node, "required"), _mapped(node, "patternProperties")
     if max(len(required), len(patterned), len(_mapped(node, "properties"))) > MOST_PROPERTIES:
@@ -123,7 +104,7 @@ def _check_sizes(node: Schema) -> None:
 
 def _check_references(node: Schema) -> None:
     """llguidance would ignore the first. The others it would follow to parts that have not been seen here."""
-    if "$recursiveRef" in node or ("$ref" in node and not re.match("#(/|$)", str(node["$ref"]))):
+    if "$recursiveRef" in node or ("$ref" in node and not is_pointer(node["$ref"])):
         raise RequestError("a reference must be a `$ref` with a path from #")
 
 
@@ -227,25 +208,12 @@ class _Finiteness:
         )
 
     def _target_can_end(self, reference: object, user: object) -> bool:
-        if (target := _target(self._root, reference)) is None:
+        if (target := target_of(reference, self._root)) is None:
             return True
         if id(target) not in self._finite:
             self._pending[id(target)] = target
         self._users.setdefault(id(target), {})[id(user)] = user
         return self._finite.get(id(target), False)
-
-
-def _target(root: Schema, reference: object) -> object:
-    """None unless the reference is a JSON pointer to a part of this schema."""
-    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
-        return None
-    target: object = root
-    for step in unquote(reference).split("/")[1:]:
-        if isinstance(target, list):
-            target = target[int(step)] if re.fullmatch("[0-9]{1,9}", step) and int(step) < len(target) else None
-        else:
-            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-    return target
 
 
 def _listed(node: Schema, key: str) -> list[Any]:

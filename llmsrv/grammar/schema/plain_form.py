@@ -3,28 +3,19 @@
 The form is draft 2020-12 without annotations, where every `$ref` names an entry of the root's `$defs`.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from referencing import Registry
-from referencing.exceptions import Unresolvable
-from referencing.jsonschema import DRAFT202012
-
+from llmsrv.grammar.schema.references import Schema, Scope
 from llmsrv.grammar.schema.string_formats import FORMATS
+from llmsrv.grammar.schema.walk import LISTS_OF_SCHEMAS, MAPS_OF_SCHEMAS, ONE_SCHEMA, with_subschemas
 from llmsrv.system.errors import RequestError
-
-Schema = dict[str, Any]
 
 TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 _MOST_NODES = 100_000
 _DEFINITIONS = "#/$defs/"
 
-_ONE_SCHEMA = frozenset({
-    "items", "contains", "unevaluatedItems", "additionalProperties", "propertyNames", "unevaluatedProperties",
-    "not", "if", "then", "else",
-})  # fmt: skip
-_LISTS_OF_SCHEMAS = frozenset({"allOf", "anyOf", "oneOf", "prefixItems"})
-_MAPS_OF_SCHEMAS = frozenset({"properties", "patternProperties", "dependentSchemas"})
 _COUNTS = (
     "minLength", "maxLength", "minItems", "maxItems", "minContains", "maxContains", "minProperties", "maxProperties",
 )  # fmt: skip
@@ -52,9 +43,9 @@ def _is_type(value: Any) -> bool:
 _SHAPES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     **dict.fromkeys(_COUNTS, ("a count", lambda value: _is_number(value) and value >= 0 and value == int(value))),
     **dict.fromkeys(BOUNDS, ("a number", _is_number)),
-    **dict.fromkeys(_ONE_SCHEMA, ("a schema", lambda value: isinstance(value, dict | bool))),
-    **dict.fromkeys((*_LISTS_OF_SCHEMAS, "enum"), ("a list", lambda value: isinstance(value, list))),
-    **dict.fromkeys(_MAPS_OF_SCHEMAS, ("an object", lambda value: isinstance(value, dict))),
+    **dict.fromkeys(ONE_SCHEMA, ("a schema", lambda value: isinstance(value, dict | bool))),
+    **dict.fromkeys((*LISTS_OF_SCHEMAS, "enum"), ("a list", lambda value: isinstance(value, list))),
+    **dict.fromkeys(MAPS_OF_SCHEMAS, ("an object", lambda value: isinstance(value, dict))),
     **dict.fromkeys(("$ref", "pattern", "format"), ("a string", lambda value: isinstance(value, str))),
     "type": (f"among {', '.join(TYPES)}", _is_type),
     "const": ("a value", lambda _: True),
@@ -69,35 +60,8 @@ _SHAPES: dict[str, tuple[str, Callable[[Any], bool]]] = {
 
 
 def plain_form(schema: Schema) -> Schema:
-    """Raises RequestError if the schema is not valid. Nothing is fetched."""
+    """Gives a schema's plain form, or raises RequestError if it is not valid."""
     return _Rewriter().root(schema)
-
-
-def children(node: Schema) -> Iterator[Any]:
-    for key, value in node.items():
-        if key in _ONE_SCHEMA:
-            yield value
-        elif key in _LISTS_OF_SCHEMAS:
-            yield from value
-        elif key in _MAPS_OF_SCHEMAS:
-            yield from value.values()
-
-
-def target_of(node: Schema, root: Schema) -> Any:
-    return root["$defs"][node["$ref"].removeprefix(_DEFINITIONS)]
-
-
-def nodes_of(root: Schema) -> Iterator[Schema]:
-    """Yields each part of a plain form that is in use, once. A part may be changed before the next is asked for."""
-    seen = set()
-    pending: list[Any] = [root]
-    while pending:
-        if isinstance(node := pending.pop(), dict) and id(node) not in seen:
-            seen.add(id(node))
-            yield node
-            pending += children(node)
-            if "$ref" in node:
-                pending.append(target_of(node, root))
 
 
 def types_of(node: Schema) -> list[str]:
@@ -108,21 +72,18 @@ def types_of(node: Schema) -> list[str]:
 class _Rewriter:
     def __init__(self) -> None:
         self._names: dict[int, str] = {}  # by the identity of a reference's target
-        self._unwritten: list[tuple[str, Any, Any]] = []
+        self._unwritten: list[tuple[str, Any, Scope]] = []
         self._count = 0
 
     def root(self, schema: Schema) -> Schema:
-        resource = DRAFT202012.create_resource(schema)
-        base = schema["$id"] if isinstance(schema.get("$id"), str) else ""
-        registry: Registry[Any] = Registry().with_resource(base, resource)
-        root: Schema = self._node(schema, registry.resolver(base), is_entered=True)
+        root: Schema = self._node(schema, Scope.of_root(schema), is_entered=True)
         definitions = {}
         while self._unwritten:
-            name, target, resolver = self._unwritten.pop()
-            definitions[name] = self._node(target, resolver, is_entered=True)
+            name, target, scope = self._unwritten.pop()
+            definitions[name] = self._node(target, scope, is_entered=True)
         return root | {"$defs": definitions} if definitions else root
 
-    def _node(self, given: Any, resolver: Any, *, is_entered: bool = False) -> Any:
+    def _node(self, given: Any, scope: Scope, *, is_entered: bool = False) -> Any:
         if isinstance(given, bool):
             return given
         if not isinstance(given, dict):
@@ -130,38 +91,26 @@ class _Rewriter:
         self._count += 1
         if self._count > _MOST_NODES:
             raise RequestError(f"a JSON Schema may have at most {_MOST_NODES} parts, with those that `$ref` names")
-        if isinstance(given.get("$id"), str) and not is_entered:
-            try:
-                resolver = resolver.in_subresource(DRAFT202012.create_resource(given))
-            except ValueError:
-                raise RequestError(f"the `$id` {given['$id']!r:.80} is no address; leave it out") from None
+        if not is_entered:
+            scope = scope.within(given)
         node: Schema = {}
         for key, value in _keywords(given).items():
-            if key in _ONE_SCHEMA:
-                node[key] = self._node(value, resolver)
-            elif key in _LISTS_OF_SCHEMAS:
-                node[key] = [self._node(each, resolver) for each in value]
-            elif key in _MAPS_OF_SCHEMAS:
-                node[key] = {name: self._node(each, resolver) for name, each in value.items()}
-            elif key == "$ref":
-                node[key] = self._reference(value, resolver)
+            if key == "$ref":
+                node[key] = self._reference(value, scope)
+            elif key in _COUNTS:
+                node[key] = int(value)
             else:
-                node[key] = int(value) if key in _COUNTS else value
+                node[key] = with_subschemas(key, value, partial(self._node, scope=scope))
         if isinstance(tag := given.get("discriminator"), dict) and isinstance(tag.get("propertyName"), str):
             node["discriminator"] = {"propertyName": tag["propertyName"]}
         return node
 
-    def _reference(self, reference: str, resolver: Any) -> str:
-        try:
-            found = resolver.lookup(reference)
-        except (Unresolvable, AttributeError, TypeError, ValueError):
-            if reference.startswith("#"):
-                raise RequestError(f"the `$ref` {reference!r:.80} does not exist; add it, or mend the path") from None
-            raise RequestError("a `$ref` leads outside it, and nothing is fetched; put it under `$defs`") from None
-        if id(found.contents) not in self._names:
-            self._names[id(found.contents)] = name = str(len(self._names))
-            self._unwritten.append((name, found.contents, found.resolver))
-        return _DEFINITIONS + self._names[id(found.contents)]
+    def _reference(self, reference: str, scope: Scope) -> str:
+        target, inner = scope.follow(reference)
+        if id(target) not in self._names:
+            self._names[id(target)] = name = str(len(self._names))
+            self._unwritten.append((name, target, inner))
+        return _DEFINITIONS + self._names[id(target)]
 
 
 def _keywords(given: Schema) -> Schema:

@@ -7,9 +7,11 @@ from typing import Any
 
 from llmsrv.grammar.schema.grammar_text import LONGEST_PATTERN, MOST_PROPERTIES, close_objects
 from llmsrv.grammar.schema.patterns import loosened
-from llmsrv.grammar.schema.plain_form import BOUNDS, Schema, nodes_of, target_of, types_of
+from llmsrv.grammar.schema.plain_form import BOUNDS, types_of
+from llmsrv.grammar.schema.references import Schema, target_of
 from llmsrv.grammar.schema.string_formats import FORMAT_PATTERNS
 from llmsrv.grammar.schema.unions import as_any_of, listed_strings
+from llmsrv.grammar.schema.walk import nodes_of
 
 _CONDITIONS = ("if", "then", "else", "dependentRequired", "dependentSchemas")
 _BEYOND_GRAMMARS = (
@@ -94,7 +96,7 @@ def _hold_names(node: Schema, root: Schema) -> bool:
     """Replaces `propertyNames`, as in a dictionary with listed or patterned keys. Returns whether nothing was lost."""
     names = node.pop("propertyNames")
     if isinstance(names, dict) and names.keys() == {"$ref"}:
-        names = target_of(names, root)
+        names = target_of(names["$ref"], root)
     if isinstance(names, bool) or "string" not in types_of(names):
         return names is True
     limits: set[str] = names.keys() - {"type"}
@@ -202,7 +204,7 @@ def outline(root: Schema, depth: int) -> Schema:
         kept = {"type": node["type"]} if "type" in node else {}
         if not node.keys() & {"properties", "required", "items"} and hops and levels:
             if "$ref" in node:
-                return outlined(target_of(node, root), levels, hops - 1) | kept
+                return outlined(target_of(node["$ref"], root), levels, hops - 1) | kept
             if (branches := node.get("anyOf", node.get("oneOf"))) and not kept:
                 return {"anyOf": [outlined(each, levels, hops - 1) for each in branches]}
         if (values := listed_strings(node, root)) and sum(map(len, values)) < LONGEST_PATTERN:

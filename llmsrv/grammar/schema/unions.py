@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from llmsrv.grammar.schema.plain_form import Schema, target_of, types_of
+from llmsrv.grammar.schema.plain_form import types_of
+from llmsrv.grammar.schema.references import Schema, target_of
 
 _MOST_STEPS = 200  # for one branch
 _MOST_TAGS_TRIED = 4
@@ -42,7 +43,7 @@ def _alternatives(schema: Any, root: Schema) -> list[Schema]:
         elif "type" in node or not node.keys() & {"$ref", "anyOf", "oneOf"}:
             found.append(node)
         elif "$ref" in node:
-            pending.append(target_of(node, root))
+            pending.append(target_of(node["$ref"], root))
         else:
             pending += node.get("anyOf", node.get("oneOf"))[:_MOST_STEPS]
     return [{}]
@@ -51,14 +52,14 @@ def _alternatives(schema: Any, root: Schema) -> list[Schema]:
 def _are_apart(branches: list[list[Schema]], tag: str | None, root: Schema) -> bool:
     taken: set[tuple[str, str | None]] = set()
     for branch in branches:
-        marks = {mark for each in branch for mark in _marks(each, tag, root)}
-        if marks & taken or (tag is not None and ("object", None) in marks):
+        kinds = {kind for each in branch for kind in _tagged_types(each, tag, root)}
+        if kinds & taken or (tag is not None and ("object", None) in kinds):
             return False
-        taken |= marks
+        taken |= kinds
     return True
 
 
-def _marks(node: Schema, tag: str | None, root: Schema) -> Iterator[tuple[str, str | None]]:
+def _tagged_types(node: Schema, tag: str | None, root: Schema) -> Iterator[tuple[str, str | None]]:
     for kind in types_of(node):
         if kind == "object" and tag is not None and (values := _tags(node, tag, root)):
             yield from ((kind, value) for value in values)

@@ -1,4 +1,4 @@
-"""Checks a finished value against its JSON Schema. A schema can make this endless, so it runs in `isolation`."""
+"""Checks a finished value against its JSON Schema. A schema can make this endless, so a helper process runs it."""
 
 import json
 import re
@@ -15,7 +15,8 @@ from referencing import Registry
 
 from llmsrv.grammar.compiler import byte_trie, new_matcher
 from llmsrv.grammar.schema.patterns import for_python
-from llmsrv.grammar.schema.plain_form import Schema, plain_form
+from llmsrv.grammar.schema.plain_form import plain_form
+from llmsrv.grammar.schema.references import Schema
 from llmsrv.grammar.schema.string_formats import REAL_DAY
 from llmsrv.system.errors import RequestError
 

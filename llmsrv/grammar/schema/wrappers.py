@@ -3,11 +3,8 @@
 JSON Schema ignores keys that it does not know, so a wrapper is itself a valid schema, and one that admits anything.
 """
 
-from typing import Any
-
+from llmsrv.grammar.schema.references import Schema
 from llmsrv.system.errors import RequestError
-
-Schema = dict[str, Any]
 
 _CONSTRAINING = (
     "type", "enum", "const", "$ref", "$dynamicRef", "$recursiveRef", "allOf", "anyOf", "oneOf", "not", "if",

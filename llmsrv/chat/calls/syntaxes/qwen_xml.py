@@ -11,10 +11,11 @@ from typing import Any
 from llmsrv.chat.calls.lark import SPACE, Lark, UnenforceableError, either, literal, problem_with
 from llmsrv.chat.calls.reader import Emit, MalformedError, Reader, Reading
 from llmsrv.chat.calls.reply import Reply
-from llmsrv.chat.calls.shapes import TYPES, fits, members_of, refuse_beyond_reach, shapes_of, standalone, string_limits
+from llmsrv.chat.calls.shapes import fits, members_of, refuse_beyond_reach, shapes_of, standalone, string_limits
 from llmsrv.chat.calls.syntaxes.base import Syntax
 from llmsrv.chat.calls.values import as_scalar, quoted, read_value
 from llmsrv.chat.conversation import Schema
+from llmsrv.grammar.schema.plain_form import TYPES
 from llmsrv.grammar.trials import Trials
 
 _CLOSER = "</tool_call>"
