@@ -1,4 +1,4 @@
-"""From a conversation to its prompt, its grammar and the parser of its reply."""
+"""Turns a conversation into its prompt, its grammar and the parser of its reply."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ _WAYS_TO_MORE_PROPERTIES = frozenset(
 
 
 class Chat:
-    """Threads may share one. `special_tokens` maps the text of each control token to its id."""
+    """Prepares one model's chats, on any thread. `special_tokens` maps the text of each control token to its id."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class Chat:
 
     @property
     def capabilities(self) -> dict[str, bool]:
-        """What the template does by itself. Tools and system messages work without it too."""
+        """Says what the template does by itself. Tools and system messages work without it too."""
         native = not isinstance(self._syntax, Generic)
         return {
             "supports_tools": native,
@@ -105,7 +105,7 @@ class Chat:
             watch=watch,
             visible_ids=self._ids(syntax.opener, syntax.thoughts.opener, syntax.thoughts.closer, *syntax.markers),
             not_end_ids=self._ids(*syntax.not_ends),
-            stop=(CHATML_END,) * (self._template.source == CHATML and CHATML_END not in self._special_tokens),
+            stop=(CHATML_END,) if self._template.source == CHATML and CHATML_END not in self._special_tokens else (),
             repeated=repeated,
             parser=partial(ReplyParser, syntax.read, plan, syntax.id_length),
         )
@@ -172,7 +172,7 @@ def _check(conversation: Conversation) -> None:
 
 
 def _arguments_schema(tool: Tool) -> Schema:
-    """JSON Schema allows properties that it does not list, but a function that lists its parameters takes no others."""
+    """Gives the schema of a tool's arguments. A function that lists its parameters takes no others."""
     schema: Schema = (tool.parameters or {"properties": {}}) | {"type": "object"}
     listed, required = schema.get("properties"), schema.get("required", [])
     if not isinstance(listed, dict) or not isinstance(required, list) or schema.keys() & _WAYS_TO_MORE_PROPERTIES:

@@ -20,7 +20,7 @@ class Tool:
 
 @dataclass(frozen=True)
 class Conversation:
-    """Messages have OpenAI's shape, with their types checked and `content` a string."""
+    """A chat request in no API's dialect. Messages have OpenAI's shape, with types checked and `content` a string."""
 
     messages: list[Message]
     tools: tuple[Tool, ...] = ()

@@ -7,7 +7,7 @@ from llmsrv.chat.conversation import Message
 
 
 def normalized(messages: list[Message]) -> list[Message]:
-    """Arguments become objects, and results get their tool's name. Templates test for keys, so empty ones go."""
+    """Makes arguments objects, gives results their tool's name, and drops empty keys, since templates test for keys."""
     result: list[Message] = []
     names: dict[str, str] = {}
     for original in messages:
@@ -49,7 +49,7 @@ def with_system_text(messages: list[Message], text: str) -> list[Message]:
 
 
 def with_one_system_message(messages: list[Message]) -> list[Message]:
-    """Those at the start are joined. Later ones keep their place, as the user's."""
+    """Joins the system messages at the start, and makes later ones the user's, in their place."""
     count = next((place for place, message in enumerate(messages) if message["role"] != "system"), len(messages))
     later = [message | {"role": "user"} if message["role"] == "system" else message for message in messages[count:]]
     return joined_runs(messages[:count]) + later
@@ -68,7 +68,7 @@ def with_system_in_user_turn(messages: list[Message], *, last: bool) -> list[Mes
 
 
 def joined_runs(messages: list[Message]) -> list[Message]:
-    """Neighbours of one role become one message, unless they are calls or results."""
+    """Joins neighbours of one role into one message, unless they are calls or results."""
     runs: list[list[Message]] = []
     for message in messages:
         last = runs[-1][-1] if runs else {}
@@ -80,7 +80,7 @@ def joined_runs(messages: list[Message]) -> list[Message]:
 
 
 def with_missing_turns(messages: list[Message], *, after_system: bool) -> list[Message]:
-    """An empty turn stands in for the user's before a greeting, and for the assistant's after an interrupted call."""
+    """Adds an empty user's turn before a greeting, and an empty assistant's turn after an interrupted call."""
     result: list[Message] = []
     for message in messages:
         before = result[-1]["role"] if result else None
@@ -93,7 +93,7 @@ def with_missing_turns(messages: list[Message], *, after_system: bool) -> list[M
 
 
 def with_single_calls(messages: list[Message]) -> list[Message]:
-    """A turn of several calls becomes several turns, each followed by its result."""
+    """Splits a turn of several calls into several turns, each followed by its result."""
     result: list[Message] = []
     place = 0
     while place < len(messages):
@@ -115,7 +115,7 @@ def with_single_calls(messages: list[Message]) -> list[Message]:
 
 
 def with_preambles_as_reasoning(messages: list[Message]) -> list[Message]:
-    """For templates that have no place for text before a call."""
+    """Moves the text before a call into its turn's reasoning, for templates that have no other place for it."""
     return [
         message
         | {"content": "", "reasoning_content": paragraphs(message.get("reasoning_content", ""), message["content"])}

@@ -11,7 +11,7 @@ _BOS = "{{ bos_token }}"
 
 
 def _template(turns: dict[str, str], *, start: str = "", reply: str = "") -> str:
-    """`turns` gives each role's turn, as an expression in `text`. `reply` opens the assistant's."""
+    """Writes a template from each role's turn, an expression in `text`. `reply` opens the assistant's turn."""
     branches = "el".join(f"if message.role == '{role}' %}}{{{{ {turn} }}}}{{% " for role, turn in turns.items())
     return (
         f"{start}{{% for message in messages %}}{{% set text = message.content or '' %}}"
@@ -21,7 +21,7 @@ def _template(turns: dict[str, str], *, start: str = "", reply: str = "") -> str
 
 
 def _headed(header: str, ending: str, *, start: str = "") -> str:
-    """Every turn is a header that names the role, and then the expression `ending`."""
+    """Writes a template whose every turn is a header that names the role, and then the expression `ending`."""
     turns = {role: f"{json.dumps(header.format(role))} ~ {ending}" for role in ("system", "user", "assistant")}
     return _template(turns, start=start, reply=header.format("assistant"))
 
@@ -72,5 +72,5 @@ TEMPLATE_NAMES = tuple(_TEMPLATES)
 
 
 def named_template(name: str) -> str | None:
-    """Jinja source, or None if no template has that name."""
+    """Gives a named template's Jinja source, or None if no template has that name."""
     return _TEMPLATES.get(name)

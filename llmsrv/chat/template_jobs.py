@@ -1,4 +1,4 @@
-"""What a helper process does for `ChatTemplate`: it compiles templates, keeps the latest few, and renders them."""
+"""Does `ChatTemplate`'s work in a helper process: compiles templates, keeps the latest few, and renders them."""
 
 import pickle
 from functools import lru_cache

@@ -60,7 +60,7 @@ def template(text: str, what: str = "this", beside: Path | None = None) -> str:
 
 
 def template_file(name: str) -> str:
-    """transformers now saves the template beside tokenizer_config.json, so a refusal names that file."""
+    """Reads a template's file. A refusal names any file beside it in which transformers now saves the template."""
     text, path = filled_file(name), Path(name)
     others = (path.with_name(other) for other in ("chat_template.jinja", "chat_template.json") if other != path.name)
     return template(text, repr(name), next((other for other in others if other.is_file()), None))

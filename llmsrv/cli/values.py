@@ -28,7 +28,7 @@ def between(kind: type[Number], least: float = -math.inf, most: float = math.inf
         except (ValueError, OverflowError):
             pass
         limits = "" if least == -math.inf else f" from {least} " + ("up" if most == math.inf else f"to {most}")
-        raise ValueError(f"{text!r} is not a {'whole ' * (kind is int)}number{limits}")
+        raise ValueError(f"{text!r} is not a {'whole ' if kind is int else ''}number{limits}")
 
     return parse
 
@@ -38,9 +38,9 @@ def count(least: int = 0, most: int = 2**31 - 1) -> Callable[[str], int]:
 
 
 def inverse(text: str) -> float:
-    """0 stays 0."""
+    """Reads a number and gives its inverse, except that 0 stays 0."""
     number = between(float, 0)(text)
-    return number and 1 / number
+    return 1 / number if number else number
 
 
 def one_of(*choices: str) -> Callable[[str], str]:
@@ -53,7 +53,7 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 
 def looks_up(text: str) -> bool:
-    """llama-server has many kinds of each family, and adds more."""
+    """Tells whether these types of speculation ask for any. Only a type's family counts: llama-server keeps adding."""
     families = {kind.strip().partition("-")[0] for kind in text.split(",")}
     if not families <= {"none", "ngram", "draft"}:
         raise ValueError(f"{text!r} is not a type of speculation; use none or ngram")
@@ -157,7 +157,7 @@ def logit_bias(text: str) -> tuple[tuple[int, float]]:
 
 
 def escaped(text: str) -> tuple[str]:
-    r"""One more of a list of strings, in which \n, \r and \t stand for those characters."""
+    r"""Reads one more of a list of strings, in which \n, \r and \t stand for those characters."""
     return (re.sub(r"\\([nrt\\])", lambda found: {"n": "\n", "r": "\r", "t": "\t"}.get(found[1], "\\"), text),)
 
 
@@ -197,7 +197,7 @@ def workers(text: str) -> tuple[str, ...]:
 
 
 def address(text: str) -> tuple[str, int | None]:
-    """Either part may be left out."""
+    """Reads HOST:PORT, of which either part may be left out."""
     if not text or not (found := re.fullmatch(rf"({_HOST})?(?::(\d{{1,5}}))?", text)) or int(found[2] or 0) > 65535:
         raise ValueError(f"{text!r} is not HOST:PORT, with a host name or an IPv4 address")
     return found[1] or "", int(found[2]) if found[2] else None

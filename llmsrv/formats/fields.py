@@ -1,4 +1,4 @@
-"""Typed access to the settings in a file, be they GGUF metadata or a JSON object."""
+"""Gives typed access to the settings in a file, be they GGUF metadata or a JSON object."""
 
 import json
 import math
@@ -20,7 +20,7 @@ _MAX_COUNT = 2**31 - 1
 
 @dataclass(frozen=True)
 class Fields:
-    """A null counts as absent. A field is required unless it is given a default."""
+    """The settings of one file. A null counts as absent, and a field is required unless it is given a default."""
 
     path: Path
     values: Mapping[str, Any]

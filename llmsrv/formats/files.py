@@ -1,4 +1,4 @@
-"""Opening the files of a model, and saying in one line what is wrong with one."""
+"""Opens the files of a model, and says in one line what is wrong with one."""
 
 import errno
 import mmap
@@ -22,13 +22,13 @@ class BadFileError(StartupError):
 
 
 def quote(value: object) -> str:
-    """A value from a file, short enough for a message."""
+    """Quotes a value from a file, short enough for a message."""
     text = repr(value[: _MAX_QUOTED + 1] if isinstance(value, str | list) else value)
     return text if len(text) <= _MAX_QUOTED else text[:_MAX_QUOTED] + "..."
 
 
 def map_file(path: Path) -> mmap.mmap:
-    """The whole file, read-only."""
+    """Maps a whole file, read-only."""
     try:
         status = path.stat()
         # Opening a pipe would wait for ever.

@@ -1,4 +1,8 @@
-"""Reads GGUF versions 2 and 3. The gguf package's own reader takes many seconds over a large vocabulary."""
+"""Reads GGUF versions 2 and 3.
+
+This is written by hand because the gguf package's own reader takes many seconds over a large vocabulary. It also bounds
+every count in a file, so that a damaged one is refused at once and with its cause.
+"""
 
 import mmap
 import struct

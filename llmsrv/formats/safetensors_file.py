@@ -1,4 +1,8 @@
-"""Reads the safetensors files of a model folder."""
+"""Reads the safetensors files of a model folder.
+
+This is written by hand because a `Weight` is raw bytes at a known offset of a mapped file. The safetensors package's
+NumPy loader gives copies, and NumPy has no type for BF16.
+"""
 
 from pathlib import Path
 from typing import Annotated
@@ -30,7 +34,7 @@ class _Entry(msgspec.Struct):
 
 
 def read_safetensors(folder: Path, chosen: str | None = None) -> dict[str, Weight]:
-    """All tensors of the model in a folder. `chosen` names one of its files, in case there are several models."""
+    """Maps all tensors of the model in a folder. `chosen` names one of its files, if there are several models."""
     names = _file_names(folder, chosen)
     tensors: dict[str, Weight] = {}
     for number, name in enumerate(names, 1):

@@ -1,4 +1,4 @@
-"""How the parts of a split model are named: NAME-00002-of-00003.SUFFIX."""
+"""Names the parts of a split model, as NAME-00002-of-00003.SUFFIX."""
 
 import re
 
@@ -6,7 +6,7 @@ _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.\w+)", re.ASCII)
 
 
 def shard_names(name: str) -> list[str]:
-    """The names of all parts in order, given any one. A file that is not a part stands alone."""
+    """Gives the names of all parts in order, from any one of them. A file that is not a part stands alone."""
     match = _SHARD.fullmatch(name)
     if not match:
         return [name]

@@ -1,4 +1,4 @@
-"""Turning an entry of a file's tensor table into a Weight."""
+"""Turns an entry of a file's tensor table into a Weight."""
 
 import math
 
@@ -10,7 +10,7 @@ from llmsrv.graph import Origin, Weight
 
 
 def map_weight(name: str, kind: gguf.GGMLQuantizationType, shape: tuple[int, ...], origin: Origin) -> Weight:
-    """A view of the mapped file; none of its pages is touched."""
+    """Makes a Weight that is a view of the mapped file, and touches none of its pages."""
     block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     *outer, columns = shape or (1,)
     if 0 in shape or columns % block:

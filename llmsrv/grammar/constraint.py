@@ -1,4 +1,4 @@
-"""Which tokens may come next: those that a grammar admits, less those that the request bans."""
+"""Works out which tokens may come next: those that a grammar admits, less those that the request bans."""
 
 import time
 from collections.abc import Callable, Collection, Iterable
@@ -36,7 +36,7 @@ def mask_without(banned: Collection[int], vocabulary_size: int) -> Mask:
 
 
 def next_mask(matcher: "LLMatcher", end_ids: frozenset[int], vocabulary_size: int) -> Mask:
-    """Means nothing if the matcher is in error afterwards."""
+    """Computes the mask of the tokens that may come next. It means nothing if the matcher is in error afterwards."""
     mask = np.frombuffer(matcher.compute_bitmask(), np.uint32).copy()
     # The matcher's own end token lies just past the vocabulary.
     mask[vocabulary_size // 32] &= (1 << vocabulary_size % 32) - 1
@@ -63,7 +63,7 @@ class Constraint:
 
     @cached_property
     def thread(self) -> ThreadPoolExecutor:
-        """All who share the grammar follow it on this one thread, so together they take one core at most."""
+        """Gives the one thread on which all who share the grammar follow it, so together they take one core at most."""
         return ThreadPoolExecutor(1, "grammar")
 
     @cached_property
@@ -100,17 +100,17 @@ class Gate:
 
     @property
     def exhausted(self) -> bool:
-        """The grammar is complete, and nothing more can follow."""
+        """Tells whether the grammar is complete, and nothing more can follow."""
         return self._matcher is not None and self._matcher.is_stopped()
 
     def masked(self, logits: Floats) -> Floats:
-        """What a backend makes of all the logits when it is given `allowed`."""
+        """Masks all the logits as a backend does when it is given `allowed`."""
         assert self.allowed is not None
         admitted = np.unpackbits(self.allowed.view(np.uint8), count=len(logits), bitorder="little")
         return np.where(admitted, logits, np.float32(-np.inf))
 
     def may_defer(self, token: int) -> bool:
-        """Whether the token means work for the grammar, and its text can be sent before that is done."""
+        """Tells whether the token means work for the grammar, and its text can be sent before that is done."""
         if self._matcher is None or not self._end_ids:
             return False
         return not (token in self._end_ids and self._matcher.is_accepting())
@@ -123,7 +123,7 @@ class Gate:
         self.prepare()
 
     def accept(self, token: int) -> bool:
-        """Whether the token ends the text. An end token does not if the grammar needs more after it."""
+        """Takes a token, and tells whether it ends the text. An end token does not if the grammar needs more."""
         matcher = self._matcher
         if matcher is None:
             return token in self._end_ids
@@ -145,7 +145,7 @@ class Gate:
             self._admit(mask)
 
     def _consume(self, matcher: "LLMatcher", token: int) -> float:
-        """Returns the seconds that it took."""
+        """Gives the matcher a token, and returns the seconds that it took."""
         assert self._constraint
         if not (self._constraint.is_heavy or self._was_slow):
             started = time.thread_time()

@@ -21,7 +21,7 @@ def touched_bytes() -> int:
 
 
 class GrammarCost:
-    """llguidance builds its lexer as it goes and reports no size, so `size` is measured from outside.
+    """Counts one request's grammar work. `size` is measured from outside, as llguidance does not report its lexer's.
 
     It counts only memory that the grammar's own thread touched and the process kept, so others cannot inflate it.
     """

@@ -41,7 +41,7 @@ _LARK_PART = re.compile(r'%json\s*|"(?:[^"\\\n]|\\.)*+"?|(?://|#).*|/(?:[^/\\]|\
 
 
 class Grammars:
-    """Any thread but the engine's may call it. A grammar that cannot be enforced raises RequestError."""
+    """Compiles one vocabulary's grammars, on any thread but the engine's. One that it refuses raises RequestError."""
 
     def __init__(self, tokenizer: Vocabulary) -> None:
         self._vocabulary = tokenizer
@@ -141,7 +141,8 @@ def _with_checked_schemas(lark: str) -> str:
     copied = at = parts = 0
     while found := _LARK_PART.search(lark, at):
         at = found.end()
-        parts += found[0] in "([:"
+        if found[0] in "([:":
+            parts += 1
         if parts > MOST_LARK_PARTS:
             raise RequestError(f"a grammar may have at most {MOST_LARK_PARTS} rules and groups")
         # Roomy, as spelling a schema's pattern in Lark lengthens it.

@@ -12,7 +12,7 @@ class Value(NamedTuple):
 
 
 class Redraw(NamedTuple):
-    """A generation goes on after tokens that an earlier one drew."""
+    """The tokens that a generation keeps from an earlier one whose value failed its check, and the attempt's number."""
 
     kept: tuple[int, ...] = ()
     attempt: int = 0
@@ -21,7 +21,7 @@ class Redraw(NamedTuple):
 class Watch(Protocol):
     @property
     def held_from(self) -> int | None:
-        """The index of the first token that a stream must hold back, while a call that needs a check is open."""
+        """Gives the index of the first token that a stream must hold back, while a call that needs a check is open."""
 
     def feed(self, text: str, index: int) -> list[Value]:
         """Takes the text of one token, and returns the calls that it completes."""

@@ -1,4 +1,4 @@
-"""Which sampling settings make sense."""
+"""Checks that sampling settings make sense."""
 
 import math
 from collections.abc import Sequence

@@ -17,18 +17,18 @@ _FIRST_SORTED = 256
 
 
 class Candidates(NamedTuple):
-    """Never empty, and every logit is finite."""
+    """The tokens that may still be drawn. There is at least one, and every logit is finite."""
 
     ids: Ids
     logits: Reals
     ranked: bool  # best first
 
     def take(self, places: Ids | NDArray[np.bool_] | slice) -> "Candidates":
-        """The places must be in rising order."""
+        """Keeps the candidates at these places, which must be in rising order."""
         return Candidates(self.ids[places], self.logits[places], self.ranked)
 
     def gaps(self) -> Reals:
-        """How far each logit is below the best."""
+        """Gives how far each logit is below the best."""
         gaps: Reals = self.logits - (self.logits[0] if self.ranked else self.logits.max())
         return gaps
 
@@ -42,7 +42,7 @@ def clamp(setting: float) -> float:
 
 
 def top_k(candidates: Candidates, count: int) -> Candidates:
-    """The result is ranked, with ties by lower id."""
+    """Keeps the best `count` tokens, ranked, with ties by lower id."""
     ids, logits, ranked = candidates
     if ranked:
         return candidates if count >= len(ids) else candidates.take(slice(count))
@@ -79,7 +79,7 @@ def top_n_sigma(candidates: Candidates, sigmas: float) -> Candidates:
 
 
 def exclude_top_choices(candidates: Candidates, threshold: float, least: int) -> Candidates:
-    """Of the tokens that reach the threshold, only the least likely stays."""
+    """Drops all but the least likely of the tokens that reach the threshold."""
     dropped = int(np.count_nonzero(np.exp(candidates.log_probabilities()) >= threshold)) - 1
     if dropped < 1 or len(candidates.ids) - dropped < least:
         return candidates
@@ -100,7 +100,7 @@ def temperature(candidates: Candidates, heat: float) -> Candidates:
 
 
 def dynamic_temperature(candidates: Candidates, heat: float, spread: float, exponent: float) -> Candidates:
-    """The less sure the model is, the hotter."""
+    """Applies a temperature that rises with the entropy of the candidates."""
     if len(candidates.ids) == 1:
         return candidates
     logs = candidates.log_probabilities()
@@ -110,7 +110,7 @@ def dynamic_temperature(candidates: Candidates, heat: float, spread: float, expo
 
 
 def _lowest(keys: Reals, ids: Ids, count: int) -> Ids:
-    """The places of the lowest keys in order, with ties by lower id. Sorts no more than it returns, ties aside."""
+    """Finds the places of the lowest keys in order, with ties by lower id, and sorts little more than those."""
     if len(keys) <= max(count, _FIRST_SORTED):
         return np.lexsort((ids, keys))[: min(count, len(keys))]
     places = np.flatnonzero(keys <= np.partition(keys, count - 1)[count - 1])
@@ -118,7 +118,7 @@ def _lowest(keys: Reals, ids: Ids, count: int) -> Ids:
 
 
 def _lowest_holding(keys: Reals, ids: Ids, weights: Reals, target: float, least: int) -> Ids:
-    """The places of the fewest lowest keys whose weights reach the target."""
+    """Finds the places of the fewest lowest keys whose weights reach the target."""
     count = max(_FIRST_SORTED, least)
     while True:
         places = _lowest(keys, ids, count)

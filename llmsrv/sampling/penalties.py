@@ -38,20 +38,20 @@ class Bias:
         return _moved(candidates, candidates.logits + self._biases[candidates.ids])
 
     def accept(self, token: int) -> None:
-        """A bias does not depend on the text."""
+        """Does nothing, since a bias does not depend on the text."""
 
 
 class Penalties:
-    """Repeat, presence and frequency penalties on the last tokens, the prompt's included."""
+    """Applies repeat, presence and frequency penalties to the last tokens, the prompt's included."""
 
     growth = 1
 
     def __init__(self, settings: Sampling, prompt: Sequence[int], vocabulary_size: int) -> None:
         self._repeat = max(clamp(settings.repeat_penalty), 1 / LARGEST_SETTING)
         self._presence, self._frequency = clamp(settings.presence_penalty), clamp(settings.frequency_penalty)
-        self._window = settings.repeat_last_n
-        recent = prompt if self._window < 0 else prompt[max(0, len(prompt) - self._window) :]
-        self._recent = deque(recent if self._window >= 0 else ())  # those that will leave the window
+        self._last_n = settings.repeat_last_n
+        recent = prompt if self._last_n < 0 else prompt[max(0, len(prompt) - self._last_n) :]
+        self._recent = deque(recent if self._last_n >= 0 else ())  # those that will leave the last n
         self._counts = np.bincount(np.array(recent, np.intp), minlength=vocabulary_size)
         self.only_lowers = self._repeat >= 1 and self._presence >= 0 and self._frequency >= 0
         self.touched = int(np.count_nonzero(self._counts))
@@ -68,15 +68,17 @@ class Penalties:
         return _moved(candidates, logits)
 
     def accept(self, token: int) -> None:
-        self.touched += not self._counts[token]
+        if not self._counts[token]:
+            self.touched += 1
         self._counts[token] += 1
-        if self._window < 0:
+        if self._last_n < 0:
             return
         self._recent.append(token)
-        if len(self._recent) > self._window:
+        if len(self._recent) > self._last_n:
             oldest = self._recent.popleft()
             self._counts[oldest] -= 1
-            self.touched -= not self._counts[oldest]
+            if not self._counts[oldest]:
+                self.touched -= 1
 
 
 class Dry:
@@ -90,11 +92,11 @@ class Dry:
         self._multiplier, self._log_base = clamp(settings.dry_multiplier), math.log(settings.dry_base)
         self._allowed = min(settings.dry_allowed_length, MOST_DRY_LAST_N)
         last_n = settings.dry_penalty_last_n
-        self._window = MOST_DRY_LAST_N if last_n < 0 else min(last_n, MOST_DRY_LAST_N)
+        self._last_n = MOST_DRY_LAST_N if last_n < 0 else min(last_n, MOST_DRY_LAST_N)
         self._breakers = [text.encode(errors="replace") for text in settings.dry_sequence_breakers if text]
         self._longest_breaker = max(map(len, self._breakers), default=1)
 
-        recent = prompt[-self._window :]
+        recent = prompt[-self._last_n :]
         self._tokens = np.array(recent, np.int32)
         self._runs = _suffix_runs(recent).astype(np.int32)  # how many tokens before each place equal the last ones
         self._is_breaker = np.zeros(len(pieces), bool)
@@ -116,8 +118,9 @@ class Dry:
         return _moved(candidates, candidates.logits - self._penalties[candidates.ids]) if self.touched else candidates
 
     def accept(self, token: int) -> None:
-        self._runs = np.concatenate(([0], (self._runs + 1) * (self._tokens == token)), dtype=np.int32)[-self._window :]
-        self._tokens = np.append(self._tokens, np.int32(token))[-self._window :]
+        extended = np.where(self._tokens == token, self._runs + 1, 0)
+        self._runs = np.concatenate(([0], extended), dtype=np.int32)[-self._last_n :]
+        self._tokens = np.append(self._tokens, np.int32(token))[-self._last_n :]
         piece = self._pieces[token]
         before = self._tail[-self._longest_breaker :]
         self._tail = before + piece
@@ -131,7 +134,7 @@ class Dry:
     def _update_penalties(self) -> None:
         self._penalties[self._penalized] = 0
         places = np.flatnonzero(self._runs[1:] >= self._allowed) + 1
-        # A run of `place` tokens already reaches back to the start of the window.
+        # A run of `place` tokens already reaches back to the start of the last n.
         excess = np.minimum(np.minimum(self._runs[places], places), self._unbroken) - self._allowed
         tokens = self._tokens[places]
         counted = (excess >= 0) & ~self._is_breaker[tokens]
@@ -146,7 +149,7 @@ def _moved(candidates: Candidates, logits: Reals) -> Candidates:
 
 
 def _suffix_runs(tokens: Sequence[int]) -> Ids:
-    """For each place, the longest common suffix of the tokens before it and all the tokens: Gusfield's Z algorithm."""
+    """Finds, for each place, the longest suffix that the tokens before it share with all the tokens (Z algorithm)."""
     backwards, size = tokens[::-1], len(tokens)
     runs = [0] * (size + 1)
     start = reach = 0

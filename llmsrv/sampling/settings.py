@@ -7,7 +7,7 @@ DEFAULT_SAMPLERS = ("penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p"
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """Named as on the wire; docs/sampling.md says what each does."""
+    """A request's sampling settings, named as on the wire. docs/sampling.md says what each does."""
 
     temperature: float = 0.8  # 0 or less is greedy
     top_k: int = 40  # 0 or less is all

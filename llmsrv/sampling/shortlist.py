@@ -1,4 +1,4 @@
-"""The usual samplers, in their usual order, on plain lists. For a few dozen candidates NumPy is mostly overhead."""
+"""Runs the usual samplers, in their usual order, on plain lists. For a few dozen tokens NumPy is mostly overhead."""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -22,7 +22,7 @@ class Shortlist:
 
     @staticmethod
     def covers(names: list[str], settings: Sampling) -> bool:
-        """It goes by the settings alone, so a request's tokens all come one way or all the other."""
+        """Tells whether a shortlist can run these samplers. The settings alone decide, so it holds for a request."""
         return not settings.mirostat and (
             names == ["greedy"]
             or (
@@ -34,7 +34,7 @@ class Shortlist:
         )
 
     def place(self, logits: list[float], draw: float) -> int:
-        """Where a draw from [0, 1) falls among up to `length` finite logits, best first."""
+        """Finds where a draw from [0, 1) falls among up to `length` finite logits, best first."""
         best, count, exp = logits[0], len(logits), math.exp
         if self._share is not None:
             mass = list(accumulate([exp(logit - best) for logit in logits]))

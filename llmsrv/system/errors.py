@@ -1,4 +1,4 @@
-"""Errors that a user can mend. Each message is one line that names the cause and the fix."""
+"""Errors that a user can put right. Each message is one line that names the cause and the fix."""
 
 
 class StartupError(Exception):
@@ -15,8 +15,8 @@ class RequestError(Exception):
 
 class PromptTooLongError(RequestError):
     def __init__(self, prompt_tokens: int, context_length: int, *, at_least: bool = False, part: str = "") -> None:
-        """`part` names one input of several. Without it, the words are llama-server's, which clients look for."""
-        size = f"{'at least ' * at_least}{prompt_tokens} tokens"
+        """Words the error as llama-server does, which clients look for, unless `part` names one input of several."""
+        size = f"at least {prompt_tokens} tokens" if at_least else f"{prompt_tokens} tokens"
         hint = "shorten or split it" if part else "try increasing it"
         super().__init__(
             f"{part or 'request'} ({size}) exceeds the available context size ({context_length} tokens), {hint}"

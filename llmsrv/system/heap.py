@@ -8,12 +8,12 @@ _M_ARENA_MAX = -8
 
 
 def use_one_heap() -> None:
-    """glibc gives each new thread a heap, and never releases the last blocks that were freed there. Call it early."""
+    """Keeps glibc from giving each new thread a heap, whose last freed blocks it never releases. Call it early."""
     if _IS_GLIBC:
         _LIBC.mallopt(_M_ARENA_MAX, 1)
 
 
 def release_freed_memory() -> None:
-    """glibc keeps what was freed between live allocations, unless it is asked."""
+    """Makes glibc release what was freed between live allocations, which it otherwise keeps."""
     if _IS_GLIBC:
         _LIBC.malloc_trim(0)

@@ -1,4 +1,4 @@
-"""How much of this machine the process may use: affinity and container limits count."""
+"""Finds how much of this machine the process may use, given its affinity and its container's limits."""
 
 import math
 import os
@@ -15,7 +15,7 @@ _ROOT = Path("/")
 
 
 def allow_many_files() -> None:
-    """The usual limit of 256 or 1,024 open files is below the number of requests that may wait."""
+    """Raises the limit on open files, since the usual 256 or 1,024 is below the number of requests that may wait."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in (10_240, 1 << 16):  # macOS may allow only the first, whatever its hard limit says
         with suppress(OSError, ValueError):
@@ -26,7 +26,7 @@ def allow_many_files() -> None:
 
 
 def host_memory(root: Path = _ROOT) -> tuple[int, int]:
-    """Total and available bytes."""
+    """Gives the total and the available bytes of memory."""
     memory = psutil.virtual_memory()
     total, free = memory.total, memory.available
     for folder in _cgroups(root, "memory"):
@@ -41,7 +41,7 @@ def host_memory(root: Path = _ROOT) -> tuple[int, int]:
 
 
 def usable_cores(root: Path = _ROOT) -> int:
-    """Physical cores within the affinity mask and the CPU quota. A second thread on a core only slows a matmul."""
+    """Counts the physical cores within the affinity mask and the CPU quota. Two threads on one slow a matmul."""
     cores = _physical_cores(root)
     for folder in _cgroups(root, "cpu"):
         quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
@@ -68,7 +68,7 @@ def _physical_cores(root: Path) -> int:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """The folders of this process's cgroup and of its ancestors, for versions 1 and 2."""
+    """Yields the folders of this process's cgroup and of its ancestors, for versions 1 and 2."""
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

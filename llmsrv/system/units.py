@@ -1,4 +1,4 @@
-"""Sizes and ranges of layers, as messages give them."""
+"""Writes sizes, counts and ranges of layers for messages."""
 
 
 def size_text(size: int) -> str:

@@ -29,7 +29,7 @@ class Enforcement(NamedTuple):
 
 
 def enforce(syntax: Syntax, plan: Plan, special_tokens: Mapping[str, int]) -> Enforcement:
-    """Raises RequestError for a schema that is not valid, is too long, or admits no value."""
+    """Builds a plan's grammar and checks. Raises RequestError for a schema that is invalid, too long or empty."""
     if not plan.tools and plan.schema is None:
         return Enforcement(plan, None, None)
     trials = Trials()

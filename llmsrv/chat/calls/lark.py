@@ -46,7 +46,7 @@ class Lark:
         return "\n".join([f"start: {start}", *self._rules, ""])
 
     def reserve(self) -> str:
-        """A name for a rule that refers to itself."""
+        """Returns a name for a rule that refers to itself."""
         self._count += 1
         return f"r{self._count}"
 
@@ -77,12 +77,12 @@ class Lark:
         return self.rule(" | ".join(choices))
 
     def through(self, marker: str) -> str:
-        """Any text, and then the marker. A control token counts when it is spelled out too, as it does for a parser."""
+        """Matches any text and then the marker. A control token that is spelled out counts too, as for a parser."""
         spelled = self.rule(f"{TEXT} {literal(marker)}", lazy=True)
         return f"({TEXT} {self.marker(marker)} | {spelled})" if marker in self.special_tokens else spelled
 
     def text_without(self, marker: str, limits: Iterable[str], *, then_marker: bool = False) -> str:
-        """A terminal, unless it is to end in a marker that is a control token."""
+        """Matches text that lacks the marker. The result is a terminal, unless it is to end in a control token."""
         text = self.terminal(" & ".join([TEXT, *limits, f"~({TEXT} {literal(marker)} {TEXT})"]))
         if not then_marker:
             return text

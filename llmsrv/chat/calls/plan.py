@@ -8,7 +8,7 @@ from llmsrv.chat.conversation import ReasoningFormat, Schema
 
 
 class Opening(Enum):
-    """Where the prompt leaves the model."""
+    """The place in a reply at which the prompt leaves the model."""
 
     FRESH = auto()
     THINKING = auto()

@@ -37,7 +37,7 @@ class Reader:
         return piece
 
     def peek(self, count: int = 1) -> Reading[str]:
-        """Shorter than `count` only at the end of the text."""
+        """Returns the next `count` characters without consuming them, or fewer at the end of the text."""
         while len(self._text) - self._at < count and not self.ended:
             yield
         return self._text[self._at : self._at + count]
@@ -55,19 +55,19 @@ class Reader:
         return found
 
     def skip_closer(self, closer: str) -> Reading[None]:
-        """After white space. The token limit may have cut it short, and the stump is no text."""
+        """Skips white space and a closer, or as much of the closer as came before the token limit cut it short."""
         yield from self.space()
         if (yield from self.sees(closer)) or closer.startswith(self._text[self._at : self._at + len(closer)]):
             self.take(len(closer))
 
     def expect(self, literal: str) -> Reading[None]:
-        """White space may come first."""
+        """Skips any white space and then the literal, and raises MalformedError if that is not there."""
         yield from self.space()
         if not (yield from self.skip(literal)):
             raise MalformedError
 
     def stream(self, run: re.Pattern[str], emit: Emit) -> Reading[None]:
-        """`run` is a class of characters followed by a star."""
+        """Emits the text that `run` matches as it arrives. `run` is a class of characters followed by a star."""
         while True:
             if found := run.match(self._text, self._at):
                 emit(self.take(found.end() - self._at))
@@ -84,7 +84,7 @@ class Reader:
         return self.collect(_SPACE)
 
     def until(self, marker: str, emit: Emit) -> Reading[bool]:
-        """Stops before the marker, or else at the end of the text."""
+        """Emits the text before the marker, or else all the rest, and returns whether the marker was found."""
         while (found := self._text.find(marker, self._at)) < 0:
             if self.ended:
                 emit(self.take(len(self._text)))

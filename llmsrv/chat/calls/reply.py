@@ -96,7 +96,7 @@ class Reply:
         self._name, self._held, self._held_length = None, [], 0
 
     def name_call(self, name: str) -> Schema:
-        """Returns the schema of the tool's arguments."""
+        """Names the tool of the current call, and returns the schema of its arguments."""
         if name not in self.plan.tools or self._name is not None or (self._calls and not self.plan.parallel):
             raise MalformedError
         self._name = name

@@ -40,7 +40,7 @@ def fits(value: object, types: Any) -> bool:
 
 
 def shapes_of(schema: Any, root: Schema) -> list[Schema]:
-    """The alternatives that a schema allows, each with one `type` and, if it is one value, `const`.
+    """Lists the alternatives that a schema allows, each with one `type` and, if it is one value, `const`.
 
     oneOf is read as anyOf. That is exact for the schemas that llguidance accepts, whose branches do not overlap.
     """
@@ -154,7 +154,7 @@ def refuse_beyond_reach(shape: Schema, beside: Set[str] = frozenset()) -> None:
 
 
 def members_of(shape: Schema, root: Schema) -> tuple[list[Member], Any]:
-    """An object's named members, and the schema of any others: False unless it asks for them or names none."""
+    """Gives an object's named members, and the schema of any others: False unless it asks for them or names none."""
     listed, required = shape.get("properties", {}), shape.get("required", [])
     others = shape.get("additionalProperties", True)
     schemas = listed | {name: others for name in required if name not in listed}
@@ -165,7 +165,7 @@ def members_of(shape: Schema, root: Schema) -> tuple[list[Member], Any]:
 
 
 def string_limits(shape: Schema) -> list[str]:
-    """Lark's regular expressions, all of which the string must match."""
+    """Gives the regular expressions, in Lark, that a string must all match."""
     limits = []
     if known := FORMAT_PATTERNS.get(str(shape.get("format"))):
         limits.append(f"/{known}/")
@@ -182,7 +182,7 @@ def string_limits(shape: Schema) -> list[str]:
 
 
 def standalone(shape: Schema, root: Schema) -> Schema:
-    """A part of `root` as a schema of its own, with its references still true."""
+    """Makes a part of `root` a schema of its own, with its references still true."""
     if '"$ref"' not in json.dumps(shape):
         return shape
     part, whole = json.loads(json.dumps([shape, root]))

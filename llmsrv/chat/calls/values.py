@@ -32,7 +32,7 @@ def _read_json_string(reader: Reader, emit: Emit) -> Reading[None]:
     yield from reader.expect('"')
     emit('"')
     while True:
-        # Quoting mends the raw line breaks that models leave in strings.
+        # Quoting escapes the raw line breaks that models leave in strings.
         yield from reader.stream(_PLAIN, lambda text: emit(quoted(text)[1:-1]))
         if (yield from reader.skip('"')):
             emit('"')
@@ -77,7 +77,7 @@ def read_value(reader: Reader, emit: Emit, notation: Notation = JSON, depth: int
 
 
 def as_scalar(word: str) -> str | None:
-    """The JSON of a number, a truth value or null."""
+    """Gives the JSON of a number, a truth value or null, or None for any other word."""
     word = _PYTHON_WORDS.get(word, word)
     return word if word in _PYTHON_WORDS.values() or _NUMBER.fullmatch(word) else None
 
@@ -90,7 +90,7 @@ def read_object(reader: Reader, emit: Emit, notation: Notation = JSON) -> Readin
 
 
 def read_json_call(reader: Reader, reply: Reply) -> Reading[None]:
-    """An object with a tool's name and arguments, in either order."""
+    """Reads an object that has a tool's name and its arguments, in either order."""
     yield from reader.expect("{")
     has_arguments, more = False, True
     while more:

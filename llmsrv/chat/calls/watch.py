@@ -28,7 +28,10 @@ class Checks(NamedTuple):
 
 
 class ReplyWatch:
-    """A call is held from the token in which its arguments begin. A client's parser shows nothing of it before that."""
+    """Finds a reply's values to check. A call is held from the token in which its arguments begin.
+
+    A client's parser shows nothing of the call before that token.
+    """
 
     def __init__(self, syntax: Syntax, plan: Plan, checks: Checks) -> None:
         self._checks = checks

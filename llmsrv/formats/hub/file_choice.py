@@ -1,4 +1,4 @@
-"""Which of a repository's files make up the model that was asked for."""
+"""Chooses which of a repository's files make up the model that was asked for."""
 
 import re
 from collections.abc import Collection
@@ -26,7 +26,7 @@ def is_gguf(name: str) -> bool:
 
 
 def choose_files(repo: str, listing: Collection[str], quant: str, file: str | None) -> list[str]:
-    """The files to fetch, the first shard of the weights first."""
+    """Lists the files to fetch, beginning with the first shard of the weights."""
     # Among equals the shortest name is the plain build.
     models = sorted((n for n in listing if is_gguf(n) and not _NOT_A_MODEL.search(n)), key=lambda n: (len(n), n))
     if file:
@@ -52,7 +52,7 @@ def choose_files(repo: str, listing: Collection[str], quant: str, file: str | No
 
 
 def _with_quant(models: list[str], quant: str) -> list[str]:
-    """F16 does not match BF16, nor Q4_K Q4_K_M."""
+    """Keeps the files that have exactly this quant: F16 does not match BF16, nor does Q4_K match Q4_K_M."""
     pattern = re.compile(rf"(?<![a-z0-9]){re.escape(quant)}[-./]", re.IGNORECASE)
     return [name for name in models if pattern.search(name)]
 

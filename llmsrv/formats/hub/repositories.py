@@ -15,12 +15,12 @@ _LISTING_TIMEOUT_SECONDS = 15
 
 
 def is_repository(name: str) -> bool:
-    """Whether it reads as owner/repo, and not as a path."""
+    """Tells whether a name reads as owner/repo, and not as a path."""
     return bool(_REPO_NAME.fullmatch(name)) and not is_gguf(name)
 
 
 def download(repo: str, file: str | None = None) -> Path:
-    """The GGUF file (its first shard) or safetensors folder for `owner/repo[:quant]`. `file` overrides the quant."""
+    """Gives the first GGUF shard or the safetensors folder of `owner/repo[:quant]`. `file` overrides the quant."""
     name, _, quant = repo.partition(":")
     if not _REPO_NAME.fullmatch(name) or "--" in name or ".." in name or not repo.isprintable():
         raise StartupError(
@@ -71,7 +71,7 @@ def _fetch(repo: str, quant: str, file: str | None) -> Path:
 
 
 def _complete(snapshot: Path, repo: str, listing: Collection[str], quant: str, file: str | None) -> Path | None:
-    """What to load, if the snapshot holds every file that the request picks from the listing."""
+    """Gives the path to load, if the snapshot holds every file that the request picks from the listing."""
     try:
         names = choose_files(repo, listing, quant, file)
     except StartupError:
@@ -88,7 +88,7 @@ def _cache_folder() -> Path:
 
 
 def _snapshots(repo: str) -> list[Path]:
-    """The cached commits of the main branch: the last one seen, then the older ones, newest first."""
+    """Lists the cached commits of the main branch: the last one seen, then the older ones, newest first."""
     folder = _cache_folder() / f"models--{repo.replace('/', '--')}"
     refs = {
         ref.relative_to(folder).as_posix(): ref.read_text().strip() for ref in folder.glob("refs/**/*") if ref.is_file()

@@ -47,7 +47,7 @@ class _NamedTemplate(msgspec.Struct):
 
 
 def tokenizer_from_folder(folder: Path, rows: int) -> Tokenizer:
-    """`rows` is the number of logits that the model gives."""
+    """Builds a folder's tokenizer, for a model that gives `rows` logits."""
     path = folder / TOKENIZER_FILE
     if not path.exists():
         raise BadFileError(path, "there is no such file", "download it with the model, or use a GGUF build")
@@ -165,7 +165,7 @@ def _ids(fields: Fields, key: str) -> list[int]:
 
 
 def _frame(encoder: CompiledTokenizer) -> tuple[list[int], list[int]]:
-    """The tokens that the file's post-processor puts before and after a text."""
+    """Finds the tokens that the file's post-processor puts before and after a text."""
     bare, framed = (encoder.encode("a", add_special_tokens=framing).ids for framing in (False, True))
     start = next((i for i in range(len(framed)) if framed[i : i + len(bare)] == bare), 0)
     return framed[:start], framed[start + len(bare) :]

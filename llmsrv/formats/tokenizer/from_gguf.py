@@ -38,7 +38,7 @@ _LONGEST_SPM_TOKEN = 256  # finding a token's merges takes time quadratic in its
 
 
 def tokenizer_from_gguf(metadata: Fields, rows: int | None = None) -> Tokenizer:
-    """`rows` is the number of logits that the model gives."""
+    """Builds a GGUF file's tokenizer, for a model that gives `rows` logits: by default, one for each token."""
     model = metadata.get("tokenizer.ggml.model", str)
     if model not in _KINDS:
         cause = f"the tokenizer model {quote(model)} is not supported"
@@ -160,7 +160,7 @@ def _bpe_definition(metadata: Fields, vocabulary: dict[str, int], rule: PreToken
 
 
 def _usual_spelling(token: str) -> str:
-    """GGUF marks a word's first piece, and WordPiece the others."""
+    """Respells a token for WordPiece, which marks a word's later pieces where GGUF marks its first."""
     if token.startswith(SPM_SPACE):
         return token[1:]
     return token if token.startswith("[") and token.endswith("]") else f"##{token}"
@@ -179,7 +179,7 @@ def _wordpiece_definition(metadata: Fields, vocabulary: dict[str, int], unknown:
 
 
 def _derived_merges(metadata: Fields, vocabulary: dict[str, int], count: int, control: set[int]) -> list[Any]:
-    """SentencePiece joins the two neighbours that make the best-scoring token, which is BPE with these merges."""
+    """Derives the merges with which BPE joins, as SentencePiece does, the neighbours that make the best token."""
     scores = _per_token(metadata, "scores", float, count, 0.0)
     ranked = [
         # Equal scores (runs of spaces) are joined leftmost first, which preferring the longer left part reproduces.

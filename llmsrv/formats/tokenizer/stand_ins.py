@@ -37,7 +37,7 @@ def replace_missing_bytes(tokenizer: Tokenizer, missing: Collection[int]) -> Non
 
 
 def replace_missing_characters(tokenizer: Tokenizer, vocabulary: Collection[str]) -> None:
-    """Does the same for SentencePiece with neither byte tokens nor an unknown token."""
+    """Gives missing characters a stand-in, for SentencePiece with neither byte tokens nor an unknown token."""
     known = _listed([" ", *HARD_BREAK, *(token for token in vocabulary if len(token) == 1)])
     _replace_first(tokenizer, f"[^{known}]", _REPLACEMENT if _REPLACEMENT in vocabulary else "?")
 

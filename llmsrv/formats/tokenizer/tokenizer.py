@@ -1,4 +1,4 @@
-"""Text to token ids and back, whichever file the vocabulary came from."""
+"""Turns text into token ids and back, whichever file the vocabulary came from."""
 
 import codecs
 import re
@@ -25,7 +25,7 @@ END_TOKENS = (
     "<|call|>", "<|return|>", "<turn|>", "<|tool_response>", "<eos>",
 )  # fmt: skip
 
-# The marks of fill-in-the-middle prompts, by their role, as model families spell them.
+# The markers of fill-in-the-middle prompts, by their role, as model families spell them.
 _INFILL_TOKENS = {
     "prefix": ("<|fim_prefix|>", "<fim_prefix>", "<fim-prefix>", "<\uff5cfim\u2581begin\uff5c>", "\u2581<PRE>"),
     "suffix": ("<|fim_suffix|>", "<fim_suffix>", "<fim-suffix>", "<\uff5cfim\u2581hole\uff5c>", "\u2581<SUF>"),
@@ -46,7 +46,7 @@ _CHUNK = 1 << 18  # characters searched or ids listed in one call, which holds t
 
 
 def _byte_alphabet() -> str:
-    """Byte-level BPE spells a visible Latin-1 byte as itself, and the others in order from U+0100."""
+    """Spells each byte as byte-level BPE does: visible Latin-1 as itself, and the others in order from U+0100."""
     spare = iter(range(256, 512))
     return "".join(chr(b if chr(b).isprintable() and b != ord(" ") else next(spare)) for b in range(256))
 
@@ -56,7 +56,7 @@ BYTE_ALPHABET = _byte_alphabet()
 
 @dataclass(frozen=True, eq=False)
 class Tokenizer:
-    """Immutable, so threads may share it. Encoding releases the GIL."""
+    """A model's tokenizer. It is immutable, so threads may share it, and encoding releases the GIL."""
 
     encoder: tokenizers.CompiledTokenizer = field(repr=False)
     markers: Markers = field(repr=False)
@@ -88,7 +88,7 @@ class Tokenizer:
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Spells special tokens out. As in llama-server, the space that SentencePiece puts before a text stays."""
+        """Turns ids into text, special tokens too. As in llama-server, SentencePiece's space before a text stays."""
         return b"".join([self.pieces[token] for token in ids]).decode(errors="replace")
 
     def _encode(self, text: str, parse_special: bool) -> list[int]:
@@ -129,7 +129,7 @@ def infill_end_ids(vocabulary: Mapping[str, int], infill_ids: Mapping[str, int])
 
 
 def named_end_ids(vocabulary: Mapping[str, int]) -> set[int]:
-    """In gpt-oss, <|end|> closes one message of a reply that goes on."""
+    """Finds the end tokens by name. In gpt-oss <|end|> is not one: it closes a message of a reply that goes on."""
     goes_on = "<|return|>" in vocabulary and "<|call|>" in vocabulary
     return {vocabulary[name] for name in END_TOKENS if name in vocabulary and not (goes_on and name == "<|end|>")}
 
@@ -162,7 +162,7 @@ def _add_stand_ins(tokenizer: tokenizers.Tokenizer, kind: Kind, vocabulary: Coll
 
 
 def spell_pieces(kind: Kind, tokens: Sequence[str], literals: Mapping[int, str], rows: int) -> list[bytes]:
-    """Each token's raw bytes. `literals` are the tokens that stand for their own text, such as added ones."""
+    """Gives each token's raw bytes. `literals` are the tokens that stand for their own text, such as added ones."""
     if kind == "wordpiece":
         pieces = [(token[2:] if token.startswith("##") else f" {token}").encode() if token else b"" for token in tokens]
     elif kind == "spm":

@@ -1,4 +1,8 @@
-"""Translates llama.cpp's grammar notation to llguidance's Lark without changing the language."""
+"""Translates llama.cpp's grammar notation to llguidance's Lark without changing the language.
+
+This is written by hand because llguidance's own converter failed six of eight hard grammars, such as
+`root ::= [a-z]+ "s"` split over two rules: llguidance's lexer is greedy and never backs up. See `lexemes`.
+"""
 
 from collections.abc import Sequence
 

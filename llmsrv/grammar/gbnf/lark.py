@@ -16,7 +16,7 @@ class Lark(NamedTuple):
 
 
 def write_lark(rules: Rules) -> Lark:
-    """A Lexeme becomes a terminal. Outside one, each character is a terminal of its own."""
+    """Writes the rules with a terminal for each Lexeme, and one for each character outside a Lexeme."""
     names: dict[tuple[Node, bool], str] = {}
     unwritten: deque[tuple[Node, bool]] = deque()
 
@@ -28,7 +28,7 @@ def write_lark(rules: Rules) -> Lark:
         elif isinstance(node, Characters):
             return f"/{_regex(node)}/"
         elif isinstance(node, Tokens):
-            return f"<[{'^' * node.negated}{','.join(map(str, node.ids))}]>"
+            return f"<[{'^' if node.negated else ''}{','.join(map(str, node.ids))}]>"
         if (key := (node, in_terminal)) not in names:
             names[key] = f"{'T' if in_terminal else 'r'}{len(names)}"
             unwritten.append(key)

@@ -106,7 +106,7 @@ def _first_bytes(node: Characters) -> int:
 
 
 class _Surroundings:
-    """What each part of a grammar can begin and end with, and what can stand next to it."""
+    """Works out what each part of a grammar can begin and end with, and what can stand next to it."""
 
     def __init__(self, rules: Rules, budget: Budget) -> None:
         self._rules, self._budget = rules, budget
@@ -137,8 +137,8 @@ class _Surroundings:
             ends = [self._ends(child) for child in node.children]
             befores, afters = [context.before], [context.after]
             for ahead, behind in zip(ends[:-1], ends[:0:-1], strict=True):
-                befores.append(ahead.last | befores[-1] * ahead.nullable)
-                afters.append(behind.first | afters[-1] * behind.nullable)
+                befores.append(ahead.last | befores[-1] if ahead.nullable else ahead.last)
+                afters.append(behind.first | afters[-1] if behind.nullable else behind.first)
             for child, before, after in zip(node.children, befores, reversed(afters), strict=True):
                 yield from self.leaves(child, _Context(before, after))
         elif isinstance(node, Repeat) and node.loops:
@@ -172,7 +172,9 @@ class _Surroundings:
         nullable, first, last = isinstance(node, Series), 0, 0
         for child in map(self._ends, node.children):
             if isinstance(node, Series):
-                first, last = first | child.first * nullable, child.last | last * child.nullable
+                if nullable:
+                    first |= child.first
+                last = child.last | last if child.nullable else child.last
                 nullable &= child.nullable
             else:
                 nullable, first, last = nullable or child.nullable, first | child.first, last | child.last
@@ -199,7 +201,7 @@ class _Automaton:
             self.first |= self._bytes[state]
 
     def overrun_of(self, other: "_Automaton") -> int | None:
-        """The item of this lexeme's pattern that can take a byte from what follows the other, if there is one."""
+        """Finds the item of this lexeme's pattern that can take a byte from what follows the other, if any can."""
         pending, seen = deque([(0, 0)]), set[tuple[int, int]]()
         while pending:
             mine, theirs = pending.popleft()
@@ -208,10 +210,10 @@ class _Automaton:
                 taken = self._bytes[state]
                 if theirs in other._finals and taken & other.context.after:
                     return self._items[state]
-                for twin in other._successors[theirs]:
-                    if taken & other._bytes[twin] and (state, twin) not in seen:
-                        seen.add((state, twin))
-                        pending.append((state, twin))
+                for their_next in other._successors[theirs]:
+                    if taken & other._bytes[their_next] and (state, their_next) not in seen:
+                        seen.add((state, their_next))
+                        pending.append((state, their_next))
         return None
 
     def _add(self, node: Node, sources: set[int]) -> set[int]:

@@ -78,7 +78,7 @@ class Repeat(Node):
     def __init__(self, item: Node, least: int, most: int | None) -> None:
         super().__init__((item,))
         self.item, self.least, self.most = item, least, most
-        self.skippable = item.skippable or int(least == 0)
+        self.skippable = item.skippable or (1 if least == 0 else 0)
 
     @property
     def loops(self) -> bool:
@@ -131,7 +131,7 @@ def repeat(item: Node, least: int, most: int | None) -> Node:
 
 
 def rebuilt(node: Node, change: Callable[[Node], Node]) -> Node:
-    """The same node over changed children."""
+    """Builds the same kind of node over changed children."""
     if isinstance(node, Repeat):
         return repeat(change(node.item), node.least, node.most)
     if isinstance(node, Series | Choice):

@@ -172,8 +172,8 @@ class _Parser:
         return self._text[self._at : self._at + 1]
 
     def _take(self, mark: str) -> bool:
-        found = self._text.startswith(mark, self._at)
-        self._at += len(mark) * found
+        if found := self._text.startswith(mark, self._at):
+            self._at += len(mark)
         return found
 
     def _expect(self, mark: str) -> None:

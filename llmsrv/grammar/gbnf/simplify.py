@@ -39,7 +39,7 @@ def simplify(rules: Rules, budget: Budget) -> Rules:
 
 
 def _without_end_recursion(name: str, body: Node, budget: Budget) -> Node:
-    """`r ::= r x r | p r | r s | b` is `u (x u)*`, where `u` is `p* b s*`.
+    """Rewrites `r ::= r x r | p r | r s | b` as `u (x u)*`, where `u` is `p* b s*`.
 
     Right recursion slows the parser, and the ambiguity of `r x r` makes it cubic.
     """
@@ -54,7 +54,7 @@ def _without_end_recursion(name: str, body: Node, budget: Budget) -> Node:
 
 
 def _part_at_end(name: str, node: Node, side: int, budget: Budget) -> tuple[Node, Node]:
-    """The ways to match with the rule itself at that side, with it left off; and all the other ways."""
+    """Splits a node into the ways to match that have the rule itself at that side, with it left off, and the rest."""
     if node.regular:
         return NOTHING, node
     budget.spend(1 + len(node.children))
@@ -73,7 +73,7 @@ def _part_at_end(name: str, node: Node, side: int, budget: Budget) -> tuple[Node
 
 
 def _productive(rules: Rules, budget: Budget) -> set[str]:
-    """The rules that match some finite text."""
+    """Finds the rules that match some finite text."""
     found: set[str] = set()
 
     def ends(node: Node) -> bool:
@@ -96,7 +96,7 @@ def _productive(rules: Rules, budget: Budget) -> set[str]:
 
 
 def _dependencies_first(rules: Rules) -> list[str]:
-    """The rules that root reaches, each after those that it uses, cycles aside."""
+    """Lists the rules that root reaches, each after those that it uses, cycles aside."""
     order, seen = [], {"root"}
     path = deque([("root", references(rules["root"]))])
     while path:

@@ -23,7 +23,7 @@ class Fit(NamedTuple):
 
 
 def fit_schema(schema: object, problem: Problem, trials: Trials, part_problem: Problem | None = None) -> Fit:
-    """Raises RequestError for a schema that is not valid, is too long, or admits no value.
+    """Fits a schema to a grammar. Raises RequestError for one that is not valid, is too long, or admits no value.
 
     `part_problem` is for a string or number within the schema, if that is written otherwise than the whole.
     """
@@ -54,7 +54,7 @@ def _check_patterns(root: Schema, trials: Trials) -> None:
     for node in nodes_of(root):
         for pattern in filter(None, (node.get("pattern"), *node.get("patternProperties", ()))):
             if problem := trials.pattern(pattern):
-                raise RequestError(f"the `pattern` {json.dumps(pattern[:60])} is not valid ({problem}); mend it")
+                raise RequestError(f"the `pattern` {json.dumps(pattern[:60])} is not valid ({problem}); correct it")
 
 
 def _coarsened(root: Schema, problem: Problem) -> Schema:

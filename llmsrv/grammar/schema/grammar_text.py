@@ -32,7 +32,7 @@ _SHAPING = frozenset({
 
 
 def schema_text(schema: object, *, embedded: bool) -> str:
-    """One that is `embedded` in Lark keeps its spacing options; no option may relax it."""
+    """Checks a schema and writes it as JSON. One `embedded` in Lark keeps its spacing options, and no others."""
     root = own_copy(schema)
     nodes = list(nodes_of(root))
     if sum(len(_mapped(node, "properties")) for node in nodes) > MOST_PROPERTIES_IN_ALL:
@@ -103,7 +103,7 @@ def _check_sizes(node: Schema) -> None:
 
 
 def _check_references(node: Schema) -> None:
-    """llguidance would ignore the first. The others it would follow to parts that have not been seen here."""
+    """Refuses `$recursiveRef`, which llguidance ignores, and any `$ref` that could lead to unchecked parts."""
     if "$recursiveRef" in node or ("$ref" in node and not is_pointer(node["$ref"])):
         raise RequestError("a reference must be a `$ref` with a path from #")
 
@@ -114,7 +114,7 @@ def _keep_dates_real(node: Schema) -> None:
 
 
 def _check_least_properties(node: Schema) -> None:
-    """A grammar cannot keep a model from writing one name twice."""
+    """Refuses a `minProperties` that a model could meet by writing one name twice, which no grammar prevents."""
     if (
         isinstance(least := node.get("minProperties"), int)
         and least > len(set(map(str, _listed(node, "required")))) + 1
@@ -123,7 +123,7 @@ def _check_least_properties(node: Schema) -> None:
 
 
 def _keep_numbers_exact(node: Schema) -> None:
-    """A bound that only says "fits 64 bits" is tightened; one that needs a larger number is refused."""
+    """Tightens a bound that only says "fits 64 bits", and refuses one that needs a number beyond a double."""
     pending = [node.get("const"), node.get("enum")]
     for key, sign in (("minimum", -1), ("exclusiveMinimum", -1), ("maximum", 1), ("exclusiveMaximum", 1)):
         if isinstance(bound := node.get(key), int | float):
@@ -150,14 +150,14 @@ def _drop_needless(node: Schema) -> None:
 
 
 def _intersects(node: Schema) -> bool:
-    """Whether a value here answers to two schemas, so that closing one could shut out the other's properties."""
+    """Tells whether a value here answers to two schemas, so that closing one could shut out the other's properties."""
     if "oneOf" in node or "patternProperties" in node or len(_listed(node, "allOf")) > 1:
         return True
     return any(key in node for key in ("$ref", "anyOf", "allOf", "const", "enum")) and len(node.keys() & _SHAPING) > 1
 
 
 def _close(node: Schema) -> None:
-    """As in llama-server, listing properties asks for an object, and for no others; a model would invent some."""
+    """Makes a schema that lists properties an object with no others, as in llama-server; a model would invent some."""
     if properties := _mapped(node, "properties"):
         node.setdefault("type", "object")
         needs_more = isinstance(least := node.get("minProperties"), int) and least > len(properties)
@@ -172,7 +172,7 @@ def _literals(node: Schema) -> list[object]:
 
 
 class _Finiteness:
-    """Whether some finite value can match, going by `$ref` alone. When in doubt, one can."""
+    """Works out whether some finite value can match, going by `$ref` alone. When in doubt, one can."""
 
     def __init__(self, root: Schema) -> None:
         self._root = root

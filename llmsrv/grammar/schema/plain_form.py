@@ -123,7 +123,7 @@ def _keywords(given: Schema) -> Schema:
     for key, value in node.items():
         wanted, fits = _SHAPES[key]
         if not fits(value):
-            raise RequestError(f"`{key}` must be {wanted}, and is {value!r:.40}; mend it")
+            raise RequestError(f"`{key}` must be {wanted}, and is {value!r:.40}; correct it")
     if node.get("format") not in FORMATS:
         node.pop("format", None)
     return node

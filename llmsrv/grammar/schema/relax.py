@@ -1,4 +1,4 @@
-"""Ways to ask less of a value, where a grammar cannot hold all of its schema. Each changes a plain form in place."""
+"""Asks less of a value, where a grammar cannot hold all of its schema. Each step changes a plain form in place."""
 
 import json
 from collections.abc import Callable
@@ -26,7 +26,7 @@ _MOST_OUTLINED = 2000
 
 
 def drop_what_no_grammar_holds(root: Schema) -> bool:
-    """Returns whether every value that the schema now admits is still valid."""
+    """Drops those keywords, and returns whether every value that the schema now admits is still valid."""
     is_exact = True
     for node in list(nodes_of(root)):  # while every subschema still has its whole meaning
         _restate(node, root)
@@ -71,7 +71,7 @@ def _restate(node: Schema, root: Schema) -> None:
 
 
 def _admit_conditional_properties(node: Schema) -> None:
-    """An object that lists its properties takes no others, but a condition may ask for some."""
+    """Lets an object that lists its properties take others, if a condition may ask for some."""
     names = {name for needed in node.get("dependentRequired", {}).values() for name in needed}
     for part in (node.get("then"), node.get("else"), *node.get("dependentSchemas", {}).values()):
         if isinstance(part, dict):

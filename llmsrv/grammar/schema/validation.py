@@ -50,7 +50,7 @@ def fault_in(schema: str, text: str, may_be_cut: bool) -> str:
 
 
 def _most_telling(error: ValidationError) -> ValidationError:
-    """Of a union, finds the fault in the branch that the value was meant for."""
+    """Finds, in a union, the fault in the branch that the value was meant for."""
     for _, errors in groupby(error.context or (), lambda each: each.relative_schema_path[0]):
         found = [_most_telling(each) for each in errors]
         if not any(each.validator in _OF_ANOTHER_BRANCH or each.context for each in found):
@@ -81,7 +81,7 @@ def _format_matcher(name: str) -> LLMatcher:
 
 
 def _format(_: Any, name: str, value: Any, schema: Schema) -> _Errors:
-    """A format means here just what it means in a grammar."""
+    """Checks a format with its grammar, so that it means the same in both places."""
     if isinstance(value, str):
         written = list(json.dumps(value).encode())
         if _format_matcher(name).deep_copy().try_consume_tokens(written) < len(written):

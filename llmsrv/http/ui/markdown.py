@@ -1,4 +1,4 @@
-"""Markdown to HTML in which the text's own markup stays text. Only the rendering process imports this."""
+"""Markdown to HTML in which the text's own markup stays text. Only a helper process imports this."""
 
 import re
 from collections.abc import Sequence

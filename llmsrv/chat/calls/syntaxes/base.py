@@ -23,7 +23,7 @@ class Thoughts(NamedTuple):
 
 
 class Syntax(ABC):
-    """Stateless, so threads may share one."""
+    """A model family's way to write calls, with its parser and its grammar. Threads may share one."""
 
     name: ClassVar[str]
     signature: ClassVar[str]  # a regular expression for how a template writes a call to `probe`
@@ -38,11 +38,11 @@ class Syntax(ABC):
         return messages
 
     def adapt_parameters(self, schema: Schema) -> Schema:
-        """As the template is to see them."""
+        """Gives a tool's parameters as the template is to see them."""
         return schema
 
     def open_reply(self, prompt: str, *, thinking: bool, has_tools: bool) -> tuple[str, Opening]:
-        """The prompt, with its reasoning closed if none is wanted, and where it leaves the model."""
+        """Gives the prompt, with its reasoning closed if none is wanted, and the place where it leaves the model."""
         ending = prompt[-64:].rstrip()
         if ending.endswith(self.thoughts.opener + self.thoughts.label):
             return (
@@ -73,10 +73,10 @@ class Syntax(ABC):
 
     @abstractmethod
     def read_calls(self, reader: Reader, reply: Reply) -> Reading[None]:
-        """What follows one opener."""
+        """Reads what follows one opener."""
 
     def grammar(self, lark: Lark, plan: Plan) -> str | None:
-        """The start rule, for a plan with tools or a schema, in which `problem_with` finds nothing."""
+        """Writes the start rule for a plan that has tools or a schema, in which `problem_with` finds nothing."""
         arguments = self.all_arguments(lark, plan)
         if plan.must_call or plan.schema is not None:
             choices = [self.forced_calls(lark, arguments, plan.parallel)] if arguments else []
@@ -103,7 +103,7 @@ class Syntax(ABC):
 
     @abstractmethod
     def calls(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
-        """The grammar of what follows one opener, given that of each tool's arguments."""
+        """Writes the grammar of what follows one opener, given that of each tool's arguments."""
 
     def arguments(self, lark: Lark, schema: Schema) -> str:
         return lark.json(schema)
@@ -113,11 +113,11 @@ class Syntax(ABC):
         return problem_with(lambda lark: lark.json(schema), trials)
 
     def may_misread(self, schema: Schema) -> bool:
-        """Whether arguments that pass the schema's grammar can be read as a value that does not fit it."""
+        """Tells whether arguments that pass the schema's grammar can be read as a value that does not fit it."""
         return False
 
     def held_head(self, plan: Plan) -> re.Pattern[str] | None:
-        """How a reply starts whose call the grammar holds, if the parser also takes calls that it does not."""
+        """Gives a pattern for the start of replies whose call the grammar holds, if the parser also takes others."""
         return None
 
     def all_arguments(self, lark: Lark, plan: Plan) -> dict[str, str]:
@@ -125,5 +125,5 @@ class Syntax(ABC):
 
 
 def json_call_head(name: str, key: str) -> str:
-    """A call's JSON up to its arguments, in the lexemes that %json would use."""
+    """Writes the grammar of a call's JSON up to its arguments, in the lexemes that %json would use."""
     return f'"{{" {literal(quoted("name"))} {COLON} {literal(quoted(name))} {COMMA} {literal(quoted(key))} {COLON}'

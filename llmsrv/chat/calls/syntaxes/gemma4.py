@@ -1,6 +1,6 @@
-"""Gemma 4: <|tool_call>call:f{a:1,b:<|"|>text<|"|>}<tool_call|>
+"""Reads and enforces Gemma 4's calls: <|tool_call>call:f{a:1,b:<|"|>text<|"|>}<tool_call|>
 
-Keys are bare and sorted. Strings lie between two marks and have no escapes.
+Keys are bare and sorted. Strings lie between two quote markers and have no escapes.
 """
 
 import json
@@ -74,7 +74,7 @@ def _read_key(reader: Reader, emit: Emit) -> Reading[None]:
 
 
 class _Rules:
-    """The grammar of one tool's arguments."""
+    """Writes the grammar of one tool's arguments."""
 
     def __init__(self, lark: Lark, root: Schema) -> None:
         self._lark, self._root = lark, root

@@ -1,4 +1,4 @@
-"""For a template without tools: the system prompt teaches Hermes's syntax, and the history is written in it."""
+"""Gives tools to a template without them: the system prompt teaches Hermes's syntax, and the history uses it."""
 
 import json
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""gpt-oss: a reply is a series of messages, each with a header that names its channel and perhaps a tool.
+"""Reads and enforces gpt-oss's replies: a series of messages, whose headers name a channel and perhaps a tool.
 
 <|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary to=functions.f json<|message|>{"a":1}
 """
@@ -118,7 +118,7 @@ class Harmony(Syntax):
 
 
 def _with_text_default(part: object) -> object:
-    """The template adds the default of a choice to a string, and so fails on a number or null."""
+    """Makes the default of a choice a string, since the template fails on a number or null there."""
     if isinstance(part, dict) and (part.get("enum") or part.get("oneOf")):
         default = part.get("default", "")
         return part if isinstance(default, str) else part | {"default": json.dumps(default)}

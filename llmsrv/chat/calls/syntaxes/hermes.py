@@ -1,4 +1,4 @@
-"""Hermes, Qwen 2.5 and Qwen 3: <tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>"""
+"""Reads and enforces the calls of Hermes, Qwen 2.5 and Qwen 3: <tool_call>{"name": "f", "arguments": {}}</tool_call>"""
 
 from collections.abc import Mapping
 

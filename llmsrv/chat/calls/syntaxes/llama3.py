@@ -1,4 +1,4 @@
-"""Llama 3.1 to 3.3: a call is the whole reply, with no marker: {"name": "f", "parameters": {"a": 1}}"""
+"""Reads and enforces Llama 3.1 to 3.3's calls, which are the whole reply: {"name": "f", "parameters": {"a": 1}}"""
 
 import re
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Mistral Nemo and its kin: [TOOL_CALLS][{"name": "f", "arguments": {"a": 1}, "id": "a1b2c3d4e"}]"""
+"""Reads and enforces Mistral Nemo's calls: [TOOL_CALLS][{"name": "f", "arguments": {"a": 1}, "id": "a1b2c3d4e"}]"""
 
 import hashlib
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ class Mistral(Syntax):
         return message
 
     def _short(self, call_id: str) -> str:
-        """A hash, so that a call and its result match and the next request has the same prefix."""
+        """Hashes an id of another form, so that a call matches its result and the next request has the same prefix."""
         if len(call_id) == self.id_length and call_id.isascii() and call_id.isalnum():
             return call_id
         return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[: self.id_length]

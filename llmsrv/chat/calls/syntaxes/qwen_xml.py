@@ -1,4 +1,4 @@
-"""Qwen3-Coder and Qwen3.5: <tool_call><function=f><parameter=a>1</parameter></function></tool_call>
+"""Reads and enforces Qwen3-Coder's and Qwen3.5's calls: <tool_call><function=f><parameter=a>1</parameter>...
 
 Each tag and value has its own line. Strings have no quotes, so only the tool's schema tells "1" from 1.
 """
@@ -55,7 +55,7 @@ class QwenXml(Syntax):
         return super().problem_with(schema, trials) or problem_with(lambda lark: self.arguments(lark, schema), trials)
 
     def may_misread(self, schema: Schema) -> bool:
-        """A string that looks like a number or a list is read as one where both may stand, whatever its limits."""
+        """Tells whether a string may stand beside a limited number or list, which it could be misread as."""
         shapes = shapes_of(schema, schema)
         if len(shapes) != 1:
             return True
@@ -129,7 +129,7 @@ class _BareValue:
 
 
 def _typed(text: str, types: set[str]) -> str:
-    """A value that fits none of its types stays a string, for the tool to judge."""
+    """Turns a value's text into JSON. One that fits none of its types stays a string, for the tool to judge."""
     scalar = as_scalar(text.strip())
     try:
         value = json.loads(scalar or text)
@@ -160,7 +160,7 @@ def _parameters(lark: Lark, shape: Schema, root: Schema) -> str:
 
 
 def _value(lark: Lark, schema: Any, root: Schema) -> str:
-    """Through the closing tag."""
+    """Writes the grammar of a parameter's value and its closing tag."""
     shapes = shapes_of(schema, root)
     if any(shape["type"] == "string" and "const" not in shape and not string_limits(shape) for shape in shapes):
         return lark.through(_VALUE_END)  # any text at all is such a string
