@@ -3,13 +3,13 @@
 import json
 from collections.abc import Set
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 from llmsrv.chat.calls.lark import UnenforceableError
 from llmsrv.chat.conversation import Schema
+from llmsrv.grammar.schema.plain_form import TYPES
+from llmsrv.grammar.schema.references import is_pointer, target_of
 from llmsrv.grammar.schema.string_formats import FORMAT_PATTERNS
-
-TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
+from llmsrv.grammar.schema.walk import nodes_of
 
 _MOST_STEPS = 500
 _BRANCHING = ("$ref", "anyOf", "oneOf", "allOf")
@@ -40,7 +40,7 @@ def fits(value: object, types: Any) -> bool:
 
 
 def shapes_of(schema: Any, root: Schema) -> list[Schema]:
-    """The alternatives that a schema allows, each with one `type` and, if it is one value, `const`.
+    """Lists the alternatives that a schema allows, each with one `type` and, if it is one value, `const`.
 
     oneOf is read as anyOf. That is exact for the schemas that llguidance accepts, whose branches do not overlap.
     """
@@ -75,12 +75,10 @@ def _constraints(schema: Any) -> Schema:
 
 
 def _resolved(reference: str, root: Schema) -> Any:
-    start, *steps = reference.split("/")
-    if start != "#":
+    if not is_pointer(reference):
         raise UnenforceableError("it refers to a schema by something other than a path from #")
-    target: Any = root
-    for step in steps:
-        target = target[int(step) if isinstance(target, list) else unquote(step).replace("~1", "/").replace("~0", "~")]
+    if (target := target_of(reference, root)) is None:
+        raise UnenforceableError("it is not a valid JSON Schema")
     return target
 
 
@@ -156,7 +154,7 @@ def refuse_beyond_reach(shape: Schema, beside: Set[str] = frozenset()) -> None:
 
 
 def members_of(shape: Schema, root: Schema) -> tuple[list[Member], Any]:
-    """An object's named members, and the schema of any others: False unless it asks for them or names none."""
+    """Gives an object's named members, and the schema of any others: False unless it asks for them or names none."""
     listed, required = shape.get("properties", {}), shape.get("required", [])
     others = shape.get("additionalProperties", True)
     schemas = listed | {name: others for name in required if name not in listed}
@@ -167,7 +165,7 @@ def members_of(shape: Schema, root: Schema) -> tuple[list[Member], Any]:
 
 
 def string_limits(shape: Schema) -> list[str]:
-    """Lark's regular expressions, all of which the string must match."""
+    """Gives the regular expressions, in Lark, that a string must all match."""
     limits = []
     if known := FORMAT_PATTERNS.get(str(shape.get("format"))):
         limits.append(f"/{known}/")
@@ -184,8 +182,11 @@ def string_limits(shape: Schema) -> list[str]:
 
 
 def standalone(shape: Schema, root: Schema) -> Schema:
-    """A part of `root` as a schema of its own, with its references still true."""
+    """Makes a part of `root` a schema of its own, with its references still true."""
     if '"$ref"' not in json.dumps(shape):
         return shape
-    text = json.dumps(shape | {"$defs": {"root": root}})
-    return dict(json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root')))
+    part, whole = json.loads(json.dumps([shape, root]))
+    for node in list(nodes_of(whole, part)):
+        if is_pointer(node.get("$ref")):
+            node["$ref"] = "#/$defs/root" + node["$ref"][1:]
+    return {**part, "$defs": {"root": whole}}
