@@ -110,9 +110,3 @@ def assemble(deltas: Iterable[Delta]) -> Answer:
             calls[delta.index][1].append(delta.text)
     whole = [ToolCall(start.id, start.name, "".join(pieces)) for start, pieces in calls]
     return Answer("".join(content), "".join(reasoning), whole)
-
-
-def effort_variables(effort: str | None) -> dict[str, Any]:
-    if effort is None:
-        return {}
-    return {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}

@@ -14,7 +14,7 @@ class DirectWrite:
         self._transport = transport
 
     def is_clear(self) -> bool:
-        """Says whether the socket takes a write at once. If not, the usual way notices a client that is gone or slow."""
+        """Says whether the socket takes a write now. If not, the usual way notices a client that is gone or slow."""
         return not (self._transport.get_write_buffer_size() or self._transport.is_closing())
 
     def write(self, data: bytes) -> None:

@@ -60,7 +60,7 @@ class Sampler:
         index: int = 0,
         attempt: int = 0,
     ) -> None:
-        """Starts after `history`, the prompt and any tokens drawn so far. The last three arguments key the first draw."""
+        """Starts after `history`, the prompt and any tokens so far. The last three arguments key the first draw."""
         self._seed = secrets.randbits(64) if settings.seed is None else settings.seed
         self._choice, self._index, self._attempt = choice, index, attempt
         self._mirostat = Mirostat(settings, len(pieces)) if settings.mirostat else None

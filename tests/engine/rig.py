@@ -127,6 +127,10 @@ def prompt_of(length, seed):
     return [1 + (seed * 31 + at * at * 7 + at) % (VOCABULARY_SIZE - 1) for at in range(length)]
 
 
+def under(tenant, request):
+    return replace(request, prompt=replace(request.prompt, root=request.prompt.root._replace(tenant=tenant.space)))
+
+
 def picture(seed, start, rows):
     """Stands for an image: rows that the model reads as embeddings."""
     return Media(start, np.random.default_rng(seed).standard_normal((rows, GRAPH.width), np.float32), b"%d" % seed)
@@ -208,8 +212,7 @@ class Rig:
 
     def submit(self, request, stored=None, tenant=ANYONE, ticket=None):
         ticket = ticket or Ticket.of([request], tenant)
-        root = request.prompt.root._replace(tenant=ticket.tenant.space)
-        job = Job(request := replace(request, prompt=replace(request.prompt, root=root)))
+        job = Job(request := under(ticket.tenant, request))
         self.engine.check(request)
         job.sequence = self.engine.prepare(request, job.events.append, ticket)
         job.sequence.stored = stored

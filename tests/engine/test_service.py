@@ -16,7 +16,7 @@ from llmsrv.kv.store.disk_tier import DiskTier
 from llmsrv.kv.store.slot_folder import SlotFolder
 from llmsrv.kv.tenants import ANYONE, Tenant
 from llmsrv.system.errors import RequestError, ServerError, UnavailableError
-from tests.engine.rig import VOCABULARY_SIZE, Letters, Rig, ask, bits, fingerprint_of, prompt_of
+from tests.engine.rig import VOCABULARY_SIZE, Letters, Rig, ask, bits, fingerprint_of, prompt_of, under
 
 ANN, BEN = Tenant("ann", "apart"), Tenant("ben", "apart")
 
@@ -163,16 +163,16 @@ def test_defragmenting_ends_when_the_workers_are_away():
 def test_the_queue_counts_requests_and_slot_actions_and_keeps_a_share_for_each_tenant():
     async def scenario():
         service = serving(Rig(slots=2), queue_limit=2, tenants=2)
-        replies = [service.submit([ask([5], 200)] * 50, ANN) for _ in range(3)]
+        replies = [service.submit([under(ANN, ask([5], 200))] * 50, ANN) for _ in range(3)]
         with service.place(ANN):
             with pytest.raises(UnavailableError, match="queue is full"):
                 service.check_room(ANN)
-            replies += [service.submit([ask([5], 200)], BEN) for _ in range(2)]
+            replies += [service.submit([under(BEN, ask([5], 200))], BEN) for _ in range(2)]
             with pytest.raises(UnavailableError, match="queue is full"):
                 service.check_room(BEN)
         for reply in replies:
             reply.close()
-        await service.submit([ask([5], 1)], ANN).finished()
+        await service.submit([under(ANN, ask([5], 1))], ANN).finished()
         await until(lambda: service.engine.slots.idle == 2 and not service.engine.scheduler.queue.size)
 
     asyncio.run(scenario())

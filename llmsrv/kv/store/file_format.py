@@ -1,4 +1,4 @@
-"""The format of slot files and of the disk tier's entries; docs/slots.md lays it out."""
+"""The format of slot files and of the disk tier's entries; docs/internals/file-format.md lays it out."""
 
 import os
 import struct
