@@ -1,4 +1,4 @@
-// The fastest that one x86 core reads memory and multiplies bytes. ceilings.py compiles and runs this.
+// Reads memory and multiplies bytes as fast as one x86 core can. ceilings.py compiles and runs this.
 #include <cstddef>
 #include <cstdint>
 

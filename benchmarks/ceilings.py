@@ -1,4 +1,4 @@
-"""How near decoding comes to the memory's speed, and prefill to the cores' int8 peak, in turns. x86-64 only."""
+"""Measures how near decode comes to the memory's speed, and prefill to the cores' int8 peak. x86-64 only."""
 
 import argparse
 import ctypes
@@ -31,7 +31,7 @@ def compiled(folder: str) -> ctypes.CDLL:
 
 
 def on_all_cores(work: Callable[[int], int]) -> float:
-    """`work` returns an amount, and this their sum a second."""
+    """Runs `work` on every core at once, and returns the sum of its results for each second taken."""
     started = time.perf_counter()
     return sum(together(work, range(usable_cores()))) / (time.perf_counter() - started)
 
@@ -58,11 +58,13 @@ def main() -> None:
         kernels = compiled(folder)
         for _ in range(options.rounds):
             most_bytes = max(read_rate(kernels, memory, lead) for lead in _LEADS)
-            written = server.complete([1], 48, n_probs=0)["timings"]["predicted_per_second"] * weight_bytes
+            decode = server.complete([1], 48, n_probs=0)["timings"]["predicted_per_second"] * weight_bytes
             most_products = on_all_cores(lambda _: kernels.multiply_bytes(100_000_000))
-            read = server.complete(rng.choices(range(300, 20000), k=512), 0)["timings"]["prompt_per_second"] * products
+            prefill = (
+                server.complete(rng.choices(range(300, 20000), k=512), 0)["timings"]["prompt_per_second"] * products
+            )
             rounds.append(
-                (most_bytes / 1e9, 100 * written / most_bytes, most_products / 1e9, 100 * read / most_products)
+                (most_bytes / 1e9, 100 * decode / most_bytes, most_products / 1e9, 100 * prefill / most_products)
             )
     for name, values in zip(("GB/s", "decode, %", "GMAC/s", "prefill, %"), zip(*rounds, strict=True), strict=True):
         print(f"{name}: {statistics.median(values):.0f} ({min(values):.0f} to {max(values):.0f})")

@@ -1,14 +1,14 @@
-"""Time until ready, peak memory, and CPU use when idle. Linux only."""
+"""Measures the time until a server is ready, its peak memory, and its CPU use when idle. Linux only."""
 
 import argparse
 import random
-import re
 import statistics
 import time
 from pathlib import Path
 
 import psutil
 
+from benchmarks.memory import peak_bytes
 from tests.server.running import serve
 
 _IDLE_SECONDS = 10
@@ -29,8 +29,7 @@ def main() -> None:
 
     with serve(options.model, "-t", -1) as server:
         server.complete(random.Random(0).choices(range(300, 20000), k=512), 32)
-        status = Path(f"/proc/{server.process.pid}/status").read_text()
-        peak, size = int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) * 1024, options.model.stat().st_size
+        peak, size = peak_bytes(server.process.pid), options.model.stat().st_size
         print(f"peak memory {peak / 1e6:.0f} MB after 544 tokens; the file is {size / 1e6:.0f} MB")
         process = psutil.Process(server.process.pid)
         time.sleep(1)

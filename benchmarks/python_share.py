@@ -1,4 +1,4 @@
-"""Python's part of a step that decodes: the engine's time between backend calls, and the event loop's. Linux only."""
+"""Measures Python's part of a decode step: the engine's time outside the backend, and the event loop's. Linux only."""
 
 import argparse
 import random
@@ -17,7 +17,7 @@ CASES = ((1, 0, 0), (32, 0, 0), (1, 4096, 0), (1, 0, 16384))
 
 
 def open_stream(server: Server, body: dict[str, object]) -> socket.socket:
-    """It is never read: the system holds what is sent, so no client takes the server's cores."""
+    """Starts a stream that is never read. The system buffers it, so no client takes the server's cores."""
     data = orjson.dumps(body | {"stream": True, "ignore_eos": True, "temperature": 1.5})
     connection = socket.create_connection((server.base_url.host, server.base_url.port))
     connection.sendall(
@@ -27,7 +27,7 @@ def open_stream(server: Server, body: dict[str, object]) -> socket.socket:
 
 
 def clocks(server: Server) -> list[float]:
-    """Steps, then seconds: of the wall, in the backend, and of the event loop's thread, which is the first."""
+    """Returns the steps so far, then the seconds on the wall clock, in the backend and on the event loop's thread."""
     rows = dict(line.rsplit(" ", 1) for line in server.get("/metrics").text.splitlines() if line[0] != "#")
     loop = Path(f"/proc/{server.process.pid}/task/{server.process.pid}/schedstat").read_text().split()[0]
     steps, backend = float(rows["llamacpp:n_decode_total"]), float(rows["llmsrv:backend_seconds_total"])
@@ -35,7 +35,7 @@ def clocks(server: Server) -> list[float]:
 
 
 def measure(server: Server, streams: int, context: int, seconds: float) -> tuple[float, float, float]:
-    """The seconds of one step, and the engine's and the loop's among them."""
+    """Returns the seconds that one step takes, and how many of them are the engine's and the event loop's."""
     with ExitStack() as stack:
         first_tokens = server.metric("llmsrv:first_token_seconds_count")
         for seed in range(streams):

@@ -11,20 +11,19 @@ from typing import Any
 import gguf
 import numpy as np
 
+from benchmarks.model_writer import TensorInfo, write_model
 from llmsrv.backend.testing.synthetic import matrix
 from llmsrv.formats.gguf_file import read_gguf
 
 _DISTINCT_ROWS = 4099
 
-Tensors = Iterator[tuple[str, str, tuple[int, ...]]]  # name, type and shape
 
-
-def _settings(layers: int, width: int, heads: int, kv_heads: int, size: int, feed: int) -> dict[str, Any]:
+def _settings(layers: int, width: int, heads: int, kv_heads: int, size: int, ffn: int) -> dict[str, Any]:
     return {
         "block_count": layers,
         "context_length": 32768,
         "embedding_length": width,
-        "feed_forward_length": feed,
+        "feed_forward_length": ffn,
         "attention.head_count": heads,
         "attention.head_count_kv": kv_heads,
         "attention.key_length": size,
@@ -45,7 +44,7 @@ MODELS = {
 }
 
 
-def _layer(family: str, own: dict[str, Any], index: int) -> Tensors:
+def _layer(family: str, own: dict[str, Any], index: int) -> Iterator[TensorInfo]:
     width, size, layers = own["embedding_length"], own["attention.key_length"], own["block_count"]
     queries, keys = own["attention.head_count"] * size, own["attention.head_count_kv"] * size
     edge = layers // 8
@@ -67,15 +66,16 @@ def _layer(family: str, own: dict[str, Any], index: int) -> Tensors:
             ("ssm_out.weight", "Q4_K", (width, inner)),
         )
     else:
-        yield "attn_q.weight", "Q4_K", (queries * (1 + (family == "qwen35")), width)
+        yield "attn_q.weight", "Q4_K", (2 * queries if family == "qwen35" else queries, width)  # with its gates
         yield from (("attn_k.weight", "Q4_K", (keys, width)), ("attn_v.weight", finer, (keys, width)))
         yield "attn_output.weight", "Q4_K", (width, queries)
         yield from ((f"attn_{name}_norm.weight", "F32", (size,)) for name in "qk" if family != "llama")
-    count, feed = own.get("expert_count"), own.get("expert_feed_forward_length", own["feed_forward_length"])
+    count, ffn = own.get("expert_count"), own.get("expert_feed_forward_length", own["feed_forward_length"])
     stack, suffix = ((count,), "_exps") if count else ((), "")
-    yield from [("ffn_gate_inp.weight", "F32", (count, width))] if count else []
-    yield from ((f"ffn_{name}{suffix}.weight", "Q4_K", (*stack, feed, width)) for name in ("gate", "up"))
-    yield f"ffn_down{suffix}.weight", finer, (*stack, width, feed)
+    if count:
+        yield "ffn_gate_inp.weight", "F32", (count, width)
+    yield from ((f"ffn_{name}{suffix}.weight", "Q4_K", (*stack, ffn, width)) for name in ("gate", "up"))
+    yield f"ffn_down{suffix}.weight", finer, (*stack, width, ffn)
 
 
 def _values(rng: np.random.Generator, name: str, kind: str, shape: tuple[int, ...]) -> Any:
@@ -102,11 +102,6 @@ def main() -> None:
     padding = range(len(words["tokenizer.ggml.tokens"]), least_tokens)
     words["tokenizer.ggml.tokens"] += [f"[PAD{token}]" for token in padding]
     words["tokenizer.ggml.token_type"] += [gguf.TokenType.UNUSED.value] * len(padding)
-    writer = gguf.GGUFWriter(options.out, family)
-    for key, value in ({f"{family}.{key}": value for key, value in own.items()} | words).items():
-        writer.add_key_value(
-            key, value, gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        )
     table = len(words["tokenizer.ggml.tokens"]), own["embedding_length"]
     tensors = [
         ("token_embd.weight", "Q4_K", table),
@@ -118,17 +113,8 @@ def main() -> None:
         for index in range(own["block_count"])
         for name, *rest in _layer(family, own, index)
     ]
-    for name, kind, shape in tensors:
-        encoding = gguf.GGMLQuantizationType[kind]
-        size = int(np.prod(gguf.quant_shape_to_byte_shape(shape, encoding)))
-        writer.add_tensor_info(name, shape, np.dtype(np.float32), size, encoding)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    rng = np.random.default_rng(0)
-    for tensor in tensors:
-        writer.write_tensor_data(_values(rng, *tensor))
-    writer.close()
+    metadata, rng = {f"{family}.{key}": value for key, value in own.items()} | words, np.random.default_rng(0)
+    write_model(options.out, family, metadata, tensors, (_values(rng, *tensor) for tensor in tensors))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""How much faster a slot is restored from its file than computed."""
+"""Measures how much faster a slot is restored from its file than computed."""
 
 import argparse
 import random

@@ -1,4 +1,4 @@
-"""Many clients on a pool far too small for them, with hang-ups and slot actions. Fails on a 5xx, a stall or a leak."""
+"""Runs many clients on too small a pool, with hang-ups and slot actions, and fails on a 5xx, a stall or a leak."""
 
 import argparse
 import random
@@ -26,7 +26,7 @@ class Crowd:
         self.server, self.end = server, time.monotonic() + seconds
         self.outcomes: Counter[str] = Counter()
         self._lock = threading.Lock()
-        self._window = server.get("/props").json()["default_generation_settings"]["n_ctx"]
+        self._context_length = server.get("/props").json()["default_generation_settings"]["n_ctx"]
         self._vocabulary = range(10, server.get("/v1/models").json()["data"][0]["meta"]["n_vocab"])
 
     def client(self, seed: int) -> None:
@@ -47,7 +47,7 @@ class Crowd:
 
     def _generate(self, rng: random.Random, shared: list[int]) -> str:
         shifting = rng.random() < 0.01
-        length = self._window - 8 if shifting else rng.randrange(64, 320)
+        length = self._context_length - 8 if shifting else rng.randrange(64, 320)
         prompt, count = shared + rng.choices(self._vocabulary, k=length - len(shared)), rng.randrange(16, 112)
         events = self.server.events("/completion", prompt=prompt, n_predict=count, ignore_eos=True)
         if not shifting and rng.random() < 0.15:
@@ -60,12 +60,13 @@ class Crowd:
 
 
 def watch(crowd: Crowd) -> tuple[list[tuple[float, int]], int]:
-    """Resident memory over time, and how many samples saw no step."""
+    """Samples resident memory until the end, and also returns how many samples saw no step."""
     process, began, memory, stalls, steps = psutil.Process(crowd.server.process.pid), time.monotonic(), [], 0, -1.0
     while time.monotonic() + _SAMPLE_SECONDS < crowd.end:
         time.sleep(_SAMPLE_SECONDS)
         steps, before = crowd.server.metric("llamacpp:n_decode_total"), steps
-        stalls += steps == before
+        if steps == before:
+            stalls += 1
         memory.append((time.monotonic() - began, process.memory_info().rss))
     return memory, stalls
 
@@ -90,7 +91,8 @@ def main() -> None:
     early = max(size for at, size in memory if at <= _SETTLING_SECONDS)
     peak = max(size for _, size in memory)
     print(f"{stalls} stalls; peak memory {early / 1e6:.0f} MB in the first two minutes, {peak / 1e6:.0f} MB in all")
-    sys.exit(any(name.startswith("FAILED") for name in crowd.outcomes) or stalls > 0 or peak > early * _MOST_GROWTH)
+    if any(name.startswith("FAILED") for name in crowd.outcomes) or stalls > 0 or peak > early * _MOST_GROWTH:
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What guessing ahead gains or costs: the same seeded replies from two servers in turn, one with --draft-max 0."""
+"""Measures what speculation gains: two servers give the same seeded replies in turn, one with --draft-max 0."""
 
 import argparse
 import statistics
@@ -39,27 +39,27 @@ def ask(server: Server, task: str, seed: int, tokens: int) -> tuple[str, dict[st
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags, such as -md, go to the guessing server.")
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags, such as -md, go to the drafting server.")
     parser.add_argument("model")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--tokens", type=int, default=200)
     options, flags = parser.parse_known_args()
     with (
-        serve(options.model, "-t", -1, "-c", 4096, *flags) as guessing,
+        serve(options.model, "-t", -1, "-c", 4096, *flags) as drafting,
         serve(options.model, "-t", -1, "-c", 4096, "--draft-max", 0) as plain,
     ):
         for task in TASKS:
             ratios, drafted, accepted = [], 0.0, 0.0
             for seed in range(options.rounds):
-                order = (guessing, plain) if seed % 2 else (plain, guessing)
+                order = (drafting, plain) if seed % 2 else (plain, drafting)
                 replies = {server: ask(server, task, seed, options.tokens) for server in order}
-                (text, timings), (expected, usual) = replies[guessing], replies[plain]
+                (text, timings), (expected, usual) = replies[drafting], replies[plain]
                 assert text == expected
                 ratios.append(timings["predicted_per_second"] / usual["predicted_per_second"])
                 drafted, accepted = drafted + timings.get("draft_n", 0), accepted + timings.get("draft_n_accepted", 0)
             print(
                 f"{task}: {statistics.median(ratios):.3f} times as fast ({min(ratios):.2f} to {max(ratios):.2f}); "
-                f"{accepted:.0f} of {drafted:.0f} guesses were right; the last reply began {text[:60]!r}",
+                f"{accepted:.0f} of {drafted:.0f} draft tokens were accepted; the last reply began {text[:60]!r}",
                 flush=True,
             )
 

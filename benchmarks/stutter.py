@@ -1,4 +1,4 @@
-"""The gaps between a stream's tokens while a long prompt is read, against its usual gap.
+"""Compares the gaps between a stream's tokens during the prefill of a long prompt with its usual gap.
 
 A host may pause a busy virtual machine whole. A sleeping thread of this process notices that, and the result is given
 with and without the gaps that held such a pause.
@@ -20,7 +20,7 @@ _TICK_SECONDS, _PAUSE_SECONDS = 0.01, 0.06
 
 
 def pauses_until(done: Callable[[], bool]) -> list[float]:
-    """The middle of each."""
+    """Watches for pauses of the whole machine until `done`, and returns the time at the middle of each."""
     ticks = []
     while not done():
         ticks.append(time.perf_counter())
@@ -38,16 +38,16 @@ def measure(server: Server, streams: int, rng: random.Random) -> tuple[float, fl
     arrivals = (time.perf_counter() for event in events if event["index"] == 0)
     calm = [next(arrivals) for _ in range(_CALM_TOKENS)]
     with ThreadPoolExecutor(2) as pool:
-        reading = pool.submit(server.complete, rng.choices(range(300, 20000), k=TOKENS), 0)
-        pausing = pool.submit(pauses_until, reading.done)
-        busy = [next(arrivals) for _ in iter(reading.done, True)]
+        prefill = pool.submit(server.complete, rng.choices(range(300, 20000), k=TOKENS), 0)
+        pausing = pool.submit(pauses_until, prefill.done)
+        busy = [next(arrivals) for _ in iter(prefill.done, True)]
     events.close()
     usual, pauses = statistics.median(end - start for start, end in pairwise(calm)), pausing.result()
     gaps = [end - start for start, end in pairwise(busy)]
     unpaused = [end - start for start, end in pairwise(busy) if not any(start < pause < end for pause in pauses)]
     print(
         f"usual gap {1000 * usual:.1f} ms, p99 {1000 * p99(gaps):.1f} ms, or {1000 * p99(unpaused):.1f} ms outside "
-        f"{len(pauses)} pauses; the prompt took {reading.result()['timings']['prompt_ms'] / 1000:.1f} s"
+        f"{len(pauses)} pauses; the prompt took {prefill.result()['timings']['prompt_ms'] / 1000:.1f} s"
     )
     return p99(gaps) / usual, p99(unpaused) / usual
 

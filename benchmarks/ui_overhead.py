@@ -1,4 +1,4 @@
-"""What streaming to the page costs: the same seeded reply through the API and into Chromium, in turns."""
+"""Measures what streaming to the page costs, by timing one seeded reply through the API and into Chromium in turn."""
 
 import argparse
 import statistics
