@@ -1,4 +1,4 @@
-"""A seed gives the same bits alone and among 15 other requests.  python examples/exact_under_load.py [URL]"""
+"""Shows that a seed gives the same bits alone and in a crowd.  python examples/exact_under_load.py [URL]"""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor

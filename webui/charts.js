@@ -1,4 +1,4 @@
-// A figure with its last minute as a small chart.
+// Shows a figure, with its last minute as a small chart.
 
 import { h, setText, svg } from "./dom.js";
 
@@ -13,7 +13,7 @@ export class Chart {
   #area = svg("path", { class: "area" });
   #line = svg("path", { class: "line" });
 
-  /** The scale reaches at least `least`, so that noise does not look like load. */
+  /** Builds a chart whose scale reaches at least `least`, so that noise does not look like load. */
   constructor({ title, unit, kind, format, least }) {
     Object.assign(this, { format, least });
     const frame = { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none", "aria-hidden": "true" };
@@ -31,7 +31,7 @@ export class Chart {
     this.#points = [];
   }
 
-  /** A null value is one that is not known yet. */
+  /** Adds a point. A null value is one that is not known yet. */
   add(seconds, value, note) {
     setText(this.#value, value === null ? "–" : this.format(value));
     setText(this.#note, note);

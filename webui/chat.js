@@ -1,4 +1,4 @@
-// The chat page: which chat it shows, and what each action does to it.
+// Runs the chat page: it decides which chat is shown, and what each action does to it.
 
 import * as composer from "./composer.js";
 import { Conversation } from "./conversation.js";
@@ -107,12 +107,12 @@ async function answer(parent, resumed) {
       await offerRoom(own, "The reply filled the context.", parent, reply.message.content ? reply.message : undefined);
     }
   } catch (error) {
-    const { type, n_prompt_tokens: tokens, n_ctx: window } = error.details ?? {};
+    const { type, n_prompt_tokens: tokens, n_ctx: contextLength } = error.details ?? {};
     const begun = own.messages.has(reply.message.id) && reply.message.content;
     if (type === "exceed_context_size_error") {
       await offerRoom(
         own,
-        `This chat has ${whole(tokens)} tokens, and the context holds ${whole(window)}.`,
+        `This chat has ${whole(tokens)} tokens, and the context holds ${whole(contextLength)}.`,
         parent,
         resumed,
       );
@@ -136,12 +136,12 @@ async function offerRoom(own, cause, parent, resumed) {
   const asked = async () => server.start("fit", requestFor(own.history(end))).done;
   const { turns } = await asked().catch(() => ({}));
   if (!turns) {
-    const mend =
+    const hint =
       "There is no older turn whose dropping would make room. Shorten the message, or start llmsrv with a larger -c.";
     own.problem =
       turns === undefined
         ? { text: cause, choices: [["Try again", () => answer(parent, resumed)]] }
-        : { text: `${cause} ${mend}`, choices: [] };
+        : { text: `${cause} ${hint}`, choices: [] };
     return;
   }
   async function drop() {
@@ -157,7 +157,7 @@ async function offerRoom(own, cause, parent, resumed) {
 
 function drawContext() {
   const { prompt = 0, written = 0, shifted = 0 } = chat.path().findLast(({ stats }) => stats)?.stats ?? {};
-  composer.showContext(prompt + written - shifted, server.window);
+  composer.showContext(prompt + written - shifted, server.contextLength);
 }
 
 function drawNotice(last) {
@@ -216,7 +216,7 @@ function draw() {
   document.title = chat.record.title ? `${chat.record.title} · llmsrv` : "llmsrv";
 }
 
-/** With no id, a new chat. */
+/** Shows the chat with this id, or a new chat if there is no id. */
 export async function showChat(id) {
   const turn = ++visit;
   const next = opened.get(id) ?? new Conversation();

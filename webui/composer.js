@@ -1,4 +1,4 @@
-// The box that people write in: its draft, its attachments and the context meter.
+// Runs the box that people type in, with its draft, its attachments and the context meter.
 
 import { byId, fitHeight, h, isSendKey, setText, tool } from "./dom.js";
 import { whole } from "./figures.js";
@@ -47,7 +47,7 @@ async function attach(chosen) {
   input.focus();
 }
 
-/** Each chat has a draft of its own, which outlasts a reload. */
+/** Opens a chat's draft. Each chat has its own, which outlasts a reload. */
 export function openDraft(name) {
   draftName = name;
   input.value = thisTab.get(`draft.${name}`) ?? "";
@@ -55,7 +55,7 @@ export function openDraft(name) {
   showProblem("");
 }
 
-/** For when a draft's chat is gone. */
+/** Moves a draft to another chat, when its own is gone. */
 export function moveDraft(from, to) {
   const [texts, lists] = ["draft", "files"].map((kind) => [to, from].map((name) => thisTab.get(`${kind}.${name}`)));
   thisTab.set(`draft.${to}`, texts.filter(Boolean).join("\n\n") || null);
@@ -79,18 +79,18 @@ export function showBusy(busy) {
   showProblem("");
 }
 
-export function showContext(used, window) {
-  byId("context").hidden = !window;
-  if (!window) return;
+export function showContext(used, contextLength) {
+  byId("context").hidden = !contextLength;
+  if (!contextLength) return;
   const meter = byId("context-meter");
-  const shown = Math.min(used, window);
-  setText(byId("context-text"), `${whole(shown)} / ${whole(window)} tokens`);
-  Object.assign(meter, { ariaValueNow: shown, ariaValueMax: window });
-  meter.style.setProperty("--share", shown / window);
-  meter.classList.toggle("high", shown > 0.85 * window);
+  const shown = Math.min(used, contextLength);
+  setText(byId("context-text"), `${whole(shown)} / ${whole(contextLength)} tokens`);
+  Object.assign(meter, { ariaValueNow: shown, ariaValueMax: contextLength });
+  meter.style.setProperty("--share", shown / contextLength);
+  meter.classList.toggle("high", shown > 0.85 * contextLength);
 }
 
-/** `send` takes the draft, or returns why it cannot. */
+/** Connects the box's controls. `send` takes the draft, or returns why it cannot. */
 export function startComposer({ send, stop, editLast }) {
   function submit(event) {
     event.preventDefault();

@@ -1,4 +1,4 @@
-// One chat in memory: a tree of messages, and the branch that this tab shows.
+// Holds one chat in memory, as a tree of messages and the branch that this tab shows.
 
 import { complain } from "./dialogs.js";
 import { byAge, newId } from "./format.js";
@@ -11,7 +11,7 @@ function titleOf({ content, files }) {
   return letters.length > TITLE_LENGTH ? `${letters.slice(0, TITLE_LENGTH).join("").trimEnd()}…` : letters.join("");
 }
 
-/** The fence is longer than any in the file. */
+/** Quotes an attached file, inside a fence that is longer than any in the file. */
 function quoted({ name, text }) {
   const fence = "`".repeat((text.match(/`{3,}/g) ?? []).reduce((most, run) => Math.max(most, run.length + 1), 3));
   return `File: ${name}\n${fence}\n${text.replace(/\n$/, "")}\n${fence}`;
@@ -44,7 +44,7 @@ export class Conversation {
     this.follow(this.leaf ?? record.leaf);
   }
 
-  /** Each message's answers, oldest first. First messages are under `undefined`. */
+  /** Lists each message's answers, oldest first. First messages are under `undefined`. */
   children() {
     const children = new Map();
     for (const message of [...this.messages.values()].sort(byAge)) {
@@ -67,14 +67,14 @@ export class Conversation {
     return path.reverse();
   }
 
-  /** A branch too short for the dropped turns is sent whole. */
+  /** Says how many turns of a branch are left out. A branch too short for the dropped turns is sent whole. */
   dropped(path) {
     const starts = path.flatMap(({ role }, place) => (role === "user" ? [place] : []));
     const turns = this.record.dropped < starts.length ? this.record.dropped : 0;
     return { turns, firstKept: turns && starts[turns] };
   }
 
-  /** What the model is sent, up to a message. */
+  /** Gives the messages that the model is sent, up to this one. */
   history(end) {
     const path = this.path(end);
     return path.slice(this.dropped(path).firstKept).map(forModel);
@@ -91,13 +91,13 @@ export class Conversation {
     return message;
   }
 
-  /** For a reply that never began, and so was never saved. */
+  /** Removes a reply that never began, and so was never saved. */
   discard(message, leaf) {
     this.messages.delete(message.id);
     this.follow(leaf);
   }
 
-  /** What an earlier save failed to write is tried again. */
+  /** Saves the chat and a message, with whatever an earlier save failed to write. */
   async save(message) {
     const added = [...this.#unsaved.add(message)];
     const changes = { updated: Date.now(), leaf: this.leaf };

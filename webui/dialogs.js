@@ -1,10 +1,10 @@
-// Questions and passing messages.
+// Shows dialogs and toasts.
 
 import { button, byId, h, setText, tool } from "./dom.js";
 
 const TOAST_MS = 5000;
 
-/** A problem stays until it is dismissed, or until a text that `settles` it: one that names how it begins. */
+/** Shows a toast. A problem stays until it is dismissed, or until a later toast's `settles` matches its start. */
 export function toast(text, { problem = false, settles } = {}) {
   const shown = byId("toasts");
   for (const other of [...shown.children]) {
@@ -21,7 +21,7 @@ export const complain = (error) => toast(error.message, { problem: true });
 
 export const announce = (text) => setText(byId("spoken"), text);
 
-/** A server's messages start small, quote with backticks and have no full stop. */
+/** Makes a sentence of a server's message, which starts small, quotes with backticks and has no full stop. */
 export const sentence = (text) =>
   text
     .replace(/^[a-z]/, (first) => first.toUpperCase())
@@ -30,7 +30,7 @@ export const sentence = (text) =>
 
 export const field = (label, control) => h("label", { class: "field" }, h("span", {}, label), control);
 
-/** If `act` throws, the dialog stays open with the message and with what was typed. */
+/** Opens a dialog. If `act` throws, the dialog stays open with the message and with what was typed. */
 export function ask({ title, text, fields = [], confirm, danger = false, act }) {
   const problem = h("p", { class: "problem", role: "alert" });
   const go = h("button", { class: `button ${danger ? "danger" : "primary"}` }, confirm);

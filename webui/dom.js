@@ -57,19 +57,19 @@ export function drawIcons() {
   }
 }
 
-/** Never give this anything stored or imported. */
+/** Makes elements of HTML that the server rendered. Never give it anything stored or imported. */
 export function fromServer(html) {
   const template = document.createElement("template");
   template.innerHTML = trusted ? trusted.createHTML(html) : html;
   return template.content;
 }
 
-/** Leaves an unchanged element alone, which saves a layout. */
+/** Sets an element's text only if it differs, which saves a layout. */
 export function setText(element, text) {
   if (element.textContent !== text) element.textContent = text;
 }
 
-/** Moves only what is out of place, so that focus and selection stay. */
+/** Sets an element's children, moving only what is out of place, so that focus and selection stay. */
 export function setChildren(parent, children) {
   const wanted = new Set(children);
   for (const child of [...parent.children]) if (!wanted.has(child)) child.remove();
@@ -87,10 +87,10 @@ export function fitHeight(area) {
 
 export const isTouchOnly = () => matchMedia("(hover: none) and (pointer: coarse)").matches;
 
-/** Safari ends a composition before its keydown, and marks that key with code 229. */
+/** Says whether a key belongs to an input method. Safari ends a composition before its keydown, which has code 229. */
 export const isComposing = (event) => event.isComposing || event.keyCode === 229;
 
-/** A phone's keyboard has no Shift+Enter, so there Enter is a new line. */
+/** Says whether a key sends the message. A phone's keyboard has no Shift+Enter, so there Enter is a new line. */
 export const isSendKey = (event) =>
   event.key === "Enter" && !event.shiftKey && !isComposing(event) && (!isTouchOnly() || event.ctrlKey || event.metaKey);
 

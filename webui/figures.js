@@ -1,4 +1,4 @@
-// Numbers as people read them.
+// Formats numbers for people to read.
 
 const WHOLE = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 

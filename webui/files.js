@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import { size } from "./figures.js";
 
-/** An error's message goes after the file's name. */
+/** Reads a file as text. An error's message is worded to follow the file's name. */
 export async function readText(file, mostBytes) {
   if (file.size > mostBytes) throw new Error(`is ${size(file.size)}, and the limit is ${size(mostBytes)}. Split it.`);
   const unreadable = () => Promise.reject(new Error("cannot be read. Choose a file, not a folder."));

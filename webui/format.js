@@ -1,4 +1,4 @@
-// The format of stored and exported chats. docs/webui.md describes it.
+// Defines the format of stored and exported chats, which docs/webui.md describes.
 
 export const VERSION = 1;
 const NAME = "llmsrv-chats";
@@ -38,7 +38,7 @@ const MESSAGE = {
   tokens: optional(listOf((token) => isChance(token) && listOf(isChance)(token[2]))),
 };
 
-/** `crypto.randomUUID` is missing on plain HTTP. */
+/** Makes a random id without `crypto.randomUUID`, which is missing on plain HTTP. */
 export const newId = () =>
   [...crypto.getRandomValues(new Uint8Array(10))].map((byte) => byte.toString(16).padStart(2, "0")).join("");
 
@@ -81,7 +81,7 @@ function checkedChat(chat, place) {
   return { record, messages };
 }
 
-/** Checks all of it before any is used. An error's message goes after the file's name. */
+/** Parses an export, and checks all of it before any is used. An error's message follows the file's name. */
 export function parseExport(text) {
   let file;
   try {

@@ -1,4 +1,4 @@
-// Small values in the browser. Each has a key of its own, so a tab that changes one cannot undo another's.
+// Keeps small values in the browser. Each has its own key, so a tab that changes one cannot undo another's.
 
 const PREFIX = "llmsrv.1.";
 

@@ -1,4 +1,4 @@
-// One message on the page, with its figures, its actions and its editor.
+// Shows one message, with its figures, its actions and its editor.
 
 import { button, fitHeight, h, icon, isComposing, isSendKey, setChildren, setText, tool } from "./dom.js";
 import { counted, duration, rate, size, whole } from "./figures.js";
@@ -56,7 +56,7 @@ export class MessageView {
   #toolsFor = "";
   #live = false;
 
-  /** `actions` has edit, regenerate, resume and follow. */
+  /** Builds the view of a message. `actions` has edit, regenerate, resume and follow. */
   constructor(message, actions) {
     this.message = message;
     this.actions = actions;
@@ -71,7 +71,7 @@ export class MessageView {
     return this.#editor !== null;
   }
 
-  /** `live` if this tab is writing this message, and `busy` if it is writing any in the chat. */
+  /** Redraws the message. `live` says that this tab is generating it, and `busy` that it is generating any here. */
   update(message, { siblings, live, busy, last }) {
     [this.message, this.#live] = [message, live];
     this.element.ariaBusy = String(live);
@@ -111,7 +111,9 @@ export class MessageView {
 
   #drawProgress(read, prompt) {
     const text =
-      read === null ? `Starting on ${counted(prompt, "token")}` : `Read ${whole(read)} of ${counted(prompt, "token")}`;
+      read === null
+        ? `Starting on ${counted(prompt, "token")}`
+        : `Prefill: ${whole(read)} of ${counted(prompt, "token")}`;
     setText(this.#progress.firstChild, text);
     this.#progress.lastChild.style.setProperty("--share", (read ?? 0) / prompt);
   }

@@ -1,4 +1,4 @@
-// The KV pool as a grid of pages, coloured by who holds them.
+// Draws the KV pool as a grid of pages, coloured by who holds them.
 
 import { byId, h, setText } from "./dom.js";
 import { counted, percent, whole } from "./figures.js";
@@ -11,7 +11,7 @@ let pool = null;
 let grid = null;
 let singledOut = null;
 
-/** Steps of the golden angle keep neighbours apart, at any number of slots. */
+/** Gives a slot's colour. Steps of the golden angle keep neighbours apart, at any number of slots. */
 export const slotColour = (id) => `oklch(0.68 0.14 ${(175 + 137.5 * id) % 360})`;
 
 /** Leaves out most of a free tail, and grows the view by doubling so that it seldom moves. */

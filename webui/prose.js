@@ -9,7 +9,7 @@ const MOST_CHARACTERS = 200_000; // the server leaves longer texts plain
 const unrendered = new Set();
 let rendering = false;
 
-/** The newest first, since those are the ones on screen. */
+/** Has the waiting texts rendered, newest first, since those are the ones on screen. */
 async function renderWaiting() {
   if (rendering) return;
   rendering = true;
@@ -38,7 +38,7 @@ export async function copyWithNote(text, note) {
   setTimeout(() => note(false), 1500);
 }
 
-/** On pointerdown too, since a block that is still growing may be replaced before the click ends. */
+/** Copies a code block, on pointerdown too, since a growing block may be replaced before the click ends. */
 function copyCode(event) {
   const copy = event.target.closest("[data-copy]");
   if (!copy || (event.type === "pointerdown" && (event.pointerType !== "mouse" || event.button))) return;
@@ -64,7 +64,7 @@ export class Prose {
     if (this.text.startsWith(text)) this.element.replaceChildren(fromServer(html));
   }
 
-  /** Finished blocks are added once and never touched again. */
+  /** Shows more of a reply. Finished blocks are added once and never touched again. */
   grow({ text, settled, open }) {
     this.text += text;
     if (open === undefined) return this.#addPlain(text);

@@ -1,4 +1,4 @@
-// A reply as it is written. It goes on, and is saved, while the tab shows another chat.
+// Follows a reply as it is generated. The reply goes on, and is saved, while the tab shows another chat.
 
 import { server } from "./server.js";
 import { saveOnLeaving } from "./store.js";
@@ -9,7 +9,7 @@ export class Reply {
   #job;
   #savedAt = 0;
 
-  /** With `resumed`, a stored message, the reply starts as a copy of it. */
+  /** Prepares a reply. With `resumed`, a stored message, it starts as a copy of it. */
   constructor(chat, parent, resumed) {
     this.chat = chat;
     this.leafBefore = chat.leaf;
@@ -21,7 +21,7 @@ export class Reply {
     this.#job?.stop();
   }
 
-  /** Whatever was written before a failure is kept. */
+  /** Generates the reply, and keeps whatever arrived before a failure. */
   async write(request, onNews) {
     const { chat, message } = this;
     const saveNow = () => this.#hasText && chat.stored && saveOnLeaving(chat.id, message);

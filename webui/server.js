@@ -1,4 +1,4 @@
-// The link to the server: its key, plain requests, and this tab's one WebSocket.
+// Keeps the link to the server: its key, plain requests, and this tab's one WebSocket.
 
 import { sentence } from "./dialogs.js";
 import { lasting, thisTab } from "./local.js";
@@ -33,7 +33,7 @@ class Server extends EventTarget {
   #failures = 0;
   #timer = 0;
 
-  get window() {
+  get contextLength() {
     return this.props?.default_generation_settings.n_ctx;
   }
 
@@ -71,7 +71,7 @@ class Server extends EventTarget {
     this.connect();
   }
 
-  /** Asks over HTTP first, since a browser does not tell why a WebSocket was refused. */
+  /** Opens the WebSocket. It asks over HTTP first, since a browser does not tell why a WebSocket was refused. */
   async connect() {
     const attempt = ++this.#attempt;
     this.#drop();

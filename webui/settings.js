@@ -1,4 +1,4 @@
-// The settings. Only what differs from the server's defaults is kept and sent.
+// Holds the settings. Only what differs from the server's defaults is kept and sent.
 
 import { button, byId, h } from "./dom.js";
 import { lasting } from "./local.js";
@@ -42,7 +42,7 @@ function extraFields() {
     // The message below covers this too.
   }
   if (fields?.constructor === Object) return fields;
-  throw new Error('The extra request fields must be a JSON object, such as {"stop": ["END"]}. Mend them in Settings.');
+  throw new Error('The extra request fields must be a JSON object, such as {"stop": ["END"]}. Fix them in Settings.');
 }
 
 export function requestFor(history) {
@@ -89,7 +89,7 @@ function textRow(name, label, placeholder, check = () => {}) {
       check();
       problem.textContent = "";
     } catch (error) {
-      problem.textContent = error.message.replace(" Mend them in Settings.", "");
+      problem.textContent = error.message.replace(" Fix them in Settings.", "");
     }
   }
   area.addEventListener("input", () => {

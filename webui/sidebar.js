@@ -1,4 +1,4 @@
-// The list of chats, with search, export and import.
+// Shows the list of chats, with search, export and import.
 
 import { complain, toast } from "./dialogs.js";
 import { byId, h, setChildren, setText } from "./dom.js";
@@ -77,7 +77,7 @@ async function importFile(file) {
   toast(`Imported ${counted(gained, "chat")}.${rest}`, { settles: NOT_IMPORTED });
 }
 
-/** On a narrow screen the sidebar is a drawer over the page. */
+/** Opens or closes the sidebar, which on a narrow screen is a drawer over the page. */
 export function setDrawer(open) {
   const [was, now] = [byId("main").inert, open && narrow.matches];
   document.body.classList.toggle("drawer-open", now);

@@ -1,4 +1,4 @@
-// Save, restore and erase, and the list of saved files.
+// Saves, restores and erases slots, and lists the saved files.
 
 import { ask, field, sentence, toast } from "./dialogs.js";
 import { byId, h, setText, tool } from "./dom.js";

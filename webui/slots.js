@@ -1,4 +1,4 @@
-// The slots page. It asks the server only while someone can see it.
+// Runs the slots page. It asks the server only while someone can see it.
 
 import { Chart, SPAN_SECONDS } from "./charts.js";
 import { complain, toast } from "./dialogs.js";
@@ -9,9 +9,10 @@ import { server } from "./server.js";
 import { eraseSlot, refreshFiles, restoreSlot, saveSlot } from "./slotfiles.js";
 import { showWorkers } from "./workers.js";
 
+// These are the labels for the states that /slots/overview gives.
 const STATES = {
-  writing: "Writing",
-  reading: "Reading",
+  writing: "Decode",
+  reading: "Prefill",
   waiting: "Waiting",
   busy: "Busy", // with another tenant's request
   idle: "Idle",
@@ -19,8 +20,8 @@ const STATES = {
 };
 const RATE_SECONDS = 2.5; // a prompt counts when it is done, so a shorter span would be all spikes
 const charts = {
-  writing: new Chart({ title: "Writing", unit: "tok/s", kind: "writing", format: rate, least: 10 }),
-  reading: new Chart({ title: "Reading prompts", unit: "tok/s", kind: "reading", format: rate, least: 10 }),
+  decode: new Chart({ title: "Decode", unit: "tok/s", kind: "decode", format: rate, least: 10 }),
+  prefill: new Chart({ title: "Prefill", unit: "tok/s", kind: "prefill", format: rate, least: 10 }),
   queue: new Chart({ title: "Queue", unit: "waiting", kind: "waiting", format: whole, least: 4 }),
   hits: new Chart({ title: "Cache hits", unit: "last minute", kind: "hits", format: percent, least: 1 }),
 };
@@ -53,12 +54,12 @@ class Row {
     this.element.style.setProperty("--owner", slotColour(id));
   }
 
-  show(slot, window) {
-    const shown = JSON.stringify([slot, window]);
+  show(slot, contextLength) {
+    const shown = JSON.stringify([slot, contextLength]);
     if (shown === this.#shown) return;
     [this.#shown, this.slot] = [shown, slot];
     this.element.className = slot.state;
-    this.#meter.style.setProperty("--share", slot.n_tokens / window);
+    this.#meter.style.setProperty("--share", slot.n_tokens / contextLength);
     setText(this.#state, STATES[slot.state]);
     setText(this.#tokens, whole(slot.n_tokens));
     setText(this.#speed, slot.tokens_per_second ? rate(slot.tokens_per_second) : "–");
@@ -82,8 +83,8 @@ function drawCharts(now, slots) {
   const share = (cached, computed) => (cached + computed ? cached / (cached + computed) : null);
   const waiting = now.n_queued + slots.filter(({ state }) => state === "waiting").length;
   const overall = share(totals.cached_tokens, totals.prompt_tokens);
-  charts.writing.add(seconds, speed("generated_tokens"), `${counted(totals.generated_tokens, "token")} in all`);
-  charts.reading.add(seconds, speed("prompt_tokens"), `${counted(totals.prompt_tokens, "token")} in all`);
+  charts.decode.add(seconds, speed("generated_tokens"), `${counted(totals.generated_tokens, "token")} in all`);
+  charts.prefill.add(seconds, speed("prompt_tokens"), `${counted(totals.prompt_tokens, "token")} in all`);
   charts.queue.add(seconds, waiting, `${counted(totals.preemptions, "preemption")} in all`);
   const hits = share(since(looks[0], "cached_tokens"), since(looks[0], "prompt_tokens"));
   charts.hits.add(seconds, hits, overall === null ? "No prompt yet" : `${percent(overall)} of all prompt tokens`);
@@ -114,7 +115,7 @@ function showProblem(text) {
   byId("slots-problem").hidden = !text;
 }
 
-/** Rests longer after a slow answer, since a map of a large pool costs the engine time. */
+/** Polls the server, and rests longer after a slow answer, since a map of a large pool costs the engine time. */
 async function repeat(turn, refresh, pause) {
   while (turn === watch) {
     const started = performance.now();

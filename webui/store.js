@@ -1,4 +1,4 @@
-// Chats in IndexedDB. Each message is a record that only the tab that made it writes, and a chat's own record
+// Stores chats in IndexedDB. Each message is a record that only the tab that made it writes, and a chat's own record
 // changes field by field within a transaction. So two tabs in one chat make branches, and lose nothing.
 
 import { VERSION } from "./format.js";
@@ -7,7 +7,7 @@ const otherTabs = new BroadcastChannel("llmsrv.chats");
 const listeners = [];
 let opening = null;
 
-/** The listener gets a chat's id, or null for any, and whether another tab made the change. */
+/** Adds a listener, which gets a chat's id, or null for any, and whether another tab made the change. */
 export const onChange = (listener) => listeners.push(listener);
 
 otherTabs.onmessage = ({ data }) => listeners.forEach((listener) => listener(data, true));
@@ -67,7 +67,7 @@ export const load = (id) =>
 
 export const loadAll = async () => (await Promise.all((await list()).map(({ id }) => load(id)))).filter(Boolean);
 
-/** With no `fresh` record to start from, a chat that was deleted stays deleted. */
+/** Saves changes to a chat. With no `fresh` record to start from, a chat that was deleted stays deleted. */
 export async function save(id, { fresh, changes, added = [] }) {
   await transact("readwrite", async (chats, messages) => {
     const record = (await result(chats.get(id))) ?? fresh;
@@ -78,7 +78,7 @@ export async function save(id, { fresh, changes, added = [] }) {
   changed(id);
 }
 
-/** For a page that is closing: it will get no answer from the database, so this asks nothing and commits at once. */
+/** Saves a message as the page closes. No answer would come from the database, so it only writes and commits. */
 export const saveOnLeaving = (id, message) =>
   transact("readwrite", (chats, messages) => {
     messages.put({ ...message, chat: id });
@@ -111,7 +111,7 @@ export async function merge(imported) {
   return gained;
 }
 
-/** The chats that have every word, each with an `excerpt` if a word is in a message. */
+/** Finds the chats that have every word, each with an `excerpt` if a word is in a message. */
 export async function search(query) {
   const escaped = query
     .split(/\s+/)

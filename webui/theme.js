@@ -1,4 +1,4 @@
-// Not a module, so that it runs before the first paint.
+// Applies the stored theme. This is not a module, so that it runs before the first paint.
 try {
   document.documentElement.dataset.theme = JSON.parse(localStorage.getItem("llmsrv.1.theme")) ?? "";
 } catch {

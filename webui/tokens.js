@@ -1,4 +1,4 @@
-// A reply as tokens coloured by probability, with a card of each one's alternatives.
+// Shows a reply as tokens coloured by probability, with a card of each one's alternatives.
 
 import { byId, h } from "./dom.js";
 
@@ -44,7 +44,7 @@ export class TokenView {
   #scale = ["over 80%", "50%", "20%", "5%", "less"].map((label, band) => h("span", { class: `band-${band}` }, label));
   element = h("div", {}, this.#text, h("p", { class: "token-scale" }, "Probability", this.#scale));
 
-  /** A reply's tokens only ever grow. */
+  /** Adds the tokens that are not shown yet, since a reply's tokens only ever grow. */
   show(tokens) {
     this.#tokens = tokens;
     for (const [text, chance] of tokens.slice(this.#text.childElementCount)) {

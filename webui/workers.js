@@ -1,4 +1,4 @@
-// The slots page's card for a cluster's workers.
+// Shows the slots page's card for a cluster's workers.
 
 import { byId, h, setText } from "./dom.js";
 import { counted, percent, size } from "./figures.js";

@@ -1,1 +1,1 @@
-"""`llmsrv bench`: a load generator for any OpenAI-compatible server, and its reports."""
+"""`llmsrv bench` puts load on any OpenAI-compatible server, and reports how the server did."""

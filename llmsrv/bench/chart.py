@@ -1,4 +1,4 @@
-"""The results as an SVG chart: throughput against load, and under it what one stream feels."""
+"""Draws the results as an SVG chart: throughput against load, and under it one stream's speed and latency."""
 
 import math
 import textwrap
@@ -10,7 +10,8 @@ from rich.cells import cell_len
 
 from llmsrv.bench.figures import Result
 from llmsrv.bench.plan import Plan, Span
-from llmsrv.bench.text import counted, number
+from llmsrv.bench.text import number
+from llmsrv.system.units import counted
 
 _WIDTH, _MARGIN, _AXIS = 780, 20, 46
 # Each has a contrast of 3 or more on both backgrounds. Dashes tell the lines apart without colour.
@@ -25,7 +26,7 @@ text { font: 12px system-ui, sans-serif; fill: #1f2328 } .title { font-size: 14p
 }
 """
 _SMALL_PANELS = (
-    ("Tok/s per sequence", "generation_tps_per_sequence"),
+    ("Decode tok/s per sequence", "generation_tps_per_sequence"),
     ("First token, p99 ms", "first_token_ms_p99"),
     ("Inter-token, p99 ms", "inter_token_ms_p99"),
 )
@@ -47,7 +48,7 @@ def chart(plan: Plan, results: list[Result]) -> str:
     across = "Streams" if results[0].load.concurrency else "Requests a second"
     parts, top = _legend(list(series))
     inner = _WIDTH - 2 * _MARGIN
-    title = "Generation tok/s in total"
+    title = "Decode tok/s in total"
     parts += _panel(_Box(_MARGIN, top, inner, 320), title, "generation_tps_total", series, levels, across)
     for at, (heading, name) in enumerate(_SMALL_PANELS):
         box = _Box(_MARGIN + at * (inner + 16) / 3, top + 335, (inner + 16) / 3 - 16, 190)
@@ -78,7 +79,7 @@ def _line(points: list[tuple[float, float]], index: int) -> str:
 
 
 def _legend(names: list[str]) -> tuple[list[str], int]:
-    """Also gives where it ends."""
+    """Returns the legend's elements, and the y at which it ends."""
     parts, x, y = [], _MARGIN, 26
     for index, name in enumerate(names):
         width = 56 + 7 * cell_len(name)
@@ -90,7 +91,7 @@ def _legend(names: list[str]) -> tuple[list[str], int]:
 
 
 def _ticks(most: float) -> list[float]:
-    """Round numbers from zero to `most` or just past it."""
+    """Chooses round numbers from zero to `most` or just past it."""
     scale = 10.0 ** math.floor(math.log10(most / 5))
     step = next(scale * factor for factor in (1, 2, 5, 10, 20) if scale * factor * 5 >= most)
     return [step * at for at in range(math.ceil(most / step) + 1)]
@@ -127,7 +128,7 @@ def _panel(box: _Box, title: str, name: str, series: _Series, levels: list[float
             yield f'<path stroke="{colour}" d="M{x - 3:.1f} {low:.1f}h6m-3 0V{high:.1f}m-3 0h6" fill="none"/>'
             paint = 'class="page"' if result.errors else f'fill="{colour}"'
             tip = f"<title>{escape(result.server)}, {result.load}: {number(value)}</title>"
-            place = f'cx="{x:.1f}" cy="{y_of(value):.1f}" r="{3 + large}"'
+            place = f'cx="{x:.1f}" cy="{y_of(value):.1f}" r="{4 if large else 3}"'
             yield f'<circle {place} stroke="{colour}" {paint}>{tip}</circle>'
             if large and result is results[-1]:
                 yield _text(x + 9, y_of(value) + 4, number(value))

@@ -55,7 +55,10 @@ class _Record(Struct):
 
 
 def read_samples(path: Path) -> tuple[list[Sample], int]:
-    """Also says how many conversations had no turn of a human's, as published ShareGPT files hold such."""
+    """Returns a file's samples, and how many conversations it skipped for having no human turn.
+
+    Published ShareGPT files hold such conversations, so they are not errors.
+    """
     data, name = _read(path), printable(str(path))
     samples, problems, skipped = [], [], 0
     for line, record in _array(data, name) if re.match(rb"\s*\[", data) else _lines(data):
@@ -97,7 +100,7 @@ def _lines(data: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def _array(data: bytes, name: str) -> Iterator[tuple[int, bytes]]:
-    """Each element, with the line that it starts on. They stay undecoded, since ShareGPT is most of a gigabyte."""
+    """Yields each element with the line that it starts on, undecoded, since ShareGPT is most of a gigabyte."""
     try:
         elements = msgspec.json.decode(data, type=list[Raw])
     except RecursionError as error:

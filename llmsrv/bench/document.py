@@ -1,4 +1,4 @@
-"""The results as JSON. docs/bench.md describes it; a change that could break a reader raises FORMAT_VERSION."""
+"""Writes the results as the JSON of docs/bench.md. A change that could break a reader raises FORMAT_VERSION."""
 
 import json
 import re
@@ -31,7 +31,7 @@ def document(plan: Plan, results: list[Result], problems: list[str], *, complete
 
 
 def _server(target: Target) -> dict[str, Any]:
-    """Results get passed around, so keys are left out of the command."""
+    """Describes a server, with the keys in its command hidden, since results get passed around."""
     words: list[str] = []
     for word in target.command:
         name, equals, _ = word.partition("=")

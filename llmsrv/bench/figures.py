@@ -17,7 +17,7 @@ Figures = dict[str, float | None]  # None is unavailable
 
 @dataclass
 class Result:
-    """One server under one load."""
+    """Holds what one server did under one load, in every round."""
 
     server: str
     load: Load
@@ -43,15 +43,15 @@ def _sum(counts: list[int | None]) -> int | None:
 
 
 def measure(outcomes: list[Outcome], seconds: float, client_seconds: float) -> Figures:
-    """A failed request adds its time and its bytes, but no tokens and no latency."""
+    """Computes one run's figures. A failed request adds its time and its bytes, but no tokens and no latency."""
     whole = [each for each in outcomes if not each.error]
     timed = [each for each in whole if each.arrivals]
     prompt, generated = _sum([each.prompt_tokens for each in whole]), sum(each.generated for each in whole)
     waits = [each.arrivals[0] - each.started for each in timed]
     gaps = np.concatenate([[], *(np.diff(each.arrivals) for each in timed)])
-    reading = [each.prompt_tokens / wait for each, wait in zip(timed, waits, strict=True) if each.prompt_tokens]
-    # The first token comes with the prompt, so it took none of the generation's time.
-    writing = [
+    prefill = [each.prompt_tokens / wait for each, wait in zip(timed, waits, strict=True) if each.prompt_tokens]
+    # The first token comes from the prefill, so it took none of the decode time.
+    decode = [
         (each.generated - 1) / (each.finished - each.arrivals[0])
         for each in timed
         if each.arrivals[-1] > each.arrivals[0] and each.generated > 1
@@ -60,15 +60,15 @@ def measure(outcomes: list[Outcome], seconds: float, client_seconds: float) -> F
         "seconds": seconds,
         "requests": len(outcomes),
         "failed": len(outcomes) - len(whole),
-        "without_usage": sum(not each.completion_tokens for each in whole),
+        "without_usage": sum(1 for each in whole if not each.completion_tokens),
         "prompt_tokens": prompt,
         "cached_tokens": _sum([each.cached_tokens for each in whole]),
         "generated_tokens": generated,
         "requests_per_second": len(whole) / seconds,
         "prompt_tps_total": None if prompt is None else prompt / seconds,
-        "prompt_tps_per_sequence": _percentile(reading, 50),
+        "prompt_tps_per_sequence": _percentile(prefill, 50),
         "generation_tps_total": generated / seconds,
-        "generation_tps_per_sequence": _percentile(writing, 50),
+        "generation_tps_per_sequence": _percentile(decode, 50),
         "first_token_ms_p50": _percentile(waits, 50, 1000),
         "first_token_ms_p99": _percentile(waits, 99, 1000),
         "inter_token_ms_p50": _percentile(gaps, 50, 1000),

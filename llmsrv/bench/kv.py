@@ -52,7 +52,7 @@ def _from_overview(body: bytes) -> float | None:
 
 
 def _from_slots(body: bytes) -> float | None:
-    """In tokens, since the slots do not say whether they share one pool."""
+    """Gives the use in tokens and not as a share, since the slots do not say whether they share one pool."""
     slots = [slot for slot in msgspec.json.decode(body, type=list[_Slot]) if slot.held is not None]
     return sum(slot.held or 0 for slot in slots if slot.is_processing) if slots else None
 
@@ -78,7 +78,7 @@ class KvWatch:
         self._choices = list(_CHOICES) if enabled else []
 
     async def watch(self, readings: list[float]) -> None:
-        """Until cancelled. It looks often at first, so that a short run is seen, and then seldom, to cost little."""
+        """Adds readings until it is cancelled: often at first, to see a short run, and then seldom, to cost little."""
         pause = _FIRST_SECONDS
         while self._choices:
             await asyncio.sleep(pause)

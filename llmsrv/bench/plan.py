@@ -1,11 +1,11 @@
-"""What to measure, as plain data."""
+"""Describes what to measure, as plain data."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llmsrv.bench.text import counted
 from llmsrv.client.endpoint import Endpoint
+from llmsrv.system.units import counted
 
 PORT_MARK = "{port}"
 Span = tuple[int, int]  # the least and the most
@@ -13,7 +13,7 @@ Span = tuple[int, int]  # the least and the most
 
 @dataclass(frozen=True)
 class Target:
-    """A server that is running at `endpoint`, or that `command` starts."""
+    """A target is a server that is running at `endpoint`, or that `command` starts."""
 
     name: str
     endpoint: Endpoint | None = None
@@ -22,7 +22,7 @@ class Target:
 
 @dataclass(frozen=True)
 class Load:
-    """`concurrency` streams that each send one request after another, or arrivals at `rate` a second."""
+    """A load is `concurrency` streams that each send one request after another, or `rate` arrivals a second."""
 
     concurrency: int | None
     rate: float | None
@@ -34,7 +34,9 @@ class Load:
         return self.concurrency or self.rate or 0
 
     def __str__(self) -> str:
-        return counted(self.concurrency, "stream") if self.concurrency else f"{counted(self.level, 'request')}/s"
+        if self.concurrency:
+            return counted(self.concurrency, "stream")
+        return "1 request/s" if self.level == 1 else f"{self.level:,.10g} requests/s"
 
 
 @dataclass(frozen=True, kw_only=True)

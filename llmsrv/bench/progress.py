@@ -1,4 +1,4 @@
-"""Progress on standard error: one changing line on a terminal, and a line now and then in a log."""
+"""Shows progress on standard error: one changing line on a terminal, and a line now and then in a log."""
 
 import asyncio
 import os
@@ -26,12 +26,12 @@ class Progress:
             _write("\r\x1b[K")
 
     async def follow(self, label: str, load: Load, outcomes: list[Outcome]) -> None:
-        """Until cancelled."""
+        """Reports a run's progress until it is cancelled."""
         started = time.perf_counter()
         while True:
             await asyncio.sleep(0.5 if self._live else 10)
-            seconds, ended = time.perf_counter() - started, sum(bool(each.ended) for each in outcomes)
-            failed, tokens = sum(bool(each.error) for each in outcomes), sum(each.generated for each in outcomes)
+            seconds, ended = time.perf_counter() - started, sum(1 for each in outcomes if each.ended)
+            failed, tokens = sum(1 for each in outcomes if each.error), sum(each.generated for each in outcomes)
             line = (
                 f"{label}: {ended}{f'/{load.requests}' if load.requests else ''} done, {failed} failed, "
                 f"{seconds:.0f}{f'/{load.duration:g}' if load.duration else ''} s, {number(tokens / seconds)} tok/s"

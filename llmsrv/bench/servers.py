@@ -42,7 +42,7 @@ class Child:
         raise StartupError(f"{self.name} {ending} before it was ready; check its command. {self.log_end()}")
 
     def ending(self) -> str:
-        """Empty while it runs."""
+        """Says how the process ended, or returns "" while it runs."""
         if (status := self.process.poll()) is None:
             return ""
         return f"exited with status {status}" if status >= 0 else f"was ended by signal {-status}"
@@ -56,7 +56,10 @@ class Child:
 
 @contextmanager
 def started(target: Target, key: str) -> Iterator[Child]:
-    """Not async, so that no cancellation can come between starting it and owning it, or break off its stopping."""
+    """Runs a target's command on a free port until the block ends.
+
+    It is not async, so that no cancellation can come between starting the process and owning it, or interrupt the stop.
+    """
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     words = [word.replace(PORT_MARK, str(port)) for word in target.command]

@@ -14,13 +14,14 @@ from llmsrv.bench.plan import Plan, Target
 from llmsrv.bench.progress import Progress
 from llmsrv.bench.servers import Child, started
 from llmsrv.bench.stream import Outcome, complete
-from llmsrv.bench.text import counted, number
+from llmsrv.bench.text import number
 from llmsrv.bench.traffic import drive
 from llmsrv.bench.workload import Workload
 from llmsrv.client.endpoint import Endpoint
 from llmsrv.client.exchange import RequestFailedError, get
 from llmsrv.client.text import printable
 from llmsrv.system.errors import StartupError
+from llmsrv.system.units import counted
 
 
 class _Model(Struct):
@@ -32,7 +33,7 @@ class _Models(Struct):
 
 
 class Session:
-    """What has been measured stays here when it is stopped early."""
+    """Runs a plan and holds its results, so that those measured so far survive an early stop."""
 
     def __init__(self, plan: Plan, workload: Workload, progress: Progress) -> None:
         self.problems: list[str] = []  # what went wrong outside the measured requests
@@ -81,13 +82,13 @@ class Session:
                 raise StartupError(f"{name} {ending} under a load of {load}. {child.log_end()}")
 
     def _hint(self, status: int) -> str:
-        """For a refusal that every request would get."""
+        """Gives the fix for a status that every request would get, or "" for any other status."""
         if status in (401, 403):
             return f"give {'the right' if self._plan.key else 'its'} key with --api-key or LLAMA_API_KEY"
         return "check the address, --api and --model" if status in (404, 405) or 300 <= status < 400 else ""
 
     async def _model(self, name: str, endpoint: Endpoint) -> str | None:
-        """The name to send. A server that lists no model may well need none."""
+        """Finds the model name to send. A server that lists no model may well need none."""
         try:
             reply = await get(endpoint, f"{endpoint.api}/models", min(self._plan.timeout, 30))
         except RequestFailedError as failure:

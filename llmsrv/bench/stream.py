@@ -1,4 +1,4 @@
-"""One streamed completion: sends it, reads its events, and says whether it came whole."""
+"""Sends one streamed completion request, reads its events, and says whether the reply came whole."""
 
 import time
 from array import array
@@ -30,7 +30,7 @@ class _Choice(Struct):
 
     @property
     def has_output(self) -> bool:
-        """A chunk with only a role comes before the prompt is read, and is no token."""
+        """Says whether the chunk carries a token. One with only a role does not: it comes before the prefill."""
         part = self.delta
         return bool(
             self.text or (part and (part.content or part.reasoning_content or part.reasoning or part.tool_calls))
@@ -77,7 +77,7 @@ class Outcome:
 
 
 class EventReader:
-    """Server-sent events, in pieces that may end anywhere."""
+    """Parses server-sent events from pieces that may end anywhere."""
 
     def __init__(self, outcome: Outcome) -> None:
         self.done = False
@@ -108,7 +108,7 @@ class EventReader:
         return False
 
     def close(self) -> None:
-        """Some servers leave out the blank line after their last event."""
+        """Finishes the last event, since some servers leave out the blank line after it."""
         if not self.done:
             self.feed(b"\n\n\n", time.perf_counter())
 
@@ -170,7 +170,7 @@ def _check(exchange: Exchange, reader: EventReader, outcome: Outcome) -> None:
 
 
 async def complete(endpoint: Endpoint, path: str, body: bytes, outcome: Outcome, seconds: float) -> None:
-    """Fills in `outcome` as the reply comes, so that progress can be read from it."""
+    """Sends a request, and fills in `outcome` as the reply comes, so that progress can be read from it."""
     reader = EventReader(outcome)
     exchange = Exchange(reader.feed)
     try:

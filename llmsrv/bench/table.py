@@ -1,4 +1,4 @@
-"""The results as plain text."""
+"""Lays the results out as plain text."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from rich.cells import cell_len
 
 from llmsrv.bench.figures import Result
-from llmsrv.bench.text import counted, number, size
+from llmsrv.bench.text import number, size
+from llmsrv.system.units import counted
 
 _MOST_ERRORS = 10
 _BUSY_CLIENT = 0.5
@@ -25,9 +26,9 @@ def table(results: list[Result]) -> str:
         ("", "Streams" if results[0].load.concurrency else "Rate", [f"{each.load.level:g}" for each in results]),
     ]
     speeds = medians(
-        ("Prompt tok/s", "per seq", "prompt_tps_per_sequence"),
+        ("Prefill tok/s", "per seq", "prompt_tps_per_sequence"),
         ("", "total", "prompt_tps_total"),
-        ("Generation tok/s", "per seq", "generation_tps_per_sequence"),
+        ("Decode tok/s", "per seq", "generation_tps_per_sequence"),
         ("", "total", "generation_tps_total"),
     )
     if rounds > 1:
@@ -64,7 +65,7 @@ def _kv(result: Result) -> str:
 
 
 def _lay_out(columns: list[_Column]) -> Iterator[str]:
-    """An upper heading spans its own column and the next."""
+    """Yields the table's lines. An upper heading spans its own column and the next."""
     widths = [max(7, *map(cell_len, [lower, *cells])) for _, lower, cells in columns]
     upper = ""
     for at, (heading, _, _) in enumerate(columns):

@@ -1,8 +1,11 @@
-"""Numbers as the terminal and the chart show them."""
+"""Formats numbers for the terminal and the chart."""
 
 
 def number(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.{0 if value >= 99.95 else 1 if value >= 0.995 else 2}f}"
+    if value is None:
+        return "-"
+    decimals = 0 if value >= 99.95 else 1 if value >= 0.995 else 2
+    return f"{value:,.{decimals}f}"
 
 
 def size(count: float) -> str:
@@ -10,7 +13,3 @@ def size(count: float) -> str:
         if count >= scale:
             return f"{count / scale:.1f} {unit}"
     return f"{count:.0f} B"
-
-
-def counted(count: float, noun: str) -> str:
-    return f"{count:,.10g} {noun}{'s' * (count != 1)}"

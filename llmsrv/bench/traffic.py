@@ -1,4 +1,4 @@
-"""When requests are sent: by a set number of streams, or as they arrive at random."""
+"""Decides when requests are sent: by a set number of streams, or as they arrive at random."""
 
 import asyncio
 import itertools
@@ -16,7 +16,10 @@ Send = Callable[[int], Coroutine[None, None, Outcome]]
 
 
 async def drive(load: Load, send: Send, random: Random) -> None:
-    """The duration ends the sending only. Replies under way are awaited, since cutting them would hide the slowest."""
+    """Sends one run's requests, and waits for every reply.
+
+    The duration ends only the sending, since cutting off replies under way would hide the slowest.
+    """
     started, duration = time.perf_counter(), load.duration or math.inf
     indexes: Iterator[int] = itertools.islice(itertools.count(), load.requests)
 

@@ -1,4 +1,4 @@
-"""The requests' bodies. Each depends only on the seed and its place in the plan, so every server gets the same."""
+"""Makes request bodies. Each depends only on the seed and its place in the plan, so all servers get the same."""
 
 from random import Random
 from typing import Any
@@ -36,7 +36,7 @@ class Workload:
         self._samples = Random(plan.seed).sample(samples, len(samples))
 
     def body(self, model: str | None, run: str, index: int) -> bytes:
-        """`run` names the round and the load."""
+        """Makes the body of a run's request. `run` names the round and the load."""
         plan, random = self._plan, Random(f"{self._plan.seed} {run} {index}")
         if plan.prompt_tokens:
             sample = Sample([("user", _words(random, random.randint(*plan.prompt_tokens)))])

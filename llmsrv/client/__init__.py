@@ -1,1 +1,1 @@
-"""How `llmsrv bench` and `llmsrv top` reach a server."""
+"""`llmsrv bench` and `llmsrv top` reach a server through this package."""

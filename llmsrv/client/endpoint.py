@@ -1,4 +1,4 @@
-"""Where a server is, from the address that a user typed."""
+"""Works out where a server is from the address that a user typed."""
 
 import ssl
 from collections.abc import Callable
@@ -18,7 +18,7 @@ class Endpoint:
 
     @classmethod
     def parse(cls, address: str, key: str, trust: Callable[[], ssl.SSLContext]) -> "Endpoint":
-        """Takes the server's root, the base that OpenAI's clients take, or a whole route. Raises ValueError."""
+        """Parses a server's root, the base that OpenAI's clients take, or a whole route, or raises ValueError."""
         if "://" not in address and ".sock/" in f"{address}/":
             if not address.isprintable():
                 raise ValueError(address)

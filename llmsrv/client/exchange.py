@@ -1,4 +1,9 @@
-"""A light HTTP/1.1 client that counts bytes, and hands over each piece of a reply with the time that it came."""
+"""Makes HTTP/1.1 requests, counts their bytes, and hands over each piece of a reply with the time that it came.
+
+This is written on h11 and not on a full client such as httpx, because bench needs three things that those hide or cost.
+It counts the bytes on the wire, headers and framing included. It notes a token's time as the socket delivers it, and
+not when a task next runs. And it spends one callback on a token, since it often shares cores with the server it times.
+"""
 
 import asyncio
 import os
@@ -18,7 +23,7 @@ Reader = Callable[[bytes, float], bool]  # True once it has all that it needs
 
 
 class RequestFailedError(Exception):
-    """`kind` is one of the words that docs/bench.md lists."""
+    """Says why a request failed. `kind` is one of the words that docs/bench.md lists."""
 
     def __init__(self, kind: str, message: str) -> None:
         super().__init__(message)
@@ -26,7 +31,7 @@ class RequestFailedError(Exception):
 
 
 class Exchange(asyncio.Protocol):
-    """One request on a connection of its own. A protocol, so that a token costs one callback and wakes no task."""
+    """Carries out one request, on a connection of its own."""
 
     def __init__(self, reader: Reader | None = None) -> None:
         """`reader` gets the body of a 200. Any other body is kept in `body`."""

@@ -2,6 +2,6 @@
 
 
 def printable(text: str, most: int = 300) -> str:
-    """Others' text must not steer the terminal, and XML has no way to write control characters."""
+    """Shortens a text and replaces its control characters, which could steer a terminal and which XML cannot hold."""
     shown = "".join(letter if letter.isprintable() else " " if letter.isspace() else "?" for letter in text[:most])
-    return shown + "..." * (len(text) > most)
+    return f"{shown}..." if len(text) > most else shown

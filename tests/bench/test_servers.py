@@ -155,4 +155,4 @@ def test_a_signal_stops_the_server_and_what_it_started(pretend, number):
             process.send_signal(number)
         out, err = process.communicate()
     assert process.returncode == 128 + number and pretend.all_gone()
-    assert "Generation tok/s" in out and "Traceback" not in err
+    assert "Decode tok/s" in out and "Traceback" not in err

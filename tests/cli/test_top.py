@@ -40,8 +40,8 @@ def server(model):
         yield running
 
 
-def overview(slots, *, seconds=0.0, written=0, model="tiny", workers=()):
-    return Overview(model, 1000, seconds, 2, Pages(10, 5, 85), Totals(written, 25, 75, 0, 0), slots, list(workers))
+def overview(slots, *, seconds=0.0, generated=0, model="tiny", workers=()):
+    return Overview(model, 1000, seconds, 2, Pages(10, 5, 85), Totals(generated, 25, 75, 0, 0), slots, list(workers))
 
 
 def drawn(screen, width, height, **options):
@@ -58,7 +58,7 @@ def test_it_prints_each_slot_of_a_real_server(server, capsys):
     lines = capsys.readouterr().out.splitlines()
     assert "tiny" in lines[0] and "1 of 3 busy" in lines[2]
     rows = [line.split() for line in lines[-3:]]
-    assert [row[:2] for row in rows] == [["0", "idle"], ["1", "empty"], ["2", "writing"]]
+    assert [row[:2] for row in rows] == [["0", "idle"], ["1", "empty"], ["2", "decode"]]
     assert rows[0][3] == "110"
 
 
@@ -156,13 +156,13 @@ def test_many_slots_fit_the_screen_with_the_busy_ones_shown(width, height):
     screen.add(overview([SlotRow(n, "writing" if n == 250 else "idle", 500, 12.5, 0) for n in range(256)]))
     lines = drawn(screen, width, height)
     assert len(lines) == height and max(map(len, lines)) <= width
-    assert any("250 writing" in line for line in lines) and "0 of them busy" in lines[-2]
+    assert any("250 decode" in line for line in lines) and "0 of them busy" in lines[-2]
 
 
-def test_rates_come_from_two_looks_and_survive_a_restart():
+def test_rates_come_from_two_readings_and_survive_a_restart():
     screen, slots = Screen("here"), [SlotRow(0, "empty", 0, 0, 0)]
-    for seconds, written in ((10, 100), (12, 300), (1, 0)):
-        screen.add(overview(slots, seconds=seconds, written=written, model="[red]a\x1b[2J"))
+    for seconds, generated in ((10, 100), (12, 300), (1, 0)):
+        screen.add(overview(slots, seconds=seconds, generated=generated, model="[red]a\x1b[2J"))
     text = "\n".join(drawn(screen, 80, None, plain=True))
     assert "100.0 tok/s" in text and "75% of prompt tokens reused" in text
     assert "[red]a?[2J" in text and text.isascii()

@@ -42,7 +42,7 @@ def test_no_serious_finding_and_no_sideways_scroll(tab, server, scheme, width):
 
     from_sidebar(page.get_by_role("link", name="Slots and cache"))
     with server.endless_stream(id_slot=0):
-        expect(page.locator("#slot-rows tr").first).to_contain_text("Writing")
+        expect(page.locator("#slot-rows tr").first).to_contain_text("Decode")
         check_accessibility(page)
     tab.button("Erase slot 0").click()
     check_accessibility(page)

@@ -191,7 +191,7 @@ def test_a_refused_request_is_explained_and_can_be_tried_again(tab):
     expect(tab.texts).to_have_text(["ok"])
 
 
-def test_a_chat_that_outgrows_the_window_may_drop_its_oldest_turns(sent, visit, model):
+def test_a_chat_that_outgrows_the_context_may_drop_its_oldest_turns(sent, visit, model):
     with serve(model, "-c", 512) as small:
         tab = visit(small.url).ready()
         for letter in "xyz":

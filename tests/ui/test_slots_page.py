@@ -70,9 +70,9 @@ def test_256_slots_with_a_live_map_charts_and_defragmentation(visit, model, tmp_
             new MutationObserver((changes) => changes.forEach(note)).observe(document.querySelector("#slot-rows"), all);
         }""")
         with wide.endless_stream(id_slot=255):
-            expect(rows.last).to_contain_text("Writing")
+            expect(rows.last).to_contain_text("Decode")
             expect(rows.last.locator(".figure").last).to_have_text(re.compile(r"\d"))
-            expect(page.locator(".chart.writing .line")).to_have_attribute("d", re.compile("L"))
+            expect(page.locator(".chart.decode .line")).to_have_attribute("d", re.compile("L"))
             expect(page.locator("#map")).to_have_attribute("aria-label", re.compile(r"[1-9]\d* private"))
         assert page.evaluate("[...touched]") == [256], "rows that did not change were drawn again"
         page.close()

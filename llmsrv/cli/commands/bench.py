@@ -1,4 +1,4 @@
-"""The `llmsrv bench` command."""
+"""Runs the `llmsrv bench` command."""
 
 import asyncio
 import signal
@@ -13,15 +13,15 @@ from llmsrv.bench.plan import Plan
 from llmsrv.bench.progress import Progress
 from llmsrv.bench.session import Session
 from llmsrv.bench.table import table
-from llmsrv.bench.text import counted
 from llmsrv.bench.workload import Workload
 from llmsrv.cli.commands.bench_flags import parse_plan
 from llmsrv.system.errors import StartupError
 from llmsrv.system.limits import allow_many_files
+from llmsrv.system.units import counted
 
 
 def main(arguments: list[str]) -> int:
-    """Returns the exit status."""
+    """Carries out the plan that the arguments give, reports it, and returns the exit status."""
     plan, progress = parse_plan(arguments), Progress()
     samples: list[Sample] = []
     if plan.data:
@@ -41,12 +41,16 @@ def main(arguments: list[str]) -> int:
         _report(plan, session)
     for problem in dict.fromkeys(session.problems):
         progress.say(f"llmsrv: {problem}")
-    failed = session.problems or any(result.errors for result in session.results)
-    return 128 + stopped_by if stopped_by else int(bool(failed))
+    if stopped_by:
+        return 128 + stopped_by
+    return 1 if session.problems or any(result.errors for result in session.results) else 0
 
 
 async def _run_until_signal(session: Session) -> int:
-    """A signal only cancels, so that it cannot land in the middle of stopping a server."""
+    """Runs the session, and returns the number of the signal that stopped it, or 0.
+
+    A signal only cancels the task, so that it cannot land in the middle of stopping a server.
+    """
     running, signals = asyncio.create_task(session.run()), []
 
     def stop(number: int) -> None:

@@ -67,7 +67,7 @@ def _model(text: str) -> str:
 
 
 def _output(text: str) -> Path:
-    """Checked now, so that a long run is not lost to a typing mistake."""
+    """Checks at the start that a file can be written, so that a long run is not lost to a typing mistake."""
     path = values.path(text)
     with suppress(OSError):
         if text == "-" or (not path.is_dir() and os.access(path if path.exists() else f"{path.parent}/", os.W_OK)):

@@ -1,4 +1,4 @@
-"""`llmsrv top`: a server's slots and figures, live in a terminal."""
+"""`llmsrv top` shows a server's slots and figures, live in a terminal."""
 
 import argparse
 import asyncio
@@ -27,7 +27,7 @@ from llmsrv.system.errors import StartupError
 _TIMEOUT_SECONDS = 5
 
 
-def _look(endpoint: Endpoint) -> Overview:
+def _fetch_overview(endpoint: Endpoint) -> Overview:
     address = endpoint.origin + endpoint.root
     try:
         reply = asyncio.run(get(endpoint, f"{endpoint.root}/slots/overview", _TIMEOUT_SECONDS))
@@ -53,7 +53,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("address", nargs="?", default=USUAL_ADDRESS, help=ADDRESS_HELP)
     add_access_flags(add)
-    add("-i", "--interval", metavar="SECONDS", type=float, default=1.0, help="between two looks (1)")
+    add("-i", "--interval", metavar="SECONDS", type=float, default=1.0, help="between two updates (1)")
     add("--once", action="store_true", help="print every slot once, as when the output is not a terminal")
     options = parser.parse_args(arguments)
     if not 0.1 <= options.interval <= 3600:
@@ -63,7 +63,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 
 @contextmanager
 def _single_keys() -> Iterator[list[int]]:
-    """The descriptors on which a key arrives without Enter."""
+    """Lets keys arrive without Enter until the block ends, and yields the descriptors to read them from."""
     if not os.isatty(0):
         yield []
         return
@@ -86,7 +86,7 @@ def _watch(endpoint: Endpoint, screen: Screen, console: Console, interval: float
                 if os.read(0, 1) in (b"q", b"Q", b""):
                     return
             try:
-                screen.add(_look(endpoint))
+                screen.add(_fetch_overview(endpoint))
             except StartupError as error:
                 screen.problem = str(error)
 
@@ -96,10 +96,10 @@ def main(arguments: list[str]) -> None:
     endpoint = endpoint_of(options.address, options)
     screen, console = Screen(endpoint.origin + endpoint.root), Console(highlight=False)
     with suppress(KeyboardInterrupt):
-        screen.add(_look(endpoint))
+        screen.add(_fetch_overview(endpoint))
         if sys.stdout.isatty() and not console.is_dumb_terminal and not options.once:
             _watch(endpoint, screen, console, options.interval)
         else:
-            time.sleep(options.interval)  # a rate takes two looks
-            screen.add(_look(endpoint))
+            time.sleep(options.interval)  # a rate takes two readings
+            screen.add(_fetch_overview(endpoint))
             console.print(screen.draw(console.width, None, plain=console.options.ascii_only))

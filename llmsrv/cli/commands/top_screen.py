@@ -1,4 +1,4 @@
-"""What `llmsrv top` draws, and the part of /slots/overview that it draws from."""
+"""Draws the screen of `llmsrv top` from the part of /slots/overview that is declared here."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -15,9 +15,10 @@ from llmsrv.system.units import layers_text
 _HISTORY = 40
 _LEAST_COLUMN = 56
 _LEVELS = "▁▂▃▄▅▆▇█"
+_STATE_LABELS = {"writing": "decode", "reading": "prefill"}  # the other states are shown as the route names them
 _COLOURS = {
-    "writing": "green",
-    "reading": "blue",
+    "decode": "green",
+    "prefill": "blue",
     "waiting": "yellow",
     "busy": "cyan",
     "idle": "default",
@@ -78,22 +79,22 @@ class Screen:
         self.problem = ""
         self._address = address
         self._latest: Overview | None = None
-        self._writing: deque[float] = deque(maxlen=_HISTORY)
-        self._reading: deque[float] = deque(maxlen=_HISTORY)
+        self._decode_rates: deque[float] = deque(maxlen=_HISTORY)
+        self._prefill_rates: deque[float] = deque(maxlen=_HISTORY)
         self._busy_shares: dict[int, float] = {}  # by a worker's place
 
     def add(self, now: Overview) -> None:
         before, self._latest, self.problem = self._latest, now, ""
         if before and (seconds := now.seconds - before.seconds) > 0:  # not across a restart
-            self._writing.append(max(0, now.totals.generated_tokens - before.totals.generated_tokens) / seconds)
-            self._reading.append(max(0, now.totals.prompt_tokens - before.totals.prompt_tokens) / seconds)
+            self._decode_rates.append(max(0, now.totals.generated_tokens - before.totals.generated_tokens) / seconds)
+            self._prefill_rates.append(max(0, now.totals.prompt_tokens - before.totals.prompt_tokens) / seconds)
             self._busy_shares = {
                 place: min(1, max(0, worker.busy_seconds - earlier.busy_seconds) / seconds)
                 for place, (earlier, worker) in enumerate(zip(before.workers, now.workers, strict=False))
             }
 
     def draw(self, width: int, height: int | None, *, plain: bool = False) -> Group:
-        """With no height it shows every slot. `plain` keeps to ASCII."""
+        """Draws the whole screen. With no height it shows every slot, and with `plain` it keeps to ASCII."""
         now = self._latest
         lines = [Text.assemble(("llmsrv top  ", "bold"), printable(now.model) + "  " if now else "", self._address)]
         if self.problem:
@@ -112,11 +113,11 @@ class Screen:
             return Text.assemble((f"{label:<9}", "bold"), *parts)
 
         totals, pages = now.totals, now.pages
-        busy = sum(slot.busy for slot in now.slots)
+        busy = sum(1 for slot in now.slots if slot.busy)
         yield line("Slots", f"{busy} of {len(now.slots)} busy, {now.n_queued} queued")
         for label, rates, total in (
-            ("Writing", self._writing, totals.generated_tokens),
-            ("Reading", self._reading, totals.prompt_tokens),
+            ("Decode", self._decode_rates, totals.generated_tokens),
+            ("Prefill", self._prefill_rates, totals.prompt_tokens),
         ):
             rate, chart = f"{rates[-1]:,.1f}" if rates else "-", "" if plain else _sparkline(rates)[40 - width :]
             yield line(label, f"{rate:>8} tok/s {total:>11,} in all  ", Text(chart, _COLOURS[label.lower()]))
@@ -155,7 +156,7 @@ def _bar(shares: list[tuple[float, str]], width: int, plain: bool) -> Text:
 
 
 def _slot_lines(now: Overview, width: int, height: int | None, plain: bool) -> list[Text]:
-    """In as many columns as it takes and as fit. If they do not all fit, busy slots go first."""
+    """Lays the slots out in as many columns as they need and as fit. If some must be left out, busy ones stay."""
     slots, rows = now.slots, max(1, height - 2 if height is not None else len(now.slots))
     columns = max(1, min(-(-len(slots) // rows), (width + 3) // (_LEAST_COLUMN + 3)))
     ranked = sorted(slots, key=lambda slot: (not slot.busy, slot.state == "empty", slot.id))
@@ -163,15 +164,16 @@ def _slot_lines(now: Overview, width: int, height: int | None, plain: bool) -> l
     fill = max(4, min(60, (width + 3) // columns - 3 - 38))
 
     def row(slot: SlotRow) -> Text:
-        colour, speed = _COLOURS[slot.state], f"{slot.tokens_per_second:.1f}" if slot.tokens_per_second else "-"
+        state = _STATE_LABELS.get(slot.state, slot.state)
+        colour, speed = _COLOURS[state], f"{slot.tokens_per_second:.1f}" if slot.tokens_per_second else "-"
         figures = f" {slot.n_tokens:>7,} {speed:>8} {slot.n_shifts:>6}"
         bar = _bar([(slot.n_tokens / now.n_ctx, colour)], fill, plain)
-        return Text.assemble(f"{slot.id:>4} ", (f"{slot.state:<9}", colour), bar, (figures, "" if slot.busy else "dim"))
+        return Text.assemble(f"{slot.id:>4} ", (f"{state:<9}", colour), bar, (figures, "" if slot.busy else "dim"))
 
     title = f"FILL OF {now.n_ctx:,}" if fill >= 16 else "FILL"
     header = Text(f"SLOT {'STATE':<9}{title:<{fill}} {'TOKENS':>7} {'TOK/S':>8} {'SHIFTS':>6}", "bold")
     gap, rows = Text("   "), -(-len(shown) // columns)
     lines = [gap.join([header] * columns), *(gap.join(map(row, shown[first::rows])) for first in range(rows))]
     if hidden:
-        lines.append(Text(f"and {len(hidden)} more, {sum(slot.busy for slot in hidden)} of them busy", "dim"))
+        lines.append(Text(f"and {len(hidden)} more, {sum(1 for slot in hidden if slot.busy)} of them busy", "dim"))
     return lines
