@@ -64,7 +64,8 @@ async def stream_reply(
     await send(await draft.news(last=True))  # even before an error, since the text so far is the user's to keep
     if reading.done():
         with suppress(asyncio.CancelledError):
-            return {"ending": reading.result().reason}
+            reason = reading.result().reason
+            return {"ending": "window" if reason == "context" else reason}  # as stored chats spell it
     return {"ending": "stopped"}
 
 
