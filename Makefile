@@ -1,4 +1,4 @@
-# docs/development.md describes the targets. Keep to GNU Make 3.81, which macOS ships.
+# docs/internals/development.md describes the targets. Keep to GNU Make 3.81, which macOS ships.
 
 VENV := .venv
 PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
@@ -32,7 +32,7 @@ run: $(BUILT)
 install: $(BUILT)
 
 test: $(BUILT) $(VENV)/extra-test
-	$(PYTEST) $(ARGS)
+	$(PYTEST) --numprocesses 2 --dist loadfile $(ARGS)
 
 test-slow: $(BUILT) $(VENV)/extra-test
 	$(PYTEST) -m slow $(ARGS)

@@ -14,7 +14,7 @@ from llmsrv.kv.tenants import Tenant
 INLINE_BYTES = 8 << 10  # work on a smaller body takes less time than handing it to a thread
 _SMALL_BYTES, _MEDIUM_BYTES = 64 << 10, 1 << 20
 # Work waits only for work of its own size. One thread for the largest also bounds the memory that they use at once.
-_SMALL, _MEDIUM, _LARGE = Lane("small-work", 2), Lane("medium-work", 2), Lane("large-work", 1)
+_SMALL, _MEDIUM, _LARGE = Lane("small-work", 2, spare=2), Lane("medium-work", 2, spare=2), Lane("large-work", 1)
 
 T = TypeVar("T")
 

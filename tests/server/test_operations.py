@@ -71,7 +71,7 @@ def test_flags_give_the_defaults_and_the_log_keeps_no_prompt(tiny_model, tmp_pat
         server.refusal("/completion", prompt="a", grammar="root ::= secret")
     log = "\n".join(json.loads(line)["message"] for line in (tmp_path / "log").read_text().splitlines())
     assert "refused POST /completion with 400" in log
-    assert "wrote 3" in log and "no effect in llmsrv: -fa --jinja" in log and "secret" not in log
+    assert "decode of 3" in log and "no effect in llmsrv: -fa --jinja" in log and "secret" not in log
 
 
 def test_verbose_logs_a_prompt_as_one_line_of_text(tiny_model):

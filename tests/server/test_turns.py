@@ -7,7 +7,7 @@ from llmsrv.engine.request_memory import RequestMemory
 from llmsrv.engine.service.lanes import Lane
 from llmsrv.http.caller import admit, in_worker
 from llmsrv.http.turns import Turns
-from llmsrv.kv.tenants import ANYONE
+from llmsrv.kv.tenants import ANYONE, Tenant
 
 
 def test_a_tenants_job_does_not_wait_for_all_of_anothers():
@@ -21,6 +21,24 @@ def test_a_tenants_job_does_not_wait_for_all_of_anothers():
         return order
 
     assert asyncio.run(run()) == list("abaaa")
+
+
+def test_one_tenant_cannot_take_every_thread_for_slow_work():
+    async def work(tenant, job):
+        admit(tenant, RequestMemory(1 << 20))
+        return await in_worker(job, slow=True)
+
+    async def run():
+        done = threading.Event()
+        running = asyncio.gather(*(work(Tenant("ann", "apart"), done.wait) for _ in range(8)))
+        await asyncio.sleep(0)
+        try:
+            return await asyncio.wait_for(work(Tenant("ben", "apart"), lambda: "served"), 30)
+        finally:
+            done.set()
+            await running
+
+    assert asyncio.run(run()) == "served"
 
 
 def test_small_work_does_not_wait_for_large_or_slow_work():

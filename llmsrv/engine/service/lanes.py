@@ -14,8 +14,9 @@ T = TypeVar("T")
 class Lane:
     """Runs jobs so that one waits behind no more of another tenant's than there are threads."""
 
-    def __init__(self, name: str, threads: int) -> None:
-        self._threads = ThreadPoolExecutor(threads, name)
+    def __init__(self, name: str, threads: int, *, spare: int = 0) -> None:
+        """Makes a lane where a tenant may use `threads`, and `spare` more are left for other tenants."""
+        self._threads = ThreadPoolExecutor(threads + spare, name)
         self._entries: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(threads))
 
     async def run(self, tenant: str, job: Callable[[], T]) -> T:
