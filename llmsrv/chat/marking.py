@@ -19,7 +19,7 @@ _OPEN, _CLOSE = "\ud800", "\ud801"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPED_BRACKET = re.compile(r"\\\\|\\u(d80[01])(?!\\ud[c-f])")
 _TAG = re.compile(r"</?\w[\w:-]{0,62}>|<\|[\w:/-]{1,62}\|>")
-_CHUNK = 1 << 18  # characters searched in one call, which holds the GIL
+_CHUNK = 1 << 18  # characters handled in one call, which holds the GIL
 _LONGEST_ASSEMBLED = 1 << 16
 _LONGEST_CACHED = 256
 
@@ -55,6 +55,8 @@ def marked(marker: str) -> str:
 
 
 def unmarked(text: str) -> str:
+    if len(text) > _CHUNK:
+        return "".join(unmarked(text[at : at + _CHUNK]) for at in range(0, len(text), _CHUNK))
     return text.replace(_OPEN, "").replace(_CLOSE, "")
 
 
@@ -99,17 +101,17 @@ class Prompt(NamedTuple):
 
 
 def as_prompt(text: str) -> Prompt:
-    """Takes the brackets out of a rendered text."""
-    first, *parts = text.split(_OPEN)
-    pieces = [unmarked(first)]
+    """Takes the brackets out of a rendered text, and notes where they were."""
     markers: dict[int, int] = {}
-    place = len(pieces[0])
-    for part in parts:
-        if (length := part.find(_CLOSE)) > 0:
-            markers[place] = place + length
-        pieces.append(unmarked(part))
-        place += len(pieces[-1])
-    return Prompt("".join(pieces), markers)
+    start = place = 0  # of the part that follows an opening bracket, with and without the brackets
+    while start <= len(text):
+        if (end := text.find(_OPEN, start)) < 0:
+            end = len(text)
+        if start and (closer := text.find(_CLOSE, start, end)) > start:
+            markers[place] = place + closer - start
+        place += end - start - text.count(_CLOSE, start, end)
+        start = end + 1
+    return Prompt(unmarked(text), markers)
 
 
 def count_markers(text: str) -> int:
