@@ -78,7 +78,9 @@ def test_an_ordinary_schema_admits_its_value_and_is_checked_only_if_it_must_be(s
 def test_a_call_passes_just_if_it_is_valid(syntax, name):
     schema, chance = SCHEMAS[name][0], random.Random(0)
     draft = jsonschema_rs.Draft7Validator if "draft 7" in name or name == "dependencies" else None
-    judge = (draft or jsonschema_rs.Draft202012Validator)(schema, validate_formats=False)
+    # To this judge every letter is part of a word, and to ECMA-262 only an ASCII one is.
+    judged = json.loads(json.dumps(schema).replace(r"\\ba\\b", "(?<![A-Za-z0-9_])a(?![A-Za-z0-9_])"))
+    judge = (draft or jsonschema_rs.Draft202012Validator)(judged, validate_formats=False)
     prepared = calling(syntax, schema)
     texts = list(filter(None, (walk(prepared, chance) for _ in range(25))))
     assert texts
