@@ -99,8 +99,8 @@ def streamed_logprobs(server: Server) -> str:
 
 @abuse
 def repeated_logprobs(server: Server) -> str:
-    body = {"input": "Go.", "top_logprobs": 1024, "stream": True, "max_output_tokens": 230} | _ENDLESS
-    return _send(server, "/v1/responses", body)
+    body = {"input": "Go.", "top_logprobs": 1024, "stream": True, "max_output_tokens": 1400} | _ENDLESS
+    return _send(server, "/v1/responses", body, 1, 4 * _SECONDS)
 
 
 @abuse

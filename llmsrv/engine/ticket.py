@@ -13,7 +13,6 @@ SHORT_REPLY_TOKENS = 16
 
 _TOKEN_BYTES = 100  # its id, its text and their places in lists
 _LOGPROB_BYTES = 125  # a pair of Python numbers in a list
-_REPEATED_LOGPROB_BYTES = 800  # and its JSON in four events
 _SEQUENCE_BYTES = 2048
 _PAGE_BYTES = 4096
 _REPLY = "its reply", "ask for fewer choices, tokens or log-probabilities"
@@ -65,8 +64,7 @@ def token_bytes(request: Request) -> int:
     """Estimates the memory of one token of a reply, with its log-probabilities."""
     if request.logprobs is None:
         return _TOKEN_BYTES
-    each = _REPEATED_LOGPROB_BYTES if request.repeats_logprobs else _LOGPROB_BYTES
-    return _TOKEN_BYTES + each * (request.logprobs + 2)
+    return _TOKEN_BYTES + _LOGPROB_BYTES * (request.logprobs + 2)
 
 
 def certain_bytes(requests: list[Request], width: int) -> int:

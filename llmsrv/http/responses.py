@@ -157,6 +157,12 @@ def named_event(body: Json) -> bytes:
     return b"event: %b\n%b" % (body["type"].encode(), event(body))
 
 
+def named_event_chunks(body: Json) -> Iterator[bytes]:
+    yield b"event: %b\ndata: " % body["type"].encode()
+    yield from filter(None, json_output.chunks(body, _CHUNK_BYTES))
+    yield b"\n\n"
+
+
 def _error_event(described: Json) -> bytes:
     return event({"error": described})
 
@@ -166,9 +172,15 @@ def _sliced(data: bytes) -> Iterator[bytes]:
 
 
 async def event_stream(
-    reply: Reply, encode: Callable[[int, Update], bytes], on_error: Callable[[Json], bytes] = _error_event
+    reply: Reply,
+    encode: Callable[[int, Update], bytes],
+    on_error: Callable[[Json], bytes] = _error_event,
+    closing: Iterator[bytes] | None = None,
 ) -> Response:
-    """Waits for the first update, so that a failure before it is a plain HTTP error."""
+    """Streams a reply's updates. It waits for the first, so that a failure before it is a plain HTTP error.
+
+    `closing` has last events that are too large to make at once. They are made as the client reads, off the loop.
+    """
     first = await reply.next()
 
     def take(direct_write: DirectWrite, index: int, token: Token) -> bool:
@@ -198,6 +210,9 @@ async def event_stream(
                         yield chunk
                     pending = b""
                 pending += await encoded(*await reply.next())
+            while closing and (more := await in_worker(partial(next, closing, b""), size=_CHUNK_BYTES)):
+                yield pending + more
+                pending = b""
         except Exception as error:
             reply.close()
             pending += on_error(describe_error(error))

@@ -56,3 +56,11 @@ def test_embeddings_name_the_model_that_made_them(tiny):
 def test_a_reply_written_in_chunks_is_whole(tiny):
     reply = tiny.post("/completion", json={"prompt": "one", "n_predict": 60, "n_probs": 300, "ignore_eos": True})
     assert [len(each["top_logprobs"]) for each in json.loads(reply.content)["completion_probabilities"]] == [300] * 60
+
+
+def test_a_response_stream_repeats_its_logprobs_in_order_at_the_end(tiny):
+    asked = {"input": "Go.", "max_output_tokens": 30, "top_logprobs": 200, "ignore_eos": True, "grammar": "root ::= [a-z]+"}
+    events = list(tiny.events("/v1/responses", **asked))
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    sent = [step for event in events if event["type"].endswith(".delta") for step in event["logprobs"]]
+    assert len(sent) == 30 and events[-1]["response"]["output"][0]["content"][0]["logprobs"] == sent

@@ -9,7 +9,7 @@ from llmsrv.engine.request import Finished, Logprobs, Progress, Update
 from llmsrv.http.api.chats import Block, BlockChange, BlockReader, ChatJob
 from llmsrv.http.api.openai.shared import extras, finish_reason
 from llmsrv.http.api.reports import logprobs_json
-from llmsrv.http.responses import Json, named_event
+from llmsrv.http.responses import Json, named_event, named_event_chunks
 from llmsrv.runtime.loaded_model import LoadedModel
 
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
@@ -23,6 +23,7 @@ class ResponseWriter:
         self._id = secrets.token_hex(16)
         self._numbers = count()
         self._begun = self._cut_short = False
+        self._put_off: Iterator[Json] = iter(())
         self._unsent_logprobs: list[Logprobs] = []
         self._logprobs: dict[int, list[Logprobs]] = {}  # of each text block
         self._response: Json = echoed | {
@@ -46,7 +47,15 @@ class ResponseWriter:
         response: Json = last["response"]
         return response
 
+    def closing_events(self) -> Iterator[bytes]:
+        """Writes the events that `encode` has put off, four of which repeat every log-probability."""
+        for body in self._put_off:
+            yield from named_event_chunks(body | {"sequence_number": next(self._numbers)})
+
     def encode(self, _: int, update: Update) -> bytes:
+        if isinstance(update, Finished) and self._job.request.logprobs is not None:
+            self._put_off = self._events(update)
+            return b""
         return b"".join(map(self._numbered, self._events(update)))
 
     def encode_error(self, described: Json) -> bytes:

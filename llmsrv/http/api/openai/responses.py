@@ -161,6 +161,6 @@ async def responses(fields: CreateResponse, model: LoadedModel) -> Response:
     }
     reply, writer = submit(model, [request]), ResponseWriter(job._replace(request=request), echoed, model)
     if fields.stream:
-        return await event_stream(reply, writer.encode, writer.encode_error)
+        return await event_stream(reply, writer.encode, writer.encode_error, writer.closing_events())
     (finished,) = await reply.finished()
     return await large_reply(lambda: writer.whole(finished), size_of(finished) + caller().body_bytes)
