@@ -104,6 +104,8 @@ class Stage:
         return Offer(self._device, socket.gethostname(), options.memory, sizes)
 
     def _unload(self) -> None:
+        if self._loaded:
+            self._loaded[0].close()
         self._loaded = None
         gc.collect()
         release_freed_memory()
