@@ -1,12 +1,16 @@
-"""A cluster on this machine, as root: two one-thread stages against one one-thread process, or a soak of three."""
+"""Races two one-thread stages against one one-thread process, on this machine. It needs root, for its namespaces."""
 
 import argparse
 import subprocess
+import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from tests.cluster.network import FRONT, WORKERS, Network, client_of, workers_of
+from llmsrv.cluster.admission import RayKeys
+from llmsrv.cluster.children import ray_environment
+from tests.cluster.network import FRONT, WORKERS, Network, Program, client_of, workers_of
 from tests.server.running import COMMAND, Server, serve, together, tokens
 
 SAMPLING = {"temperature": 1.5, "seed": 1, "ignore_eos": True}
@@ -47,6 +51,25 @@ def race(network: Network, model: Path, rounds: int) -> None:
                 )
 
 
+def compare_calls(network: Network, rounds: int) -> None:
+    """Prints the time of one call to an actor through Ray, and on llmsrv's own socket."""
+
+    def start(address: str, *flags: object) -> Program:
+        variables = ray_environment(keys.head_order(address), files)
+        env = {name: value for name, value in variables.items() if name.startswith("RAY_")}
+        words = sys.executable, "-u", "-m", "benchmarks.cluster_calls", address, *flags
+        program: Program = network.start(address, *words, PYTHONPATH=str(Path(__file__).parents[1]), **env)
+        return program
+
+    keys = RayKeys()
+    with ExitStack() as files:
+        head = start(FRONT, "--rounds", rounds)
+        start(WORKERS[0], "--head", head.says(r"the head is at (\S+)")[1])
+        head.says("(?m)^done", 600)
+        network.stop_all()
+    print(*(line for line in head.log.splitlines() if line.startswith("call: ")), sep="\n")
+
+
 def round_trip(network: Network, model: Path, rounds: int) -> None:
     """Prints the time of a step over two stages that neither spends in its backend."""
 
@@ -83,13 +106,18 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--soak", type=int, metavar="SECONDS", help="run `llmsrv bench` over three workers instead")
-    parser.add_argument("--round-trip", action="store_true", help="time a step outside the backends instead")
+    parser.add_argument(
+        "--round-trip",
+        action="store_true",
+        help="time a call through Ray against llmsrv's own socket, and a step outside the backends, instead",
+    )
     parser.add_argument("-b", type=int, default=512, help="the soak's batch size")
     options = parser.parse_args()
     with Network() as network:
         if options.soak:
             soak(network, options.model.absolute(), options.soak, options.b)
         elif options.round_trip:
+            compare_calls(network, options.rounds)
             round_trip(network, options.model.absolute(), options.rounds)
         else:
             race(network, options.model.absolute(), options.rounds)
