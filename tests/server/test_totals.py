@@ -59,7 +59,13 @@ def test_a_reply_written_in_chunks_is_whole(tiny):
 
 
 def test_a_response_stream_repeats_its_logprobs_in_order_at_the_end(tiny):
-    asked = {"input": "Go.", "max_output_tokens": 30, "top_logprobs": 200, "ignore_eos": True, "grammar": "root ::= [a-z]+"}
+    asked = {
+        "input": "Go.",
+        "max_output_tokens": 30,
+        "top_logprobs": 200,
+        "ignore_eos": True,
+        "grammar": "root ::= [a-z]+",
+    }
     events = list(tiny.events("/v1/responses", **asked))
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     sent = [step for event in events if event["type"].endswith(".delta") for step in event["logprobs"]]
