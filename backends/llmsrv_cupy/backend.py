@@ -1,5 +1,6 @@
 """The Backend protocol."""
 
+from contextlib import ExitStack, closing
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
@@ -65,7 +66,11 @@ class CupyBackend:
             names = ", ".join(card.name for card in cards)
             raise BackendError(f"there is no device named {options.device!r}; choose one of: {names}")
         try:
-            return CupyRunner(Gpu(cupy, card), graph, options, compiler)
+            with ExitStack() as on_failure:
+                gpu = on_failure.enter_context(closing(Gpu(cupy, card)))
+                runner = CupyRunner(gpu, graph, options, compiler)
+                on_failure.pop_all()
+                return runner
         except MemoryError as error:
             raise BackendError(
                 f"{card.name} has too little free memory for its layers and their KV cache; "

@@ -2,9 +2,11 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,6 +64,9 @@ class Mailbox:
     def wait(self) -> None:
         self.event.synchronize()
 
+    def close(self) -> None:
+        del self.bytes, self._memory, self.event
+
 
 class Card(NamedTuple):
     number: int
@@ -105,6 +110,7 @@ class Gpu:
         self.use()
         self._stream = cupy.cuda.Stream(non_blocking=True)
         self._memory: list[Any] = []
+        self._mailboxes: WeakSet[Mailbox] = WeakSet()
         self._kernels: dict[tuple[Module, str], Kernel] = {}
 
     def use(self) -> None:
@@ -122,7 +128,9 @@ class Gpu:
         return Pointer(memory.ptr)
 
     def mailbox(self, size: int) -> Mailbox:
-        return Mailbox(self._cupy, size)
+        mailbox = Mailbox(self._cupy, size)
+        self._mailboxes.add(mailbox)
+        return mailbox
 
     def kernel(self, module: Module, name: str) -> Kernel:
         if (module, name) not in self._kernels:
@@ -184,3 +192,15 @@ class Gpu:
 
     def wait(self) -> None:
         self._stream.synchronize()
+
+    def close(self) -> None:
+        """Waits for queued work, then frees all device and pinned memory. CuPy frees each block with its object."""
+        with suppress(self._runtime.CUDARuntimeError):  # a device that has failed must still be let go of
+            self.use()
+            self.wait()
+        for mailbox in self._mailboxes:
+            mailbox.close()
+        self._mailboxes.clear()
+        self._memory.clear()
+        self._kernels.clear()
+        del self._stream

@@ -104,6 +104,10 @@ class CupyRunner:
     def release_pages(self, first: int) -> None:
         """The pool stays whole: memory given back might be gone when a request needs it."""
 
+    def close(self) -> None:
+        self._gpu.close()
+        del self._body, self._to_states, self._to_scores  # with their recorded graphs
+
     def _compute(self, step: Step, batch: Batch, passes: list[Pass]) -> None:
         rows, result = sum(each.rows for each in passes), step.result
         wanted = [request.row for request in batch.logits_requests]

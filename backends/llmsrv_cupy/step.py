@@ -72,6 +72,7 @@ class Step:
         self._mailbox = self._mailboxes.take(self._size)
         for work in self._work:
             work(self._mailbox)
+        self._work.clear()
         self._gpu.post(self._mailbox)
 
     def collect(self) -> StepResult:

@@ -66,6 +66,13 @@ class MlxRunner:
     def release_pages(self, first: int) -> None:
         self._full.release(first)
 
+    def close(self) -> None:
+        mx.synchronize()
+        for pool in self._pools:
+            pool.forget()
+        del self._body, self._head  # which hold the weights
+        mx.clear_cache()
+
     def _planes(self) -> list[mx.array]:
         return [plane for pool in self._pools for plane in pool.planes]
 

@@ -1,9 +1,11 @@
 """What the CPU backend promises beyond conformance: the same bits however work is cut up, and no trust in a batch."""
 
+import gc
 import time
 
 import gguf
 import numpy as np
+import psutil
 import pytest
 
 from llmsrv.backend import BackendError, Batch, LogitsRequest, Move, RunnerOptions, Span
@@ -116,6 +118,27 @@ def test_forcing_a_missing_instruction_set_is_refused(monkeypatch):
     monkeypatch.setenv("LLMSRV_CPU_ISA", "sve")
     with pytest.raises(BackendError, match=_native.instruction_sets()[0]):
         CpuBackend()
+
+
+def test_closing_joins_the_threads_and_unmaps_the_memory_without_the_garbage_collector():
+    graph, process = hybrid("recurrent window full experts", kind="Q8_0"), psutil.Process()
+
+    def usage():
+        return np.array([process.num_threads(), process.memory_info().vms])
+
+    gc.disable()
+    try:
+        runner = CpuBackend().compile(graph, RunnerOptions(1 << 14, threads=4))
+        _result = runner.start(Batch(TOKENS[:9], [Span(0, 9, [0])], [LogitsRequest(8, 0)])).collect()
+        loaded = usage()
+        runner.close()
+    finally:
+        gc.enable()
+    # A thread that has been joined may still be listed for a moment.
+    deadline = time.monotonic() + 10
+    while (freed := loaded - usage())[0] < 3 and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert freed[0] >= 3 and freed[1] >= (256 << 20) + (1 << 14) * 16 * KvFormat().cell_bytes(graph)
 
 
 def test_idle_threads_sleep():

@@ -1,5 +1,6 @@
 """What the MLX backend promises beyond conformance."""
 
+import gc
 import json
 import re
 import subprocess
@@ -20,7 +21,7 @@ from llmsrv.runtime.placement.local import Placement, place
 from llmsrv_mlx import MlxBackend
 from llmsrv_mlx.attention_plan import plan_looks
 from llmsrv_mlx.repack import form_of, longest_row, repack
-from tests.synthetic import matrix, transformer
+from tests.synthetic import hybrid, matrix, transformer
 from tests.tiny import write_gguf
 
 # On a Mac, MLX is installed and quick, so these need not be asked for.
@@ -118,6 +119,18 @@ def test_the_pool_takes_memory_as_it_is_touched_and_gives_it_back(mx):
     sizes.append(mx.get_active_memory())
     assert sizes[1] - sizes[0] > 30 << 20 and abs(sizes[2] - sizes[0]) < 1 << 20
     assert np.array_equal(runner.export_kv(cells), kept) and runner.start(decode([[0, 1]])).collect().scores == first
+
+
+@on_mlx
+def test_closing_frees_the_weights_and_the_pools(mx):
+    graph = hybrid("recurrent window full experts", kind="Q8_0")
+    gc.collect()
+    before = mx.get_active_memory()
+    runner = MlxBackend().compile(graph, RunnerOptions(64))
+    runner.start(decode([[63, 0]])).collect()
+    assert mx.get_active_memory() - before > 1 << 19
+    runner.close()
+    assert mx.get_active_memory() - before < 1 << 10 and mx.get_cache_memory() == 0
 
 
 def test_runs_are_sliced_and_crowds_are_gathered():

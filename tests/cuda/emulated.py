@@ -181,6 +181,11 @@ class EmulatedCupy:
     def current_device(self):
         return getattr(self._thread, "device", 0)
 
+    @property
+    def allocated_bytes(self):
+        """Counts device and pinned memory alike."""
+        return sum(each.size for each in self._allocations)
+
     def owner(self, address, size, device):
         for memory in self._allocations:
             if memory.device == device and memory.ptr <= address <= memory.ptr + memory.size - max(size, 1):

@@ -98,6 +98,22 @@ def test_each_runner_keeps_to_its_own_device_from_any_thread(architecture, famil
     assert backend.devices() == before
 
 
+def test_closing_frees_device_and_pinned_memory_even_with_a_step_in_flight():
+    cupy = EmulatedCupy()
+    runner = cupy.backend().compile(GRAPH, RunnerOptions(4))
+    _steps = [runner.start(decode(1, position)) for position in range(2)]
+    assert cupy.allocated_bytes > 0
+    runner.close()
+    assert cupy.allocated_bytes == 0
+
+
+def test_a_load_that_fails_keeps_no_memory():
+    cupy = EmulatedCupy(memory=64 << 20)
+    with pytest.raises(BackendError) as _held:
+        cupy.backend().compile(GRAPH, RunnerOptions(10_000))
+    assert cupy.counts["allocations"] > 0 and cupy.allocated_bytes == 0
+
+
 def test_a_bad_batch_is_refused_before_any_of_it_is_queued():
     cupy = EmulatedCupy()
     runner = cupy.backend().compile(GRAPH, RunnerOptions(4))
