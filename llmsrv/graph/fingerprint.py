@@ -19,28 +19,25 @@ class Fingerprint:
     state_bytes: int = 0
 
     def bytes_of(self, kind: int) -> int:
-        """A cell's, for a kind of cache."""
+        """Gives the size of one cell of a kind of cache."""
         return (self.cell_bytes, self.window_bytes, self.state_bytes)[kind]
 
 
 def fingerprint(graph: Graph, kv_format: KvFormat, runner_numerics: str) -> Fingerprint:
-    """Reads every stored tensor once, however many weights are cut from it."""
+    """Digests the stored tensors alone for `model`, and those with every field of the graph for `numerics`.
+
+    It reads every stored tensor once, however many weights are cut from it.
+    """
     tensors = {id(weight.data): weight for weight in graph.weights()}
     digests = {key: _stored_bytes_digest(weight) for key, weight in tensors.items()}
 
     def spell(part: object) -> object:
         if isinstance(part, Weight):
-            stored = digests[id(part.data)], spell(part.row_order)
-            return (stored, part.type) if part.recode else stored
+            return digests[id(part.data)], part.type, part.shape, spell(part.row_order)
         if isinstance(part, np.ndarray):
             return xxhash.xxh3_128_digest(part.tobytes())
         if is_dataclass(part):
-            values = ((field, getattr(part, field.name)) for field in fields(part))
-            return type(part).__name__, [
-                (field.name, spell(value)) if field.kw_only else spell(value)
-                for field, value in values
-                if not field.kw_only or value != field.default
-            ]
+            return type(part).__name__, [(field.name, spell(getattr(part, field.name))) for field in fields(part)]
         return [spell(each) for each in part] if isinstance(part, tuple) else part
 
     # Slot files outlive releases, so the model's part must never depend on names or on how the graph is built.

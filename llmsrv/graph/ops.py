@@ -2,12 +2,10 @@
 
 Values are named by strings that are local to a block of ops and assigned once. A block reads its input as
 `INPUT`, and its result is what its last op writes.
-
-A keyword-only field counts in a fingerprint only when it is set. Add new fields that way, and stored KV stays valid.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -39,7 +37,6 @@ class Rows:
 
     out: str
     table: Weight
-    _: KW_ONLY
     by: Literal["token", "position", "segment"] = "token"
 
 
@@ -51,7 +48,6 @@ class Norm:
     x: str
     weight: Weight
     epsilon: float
-    _: KW_ONLY
     centred: bool = False  # takes the mean off first, which makes it a layer norm
     bias: Weight | None = None
 
@@ -62,7 +58,6 @@ class Linear:
     x: str
     weight: Weight
     bias: Weight | None = None
-    _: KW_ONLY
     cap: float | None = None  # y becomes cap * tanh(y / cap)
 
 
@@ -83,7 +78,6 @@ class Attention:
     v: str | None
     heads: int
     scale: float
-    _: KW_ONLY
     cap: float | None = None  # of the scores, as in Linear
     sinks: Weight | None = None  # for each head, the score of one more position whose value is zero
     causal: bool = True  # or else each token sees its whole span
@@ -248,7 +242,6 @@ class RecurrentCache:
 class Layer:
     ops: Block
     cache: AttentionCache | RecurrentCache | None
-    _: KW_ONLY
     borrows: int = 0  # it attends over the cache of the layer this many before it
 
 
@@ -260,7 +253,6 @@ class Graph:
     embed: Block
     layers: tuple[Layer, ...]
     head: Block  # runs on output rows only, and ends with the Linear that gives logits
-    _: KW_ONLY
     longest_input: int = 0  # of an encoder, which reads each input as one span and writes no text
 
     def layer_range(self, start: int, stop: int) -> "Graph":
