@@ -20,7 +20,7 @@ class Matrix:
     def rows(self) -> int: ...
 
 _Cache = tuple[int, int, int, Sequence[float]]  # KV heads, head size, window, frequencies
-_State = tuple[int, ...]  # RecurrentCache's fields
+_State = tuple[int, ...]  # DeltaHeads' fields, then the convolution's taps
 _Affine = tuple[Matrix, Floats | None]  # with its bias
 # linear, gate, residual, out, keep floats, the gate's function, cap
 _Projection = tuple[_Affine, _Affine | None, Buffer | None, Buffer, bool, Activation, float]

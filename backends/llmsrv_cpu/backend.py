@@ -8,9 +8,12 @@ import numpy as np
 
 from llmsrv.backend import PAGE_TOKENS, BackendError, Batch, Device, FinishedStep, RunnerOptions, Scores, StepResult
 from llmsrv.graph import Bytes, CacheKind, Graph, Ints
+from llmsrv.graph.passes import lower
 from llmsrv.system.limits import host_memory, usable_cores
+from llmsrv.system.units import counted
 from llmsrv_cpu import _native
-from llmsrv_cpu.emit import emit, packed_type
+from llmsrv_cpu.capabilities import CAPABILITIES
+from llmsrv_cpu.emit import delta_nets, emit, packed_type
 
 ISA_VARIABLE = "LLMSRV_CPU_ISA"
 # Raise this with any change to a kernel's bits, so that stored KV is recomputed and not mixed with new.
@@ -37,6 +40,7 @@ class CpuBackend:
         return [Device("CPU", description, *host_memory())]
 
     def weight_bytes(self, graph: Graph) -> int:
+        lower(graph, CAPABILITIES)  # for its refusals
         return sum(
             _native.packed_bytes(packed_type(weight), *weight.shape) if len(weight.shape) == 2 else 4 * weight.columns
             for weight in graph.weights()
@@ -57,24 +61,24 @@ class CpuRunner:
     max_in_flight = 1
 
     def __init__(self, graph: Graph, options: RunnerOptions, instruction_set: str) -> None:
-        threads = options.threads or usable_cores()
-        self.description = f"CPU, {instruction_set} kernels, {threads} thread{'s' * (threads > 1)}"
+        lowered, threads = lower(graph, CAPABILITIES), options.threads or usable_cores()
+        self.description = f"CPU, {instruction_set} kernels, {counted(threads, 'thread')}"
         self.numerics = f"cpu/{KERNEL_VERSION}/{_SAME_BITS.get(instruction_set, instruction_set)}"
         self._cell_bytes = options.kv_format.sizes(graph)
         caches = [
             (
                 cache.kv_heads,
-                cache.head_size,
+                cache.key_size,
                 cache.window or 0,
                 list(cache.rotation.frequencies if cache.rotation else []),
             )
             for cache in graph.caches
         ]
         keys, values = (_native.KvType[kind.upper()] for kind in (options.kv_format.keys, options.kv_format.values))
-        recurrent = [astuple(cache) for cache in graph.recurrent]
+        recurrent = [(*astuple(net.scan.heads), net.conv.taps) for net in delta_nets(lowered)]
         sizes = options.pages, options.cells(CacheKind.WINDOW) // PAGE_TOKENS, options.states
         self._program = _native.Program(instruction_set, threads, caches, recurrent, sizes, keys, values)
-        emit(graph, self._program)
+        emit(graph, lowered, self._program)
 
     def start(self, batch: Batch) -> FinishedStep:
         scores, hidden, states = self._program.step(

@@ -7,9 +7,10 @@ from types import ModuleType
 
 from llmsrv.backend import BackendError, Device, RunnerOptions
 from llmsrv.graph import Graph, Weight
+from llmsrv.graph.passes import lower
+from llmsrv_cupy.capabilities import CAPABILITIES
 from llmsrv_cupy.device import Gpu, card_memory
 from llmsrv_cupy.discovery import Found, discover, hiding_variable, visible_vendor
-from llmsrv_cupy.lower import lower
 from llmsrv_cupy.runner import CupyRunner
 from llmsrv_cupy.weights import REQUANTIZED, packed_bytes
 
@@ -55,7 +56,7 @@ class CupyBackend:
         return {weight: weight.converted("Q8_0").nbytes for weight in graph.weights() if weight.type in REQUANTIZED}
 
     def weight_bytes(self, graph: Graph) -> int:
-        return packed_bytes(lower(graph))
+        return packed_bytes(lower(graph, CAPABILITIES))
 
     def compile(self, graph: Graph, options: RunnerOptions) -> CupyRunner:
         if isinstance(self._found, str):

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
-from llmsrv.graph import Experts
+from llmsrv.graph.passes import MixtureOfExperts
 from llmsrv_cupy.buffers import Value
+from llmsrv_cupy.capabilities import FUNCTIONS
 from llmsrv_cupy.device import THREADS, Gpu, Launch, Pointer
-from llmsrv_cupy.lower import FUNCTIONS
 from llmsrv_cupy.sources import ROWWISE, Module
 from llmsrv_cupy.weights import ALIGNMENT, Stack, Weights, ceil_div, input_form, typed_module
 
@@ -17,15 +17,15 @@ _TILE_TOKENS = 8
 def launchers(
     gpu: Gpu,
     weights: Weights,
-    op: Experts,
+    op: MixtureOfExperts,
     x: Value,
     scores: Value,
     out: Pointer,
     capacity: int,
     take: Callable[[int], Pointer],
 ) -> list[Callable[[int], Launch]]:
-    """Each takes the number of rows. `take` lends scratch memory of a size."""
-    count, used, (gate, up, down) = len(op.experts), op.used, Stack.all_of(op)
+    """Gives functions from the number of rows to a launch. `take` lends scratch memory of a size."""
+    count, used, (gate, up, down) = len(op.ffn.experts), op.route.used, Stack.all_of(op.ffn)
     size = gate.matrix.outputs
 
     def tiles(rows: int) -> int:
@@ -53,7 +53,7 @@ def launchers(
         steps = matrix.size // ALIGNMENT, matrix.padded_rows
         return lambda rows: kernel.over((tiles(rows), matrix.strips), *head, tile_experts, *steps, target)
 
-    routing = *scores.view, count, used, op.renormalized, weights.vector(op.gains), chosen, shares
+    routing = *scores.view, count, used, op.route.renormalized, weights.vector(op.route.gains), chosen, shares
     return [
         lambda rows: route.over((rows,), *routing, threads=32),
         lambda rows: sort.over((1,), chosen, rows * used, used, count, tiles(rows), places, sources, tile_experts),
@@ -61,7 +61,7 @@ def launchers(
         multiplying(gate, inputs[forms[0]], gates),
         multiplying(up, inputs[forms[1]], ups),
         lambda rows: activate.over(
-            by_place(size)(rows), gates, size, size, 1, ups, size, FUNCTIONS.index(op.function), hidden
+            by_place(size)(rows), gates, size, size, 1, ups, size, FUNCTIONS.index(op.ffn.function), hidden
         ),
         lambda rows: stage.over(by_place(size)(rows), hidden, size, size, forms[2], staged),
         multiplying(down, staged, results),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from llmsrv.backend import Move, RunnerOptions
-from llmsrv.graph import Bytes, CacheKind, Graph, Ints, KvType, Rotation
+from llmsrv.graph import AttentionCache, Bytes, CacheKind, Graph, Ints, KvType, Rotation
 from llmsrv_cupy.device import NULL, Gpu, Launch, Pointer
 from llmsrv_cupy.sources import Module
 from llmsrv_cupy.weights import aligned
@@ -55,13 +55,13 @@ class Pool:
         self._format = options.kv_format
         self.cell_bytes = options.kv_format.cell_bytes(graph, kind)
         self._kind = kind
-        self._caches = [index for index, cache in enumerate(graph.caches) if cache.kind is kind]
+        self._caches = [cache for cache in graph.caches if cache.kind is kind]
         stores, offset = [], 0
-        for cache in (graph.caches[index] for index in self._caches):
+        for cache in self._caches:
             for encoding, rotation in ((self._format.keys, cache.rotation), (self._format.values, None)):
                 code = _CELL_TYPES.index(encoding)
-                size = cache.head_size * _BLOCK_BYTES[code] // 32
-                stores.append(_Store(NULL, *rates[rotation], code, cache.kv_heads, cache.head_size, size, offset))
+                size = cache.key_size * _BLOCK_BYTES[code] // 32
+                stores.append(_Store(NULL, *rates[rotation], code, cache.kv_heads, cache.key_size, size, offset))
                 offset += cache.kv_heads * size
         sizes = [aligned(options.cells(kind) * store.heads * store.head_bytes) for store in stores]
         base = gpu.allocate(sum(sizes))
@@ -70,7 +70,7 @@ class Pool:
             self._table = gpu.constant(np.array(self._stores, np.uint64))
             self._move, self._transfer = gpu.kernel(MODULE, "move_cells"), gpu.kernel(MODULE, "transfer_cells")
 
-    def keys_and_values(self, cache: int) -> tuple[Pointer, Pointer]:
+    def keys_and_values(self, cache: AttentionCache) -> tuple[Pointer, Pointer]:
         first = 2 * self._caches.index(cache)
         return self._stores[first].cells, self._stores[first + 1].cells
 

@@ -4,13 +4,22 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import assert_never
 
-from llmsrv.graph import INPUT, Graph, Norm, Rows, ops
+from llmsrv.graph import Graph, Norm, Rows, ops
+from llmsrv.graph.passes import (
+    GatedDeltaNet,
+    Instruction,
+    Lowered,
+    Matmul,
+    MixtureOfExperts,
+    ReadInput,
+    RopeAttention,
+    SelectRows,
+)
 from llmsrv_cupy import mixture
 from llmsrv_cupy.buffers import Buffers, Value
+from llmsrv_cupy.capabilities import FUNCTIONS
 from llmsrv_cupy.device import NULL, THREADS, Gpu, Kernel, Launch, Pointer
-from llmsrv_cupy.lower import FUNCTIONS, Attend, Instruction, Lowered, Project, Scan, Select, reads, writes
 from llmsrv_cupy.micro_batches import EVERYTHING, SLOTS_PER_ROW, Layout, Pattern, pass_rows
 from llmsrv_cupy.pool import Pool, Rates
 from llmsrv_cupy.scores import OUTPUT_ROWS
@@ -37,25 +46,18 @@ class Program:
         rates: Rates,
     ) -> None:
         self._gpu, self._weights, self._pools, self._states, self._rates = gpu, weights, pools, states, rates
-        self._caches, self._recurrent = graph.caches, graph.recurrent
+        self._lowered = lowered
         self._buffers = Buffers(gpu)
         self._capacity = pass_rows(graph)
         self._launchers: list[Launcher] = []
         self.patterns: list[Pattern] = []
         self.values: dict[str, Value] = {}
 
-        # The tail may run several times on one body, so what it selects from must last.
-        self._lasting = {lowered.result, lowered.states, *(op.x for op in lowered.tail if isinstance(op, Select))}
-        self._last_reader = {name: op for op in lowered.instructions for name in (*writes(op), *reads(op))}
         self._forms: dict[str, list[Form]] = defaultdict(list)
-        self._read_as_floats = set(self._lasting)
         for op in lowered.instructions:
-            if isinstance(op, Project):
+            if isinstance(op, Matmul):
                 self._forms[op.x].append(input_form(Matrix.of(op).kind, gpu.target))
-            self._read_as_floats.update(reads(op)[1:] if isinstance(op, Project) else reads(op))
 
-        if not graph.embed:
-            self._dense(INPUT, graph.width)
         self.body = self._emit_all(lowered.body)
         self._capacity = OUTPUT_ROWS
         self.states = self._emit_all(lowered.tail[:-1])
@@ -65,16 +67,17 @@ class Program:
         self._launchers = []
         for op in ops:
             self._emit(op)
-            for name in (*reads(op), *writes(op)):
-                if self._last_reader[name] is op and name not in self._lasting:
-                    self._buffers.release(name)
+            for name in self._lowered.dead_after(op):
+                self._buffers.release(name)
         return self._launchers
 
     def _emit(self, op: Instruction) -> None:
         match op:
-            case Project():
+            case ReadInput():
+                self._dense(op.out, op.columns)
+            case Matmul():
                 self._project(op)
-            case Attend():
+            case RopeAttention():
                 self._attend(op)
             case Norm() if op.centred or op.bias or op.weight.columns < self.values[op.x].width:
                 self._head_norm(op)
@@ -82,11 +85,11 @@ class Program:
                 self._norm(op)
             case Rows():
                 self._look_up(op)
-            case Select():
+            case SelectRows():
                 self._rowwise("select_rows", op.x, op.out, lambda table, rows: (table,))
             case ops.Rope():
-                turn = op.rotation.head_size, *self._rates[op.rotation]
-                self._rowwise("rope", op.x, op.out, lambda table, rows: (*turn, table + 4 * Layout(rows).positions))
+                rope = op.rotation.head_size, *self._rates[op.rotation]
+                self._rowwise("rope", op.x, op.out, lambda table, rows: (*rope, table + 4 * Layout(rows).positions))
             case ops.Act():
                 self._activate(op)
             case ops.Add():
@@ -99,14 +102,14 @@ class Program:
                 self._side_by_side(op.out, Value(op.count, x.floats + 4 * op.start, x.stride))
             case ops.Join():
                 self._side_by_side(op.out, self.values[op.a], self.values[op.b])
-            case ops.Experts():
+            case MixtureOfExperts():
                 self._experts(op)
-            case Scan():
-                self._scan(op)
-            case ops.Linear() | ops.Attention() | ops.GatedDelta():
-                raise AssertionError("lowering replaces these")
+            case GatedDeltaNet():
+                self._delta_net(op.conv, op.scan)
             case _:
-                assert_never(op)
+                raise NotImplementedError(
+                    f"capabilities.py lists {type(op).__name__}, but program.py has no case for it"
+                )
 
     def _dense(self, name: str, width: int) -> Pointer:
         self.values[name] = Value(width, self._buffers.take(4 * self._capacity * width, [name]), width)
@@ -121,7 +124,7 @@ class Program:
         """For a kernel that can write floats and one staged form, and skips whichever nothing reads."""
         forms = self._forms[name]
         self.values[name] = Value(width)
-        floats = self._dense(name, width) if name in self._read_as_floats or len(set(forms)) > 1 else NULL
+        floats = self._dense(name, width) if name in self._lowered.read_as_floats or len(set(forms)) > 1 else NULL
         return (floats, forms[0], self._new_form(name, forms[0])) if forms else (floats, Form.NONE, NULL)
 
     def _staged(self, name: str, form: Form) -> Pointer:
@@ -146,7 +149,7 @@ class Program:
         out = self._dense(op.out, width)
 
         def launcher(table: Pointer, rows: int) -> Launch:
-            indices = {"token": 0, "position": Layout(rows).positions, "segment": Layout(rows).segments}[op.by]
+            indices = {"token": 0, "position": Layout(rows).positions, "token_type": Layout(rows).segments}[op.by]
             return kernel.over((rows, ceil_div(width, 8 * THREADS)), matrix, width, table + 4 * indices, out)
 
         self._launchers.append(launcher)
@@ -176,38 +179,32 @@ class Program:
         kernel, out = self._gpu.kernel(ROWWISE, "head_norm"), self._dense(op.out, x.width)
         self._over_rows(kernel, 32 * (x.width // size), *x.view, x.width, *how, out)
 
-    def _experts(self, op: ops.Experts) -> None:
-        x, take = self.values[op.x], partial(self._buffers.take, holders=["experts"])
-        out = self._dense(op.out, x.width)
+    def _experts(self, op: MixtureOfExperts) -> None:
+        x, take = self.values[op.ffn.x], partial(self._buffers.take, holders=["experts"])
+        out = self._dense(op.ffn.out, x.width)
         for each in mixture.launchers(
-            self._gpu, self._weights, op, x, self.values[op.scores], out, self._capacity, take
+            self._gpu, self._weights, op, x, self.values[op.route.scores], out, self._capacity, take
         ):
             self._launchers.append(partial(_without_table, each))
         self._buffers.release("experts")
 
-    def _scan(self, scan: Scan) -> None:
-        op, cache, weights = scan.op, self._recurrent[scan.cache], self._weights
-        convolve, rule = (self._gpu.kernel(delta_module(cache), name) for name in ("convolve", "delta_rule"))
-        width, floats = cache.value_heads * cache.value_size, self._states.floats
-        mixed, out = self._buffers.take(4 * self._capacity * cache.channels, ["scan"]), self._dense(scan.out, width)
+    def _delta_net(self, conv: ops.CausalConv, op: ops.DeltaScan) -> None:
+        heads, weights, module = op.heads, self._weights, delta_module(op.heads.key_size, conv.taps)
+        convolve, rule = (self._gpu.kernel(module, name) for name in ("convolve", "delta_rule"))
+        width, floats = heads.value_heads * heads.value_size, self._states.floats
+        mixed, out = self._buffers.take(4 * self._capacity * conv.channels, ["scan"]), self._dense(op.out, width)
         self._buffers.release("scan")
-        recent = self._states.of_layer(scan.cache)
-        memories = recent + 4 * (cache.taps - 1) * cache.channels
-        inputs = *self.values[scan.x].view, cache.channels, weights[op.taps]
-        shape = cache.key_heads, cache.value_heads, cache.value_size, op.tiled
-        gates = (
-            *self.values[scan.forget].view,
-            *self.values[scan.learn].view,
-            weights[op.rates],
-            weights[op.forget_bias],
-        )
+        recent, memories = self._states.address(conv.cache), self._states.address(op.cache)
+        inputs = *self.values[conv.x].view, conv.channels, weights[conv.weight]
+        shape = heads.key_heads, heads.value_heads, heads.value_size, op.tiled
+        gates = *self.values[op.alpha].view, *self.values[op.beta].view, weights[op.rates], weights[op.alpha_bias]
 
         def places(table: Pointer, rows: int) -> tuple[Pointer, Pointer]:
             return table + 4 * Layout(rows).positions, table + 4 * Layout(rows).visits
 
         self._launchers += (
             lambda table, rows: convolve.over(
-                _by_column(rows, cache.channels), *inputs, *places(table, rows), recent, floats, mixed
+                _by_column(rows, conv.channels), *inputs, *places(table, rows), recent, floats, mixed
             ),
             lambda table, rows: rule.over(
                 (rows, width // 32),
@@ -233,15 +230,15 @@ class Program:
 
         self._launchers.append(launcher)
 
-    def _project(self, op: Project) -> None:
-        matrix = Matrix.of(op)
+    def _project(self, op: Matmul) -> None:
+        matrix, first = Matrix.of(op), op.projections[0]
         form = input_form(matrix.kind, self._gpu.target)
         staged = self._staged(op.x, form)
-        residual = self.values[op.residual].view if op.residual else (NULL, 0)
-        out = self._buffers.take(4 * self._capacity * matrix.outputs, op.outs)
-        for part, name in enumerate(op.outs):
+        residual = self.values[first.residual].view if first.residual else (NULL, 0)
+        out = self._buffers.take(4 * self._capacity * matrix.outputs, op.writes)
+        for part, name in enumerate(op.writes):
             self.values[name] = Value(matrix.parts[part].rows, out + 4 * matrix.placement(part)[1], matrix.outputs)
-        head = self._weights[matrix], matrix.outputs, matrix.blocks, op.gated, self._weights.bias(op), staged
+        head = self._weights[matrix], matrix.outputs, matrix.blocks, matrix.gated, self._weights.bias(op), staged
         shape_for = _matmul_shapes(self._gpu, matrix, form)
 
         def launcher(table: Pointer, rows: int) -> Launch:
@@ -252,8 +249,8 @@ class Program:
         if cap := op.linears[0].cap:
             self._over_rows(self._gpu.kernel(ROWWISE, "cap_in_place"), matrix.outputs, out, matrix.outputs, float(cap))
 
-    def _attend(self, op: Attend) -> None:
-        cache, gpu = self._caches[op.cache], self._gpu
+    def _attend(self, fused: RopeAttention) -> None:
+        op, cache, gpu = fused.attention, fused.attention.cache, self._gpu
         pattern = Pattern(
             op.heads // cache.kv_heads, min(cache.window, EVERYTHING - 1) if cache.window else EVERYTHING, op.causal
         )
@@ -261,20 +258,20 @@ class Program:
             self.patterns.append(pattern)
         index = self.patterns.index(pattern)
         pool, slots = self._pools[cache.kind], SLOTS_PER_ROW * self._capacity
-        module = pool.attention_module(cache.head_size, capped=bool(op.cap))
+        module = pool.attention_module(cache.key_size, capped=bool(op.cap))
         prepare, attend, merge = (gpu.kernel(module, name) for name in ("prepare", "attend", "merge"))
 
-        row_bytes = 4 * op.heads * ceil_div(cache.head_size, BLOCK) * BLOCK
+        row_bytes = 4 * op.heads * ceil_div(cache.key_size, BLOCK) * BLOCK
         sizes = self._capacity * (row_bytes + op.heads * _QUERY_FACTOR_BYTES), slots * row_bytes, slots * op.heads * 8
         queries, *partials = (self._buffers.take(size, ["attention"]) for size in sizes)
-        width = op.heads * cache.head_size
+        width = op.heads * cache.key_size
         out = self._fused_output(op.out, width)
         self._buffers.release("attention")
 
-        q = *self.values[op.q].view, *self._rates[op.q_rotation]
+        q = *self.values[op.q].view, *self._rates[fused.q_rotation]
         k, v = (self.values[name].view if name else (NULL, 0) for name in (op.k, op.v))
         scale, cap = (math.log2(math.e) * each for each in (op.scale, op.cap or 0))
-        inputs = *q, *k, *self._rates[op.k_rotation], *v, op.heads, cache.kv_heads if op.k else 0, scale
+        inputs = *q, *k, *self._rates[fused.k_rotation], *v, op.heads, cache.kv_heads if op.k else 0, scale
         stores, sinks = (queries, *pool.keys_and_values(op.cache)), self._weights.vector(op.sinks)
         head_blocks = ceil_div(op.heads + 2 * cache.kv_heads, THREADS // 32)
         item_blocks = ceil_div(8 * gpu.card.multiprocessors, cache.kv_heads)

@@ -7,10 +7,11 @@ import numpy as np
 
 from llmsrv.backend import Batch, RunnerOptions, Scores
 from llmsrv.backend.bounds import Bounds
-from llmsrv.graph import INPUT, Bytes, CacheKind, Floats, Graph, Ints
+from llmsrv.graph import Bytes, CacheKind, Floats, Graph, Ints
+from llmsrv.graph.passes import lower
 from llmsrv_cupy.buffers import Value
+from llmsrv_cupy.capabilities import CAPABILITIES
 from llmsrv_cupy.device import Gpu, Pointer
-from llmsrv_cupy.lower import lower
 from llmsrv_cupy.micro_batches import Pass, Planner, padded, pass_rows
 from llmsrv_cupy.pool import Pool, Rates
 from llmsrv_cupy.program import Launcher, Program
@@ -43,7 +44,7 @@ class CupyRunner:
     max_in_flight = 1
 
     def __init__(self, gpu: Gpu, graph: Graph, options: RunnerOptions, compiler: str) -> None:
-        card, lowered, rates = gpu.card, lower(graph), Rates(gpu)
+        card, lowered, rates = gpu.card, lower(graph, CAPABILITIES), Rates(gpu)
         self.description = f"{card.name}, {card.model}{', tensor cores' if gpu.target.tensor_cores else ''}"
         self.numerics = f"cuda/{KERNEL_VERSION}/{card.architecture}/{compiler}"
         self._gpu = gpu
@@ -51,8 +52,11 @@ class CupyRunner:
         self._pools = [Pool(gpu, graph, options, rates, kind) for kind in (CacheKind.FULL, CacheKind.WINDOW)]
         self._states = States(gpu, graph, options.states)
         program = Program(gpu, graph, lowered, weights, self._pools, self._states, rates)
-        self._input = None if graph.embed else program.values[INPUT]
-        self._result, self._final_states = program.values[lowered.result], program.values[lowered.states]
+        self._input = None if graph.embed else program.values[lowered.body[0].writes[0]]
+        self._result, self._final_states = (
+            program.values[lowered.result],
+            program.values[lowered.last_hidden if graph.head else lowered.result],
+        )
 
         self._bounds = Bounds(graph, options)
         self._planner = Planner(program.patterns, options.pages, graph)

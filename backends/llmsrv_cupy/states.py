@@ -6,25 +6,26 @@ from itertools import accumulate
 import numpy as np
 
 from llmsrv.backend import Move
-from llmsrv.graph import Bytes, Graph, Ints, RecurrentCache
+from llmsrv.graph import Bytes, Graph, Ints, StateCache
 from llmsrv_cupy.device import NULL, THREADS, Gpu, Launch, Pointer
 from llmsrv_cupy.sources import ROWWISE, Module
 from llmsrv_cupy.weights import ceil_div
 
 
-def delta_module(cache: RecurrentCache) -> Module:
-    return Module("delta.cu", (f"KEY_SIZE={cache.key_size}", f"TAPS={cache.taps}"))
+def delta_module(key_size: int, taps: int) -> Module:
+    return Module("delta.cu", (f"KEY_SIZE={key_size}", f"TAPS={taps}"))
 
 
 class States:
     def __init__(self, gpu: Gpu, graph: Graph, count: int) -> None:
         self._gpu = gpu
-        *self._offsets, self.floats = accumulate((cache.floats for cache in graph.recurrent), initial=0)
+        *offsets, self.floats = accumulate((cache.floats for cache in graph.recurrent), initial=0)
+        self._offsets = dict(zip(graph.recurrent, offsets, strict=True))
         self._base = gpu.allocate(4 * self.floats * count) if self.floats else NULL
         self._copy = gpu.kernel(ROWWISE, "copy_floats") if self.floats else None
 
-    def of_layer(self, cache: int) -> Pointer:
-        """Its part of the first state."""
+    def address(self, cache: StateCache) -> Pointer:
+        """Gives the place of a cache's floats in the first cell."""
         return self._base + 4 * self._offsets[cache]
 
     def moves(self, moves: Sequence[Move]) -> list[Launch]:

@@ -7,9 +7,9 @@ import gguf
 import numpy as np
 
 from llmsrv.backend import BackendError
-from llmsrv.graph import FLOAT_TYPES, Affine, Experts, Floats, Linear, Rows, Weight
+from llmsrv.graph import FLOAT_TYPES, Affine, ExpertFfn, Floats, Linear, Op, Rows, Weight
+from llmsrv.graph.passes import Lowered, Matmul, MixtureOfExperts
 from llmsrv_cupy.device import NULL, THREADS, Gpu, Pointer
-from llmsrv_cupy.lower import Lowered, Project, Scan
 from llmsrv_cupy.sources import Module, Target
 
 BLOCK = 32
@@ -75,10 +75,10 @@ class Matrix:
     gated: bool = False
 
     @classmethod
-    def of(cls, op: Project | Rows) -> "Matrix":
+    def of(cls, op: Matmul | Rows) -> "Matrix":
         if isinstance(op, Rows):
             return cls((op.table,))
-        return cls(tuple(linear.weight for linear in op.linears), op.gated)
+        return cls(tuple(linear.weight for linear in op.linears), op.projections[0].gate is not None)
 
     @property
     def kind(self) -> str:
@@ -136,7 +136,7 @@ class Stack:
     affines: tuple[Affine, ...]
 
     @classmethod
-    def all_of(cls, op: Experts) -> list["Stack"]:
+    def all_of(cls, op: ExpertFfn) -> list["Stack"]:
         return [cls(affines) for affines in zip(*op.experts, strict=True)]
 
     @property
@@ -159,17 +159,18 @@ _Item = Matrix | _Bias | Stack | _StackBias | Weight
 def _sizes(lowered: Lowered) -> dict[_Item, int]:
     sizes: dict[_Item, int] = {}
     for op in lowered.instructions:
-        if isinstance(op, Project | Rows):
+        if isinstance(op, Matmul | Rows):
             matrix = Matrix.of(op)
             sizes[matrix] = matrix.size
-            if isinstance(op, Project) and any(linear.bias for linear in op.linears):
+            if isinstance(op, Matmul) and any(linear.bias for linear in op.linears):
                 sizes[_Bias(matrix, op.linears)] = aligned(4 * matrix.padded_rows)
             continue
-        for stack in Stack.all_of(op) if isinstance(op, Experts) else ():
+        for stack in Stack.all_of(op.ffn) if isinstance(op, MixtureOfExperts) else ():
             sizes[stack] = len(stack.affines) * stack.matrix.size
             if any(affine.bias for affine in stack.affines):
                 sizes[_StackBias(stack)] = aligned(4 * len(stack.affines) * stack.matrix.padded_rows)
-        parts = vars(op.op if isinstance(op, Scan) else op).values()
+        own_ops = [op] if isinstance(op, Op) else [each for each in vars(op).values() if isinstance(each, Op)]
+        parts = [part for each in own_ops for part in vars(each).values()]
         sizes |= {part: aligned(4 * part.columns) for part in parts if isinstance(part, Weight)}
     return sizes
 
@@ -193,7 +194,7 @@ class Weights:
     def __getitem__(self, item: Matrix | Stack | Weight) -> Pointer:
         return self._addresses[item]
 
-    def bias(self, op: Project) -> Pointer:
+    def bias(self, op: Matmul) -> Pointer:
         return self._addresses.get(_Bias(Matrix.of(op), op.linears), NULL)
 
     def stack_bias(self, stack: Stack) -> Pointer:

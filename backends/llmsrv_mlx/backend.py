@@ -7,7 +7,9 @@ from functools import cached_property
 
 from llmsrv.backend import BackendError, Device, Runner, RunnerOptions
 from llmsrv.graph import Graph, Weight
+from llmsrv.graph.passes import lower
 from llmsrv_mlx import repack
+from llmsrv_mlx.capabilities import CAPABILITIES
 
 PRECISION_VARIABLE = "LLMSRV_MLX_PRECISION"
 
@@ -60,6 +62,7 @@ class MlxBackend:
         return {weight: self._bytes(weight) for weight in graph.weights() if repack.is_requantized(weight)}
 
     def weight_bytes(self, graph: Graph) -> int:
+        lower(graph, CAPABILITIES)  # for its refusals
         return sum(map(self._bytes, graph.weights()))
 
     def compile(self, graph: Graph, options: RunnerOptions) -> Runner:

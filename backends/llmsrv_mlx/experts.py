@@ -6,7 +6,8 @@ from concurrent.futures import Executor
 import mlx.core as mx
 import numpy as np
 
-from llmsrv.graph import Affine, Experts, Floats
+from llmsrv.graph import Affine, Floats
+from llmsrv.graph.passes import MixtureOfExperts
 from llmsrv_mlx.elementwise import ACTIVATIONS
 from llmsrv_mlx.matrix import Matrix
 from llmsrv_mlx.narrowing import UNBOUNDED, Bound
@@ -14,7 +15,12 @@ from llmsrv_mlx.narrowing import UNBOUNDED, Bound
 
 class Mixture:
     def __init__(
-        self, op: Experts, of_x: Bound, dtype: mx.Dtype, workers: Executor, upload: Callable[[Floats], mx.array]
+        self,
+        op: MixtureOfExperts,
+        of_x: Bound,
+        dtype: mx.Dtype,
+        workers: Executor,
+        upload: Callable[[Floats], mx.array],
     ) -> None:
         def stack(affines: Sequence[Affine], bound: Bound) -> Callable[[mx.array, mx.array], mx.array]:
             matrices = Matrix([affine.weight for affine in affines], dtype, workers)
@@ -24,12 +30,12 @@ class Mixture:
             biases = upload(np.stack([bias_of(affine) for affine in affines]))
             return lambda x, numbers: matrices.each_times(x, numbers, bound) + biases[numbers]
 
-        self._op = op
-        self._gate, self._up, self._down = map(stack, zip(*op.experts, strict=True), (of_x, of_x, UNBOUNDED))
-        self._gains = upload(op.gains.to_floats()) if op.gains else None
+        self._route, self._activation = op.route, ACTIVATIONS[op.ffn.function]
+        self._gate, self._up, self._down = map(stack, zip(*op.ffn.experts, strict=True), (of_x, of_x, UNBOUNDED))
+        self._gains = upload(op.route.gains.to_floats()) if op.route.gains else None
 
     def __call__(self, x: mx.array, scores: mx.array) -> mx.array:
-        op, scores = self._op, scores.astype(mx.float32)
+        op, scores = self._route, scores.astype(mx.float32)
         chosen = mx.argsort(-scores, axis=1)[:, : op.used]
         if op.renormalized:
             shares = mx.softmax(mx.take_along_axis(scores, chosen, axis=1), axis=1)
@@ -39,7 +45,7 @@ class Mixture:
             shares = shares * self._gains[chosen]
         order = mx.argsort(chosen.flatten())
         numbers, inputs = chosen.flatten()[order], x[order // op.used]
-        results = self._down(ACTIVATIONS[op.function](self._gate(inputs, numbers), self._up(inputs, numbers)), numbers)
+        results = self._down(self._activation(self._gate(inputs, numbers), self._up(inputs, numbers)), numbers)
         by_token = results[mx.argsort(order)].reshape(x.shape[0], op.used, -1)
         return (by_token * shares[..., None]).sum(axis=1)
 

@@ -31,10 +31,11 @@ class Store:
 
     def __init__(self, cache: AttentionCache, kind: KvType, *, is_keys: bool) -> None:
         self.rotation = cache.rotation if is_keys else None
-        self._heads = (cache.kv_heads, cache.head_size)
+        size = cache.key_size if is_keys else cache.value_size
+        self._heads = (cache.kv_heads, size)
         self._tame = clipped if is_keys else finite
         self._quantized = kind == "q8_0"
-        blocks = (cache.kv_heads, cache.head_size // _BLOCK)
+        blocks = (cache.kv_heads, size // _BLOCK)
         self._layout: list[tuple[tuple[int, ...], mx.Dtype]] = (
             [((*blocks, _BLOCK), mx.int8), ((*blocks, 1), mx.float16)]
             if self._quantized
@@ -91,12 +92,12 @@ class Pool:
 
     def __init__(self, graph: Graph, options: RunnerOptions, kind: CacheKind) -> None:
         keys, values = options.kv_format.keys, options.kv_format.values
-        self.layers = {  # by the cache's index in the graph
-            index: (Store(cache, keys, is_keys=True), Store(cache, values, is_keys=False))
-            for index, cache in enumerate(graph.caches)
+        self.caches = {
+            cache: (Store(cache, keys, is_keys=True), Store(cache, values, is_keys=False))
+            for cache in graph.caches
             if cache.kind is kind
         }
-        self._stores = [store for pair in self.layers.values() for store in pair]
+        self._stores = [store for pair in self.caches.values() for store in pair]
         self._most_pages = options.cells(kind) // PAGE_TOKENS
         self._pages = 0
 

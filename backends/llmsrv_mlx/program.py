@@ -1,30 +1,29 @@
-"""Turns blocks of ops into functions that add them to MLX's lazy graph. narrowing.py says which values are in f16."""
+"""Turns instructions into functions that add them to MLX's lazy graph. narrowing.py says which values are in f16."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
-from itertools import accumulate, groupby
-from typing import assert_never
+from itertools import accumulate
 
 import mlx.core as mx
 import numpy as np
 
-from llmsrv.graph import INPUT, Affine, Attention, Block, Floats, Graph, Linear, Norm, Op, Weight, ops
+from llmsrv.graph import Affine, Attention, AttentionCache, Floats, Linear, Norm, Weight, ops
+from llmsrv.graph.passes import GatedDeltaNet, Instruction, Matmul, MixtureOfExperts, ReadInput, SelectRows
 from llmsrv_mlx.elementwise import ACTIVATIONS, capped
 from llmsrv_mlx.experts import Mixture, bias_of
 from llmsrv_mlx.matrix import Matrix
 from llmsrv_mlx.narrowing import ROOM, Bound
 from llmsrv_mlx.pool import Store
 from llmsrv_mlx.recurrence import DeltaNet, StatePool
-from llmsrv_mlx.repack import form_of
 from llmsrv_mlx.step import Step
 
 Values = dict[str, mx.array]
-Bounds = defaultdict[str, Bound]  # of a block's values; making an instruction adds those of its results
-Instruction = Callable[[Values, Step], Sequence[mx.array]]
-Function = Callable[[mx.array, Step], mx.array]
+Bounds = defaultdict[str, Bound]  # of values; compiling an instruction adds those of its results
+Compiled = Callable[[Values, Step], Sequence[mx.array]]  # gives what an instruction writes
+Function = Callable[[Values, Step], None]  # adds what its instructions write to the values
 
 _MOST_QUERY_DIVISOR = 64  # a larger one would cost small queries their digits, so attention then runs in f32
 
@@ -32,44 +31,46 @@ _MOST_QUERY_DIVISOR = 64  # a larger one would cost small queries their digits, 
 class Compiler:
     def __init__(
         self,
-        graph: Graph,
-        stores: Mapping[int, tuple[Store, Store]],
+        stores: Mapping[AttentionCache, tuple[Store, Store]],
         states: StatePool,
         dtype: mx.Dtype,
         workers: Executor,
     ) -> None:
-        self._graph, self._stores, self._states = graph, stores, states
+        self._stores, self._states = stores, states
         self._dtype = dtype
         self._workers = workers
         self._matrices: dict[tuple[Weight, ...], Matrix] = {}
+        self._bounds: Bounds = defaultdict(Bound)
 
-    def block(self, block: Block, cache: int = -1) -> Function:
-        bounds: Bounds = defaultdict(Bound)
-        instructions = [([op.out for op in run], self._instruction(run, cache, bounds)) for run in _runs(block)]
-        result = block[-1].out if block else INPUT
+    def function(self, instructions: Sequence[Instruction]) -> Function:
+        """Compiles instructions that follow those of the last call."""
+        compiled = [(op.writes, self._compile(op, self._bounds)) for op in instructions]
 
-        def function(x: mx.array, step: Step) -> mx.array:
-            values = {INPUT: x}
-            for names, instruction in instructions:
-                values.update(zip(names, instruction(values, step), strict=True))
-            return values[result]
+        def function(values: Values, step: Step) -> None:
+            for names, compute in compiled:
+                values.update(zip(names, compute(values, step), strict=True))
 
         return function
 
-    def _instruction(self, run: Sequence[Op], cache: int, bounds: Bounds) -> Instruction:
-        match op := run[0]:
+    def _compile(self, op: Instruction, bounds: Bounds) -> Compiled:
+        match op:
+            case ReadInput():
+                return lambda values, step: [mx.array(np.asarray(step.batch.hidden))]
+            case SelectRows():
+                bounds[op.out] = bounds[op.x]
+                return lambda values, step: [values[op.x][step.selected]]
             case ops.Rows():
                 table = self._matrix(op.table)
                 return lambda values, step: [table.rows(mx.array(step.batch.indices(op.by)))]
             case Norm():
                 return self._norm(op, bounds)
-            case Linear():
-                return self._linears([each for each in run if isinstance(each, Linear)], bounds)
+            case Matmul():
+                return self._linears(op.linears, bounds)
             case ops.Rope():
                 bounds[op.out] = bounds[op.x]._replace(peak=bounds[op.x].peak * math.sqrt(2))
                 return lambda values, step: [step.rotate(values[op.x], op.rotation)]
             case Attention():
-                return self._attention(op, cache, bounds[op.q])
+                return self._attention(op, bounds[op.q])
             case ops.Act():
                 function, one = ACTIVATIONS[op.function], _vector(np.ones(1, np.float32))
                 return lambda values, step: [function(values[op.gate], values[op.up] if op.up else one)]
@@ -86,16 +87,18 @@ class Compiler:
                 return lambda values, step: [values[op.x][:, op.start : op.start + op.count]]
             case ops.Join():
                 return lambda values, step: [mx.concatenate([values[op.a], values[op.b]], axis=1)]
-            case ops.Experts():
-                mixture = Mixture(op, bounds[op.x], self._dtype, self._workers, _vector)
-                return lambda values, step: [mixture(values[op.x], values[op.scores])]
-            case ops.GatedDelta():
-                net = DeltaNet(op, self._graph.recurrent[cache], self._states, cache)
-                return lambda values, step: [net(values[op.x], values[op.forget], values[op.learn], step.batch.spans)]
+            case MixtureOfExperts():
+                mixture = Mixture(op, bounds[op.ffn.x], self._dtype, self._workers, _vector)
+                return lambda values, step: [mixture(values[op.ffn.x], values[op.route.scores])]
+            case GatedDeltaNet():
+                net, (x, alpha, beta) = DeltaNet(op, self._states), op.reads
+                return lambda values, step: [net(values[x], values[alpha], values[beta], step.batch.spans)]
             case _:
-                assert_never(op)
+                raise NotImplementedError(
+                    f"capabilities.py lists {type(op).__name__}, but program.py has no case for it"
+                )
 
-    def _norm(self, op: Norm, bounds: Bounds) -> Instruction:
+    def _norm(self, op: Norm, bounds: Bounds) -> Compiled:
         size = op.weight.columns
         bounds[op.out] = Bound(math.sqrt(size), 1).times(_peak(op.weight)).plus(_peak(op.bias))
         dtype = self._dtype_for(bounds[op.out])
@@ -115,8 +118,8 @@ class Compiler:
 
         return normalize
 
-    def _attention(self, op: Attention, index: int, of_q: Bound) -> Instruction:
-        cache, stores = self._graph.caches[index], self._stores[index]
+    def _attention(self, op: Attention, of_q: Bound) -> Compiled:
+        cache, stores = op.cache, self._stores[op.cache]
         dtype, divisor = self._dtype_for(of_q.times(1 / _MOST_QUERY_DIVISOR)), 1
         if dtype == mx.float16 and not of_q.fits:
             divisor = 2 ** math.ceil(math.log2(of_q.peak / ROOM))
@@ -131,7 +134,7 @@ class Compiler:
 
         return attend
 
-    def _linears(self, run: Sequence[Linear], bounds: Bounds) -> Instruction:
+    def _linears(self, run: Sequence[Linear], bounds: Bounds) -> Compiled:
         matrix, source, cap = self._matrix(*(op.weight for op in run)), run[0].x, run[0].cap
         of_x = bounds[source]
         of_y = matrix.bound(of_x).plus(max(_peak(op.bias) for op in run))
@@ -164,9 +167,3 @@ def _vector(values: Floats, dtype: mx.Dtype = mx.float32) -> mx.array:
 
 def _peak(vector: Weight | None) -> float:
     return float(np.abs(vector.to_floats()).max()) if vector else 0.0
-
-
-def _runs(block: Block) -> Iterator[list[Op]]:
-    """Each op alone, but for neighbouring Linears of one input and one form, such as Q, K and V."""
-    for _, run in groupby(block, lambda op: (op.x, form_of(op.weight), op.cap) if isinstance(op, Linear) else op.out):
-        yield list(run)

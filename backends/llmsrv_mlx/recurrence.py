@@ -8,14 +8,17 @@ import mlx.core as mx
 import numpy as np
 
 from llmsrv.backend import Move, Span
-from llmsrv.graph import Bytes, GatedDelta, Graph, Ints, RecurrentCache
+from llmsrv.graph import Bytes, Ints
+from llmsrv.graph.passes import GatedDeltaNet, Lowered
 
 
 class StatePool:
-    """One plane of [states, floats] for each layer, in the neutral layout. They grow as states are touched."""
+    """Holds a plane of [states, floats] for each delta net, in the neutral layout. They grow as states are touched."""
 
-    def __init__(self, graph: Graph, most: int) -> None:
-        self._sizes = [cache.floats for cache in graph.recurrent]
+    def __init__(self, lowered: Lowered, most: int) -> None:
+        nets = [op for op in lowered.body if isinstance(op, GatedDeltaNet)]
+        self.plane_of = {net.scan.cache: index for index, net in enumerate(nets)}
+        self._sizes = [net.conv.cache.floats + net.scan.cache.floats for net in nets]
         self._most = most
         self.forget()
 
@@ -74,18 +77,19 @@ def _take_in(
 
 
 class DeltaNet:
-    def __init__(self, op: GatedDelta, cache: RecurrentCache, pool: StatePool, layer: int) -> None:
-        self._cache, self._pool, self._layer, self._epsilon = cache, pool, layer, op.epsilon
-        self._taps = mx.array(op.taps.to_floats().reshape(cache.taps, -1))
-        self._rates, self._bias = mx.array(op.rates.to_floats()), mx.array(op.forget_bias.to_floats())
-        heads = np.arange(cache.value_heads)
+    def __init__(self, net: GatedDeltaNet, pool: StatePool) -> None:
+        conv, op, shape = net.conv, net.scan, net.scan.heads
+        self._shape, self._pool, self._layer, self._epsilon = shape, pool, pool.plane_of[op.cache], op.epsilon
+        self._taps = mx.array(conv.weight.to_floats().reshape(conv.taps, -1))
+        self._rates, self._bias = mx.array(op.rates.to_floats()), mx.array(op.alpha_bias.to_floats())
+        heads = np.arange(shape.value_heads)
         self._key_heads = mx.array(
-            heads % cache.key_heads if op.tiled else heads * cache.key_heads // cache.value_heads
+            heads % shape.key_heads if op.tiled else heads * shape.key_heads // shape.value_heads
         )
 
-    def __call__(self, x: mx.array, forget: mx.array, learn: mx.array, spans: Sequence[Span]) -> mx.array:
-        decays = mx.exp(self._rates * mx.logaddexp(0, forget.astype(mx.float32) + self._bias))
-        inputs = x.astype(mx.float32), decays, mx.sigmoid(learn.astype(mx.float32))
+    def __call__(self, x: mx.array, alpha: mx.array, beta: mx.array, spans: Sequence[Span]) -> mx.array:
+        decays = mx.exp(self._rates * mx.logaddexp(0, alpha.astype(mx.float32) + self._bias))
+        inputs = x.astype(mx.float32), decays, mx.sigmoid(beta.astype(mx.float32))
         alike: dict[int, list[tuple[int, Span]]] = {}  # spans of one length go together
         for first, span in zip(accumulate((span.length for span in spans), initial=0), spans, strict=False):
             alike.setdefault(span.length, []).append((first, span))
@@ -102,17 +106,17 @@ class DeltaNet:
         self, x: mx.array, decays: mx.array, shares: mx.array, spans: list[Span], kept: dict[int, mx.array]
     ) -> mx.array:
         """The arrays are [spans, tokens, ...]. The states to write go into `kept`, by cell."""
-        cache, (count, length, _), held = self._cache, x.shape, self._cache.taps - 1
+        shape, (count, length, _), held = self._shape, x.shape, self._taps.shape[0] - 1
         stored = self._pool.planes[self._layer][mx.array([span.state for span in spans])]
         stored = mx.where(mx.array([[span.position > 0] for span in spans]), stored, 0)
-        recent, memory = mx.split(stored, [held * cache.channels], axis=1)
-        memory = memory.reshape(count, cache.value_heads, cache.key_size, cache.value_size)
-        inputs = mx.concatenate([recent.reshape(count, held, cache.channels), x], axis=1)
-        mixed = mx.stack([inputs[:, tap : tap + length] * self._taps[tap] for tap in range(cache.taps)]).sum(axis=0)
-        directions, v = mx.split(mixed * mx.sigmoid(mixed), [2 * cache.key_heads * cache.key_size], axis=2)
-        directions = directions.reshape(count, length, 2, cache.key_heads, -1)
+        recent, memory = mx.split(stored, [held * shape.channels], axis=1)
+        memory = memory.reshape(count, shape.value_heads, shape.key_size, shape.value_size)
+        inputs = mx.concatenate([recent.reshape(count, held, shape.channels), x], axis=1)
+        mixed = mx.stack([inputs[:, tap : tap + length] * self._taps[tap] for tap in range(held + 1)]).sum(axis=0)
+        directions, v = mx.split(mixed * mx.sigmoid(mixed), [2 * shape.key_heads * shape.key_size], axis=2)
+        directions = directions.reshape(count, length, 2, shape.key_heads, -1)
         directions = directions * mx.rsqrt(directions.square().sum(axis=4, keepdims=True) + self._epsilon)
-        directions, v = directions[:, :, :, self._key_heads], v.reshape(count, length, cache.value_heads, -1)
+        directions, v = directions[:, :, :, self._key_heads], v.reshape(count, length, shape.value_heads, -1)
         outputs = []
         for at in range(length):
             memory, output = _take_in(
@@ -124,4 +128,4 @@ class DeltaNet:
                     kept[cell] = mx.concatenate(
                         [inputs[index, at + 1 : at + 1 + held].flatten(), memory[index].flatten()]
                     )
-        return mx.stack(outputs, axis=1) / math.sqrt(cache.key_size)
+        return mx.stack(outputs, axis=1) / math.sqrt(shape.key_size)

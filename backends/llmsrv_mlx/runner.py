@@ -11,17 +11,19 @@ import numpy as np
 from llmsrv.backend import BackendError, Batch, Device, LogitsRequest, RunnerOptions, Scores, StepResult
 from llmsrv.backend.bounds import Bounds
 from llmsrv.graph import Bytes, CacheKind, Graph, Ints
+from llmsrv.graph.passes import lower
 from llmsrv.system.limits import usable_cores
 from llmsrv_mlx.attention import Attender
+from llmsrv_mlx.capabilities import CAPABILITIES
 from llmsrv_mlx.device import prepare
 from llmsrv_mlx.pool import Pool
-from llmsrv_mlx.program import Compiler
+from llmsrv_mlx.program import Compiler, Values
 from llmsrv_mlx.recurrence import StatePool
 from llmsrv_mlx.scores import TopK
 from llmsrv_mlx.step import Step
 
 # Raise this with any change to the arithmetic, so that stored KV is recomputed and not mixed with new.
-KERNEL_VERSION = 2
+KERNEL_VERSION = 3
 
 
 class MlxRunner:
@@ -32,17 +34,18 @@ class MlxRunner:
         self.description = f"{device.name} ({device.description}), MLX in {precision}"
         self.numerics = f"mlx/{KERNEL_VERSION}/{version('mlx')}/{device.description}/{precision}"
         dtype = mx.float16 if half_precision else mx.float32
+        self._lowered = lowered = lower(graph, CAPABILITIES)
         self._attender = Attender()
         self._bounds = Bounds(graph, options)
         self._full, windowed = Pool(graph, options, CacheKind.FULL), Pool(graph, options, CacheKind.WINDOW)
-        states = StatePool(graph, options.states)
+        states = StatePool(lowered, options.states)
         self._pools: list[Pool | StatePool] = [self._full, windowed, states]
         prepare()
         with ThreadPoolExecutor(options.threads or usable_cores()) as workers:
-            compiler = Compiler(graph, self._full.layers | windowed.layers, states, dtype, workers)
-            *body, (head, _) = graph.blocks()
-            self._body = [compiler.block(*each) for each in body]
-            self._head = (compiler.block(head), compiler.block(head[:-1])) if head else None
+            compiler = Compiler(self._full.caches | windowed.caches, states, dtype, workers)
+            self._body = compiler.function(lowered.body)
+            self._to_last_hidden = compiler.function(lowered.tail[:-1])
+            self._to_logits = compiler.function(lowered.tail[-1:])
 
     def start(self, batch: Batch) -> "_Pending":
         reach = self._bounds.check(batch)
@@ -70,7 +73,7 @@ class MlxRunner:
         mx.synchronize()
         for pool in self._pools:
             pool.forget()
-        del self._body, self._head  # which hold the weights
+        del self._body, self._to_last_hidden, self._to_logits  # which hold the weights
         mx.clear_cache()
 
     def _planes(self) -> list[mx.array]:
@@ -99,41 +102,42 @@ class MlxRunner:
             raise BackendError("this model overflows MLX's fused attention in f16, so a slower form takes its place")
 
     def _build(self, batch: Batch) -> "_Pending":
-        step = Step(batch, self._attender)
-        x = mx.array([]) if batch.hidden is None else mx.array(batch.hidden)
-        for block in self._body:
-            x = block(x, step)
-        pending = _Pending(self)
-        if self._head is None:
-            pending.hidden = x.astype(mx.float32)
+        lowered, step, pending = self._lowered, Step(batch, self._attender), _Pending(self)
+        values: Values = {}
+        self._body(values, step)
+        if not lowered.tail:
+            pending.hidden = values[lowered.result].astype(mx.float32)
             return pending
-        to_logits, to_states = self._head
-        if batch.logits_requests:
-            pending.picks = TopK(
-                to_logits(x[mx.array([request.row for request in batch.logits_requests])], step),
-                batch.logits_requests,
-            )
+        if requests := batch.logits_requests:
+            step.selected = mx.array([request.row for request in requests])
+            self._to_last_hidden(values, step)
+            self._to_logits(values, step)
+            pending.top_k = TopK(values[lowered.logits], requests)
         if batch.last_hidden_rows:
-            pending.states = to_states(x[mx.array(list(batch.last_hidden_rows))], step).astype(mx.float32)
+            step.selected = mx.array(list(batch.last_hidden_rows))
+            self._to_last_hidden(values, step)
+            pending.last_hidden = values[lowered.last_hidden].astype(mx.float32)
         return pending
 
 
 class _Pending:
     def __init__(self, runner: MlxRunner) -> None:
         self._runner = runner
-        self.picks: TopK | None = None
+        self.top_k: TopK | None = None
         self.hidden: mx.array | None = None
-        self.states: mx.array | None = None
+        self.last_hidden: mx.array | None = None
 
     def arrays(self) -> list[mx.array]:
-        picked = self.picks.arrays.values() if self.picks else ()
-        return [array for array in (*picked, self.hidden, self.states) if array is not None]
+        candidates = self.top_k.arrays.values() if self.top_k else ()
+        return [array for array in (*candidates, self.hidden, self.last_hidden) if array is not None]
 
     def collect(self) -> StepResult:
         self._runner.wait(self.arrays())
-        scores = self.picks.scores() if self.picks else []
-        result = StepResult(scores, *(None if each is None else np.array(each) for each in (self.hidden, self.states)))
-        self._runner.check_overflow(self.picks.logits_requests if self.picks else (), result)
+        scores = self.top_k.scores() if self.top_k else []
+        result = StepResult(
+            scores, *(None if each is None else np.array(each) for each in (self.hidden, self.last_hidden))
+        )
+        self._runner.check_overflow(self.top_k.logits_requests if self.top_k else (), result)
         return result
 
 

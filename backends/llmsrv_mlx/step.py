@@ -33,6 +33,7 @@ def _uploaded_looks(spans: Sequence[Span], window: int | None, causal: bool) -> 
 class Step:
     def __init__(self, batch: Batch, attender: Attender) -> None:
         self.batch = batch
+        self.selected = mx.array([], mx.int32)  # the rows that SelectRows takes
         self._attender = attender
         self._turn = cache(lambda rotation: Turn(rotation, batch.positions()))
         self._looks = cache(partial(_uploaded_looks, batch.spans))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from llmsrv.graph.ops import CacheKind
+from llmsrv.graph import CacheKind
 from llmsrv.graph.weights import Floats, Ints
 
 # A cell holds one token's KV in every layer of one kind; its number is page * PAGE_TOKENS + offset.

@@ -2,7 +2,7 @@
 
 from llmsrv.backend.batch import PAGE_TOKENS, Batch, Span
 from llmsrv.backend.protocols import RunnerOptions
-from llmsrv.graph.ops import CacheKind, Graph, Linear, Rows
+from llmsrv.graph import CacheKind, Graph, Linear, Rows
 from llmsrv.graph.weights import Bytes, Ints
 
 
@@ -60,7 +60,9 @@ class Bounds:
         for by, size in self._tables if rows else ():
             indices = batch.indices(by)
             if not 0 <= indices.min() <= indices.max() < size:
-                raise ValueError(f"a {by} lies outside the {'vocabulary' if by == 'token' else 'model'}")
+                raise ValueError(
+                    f"a {by.replace('_', ' ')} lies outside the {'vocabulary' if by == 'token' else 'model'}"
+                )
 
 
 def _reach(span: Span, kind: CacheKind) -> int:

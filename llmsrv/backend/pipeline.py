@@ -11,7 +11,7 @@ import numpy as np
 
 from llmsrv.backend.batch import Batch, Span, StepResult
 from llmsrv.backend.protocols import PendingStep, Runner
-from llmsrv.graph.ops import CacheKind
+from llmsrv.graph import CacheKind
 from llmsrv.graph.weights import Bytes, Ints
 
 

@@ -6,8 +6,8 @@ from importlib.metadata import entry_points
 from typing import Protocol, runtime_checkable
 
 from llmsrv.backend.batch import PAGE_TOKENS, Batch, StepResult
+from llmsrv.graph import CacheKind, Graph
 from llmsrv.graph.kv_format import KvFormat
-from llmsrv.graph.ops import CacheKind, Graph
 from llmsrv.graph.weights import Bytes, Ints, Weight
 from llmsrv.system.errors import BackendError
 

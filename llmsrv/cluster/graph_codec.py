@@ -15,11 +15,12 @@ import msgspec
 import numpy as np
 
 from llmsrv.cluster.codec import MessageError, pack, unpack
-from llmsrv.graph import Graph, Ints, Rotation, Weight
+from llmsrv.graph import Graph, Ints, Op, Rotation, Weight
+from llmsrv.graph.ops import op_classes
 
 
 class _Outline(NamedTuple):
-    """A weight without its bytes. It has at most one of the two orders."""
+    """Describes a weight without its bytes. It has at most one of the two orders."""
 
     name: str
     type: str
@@ -75,6 +76,8 @@ def unpack_ops(packed: bytes, bytes_of: Callable[[int], Weight] | None = None) -
         graph: Graph = restored(ops)
     except IndexError as error:
         raise MessageError("an op names a weight or a rotation that its graph lacks") from error
+    except (ValueError, ZeroDivisionError) as error:
+        raise MessageError(f"an op does not fit its cache ({error})") from error
     return graph
 
 
@@ -110,6 +113,8 @@ def _plain_type(hint: Any) -> Any:
         return _WeightNumber
     if hint is Rotation:
         return _RotationNumber
+    if hint is Op:
+        return reduce(operator.or_, map(_struct_for, op_classes()))
     if get_origin(hint) in (Union, UnionType):
         return reduce(operator.or_, map(_plain_type, get_args(hint)))
     if get_origin(hint) is tuple:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields, is_dataclass
 import numpy as np
 import xxhash
 
+from llmsrv.graph.graph import Graph
 from llmsrv.graph.kv_format import KvFormat
-from llmsrv.graph.ops import Graph
 from llmsrv.graph.weights import Weight
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +15,6 @@ from llmsrv.graph import (
     AttentionCache,
     Block,
     Graph,
-    Layer,
     Linear,
     Norm,
     Op,
@@ -50,11 +48,6 @@ class Heads:
     def widths(self) -> tuple[int, int, int]:
         """Of queries, keys and values."""
         return self.count * self.size, self.kv_count * self.size, self.kv_count * self.size
-
-
-class Attended(NamedTuple):
-    ops: Block  # they end in "attended"
-    cache: AttentionCache
 
 
 class Decoder:
@@ -147,6 +140,7 @@ class Decoder:
 
     def attend(
         self,
+        layer: int,
         rope: ScaledRope | None,
         window: int | None = None,
         *,
@@ -156,7 +150,8 @@ class Decoder:
         cap: float | None = None,
         sinks: Weight | None = None,
         causal: bool = True,
-    ) -> Attended:
+    ) -> Block:
+        """Applies rope, attends over the layer's cache, and gives "attended". Without k and v, it only reads."""
         heads, (q, k, v) = heads or self.heads, inputs
         scale = scale or heads.size**-0.5
         ops: list[Op] = []
@@ -167,11 +162,12 @@ class Decoder:
                 scale *= growth
             elif growth != 1:
                 ops.append(Scale("q_grown", q, Weight.from_floats("growth", np.where(rope_dims, growth, 1.0))))
-            ops.append(Rope("q_turned", ops[0].out if ops else q, rotation))
-            ops += [Rope("k_turned", k, rotation)] if k else []
-            q, k = "q_turned", k and "k_turned"
-        ops.append(Attention("attended", q, k, v, heads.count, scale, cap=cap, sinks=sinks, causal=causal))
-        return Attended(tuple(ops), AttentionCache(heads.kv_count, heads.size, rope and rope.rotation, window))
+            ops.append(Rope("q_rope", ops[0].out if ops else q, rotation))
+            ops += [Rope("k_rope", k, rotation)] if k else []
+            q, k = "q_rope", k and "k_rope"
+        cached_rope = rope.rotation if rope else None
+        cache = AttentionCache(f"kv.{layer}", heads.kv_count, heads.size, heads.size, cached_rope, window)
+        return *ops, Attention("attended", q, k, v, cache, heads.count, scale, cap, sinks, causal)
 
     def project_out(self, layer: int, x: str = "attended", heads: Heads | None = None) -> Linear:
         names = self.names(layer, "attn_output", "self_attn.o_proj")
@@ -216,7 +212,7 @@ class Decoder:
             return table, file.linear("logits", "x", _OUTPUT, table.rows, self.width)
         return table, Linear("logits", "x", table, file.bias(_OUTPUT, table.rows))
 
-    def graph(self, layer: Callable[[int], Layer]) -> Graph:
+    def graph(self, layer: Callable[[int], Block]) -> Graph:
         table, logits = self.tables()
         head = self.norm("x", INPUT, ("output_norm", "model.norm")), logits
         return Graph(self.width, (Rows("embedded", table),), tuple(map(layer, range(self.layer_count))), head)

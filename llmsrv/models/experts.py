@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from llmsrv.formats.files import BadFileError
-from llmsrv.graph import Activation, Affine, Expert, Experts, Linear, Weight
+from llmsrv.graph import Activation, Affine, Block, Expert, ExpertFfn, Linear, Route, Weight
 from llmsrv.models.checkpoint import NOT_THIS_FAMILY, Names, reworked
 from llmsrv.models.decoder import Decoder
 
@@ -74,9 +74,10 @@ def mixture(
     function: Activation | None = None,
     renormalized: bool = True,
     gains: Weight | None = None,
-) -> Experts:
-    """Reads "scores" too, and gives "mixed"."""
+) -> Block:
+    """Routes x by "scores" through the experts, and gives "mixed"."""
     used = model.file.count("expert_used_count", "num_experts_per_tok")
     if used > len(experts):
         raise model.file.unsupported(f"using {used} of {len(experts)} experts")
-    return Experts("mixed", x, "scores", tuple(experts), used, function or model.activation, renormalized, gains)
+    route = Route("routes", "scores", used, renormalized, gains)
+    return route, ExpertFfn("mixed", x, "routes", tuple(experts), function or model.activation)

@@ -69,7 +69,9 @@ def read_ranker(file: Checkpoint, graph: Graph, tokenizer: Tokenizer) -> Ranker 
         pooling="cls" if graph.longest_input else "last",
         tokenizer=tokenizer,
         template=file.settings.optional("tokenizer.chat_template.rerank", str),
-        tells_texts_apart=any(isinstance(op, Rows) and op.by == "segment" and op.table.rows > 1 for op in graph.embed),
+        tells_texts_apart=any(
+            isinstance(op, Rows) and op.by == "token_type" and op.table.rows > 1 for op in graph.embed
+        ),
         pooler=affine(_POOLER, graph.last_hidden_width) if file.has(_POOLER) else None,
         classifier=affine(_CLASSIFIER, None),
     )

@@ -7,15 +7,15 @@ import pytest
 
 from llmsrv.backend.testing.conformance import CASES
 from llmsrv.cli.commands.check import check
-from llmsrv.graph import Layer, Rope
+from llmsrv.graph import Rope
 from llmsrv.models import load_model
 from llmsrv.runtime.placement.local import Placement
 from tests.backends.pretend import PretendGpus, install
 from tests.tiny import write_gguf
 
 
-class Unturned(PretendGpus):
-    """It turns the wrong way."""
+class BackwardRope(PretendGpus):
+    """Its rope rotates the wrong way."""
 
     def compile(self, graph, options):
         def wrong(op):
@@ -23,7 +23,7 @@ class Unturned(PretendGpus):
                 return op
             return replace(op, rotation=replace(op.rotation, frequencies=-op.rotation.frequencies))
 
-        layers = tuple(Layer(tuple(map(wrong, layer.ops)), layer.cache) for layer in graph.layers)
+        layers = tuple(tuple(map(wrong, layer)) for layer in graph.layers)
         return super().compile(replace(graph, layers=layers), options)
 
 
@@ -57,7 +57,7 @@ def test_a_sound_device_passes_with_its_accuracy_and_speed(run):
 
 
 def test_a_wrong_op_is_named_and_spoils_the_generation(run):
-    passed, output = run(Unturned(1 << 30))
+    passed, output = run(BackwardRope(1 << 30))
     assert not passed and "rope-64-16: it errs by" in output and "FAILED: the worst KL" in output
     assert re.search(r"norm +3 of 3", output)
 

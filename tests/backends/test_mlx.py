@@ -245,9 +245,9 @@ def test_large_activations_keep_the_f16_kernels(mx, calls_on_metal):
     norms = {"h": 2e3, "f": 1e5}
     ops = tuple(
         replace(op, weight=Weight.from_floats("large", np.full(64, norms[op.out]))) if op.out in norms else op
-        for op in graph.layers[0].ops
+        for op in graph.layers[0]
     )
-    runner = MlxBackend("f16").compile(replace(graph, layers=(replace(graph.layers[0], ops=ops),)), RunnerOptions(1))
+    runner = MlxBackend("f16").compile(replace(graph, layers=(ops,)), RunnerOptions(1))
     runner.start(decode([[0]], 0))
     assert [name for name, _ in calls_on_metal].count("scaled_dot_product_attention") == 1
     assert [types for _, types in calls_on_metal] == [{mx.float16}] * 6

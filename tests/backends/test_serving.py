@@ -10,7 +10,7 @@ import pytest
 from llmsrv.backend import Batch, LogitsRequest, RunnerOptions, Span, cells_of
 from llmsrv.backend.reference.runner import ReferenceBackend
 from llmsrv.engine.request import Request
-from llmsrv.graph import KvFormat, Layer, Weight
+from llmsrv.graph import KvFormat, Weight
 from llmsrv.graph.fingerprint import fingerprint
 from llmsrv.kv.slots import Contents, packed
 from llmsrv.kv.store.slot_folder import SlotFolder
@@ -192,7 +192,7 @@ def smol_in_q8_0():
 
         return tuple(replace(op, **{name: quantized(w) for name, w in matrices(op).items()}) for op in ops)
 
-    layers = tuple(Layer(block(layer.ops), layer.cache) for layer in model.graph.layers)
+    layers = tuple(map(block, model.graph.layers))
     graph = replace(model.graph, embed=block(model.graph.embed), layers=layers, head=block(model.graph.head))
     prompt = model.tokenizer.encode("The capital of France", add_special=True, parse_special=False)
     return graph, prompt, greedy(ReferenceBackend(), graph, prompt)

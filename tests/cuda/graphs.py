@@ -13,14 +13,15 @@ def bare_attention(window, heads=2, size=32):
     """One KV head. Queries are the input, and keys and values are copies of parts of it."""
     eye = np.eye(heads * size)
     k, v = Weight.from_floats("k", eye[:size]), Weight.from_floats("v", eye[-size:])
-    ops = Linear("k", INPUT, k), Linear("v", INPUT, v), Attention("y", INPUT, "k", "v", heads, size**-0.5)
-    return one_layer(heads * size, *ops, cache=AttentionCache(1, size, rotation(size), window))
+    cache = AttentionCache("kv", 1, size, size, rotation(size), window)
+    ops = Linear("k", INPUT, k), Linear("v", INPUT, v), Attention("y", INPUT, "k", "v", cache, heads, size**-0.5)
+    return one_layer(heads * size, *ops)
 
 
 def filled(backend, graph, pages, length, kv_format):
     """A runner whose cache holds the same random context, wherever its pages lie."""
     runner, rng = backend.compile(graph, RunnerOptions(len(pages) + 2, kv_format)), np.random.default_rng(7)
-    shape = length, graph.caches[0].head_size
+    shape = length, graph.caches[0].key_size
     stores = [
         gguf.quantize(rng.standard_normal(shape, np.float32), gguf.GGMLQuantizationType[kind.upper()]).view(np.uint8)
         for kind in (kv_format.keys, kv_format.values)

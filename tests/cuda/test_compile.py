@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from llmsrv.backend.testing.synthetic import WEIGHT_TYPES
-from llmsrv.graph import FLOAT_TYPES, RecurrentCache
+from llmsrv.graph import FLOAT_TYPES
 from llmsrv_cupy import mixture, pool, scores, sources
 from llmsrv_cupy.sources import Target
 from llmsrv_cupy.states import delta_module
@@ -30,7 +30,7 @@ MODULES = {
         pool.MODULE,
         scores.MODULE,
         mixture.MODULE,
-        delta_module(RecurrentCache(16, 32, 128, 128, 4)),
+        delta_module(128, 4),
     ],
     "attention": [pool.attention_module(*head) for head in _HEADS]
     + [pool.attention_module(128, "f16", "f16", capped=True)],

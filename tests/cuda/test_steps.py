@@ -11,7 +11,7 @@ import pytest
 from llmsrv.backend import BackendError, Batch, LogitsRequest, Move, RunnerOptions, Span
 from llmsrv.backend.testing import synthetic
 from llmsrv.backend.testing.synthetic import matrix, transformer
-from llmsrv.graph import Act, Graph, Layer, Rows, Weight
+from llmsrv.graph import Graph, Rows, Weight
 from llmsrv_cupy import CupyBackend
 from llmsrv_cupy.backend import RESERVED_BYTES
 from llmsrv_cupy.weights import ROW_BYTES, Weights
@@ -134,7 +134,7 @@ def test_packed_weights_are_about_their_file_size(kind):
     assert weight.data.nbytes <= packed <= (1.06 if kind == "MXFP4" else 1.032) * weight.data.nbytes
 
 
-def test_too_little_memory_names_the_mend():
+def test_too_little_memory_names_the_fix():
     with pytest.raises(BackendError, match=r"CUDA0 has too little free memory.*lower -c or -ngl"):
         emulated_backend(memory=64 << 20).compile(GRAPH, RunnerOptions(10_000))
 
@@ -158,11 +158,7 @@ def test_what_has_no_kernel_is_named():
     table = Weight("token_embd.weight", "TQ1_0", (1, 256), np.zeros((1, size), np.uint8))
     for graph, words in (
         (Graph(256, (Rows("x", table),), (), ()), r"token_embd\.weight.*TQ1_0.*Q4_K"),
-        (
-            Graph(8, (), (Layer((Act("y", "input", "input", "mish"),), None),), ()),
-            "no kernel .* Act; use --backend cpu",
-        ),
-        (bare_attention(None, size=544), "up to 512 .* 544; use --backend cpu"),
+        (bare_attention(None, size=544), "heads of 544 .* up to 512; try --backend cpu"),
     ):
         with pytest.raises(BackendError, match=words):
             CupyBackend().weight_bytes(graph)
@@ -173,17 +169,18 @@ def test_what_has_no_kernel_is_named():
 def test_the_reserve_covers_the_working_memory_of_a_large_model(monkeypatch):
     """It has Llama 70B's widths, and twice its vocabulary. The weights are never touched."""
 
-    def hollow(rng, rows, columns, kind):
+    def without_bytes(rng, rows, columns, kind):
         return Weight(kind, kind, (rows, columns), np.broadcast_to(np.uint8(0), (rows, 2 * columns)))
 
-    monkeypatch.setattr(synthetic, "matrix", hollow)
+    monkeypatch.setattr(synthetic, "matrix", without_bytes)
     monkeypatch.setattr(Weights, "load", lambda *_: None)
-    graph = transformer(kind="F16", width=8192, heads=64, kv_heads=8, size=128, vocabulary=262_144)
+    graph = transformer(kind="F16", layers=3, width=8192, heads=64, kv_heads=8, size=128, vocabulary=262_144)
     wide = {"gate": (28672, 8192), "up": (28672, 8192), "down": (8192, 28672)}
-    ops = [
-        replace(op, weight=hollow(None, *wide[op.out], "F16")) if op.out in wide else op for op in graph.layers[0].ops
-    ]
-    graph = replace(graph, layers=(replace(graph.layers[0], ops=tuple(ops)),) * 3)
+    layers = tuple(
+        tuple(replace(op, weight=without_bytes(None, *wide[op.out], "F16")) if op.out in wide else op for op in layer)
+        for layer in graph.layers
+    )
+    graph = replace(graph, layers=layers)
     backend = emulated_backend(memory=1 << 40)
     before = backend.devices()[0].free_bytes
     _runner = backend.compile(graph, RunnerOptions(1))

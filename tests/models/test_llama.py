@@ -63,7 +63,7 @@ def test_every_spelling_of_rope_settings_reads_alike(tmp_path):
 
 def test_partial_rope_reorders_only_the_dimensions_that_turn(tmp_path):
     path = tiny.write_gguf(tmp_path / "model.gguf", heads=8, metadata={"llama.rope.dimension_count": 4})
-    k = load_model(path).graph.layers[0].ops[2]
+    k = load_model(path).graph.layers[0][2]
     assert k.weight.row_order.tolist() == [0, 2, 1, 3, 4, 5, 6, 7]
 
 

@@ -180,7 +180,7 @@ void bind_types(const nb::module_& module) {
                          "Q4_K", "Q5_K",  "Q6_K",  "Q2_K",    "Q3_K",   "IQ4_NL", "IQ4_XS",  "MXFP4",
                          "",     "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S",  "IQ3_XXS", "IQ3_S"});
   bind_enum<Activation>(module, "Activation", {"silu", "gelu", "gelu_tanh", "sigmoid", "clamped_swiglu"});
-  bind_enum<Lookup>(module, "Lookup", {"token", "position", "segment"});
+  bind_enum<Lookup>(module, "Lookup", {"token", "position", "token_type"});
   bind_enum<KvType>(module, "KvType", {"F32", "F16", "Q8_0"});
   nb::class_<Buffer>(module, "Buffer").def_prop_ro("width", &Buffer::width);
   nb::class_<Matrix>(module, "Matrix").def_ro("rows", &Matrix::rows);

@@ -1,25 +1,34 @@
-"""The NumPy backend's caches, each with the op that uses it. They are kept in the neutral layout."""
+"""The NumPy backend's caches, and the ops that use them. They are kept in the neutral layout."""
+
+from collections.abc import Callable
 
 import gguf
 import numpy as np
 
 from llmsrv.backend.batch import Batch, Move, cells_of
 from llmsrv.backend.protocols import RunnerOptions
-from llmsrv.backend.reference.functions import activate, capped, rotate, sigmoid, softmax
-from llmsrv.graph import KvType
-from llmsrv.graph.ops import Attention, AttentionCache, CacheKind, GatedDelta, RecurrentCache
+from llmsrv.backend.reference.functions import capped, rotate, sigmoid, softmax
+from llmsrv.graph import (
+    Attention,
+    AttentionCache,
+    CacheKind,
+    CausalConv,
+    DeltaScan,
+    KvType,
+    StateCache,
+)
 from llmsrv.graph.weights import Floats, Ints
 
 _F16_MAX = 65504.0
 
 
 class _Store:
-    """One layer's keys or values."""
+    """Holds one cache's keys or values."""
 
-    def __init__(self, cache: AttentionCache, kind: KvType, cells: int) -> None:
+    def __init__(self, heads: int, size: int, kind: KvType, cells: int) -> None:
         self._type = gguf.GGMLQuantizationType[kind.upper()]
-        self._heads = (cache.kv_heads, cache.head_size)
-        shape = gguf.quant_shape_to_byte_shape((cells, cache.kv_heads * cache.head_size), self._type)
+        self._heads = (heads, size)
+        shape = gguf.quant_shape_to_byte_shape((cells, heads * size), self._type)
         self.encoded = np.zeros(shape, np.uint8)
 
     def write(self, cells: Ints, values: Floats) -> None:
@@ -34,8 +43,8 @@ class KeysAndValues:
     def __init__(self, cache: AttentionCache, options: RunnerOptions) -> None:
         self.kind = cache.kind
         self._cache = cache
-        self._keys = _Store(cache, options.kv_format.keys, options.cells(cache.kind))
-        self._values = _Store(cache, options.kv_format.values, options.cells(cache.kind))
+        self._keys = _Store(cache.kv_heads, cache.key_size, options.kv_format.keys, options.cells(cache.kind))
+        self._values = _Store(cache.kv_heads, cache.value_size, options.kv_format.values, options.cells(cache.kind))
         self.planes = [self._keys.encoded, self._values.encoded]
 
     def move(self, move: Move) -> None:
@@ -73,8 +82,7 @@ class KeysAndValues:
 class RecurrentStates:
     kind = CacheKind.STATE
 
-    def __init__(self, cache: RecurrentCache, options: RunnerOptions) -> None:
-        self._cache = cache
+    def __init__(self, cache: StateCache, options: RunnerOptions) -> None:
         self._states = np.zeros((options.states, cache.floats), np.float32)
         self.planes = [self._states.view(np.uint8)]
 
@@ -82,31 +90,43 @@ class RecurrentStates:
         for offset in range(move.length):
             self._states[move.target + offset] = self._states[move.source + offset]
 
-    def scan(self, op: GatedDelta, x: Floats, forget: Floats, learn: Floats, batch: Batch) -> Floats:
-        decays = np.exp(op.rates.to_floats() * np.logaddexp(0, forget + op.forget_bias.to_floats()))
-        results, rows = [], zip(x, decays, sigmoid(learn), strict=True)
+    def scan(self, batch: Batch, advance: Callable[[Floats, int], Floats]) -> Floats:
+        """Calls `advance` with each row's state and number, in order. It updates the state and gives the result."""
+        results: list[Floats] = []
         for span in batch.spans:
             if span.position == 0:
                 self._states[span.state] = 0
             for count in range(1, span.length + 1):
-                results.append(self._take_in(op, self._states[span.state], *next(rows)))
+                results.append(advance(self._states[span.state], len(results)))
                 self._states[[cell for after, cell in span.saves if after == count]] = self._states[span.state]
-        return np.array(results, np.float32).reshape(len(x), -1)
+        return np.array(results, np.float32).reshape(len(results), -1)
 
-    def _take_in(self, op: GatedDelta, state: Floats, x: Floats, decay: Floats, share: Floats) -> Floats:
-        cache = self._cache
-        recent, memory = np.split(state, [(cache.taps - 1) * cache.channels])
-        memory = memory.reshape(cache.value_heads, cache.key_size, cache.value_size)
-        inputs = np.concatenate([recent, x])
-        recent[:] = inputs[cache.channels :]
-        mixed = activate("silu", (inputs * op.taps.to_floats()).reshape(cache.taps, -1).sum(axis=0))
-        directions, v = np.split(mixed, [2 * cache.key_heads * cache.key_size])
-        directions = directions.reshape(2, cache.key_heads, -1)
-        directions = directions / np.sqrt(np.square(directions).sum(axis=2, keepdims=True) + np.float32(op.epsilon))
-        heads = np.arange(cache.value_heads)
-        q, k = directions[:, heads % cache.key_heads if op.tiled else heads * cache.key_heads // cache.value_heads]
-        memory *= decay[:, None, None]
-        surprise = v.reshape(cache.value_heads, -1) - np.einsum("hkv,hk->hv", memory, k)
-        memory += k[:, :, None] * (surprise * share[:, None])[:, None]
-        result: Floats = np.einsum("hkv,hk->hv", memory, q) * np.float32(cache.key_size**-0.5)
-        return result
+    def convolve(self, op: CausalConv, x: Floats, batch: Batch) -> Floats:
+        weights = op.weight.to_floats()
+
+        def advance(state: Floats, row: int) -> Floats:
+            inputs = np.concatenate([state, x[row]])
+            state[:] = inputs[op.channels :]
+            result: Floats = (inputs * weights).reshape(op.taps, -1).sum(axis=0)
+            return result
+
+        return self.scan(batch, advance)
+
+    def delta_rule(self, op: DeltaScan, x: Floats, alpha: Floats, beta: Floats, batch: Batch) -> Floats:
+        shape, heads = op.heads, np.arange(op.heads.value_heads)
+        key_heads = heads % shape.key_heads if op.tiled else heads * shape.key_heads // shape.value_heads
+        decays = np.exp(op.rates.to_floats() * np.logaddexp(0, alpha + op.alpha_bias.to_floats()))
+
+        def advance(state: Floats, row: int) -> Floats:
+            memory = state.reshape(shape.value_heads, shape.key_size, shape.value_size)
+            directions, v = np.split(x[row], [2 * shape.key_heads * shape.key_size])
+            directions = directions.reshape(2, shape.key_heads, -1)
+            lengths = np.sqrt(np.square(directions).sum(axis=2, keepdims=True) + np.float32(op.epsilon))
+            q, k = (directions / lengths)[:, key_heads]
+            memory *= decays[row, :, None, None]
+            delta = v.reshape(shape.value_heads, -1) - np.einsum("hkv,hk->hv", memory, k)
+            memory += k[:, :, None] * (delta * sigmoid(beta[row])[:, None])[:, None]
+            result: Floats = np.einsum("hkv,hk->hv", memory, q) * np.float32(shape.key_size**-0.5)
+            return result
+
+        return self.scan(batch, advance)

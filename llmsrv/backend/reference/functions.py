@@ -1,18 +1,20 @@
 """The NumPy backend's functions of one row."""
 
 import math
+from typing import assert_never
 
 import numpy as np
 from numpy.typing import NDArray
 
-from llmsrv.graph.ops import SWIGLU_LIMIT, SWIGLU_SLOPE, Activation, Rotation
+from llmsrv.graph import Activation, Rotation
+from llmsrv.graph.ops import SWIGLU_LIMIT, SWIGLU_SLOPE
 from llmsrv.graph.weights import Floats
 
 _erf = np.vectorize(math.erf, [np.float32])
 
 
 def sigmoid(x: Floats) -> Floats:
-    """In a form that cannot overflow."""
+    """Computes it in a form that cannot overflow."""
     return np.asarray((1 + np.tanh(x / 2)) / 2, np.float32)
 
 
@@ -30,6 +32,8 @@ def activate(function: Activation, gate: Floats, up: Floats | None = None) -> Fl
         case "clamped_swiglu":
             gate, other = np.minimum(gate, SWIGLU_LIMIT), np.clip(other, -SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
             opened = gate * sigmoid(np.float32(SWIGLU_SLOPE) * gate)
+        case _:
+            assert_never(function)
     return np.asarray(opened * other, np.float32)
 
 
@@ -47,5 +51,5 @@ def rotate(x: Floats, positions: NDArray[np.integer], rotation: Rotation) -> Flo
     angles = np.outer(positions, rotation.frequencies)[:, None]
     cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
     first, second, rest = np.split(x.reshape(len(x), -1, rotation.head_size), [half, 2 * half], axis=2)
-    turned: Floats = np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=2)
-    return turned.reshape(x.shape)
+    rotated: Floats = np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=2)
+    return rotated.reshape(x.shape)

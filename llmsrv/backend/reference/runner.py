@@ -1,16 +1,14 @@
 """The NumPy backend: the slow, obvious definition of each op, and the oracle for every other backend."""
 
-from typing import assert_never
-
 import numpy as np
 
 from llmsrv.backend.batch import Batch, LogitsRequest, Scores, StepResult
 from llmsrv.backend.protocols import Device, FinishedStep, RunnerOptions
 from llmsrv.backend.reference.caches import KeysAndValues, RecurrentStates
 from llmsrv.backend.reference.functions import activate, capped, rotate, softmax
-from llmsrv.graph import ops
-from llmsrv.graph.ops import INPUT, Block, CacheKind, Graph
+from llmsrv.graph import INPUT, Block, CacheKind, Graph, ops
 from llmsrv.graph.weights import Bytes, Floats, Ints
+from llmsrv.system.errors import BackendError
 from llmsrv.system.limits import host_memory
 
 
@@ -35,11 +33,12 @@ class ReferenceRunner:
     max_in_flight = 1
 
     def __init__(self, graph: Graph, options: RunnerOptions) -> None:
+        graph.check_caches()
         self._graph = graph
         self._floats = {weight: weight.to_floats() for weight in graph.weights()}
-        self._kv = [KeysAndValues(cache, options) for cache in graph.caches]
-        self._states = [RecurrentStates(cache, options) for cache in graph.recurrent]
-        self._caches: list[KeysAndValues | RecurrentStates] = [*self._kv, *self._states]
+        self._kv = {cache: KeysAndValues(cache, options) for cache in graph.caches}
+        self._states = {cache: RecurrentStates(cache, options) for cache in graph.recurrent}
+        self._caches: list[KeysAndValues | RecurrentStates] = [*self._kv.values(), *self._states.values()]
 
     def start(self, batch: Batch) -> FinishedStep:
         for cache in self._caches:
@@ -48,10 +47,10 @@ class ReferenceRunner:
                     cache.move(move)
         if not batch.spans:
             return FinishedStep(StepResult())
-        *body, (head, _) = self._graph.blocks()
+        head = self._graph.head
         x = np.empty((0, 0), np.float32) if batch.hidden is None else batch.hidden
-        for block, cache_index in body:
-            x = self._run(block, x, batch, cache_index)
+        for block in (self._graph.embed, *self._graph.layers):
+            x = self._run(block, x, batch)
         if not head:
             return FinishedStep(StepResult(hidden=x))
         logits = self._run(head, x[[request.row for request in batch.logits_requests]], batch)
@@ -76,13 +75,13 @@ class ReferenceRunner:
     def _planes(self, kind: CacheKind) -> list[Bytes]:
         return [plane for cache in self._caches if cache.kind == kind for plane in cache.planes]
 
-    def _run(self, block: Block, x: Floats, batch: Batch, cache: int = -1) -> Floats:
+    def _run(self, block: Block, x: Floats, batch: Batch) -> Floats:
         values = {INPUT: x}
         for op in block:
-            values[op.out] = self._apply(op, values, batch, cache)
+            values[op.out] = self._apply(op, values, batch)
         return values[block[-1].out if block else INPUT]
 
-    def _apply(self, op: ops.Op, values: dict[str, Floats], batch: Batch, cache: int) -> Floats:
+    def _apply(self, op: ops.Op, values: dict[str, Floats], batch: Batch) -> Floats:
         out: Floats
         match op:
             case ops.Rows():
@@ -95,8 +94,8 @@ class ReferenceRunner:
                 out = rotate(values[op.x], batch.positions(), op.rotation)
             case ops.Attention():
                 if op.k and op.v:
-                    self._kv[cache].write(values[op.k], values[op.v], batch)
-                out = self._kv[cache].attend(op, values[op.q], batch)
+                    self._kv[op.cache].write(values[op.k], values[op.v], batch)
+                out = self._kv[op.cache].attend(op, values[op.q], batch)
             case ops.Act():
                 out = activate(op.function, values[op.gate], values[op.up] if op.up else None)
             case ops.Add():
@@ -107,12 +106,18 @@ class ReferenceRunner:
                 out = values[op.x][:, op.start : op.start + op.count]
             case ops.Join():
                 out = np.concatenate([values[op.a], values[op.b]], axis=1)
-            case ops.Experts():
-                out = self._experts(op, values[op.x], values[op.scores])
-            case ops.GatedDelta():
-                out = self._states[cache].scan(op, values[op.x], values[op.forget], values[op.learn], batch)
+            case ops.Route():
+                out = self._route(op, values[op.scores])
+            case ops.ExpertFfn():
+                out = self._expert_ffn(op, values[op.x], values[op.routes])
+            case ops.CausalConv():
+                out = self._states[op.cache].convolve(op, values[op.x], batch)
+            case ops.DeltaScan():
+                out = self._states[op.cache].delta_rule(op, values[op.x], values[op.alpha], values[op.beta], batch)
             case _:
-                assert_never(op)
+                raise BackendError(
+                    f"the reference backend has no {type(op).__name__}; add it to ReferenceRunner._apply"
+                )
         return out
 
     def _affine(self, affine: ops.Affine, x: Floats) -> Floats:
@@ -127,15 +132,23 @@ class ReferenceRunner:
         y: Floats = heads / np.sqrt(mean_square + np.float32(op.epsilon)) * self._floats[op.weight]
         return (y + self._floats[op.bias] if op.bias else y).reshape(x.shape)
 
-    def _experts(self, op: ops.Experts, x: Floats, scores: Floats) -> Floats:
+    def _route(self, op: ops.Route, scores: Floats) -> Floats:
+        chosen = np.argsort(-scores, axis=1, kind="stable")[:, : op.used]
+        if op.renormalized:
+            shares = softmax(np.take_along_axis(scores, chosen, axis=1))
+        else:
+            shares = np.take_along_axis(softmax(scores), chosen, axis=1)
+        if op.gains:
+            shares = shares * self._floats[op.gains][chosen]
+        return np.concatenate([chosen.astype(np.float32), shares], axis=1)
+
+    def _expert_ffn(self, op: ops.ExpertFfn, x: Floats, routes: Floats) -> Floats:
         out = np.zeros((len(x), op.experts[0].down.weight.rows), np.float32)
-        for token, own_scores, total in zip(x, scores, out, strict=True):
-            chosen = np.argsort(-own_scores, kind="stable")[: op.used]
-            shares = softmax(own_scores[chosen]) if op.renormalized else softmax(own_scores)[chosen]
-            for number, share in zip(chosen, shares, strict=True):
-                gate, up, down = op.experts[number]
+        for token, route, total in zip(x, routes, out, strict=True):
+            for number, share in route.reshape(2, -1).T:
+                gate, up, down = op.experts[int(number)]
                 hidden = activate(op.function, self._affine(gate, token), self._affine(up, token))
-                total += self._affine(down, hidden) * share * (self._floats[op.gains][number] if op.gains else 1)
+                total += self._affine(down, hidden) * share
         return out
 
 

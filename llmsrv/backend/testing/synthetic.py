@@ -6,20 +6,22 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from llmsrv.graph import ops
-from llmsrv.graph.ops import (
+from llmsrv.graph import (
     INPUT,
     Act,
     Add,
     Attention,
     AttentionCache,
+    Block,
+    DeltaHeads,
     Graph,
-    Layer,
     Linear,
     Norm,
     Rope,
     Rotation,
     Rows,
+    StateCache,
+    ops,
 )
 from llmsrv.graph.weights import FLOAT_TYPES, Weight
 
@@ -51,7 +53,7 @@ USUAL_TYPES = [kind for kind in WEIGHT_TYPES if not kind.startswith(("IQ1", "IQ2
 
 
 def matrix(rng: np.random.Generator, rows: int, columns: int, kind: str = "F32") -> Weight:
-    """Quantized ones are random bytes, so that every bit of the format is exercised."""
+    """Makes a random matrix. A quantized one is random bytes, so that every bit of the format is exercised."""
     encoding = gguf.GGMLQuantizationType[kind]
     if kind in FLOAT_TYPES:
         values = rng.standard_normal((rows, columns), np.float32) / np.float32(columns**0.5)
@@ -76,9 +78,9 @@ def vector(rng: np.random.Generator, size: int) -> Weight:
     return Weight.from_floats("vector", rng.uniform(0.5, 1.5, size))
 
 
-def rotation(head_size: int, turned: int | None = None) -> Rotation:
-    turned = turned or head_size
-    return Rotation(10000.0 ** (-np.arange(0, turned, 2) / turned), head_size)
+def rotation(head_size: int, rope_dims: int | None = None) -> Rotation:
+    rope_dims = rope_dims or head_size
+    return Rotation(10000.0 ** (-np.arange(0, rope_dims, 2) / rope_dims), head_size)
 
 
 def transformer(
@@ -94,17 +96,18 @@ def transformer(
     window: int | None = None,
 ) -> Graph:
     rng = np.random.default_rng(seed)
-    turn = rotation(size)
+    rope = rotation(size)
 
-    def layer() -> Layer:
-        ops = (
+    def layer(number: int) -> Block:
+        cache = AttentionCache(f"kv.{number}", kv_heads, size, size, rope, window)
+        return (
             Norm("h", INPUT, vector(rng, width), 1e-5),
             Linear("q", "h", matrix(rng, heads * size, width, kind)),
             Linear("k", "h", matrix(rng, kv_heads * size, width, kind)),
             Linear("v", "h", matrix(rng, kv_heads * size, width, kind)),
-            Rope("turned_q", "q", turn),
-            Rope("turned_k", "k", turn),
-            Attention("seen", "turned_q", "turned_k", "v", heads, size**-0.5),
+            Rope("rope_q", "q", rope),
+            Rope("rope_k", "k", rope),
+            Attention("seen", "rope_q", "rope_k", "v", cache, heads, size**-0.5),
             Linear("mixed", "seen", matrix(rng, width, heads * size, kind)),
             Add("middle", INPUT, "mixed"),
             Norm("f", "middle", vector(rng, width), 1e-5),
@@ -114,11 +117,10 @@ def transformer(
             Linear("down", "gated", matrix(rng, width, 2 * width, kind)),
             Add("out", "middle", "down"),
         )
-        return Layer(ops, AttentionCache(kv_heads, size, turn, window))
 
     table = matrix(rng, vocabulary, width, kind)
     head = (Norm("h", INPUT, vector(rng, width), 1e-5), Linear("logits", "h", matrix(rng, vocabulary, width, kind)))
-    return Graph(width, (Rows("x", table),), tuple(layer() for _ in range(layers)), head)
+    return Graph(width, (Rows("x", table),), tuple(map(layer, range(layers))), head)
 
 
 def experts(
@@ -131,41 +133,55 @@ def experts(
 
 
 def delta_net(
-    rng: np.random.Generator, cache: ops.RecurrentCache, width: int, kind: str = "F32", *, tiled: bool = False
-) -> Layer:
-    heads = cache.value_heads
-    taps = Weight.from_floats("taps", rng.normal(0, 0.5, cache.taps * cache.channels))
+    rng: np.random.Generator,
+    name: str,
+    shape: DeltaHeads,
+    width: int,
+    kind: str = "F32",
+    *,
+    taps: int = 4,
+    tiled: bool = False,
+) -> Block:
+    """Makes a layer with a gated delta net, whose two states' names start with `name`."""
+    heads = shape.value_heads
+    recent, memory = StateCache(f"{name}.conv", (taps - 1) * shape.channels), StateCache(f"{name}.scan", shape.floats)
+    kernel = Weight.from_floats("taps", rng.normal(0, 0.5, taps * shape.channels))
     rates = Weight.from_floats("rates", -np.exp(rng.normal(-3, 1.5, heads)))  # some heads remember for long
-    block = (
+    return (
         Norm("h", INPUT, vector(rng, width), 1e-5),
-        Linear("qkv", "h", matrix(rng, cache.channels, width, kind)),
-        Linear("forget", "h", matrix(rng, heads, width, kind)),
-        Linear("learn", "h", matrix(rng, heads, width, kind)),
-        ops.GatedDelta("recalled", "qkv", "forget", "learn", taps, rates, vector(rng, heads), 1e-6, tiled),
-        Norm("normed", "recalled", vector(rng, cache.value_size), 1e-5),
-        Linear("mixed", "normed", matrix(rng, width, heads * cache.value_size, kind)),
+        Linear("qkv", "h", matrix(rng, shape.channels, width, kind)),
+        Linear("alpha", "h", matrix(rng, heads, width, kind)),
+        Linear("beta", "h", matrix(rng, heads, width, kind)),
+        ops.CausalConv("convolved", "qkv", recent, kernel, taps),
+        Act("activated", "convolved", None),
+        ops.DeltaScan("recalled", "activated", "alpha", "beta", memory, shape, rates, vector(rng, heads), 1e-6, tiled),
+        Norm("normed", "recalled", vector(rng, shape.value_size), 1e-5),
+        Linear("mixed", "normed", matrix(rng, width, heads * shape.value_size, kind)),
         Add("out", INPUT, "mixed"),
     )
-    return Layer(block, cache)
 
 
 def hybrid(layers: str, *, kind: str = "F32", window: int = 20) -> Graph:
-    """`layers` has words: full, window, recurrent, experts, or borrower, which attends over the layer before it."""
+    """Makes a layer for each word: full, window, recurrent, experts, or borrower, which shares the last KV cache."""
     rng, plain = np.random.default_rng(1), transformer(kind=kind, layers=len(layers.split()))
+    caches: list[AttentionCache] = []
 
-    def layer(word: str, usual: Layer) -> Layer:
-        assert isinstance(usual.cache, AttentionCache)
+    def layer(word: str, usual: Block, cache: AttentionCache) -> Block:
         if word == "recurrent":
-            return delta_net(rng, ops.RecurrentCache(1, 2, 32, 32, 4), plain.width, kind)
+            return delta_net(rng, cache.name, DeltaHeads(1, 2, 32, 32), plain.width, kind)
         if word == "experts":
-            scores = Linear("scores", INPUT, matrix(rng, 5, plain.width))
-            mixture = ops.Experts("mixed", INPUT, "scores", experts(rng, 5, plain.width, 32, kind), 2)
-            return Layer((scores, mixture, Add("out", INPUT, "mixed")), None)
-        if word == "borrower":
-            own = (op for op in usual.ops if op.out not in ("k", "v", "turned_k"))
-            return Layer(
-                tuple(replace(op, k=None, v=None) if isinstance(op, Attention) else op for op in own), None, borrows=1
+            return (
+                Linear("scores", INPUT, matrix(rng, 5, plain.width)),
+                ops.Route("routes", "scores", 2),
+                ops.ExpertFfn("mixed", INPUT, "routes", experts(rng, 5, plain.width, 32, kind)),
+                Add("out", INPUT, "mixed"),
             )
-        return Layer(usual.ops, replace(usual.cache, window=window if word == "window" else None))
+        if word == "borrower":
+            own = (op for op in usual if op.out not in ("k", "v", "rope_k"))
+            return tuple(
+                replace(op, k=None, v=None, cache=caches[-1]) if isinstance(op, Attention) else op for op in own
+            )
+        caches.append(replace(cache, window=window if word == "window" else None))
+        return tuple(replace(op, cache=caches[-1]) if isinstance(op, Attention) else op for op in usual)
 
-    return replace(plain, layers=tuple(map(layer, layers.split(), plain.layers)))
+    return replace(plain, layers=tuple(map(layer, layers.split(), plain.layers, plain.caches)))

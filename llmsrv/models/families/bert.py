@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from llmsrv.graph import INPUT, Add, Block, Graph, Layer, Linear, Op, Rows
+from llmsrv.graph import INPUT, Add, Block, Graph, Linear, Op, Rows
 from llmsrv.models.checkpoint import Checkpoint
 from llmsrv.models.decoder import LayerNormDecoder
 from llmsrv.models.rope import read_rope
@@ -27,7 +27,7 @@ class _Encoder(LayerNormDecoder):
         names = self.names(index, "attn_qkv", name)
         return self.split(self.file.linear("qkv", INPUT, names, sum(self.heads.widths), self.width), self.heads.widths)
 
-    def encoder(self, layer: Callable[[int], Layer], norm: str, *, places: bool) -> Graph:
+    def encoder(self, layer: Callable[[int], Block], norm: str, *, places: bool) -> Graph:
         file, width = self.file, self.width
         file.expect("is_decoder", False)
         file.expect("causal", False)
@@ -35,7 +35,7 @@ class _Encoder(LayerNormDecoder):
         table = file.weight(("token_embd", "embeddings.word_embeddings"), None, width)
         embed: list[Op] = [Rows("embedded", table)]
         if file.has(kinds := ("token_types", "embeddings.token_type_embeddings")):
-            embed += Rows("kind", file.unpacked(kinds, None, width), by="segment"), Add("typed", "embedded", "kind")
+            embed += Rows("kind", file.unpacked(kinds, None, width), by="token_type"), Add("typed", "embedded", "kind")
         if places:
             rows = file.unpacked(("position_embd", "embeddings.position_embeddings"), file.context_length, width)
             embed += Rows("place", rows, by="position"), Add("placed", embed[-1].out, "place")
@@ -60,14 +60,14 @@ def build(file: Checkpoint) -> Graph:
             name[0], INPUT, model.names(index, f"attn_{name[0]}", f"attention.self.{name}"), width, width
         )
 
-    def layer(index: int) -> Layer:
+    def layer(index: int) -> Block:
         is_fused = file.has(model.names(index, "attn_qkv", "qkv"))
         qkv = model.fused(index, "qkv") if is_fused else [projection(index, name) for name in ("query", "key", "value")]
-        attention, cache = model.attend(None, causal=False)
+        attention = model.attend(index, None, causal=False)
         out = file.linear("o", "attended", model.names(index, "attn_output", "attention.output.dense"), width, width)
         ffn_ops = model.ungated(index, "y", "intermediate.dense", "output.dense")
         norms = "attention.output.LayerNorm", "output.LayerNorm"
-        return Layer(model.normed_after(index, (*qkv, *attention, out), ffn_ops, norms), cache)
+        return model.normed_after(index, (*qkv, *attention, out), ffn_ops, norms)
 
     return model.encoder(layer, "embeddings.LayerNorm", places=True)
 
@@ -79,11 +79,11 @@ def build_nomic(file: Checkpoint) -> Graph:
     width, rope = model.width, read_rope(file, model.heads.size)
     size = file.count("feed_forward_length", "intermediate_size")
 
-    def layer(index: int) -> Layer:
-        attention, cache = model.attend(rope, causal=False)
+    def layer(index: int) -> Block:
+        attention = model.attend(index, rope, causal=False)
         out = file.linear("o", "attended", model.names(index, "attn_output", "attn.out_proj"), width, width)
         ffn_ops = model.gated(lambda part: model.names(index, f"ffn_{part}", f"mlp.{_NOMIC_NAMES[part]}"), size)
         attention_ops = *model.fused(index, "attn.Wqkv"), *attention, out
-        return Layer(model.normed_after(index, attention_ops, ffn_ops, ("norm1", "norm2")), cache)
+        return model.normed_after(index, attention_ops, ffn_ops, ("norm1", "norm2"))
 
     return model.encoder(layer, "emb_ln", places=False)

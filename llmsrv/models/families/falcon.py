@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from llmsrv.graph import INPUT, Add, Graph, Layer, Rows
+from llmsrv.graph import INPUT, Add, Block, Graph, Rows
 from llmsrv.models.checkpoint import Checkpoint, outputs_of
 from llmsrv.models.decoder import Heads, LayerNormDecoder
 from llmsrv.models.rope import read_rope
@@ -26,7 +26,7 @@ def build(file: Checkpoint) -> Graph:
     file.expect("parallel_attn", True)
     heads, width, rope = model.heads, model.width, read_rope(file, model.heads.size)
 
-    def layer(index: int) -> Layer:
+    def layer(index: int) -> Block:
         fused = file.linear(
             "qkv", "x", model.names(index, "attn_qkv", "self_attention.query_key_value"), sum(heads.widths), width
         )
@@ -37,8 +37,8 @@ def build(file: Checkpoint) -> Graph:
             norms = [model.norm("x", INPUT, own), model.norm("y", INPUT, model.names(index, "attn_norm", "ln_mlp"))]
         else:
             norms = [model.norm("x", INPUT, model.names(index, "attn_norm", "input_layernorm"))]
-        attention, cache = model.attend(rope)
-        ops = (
+        attention = model.attend(index, rope)
+        return (
             *norms,
             *model.split(fused, heads.widths),
             *attention,
@@ -47,7 +47,6 @@ def build(file: Checkpoint) -> Graph:
             *model.ungated(index, norms[-1].out, "mlp.dense_h_to_4h", "mlp.dense_4h_to_h"),
             Add("output", "middle", "down"),
         )
-        return Layer(ops, cache)
 
     table, logits = model.tables(("token_embd", "word_embeddings"))
     head = model.norm("x", INPUT, ("output_norm", "ln_f")), logits

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from llmsrv.graph import INPUT, Activation, Add, Block, Graph, Layer, Op, Scale
+from llmsrv.graph import INPUT, Activation, Add, Block, Graph, Op, Scale
 from llmsrv.models.checkpoint import Checkpoint, constant
 from llmsrv.models.decoder import Decoder
 from llmsrv.models.rope import read_rope
@@ -33,7 +33,7 @@ class Gemma(Decoder):
             Add("output", "middle", "fed"),
         )
 
-    def graph(self, layer: Callable[[int], Layer]) -> Graph:
+    def graph(self, layer: Callable[[int], Block]) -> Graph:
         file, graph = self.file, super().graph(layer)
         file.expect("use_bidirectional_attention", False, "vision")
         cap = file.positive_or_none("final_logit_softcapping", "final_logit_softcapping")
@@ -48,10 +48,10 @@ def build_first(file: Checkpoint) -> Graph:
     model = Gemma(file)
     rope = read_rope(file, model.heads.size)
 
-    def layer(index: int) -> Layer:
-        attention, cache = model.attend(rope)
+    def layer(index: int) -> Block:
+        attention = model.attend(index, rope)
         attention_ops = *model.qkv(index), *attention, model.project_out(index)
-        return Layer(model.residuals(index, attention_ops, model.feed_forward(index)), cache)
+        return model.residuals(index, attention_ops, model.feed_forward(index))
 
     return model.graph(layer)
 
@@ -67,12 +67,12 @@ def build(file: Checkpoint) -> Graph:
     scale = file.settings.positive("query_pre_attn_scalar", usual_divisor) ** -0.5
     cap = None if is_third else file.positive_or_none("attn_logit_softcapping", "attn_logit_softcapping")
 
-    def layer(index: int) -> Layer:
+    def layer(index: int) -> Block:
         norms = model.head_norms(index, heads.size) if is_third else []
         inputs = ("q_normed", "k_normed", "v") if norms else ("q", "k", "v")
         rope, seen = (near, window) if sliding[index] and has_window else (far, None)
-        attention, cache = model.attend(rope, seen, inputs=inputs, scale=scale, cap=cap)
+        attention = model.attend(index, rope, seen, inputs=inputs, scale=scale, cap=cap)
         attention_ops = *model.qkv(index), *norms, *attention, model.project_out(index)
-        return Layer(model.sandwich(index, INPUT, attention_ops, model.feed_forward(index)), cache)
+        return model.sandwich(index, INPUT, attention_ops, model.feed_forward(index))
 
     return model.graph(layer)

@@ -5,7 +5,7 @@ With inputs for each layer, a hidden state is the model's own followed by those 
 
 from dataclasses import replace
 
-from llmsrv.graph import INPUT, Act, Add, Block, Columns, Graph, Join, Layer, Norm, Op, Rows, Scale
+from llmsrv.graph import INPUT, Act, Add, Block, Columns, Graph, Join, Norm, Op, Rows, Scale
 from llmsrv.models import experts
 from llmsrv.models.checkpoint import Checkpoint, constant, reworked
 from llmsrv.models.decoder import Heads
@@ -20,9 +20,7 @@ class _Gemma4(Gemma):
         super().__init__(file)
         self.local = self.sliding(6)
         self.own_width = file.count_or_zero("embedding_length_per_layer_input", "hidden_size_per_layer_input")
-        self.first_borrower = self.layer_count - file.count_or_zero(
-            "attention.shared_kv_layers", "num_kv_shared_layers"
-        )
+        self.first_sharing = self.layer_count - file.count_or_zero("attention.shared_kv_layers", "num_kv_shared_layers")
         self._ropes: dict[tuple[int, bool], ScaledRope] = {}
 
     def heads_at(self, index: int) -> Heads:
@@ -43,16 +41,16 @@ class _Gemma4(Gemma):
         kv_count = config.count("num_global_key_value_heads", usual.kv_count) if shares else usual.kv_count
         return Heads(usual.count, kv_count, config.count("global_head_dim", 512))
 
-    def lender(self, index: int) -> int:
+    def kv_owner(self, index: int) -> int:
         """The last layer of its kind that has KV of its own."""
-        alike = [each for each in range(min(index + 1, self.first_borrower)) if self.local[each] == self.local[index]]
+        alike = [each for each in range(min(index + 1, self.first_sharing)) if self.local[each] == self.local[index]]
         if not alike:
             raise self.file.unsupported("a layer with no KV to borrow")
         return alike[-1]
 
     def keys_and_values(self, index: int, heads: Heads) -> list[Op]:
         file = self.file
-        if self.lender(index) < index:
+        if self.kv_owner(index) < index:
             file.ignore(rf"(blk\.{index}\.attn_|model\.layers\.{index}\.self_attn\.)[kv](_norm|_proj)?\.weight")
             return [
                 self.qkv(
@@ -68,7 +66,7 @@ class _Gemma4(Gemma):
 
     def ffn_ops(self, index: int) -> Block:
         file = self.file
-        is_wide = file.settings.get("use_double_wide_mlp", bool, False) and index >= self.first_borrower
+        is_wide = file.settings.get("use_double_wide_mlp", bool, False) and index >= self.first_sharing
         dense = self.feed_forward(
             index, file.count_at(index, "feed_forward_length", "intermediate_size") * (1 + is_wide)
         )
@@ -87,7 +85,7 @@ class _Gemma4(Gemma):
             ),
             experts.router(self, index, "router.proj", "steered"),
             self.norm("z", "middle", self.names(index, "pre_ffw_norm_2", "pre_feedforward_layernorm_2")),
-            experts.mixture(self, experts.read_experts(self, index, "experts", size), "z", gains=gains),
+            *experts.mixture(self, experts.read_experts(self, index, "experts", size), "z", gains=gains),
             self.norm("sparse", "mixed", self.names(index, "post_ffw_norm_2", "post_feedforward_layernorm_2")),
             Add("both", "dense", "sparse"),
         )
@@ -103,16 +101,16 @@ class _Gemma4(Gemma):
             Add("enriched", "output", "added"),
         )
 
-    def layer(self, index: int) -> Layer:
-        file, heads, local, borrows = self.file, self.heads_at(index), self.local[index], index - self.lender(index)
-        if heads != self.heads_at(index - borrows) or heads.count % heads.kv_count:
+    def layer(self, index: int) -> Block:
+        file, heads, local, owner = self.file, self.heads_at(index), self.local[index], self.kv_owner(index)
+        if heads != self.heads_at(owner) or heads.count % heads.kv_count:
             raise file.unsupported(f"the shape of layer {index}'s heads")
         projections = self.keys_and_values(index, heads)
         if (heads.size, local) not in self._ropes:
             self._ropes[heads.size, local] = read_rope(file, heads.size, local=local)
-        inputs = ("q_normed", None, None) if borrows else ("q_normed", "k_normed", "v_normed")
+        inputs = ("q_normed", None, None) if owner < index else ("q_normed", "k_normed", "v_normed")
         window = self.window() if local else None
-        attention, cache = self.attend(self._ropes[heads.size, local], window, inputs=inputs, heads=heads, scale=1)
+        attention = self.attend(owner, self._ropes[heads.size, local], window, inputs=inputs, heads=heads, scale=1)
         attention_ops = (
             *projections,
             *self.head_norms(index, heads.size, "q"),
@@ -127,7 +125,7 @@ class _Gemma4(Gemma):
         if self.own_width:
             rest = Columns("rest", INPUT, self.width, self.layer_count * self.own_width)
             ops = (*ops, rest, Join("joined", ops[-1].out, "rest"))
-        return Layer(ops, None if borrows else cache, borrows=borrows)
+        return ops
 
 
 def build(file: Checkpoint) -> Graph:

@@ -1,6 +1,6 @@
 """GPT-2, whose positions are a table."""
 
-from llmsrv.graph import INPUT, Add, Graph, Layer, Linear, Rows
+from llmsrv.graph import INPUT, Add, Block, Graph, Linear, Rows
 from llmsrv.models.checkpoint import Checkpoint, Names, transposed
 from llmsrv.models.decoder import LayerNormDecoder
 
@@ -23,10 +23,10 @@ def build(file: Checkpoint) -> Graph:
     file.ignore(r"h\.\d+\.attn\.(masked_)?bias")  # the causal mask
     width = model.width
 
-    def layer(index: int) -> Layer:
+    def layer(index: int) -> Block:
         fused = model.linear("qkv", "x", model.names(index, "attn_qkv", "attn.c_attn"), sum(model.heads.widths), width)
-        attention, cache = model.attend(None)
-        ops = (
+        attention = model.attend(index, None)
+        return (
             model.norm("x", INPUT, model.names(index, "attn_norm", "ln_1")),
             *model.split(fused, model.heads.widths),
             *attention,
@@ -36,7 +36,6 @@ def build(file: Checkpoint) -> Graph:
             *model.ungated(index, "y", "mlp.c_fc", "mlp.c_proj"),
             Add("output", "middle", "down"),
         )
-        return Layer(ops, cache)
 
     table, logits = model.tables(("token_embd", "wte"))
     places = file.unpacked(("position_embd", "wpe"), file.context_length, width)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from llmsrv.formats.files import BadFileError
-from llmsrv.graph import Affine, Bytes, Expert, Graph, Layer, Weight
+from llmsrv.graph import Affine, Block, Bytes, Expert, Graph, Weight
 from llmsrv.graph.ops import SWIGLU_LIMIT, SWIGLU_SLOPE
 from llmsrv.graph.weights import Index
 from llmsrv.models import experts
@@ -21,14 +21,14 @@ def build(file: Checkpoint) -> Graph:
     rope, sliding = read_rope(file, model.heads.size), model.sliding(2)
     size = file.count("expert_feed_forward_length", "intermediate_size")
 
-    def layer(index: int) -> Layer:
+    def layer(index: int) -> Block:
         sinks = file.vector(model.names(index, "attn_sinks.weight", "self_attn.sinks"), model.heads.count, part="")
-        attention, cache = model.attend(rope, model.window() if sliding[index] else None, sinks=sinks)
+        attention = model.attend(index, rope, model.window() if sliding[index] else None, sinks=sinks)
         scores = experts.router(model, index, "mlp.router")
         own = experts.read_experts(model, index, "", size) if file.is_gguf else _interleaved_experts(model, index, size)
-        ffn_ops = scores, experts.mixture(model, own, function="clamped_swiglu")
+        ffn_ops = scores, *experts.mixture(model, own, function="clamped_swiglu")
         attention_ops = *model.qkv(index), *attention, model.project_out(index)
-        return Layer(model.residuals(index, attention_ops, ffn_ops, "post_attention_norm"), cache)
+        return model.residuals(index, attention_ops, ffn_ops, "post_attention_norm")
 
     return model.graph(layer)
 

@@ -1,6 +1,6 @@
 """Llama 2 and 3, Mistral, Mixtral and SmolLM2."""
 
-from llmsrv.graph import Block, Graph, Layer
+from llmsrv.graph import Block, Graph
 from llmsrv.models import experts
 from llmsrv.models.checkpoint import Checkpoint, outputs_of
 from llmsrv.models.decoder import Decoder
@@ -25,16 +25,14 @@ def build(file: Checkpoint) -> Graph:
         module = "mlp" if file.has(model.names(index, "", "mlp.gate")) else "block_sparse_moe"
         scores = experts.router(model, index, f"{module}.gate")
         size = file.count("feed_forward_length", "intermediate_size")
-        return scores, experts.mixture(model, experts.read_experts(model, index, f"{module}.experts", size))
+        return scores, *experts.mixture(model, experts.read_experts(model, index, f"{module}.experts", size))
 
-    def layer(index: int) -> Layer:
+    def layer(index: int) -> Block:
         q, k, v = model.qkv(index)
         if file.is_gguf:
             q = outputs_of(q, "q", halves_from_pairs(rope.rotation, model.heads.count))
             k = outputs_of(k, "k", halves_from_pairs(rope.rotation, model.heads.kv_count))
-        attention, cache = model.attend(rope, window if sliding[index] else None)
-        return Layer(
-            model.residuals(index, (q, k, v, *attention, model.project_out(index)), feed_forward(index)), cache
-        )
+        attention = model.attend(index, rope, window if sliding[index] else None)
+        return model.residuals(index, (q, k, v, *attention, model.project_out(index)), feed_forward(index))
 
     return model.graph(layer)

@@ -1,6 +1,6 @@
 """Qwen2, Qwen2.5 and QwQ; Qwen3, which norms each head; and Qwen3's mixtures of experts."""
 
-from llmsrv.graph import Block, Graph, Layer
+from llmsrv.graph import Block, Graph
 from llmsrv.models import experts
 from llmsrv.models.checkpoint import Checkpoint
 from llmsrv.models.decoder import Decoder
@@ -20,15 +20,15 @@ def build(file: Checkpoint) -> Graph:
         scores = experts.router(model, index, "mlp.gate")
         size = file.count("expert_feed_forward_length", "moe_intermediate_size")
         renormalized = file.settings.get("norm_topk_prob", bool, file.is_gguf)
-        return scores, experts.mixture(
+        return scores, *experts.mixture(
             model, experts.read_experts(model, index, "mlp.experts", size), renormalized=renormalized
         )
 
-    def layer(index: int) -> Layer:
+    def layer(index: int) -> Block:
         norms = [] if file.family == "qwen2" else model.head_norms(index, model.heads.size)
         inputs = ("q_normed", "k_normed", "v") if norms else ("q", "k", "v")
-        attention, cache = model.attend(rope, window if sliding[index] else None, inputs=inputs)
+        attention = model.attend(index, rope, window if sliding[index] else None, inputs=inputs)
         attention_ops = *model.qkv(index), *norms, *attention, model.project_out(index)
-        return Layer(model.residuals(index, attention_ops, feed_forward(index)), cache)
+        return model.residuals(index, attention_ops, feed_forward(index))
 
     return model.graph(layer)

@@ -4,7 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from llmsrv.graph import Act, Add, Block, GatedDelta, Graph, Layer, Linear, RecurrentCache
+from llmsrv.graph import (
+    Act,
+    Add,
+    Block,
+    CausalConv,
+    DeltaHeads,
+    DeltaScan,
+    Graph,
+    Linear,
+    StateCache,
+)
 from llmsrv.models import experts
 from llmsrv.models.checkpoint import Checkpoint, Names, outputs_of, reworked
 from llmsrv.models.decoder import Decoder
@@ -14,11 +24,11 @@ from llmsrv.models.rope import ScaledRope, read_rope
 class _Qwen35(Decoder):
     norms_add_one = True
 
-    def attention(self, index: int, rope: ScaledRope) -> Layer:
+    def attention(self, index: int, rope: ScaledRope) -> Block:
         heads = self.heads
         both, k, v = self.qkv(index, (2 * heads.widths[0], *heads.widths[1:]))
         queries, gates = np.arange(both.weight.rows, dtype=np.int32).reshape(heads.count, 2, -1).swapaxes(0, 1)
-        attention, cache = self.attend(rope, inputs=("q_normed", "k_normed", "v"))
+        attention = self.attend(index, rope, inputs=("q_normed", "k_normed", "v"))
         attention_ops = (
             outputs_of(both, "q", queries.ravel()),
             outputs_of(both, "z", gates.ravel()),
@@ -29,43 +39,51 @@ class _Qwen35(Decoder):
             Act("opened", "z", "attended", "sigmoid"),
             self.project_out(index, "opened"),
         )
-        return Layer(self.residuals(index, attention_ops, self.ffn_ops(index), "post_attention_norm"), cache)
+        return self.residuals(index, attention_ops, self.ffn_ops(index), "post_attention_norm")
 
-    def delta_net(self, index: int) -> Layer:
+    def delta_net(self, index: int) -> Block:
         def names(gguf: str, hugging_face: str) -> Names:
             return self.names(index, gguf, f"linear_attn.{hugging_face}")
 
         file, width = self.file, self.width
         heads = file.count("ssm.time_step_rank", "linear_num_value_heads")
-        cache = RecurrentCache(
+        shape = DeltaHeads(
             key_heads=file.count("ssm.group_count", "linear_num_key_heads"),
             value_heads=heads,
             key_size=file.count("ssm.state_size", "linear_key_head_dim"),
             value_size=file.count("ssm.inner_size", "linear_value_head_dim") // file.pick(heads, 1),
-            taps=file.count("ssm.conv_kernel", "linear_conv_kernel_dim"),
         )
-        if heads % cache.key_heads:
-            raise file.unsupported(f"sharing {cache.key_heads} key heads among {heads} value heads")
-        taps = file.floats(names("ssm_conv1d", "conv1d"), cache.channels, *file.pick((), (1,)), cache.taps)
+        taps = file.count("ssm.conv_kernel", "linear_conv_kernel_dim")
+        if heads % shape.key_heads:
+            raise file.unsupported(f"sharing {shape.key_heads} key heads among {heads} value heads")
+        kernel = file.floats(names("ssm_conv1d", "conv1d"), shape.channels, *file.pick((), (1,)), taps)
         rates = file.vector(names("ssm_a", "A_log"), heads, part="")
         attention_ops = (
-            file.linear("qkv", "x", names("attn_qkv", "in_proj_qkv"), cache.channels, width),
-            file.linear("z", "x", names("attn_gate", "in_proj_z"), heads * cache.value_size, width),
-            file.linear("forget", "x", names("ssm_alpha", "in_proj_a"), heads, width),
-            file.linear("learn", "x", names("ssm_beta", "in_proj_b"), heads, width),
-            GatedDelta(
-                *("recalled", "qkv", "forget", "learn"),
-                taps=reworked(taps, cache.taps * cache.channels, lambda values: values.T),
+            file.linear("qkv", "x", names("attn_qkv", "in_proj_qkv"), shape.channels, width),
+            file.linear("z", "x", names("attn_gate", "in_proj_z"), heads * shape.value_size, width),
+            file.linear("alpha", "x", names("ssm_alpha", "in_proj_a"), heads, width),
+            file.linear("beta", "x", names("ssm_beta", "in_proj_b"), heads, width),
+            CausalConv(
+                *("convolved", "qkv"),
+                cache=StateCache(f"conv.{index}", (taps - 1) * shape.channels),
+                weight=reworked(kernel, taps * shape.channels, lambda values: values.T),
+                taps=taps,
+            ),
+            Act("activated", "convolved", None, "silu"),
+            DeltaScan(
+                *("recalled", "activated", "alpha", "beta"),
+                cache=StateCache(f"scan.{index}", shape.floats),
+                heads=shape,
                 rates=rates if file.is_gguf else reworked(rates, heads, lambda logs: -np.exp(logs)),
-                forget_bias=file.vector(names("ssm_dt.bias", "dt_bias"), heads, part=""),
+                alpha_bias=file.vector(names("ssm_dt.bias", "dt_bias"), heads, part=""),
                 epsilon=file.pick(self.epsilon, 1e-6),
                 tiled=file.is_gguf,
             ),
-            file.norm("normed", "recalled", names("ssm_norm", "norm"), cache.value_size, self.epsilon),
+            file.norm("normed", "recalled", names("ssm_norm", "norm"), shape.value_size, self.epsilon),
             Act("opened", "z", "normed"),
-            file.linear("o", "opened", names("ssm_out", "out_proj"), width, heads * cache.value_size),
+            file.linear("o", "opened", names("ssm_out", "out_proj"), width, heads * shape.value_size),
         )
-        return Layer(self.residuals(index, attention_ops, self.ffn_ops(index), "post_attention_norm"), cache)
+        return self.residuals(index, attention_ops, self.ffn_ops(index), "post_attention_norm")
 
     def ffn_ops(self, index: int) -> Block:
         file = self.file
@@ -79,7 +97,7 @@ class _Qwen35(Decoder):
             experts.router(self, index, "mlp.gate"),
             Linear("opener", "y", opener),
             *self.gated(lambda part: self.names(index, f"ffn_{part}_shexp", f"mlp.shared_expert.{part}_proj"), shared),
-            experts.mixture(self, experts.read_experts(self, index, "mlp.experts", size)),
+            *experts.mixture(self, experts.read_experts(self, index, "mlp.experts", size)),
             Act("shared", "opener", "down", "sigmoid"),
             Add("fed", "mixed", "shared"),
         )

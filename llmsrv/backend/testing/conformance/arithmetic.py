@@ -7,7 +7,7 @@ import numpy as np
 from llmsrv.backend.batch import Batch, Span
 from llmsrv.backend.testing.conformance.trial import TABLE, Cases, Trial, hidden, one_layer, rows
 from llmsrv.backend.testing.synthetic import USUAL_TYPES, WEIGHT_TYPES, matrix, rotation, vector
-from llmsrv.graph.ops import INPUT, Act, Activation, Add, Columns, Graph, Join, Linear, Norm, Rope, Rows, Scale
+from llmsrv.graph import INPUT, Act, Activation, Add, Columns, Graph, Join, Linear, Norm, Rope, Rows, Scale
 from llmsrv.graph.weights import FLOAT_TYPES, Weight
 
 cases = Cases()
@@ -83,9 +83,9 @@ def norm_of_heads_or_with_a_bias(trial: Trial, width: int, size: int, centred: b
 
 
 @cases.add()
-def rows_by_position_and_segment(trial: Trial) -> None:
-    tables = [Rows(by, matrix(trial.rng, 100, 40), by=by) for by in ("token", "position", "segment")]
-    runners = trial.both(Graph(40, (*tables, Add("sum", "token", "position"), Add("y", "sum", "segment")), (), ()))
+def rows_by_position_and_token_type(trial: Trial) -> None:
+    tables = [Rows(by, matrix(trial.rng, 100, 40), by=by) for by in ("token", "position", "token_type")]
+    runners = trial.both(Graph(40, (*tables, Add("sum", "token", "position"), Add("y", "sum", "token_type")), (), ()))
     for segments in ((), (0, 1, 1, 0, 1)):
         trial.same_hidden(runners, Batch(trial.tokens(5), [Span(0, 3, TABLE), Span(98, 2, TABLE)], segments=segments))
 
@@ -111,8 +111,8 @@ def small_ops(trial: Trial) -> None:
 
 
 @cases.add([(64, 64), (100, 100), (64, 16)])
-def rope(trial: Trial, size: int, turned: int) -> None:
-    runners = trial.both(one_layer(3 * size, Rope("y", INPUT, rotation(size, turned))))
+def rope(trial: Trial, size: int, rope_dims: int) -> None:
+    runners = trial.both(one_layer(3 * size, Rope("y", INPUT, rotation(size, rope_dims))))
     far = Span(130_000, 3, [0] * 8200)
     trial.same_hidden(runners, Batch(spans=[Span(0, 4, TABLE), far], hidden=trial.normal(7, 3 * size)))
 

@@ -9,8 +9,7 @@ from llmsrv.backend.batch import PAGE_TOKENS, Batch, Move, Span, cells_of
 from llmsrv.backend.protocols import Runner
 from llmsrv.backend.testing.conformance.trial import F16_KV, PAGES, TABLE, Cases, Trial, hidden, one_layer, rows
 from llmsrv.backend.testing.synthetic import rotation, vector
-from llmsrv.graph import KvFormat
-from llmsrv.graph.ops import INPUT, Attention, AttentionCache, CacheKind, Graph, Linear, Norm, Op
+from llmsrv.graph import INPUT, Attention, AttentionCache, CacheKind, Graph, KvFormat, Linear, Norm, Op
 from llmsrv.graph.weights import Ints, Weight
 
 KV_FORMATS = [F16_KV, KvFormat("f32", "f32"), KvFormat("q8_0", "q8_0"), KvFormat("q8_0", "f16")]
@@ -27,17 +26,17 @@ def attention_graph(
     bounds, as it does in every decoder.
     """
     q_width, kv_width = heads * size, kv_heads * size
-    picks = np.split(np.eye(q_width + 2 * kv_width), [q_width, q_width + kv_width])
+    parts = np.split(np.eye(q_width + 2 * kv_width), [q_width, q_width + kv_width])
     ops: list[Op] = [
-        Linear(name, INPUT, Weight.from_floats(name, pick)) for name, pick in zip("qkv", picks, strict=True)
+        Linear(name, INPUT, Weight.from_floats(name, part)) for name, part in zip("qkv", parts, strict=True)
     ]
     queries = "q"
     if query_size is not None:
         queries = "q_normed"
         ops.append(Norm(queries, "q", Weight.from_floats("size", np.full(size, query_size)), 1e-5))
-    cache = AttentionCache(kv_heads, size, rotation(size), window)
+    cache = AttentionCache("kv", kv_heads, size, size, rotation(size), window)
     return one_layer(
-        q_width + 2 * kv_width, *ops, Attention("y", queries, "k", "v", heads, 2 * size**-0.5, **scoring), cache=cache
+        q_width + 2 * kv_width, *ops, Attention("y", queries, "k", "v", cache, heads, 2 * size**-0.5, **scoring)
     )
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from llmsrv.backend.testing.conformance.trial import Cases, Trial, one_layer, rows
 from llmsrv.backend.testing.synthetic import experts, vector
-from llmsrv.graph.ops import INPUT, Activation, Columns, Experts
+from llmsrv.graph import INPUT, Activation, Columns, ExpertFfn, Route
 
 cases = Cases()
 
@@ -22,9 +22,10 @@ def mixture_of_experts(
 ) -> None:
     """The scores are inputs, with many ties, so that every backend must choose the same experts."""
     own = experts(trial.rng, count, width, 96, kind, biases=not plain)
-    mixture = Experts("y", "x", "scores", own, used, function, plain, None if plain else vector(trial.rng, count))
+    route = Route("routes", "scores", used, plain, None if plain else vector(trial.rng, count))
+    mixture = route, ExpertFfn("y", "x", "routes", own, function)
     runners = trial.both(
-        one_layer(width + count, Columns("x", INPUT, 0, width), Columns("scores", INPUT, width, count), mixture)
+        one_layer(width + count, Columns("x", INPUT, 0, width), Columns("scores", INPUT, width, count), *mixture)
     )
     for tokens in (1, 7, 130):
         x = trial.normal(tokens, width + count)

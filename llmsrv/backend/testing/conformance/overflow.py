@@ -8,8 +8,7 @@ from llmsrv.backend.batch import Batch, LogitsRequest, Span
 from llmsrv.backend.testing.conformance.attention import attention_graph
 from llmsrv.backend.testing.conformance.trial import TABLE, Cases, Trial, hidden, one_layer, rows
 from llmsrv.backend.testing.synthetic import experts, matrix, transformer
-from llmsrv.graph import KvFormat
-from llmsrv.graph.ops import INPUT, Block, Columns, Experts, Linear, Norm, Op, Scale
+from llmsrv.graph import INPUT, Block, Columns, ExpertFfn, KvFormat, Linear, Norm, Op, Route, Scale
 from llmsrv.graph.weights import FLOAT_TYPES, Weight
 
 cases = Cases()
@@ -38,7 +37,7 @@ def _grown(block: Block, factors: dict[str, float]) -> Block:
 @cases.add((where, kind) for where in _GROWTH for kind in ("F16", "Q8_0"))
 def model_beyond_f16(trial: Trial, where: str, kind: str) -> None:
     usual, factors = transformer(kind=kind), _GROWTH[where]
-    layers = tuple(replace(layer, ops=_grown(layer.ops, factors)) for layer in usual.layers)
+    layers = tuple(_grown(layer, factors) for layer in usual.layers)
     runners = trial.both(replace(usual, embed=_grown(usual.embed, factors), layers=layers), KvFormat("f32", "f32"))
     for position, length in ((0, 12), (12, 1)):
         batch = Batch(trial.tokens(length), [Span(position, length, TABLE)], [LogitsRequest(length - 1, 0)])
@@ -64,8 +63,8 @@ def weights_beyond_f16(trial: Trial, size: float) -> None:
 
 @cases.add(["F16", "MXFP4"])
 def experts_beyond_f16(trial: Trial, kind: str) -> None:
-    mixture = Experts("y", "x", "scores", experts(trial.rng, 4, 64, 96, kind), 2)
-    runners = trial.both(one_layer(68, Columns("x", INPUT, 0, 64), Columns("scores", INPUT, 64, 4), mixture))
+    mixture = Route("routes", "scores", 2), ExpertFfn("y", "x", "routes", experts(trial.rng, 4, 64, 96, kind))
+    runners = trial.both(one_layer(68, Columns("x", INPUT, 0, 64), Columns("scores", INPUT, 64, 4), *mixture))
     x = trial.normal(5, 68)
     x[:, :64] *= 1e5
     trial.same_hidden(runners, rows(x), 5e-5 if kind in FLOAT_TYPES else 0.15)

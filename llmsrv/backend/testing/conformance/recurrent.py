@@ -5,7 +5,7 @@ import numpy as np
 from llmsrv.backend.batch import Batch, Move, Span
 from llmsrv.backend.testing.conformance.trial import STATES, TABLE, Cases, Trial, hidden
 from llmsrv.backend.testing.synthetic import delta_net
-from llmsrv.graph.ops import CacheKind, Graph, RecurrentCache
+from llmsrv.graph import CacheKind, DeltaHeads, Graph
 
 cases = Cases()
 
@@ -16,9 +16,10 @@ _ALL = np.arange(STATES, dtype=np.int32)
 def delta_net_over_states_that_held_nan(
     trial: Trial, key_heads: int, heads: int, key_size: int, size: int, taps: int, tiled: bool
 ) -> None:
-    cache = RecurrentCache(key_heads, heads, key_size, size, taps)
-    runners = trial.both(Graph(48, (), tuple(delta_net(trial.rng, cache, 48, tiled=tiled) for _ in range(2)), ()))
-    runners[0].import_kv(_ALL, np.full((STATES, 8 * cache.floats), 0xFF, np.uint8), CacheKind.STATE)
+    shape = DeltaHeads(key_heads, heads, key_size, size)
+    graph = Graph(48, (), tuple(delta_net(trial.rng, name, shape, 48, taps=taps, tiled=tiled) for name in "ab"), ())
+    runners, floats = trial.both(graph), sum(cache.floats for cache in graph.recurrent)
+    runners[0].import_kv(_ALL, np.full((STATES, 4 * floats), 0xFF, np.uint8), CacheKind.STATE)
     for spans, moves in (
         ([Span(0, 1, TABLE, state=2), Span(0, 37, TABLE, None, 0, [(1, 7), (16, 4), (37, 5)])], []),
         ([Span(37, 1, TABLE, state=0), Span(1, 2, TABLE, state=2), Span(16, 1, TABLE, None, 4, [(1, 6)])], []),
@@ -35,7 +36,7 @@ def delta_net_over_states_that_held_nan(
 
 @cases.add()
 def states_travel_between_backends(trial: Trial) -> None:
-    ours, reference = trial.both(Graph(48, (), (delta_net(trial.rng, RecurrentCache(1, 2, 32, 64, 4), 48),), ()))
+    ours, reference = trial.both(Graph(48, (), (delta_net(trial.rng, "only", DeltaHeads(1, 2, 32, 64), 48),), ()))
     hidden(reference, Batch(spans=[Span(0, 9, TABLE, state=5)], hidden=trial.normal(9, 48)))
     data = reference.export_kv(_ALL[5:6], CacheKind.STATE)
     ours.import_kv(_ALL[5:6], data, CacheKind.STATE)

@@ -9,8 +9,7 @@ import numpy as np
 from llmsrv.backend.batch import Batch, Span
 from llmsrv.backend.protocols import Backend, Lossy, Runner, RunnerOptions
 from llmsrv.backend.reference.runner import ReferenceBackend
-from llmsrv.graph import KvFormat
-from llmsrv.graph.ops import AttentionCache, Graph, Layer, Op
+from llmsrv.graph import Graph, KvFormat, Op
 from llmsrv.graph.weights import Floats
 
 PAGES, STATES = 48, 8
@@ -103,8 +102,8 @@ class Cases(list[Case]):
         )
 
 
-def one_layer(width: int, *ops: Op, cache: AttentionCache | None = None) -> Graph:
-    return Graph(width, (), (Layer(ops, cache),), ())
+def one_layer(width: int, *ops: Op) -> Graph:
+    return Graph(width, (), (ops,), ())
 
 
 def rows(x: Floats, position: int = 0) -> Batch:

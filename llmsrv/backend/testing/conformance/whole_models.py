@@ -5,8 +5,7 @@ import numpy as np
 from llmsrv.backend.batch import Batch, LogitsRequest, Span
 from llmsrv.backend.testing.conformance.trial import TABLE, Cases, MismatchError, Trial
 from llmsrv.backend.testing.synthetic import USUAL_TYPES, hybrid, transformer
-from llmsrv.graph import KvFormat
-from llmsrv.graph.ops import INPUT, Add, Graph, Rows
+from llmsrv.graph import INPUT, Add, Graph, KvFormat, Rows
 from llmsrv.graph.weights import FLOAT_TYPES, Weight
 
 cases = Cases()

@@ -1,0 +1,50 @@
+"""What the CUDA backend can run and fuse."""
+
+from llmsrv.graph import AttentionCache, Rotation, StateCache, ops
+from llmsrv.graph.passes import Capabilities, GatedDeltaNet, MixtureOfExperts, RopeAttention
+
+FUNCTIONS = ("silu", "gelu", "gelu_tanh", "sigmoid", "clamped_swiglu")  # in the order of kernels/rowwise.cu
+_MOST_HEAD_SIZE = 512  # as in kernels/cells.cuh
+_MOST_EXPERTS = 1024  # as in kernels/experts.cu
+
+
+def _beyond_limits(op: ops.Op) -> str | None:
+    match op:
+        case ops.Attention() if op.cache.key_size > _MOST_HEAD_SIZE:
+            return f"heads of {op.cache.key_size} dimensions, as it takes up to {_MOST_HEAD_SIZE}"
+        case ops.ExpertFfn() if len(op.experts) > _MOST_EXPERTS:
+            return f"{len(op.experts)} experts, as it takes up to {_MOST_EXPERTS}"
+        case ops.DeltaScan() if op.heads.key_size % 32 or op.heads.value_size % 32:
+            return "recurrent heads, whose sizes are not multiples of 32"
+    return None
+
+
+CAPABILITIES = Capabilities(
+    "cuda",
+    ops={
+        ops.Rows: "table by",
+        ops.Norm: "x weight epsilon centred bias",
+        ops.Linear: "x weight bias cap",
+        ops.Rope: "x rotation",
+        ops.Attention: "q k v cache heads scale cap sinks causal",
+        ops.Act: "gate up function",
+        ops.Add: "a b",
+        ops.Scale: "x weight",
+        ops.Columns: "x start count",
+        ops.Join: "a b",
+        ops.Route: "scores used renormalized gains",
+        ops.ExpertFfn: "x routes experts function",
+        ops.CausalConv: "x cache weight taps",
+        ops.DeltaScan: "x alpha beta cache heads rates alpha_bias epsilon tiled",
+        ops.DeltaHeads: "key_heads value_heads key_size value_size",
+        Rotation: "frequencies head_size",
+        AttentionCache: "name kv_heads key_size value_size rotation window",
+        StateCache: "name floats",
+    },
+    choices={"by": ("token", "position", "token_type"), "function": FUNCTIONS},
+    limits=_beyond_limits,
+    fuses=(RopeAttention, MixtureOfExperts, GatedDeltaNet),
+    only_fused=(ops.Route, ops.ExpertFfn, ops.CausalConv, ops.DeltaScan),
+    gates=("silu",),
+    residuals=True,
+)

@@ -1,0 +1,36 @@
+"""What the MLX backend can run and fuse. It works without MLX, and leaves elementwise fusing to it."""
+
+from llmsrv.graph import AttentionCache, Rotation, StateCache, ops
+from llmsrv.graph.passes import Capabilities, GatedDeltaNet, MixtureOfExperts
+from llmsrv_mlx.repack import form_of
+
+CAPABILITIES = Capabilities(
+    "mlx",
+    ops={
+        ops.Rows: "table by",
+        ops.Norm: "x weight epsilon centred bias",
+        ops.Linear: "x weight bias cap",
+        ops.Rope: "x rotation",
+        ops.Attention: "q k v cache heads scale cap sinks causal",
+        ops.Act: "gate up function",
+        ops.Add: "a b",
+        ops.Scale: "x weight",
+        ops.Columns: "x start count",
+        ops.Join: "a b",
+        ops.Route: "scores used renormalized gains",
+        ops.ExpertFfn: "x routes experts function",
+        ops.CausalConv: "x cache weight taps",
+        ops.DeltaScan: "x alpha beta cache heads rates alpha_bias epsilon tiled",
+        ops.DeltaHeads: "key_heads value_heads key_size value_size",
+        Rotation: "frequencies head_size",
+        AttentionCache: "name kv_heads key_size value_size rotation window",
+        StateCache: "name floats",
+    },
+    choices={
+        "by": ("token", "position", "token_type"),
+        "function": ("silu", "gelu", "gelu_tanh", "sigmoid", "clamped_swiglu"),  # as in elementwise.py
+    },
+    fuses=(MixtureOfExperts, GatedDeltaNet),
+    only_fused=(ops.Route, ops.ExpertFfn, ops.CausalConv, ops.DeltaScan),
+    matrix_form=form_of,
+)

@@ -1,0 +1,110 @@
+"""A model as data: its blocks of ops, and the facts that follow from them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from llmsrv.graph.caches import AttentionCache, Cache, StateCache
+from llmsrv.graph.ops import Attention, Block, Linear, Op
+from llmsrv.graph.weights import Weight
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Holds a model, or a range of layers. Without `embed` it takes hidden states; without `head` it gives them."""
+
+    width: int  # of the hidden states
+    embed: Block
+    layers: tuple[Block, ...]
+    head: Block  # runs on output rows only, and ends with the Linear that gives logits
+    longest_input: int = 0  # of an encoder, which reads each input as one span and writes no text
+
+    def layer_range(self, start: int, stop: int) -> "Graph":
+        return replace(
+            self,
+            embed=self.embed if start == 0 else (),
+            layers=self.layers[start:stop],
+            head=self.head if stop == len(self.layers) else (),
+        )
+
+    def cut_before(self, layer: int) -> int:
+        """Gives the last place, up to this one, where a range may start: layers that share a cache stay together."""
+        used = [[cache for op in block if (cache := cache_of(op))] for block in self.layers]
+        first_user: dict[Cache, int] = {}
+        for number, caches in enumerate(used):
+            for cache in caches:
+                first_user.setdefault(cache, number)
+        for number in reversed(range(len(used))):
+            if number >= layer:
+                layer = min([layer, *(first_user[cache] for cache in used[number])])
+        return layer
+
+    @property
+    def logits(self) -> Linear:
+        last = self.head[-1]
+        assert isinstance(last, Linear)
+        return last
+
+    @property
+    def last_hidden_width(self) -> int:
+        """Gives the width of an embedding that the model returns."""
+        return self.logits.weight.columns
+
+    @property
+    def caches(self) -> list[AttentionCache]:
+        """Lists the caches of keys and values in the order of the neutral layout, which is that of their first use."""
+        return [cache for cache in self._all_caches() if isinstance(cache, AttentionCache)]
+
+    @property
+    def recurrent(self) -> list[StateCache]:
+        """Lists the recurrent states, in the same order."""
+        return [cache for cache in self._all_caches() if isinstance(cache, StateCache)]
+
+    @property
+    def window(self) -> int:
+        """Gives the widest sliding window, or 0 if no layer has one."""
+        return max((cache.window or 0 for cache in self.caches), default=0)
+
+    @property
+    def can_shift(self) -> bool:
+        """Says whether applying rope to cached keys is all that it takes to give tokens new positions."""
+        return not self.recurrent and all(cache.rotation and not cache.window for cache in self.caches)
+
+    def blocks(self) -> list[Block]:
+        """Lists the blocks that have ops, in the order in which they run."""
+        return [block for block in (self.embed, *self.layers, self.head) if block]
+
+    def ops(self) -> Iterator[Op]:
+        return (op for block in self.blocks() for op in block)
+
+    def weights(self) -> list[Weight]:
+        """Lists each weight once, though tied embeddings are used twice."""
+        return list(dict.fromkeys(weight for op in self.ops() for weight in _weights_in(tuple(vars(op).values()))))
+
+    def check_caches(self) -> None:
+        """Raises ValueError unless each cache has a name of its own and one writer, which comes before its readers."""
+        written: dict[str, Cache] = {}
+        for op in self.ops():
+            if (cache := cache_of(op)) is None:
+                continue
+            if isinstance(op, Attention) and op.k is None:
+                if written.get(cache.name) != cache:
+                    raise ValueError(f"an op reads the cache {cache.name!r}, which no op before it writes")
+            elif cache.name in written:
+                raise ValueError(f"two ops write a cache named {cache.name!r}; give each a name of its own")
+            else:
+                written[cache.name] = cache
+
+    def _all_caches(self) -> list[Cache]:
+        return list(dict.fromkeys(filter(None, map(cache_of, self.ops()))))
+
+
+def cache_of(op: Op) -> Cache | None:
+    return getattr(op, "cache", None)
+
+
+def _weights_in(parts: tuple[object, ...]) -> Iterator[Weight]:
+    for part in parts:
+        if isinstance(part, Weight):
+            yield part
+        elif isinstance(part, tuple):
+            yield from _weights_in(part)

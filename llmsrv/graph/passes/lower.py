@@ -1,0 +1,75 @@
+"""Runs the passes in order: check, flatten, select rows, fuse, stack, and find liveness."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from llmsrv.graph.graph import Graph
+from llmsrv.graph.passes.capabilities import Capabilities
+from llmsrv.graph.passes.flatten import flatten
+from llmsrv.graph.passes.fuse import fuse, stack_matmuls
+from llmsrv.graph.passes.instructions import Instruction, Matmul, SelectRows
+from llmsrv.graph.passes.liveness import last_uses
+from llmsrv.graph.passes.select_rows import select_rows
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """Holds a graph's instructions. The values that leave it come from no stacked matmul, so their rows are dense."""
+
+    body: list[Instruction]  # runs on every row
+    tail: list[Instruction]  # runs on selected rows, and its last instruction gives logits; empty without a head
+    result: str
+
+    @property
+    def instructions(self) -> list[Instruction]:
+        return self.body + self.tail
+
+    @property
+    def logits(self) -> str:
+        return self.tail[-1].writes[0]
+
+    @property
+    def last_hidden(self) -> str:
+        """Names the value that the logits are computed from."""
+        return self.tail[-1].reads[0]
+
+    @cached_property
+    def lasting(self) -> set[str]:
+        """Names the values that must last: the results, and what the tail selects from, since it may run again."""
+        if not self.tail:
+            return {self.result}
+        return {self.logits, self.last_hidden, *(op.x for op in self.tail if isinstance(op, SelectRows))}
+
+    @cached_property
+    def read_as_floats(self) -> set[str]:
+        """Names the values that are more than the input of matmuls, which may want theirs in another form."""
+        others = (op.reads[1:] if isinstance(op, Matmul) else op.reads for op in self.instructions)
+        return self.lasting.union(*others)
+
+    def dead_after(self, op: Instruction) -> list[str]:
+        """Names the values that nothing needs once this instruction has run."""
+        return self._last_uses[op.writes[0]]
+
+    @cached_property
+    def _last_uses(self) -> dict[str, list[str]]:
+        return last_uses(self.instructions, self.lasting)
+
+
+def lower(graph: Graph, can: Capabilities) -> Lowered:
+    """Turns a graph into the instructions that a backend has, or raises a BackendError that names what it lacks."""
+    can.check_ops(graph.ops())
+    graph.check_caches()
+    ops = flatten(graph)
+    if graph.head:
+        body, (*tail, logits) = select_rows(ops)
+        selected = [op.x for op in tail if isinstance(op, SelectRows)]
+        lowered = Lowered(
+            stack_matmuls(fuse(body, selected, can), (), can),
+            stack_matmuls(fuse(tail, logits.reads, can), logits.reads, can) + fuse([logits], (), can),
+            logits.out,
+        )
+    else:
+        results = [ops[-1].out]
+        lowered = Lowered(stack_matmuls(fuse(ops, results, can), results, can), [], ops[-1].out)
+    can.check_fused(lowered.instructions)
+    return lowered
