@@ -20,7 +20,7 @@ class Tool:
 
 @dataclass(frozen=True)
 class Conversation:
-    """Messages have OpenAI's shape, with their types checked and `content` a string."""
+    """A chat request in no API's dialect. Messages have OpenAI's shape, with types checked and `content` a string."""
 
     messages: list[Message]
     tools: tuple[Tool, ...] = ()
@@ -30,6 +30,12 @@ class Conversation:
     schema: Schema | None = None  # of the final answer
     variables: dict[str, Any] = field(default_factory=dict)  # for the template
     add_generation_prompt: bool = True
+
+
+def effort_variables(effort: str | None) -> dict[str, Any]:
+    if effort is None:
+        return {}
+    return {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}
 
 
 class Content(NamedTuple):
@@ -104,3 +110,9 @@ def assemble(deltas: Iterable[Delta]) -> Answer:
             calls[delta.index][1].append(delta.text)
     whole = [ToolCall(start.id, start.name, "".join(pieces)) for start, pieces in calls]
     return Answer("".join(content), "".join(reasoning), whole)
+
+
+def effort_variables(effort: str | None) -> dict[str, Any]:
+    if effort is None:
+        return {}
+    return {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from llmsrv.cluster import shared_token
 from llmsrv.sampling.checks import sampler_order
 from llmsrv.system.errors import RequestError
+from llmsrv.system.text_files import read_text
 
 Number = TypeVar("Number", int, float)
 
-_MOST_FILE_BYTES = 4 << 20
 _MOST_WORKERS = 256
 _HOST = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}"
 _TRUTHS = dict.fromkeys(("1", "true", "on", "yes", "enabled"), True) | dict.fromkeys(
@@ -28,7 +29,7 @@ def between(kind: type[Number], least: float = -math.inf, most: float = math.inf
         except (ValueError, OverflowError):
             pass
         limits = "" if least == -math.inf else f" from {least} " + ("up" if most == math.inf else f"to {most}")
-        raise ValueError(f"{text!r} is not a {'whole ' * (kind is int)}number{limits}")
+        raise ValueError(f"{text!r} is not a {'whole ' if kind is int else ''}number{limits}")
 
     return parse
 
@@ -38,9 +39,9 @@ def count(least: int = 0, most: int = 2**31 - 1) -> Callable[[str], int]:
 
 
 def inverse(text: str) -> float:
-    """0 stays 0."""
+    """Reads a number and gives its inverse, except that 0 stays 0."""
     number = between(float, 0)(text)
-    return number and 1 / number
+    return 1 / number if number else number
 
 
 def one_of(*choices: str) -> Callable[[str], str]:
@@ -53,7 +54,7 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 
 def looks_up(text: str) -> bool:
-    """llama-server has many kinds of each family, and adds more."""
+    """Tells whether these types of speculation ask for any. Only a type's family counts: llama-server keeps adding."""
     families = {kind.strip().partition("-")[0] for kind in text.split(",")}
     if not families <= {"none", "ngram", "draft"}:
         raise ValueError(f"{text!r} is not a type of speculation; use none or ngram")
@@ -95,17 +96,7 @@ def folder(text: str) -> Path:
 
 
 def file_text(name: str) -> str:
-    """Whatever Windows saved it as: with a byte order mark, in UTF-16, or with its own line ends."""
-    try:
-        with path(name).open("rb") as file:
-            data = file.read(_MOST_FILE_BYTES + 1)
-        if len(data) > _MOST_FILE_BYTES:
-            raise ValueError(f"{name!r} is over {_MOST_FILE_BYTES >> 20} MiB; is it the right file?")
-        return re.sub("\r+\n?" if b"\n" in data else "\r", "\n", data.decode(json.detect_encoding(data)))
-    except OSError as error:
-        raise ValueError(f"cannot read {name!r}: {error.strerror}") from error
-    except UnicodeError as error:
-        raise ValueError(f"{name!r} is not Unicode text; save it as UTF-8") from error
+    return read_text(path(name))
 
 
 def filled_file(name: str) -> str:
@@ -167,7 +158,7 @@ def logit_bias(text: str) -> tuple[tuple[int, float]]:
 
 
 def escaped(text: str) -> tuple[str]:
-    r"""One more of a list of strings, in which \n, \r and \t stand for those characters."""
+    r"""Reads one more of a list of strings, in which \n, \r and \t stand for those characters."""
     return (re.sub(r"\\([nrt\\])", lambda found: {"n": "\n", "r": "\r", "t": "\t"}.get(found[1], "\\"), text),)
 
 
@@ -207,7 +198,7 @@ def workers(text: str) -> tuple[str, ...]:
 
 
 def address(text: str) -> tuple[str, int | None]:
-    """Either part may be left out."""
+    """Reads HOST:PORT, of which either part may be left out."""
     if not text or not (found := re.fullmatch(rf"({_HOST})?(?::(\d{{1,5}}))?", text)) or int(found[2] or 0) > 65535:
         raise ValueError(f"{text!r} is not HOST:PORT, with a host name or an IPv4 address")
     return found[1] or "", int(found[2]) if found[2] else None
@@ -220,18 +211,11 @@ def ray_address(text: str) -> str:
 
 
 def token(text: str) -> str:
-    if not re.fullmatch(r"[!-~]{16,4096}", text.strip()):
-        raise ValueError(
-            "a token is one word of at least 16 ASCII characters; a worker takes the front's, "
-            "and for a front `openssl rand -hex 24` makes one"
-        )
-    return text.strip()
+    return shared_token.parse_token(text)
 
 
 def token_file(name: str) -> str:
-    if len(words := list(lines_of(name).values())) != 1:
-        raise ValueError(f"{name!r} has {len(words)} lines of text; it should have the token and nothing else")
-    return token(words[0])
+    return shared_token.token_in_file(path(name))
 
 
 def sizes(text: str) -> tuple[int, ...]:

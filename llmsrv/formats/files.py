@@ -1,10 +1,11 @@
-"""Opening the files of a model, and saying in one line what is wrong with one."""
+"""Opens the files of a model, and says in one line what is wrong with one."""
 
 import errno
 import mmap
 import stat
 from pathlib import Path
 
+from llmsrv.system import text_files
 from llmsrv.system.errors import StartupError
 
 DOWNLOAD_AGAIN = "download it again"
@@ -21,13 +22,13 @@ class BadFileError(StartupError):
 
 
 def quote(value: object) -> str:
-    """A value from a file, short enough for a message."""
+    """Quotes a value from a file, short enough for a message."""
     text = repr(value[: _MAX_QUOTED + 1] if isinstance(value, str | list) else value)
     return text if len(text) <= _MAX_QUOTED else text[:_MAX_QUOTED] + "..."
 
 
 def map_file(path: Path) -> mmap.mmap:
-    """The whole file, read-only."""
+    """Maps a whole file, read-only."""
     try:
         status = path.stat()
         # Opening a pipe would wait for ever.
@@ -53,10 +54,12 @@ def unreadable(path: Path, error: OSError) -> BadFileError:
 
 
 def read_text(path: Path) -> str:
+    """Reads one of a model's text files, after the checks that all its files get."""
     with map_file(path) as mapping:
-        if len(mapping) > _MAX_TEXT_BYTES:
-            raise BadFileError(path, f"{len(mapping):,} bytes is too large for a file of this kind")
-        try:
-            return str(mapping, "utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise BadFileError(path, f"byte {error.start} is not UTF-8", "save it as UTF-8") from error
+        size = len(mapping)
+    if size > _MAX_TEXT_BYTES:
+        raise BadFileError(path, f"{size:,} bytes is too large for a file of this kind")
+    try:
+        return text_files.read_text(path, size)
+    except text_files.TextFileError as error:
+        raise BadFileError(path, error.cause, error.hint) from error

@@ -14,7 +14,7 @@ from llmsrv.grammar.constraint import Constraint, next_mask
 from llmsrv.grammar.gbnf import gbnf_to_lark
 from llmsrv.grammar.schema.fit import fit_schema
 from llmsrv.grammar.schema.grammar_text import LONGEST_PATTERN, schema_text
-from llmsrv.grammar.schema.plain_form import Schema
+from llmsrv.grammar.schema.references import Schema
 from llmsrv.grammar.trials import OutOfTimeError, Trials
 from llmsrv.grammar.vocabulary import Vocabulary
 from llmsrv.grammar.watch import WholeText
@@ -41,7 +41,7 @@ _LARK_PART = re.compile(r'%json\s*|"(?:[^"\\\n]|\\.)*+"?|(?://|#).*|/(?:[^/\\]|\
 
 
 class Grammars:
-    """Any thread but the engine's may call it. A grammar that cannot be enforced raises RequestError."""
+    """Compiles one vocabulary's grammars, on any thread but the engine's. One that it refuses raises RequestError."""
 
     def __init__(self, tokenizer: Vocabulary) -> None:
         self._vocabulary = tokenizer
@@ -141,7 +141,8 @@ def _with_checked_schemas(lark: str) -> str:
     copied = at = parts = 0
     while found := _LARK_PART.search(lark, at):
         at = found.end()
-        parts += found[0] in "([:"
+        if found[0] in "([:":
+            parts += 1
         if parts > MOST_LARK_PARTS:
             raise RequestError(f"a grammar may have at most {MOST_LARK_PARTS} rules and groups")
         # Roomy, as spelling a schema's pattern in Lark lengthens it.

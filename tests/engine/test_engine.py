@@ -1,6 +1,7 @@
 import pytest
 
 from llmsrv.engine.pacing import Pacer
+from llmsrv.engine.prompt import Prompt
 from llmsrv.engine.request import Request
 from llmsrv.kv.page_map import map_pages
 from llmsrv.system.errors import PromptTooLongError, RequestError, ServerError
@@ -167,19 +168,19 @@ def test_a_conversation_returns_to_its_slot_and_a_new_one_takes_an_empty_slot():
 def test_a_cancelled_restore_leaves_the_slot_as_it_was():
     rig = Rig(step_tokens=8)
     rig.run(ask(prompt_of(20, 1), 1, slot=0))
-    job = rig.submit(Request(prompt_of(50, 2), 0, slot=0))
+    job = rig.submit(Request(Prompt(prompt_of(50, 2)), 0, slot=0))
     rig.engine.step()
     rig.engine.scheduler.remove(job.sequence)
     assert rig.held(0) == prompt_of(20, 1)
 
 
-def test_the_census_tells_private_shared_idle_and_free():
+def test_the_page_map_tells_private_shared_idle_and_free():
     rig = Rig(pages=12)
     rig.run(ask(prompt_of(20, 5), 1, slot=3))
     jobs = [rig.submit(ask([*prompt_of(32, 1), 90 + n], 9, slot=n)) for n in range(2)]
     for _ in range(3):
         rig.engine.step()
-    runs = map_pages(rig.engine.cache, rig.slots, {n: job.sequence.block_table for n, job in enumerate(jobs)})
+    runs = map_pages(rig.engine.cache, rig.slots, {n: job.sequence.block_table for n, job in enumerate(jobs)}).runs
     assert [(run.first, run.count, run.state, run.slots) for run in runs] == [
         (0, 2, "idle", (3,)),
         (2, 2, "shared", (0, 1)),
@@ -192,11 +193,11 @@ def test_the_census_tells_private_shared_idle_and_free():
 @pytest.mark.parametrize(
     ("request_", "error"),
     [
-        (Request([]), RequestError),
-        (Request([100]), RequestError),
-        (Request([-1]), RequestError),
-        (Request([1], slot=4), RequestError),
-        (Request([1] * 256), PromptTooLongError),
+        (Request(Prompt([])), RequestError),
+        (Request(Prompt([100])), RequestError),
+        (Request(Prompt([-1])), RequestError),
+        (Request(Prompt([1]), slot=4), RequestError),
+        (Request(Prompt([1] * 256)), PromptTooLongError),
     ],
 )
 def test_an_impossible_request_is_refused(request_, error):

@@ -12,8 +12,11 @@ from llmsrv.backend.testing.conformance import CASES, MismatchError
 from llmsrv.formats.tokenizer.tokenizer import Tokenizer
 from llmsrv.graph import Floats, Graph, KvFormat
 from llmsrv.kv.block_table import pages_for
+from llmsrv.runtime.locate import open_model
 from llmsrv.runtime.placement.devices import Placement, Target
 from llmsrv.runtime.placement.local import place
+from llmsrv.runtime.spec import ModelSpec
+from llmsrv.system.errors import StartupError
 
 _PROMPT = "The three largest planets of the solar system are"
 _NEW_TOKENS = 8
@@ -23,6 +26,13 @@ _TIMED_SECONDS = 2.0  # a slow device is timed on less
 # In nats. Rounding activations to 8 bits costs about 0.001, and a wrong kernel more than 1.
 _MOST_DIVERGENCE = 0.05
 _PAGES = range(pages_for(_LONGEST_PROMPT))
+
+
+def check_devices(spec: ModelSpec) -> bool:
+    if spec.cluster.workers:
+        raise StartupError("`llmsrv check` tests this machine's devices; leave out --rpc, and run it on each worker")
+    model = open_model(spec)
+    return check(model.graph, model.tokenizer, spec.placement, spec.chosen_threads)
 
 
 def check(graph: Graph, tokenizer: Tokenizer, wish: Placement, threads: int | None) -> bool:
@@ -38,7 +48,7 @@ def check(graph: Graph, tokenizer: Tokenizer, wish: Placement, threads: int | No
     except Exception as error:
         _say(f"  FAILED: running the model raised {error!r}")
         verdicts.append(False)
-    hint = "report this output; until it is mended, serve on another device, such as --device none"
+    hint = "report this output; until it is fixed, serve on another device, such as --device none"
     _say("Passed." if all(verdicts) else f"FAILED. Please {hint}.")
     return all(verdicts)
 
@@ -52,6 +62,7 @@ def _check_ops(target: Target) -> bool:
         f"Ops on {target.device.name}, with the worst error as a share of a typical value; each case has its own limit"
     )
     passed = True
+    verdict = "" if passed else "FAILED: "
     for group, cases in groupby(CASES, lambda case: case.group):
         errors, failures = [], []
         for case in cases:
@@ -82,15 +93,16 @@ def _check_generation(graph: Graph, tokenizer: Tokenizer, runner: Runner, prompt
         divergence = float((np.exp(expected) * (expected - got)).sum(axis=1).max())
     agreed = int((got.argmax(axis=1) == expected.argmax(axis=1)).sum())
     passed = divergence <= _MOST_DIVERGENCE
+    verdict = "" if passed else "FAILED: "
     _say(
         f"  {agreed} of {_NEW_TOKENS} tokens are the reference's first choice",
-        f"  {'FAILED: ' * (not passed)}the worst KL divergence is {divergence:.0e}, and {_MOST_DIVERGENCE} is allowed",
+        f"  {verdict}the worst KL divergence is {divergence:.0e}, and {_MOST_DIVERGENCE} is allowed",
     )
     return passed
 
 
 def _reference_logits(graph: Graph, tokens: list[int]) -> Floats:
-    """The reference holds weights as f32, so it gets one layer at a time, and then any model fits."""
+    """Runs the reference one layer at a time, so that any model fits although it holds weights as f32."""
     layers = len(graph.layers)
     logits_requests = [LogitsRequest(row, 0) for row in range(len(tokens) - _NEW_TOKENS, len(tokens))]
     batch = Batch(tokens, [Span(0, len(tokens), _PAGES)], logits_requests)

@@ -12,10 +12,11 @@ from functools import partial
 
 from llmsrv.engine.request import Event, Finished, Progress, Request, Token
 from llmsrv.engine.sequence import Listener
-from llmsrv.grammar.isolation import MOST_BYTES, OverLimitError, run_isolated
+from llmsrv.grammar.isolation import MOST_BYTES, run_isolated
 from llmsrv.grammar.watch import Redraw, Value
 from llmsrv.sampling.settings import Sampling
 from llmsrv.system.errors import RequestError
+from llmsrv.system.helper_pool import OverLimitError
 
 MOST_REDRAWS = 3  # of one value
 CHECK_SECONDS = 2
@@ -32,7 +33,7 @@ class CheckedChoice:
     def __init__(
         self, request: Request, listener: Listener, start: Callable[[Request, Listener], Stop], turn: asyncio.Lock
     ) -> None:
-        """`turn` is shared by the choices of one client request, so that they take one checking thread together."""
+        """Starts the request. The choices of one client request share `turn`, and so one checking thread."""
         new_watch = request.new_watch
         assert new_watch
         self._request, self._listener, self._start, self._turn = request, listener, start, turn

@@ -4,9 +4,10 @@ import json
 import re
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import unquote
 
+from llmsrv.grammar.schema.references import Schema, is_pointer, target_of
 from llmsrv.grammar.schema.string_formats import FORMATS, REAL_DAY
+from llmsrv.grammar.schema.walk import nodes_of
 from llmsrv.system.errors import RequestError
 
 LONGEST_SCHEMA = 2**18
@@ -18,15 +19,11 @@ LARGEST_NUMBER = 2**53 - 1  # llguidance rounds every number to a double
 
 NO_VALUE = "admits no value"  # in each message that says so
 
-Schema = dict[str, Any]
-
 # Room to indent, and no room for a small model to loop in.
 _WHITESPACE = r" |\n{1,2}[ \t]{0,20}"
 _LAYOUT_OPTIONS = ("whitespace_flexible", "whitespace_pattern", "item_separator", "key_separator")
 _CONTROL_ESCAPE = re.compile(r"\\u00[01]")
 
-_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_SCHEMAS_OR_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems", "items", "additionalItems", "additionalProperties")
 _VACUOUS: dict[str, tuple[object, ...]] = {"uniqueItems": (False,), "propertyNames": (True, {}, {"type": "string"})}
 _SHAPING = frozenset({
     "$ref", "anyOf", "allOf", "const", "enum", "properties", "required", "additionalProperties", "minProperties",
@@ -35,9 +32,9 @@ _SHAPING = frozenset({
 
 
 def schema_text(schema: object, *, embedded: bool) -> str:
-    """One that is `embedded` in Lark keeps its spacing options; no option may relax it."""
+    """Checks a schema and writes it as JSON. One `embedded` in Lark keeps its spacing options, and no others."""
     root = own_copy(schema)
-    nodes = _subschemas(root)
+    nodes = list(nodes_of(root))
     if sum(len(_mapped(node, "properties")) for node in nodes) > MOST_PROPERTIES_IN_ALL:
         raise RequestError(f"a JSON Schema may name at most {MOST_PROPERTIES_IN_ALL} properties in all")
     for node in nodes:
@@ -63,7 +60,7 @@ def schema_text(schema: object, *, embedded: bool) -> str:
 
 def close_objects(root: Schema) -> None:
     """Gives each object that lists its properties no others, unless some value answers to two schemas."""
-    nodes = _subschemas(root)
+    nodes = list(nodes_of(root))
     if not any(map(_intersects, nodes)):
         for node in nodes:
             _close(node)
@@ -97,22 +94,6 @@ def own_copy(schema: object) -> Schema:
     return copy
 
 
-def _subschemas(root: Schema) -> list[Schema]:
-    """Each once. A keyword's name is no keyword where it names a property or stands in a `const`."""
-    found: dict[int, Schema] = {}
-    pending: list[object] = [root]
-    while pending:
-        if not isinstance(node := pending.pop(), dict) or id(node) in found:
-            continue
-        found[id(node)] = node
-        pending.append(_target(root, node.get("$ref")))
-        for key in _MAPS_OF_SCHEMAS:
-            pending += _mapped(node, key).values()
-        for key in _SCHEMAS_OR_LISTS:
-            pending += _listed(node, key) or [node.get(key)]
-    return list(found.values())
-
-
 def _check_sizes(node: Schema) -> None:
     required, patterned = _listed(node, "required"), _mapped(node, "patternProperties")
     if max(len(required), len(patterned), len(_mapped(node, "properties"))) > MOST_PROPERTIES:
@@ -122,8 +103,8 @@ def _check_sizes(node: Schema) -> None:
 
 
 def _check_references(node: Schema) -> None:
-    """llguidance would ignore the first. The others it would follow to parts that have not been seen here."""
-    if "$recursiveRef" in node or ("$ref" in node and not re.match("#(/|$)", str(node["$ref"]))):
+    """Refuses `$recursiveRef`, which llguidance ignores, and any `$ref` that could lead to unchecked parts."""
+    if "$recursiveRef" in node or ("$ref" in node and not is_pointer(node["$ref"])):
         raise RequestError("a reference must be a `$ref` with a path from #")
 
 
@@ -133,7 +114,7 @@ def _keep_dates_real(node: Schema) -> None:
 
 
 def _check_least_properties(node: Schema) -> None:
-    """A grammar cannot keep a model from writing one name twice."""
+    """Refuses a `minProperties` that a model could meet by writing one name twice, which no grammar prevents."""
     if (
         isinstance(least := node.get("minProperties"), int)
         and least > len(set(map(str, _listed(node, "required")))) + 1
@@ -142,7 +123,7 @@ def _check_least_properties(node: Schema) -> None:
 
 
 def _keep_numbers_exact(node: Schema) -> None:
-    """A bound that only says "fits 64 bits" is tightened; one that needs a larger number is refused."""
+    """Tightens a bound that only says "fits 64 bits", and refuses one that needs a number beyond a double."""
     pending = [node.get("const"), node.get("enum")]
     for key, sign in (("minimum", -1), ("exclusiveMinimum", -1), ("maximum", 1), ("exclusiveMaximum", 1)):
         if isinstance(bound := node.get(key), int | float):
@@ -169,14 +150,14 @@ def _drop_needless(node: Schema) -> None:
 
 
 def _intersects(node: Schema) -> bool:
-    """Whether a value here answers to two schemas, so that closing one could shut out the other's properties."""
+    """Tells whether a value here answers to two schemas, so that closing one could shut out the other's properties."""
     if "oneOf" in node or "patternProperties" in node or len(_listed(node, "allOf")) > 1:
         return True
     return any(key in node for key in ("$ref", "anyOf", "allOf", "const", "enum")) and len(node.keys() & _SHAPING) > 1
 
 
 def _close(node: Schema) -> None:
-    """As in llama-server, listing properties asks for an object, and for no others; a model would invent some."""
+    """Makes a schema that lists properties an object with no others, as in llama-server; a model would invent some."""
     if properties := _mapped(node, "properties"):
         node.setdefault("type", "object")
         needs_more = isinstance(least := node.get("minProperties"), int) and least > len(properties)
@@ -191,7 +172,7 @@ def _literals(node: Schema) -> list[object]:
 
 
 class _Finiteness:
-    """Whether some finite value can match, going by `$ref` alone. When in doubt, one can."""
+    """Works out whether some finite value can match, going by `$ref` alone. When in doubt, one can."""
 
     def __init__(self, root: Schema) -> None:
         self._root = root
@@ -227,25 +208,12 @@ class _Finiteness:
         )
 
     def _target_can_end(self, reference: object, user: object) -> bool:
-        if (target := _target(self._root, reference)) is None:
+        if (target := target_of(reference, self._root)) is None:
             return True
         if id(target) not in self._finite:
             self._pending[id(target)] = target
         self._users.setdefault(id(target), {})[id(user)] = user
         return self._finite.get(id(target), False)
-
-
-def _target(root: Schema, reference: object) -> object:
-    """None unless the reference is a JSON pointer to a part of this schema."""
-    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
-        return None
-    target: object = root
-    for step in unquote(reference).split("/")[1:]:
-        if isinstance(target, list):
-            target = target[int(step)] if re.fullmatch("[0-9]{1,9}", step) and int(step) < len(target) else None
-        else:
-            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-    return target
 
 
 def _listed(node: Schema, key: str) -> list[Any]:

@@ -66,7 +66,9 @@ def document(app: Quart) -> Json:
 def _operation(endpoint: str, arguments: list[str], view: Any, references: dict[type, Json]) -> Json:
     shape = SHAPES.get(view)
     streams = shape is not None and hasattr(shape, "stream")
-    kinds = ["text/plain" if endpoint.startswith("metrics.") else "application/json", *["text/event-stream"] * streams]
+    kinds = ["text/plain" if endpoint.startswith("metrics.") else "application/json"]
+    if streams:
+        kinds.append("text/event-stream")
     in_path = [{"name": name, "in": "path", "required": True, "schema": _PARAMETERS[name]} for name in arguments]
     operation = {
         "summary": inspect.cleandoc(view.__doc__),
@@ -74,7 +76,7 @@ def _operation(endpoint: str, arguments: list[str], view: Any, references: dict[
         "parameters": in_path + _QUERIES.get(endpoint, []),
         "responses": {
             "200": {"description": "Done.", "content": {kind: {} for kind in kinds}},
-            "default": {"description": "The cause and the mend.", "content": _json(references[Error])},
+            "default": {"description": "The cause and the fix.", "content": _json(references[Error])},
         },
     }
     return operation | {"requestBody": {"content": _json(references[shape])}} if shape else operation
