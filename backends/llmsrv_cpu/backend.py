@@ -88,7 +88,10 @@ class CpuRunner:
             batch.moves,
             batch.hidden,
             batch.last_hidden_rows,
-            batch.segments,
+            batch.token_types,
+            batch.positions,
+            batch.embedding_rows,
+            batch.embeddings,
         )
         if hidden is not None:
             hidden = hidden.reshape(sum(span.length for span in batch.spans), -1)

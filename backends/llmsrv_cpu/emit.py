@@ -9,7 +9,16 @@ import numpy as np
 
 from llmsrv.backend import BackendError
 from llmsrv.graph import FLOAT_TYPES, Affine, Bytes, Floats, Graph, Linear, Weight, ops
-from llmsrv.graph.passes import GatedDeltaNet, Instruction, Lowered, Matmul, MixtureOfExperts, ReadInput, SelectRows
+from llmsrv.graph.passes import (
+    GatedDeltaNet,
+    Instruction,
+    Lowered,
+    Matmul,
+    MixtureOfExperts,
+    ReadInput,
+    ReplaceRows,
+    SelectRows,
+)
 from llmsrv_cpu import _native
 
 
@@ -103,6 +112,8 @@ class _Emitter:
         match op:
             case ReadInput():
                 program.read_hidden(out)
+            case ReplaceRows():
+                program.replace_rows(inputs[0], out)
             case SelectRows():
                 program.select(inputs[0], out)
             case ops.Rows():

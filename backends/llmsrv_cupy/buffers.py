@@ -31,6 +31,12 @@ class Buffers:
         self._held[address] = size, set(holders)
         return address
 
+    def share(self, holder: str, other: str) -> None:
+        """Keeps what `holder` holds until `other` is released too."""
+        for _, holders in self._held.values():
+            if holder in holders:
+                holders.add(other)
+
     def release(self, holder: str) -> None:
         for address, (size, holders) in list(self._held.items()):
             holders.discard(holder)

@@ -60,20 +60,24 @@ class Layout(NamedTuple):
         return self.rows
 
     @property
-    def segments(self) -> int:
+    def token_types(self) -> int:
         return 2 * self.rows
 
+    @property
+    def cache_indices(self) -> int:
+        return 3 * self.rows
+
     def cells(self, kind: CacheKind) -> int:
-        return (3 + kind) * self.rows
+        return (4 + kind) * self.rows
 
     @property
     def visits(self) -> int:
         """Three words a row; see kernels/delta.cu."""
-        return 5 * self.rows
+        return 6 * self.rows
 
     def plan(self, pattern: int) -> int:
         """The number of attention items, and where they are."""
-        return 8 * self.rows + pattern * (self.rows + 3)
+        return 9 * self.rows + pattern * (self.rows + 3)
 
     def slots(self, pattern: int) -> int:
         return self.plan(pattern) + 2
@@ -97,7 +101,7 @@ class Planner:
         found, first = [], 0
         for spans in self._cut(batch.spans):
             own = slice(first, first + sum(span.length for span in spans))
-            found.append(Pass(first, own.stop - first, self._table(spans, batch.tokens[own], batch.segments[own])))
+            found.append(Pass(first, own.stop - first, self._table(spans, batch, own)))
             first = own.stop
         return found
 
@@ -125,15 +129,20 @@ class Planner:
         if taken:
             yield taken
 
-    def _table(self, spans: list[Span], tokens: Sequence[int], segments: Sequence[int]) -> Ints:
+    def _table(self, spans: list[Span], batch: Batch, own: slice) -> Ints:
         starts, lengths, page_counts = np.array([(each.position, each.length, len(each.pages)) for each in spans]).T
         span_of_row, offsets = _spread(lengths)
         rows = len(offsets)
         layout = Layout(padded(rows))
         fixed = np.zeros(layout.plan(len(self._patterns)), np.int32)
-        fixed[: len(tokens)] = tokens
-        fixed[layout.segments : layout.segments + len(segments)] = segments
-        positions = fixed[layout.positions : layout.positions + rows] = starts[span_of_row] + offsets
+        indices = starts[span_of_row] + offsets
+        for start, words in (
+            (0, batch.tokens[own]),
+            (layout.positions, batch.positions[own] if len(batch.positions) else indices),
+            (layout.token_types, batch.token_types[own]),
+            (layout.cache_indices, indices),
+        ):
+            fixed[start : start + len(words)] = words
         if self._is_recurrent:
             _note_visits(fixed[layout.visits : layout.plan(0)].reshape(-1, 3), spans)
 
@@ -142,7 +151,7 @@ class Planner:
             pages = np.fromiter(chain.from_iterable(span.table(kind) for span in spans), np.int32, page_counts.sum())
             cells = fixed[layout.cells(kind) : layout.cells(kind) + layout.rows]
             cells[:rows] = (
-                pages[first_pages[span_of_row] + positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+                pages[first_pages[span_of_row] + indices // PAGE_TOKENS] * PAGE_TOKENS + indices % PAGE_TOKENS
             )
             cells[rows:] = -1
             tables[kind] = first_pages + sum(map(len, parts))

@@ -13,6 +13,7 @@ from llmsrv.graph.passes import (
     Matmul,
     MixtureOfExperts,
     ReadInput,
+    ReplaceRows,
     RopeAttention,
     SelectRows,
 )
@@ -33,7 +34,7 @@ _QUERY_FACTOR_BYTES = 16  # after each head of the queries, as in attention_tile
 
 
 class Program:
-    """`body`, `states` and `logits` are the launchers of the three stretches that a pass may run, in that order."""
+    """Holds the launchers of the four stretches that a pass may run: `embed`, `layers`, `last_hidden` and `logits`."""
 
     def __init__(
         self,
@@ -58,9 +59,12 @@ class Program:
             if isinstance(op, Matmul):
                 self._forms[op.x].append(input_form(Matrix.of(op).kind, gpu.target))
 
-        self.body = self._emit_all(lowered.body)
+        self.embedded: Value | None = None
+        cut = next((index + 1 for index, op in enumerate(lowered.body) if isinstance(op, ReplaceRows)), 0)
+        self.embed = self._emit_all(lowered.body[:cut])
+        self.layers = self._emit_all(lowered.body[cut:])
         self._capacity = OUTPUT_ROWS
-        self.states = self._emit_all(lowered.tail[:-1])
+        self.last_hidden = self._emit_all(lowered.tail[:-1])
         self.logits = self._emit_all(lowered.tail[-1:])
 
     def _emit_all(self, ops: list[Instruction]) -> list[Launcher]:
@@ -75,6 +79,10 @@ class Program:
         match op:
             case ReadInput():
                 self._dense(op.out, op.columns)
+            case ReplaceRows():  # the runner copies embeddings into it, between the first two stretches
+                x = self.values[op.x]
+                self.embedded = self.values[op.out] = Value(x.width, x.floats, x.stride)
+                self._buffers.share(op.x, op.out)
             case Matmul():
                 self._project(op)
             case RopeAttention():
@@ -149,7 +157,7 @@ class Program:
         out = self._dense(op.out, width)
 
         def launcher(table: Pointer, rows: int) -> Launch:
-            indices = {"token": 0, "position": Layout(rows).positions, "token_type": Layout(rows).segments}[op.by]
+            indices = {"token": 0, "position": Layout(rows).positions, "token_type": Layout(rows).token_types}[op.by]
             return kernel.over((rows, ceil_div(width, 8 * THREADS)), matrix, width, table + 4 * indices, out)
 
         self._launchers.append(launcher)
@@ -200,7 +208,7 @@ class Program:
         gates = *self.values[op.alpha].view, *self.values[op.beta].view, weights[op.rates], weights[op.alpha_bias]
 
         def places(table: Pointer, rows: int) -> tuple[Pointer, Pointer]:
-            return table + 4 * Layout(rows).positions, table + 4 * Layout(rows).visits
+            return table + 4 * Layout(rows).cache_indices, table + 4 * Layout(rows).visits
 
         self._launchers += (
             lambda table, rows: convolve.over(

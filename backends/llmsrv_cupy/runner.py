@@ -53,7 +53,7 @@ class CupyRunner:
         self._states = States(gpu, graph, options.states)
         program = Program(gpu, graph, lowered, weights, self._pools, self._states, rates)
         self._input = None if graph.embed else program.values[lowered.body[0].writes[0]]
-        self._result, self._final_states = (
+        self._result, self._last_hidden = (
             program.values[lowered.result],
             program.values[lowered.last_hidden if graph.head else lowered.result],
         )
@@ -64,9 +64,11 @@ class CupyRunner:
         words = max(self._planner.table_words, 4 * _MOVES_AT_ONCE, Scorer.table_words(self._result.width))
         self._table = gpu.allocate(4 * words)
         scoring = [self._scorer.survey, self._scorer.choose] if self._scorer else []
-        self._body = _Stretch(gpu, self._table, program.body)
-        self._to_states = _Stretch(gpu, self._table, program.states)
-        self._to_scores = _Stretch(gpu, self._table, [*program.states, *program.logits, *scoring])
+        self._embedded = program.embedded
+        self._embed, self._layers = (_Stretch(gpu, self._table, each) for each in (program.embed, program.layers))
+        self._body = _Stretch(gpu, self._table, [*program.embed, *program.layers])
+        self._to_last_hidden = _Stretch(gpu, self._table, program.last_hidden)
+        self._to_scores = _Stretch(gpu, self._table, [*program.last_hidden, *program.logits, *scoring])
         self._mailboxes = Mailboxes(gpu, (1 << 20) + 2 * pass_rows(graph) * 4 * graph.width)
 
         # The weights go last, so that a lack of memory or of a compiler shows before the long wait.
@@ -110,7 +112,7 @@ class CupyRunner:
 
     def close(self) -> None:
         self._gpu.close()
-        del self._body, self._to_states, self._to_scores  # with their recorded graphs
+        del self._embed, self._layers, self._body, self._to_last_hidden, self._to_scores  # with their recorded graphs
 
     def _compute(self, step: Step, batch: Batch, passes: list[Pass]) -> None:
         rows, result = sum(each.rows for each in passes), step.result
@@ -120,14 +122,14 @@ class CupyRunner:
         else:
             result.scores = [Scores([], [], None, [], [], 0.0)] * len(wanted)
             if batch.last_hidden_rows:
-                result.last_hidden = np.empty((len(batch.last_hidden_rows), self._final_states.width), np.float32)
+                result.last_hidden = np.empty((len(batch.last_hidden_rows), self._last_hidden.width), np.float32)
 
         for each in passes:
             own = slice(each.first, each.first + each.rows)
             step.send(self._table, each.table)
             if self._input and batch.hidden is not None:
                 step.send(self._input.floats, np.asarray(batch.hidden[own], np.float32))
-            step.run(self._body.for_rows(each.rows))
+            self._run_body(step, batch, each)
             if result.hidden is not None:
                 _fetch_rows(step, self._result, each.rows, result.hidden, own)
             if self._scorer:
@@ -136,8 +138,20 @@ class CupyRunner:
             if result.last_hidden is not None:
                 for indices in _groups(batch.last_hidden_rows, each):
                     step.send(self._table, row_table([batch.last_hidden_rows[index] - each.first for index in indices]))
-                    step.run(self._to_states.for_rows(len(indices)))
-                    _fetch_rows(step, self._final_states, len(indices), result.last_hidden, indices)
+                    step.run(self._to_last_hidden.for_rows(len(indices)))
+                    _fetch_rows(step, self._last_hidden, len(indices), result.last_hidden, indices)
+
+    def _run_body(self, step: Step, batch: Batch, within: Pass) -> None:
+        embedded, indices = self._embedded, _indices_within(batch.embedding_rows, within)
+        if embedded is None or batch.embeddings is None or not indices:
+            step.run(self._body.for_rows(within.rows))
+            return
+        step.run(self._embed.for_rows(within.rows))
+        rows = np.array([batch.embedding_rows[index] - within.first for index in indices])
+        cuts = np.flatnonzero(np.diff(rows) != 1) + 1  # each run of consecutive rows is one copy
+        for run, own in zip(np.split(rows, cuts), np.split(np.array(indices), cuts), strict=True):
+            step.send(embedded.floats + 4 * int(run[0]) * embedded.width, np.asarray(batch.embeddings[own], np.float32))
+        step.run(self._layers.for_rows(within.rows))
 
     def _score(self, step: Step, scorer: Scorer, batch: Batch, indices: list[int], first_row: int) -> None:
         logits, scores = self._result, step.result.scores
@@ -157,9 +171,14 @@ class CupyRunner:
         step.when_done(read)
 
 
+def _indices_within(rows: Sequence[int], within: Pass) -> list[int]:
+    """Gives the indices of the rows that a pass computes."""
+    return [index for index, row in enumerate(rows) if 0 <= row - within.first < within.rows]
+
+
 def _groups(rows: Sequence[int], within: Pass) -> Iterator[list[int]]:
-    """The indices of the rows that a pass computes, as many at a time as the head takes."""
-    indices = [index for index, row in enumerate(rows) if 0 <= row - within.first < within.rows]
+    """Gives the same indices, as many at a time as the head takes."""
+    indices = _indices_within(rows, within)
     return (indices[first : first + OUTPUT_ROWS] for first in range(0, len(indices), OUTPUT_ROWS))
 
 

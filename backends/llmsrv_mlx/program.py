@@ -11,7 +11,7 @@ import mlx.core as mx
 import numpy as np
 
 from llmsrv.graph import Affine, Attention, AttentionCache, Floats, Linear, Norm, Weight, ops
-from llmsrv.graph.passes import GatedDeltaNet, Instruction, Matmul, MixtureOfExperts, ReadInput, SelectRows
+from llmsrv.graph.passes import GatedDeltaNet, Instruction, Matmul, MixtureOfExperts, ReadInput, ReplaceRows, SelectRows
 from llmsrv_mlx.elementwise import ACTIVATIONS, capped
 from llmsrv_mlx.experts import Mixture, bias_of
 from llmsrv_mlx.matrix import Matrix
@@ -56,6 +56,8 @@ class Compiler:
         match op:
             case ReadInput():
                 return lambda values, step: [mx.array(np.asarray(step.batch.hidden))]
+            case ReplaceRows():
+                return lambda values, step: [step.with_embeddings(values[op.x])]
             case SelectRows():
                 bounds[op.out] = bounds[op.x]
                 return lambda values, step: [values[op.x][step.selected]]

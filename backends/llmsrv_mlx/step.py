@@ -35,9 +35,18 @@ class Step:
         self.batch = batch
         self.selected = mx.array([], mx.int32)  # the rows that SelectRows takes
         self._attender = attender
-        self._turn = cache(lambda rotation: Turn(rotation, batch.positions()))
+        self._turn = cache(lambda rotation: Turn(rotation, batch.row_positions()))
         self._looks = cache(partial(_uploaded_looks, batch.spans))
         self._written = cache(partial(_written_cells, batch.spans))
+
+    def with_embeddings(self, x: mx.array) -> mx.array:
+        """Puts the batch's embeddings in their rows. They may lie beyond f16's range, so the result is then in f32."""
+        given = self.batch.embeddings
+        if given is None or not len(given):
+            return x
+        sources = np.arange(x.shape[0], dtype=np.int32)
+        sources[list(self.batch.embedding_rows)] = x.shape[0] + np.arange(len(given))
+        return mx.concatenate([x.astype(mx.float32), mx.array(given)])[mx.array(sources)]
 
     def rotate(self, x: mx.array, rotation: Rotation) -> mx.array:
         return self._turn(rotation)(x)

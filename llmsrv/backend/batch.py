@@ -17,7 +17,7 @@ PAGE_TOKENS = 16
 class Span(NamedTuple):
     """Consecutive tokens of one sequence."""
 
-    position: int  # of the first token; the cache holds all earlier ones
+    position: int  # the cache index of the first token; the cache holds all earlier ones
     length: int
     pages: Sequence[int]  # the page table, from position 0 to at least the last token
     window_pages: Sequence[int] | None = None  # for layers with a window, if not the same; older entries are unread
@@ -67,17 +67,25 @@ class Batch:
     logits_requests: Sequence[LogitsRequest] = ()
     moves: Sequence[Move] = ()
     hidden: Floats | None = None  # [rows, width], for a range that does not start the model
-    last_hidden_rows: Sequence[int] = ()  # rows whose final state is wanted, for embeddings
-    segments: Sequence[int] = ()  # for each row, which text of a pair it is from; empty is all 0
+    last_hidden_rows: Sequence[int] = ()  # rows whose last hidden state is wanted, for embeddings
+    token_types: Sequence[int] = ()  # for each row, which text of a pair it is from; empty is all 0
+    positions: Sequence[int] = ()  # for each row, what rope and learned positions see; empty is the cache indices
+    embedding_rows: Sequence[int] = ()  # distinct rows, whose tokens are placeholders from the vocabulary
+    embeddings: Floats | None = None  # [embedding rows, graph.width], which replace what the embed block gives them
 
-    def positions(self) -> Ints:
+    def cache_indices(self) -> Ints:
+        """Gives each row's index in its sequence's cache, which masks and windows go by."""
         return np.concatenate([span.position + np.arange(span.length, dtype=np.int32) for span in self.spans])
 
+    def row_positions(self) -> Ints:
+        """Gives each row's position, whether or not `positions` is set."""
+        return np.asarray(self.positions, np.int32) if len(self.positions) else self.cache_indices()
+
     def indices(self, by: str) -> Ints:
-        """What a Rows op looks up."""
+        """Gives what a Rows op looks up for each row."""
         if by == "position":
-            return self.positions()
-        given = self.tokens if by == "token" else self.segments
+            return self.row_positions()
+        given = {"token": self.tokens, "token_type": self.token_types}[by]
         return np.asarray(given, np.int32) if len(given) else np.zeros(len(self.tokens), np.int32)
 
 

@@ -52,10 +52,14 @@ class Bounds:
             raise ValueError("a page lies outside the pool")
 
     def _check_input(self, batch: Batch, rows: int) -> None:
+        if len(batch.positions) not in (0, rows) or not all(0 <= position < 2**31 for position in batch.positions):
+            raise ValueError("the positions do not match the spans, or one lies outside the model")
+        if self._tables:
+            self._check_embeddings(batch, rows)
         if not self._tables:
             if rows and (batch.hidden is None or batch.hidden.shape != (rows, self._width)):
                 raise ValueError("the hidden states do not match the spans")
-        elif len(batch.tokens) != rows or len(batch.segments) not in (0, rows):
+        elif len(batch.tokens) != rows or len(batch.token_types) not in (0, rows):
             raise ValueError("the tokens do not match the spans")
         for by, size in self._tables if rows else ():
             indices = batch.indices(by)
@@ -63,6 +67,14 @@ class Bounds:
                 raise ValueError(
                     f"a {by.replace('_', ' ')} lies outside the {'vocabulary' if by == 'token' else 'model'}"
                 )
+
+    def _check_embeddings(self, batch: Batch, rows: int) -> None:
+        given = batch.embedding_rows
+        if len({row for row in given if 0 <= row < rows}) < len(given):
+            raise ValueError("an embedding's row lies outside the batch, or is given twice")
+        shape = (0, self._width) if batch.embeddings is None else batch.embeddings.shape
+        if shape != (len(given), self._width):
+            raise ValueError("the embeddings do not match their rows")
 
 
 def _reach(span: Span, kind: CacheKind) -> int:

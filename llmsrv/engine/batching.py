@@ -19,7 +19,7 @@ def batch_of(plan: Plan, drafts: Drafts, cache: KvCache, *, all_hidden: bool = F
     spans: list[Span] = []
     logits_requests: list[LogitsRequest] = []
     last_hidden_rows: list[int] = []
-    segments: list[int] = []
+    token_types: list[int] = []
     embedded: list[tuple[int, Floats]] = []  # each run's first row, and its embeddings
     for sequence, count in plan:
         table, request, start, readout = sequence.block_table, sequence.request, sequence.computed, sequence.readout
@@ -31,8 +31,8 @@ def batch_of(plan: Plan, drafts: Drafts, cache: KvCache, *, all_hidden: bool = F
             else:
                 last_hidden_rows += rows
         if request.second_text is not None:
-            segments += [0] * (len(tokens) - len(segments))
-            segments += [0 if position < request.second_text else 1 for position in range(start, start + count)]
+            token_types += [0] * (len(tokens) - len(token_types))
+            token_types += [0 if position < request.second_text else 1 for position in range(start, start + count)]
         for places in sequence.next_rows(count):
             if request.prompt.media:
                 embedded += _embeddings_at(request.prompt.media, places, len(tokens))
@@ -44,11 +44,11 @@ def batch_of(plan: Plan, drafts: Drafts, cache: KvCache, *, all_hidden: bool = F
             logits_requests.append(sequence.generation.logits_request(len(tokens), ahead))
             tokens.append(token)
         spans.append(cache.span(table, table.held, count + len(draft_tokens)))
-    if segments:
-        segments += [0] * (len(tokens) - len(segments))
+    if token_types:
+        token_types += [0] * (len(tokens) - len(token_types))
     if all_hidden:
         last_hidden_rows = list(range(len(tokens)))
-    batch = Batch(tokens, spans, logits_requests, moves, last_hidden_rows=last_hidden_rows, segments=segments)
+    batch = Batch(tokens, spans, logits_requests, moves, last_hidden_rows=last_hidden_rows, token_types=token_types)
     if embedded:
         batch.embedding_rows = [row for first, part in embedded for row in range(first, first + len(part))]
         batch.embeddings = np.concatenate([part for _, part in embedded])

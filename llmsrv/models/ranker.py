@@ -26,7 +26,7 @@ class Ranker:
     classifier: _Affine
 
     def prompt(self, query: str, document: str) -> tuple[list[int], int | None]:
-        """The tokens, and where the document's segment starts if the model has segments."""
+        """Gives the tokens, and where the document starts if the model has token types."""
         encode = self.tokenizer.encode
         if self.template:
             texts = {"{query}": query, "{document}": document}

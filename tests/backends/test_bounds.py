@@ -6,6 +6,7 @@ import pytest
 from llmsrv.backend import Batch, LogitsRequest, Move, RunnerOptions, Span
 from llmsrv.backend.bounds import Bounds
 from llmsrv.graph import CacheKind
+from llmsrv_cpu import CpuBackend
 from tests.synthetic import transformer
 
 GRAPH, ONE = transformer(), [Span(0, 1, [0])]
@@ -28,12 +29,21 @@ GRAPH, ONE = transformer(), [Span(0, 1, [0])]
             )
         ),
         Batch([1], ONE, last_hidden_rows=[-1]),
+        Batch([1], ONE, positions=[0, 1]),
+        Batch([1], ONE, positions=[-1]),
+        Batch([1], ONE, embedding_rows=[0]),
+        *(
+            Batch([1], ONE, embedding_rows=rows, embeddings=np.zeros(shape, np.float32))
+            for rows, shape in (([1], (1, 64)), ([-1], (1, 64)), ([0, 0], (2, 64)), ([0], (1, 63)), ([], (1, 64)))
+        ),
         *(Batch(moves=[move]) for move in (Move(60, 0, 5), Move(0, 60, 5), Move(0, -1, 1))),
     ],
 )
 def test_a_bad_batch_is_refused(batch):
-    with pytest.raises(ValueError, match=r"outside|match|past|shorter"):
-        Bounds(GRAPH, RunnerOptions(4)).check(batch)
+    """The CPU backend has checks of its own."""
+    for check in (Bounds(GRAPH, RunnerOptions(4)).check, CpuBackend().compile(GRAPH, RunnerOptions(4)).start):
+        with pytest.raises(ValueError, match=r"outside|match|past|shorter"):
+            check(batch)
 
 
 def test_a_later_range_needs_hidden_states_and_learns_how_far_a_batch_reaches():

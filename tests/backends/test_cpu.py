@@ -79,27 +79,6 @@ def test_a_batch_that_points_outside_the_other_pools_is_refused(batch):
             check(batch)
 
 
-@pytest.mark.parametrize(
-    "batch",
-    [
-        Batch([100], [Span(0, 1, [0])]),
-        Batch([-1], [Span(0, 1, [0])]),
-        Batch([1, 2], [Span(0, 1, [0])]),
-        Batch([1], [Span(16, 1, [0])]),
-        Batch([1], [Span(-1, 1, [0])]),
-        Batch([1], [Span(0, 1, [4])]),
-        Batch([1], [Span(0, 1, [0])], [LogitsRequest(1, 1)]),
-        Batch([1], [Span(0, 1, [0])], [LogitsRequest(0, 1, np.zeros(1, np.uint32))]),
-        Batch(moves=[Move(60, 0, 5)]),
-        Batch(moves=[Move(0, -1, 1)]),
-    ],
-)
-def test_a_batch_that_points_outside_is_refused(batch):
-    runner = CpuBackend().compile(transformer(), RunnerOptions(4))
-    with pytest.raises(ValueError, match=r"outside|match|past|shorter"):
-        runner.start(batch)
-
-
 @pytest.mark.parametrize("kind", WEIGHT_TYPES)
 def test_packed_weights_are_about_their_file_size(kind):
     weight = matrix(np.random.default_rng(0), 64, 2048, kind)

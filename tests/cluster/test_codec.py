@@ -26,7 +26,10 @@ BATCH = Batch(
     [LogitsRequest(0, 40), LogitsRequest(2, 0, np.array([1, 2**32 - 1], np.uint32), 3)],
     [Move(0, 16, 16, -4, CacheKind.WINDOW)],
     last_hidden_rows=[2],
-    segments=[0, 0, 1],
+    token_types=[0, 0, 1],
+    positions=[7, 7, 8],
+    embedding_rows=[1],
+    embeddings=np.ones((1, 2), np.float32),
 )
 
 

@@ -31,9 +31,12 @@ def answers(tmp_path_factory):
     return {name: (load_model(each["folder"]), each["tokens"].tolist(), each["logits"]) for name, each in found.items()}
 
 
-def states(model, tokens, segments=()):
+def states(model, tokens, token_types=()):
     batch = Batch(
-        tokens, [Span(0, len(tokens), list(range(32)))], last_hidden_rows=list(range(len(tokens))), segments=segments
+        tokens,
+        [Span(0, len(tokens), list(range(32)))],
+        last_hidden_rows=list(range(len(tokens))),
+        token_types=token_types,
     )
     return CpuBackend().compile(model.graph, RunnerOptions(32)).start(batch).collect().last_hidden
 

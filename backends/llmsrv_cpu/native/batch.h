@@ -1,4 +1,4 @@
-// The native twins of llmsrv.backend.batch.
+// The native forms of the classes in llmsrv.backend.batch.
 #pragma once
 
 #include <cstdint>
@@ -40,7 +40,10 @@ struct Batch {
   std::vector<Move> moves;
   std::span<const float> hidden;
   std::vector<int> last_hidden_rows;
-  std::vector<int> segments{};
+  std::vector<int> token_types{};
+  std::vector<int> positions{};  // empty if they are the cache indices
+  std::vector<int> embedding_rows{};
+  std::span<const float> embeddings{};
 };
 
 struct Ranking {

@@ -126,10 +126,14 @@ nb::object to_numpy(std::vector<float>&& values) {
 nb::tuple step(Program& program, std::vector<int> tokens, std::vector<SpanTuple> spans,
                const std::vector<LogitsRequestTuple>& logits_requests, const std::vector<MoveTuple>& moves,
                const std::optional<Array<const float, 2>>& hidden, std::vector<int> last_hidden_rows,
-               std::vector<int> segments) {
+               std::vector<int> token_types, std::vector<int> positions, std::vector<int> embedding_rows,
+               const std::optional<Array<const float, 2>>& embeddings) {
   Batch batch;
   batch.last_hidden_rows = std::move(last_hidden_rows);
-  batch.segments = std::move(segments);
+  batch.token_types = std::move(token_types);
+  batch.positions = std::move(positions);
+  batch.embedding_rows = std::move(embedding_rows);
+  if (embeddings) batch.embeddings = span_of(*embeddings);
   batch.tokens = std::move(tokens);
   for (auto& [position, length, pages, window_pages, state, saves] : spans) {
     batch.spans.push_back({position, length, std::move(pages), std::move(window_pages).value_or(std::vector<int>()),
@@ -205,6 +209,7 @@ void bind_program(const nb::module_& module) {
           WithoutGil())
       .def("read_hidden", &Program::read_hidden)
       .def("look_up", &Program::look_up)
+      .def("replace_rows", &Program::replace_rows)
       .def("select", &Program::select)
       .def("norm", norm, given, given, given, given, nb::arg().none(), given)
       .def("rope", [](Program& program, const Buffer& x, const std::vector<double>& frequencies, int head_size,
@@ -222,7 +227,8 @@ void bind_program(const nb::module_& module) {
       .def("mix_experts", mix_experts, given, given, given, given, given, given, nb::arg().none(), given)
       .def("finish", &Program::finish, nb::arg("result"), nb::arg("states").none())
       .def("step", step, nb::arg("tokens"), nb::arg("spans"), nb::arg("logits_requests"), nb::arg("moves"),
-           nb::arg("hidden").none(), nb::arg("last_hidden_rows"), nb::arg("segments"))
+           nb::arg("hidden").none(), nb::arg("last_hidden_rows"), nb::arg("token_types"), nb::arg("positions"),
+           nb::arg("embedding_rows"), nb::arg("embeddings").none())
       .def(
           "export_kv",
           [](Program& program, int kind, const Cells& cells, const Array<uint8_t, 2>& out) {

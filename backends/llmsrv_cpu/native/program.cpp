@@ -92,6 +92,27 @@ void Program::locate_tokens(StepContext& step) {
     }
     for (int offset = 0; offset < span.length; ++offset) step.positions.push_back(span.position + offset);
   }
+  const std::vector<int>& given = step.batch.positions;
+  if (given.empty()) return;
+  require(given.size() == step.positions.size() && std::ranges::min(given) >= 0,
+          "the positions do not match the spans, or one lies outside the model");
+  step.positions = given;
+}
+
+void Program::locate_embeddings(StepContext& step) const {
+  const Batch& batch = step.batch;
+  if (embedding_width_ == 0) return;
+  require(batch.embeddings.size() == batch.embedding_rows.size() * embedding_width_,
+          "the embeddings do not match their rows");
+  if (batch.embedding_rows.empty()) return;
+  step.embeddings.resize(step.tokens());
+  const float* next = batch.embeddings.data();
+  for (const int row : batch.embedding_rows) {
+    require(row >= 0 && row < step.tokens() && !step.embeddings[row],
+            "an embedding's row lies outside the batch, or is given twice");
+    step.embeddings[row] = next;
+    next += embedding_width_;
+  }
 }
 
 void Program::check_inputs(const StepContext& step) const {
@@ -101,10 +122,10 @@ void Program::check_inputs(const StepContext& step) const {
   require(std::ssize(batch.hidden) == int64_t{tokens} * hidden_width_, "the hidden states do not match the spans");
   for (const auto& [by, rows] : tables_) {
     const std::vector<int>& indices = step.indices(by);
-    require(std::ssize(indices) == tokens || (by == Lookup::Segment && indices.empty()),
+    require(std::ssize(indices) == tokens || (by == Lookup::TokenType && indices.empty()),
             "the tokens do not match the spans");
     require(all_below(indices, rows), by == Lookup::Token ? "a token lies outside the vocabulary"
-                                                          : "a position or segment lies outside the model");
+                                                          : "a position or token type lies outside the model");
   }
   require(all_below(batch.last_hidden_rows, tokens), "a state row lies outside the batch");
   for (const LogitsRequest& request : batch.logits_requests) {
@@ -124,8 +145,9 @@ void Program::run_stage(size_t index, const StepContext& step) {
 }
 
 StepResult Program::step(const Batch& batch) {
-  StepContext step{kernels_, threads_, batch, {}, {}, {}};
+  StepContext step{kernels_, threads_, batch, {}, {}, {}, {}};
   locate_tokens(step);
+  locate_embeddings(step);
   for (const LogitsRequest& request : batch.logits_requests) step.selection.push_back(request.row);
   step.selection.insert(step.selection.end(), batch.last_hidden_rows.begin(), batch.last_hidden_rows.end());
   check_inputs(step);

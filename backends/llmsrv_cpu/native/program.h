@@ -37,6 +37,7 @@ class Program {
   // Ops, in the order in which they run. An output is never also an input.
   void read_hidden(const Buffer& out);
   void look_up(const Matrix& table, Lookup by, const Buffer& out);
+  void replace_rows(const Buffer& x, const Buffer& out);
   void select(const Buffer& x, const Buffer& out);
   void norm(const Buffer& x, Normalizing how, const Buffer& out);
   void rope(const Buffer& x, const Rotation& rotation, int head_size, const Buffer& out);
@@ -77,6 +78,7 @@ class Program {
   void add_head_stage(std::unique_ptr<Stage> stage, const Buffer& out);
   const Turns& turns_for(const Rotation& rotation);
   void locate_tokens(StepContext& step);
+  void locate_embeddings(StepContext& step) const;
   void check_inputs(const StepContext& step) const;
   void run_stage(size_t index, const StepContext& step);
   StepResult run_head(StepContext& step);
@@ -94,6 +96,7 @@ class Program {
   RowStage* open_rows_ = nullptr;
   std::vector<std::pair<Lookup, int>> tables_;  // with their rows
   int hidden_width_ = 0;                        // if it takes hidden states
+  int embedding_width_ = 0;                     // if it starts from tokens
   const Buffer* result_ = nullptr;
   const Buffer* states_ = nullptr;
   ThreadPool threads_;  // last, so that it stops reading ahead before the stages go

@@ -79,6 +79,15 @@ void Program::look_up(const Matrix& table, Lookup by, const Buffer& out) {
   });
 }
 
+void Program::replace_rows(const Buffer& x, const Buffer& out) {
+  require_alike(x, out);
+  embedding_width_ = x.width();
+  write_rows(out, [&x](const StepContext& step, int row, float* to) {
+    const float* given = step.embeddings.empty() ? nullptr : step.embeddings[row];
+    std::copy_n(given ? given : x.row(row), x.width(), to);
+  });
+}
+
 void Program::select(const Buffer& x, const Buffer& out) {
   require(x.width() == out.width() && !x.selected() && out.selected(), "select goes from all rows to wanted rows");
   write_rows(out, [&x](const StepContext& step, int row, float* to) {

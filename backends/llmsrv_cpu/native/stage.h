@@ -15,21 +15,22 @@ inline void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
 }
 
-enum class Lookup : uint8_t { Token, Position, Segment };
+enum class Lookup : uint8_t { Token, Position, TokenType };
 
 struct StepContext {
   const Kernels& kernels;
   ThreadPool& threads;
   const Batch& batch;
-  std::vector<int> positions;             // of each token
-  std::array<std::vector<int>, 2> cells;  // likewise, in full layers and in those with a window
-  std::vector<int> selection;             // the wants' rows, then the state rows
+  std::vector<int> positions;             // of each token, for rope and learned positions
+  std::array<std::vector<int>, 2> cells;  // of each token, in full layers and in those with a window
+  std::vector<int> selection;             // the rows of logits requests, then the last hidden rows
+  std::vector<const float*> embeddings;   // for each token its own, or nullptr; empty if there are none
 
   [[nodiscard]] int tokens() const { return static_cast<int>(positions.size()); }
   [[nodiscard]] int rows(bool selected) const { return selected ? static_cast<int>(selection.size()) : tokens(); }
   [[nodiscard]] const std::vector<int>& indices(Lookup by) const {
     if (by == Lookup::Position) return positions;
-    return by == Lookup::Token ? batch.tokens : batch.segments;
+    return by == Lookup::Token ? batch.tokens : batch.token_types;
   }
 };
 

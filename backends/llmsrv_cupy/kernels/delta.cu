@@ -12,7 +12,7 @@ struct Visit {
 // Grid: [token][channels / kThreads]. `states` points at this layer's part of the first state.
 KERNEL(kThreads, 4)
 convolve(const float* __restrict__ x, int stride, int channels, const float* __restrict__ taps,
-         const int* __restrict__ positions, const Visit* __restrict__ visits, float* states, int state_floats,
+         const int* __restrict__ cache_indices, const Visit* __restrict__ visits, float* states, int state_floats,
          float* __restrict__ out) {
   const int channel = blockIdx.y * kThreads + threadIdx.x;
   const Visit first = visits[blockIdx.x];
@@ -28,7 +28,7 @@ convolve(const float* __restrict__ x, int stride, int channels, const float* __r
 #pragma unroll
   for (int tap = 0; tap < TAPS; ++tap) {
     weights[tap] = taps[tap * channels + channel];
-    inputs[tap] = tap && positions[blockIdx.x] ? *recent(first.state, tap - 1) : 0.0F;
+    inputs[tap] = tap && cache_indices[blockIdx.x] ? *recent(first.state, tap - 1) : 0.0F;
   }
   for (i64 row = blockIdx.x; row < blockIdx.x + first.tokens; ++row) {
     float sum = 0.0F;
@@ -57,7 +57,7 @@ KERNEL(kSharing* kWarp, 1)
 delta_rule(const float* __restrict__ mixed, int key_heads, int value_heads, int value_size, int tiled,
            const float* __restrict__ forget, int forget_stride, const float* __restrict__ learn, int learn_stride,
            const float* __restrict__ rates, const float* __restrict__ forget_bias, float epsilon,
-           const int* __restrict__ positions, const Visit* __restrict__ visits, float* memories, int state_floats,
+           const int* __restrict__ cache_indices, const Visit* __restrict__ visits, float* memories, int state_floats,
            float* __restrict__ out) {
   const Visit first = visits[blockIdx.x];
   if (!first.tokens) return;
@@ -72,7 +72,7 @@ delta_rule(const float* __restrict__ mixed, int key_heads, int value_heads, int 
     for (int i = 0; i < kOwn; ++i, to += value_size) *to = memory[i];
   };
   const float* from = memories + i64(first.state) * state_floats;
-  const bool goes_on = positions[blockIdx.x] > 0;
+  const bool goes_on = cache_indices[blockIdx.x] > 0;
 #pragma unroll
   for (int i = 0; i < kOwn; ++i, from += value_size) memory[i] = goes_on ? *from : 0.0F;
 

@@ -49,7 +49,9 @@ class ReferenceRunner:
             return FinishedStep(StepResult())
         head = self._graph.head
         x = np.empty((0, 0), np.float32) if batch.hidden is None else batch.hidden
-        for block in (self._graph.embed, *self._graph.layers):
+        if self._graph.embed:
+            x = self._embed(batch)
+        for block in self._graph.layers:
             x = self._run(block, x, batch)
         if not head:
             return FinishedStep(StepResult(hidden=x))
@@ -75,6 +77,12 @@ class ReferenceRunner:
     def _planes(self, kind: CacheKind) -> list[Bytes]:
         return [plane for cache in self._caches if cache.kind == kind for plane in cache.planes]
 
+    def _embed(self, batch: Batch) -> Floats:
+        x = self._run(self._graph.embed, np.empty((0, 0), np.float32), batch)
+        if batch.embeddings is not None:
+            x[list(batch.embedding_rows)] = batch.embeddings
+        return x
+
     def _run(self, block: Block, x: Floats, batch: Batch) -> Floats:
         values = {INPUT: x}
         for op in block:
@@ -91,7 +99,7 @@ class ReferenceRunner:
             case ops.Linear():
                 out = capped(self._affine(ops.Affine(op.weight, op.bias), values[op.x]), op.cap)
             case ops.Rope():
-                out = rotate(values[op.x], batch.positions(), op.rotation)
+                out = rotate(values[op.x], batch.row_positions(), op.rotation)
             case ops.Attention():
                 if op.k and op.v:
                     self._kv[op.cache].write(values[op.k], values[op.v], batch)

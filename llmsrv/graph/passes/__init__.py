@@ -8,6 +8,7 @@ from llmsrv.graph.passes.instructions import (
     MixtureOfExperts,
     Projection,
     ReadInput,
+    ReplaceRows,
     RopeAttention,
     SelectRows,
 )
@@ -22,6 +23,7 @@ __all__ = [
     "MixtureOfExperts",
     "Projection",
     "ReadInput",
+    "ReplaceRows",
     "RopeAttention",
     "SelectRows",
     "lower",

@@ -2,7 +2,7 @@
 
 from llmsrv.graph.graph import Graph
 from llmsrv.graph.ops import INPUT, Op
-from llmsrv.graph.passes.instructions import ReadInput
+from llmsrv.graph.passes.instructions import ReadInput, ReplaceRows
 
 
 def flatten(graph: Graph) -> list[Op]:
@@ -11,4 +11,6 @@ def flatten(graph: Graph) -> list[Op]:
     for number, block in enumerate(graph.blocks()):
         names = {op.out: f"{number}.{op.out}" for op in block} | ({INPUT: ops[-1].out} if ops else {})
         ops += [op.renamed(names) for op in block]
+        if number == 0 and graph.embed:
+            ops.append(ReplaceRows("embedded", ops[-1].out))
     return ops

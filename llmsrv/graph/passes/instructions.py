@@ -17,6 +17,16 @@ class ReadInput(Op, inputs=(), mixes_tokens=False, reads_batch=True):
 
 
 @dataclass(frozen=True)
+class ReplaceRows(Op, inputs=("x",), mixes_tokens=False, reads_batch=True):
+    """Gives x, with the batch's embeddings in their rows. Nothing else reads x, so it may be changed in place."""
+
+    x: str
+
+    def width(self, widths: Widths) -> int:
+        return widths[self.x]
+
+
+@dataclass(frozen=True)
 class SelectRows(Op, inputs=("x",), mixes_tokens=False, reads_batch=True):
     """Keeps only the rows whose logits or last hidden states are asked for."""
 

@@ -7,14 +7,14 @@ from llmsrv.graph.graph import Graph
 from llmsrv.graph.passes.capabilities import Capabilities
 from llmsrv.graph.passes.flatten import flatten
 from llmsrv.graph.passes.fuse import fuse, stack_matmuls
-from llmsrv.graph.passes.instructions import Instruction, Matmul, SelectRows
+from llmsrv.graph.passes.instructions import Instruction, Matmul, ReplaceRows, SelectRows
 from llmsrv.graph.passes.liveness import last_uses
 from llmsrv.graph.passes.select_rows import select_rows
 
 
 @dataclass(frozen=True)
 class Lowered:
-    """Holds a graph's instructions. The values that leave it come from no stacked matmul, so their rows are dense."""
+    """Holds a graph's instructions. No stacked matmul writes its results, or what ReplaceRows reads."""
 
     body: list[Instruction]  # runs on every row
     tail: list[Instruction]  # runs on selected rows, and its last instruction gives logits; empty without a head
@@ -60,16 +60,17 @@ def lower(graph: Graph, can: Capabilities) -> Lowered:
     can.check_ops(graph.ops())
     graph.check_caches()
     ops = flatten(graph)
+    embedded = [op.x for op in ops if isinstance(op, ReplaceRows)]
     if graph.head:
         body, (*tail, logits) = select_rows(ops)
         selected = [op.x for op in tail if isinstance(op, SelectRows)]
         lowered = Lowered(
-            stack_matmuls(fuse(body, selected, can), (), can),
+            stack_matmuls(fuse(body, selected, can), embedded, can),
             stack_matmuls(fuse(tail, logits.reads, can), logits.reads, can) + fuse([logits], (), can),
             logits.out,
         )
     else:
         results = [ops[-1].out]
-        lowered = Lowered(stack_matmuls(fuse(ops, results, can), results, can), [], ops[-1].out)
+        lowered = Lowered(stack_matmuls(fuse(ops, results, can), results + embedded, can), [], ops[-1].out)
     can.check_fused(lowered.instructions)
     return lowered

@@ -1,6 +1,14 @@
 """Any backend against the NumPy reference, op by op and then whole. The tests and `llmsrv check` both run these."""
 
-from llmsrv.backend.testing.conformance import arithmetic, attention, experts, overflow, recurrent, whole_models
+from llmsrv.backend.testing.conformance import (
+    arithmetic,
+    attention,
+    batch_inputs,
+    experts,
+    overflow,
+    recurrent,
+    whole_models,
+)
 from llmsrv.backend.testing.conformance.trial import Case, MismatchError, Trial
 
 CASES: list[Case] = [
@@ -8,6 +16,7 @@ CASES: list[Case] = [
     *attention.cases,
     *experts.cases,
     *recurrent.cases,
+    *batch_inputs.cases,
     *whole_models.cases,
     *overflow.cases,
 ]

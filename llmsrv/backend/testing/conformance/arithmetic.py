@@ -86,8 +86,10 @@ def norm_of_heads_or_with_a_bias(trial: Trial, width: int, size: int, centred: b
 def rows_by_position_and_token_type(trial: Trial) -> None:
     tables = [Rows(by, matrix(trial.rng, 100, 40), by=by) for by in ("token", "position", "token_type")]
     runners = trial.both(Graph(40, (*tables, Add("sum", "token", "position"), Add("y", "sum", "token_type")), (), ()))
-    for segments in ((), (0, 1, 1, 0, 1)):
-        trial.same_hidden(runners, Batch(trial.tokens(5), [Span(0, 3, TABLE), Span(98, 2, TABLE)], segments=segments))
+    for token_types in ((), (0, 1, 1, 0, 1)):
+        trial.same_hidden(
+            runners, Batch(trial.tokens(5), [Span(0, 3, TABLE), Span(98, 2, TABLE)], token_types=token_types)
+        )
 
 
 @cases.add()
