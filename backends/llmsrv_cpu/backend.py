@@ -65,6 +65,7 @@ class CpuRunner:
         self.description = f"CPU, {instruction_set} kernels, {counted(threads, 'thread')}"
         self.numerics = f"cpu/{KERNEL_VERSION}/{_SAME_BITS.get(instruction_set, instruction_set)}"
         self._cell_bytes = options.kv_format.sizes(graph)
+        self._inputs, self._outputs = graph.inputs, graph.outputs
         caches = [
             (
                 cache.kv_heads,
@@ -81,23 +82,23 @@ class CpuRunner:
         emit(graph, lowered, self._program)
 
     def start(self, batch: Batch) -> FinishedStep:
-        scores, hidden, states = self._program.step(
+        scores, flat, last_hidden = self._program.step(
             batch.tokens,
             batch.spans,
             batch.logits_requests,
             batch.moves,
-            batch.hidden,
+            [batch.inputs[name] for name in self._inputs if name in batch.inputs],
             batch.last_hidden_rows,
             batch.token_types,
             batch.positions,
             batch.embedding_rows,
             batch.embeddings,
         )
-        if hidden is not None:
-            hidden = hidden.reshape(sum(span.length for span in batch.spans), -1)
-        if states is not None:
-            states = states.reshape(len(batch.last_hidden_rows), -1)
-        return FinishedStep(StepResult([Scores(*row) for row in scores], hidden, states))
+        # A step without rows gives none.
+        outputs = {name: rows.reshape(-1, self._outputs[name]) for name, rows in zip(self._outputs, flat, strict=False)}
+        if last_hidden is not None:
+            last_hidden = last_hidden.reshape(len(batch.last_hidden_rows), -1)
+        return FinishedStep(StepResult([Scores(*row) for row in scores], outputs, last_hidden))
 
     def export_kv(self, cells: Ints, kind: CacheKind = CacheKind.FULL) -> Bytes:
         data = np.empty((len(cells), self._cell_bytes[kind]), np.uint8)

@@ -85,7 +85,10 @@ class _Emitter:
             for name in lowered.dead_after(op):
                 shape, buffer = self._live.pop(name)
                 self._spare[shape].append(buffer)
-        self._program.finish(self._read(lowered.result), self._read(lowered.last_hidden) if lowered.tail else None)
+        if lowered.tail:
+            self._program.finish_with_logits(self._read(lowered.logits), self._read(lowered.last_hidden))
+        else:
+            self._program.finish_with_outputs([self._read(name) for name in lowered.outputs.values()])
 
     def _emit(self, op: Instruction) -> None:
         match op:
@@ -111,7 +114,7 @@ class _Emitter:
         program = self._program
         match op:
             case ReadInput():
-                program.read_hidden(out)
+                program.read_input(out)
             case ReplaceRows():
                 program.replace_rows(inputs[0], out)
             case SelectRows():

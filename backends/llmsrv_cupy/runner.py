@@ -1,4 +1,4 @@
-"""The Runner protocol: a range of layers on one GPU."""
+"""The Runner protocol: a segment of a graph on one GPU."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -8,7 +8,7 @@ import numpy as np
 from llmsrv.backend import Batch, RunnerOptions, Scores
 from llmsrv.backend.bounds import Bounds
 from llmsrv.graph import Bytes, CacheKind, Floats, Graph, Ints
-from llmsrv.graph.passes import lower
+from llmsrv.graph.passes import ReadInput, lower
 from llmsrv_cupy.buffers import Value
 from llmsrv_cupy.capabilities import CAPABILITIES
 from llmsrv_cupy.device import Gpu, Pointer
@@ -52,16 +52,16 @@ class CupyRunner:
         self._pools = [Pool(gpu, graph, options, rates, kind) for kind in (CacheKind.FULL, CacheKind.WINDOW)]
         self._states = States(gpu, graph, options.states)
         program = Program(gpu, graph, lowered, weights, self._pools, self._states, rates)
-        self._input = None if graph.embed else program.values[lowered.body[0].writes[0]]
-        self._result, self._last_hidden = (
-            program.values[lowered.result],
-            program.values[lowered.last_hidden if graph.head else lowered.result],
-        )
+        values = program.values
+        self._inputs = {op.name: values[op.out] for op in lowered.body if isinstance(op, ReadInput)}
+        self._outputs = {name: values[value] for name, value in lowered.outputs.items()}
+        self._logits = values[lowered.logits] if graph.head else Value(0)
+        self._last_hidden = values[lowered.last_hidden] if graph.head else Value(0)
 
         self._bounds = Bounds(graph, options)
         self._planner = Planner(program.patterns, options.pages, graph)
-        self._scorer = Scorer(gpu, self._result.floats, self._result.width) if graph.head else None
-        words = max(self._planner.table_words, 4 * _MOVES_AT_ONCE, Scorer.table_words(self._result.width))
+        self._scorer = Scorer(gpu, self._logits.floats, self._logits.width) if graph.head else None
+        words = max(self._planner.table_words, 4 * _MOVES_AT_ONCE, Scorer.table_words(self._logits.width))
         self._table = gpu.allocate(4 * words)
         scoring = [self._scorer.survey, self._scorer.choose] if self._scorer else []
         self._embedded = program.embedded
@@ -69,7 +69,8 @@ class CupyRunner:
         self._body = _Stretch(gpu, self._table, [*program.embed, *program.layers])
         self._to_last_hidden = _Stretch(gpu, self._table, program.last_hidden)
         self._to_scores = _Stretch(gpu, self._table, [*program.last_hidden, *program.logits, *scoring])
-        self._mailboxes = Mailboxes(gpu, (1 << 20) + 2 * pass_rows(graph) * 4 * graph.width)
+        crossing = max(2 * graph.width, sum(value.width for value in (*self._inputs.values(), *self._outputs.values())))
+        self._mailboxes = Mailboxes(gpu, (1 << 20) + 4 * pass_rows(graph) * crossing)
 
         # The weights go last, so that a lack of memory or of a compiler shows before the long wait.
         row_bytes = (4 * weight.columns for weight in graph.weights())
@@ -118,7 +119,7 @@ class CupyRunner:
         rows, result = sum(each.rows for each in passes), step.result
         wanted = [request.row for request in batch.logits_requests]
         if not self._scorer:
-            result.hidden = np.empty((rows, self._result.width), np.float32)
+            result.outputs = {name: np.empty((rows, value.width), np.float32) for name, value in self._outputs.items()}
         else:
             result.scores = [Scores([], [], None, [], [], 0.0)] * len(wanted)
             if batch.last_hidden_rows:
@@ -127,11 +128,11 @@ class CupyRunner:
         for each in passes:
             own = slice(each.first, each.first + each.rows)
             step.send(self._table, each.table)
-            if self._input and batch.hidden is not None:
-                step.send(self._input.floats, np.asarray(batch.hidden[own], np.float32))
+            for name, value in self._inputs.items():
+                step.send(value.floats, np.asarray(batch.inputs[name][own], np.float32))
             self._run_body(step, batch, each)
-            if result.hidden is not None:
-                _fetch_rows(step, self._result, each.rows, result.hidden, own)
+            for name, value in self._outputs.items():
+                _fetch_rows(step, value, each.rows, result.outputs[name], own)
             if self._scorer:
                 for indices in _groups(wanted, each):
                     self._score(step, self._scorer, batch, indices, each.first)
@@ -154,7 +155,7 @@ class CupyRunner:
         step.run(self._layers.for_rows(within.rows))
 
     def _score(self, step: Step, scorer: Scorer, batch: Batch, indices: list[int], first_row: int) -> None:
-        logits, scores = self._result, step.result.scores
+        logits, scores = self._logits, step.result.scores
         question = Question([batch.logits_requests[index] for index in indices], first_row, logits.width)
         step.send(self._table, question.table)
         step.run(self._to_scores.for_rows(len(indices)))

@@ -55,7 +55,7 @@ class Compiler:
     def _compile(self, op: Instruction, bounds: Bounds) -> Compiled:
         match op:
             case ReadInput():
-                return lambda values, step: [mx.array(np.asarray(step.batch.hidden))]
+                return lambda values, step: [mx.array(step.batch.inputs[op.name])]
             case ReplaceRows():
                 return lambda values, step: [step.with_embeddings(values[op.x])]
             case SelectRows():

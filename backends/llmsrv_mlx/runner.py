@@ -96,7 +96,7 @@ class MlxRunner:
         """Fails the step in which fused attention overflows. The engine then replays every request without it."""
         if not self._attender.has_fused_in_f16:
             return
-        rows = [each for each in (result.hidden, result.last_hidden) if each is not None]
+        rows = [each for each in (*result.outputs.values(), result.last_hidden) if each is not None]
         if any(map(_is_all_nan, requests, result.scores)) or not all(np.isfinite(each).all() for each in rows):
             self._attender.stop_fusing()
             raise BackendError("this model overflows MLX's fused attention in f16, so a slower form takes its place")
@@ -106,7 +106,7 @@ class MlxRunner:
         values: Values = {}
         self._body(values, step)
         if not lowered.tail:
-            pending.hidden = values[lowered.result].astype(mx.float32)
+            pending.outputs = {name: values[value].astype(mx.float32) for name, value in lowered.outputs.items()}
             return pending
         if requests := batch.logits_requests:
             step.selected = mx.array([request.row for request in requests])
@@ -124,19 +124,18 @@ class _Pending:
     def __init__(self, runner: MlxRunner) -> None:
         self._runner = runner
         self.top_k: TopK | None = None
-        self.hidden: mx.array | None = None
+        self.outputs: dict[str, mx.array] = {}
         self.last_hidden: mx.array | None = None
 
     def arrays(self) -> list[mx.array]:
         candidates = self.top_k.arrays.values() if self.top_k else ()
-        return [array for array in (*candidates, self.hidden, self.last_hidden) if array is not None]
+        return [array for array in (*candidates, *self.outputs.values(), self.last_hidden) if array is not None]
 
     def collect(self) -> StepResult:
         self._runner.wait(self.arrays())
         scores = self.top_k.scores() if self.top_k else []
-        result = StepResult(
-            scores, *(None if each is None else np.array(each) for each in (self.hidden, self.last_hidden))
-        )
+        outputs = {name: np.array(array) for name, array in self.outputs.items()}
+        result = StepResult(scores, outputs, None if self.last_hidden is None else np.array(self.last_hidden))
         self._runner.check_overflow(self.top_k.logits_requests if self.top_k else (), result)
         return result
 

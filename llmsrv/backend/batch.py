@@ -1,6 +1,6 @@
 """One step's work and its result, as plain data that can cross a process boundary."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -66,7 +66,7 @@ class Batch:
     spans: Sequence[Span] = ()
     logits_requests: Sequence[LogitsRequest] = ()
     moves: Sequence[Move] = ()
-    hidden: Floats | None = None  # [rows, width], for a range that does not start the model
+    inputs: Mapping[str, Floats] = field(default_factory=dict)  # [rows, width] for each name in `graph.inputs`
     last_hidden_rows: Sequence[int] = ()  # rows whose last hidden state is wanted, for embeddings
     token_types: Sequence[int] = ()  # for each row, which text of a pair it is from; empty is all 0
     positions: Sequence[int] = ()  # for each row, what rope and learned positions see; empty is the cache indices
@@ -92,7 +92,7 @@ class Batch:
 @dataclass(slots=True)
 class StepResult:
     scores: list[Scores] = field(default_factory=list)  # one for each logits request
-    hidden: Floats | None = None  # from a range that does not end the model
+    outputs: dict[str, Floats] = field(default_factory=dict)  # for each name in `graph.outputs`, if there are rows
     last_hidden: Floats | None = None  # [last hidden rows, width] if there are any: what the head's last Linear reads
 
 

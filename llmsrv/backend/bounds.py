@@ -11,6 +11,7 @@ class Bounds:
 
     def __init__(self, graph: Graph, options: RunnerOptions) -> None:
         self._width = graph.width
+        self._inputs = graph.inputs
         self._cells = [options.cells(kind) for kind in CacheKind]
         self._cell_bytes = options.kv_format.sizes(graph)
         self._tables = [(op.by, op.table.rows) for op in graph.embed if isinstance(op, Rows)]
@@ -54,13 +55,13 @@ class Bounds:
     def _check_input(self, batch: Batch, rows: int) -> None:
         if len(batch.positions) not in (0, rows) or not all(0 <= position < 2**31 for position in batch.positions):
             raise ValueError("the positions do not match the spans, or one lies outside the model")
+        for name, width in self._inputs.items() if rows else ():
+            if name not in batch.inputs or batch.inputs[name].shape != (rows, width):
+                raise ValueError(f"the input {name!r} is missing, or does not match the spans")
         if self._tables:
             self._check_embeddings(batch, rows)
-        if not self._tables:
-            if rows and (batch.hidden is None or batch.hidden.shape != (rows, self._width)):
-                raise ValueError("the hidden states do not match the spans")
-        elif len(batch.tokens) != rows or len(batch.token_types) not in (0, rows):
-            raise ValueError("the tokens do not match the spans")
+            if len(batch.tokens) != rows or len(batch.token_types) not in (0, rows):
+                raise ValueError("the tokens do not match the spans")
         for by, size in self._tables if rows else ():
             indices = batch.indices(by)
             if not 0 <= indices.min() <= indices.max() < size:

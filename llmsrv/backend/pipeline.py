@@ -188,8 +188,8 @@ class _Step:
 
 
 def _fed_by(batch: Batch, previous: StepResult) -> Batch:
-    """Gives the batch with the previous stage's output as its input."""
-    return replace(batch, hidden=previous.hidden)
+    """Gives the batch with the previous stage's outputs as its inputs."""
+    return replace(batch, inputs=previous.outputs)
 
 
 def _deep_copy(batch: Batch) -> Batch:

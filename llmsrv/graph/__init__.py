@@ -1,7 +1,7 @@
 """Models as data: ops, weights and what they cache."""
 
 from llmsrv.graph.caches import AttentionCache, Cache, CacheKind, Rotation, StateCache
-from llmsrv.graph.graph import Graph
+from llmsrv.graph.graph import HIDDEN, Graph
 from llmsrv.graph.kv_format import KvFormat, KvType
 from llmsrv.graph.ops import (
     INPUT,
@@ -30,6 +30,7 @@ from llmsrv.graph.weights import FLOAT_TYPES, Bytes, Floats, Ints, Origin, Weigh
 
 __all__ = [
     "FLOAT_TYPES",
+    "HIDDEN",
     "INPUT",
     "Act",
     "Activation",

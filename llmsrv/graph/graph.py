@@ -2,28 +2,60 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from llmsrv.graph.caches import AttentionCache, Cache, StateCache
-from llmsrv.graph.ops import Attention, Block, Linear, Op
+from llmsrv.graph.ops import INPUT, Attention, Block, Linear, Op, Widths
 from llmsrv.graph.weights import Weight
+
+HIDDEN = "hidden"  # the name of the one value that crosses a boundary between layers
+
+
+class Port(NamedTuple):
+    """Names a value that crosses a cut inside a layer, as that layer's ops do."""
+
+    name: str
+    width: int
 
 
 @dataclass(frozen=True)
 class Graph:
-    """Holds a model, or a range of layers. Without `embed` it takes hidden states; without `head` it gives them."""
+    """Holds a model, or a segment of one. Without `embed` it takes `inputs`, and without `head` it gives `outputs`."""
 
     width: int  # of the hidden states
     embed: Block
     layers: tuple[Block, ...]
     head: Block  # runs on output rows only, and ends with the Linear that gives logits
     longest_input: int = 0  # of an encoder, which reads each input as one span and writes no text
+    cut_inputs: tuple[Port, ...] = ()  # if it starts inside a layer: what the rest of that layer reads
+    cut_outputs: tuple[Port, ...] = ()  # if it ends inside a layer: what the next segment reads
+
+    @property
+    def inputs(self) -> dict[str, int]:
+        """Gives the name and width of each value that a batch must bring."""
+        if self.embed:
+            return {}
+        return dict(self.cut_inputs) or {HIDDEN: self.width}
+
+    @property
+    def outputs(self) -> dict[str, int]:
+        """Gives the name and width of each value that a step returns."""
+        if self.head or self.cut_outputs:
+            return dict(self.cut_outputs)
+        widths = dict(self.cut_inputs) or {INPUT: self.width}
+        for block in self.blocks():
+            widths = {INPUT: widths_in(block, widths)[block[-1].out]}
+        return {HIDDEN: widths[INPUT]}
 
     def layer_range(self, start: int, stop: int) -> "Graph":
+        """Gives the segment that has these whole layers. passes/cut.py can cut inside a layer too."""
         return replace(
             self,
             embed=self.embed if start == 0 else (),
             layers=self.layers[start:stop],
             head=self.head if stop == len(self.layers) else (),
+            cut_inputs=self.cut_inputs if start == 0 < stop else (),
+            cut_outputs=self.cut_outputs if start < stop == len(self.layers) else (),
         )
 
     def cut_before(self, layer: int) -> int:
@@ -96,6 +128,14 @@ class Graph:
 
     def _all_caches(self) -> list[Cache]:
         return list(dict.fromkeys(filter(None, map(cache_of, self.ops()))))
+
+
+def widths_in(block: Block, given: Widths) -> dict[str, int]:
+    """Gives the width of every value of a block, from those of the values that it is given."""
+    widths = dict(given)
+    for op in block:
+        widths[op.out] = op.width(widths)
+    return widths
 
 
 def cache_of(op: Op) -> Cache | None:

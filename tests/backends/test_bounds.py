@@ -5,7 +5,7 @@ import pytest
 
 from llmsrv.backend import Batch, LogitsRequest, Move, RunnerOptions, Span
 from llmsrv.backend.bounds import Bounds
-from llmsrv.graph import CacheKind
+from llmsrv.graph import HIDDEN, CacheKind
 from llmsrv_cpu import CpuBackend
 from tests.synthetic import transformer
 
@@ -48,11 +48,11 @@ def test_a_bad_batch_is_refused(batch):
 
 def test_a_later_range_needs_hidden_states_and_learns_how_far_a_batch_reaches():
     bounds, spans = Bounds(GRAPH.layer_range(1, 2), RunnerOptions(4)), [Span(15, 2, [2, 0, 3])]
-    assert bounds.check(Batch(spans=spans, hidden=np.zeros((2, 64), np.float32))) == [48, 0, 0]
+    assert bounds.check(Batch(spans=spans, inputs={HIDDEN: np.zeros((2, 64), np.float32)})) == [48, 0, 0]
     assert bounds.check(Batch(moves=[Move(59, 0, 5)])) == [64, 0, 0]
-    for hidden in (None, np.zeros((2, 63), np.float32)):
-        with pytest.raises(ValueError, match="hidden states"):
-            bounds.check(Batch(spans=spans, hidden=hidden))
+    for inputs in ({}, {HIDDEN: np.zeros((2, 63), np.float32)}, {"other": np.zeros((2, 64), np.float32)}):
+        with pytest.raises(ValueError, match="input 'hidden'"):
+            bounds.check(Batch(spans=spans, inputs=inputs))
 
 
 @pytest.mark.parametrize(("cells", "width"), [([64], 512), ([-1], 512), ([0], 511)])

@@ -7,6 +7,7 @@ import pytest
 
 from llmsrv.backend.reference.runner import ReferenceBackend
 from llmsrv.backend.testing.conformance import CASES, MismatchError
+from llmsrv.graph import HIDDEN
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -26,7 +27,9 @@ class Skewed(ReferenceBackend):
 
         def skewed(batch):
             step = start(batch)
-            return replace(step, result=replace(step.result, hidden=step.result.hidden * self.factor))
+            return replace(
+                step, result=replace(step.result, outputs={HIDDEN: step.result.outputs[HIDDEN] * self.factor})
+            )
 
         runner.start = skewed
         return runner

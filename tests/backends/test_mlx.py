@@ -16,7 +16,7 @@ import pytest
 from llmsrv.backend import BackendError, Batch, LogitsRequest, Move, RunnerOptions, Span
 from llmsrv.backend.testing.conformance.attention import attention_graph
 from llmsrv.backend.testing.conformance.trial import Trial, hidden, one_layer, rows
-from llmsrv.graph import INPUT, Graph, KvFormat, Linear, Norm, Rows, Weight
+from llmsrv.graph import HIDDEN, INPUT, Graph, KvFormat, Linear, Norm, Rows, Weight
 from llmsrv.runtime.placement.local import Placement, place
 from llmsrv_mlx import MlxBackend
 from llmsrv_mlx.attention_plan import plan_looks
@@ -150,12 +150,12 @@ def test_runs_are_sliced_and_crowds_are_gathered():
 def test_a_sequence_that_turns_to_nan_spoils_no_other(kv):
     trial, graph = Trial(MlxBackend()), attention_graph(2, 1, 32)
     runner, x = trial.ours(graph, KvFormat(kv, kv)), trial.normal(21, graph.width)
-    hidden(runner, Batch(spans=[Span(0, 20, [0, 2])], hidden=x[:20]))
-    step = Batch(spans=[Span(20, 1, [0, 2])], hidden=x[20:])
+    hidden(runner, Batch(spans=[Span(0, 20, [0, 2])], inputs={HIDDEN: x[:20]}))
+    step = Batch(spans=[Span(20, 1, [0, 2])], inputs={HIDDEN: x[20:]})
     before = hidden(runner, step)
-    hidden(runner, Batch(spans=[Span(0, 9, [1])], hidden=x[:9] * np.float32("nan")))
+    hidden(runner, Batch(spans=[Span(0, 9, [1])], inputs={HIDDEN: x[:9] * np.float32("nan")}))
     assert np.array_equal(hidden(runner, step), before)
-    assert np.isnan(hidden(runner, Batch(spans=[Span(9, 1, [1])], hidden=x[:1]))).all()
+    assert np.isnan(hidden(runner, Batch(spans=[Span(9, 1, [1])], inputs={HIDDEN: x[:1]}))).all()
 
 
 def random_blocks(kind):
@@ -280,7 +280,7 @@ def test_an_overflow_of_fused_attention_fails_one_step_and_its_replay_is_right(m
     with pytest.raises(BackendError, match="overflows"):
         runners[0].start(batch).collect()
     results = [runner.start(batch).collect() for runner in runners]
-    trial.close(*(each.scores[0].all_logits if each.scores else each.hidden for each in results))
+    trial.close(*(each.scores[0].all_logits if each.scores else each.outputs[HIDDEN] for each in results))
 
 
 @on_mlx

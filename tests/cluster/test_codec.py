@@ -45,11 +45,17 @@ def test_a_batch_comes_back_as_it_was_when_it_was_packed():
 def test_a_result_keeps_its_bits():
     every_kind = np.random.default_rng(1).integers(0, 2**32, (3, 101), np.uint32).view(np.float32)
     logits = [float(np.float32(0.1)), -0.0, float("inf"), 1e-45]
-    sent = StepResult([Scores([1, 2, 3, 4], logits, every_kind[0, :7], [], [], 0.1)], every_kind.T, every_kind[:0])
+    sent = StepResult(
+        [Scores([1, 2, 3, 4], logits, every_kind[0, :7], [], [], 0.1)], {"x": every_kind.T}, every_kind[:0]
+    )
     result, _ = calls.read_answer(calls.Step, np.frombuffer(pack((None, (sent, 0.5))), np.uint8).copy())
     assert repr(result.scores[0]) == repr(sent.scores[0])
-    assert result.hidden.tobytes() == every_kind.T.tobytes() and result.hidden.shape == (101, 3)
-    assert result.hidden.flags.aligned and result.hidden.flags.writeable and result.last_hidden.shape == (0, 101)
+    assert result.outputs["x"].tobytes() == every_kind.T.tobytes() and result.outputs["x"].shape == (101, 3)
+    assert (
+        result.outputs["x"].flags.aligned
+        and result.outputs["x"].flags.writeable
+        and result.last_hidden.shape == (0, 101)
+    )
 
 
 def test_a_path_need_not_be_utf8_and_a_digest_is_no_path():

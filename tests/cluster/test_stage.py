@@ -28,8 +28,8 @@ def call(stage, message):
     return calls.read_answer(type(message), stage.call(pack(message)))
 
 
-def step(batch, hidden):
-    return calls.Step(replace(batch, hidden=hidden))
+def step(batch, inputs):
+    return calls.Step(replace(batch, inputs=inputs or {}))
 
 
 def send(receive, stock, tensors):
@@ -59,7 +59,7 @@ def test_every_family_travels_layer_by_layer(tmp_path, name, quantize):
     for layers in least_ranges(graph):
         stage = loaded(graph, layers, tmp_path / "cache", None if quantize else tmp_path / "nowhere")
         own = batch if layers.stop == len(graph.layers) else Batch(batch.tokens, batch.spans)
-        result, _ = call(stage, step(own, result and result.hidden))
+        result, _ = call(stage, step(own, result and result.outputs))
     assert np.array_equal(result.last_hidden, expected.last_hidden)
 
 

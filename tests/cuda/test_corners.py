@@ -8,7 +8,7 @@ from llmsrv.backend.reference.runner import ReferenceBackend, score_row
 from llmsrv.backend.testing.conformance import CASES
 from llmsrv.backend.testing.conformance.trial import Trial, hidden, one_layer, rows
 from llmsrv.backend.testing.synthetic import matrix, transformer, vector
-from llmsrv.graph import INPUT, Add, Graph, KvFormat, Linear, Norm, Rows, Weight
+from llmsrv.graph import HIDDEN, INPUT, Add, Graph, KvFormat, Linear, Norm, Rows, Weight
 from llmsrv_cupy.scores import MOST_CANDIDATES
 from tests.cuda.emulated import emulated_backend
 from tests.cuda.graphs import bare_attention, filled
@@ -35,7 +35,7 @@ def test_conformance_on_other_architectures(architecture, name):
 def test_the_heads_of_large_models(any_gpu, size):
     trial, graph, pages = Trial(any_gpu), bare_attention(None, size=size), list(range(20))
     runners = [filled(backend, graph, pages, 250, KvFormat()) for backend in (any_gpu, ReferenceBackend())]
-    trial.same_hidden(runners, Batch(spans=[Span(250, 9, pages)], hidden=trial.normal(9, graph.width)), 5e-5)
+    trial.same_hidden(runners, Batch(spans=[Span(250, 9, pages)], inputs={HIDDEN: trial.normal(9, graph.width)}), 5e-5)
 
 
 @pytest.mark.parametrize("kind", ["F16", "BF16"])
@@ -84,8 +84,8 @@ def test_page_tables_longer_than_a_pass_holds(gpu):
     graph, pages = bare_attention(16), [0] * 40_000
     runner = filled(gpu, graph, [0, 1, 2], 16, KvFormat())
     x = trial.normal(2, graph.width)
-    far = hidden(runner, Batch(spans=[Span(640_000, 1, [*pages, last]) for last in (1, 2)], hidden=x))
-    trial.close(far, hidden(runner, Batch(spans=[Span(16, 1, [0, last]) for last in (1, 2)], hidden=x)))
+    far = hidden(runner, Batch(spans=[Span(640_000, 1, [*pages, last]) for last in (1, 2)], inputs={HIDDEN: x}))
+    trial.close(far, hidden(runner, Batch(spans=[Span(16, 1, [0, last]) for last in (1, 2)], inputs={HIDDEN: x})))
 
 
 @pytest.mark.parametrize("shape", ["random", "rising", "equal"])

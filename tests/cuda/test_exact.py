@@ -9,7 +9,7 @@ from llmsrv.backend import Batch, LogitsRequest, RunnerOptions, Span
 from llmsrv.backend.reference.runner import ReferenceBackend
 from llmsrv.backend.testing.conformance.trial import hidden, one_layer, rows
 from llmsrv.backend.testing.synthetic import matrix, transformer, vector
-from llmsrv.graph import INPUT, Act, Add, KvFormat, Linear
+from llmsrv.graph import HIDDEN, INPUT, Act, Add, KvFormat, Linear
 from llmsrv_cupy.weights import ROW_BYTES
 from tests.cuda.emulated import EmulatedCupy, emulated_backend
 from tests.cuda.graphs import bare_attention, filled
@@ -79,7 +79,9 @@ def test_attention_bits_ignore_how_the_context_is_split(any_gpu, kv, window):
             others = [Span(0, 1 + done % 11, [51])] if company else []
             skip = sum(span.length for span in others)
             inputs = np.concatenate([x[:skip], x[done : done + length]])
-            found.append(hidden(runner, Batch(spans=[*others, Span(730 + done, length, pages)], hidden=inputs))[skip:])
+            found.append(
+                hidden(runner, Batch(spans=[*others, Span(730 + done, length, pages)], inputs={HIDDEN: inputs}))[skip:]
+            )
             done += length
         return np.concatenate(found)
 
@@ -93,8 +95,8 @@ def test_attention_bits_hold_when_slots_for_partial_results_run_out(gpu):
     graph, pages = bare_attention(None, heads=1), list(range(80))
     runner = filled(gpu, graph, pages, 1100, KvFormat())
     x = np.random.default_rng(0).standard_normal((64, graph.width), np.float32)
-    alone = hidden(runner, Batch(spans=[Span(1100, 64, pages)], hidden=x))
-    crowd = hidden(runner, Batch(spans=[Span(1100, 64, pages)] * 8, hidden=np.tile(x, (8, 1))))
+    alone = hidden(runner, Batch(spans=[Span(1100, 64, pages)], inputs={HIDDEN: x}))
+    crowd = hidden(runner, Batch(spans=[Span(1100, 64, pages)] * 8, inputs={HIDDEN: np.tile(x, (8, 1))}))
     assert np.array_equal(crowd, np.tile(alone, (8, 1)))
 
 

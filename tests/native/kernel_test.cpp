@@ -118,7 +118,7 @@ void build(Program& program, WeightType type, const Rotation& rotation) {
   }
   program.select(mixed, wanted);
   program.project(wanted, {plain(logits)});
-  program.finish(logits, &wanted);
+  program.finish_with_logits(logits, wanted);
 }
 
 // Every position's logits, then those of one more token after a shift. Each row's best logits and total follow it.

@@ -38,7 +38,7 @@ struct Batch {
   std::vector<Span> spans;
   std::vector<LogitsRequest> logits_requests;
   std::vector<Move> moves;
-  std::span<const float> hidden;
+  std::vector<std::span<const float>> inputs;  // in the order in which the program reads them
   std::vector<int> last_hidden_rows;
   std::vector<int> token_types{};
   std::vector<int> positions{};  // empty if they are the cache indices
@@ -59,7 +59,8 @@ struct Scores {
 
 struct StepResult {
   std::vector<Scores> scores;
-  std::vector<float> hidden, states;
+  std::vector<std::vector<float>> outputs;
+  std::vector<float> last_hidden;
 };
 
 }  // namespace llmsrv

@@ -125,7 +125,7 @@ nb::object to_numpy(std::vector<float>&& values) {
 
 nb::tuple step(Program& program, std::vector<int> tokens, std::vector<SpanTuple> spans,
                const std::vector<LogitsRequestTuple>& logits_requests, const std::vector<MoveTuple>& moves,
-               const std::optional<Array<const float, 2>>& hidden, std::vector<int> last_hidden_rows,
+               const std::vector<Array<const float, 2>>& inputs, std::vector<int> last_hidden_rows,
                std::vector<int> token_types, std::vector<int> positions, std::vector<int> embedding_rows,
                const std::optional<Array<const float, 2>>& embeddings) {
   Batch batch;
@@ -146,7 +146,7 @@ nb::tuple step(Program& program, std::vector<int> tokens, std::vector<SpanTuple>
   for (const auto& [source, target, length, delta, kind] : moves) {
     batch.moves.push_back({source, target, length, delta, kind_numbered(kind)});
   }
-  if (hidden) batch.hidden = span_of(*hidden);
+  for (const auto& input : inputs) batch.inputs.push_back(span_of(input));
 
   StepResult result;
   {
@@ -158,7 +158,9 @@ nb::tuple step(Program& program, std::vector<int> tokens, std::vector<SpanTuple>
     scores.append(nb::make_tuple(row.candidates.ids, row.candidates.logits, to_numpy(std::move(row.all_logits)),
                                  row.report.ids, row.report.logits, row.log_sum_exp));
   }
-  return nb::make_tuple(scores, to_numpy(std::move(result.hidden)), to_numpy(std::move(result.states)));
+  nb::list outputs;
+  for (std::vector<float>& output : result.outputs) outputs.append(to_numpy(std::move(output)));
+  return nb::make_tuple(scores, outputs, to_numpy(std::move(result.last_hidden)));
 }
 
 template <class Byte>
@@ -207,7 +209,7 @@ void bind_program(const nb::module_& module) {
             program.pack(matrix, first_row, rows.data(), static_cast<int>(rows.shape(0)), rows.shape(1));
           },
           WithoutGil())
-      .def("read_hidden", &Program::read_hidden)
+      .def("read_input", &Program::read_input)
       .def("look_up", &Program::look_up)
       .def("replace_rows", &Program::replace_rows)
       .def("select", &Program::select)
@@ -225,9 +227,10 @@ void bind_program(const nb::module_& module) {
       .def("attend", attend, given, given, given, given, given, nb::arg().none(), given, given)
       .def("gated_delta", gated_delta)
       .def("mix_experts", mix_experts, given, given, given, given, given, given, nb::arg().none(), given)
-      .def("finish", &Program::finish, nb::arg("result"), nb::arg("states").none())
+      .def("finish_with_logits", &Program::finish_with_logits)
+      .def("finish_with_outputs", &Program::finish_with_outputs)
       .def("step", step, nb::arg("tokens"), nb::arg("spans"), nb::arg("logits_requests"), nb::arg("moves"),
-           nb::arg("hidden").none(), nb::arg("last_hidden_rows"), nb::arg("token_types"), nb::arg("positions"),
+           nb::arg("inputs"), nb::arg("last_hidden_rows"), nb::arg("token_types"), nb::arg("positions"),
            nb::arg("embedding_rows"), nb::arg("embeddings").none())
       .def(
           "export_kv",

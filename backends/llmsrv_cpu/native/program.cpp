@@ -67,11 +67,15 @@ void Program::import_kv(CacheKind kind, std::span<const int> cells, const uint8_
   caches_.with_pool(kind, [&](auto& pool) { pool.import_cells(threads_, cells, data); });
 }
 
-void Program::finish(const Buffer& result, const Buffer* states) {
-  require(!stages_.empty() && result.selected() == (states != nullptr) && (!states || states->selected()),
-          "logits and states must be of the selected rows");
-  result_ = &result;
-  states_ = states;
+void Program::finish_with_logits(const Buffer& logits, const Buffer& last_hidden) {
+  require(logits.selected() && last_hidden.selected(), "logits and last hidden states must be of the selected rows");
+  logits_ = &logits;
+  last_hidden_ = &last_hidden;
+}
+
+void Program::finish_with_outputs(std::vector<const Buffer*> outputs) {
+  require(std::ranges::none_of(outputs, &Buffer::selected), "outputs must have every row");
+  outputs_ = std::move(outputs);
 }
 
 void Program::locate_tokens(StepContext& step) {
@@ -118,8 +122,12 @@ void Program::locate_embeddings(StepContext& step) const {
 void Program::check_inputs(const StepContext& step) const {
   const Batch& batch = step.batch;
   const int tokens = step.tokens();
-  require(result_ != nullptr, "the program is not finished");
-  require(std::ssize(batch.hidden) == int64_t{tokens} * hidden_width_, "the hidden states do not match the spans");
+  require(!stages_.empty() && (logits_ || !outputs_.empty()), "the program is not finished");
+  const auto fits = [tokens](std::span<const float> input, int width) {
+    return std::ssize(input) == int64_t{tokens} * width;
+  };
+  require(tokens == 0 || std::ranges::equal(batch.inputs, input_widths_, fits),
+          "an input is missing, or does not match the spans");
   for (const auto& [by, rows] : tables_) {
     const std::vector<int>& indices = step.indices(by);
     require(std::ssize(indices) == tokens || (by == Lookup::TokenType && indices.empty()),
@@ -127,10 +135,10 @@ void Program::check_inputs(const StepContext& step) const {
     require(all_below(indices, rows), by == Lookup::Token ? "a token lies outside the vocabulary"
                                                           : "a position or token type lies outside the model");
   }
-  require(all_below(batch.last_hidden_rows, tokens), "a state row lies outside the batch");
+  require(all_below(batch.last_hidden_rows, tokens), "a last hidden row lies outside the batch");
   for (const LogitsRequest& request : batch.logits_requests) {
     require(request.row >= 0 && request.row < tokens && request.top_k >= 0, "a request names a row outside the batch");
-    require(!result_->selected() || request.allowed.empty() || std::ssize(request.allowed) * 32 >= result_->width(),
+    require(!logits_ || request.allowed.empty() || std::ssize(request.allowed) * 32 >= logits_->width(),
             "a mask is shorter than the vocabulary");
   }
 }
@@ -156,18 +164,20 @@ StepResult Program::step(const Batch& batch) {
   for (Buffer& buffer : buffers_) buffer.reserve(step.rows(buffer.selected()));
   for (Turns& turns : turns_) turns.table.resize(size_t{2} * step.tokens() * turns.rotation.pairs());
   for (size_t index = 0; index + 1 < stages_.size(); ++index) run_stage(index, step);
-  if (states_) return run_head(step);
+  if (logits_) return run_head(step);
   run_stage(stages_.size() - 1, step);
-  return {{}, rows_of(*result_, 0, step.tokens()), {}};
+  StepResult result;
+  for (const Buffer* output : outputs_) result.outputs.push_back(rows_of(*output, 0, step.tokens()));
+  return result;
 }
 
 StepResult Program::run_head(StepContext& step) {
   const int logits_requests = static_cast<int>(step.batch.logits_requests.size());
-  StepResult result{std::vector<Scores>(logits_requests), {}, rows_of(*states_, logits_requests, step.rows(true))};
-  step.selection.resize(logits_requests);  // the state rows need no logits
+  StepResult result{std::vector<Scores>(logits_requests), {}, rows_of(*last_hidden_, logits_requests, step.rows(true))};
+  step.selection.resize(logits_requests);  // the last hidden rows need no logits
   run_stage(stages_.size() - 1, step);
   threads_.run(logits_requests, [&](int row, int /*thread*/) {
-    result.scores[row] = score_row(kernels_, result_->row(row), result_->width(), step.batch.logits_requests[row]);
+    result.scores[row] = score_row(kernels_, logits_->row(row), logits_->width(), step.batch.logits_requests[row]);
   });
   return result;
 }

@@ -1,4 +1,4 @@
-// A range of layers, built once op by op, then run a step at a time.
+// A segment of a graph, built once op by op, then run a step at a time.
 #pragma once
 
 #include <deque>
@@ -35,7 +35,7 @@ class Program {
   const float* keep_vector(std::span<const float> values, int width);
 
   // Ops, in the order in which they run. An output is never also an input.
-  void read_hidden(const Buffer& out);
+  void read_input(const Buffer& out);
   void look_up(const Matrix& table, Lookup by, const Buffer& out);
   void replace_rows(const Buffer& x, const Buffer& out);
   void select(const Buffer& x, const Buffer& out);
@@ -53,8 +53,9 @@ class Program {
                    const Buffer& out);
   void mix_experts(const Buffer& x, const Buffer& scores, const std::vector<Expert>& experts, Routing routing,
                    const Buffer& out);
-  // With `states`, the last op is a matmul from them to logits. Without, the result is hidden states.
-  void finish(const Buffer& result, const Buffer* states);
+  // One of these two comes last. With logits, the last op must be the one that computes them from `last_hidden`.
+  void finish_with_logits(const Buffer& logits, const Buffer& last_hidden);
+  void finish_with_outputs(std::vector<const Buffer*> outputs);
 
   StepResult step(const Batch& batch);
   size_t cell_bytes(CacheKind kind);
@@ -95,10 +96,11 @@ class Program {
   std::vector<std::unique_ptr<Stage>> stages_;
   RowStage* open_rows_ = nullptr;
   std::vector<std::pair<Lookup, int>> tables_;  // with their rows
-  int hidden_width_ = 0;                        // if it takes hidden states
-  int embedding_width_ = 0;                     // if it starts from tokens
-  const Buffer* result_ = nullptr;
-  const Buffer* states_ = nullptr;
+  std::vector<int> input_widths_;
+  int embedding_width_ = 0;  // if it starts from tokens
+  std::vector<const Buffer*> outputs_;
+  const Buffer* logits_ = nullptr;
+  const Buffer* last_hidden_ = nullptr;
   ThreadPool threads_;  // last, so that it stops reading ahead before the stages go
 };
 

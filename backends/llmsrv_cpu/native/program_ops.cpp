@@ -62,10 +62,11 @@ void Program::write_rows(const Buffer& out, Write write) {
   });
 }
 
-void Program::read_hidden(const Buffer& out) {
-  const size_t width = hidden_width_ = out.width();
-  write_rows(out, [width](const StepContext& step, int row, float* to) {
-    std::copy_n(&step.batch.hidden[row * width], width, to);
+void Program::read_input(const Buffer& out) {
+  const size_t index = input_widths_.size();
+  const size_t width = input_widths_.emplace_back(out.width());
+  write_rows(out, [index, width](const StepContext& step, int row, float* to) {
+    std::copy_n(&step.batch.inputs[index][row * width], width, to);
   });
 }
 

@@ -6,7 +6,7 @@ from llmsrv.backend.batch import Batch, LogitsRequest, Scores, StepResult
 from llmsrv.backend.protocols import Device, FinishedStep, RunnerOptions
 from llmsrv.backend.reference.caches import KeysAndValues, RecurrentStates
 from llmsrv.backend.reference.functions import activate, capped, rotate, softmax
-from llmsrv.graph import INPUT, Block, CacheKind, Graph, ops
+from llmsrv.graph import HIDDEN, INPUT, Block, CacheKind, Graph, ops
 from llmsrv.graph.weights import Bytes, Floats, Ints
 from llmsrv.system.errors import BackendError
 from llmsrv.system.limits import host_memory
@@ -47,17 +47,22 @@ class ReferenceRunner:
                     cache.move(move)
         if not batch.spans:
             return FinishedStep(StepResult())
-        head = self._graph.head
-        x = np.empty((0, 0), np.float32) if batch.hidden is None else batch.hidden
-        if self._graph.embed:
-            x = self._embed(batch)
-        for block in self._graph.layers:
-            x = self._run(block, x, batch)
-        if not head:
-            return FinishedStep(StepResult(hidden=x))
-        logits = self._run(head, x[[request.row for request in batch.logits_requests]], batch)
+        graph, values = self._graph, dict(batch.inputs)
+        layers = list(graph.layers)
+        if graph.cut_inputs:
+            x = self._run(layers.pop(0), values, batch)
+        else:
+            x = self._embed(batch) if graph.embed else values[HIDDEN]
+        for layer in layers:
+            values = {INPUT: x}
+            x = self._run(layer, values, batch)
+        if not graph.head:
+            outputs = {port.name: values[port.name] for port in graph.cut_outputs} or {HIDDEN: x}
+            return FinishedStep(StepResult(outputs=outputs))
+        logits = self._run(graph.head, {INPUT: x[[request.row for request in batch.logits_requests]]}, batch)
         scores = [score_row(row, request) for row, request in zip(logits, batch.logits_requests, strict=True)]
-        last_hidden = self._run(head[:-1], x[list(batch.last_hidden_rows)], batch) if batch.last_hidden_rows else None
+        rows = list(batch.last_hidden_rows)
+        last_hidden = self._run(graph.head[:-1], {INPUT: x[rows]}, batch) if rows else None
         return FinishedStep(StepResult(scores, last_hidden=last_hidden))
 
     def export_kv(self, cells: Ints, kind: CacheKind = CacheKind.FULL) -> Bytes:
@@ -78,13 +83,13 @@ class ReferenceRunner:
         return [plane for cache in self._caches if cache.kind == kind for plane in cache.planes]
 
     def _embed(self, batch: Batch) -> Floats:
-        x = self._run(self._graph.embed, np.empty((0, 0), np.float32), batch)
+        x = self._run(self._graph.embed, {}, batch)
         if batch.embeddings is not None:
             x[list(batch.embedding_rows)] = batch.embeddings
         return x
 
-    def _run(self, block: Block, x: Floats, batch: Batch) -> Floats:
-        values = {INPUT: x}
+    def _run(self, block: Block, values: dict[str, Floats], batch: Batch) -> Floats:
+        """Adds what a block writes to the values that it is given, and gives its result."""
         for op in block:
             values[op.out] = self._apply(op, values, batch)
         return values[block[-1].out if block else INPUT]

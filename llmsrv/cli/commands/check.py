@@ -109,7 +109,7 @@ def _reference_logits(graph: Graph, tokens: list[int]) -> Floats:
     for start in range(layers):
         runner = ReferenceBackend().compile(graph.layer_range(start, start + 1), RunnerOptions(len(_PAGES)))
         result = runner.start(batch).collect()
-        batch.hidden = result.hidden
+        batch.inputs = result.outputs
     return np.array([row.all_logits for row in result.scores])
 
 

@@ -1,6 +1,7 @@
-"""The passes that turn a graph into a flat list of instructions, for every backend but the reference."""
+"""Passes: `cut` makes segments of it, and `lower` makes instructions for any backend but the reference."""
 
 from llmsrv.graph.passes.capabilities import Capabilities
+from llmsrv.graph.passes.cut import Cut, cut
 from llmsrv.graph.passes.instructions import (
     GatedDeltaNet,
     Instruction,
@@ -16,6 +17,7 @@ from llmsrv.graph.passes.lower import Lowered, lower
 
 __all__ = [
     "Capabilities",
+    "Cut",
     "GatedDeltaNet",
     "Instruction",
     "Lowered",
@@ -26,5 +28,6 @@ __all__ = [
     "ReplaceRows",
     "RopeAttention",
     "SelectRows",
+    "cut",
     "lower",
 ]

@@ -8,8 +8,9 @@ from llmsrv.graph.ops import Activation, Attention, CausalConv, DeltaScan, Exper
 
 @dataclass(frozen=True)
 class ReadInput(Op, inputs=(), mixes_tokens=False, reads_batch=True):
-    """Gives the batch's hidden states."""
+    """Gives one of the batch's inputs."""
 
+    name: str
     columns: int
 
     def width(self, widths: Widths) -> int:

@@ -18,7 +18,7 @@ class Lowered:
 
     body: list[Instruction]  # runs on every row
     tail: list[Instruction]  # runs on selected rows, and its last instruction gives logits; empty without a head
-    result: str
+    outputs: dict[str, str]  # the value for each of the graph's outputs; empty with a head
 
     @property
     def instructions(self) -> list[Instruction]:
@@ -37,7 +37,7 @@ class Lowered:
     def lasting(self) -> set[str]:
         """Names the values that must last: the results, and what the tail selects from, since it may run again."""
         if not self.tail:
-            return {self.result}
+            return set(self.outputs.values())
         return {self.logits, self.last_hidden, *(op.x for op in self.tail if isinstance(op, SelectRows))}
 
     @cached_property
@@ -59,7 +59,7 @@ def lower(graph: Graph, can: Capabilities) -> Lowered:
     """Turns a graph into the instructions that a backend has, or raises a BackendError that names what it lacks."""
     can.check_ops(graph.ops())
     graph.check_caches()
-    ops = flatten(graph)
+    ops, outputs = flatten(graph)
     embedded = [op.x for op in ops if isinstance(op, ReplaceRows)]
     if graph.head:
         body, (*tail, logits) = select_rows(ops)
@@ -67,10 +67,10 @@ def lower(graph: Graph, can: Capabilities) -> Lowered:
         lowered = Lowered(
             stack_matmuls(fuse(body, selected, can), embedded, can),
             stack_matmuls(fuse(tail, logits.reads, can), logits.reads, can) + fuse([logits], (), can),
-            logits.out,
+            outputs,
         )
     else:
-        results = [ops[-1].out]
-        lowered = Lowered(stack_matmuls(fuse(ops, results, can), results + embedded, can), [], ops[-1].out)
+        results = list(outputs.values())
+        lowered = Lowered(stack_matmuls(fuse(ops, results, can), results + embedded, can), [], outputs)
     can.check_fused(lowered.instructions)
     return lowered

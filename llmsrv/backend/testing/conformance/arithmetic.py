@@ -7,7 +7,7 @@ import numpy as np
 from llmsrv.backend.batch import Batch, Span
 from llmsrv.backend.testing.conformance.trial import TABLE, Cases, Trial, hidden, one_layer, rows
 from llmsrv.backend.testing.synthetic import USUAL_TYPES, WEIGHT_TYPES, matrix, rotation, vector
-from llmsrv.graph import INPUT, Act, Activation, Add, Columns, Graph, Join, Linear, Norm, Rope, Rows, Scale
+from llmsrv.graph import HIDDEN, INPUT, Act, Activation, Add, Columns, Graph, Join, Linear, Norm, Rope, Rows, Scale
 from llmsrv.graph.weights import FLOAT_TYPES, Weight
 
 cases = Cases()
@@ -116,7 +116,7 @@ def small_ops(trial: Trial) -> None:
 def rope(trial: Trial, size: int, rope_dims: int) -> None:
     runners = trial.both(one_layer(3 * size, Rope("y", INPUT, rotation(size, rope_dims))))
     far = Span(130_000, 3, [0] * 8200)
-    trial.same_hidden(runners, Batch(spans=[Span(0, 4, TABLE), far], hidden=trial.normal(7, 3 * size)))
+    trial.same_hidden(runners, Batch(spans=[Span(0, 4, TABLE), far], inputs={HIDDEN: trial.normal(7, 3 * size)}))
 
 
 @cases.add(get_args(Activation))

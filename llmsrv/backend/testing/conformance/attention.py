@@ -9,7 +9,7 @@ from llmsrv.backend.batch import PAGE_TOKENS, Batch, Move, Span, cells_of
 from llmsrv.backend.protocols import Runner
 from llmsrv.backend.testing.conformance.trial import F16_KV, PAGES, TABLE, Cases, Trial, hidden, one_layer, rows
 from llmsrv.backend.testing.synthetic import rotation, vector
-from llmsrv.graph import INPUT, Attention, AttentionCache, CacheKind, Graph, KvFormat, Linear, Norm, Op
+from llmsrv.graph import HIDDEN, INPUT, Attention, AttentionCache, CacheKind, Graph, KvFormat, Linear, Norm, Op
 from llmsrv.graph.weights import Ints, Weight
 
 KV_FORMATS = [F16_KV, KvFormat("f32", "f32"), KvFormat("q8_0", "q8_0"), KvFormat("q8_0", "f16")]
@@ -77,7 +77,7 @@ def attention_over_pages_that_held_nan(
     position = 0
     for step, length in enumerate((1, 5, 249, 2, 1, 260, 1, 3)):
         spans = [Span(position, length, TABLE[:40]), Span(3 * step, 3, TABLE[40:])]
-        batch = Batch(spans=spans, hidden=trial.normal(length + 3, graph.width))
+        batch = Batch(spans=spans, inputs={HIDDEN: trial.normal(length + 3, graph.width)})
         trial.same_hidden(runners, batch, _tolerance(trial, kv_format))
         position += length
 
@@ -92,7 +92,7 @@ def attention_of_many_streams_beside_a_prompt(trial: Trial, window: int | None, 
     held = [50, 40, 31, 33, 15, 1, 6, 32]
 
     def step(spans: list[Span]) -> None:
-        batch = Batch(spans=spans, hidden=trial.normal(sum(span.length for span in spans), graph.width))
+        batch = Batch(spans=spans, inputs={HIDDEN: trial.normal(sum(span.length for span in spans), graph.width)})
         trial.same_hidden(runners, batch, _tolerance(trial, kv_format))
 
     step([Span(0, length, table) for length, table in zip(held[:-1], tables, strict=False)])
@@ -110,7 +110,7 @@ def attention_with_a_cap_or_sinks(trial: Trial, which: str) -> None:
     runners = trial.both(graph)
     for position, length in ((0, 1), (1, 299), (300, 1)):
         spans = [Span(position, length, TABLE), *(Span(0, 1, [page]) for page in TABLE[-3:])]
-        trial.same_hidden(runners, Batch(spans=spans, hidden=trial.normal(length + 3, graph.width)), 5e-5)
+        trial.same_hidden(runners, Batch(spans=spans, inputs={HIDDEN: trial.normal(length + 3, graph.width)}), 5e-5)
 
 
 @cases.add()
@@ -119,21 +119,23 @@ def attention_of_an_encoder(trial: Trial) -> None:
     runners = trial.both(graph)
     _poison(runners[0], graph, F16_KV)
     spans = [Span(0, 70, TABLE[:5]), Span(0, 1, TABLE[5:6]), Span(0, 530, TABLE[6:])]
-    trial.same_hidden(runners, Batch(spans=spans, hidden=trial.normal(601, graph.width)), 5e-5)
+    trial.same_hidden(runners, Batch(spans=spans, inputs={HIDDEN: trial.normal(601, graph.width)}), 5e-5)
 
 
 @cases.add()
 def windows_have_a_pool_of_their_own(trial: Trial) -> None:
     graph = attention_graph(4, 2, 32, 20)
     (ours, reference), kind = trial.both(graph), CacheKind.WINDOW
-    hidden(reference, Batch(spans=[Span(0, 37, TABLE, [0, 1, 2])], hidden=trial.normal(37, graph.width)))
+    hidden(reference, Batch(spans=[Span(0, 37, TABLE, [0, 1, 2])], inputs={HIDDEN: trial.normal(37, graph.width)}))
     data = reference.export_kv(_cells(0, 37), kind)
     ours.import_kv(_cells(0, 37), data, kind)
     for runner in (ours, reference):
         runner.start(Batch(moves=[Move(32, 64, 5, kind=kind), Move(0, 16, 16)])).collect()
     trial.equal("cells and their copies", ours.export_kv(_cells(64, 69), kind), data[32:])
     trial.same_hidden(
-        (ours, reference), Batch(spans=[Span(37, 1, TABLE, [7, 1, 4])], hidden=trial.normal(1, graph.width)), 5e-5
+        (ours, reference),
+        Batch(spans=[Span(37, 1, TABLE, [7, 1, 4])], inputs={HIDDEN: trial.normal(1, graph.width)}),
+        5e-5,
     )
 
 
@@ -164,12 +166,12 @@ def moves_copy_in_order_and_turn_keys(trial: Trial, kv_format: KvFormat) -> None
     x = trial.normal(64, graph.width)
     moves = [Move(0, 64, 37), Move(64, 112, 16), Move(7, 2, 50, -5)]
     for runner in runners:
-        hidden(runner, Batch(spans=[Span(0, 64, [0, 1, 2, 3])], hidden=x))
+        hidden(runner, Batch(spans=[Span(0, 64, [0, 1, 2, 3])], inputs={HIDDEN: x}))
         before = runner.export_kv(_cells(0, 37))
         runner.start(Batch(moves=moves)).collect()
         trial.equal("cells and their copies", runner.export_kv(_cells(64, 101)), before)
         trial.equal("cells and the copies of their copies", runner.export_kv(_cells(112, 128)), before[:16])
-    batch = Batch(spans=[Span(52, 1, [0, 1, 2, 3])], hidden=trial.normal(1, graph.width))
+    batch = Batch(spans=[Span(52, 1, [0, 1, 2, 3])], inputs={HIDDEN: trial.normal(1, graph.width)})
     trial.same_hidden(runners, batch, max(5e-3, _tolerance(trial, kv_format)))
 
 
@@ -177,7 +179,7 @@ def moves_copy_in_order_and_turn_keys(trial: Trial, kv_format: KvFormat) -> None
 def releasing_the_tail_keeps_the_rest(trial: Trial) -> None:
     graph = attention_graph(4, 2, 32)
     runner = trial.ours(graph)
-    batch = Batch(spans=[Span(0, 64, [0, 1, 2, 3])], hidden=trial.normal(64, graph.width))
+    batch = Batch(spans=[Span(0, 64, [0, 1, 2, 3])], inputs={HIDDEN: trial.normal(64, graph.width)})
     first = hidden(runner, batch)
     kept = runner.export_kv(_cells(0, 32))
     runner.release_pages(2)

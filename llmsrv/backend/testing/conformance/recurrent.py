@@ -5,7 +5,7 @@ import numpy as np
 from llmsrv.backend.batch import Batch, Move, Span
 from llmsrv.backend.testing.conformance.trial import STATES, TABLE, Cases, Trial, hidden
 from llmsrv.backend.testing.synthetic import delta_net
-from llmsrv.graph import CacheKind, DeltaHeads, Graph
+from llmsrv.graph import HIDDEN, CacheKind, DeltaHeads, Graph
 
 cases = Cases()
 
@@ -29,7 +29,7 @@ def delta_net_over_states_that_held_nan(
         ),
     ):
         x = trial.normal(sum(span.length for span in spans), 48)
-        trial.same_hidden(runners, Batch(spans=spans, moves=moves, hidden=x), 1e-4)
+        trial.same_hidden(runners, Batch(spans=spans, moves=moves, inputs={HIDDEN: x}), 1e-4)
     got, expected = (runner.export_kv(_ALL, CacheKind.STATE).view(np.float32) for runner in runners)
     trial.close(got, expected, 2e-4)
 
@@ -37,8 +37,10 @@ def delta_net_over_states_that_held_nan(
 @cases.add()
 def states_travel_between_backends(trial: Trial) -> None:
     ours, reference = trial.both(Graph(48, (), (delta_net(trial.rng, "only", DeltaHeads(1, 2, 32, 64), 48),), ()))
-    hidden(reference, Batch(spans=[Span(0, 9, TABLE, state=5)], hidden=trial.normal(9, 48)))
+    hidden(reference, Batch(spans=[Span(0, 9, TABLE, state=5)], inputs={HIDDEN: trial.normal(9, 48)}))
     data = reference.export_kv(_ALL[5:6], CacheKind.STATE)
     ours.import_kv(_ALL[5:6], data, CacheKind.STATE)
     trial.equal("an imported and exported state", ours.export_kv(_ALL[5:6], CacheKind.STATE), data)
-    trial.same_hidden((ours, reference), Batch(spans=[Span(9, 2, TABLE, state=5)], hidden=trial.normal(2, 48)), 1e-4)
+    trial.same_hidden(
+        (ours, reference), Batch(spans=[Span(9, 2, TABLE, state=5)], inputs={HIDDEN: trial.normal(2, 48)}), 1e-4
+    )

@@ -9,7 +9,7 @@ import numpy as np
 from llmsrv.backend.batch import Batch, Span
 from llmsrv.backend.protocols import Backend, Lossy, Runner, RunnerOptions
 from llmsrv.backend.reference.runner import ReferenceBackend
-from llmsrv.graph import Graph, KvFormat, Op
+from llmsrv.graph import HIDDEN, Graph, KvFormat, Op
 from llmsrv.graph.weights import Floats
 
 PAGES, STATES = 48, 8
@@ -107,11 +107,11 @@ def one_layer(width: int, *ops: Op) -> Graph:
 
 
 def rows(x: Floats, position: int = 0) -> Batch:
-    return Batch(spans=[Span(position, len(x), TABLE)], hidden=x)
+    return Batch(spans=[Span(position, len(x), TABLE)], inputs={HIDDEN: x})
 
 
 def hidden(runner: Runner, batch: Batch) -> Floats:
-    result = runner.start(batch).collect().hidden
+    result = runner.start(batch).collect().outputs.get(HIDDEN)
     if result is None:
         raise MismatchError("it returns no hidden states")
     return result

@@ -6,6 +6,7 @@ from llmsrv.backend.batch import Batch, LogitsRequest, Span
 from llmsrv.backend.testing.conformance.trial import TABLE, Cases, MismatchError, Trial
 from llmsrv.backend.testing.synthetic import USUAL_TYPES, hybrid, transformer
 from llmsrv.graph import INPUT, Add, Graph, KvFormat, Rows
+from llmsrv.graph.passes import Cut, cut
 from llmsrv.graph.weights import FLOAT_TYPES, Weight
 
 cases = Cases()
@@ -61,12 +62,33 @@ def ranges_of_layers_chain_into_the_whole(trial: Trial) -> None:
     whole = trial.ours(graph).start(batch).collect()
     for layer in range(3):
         result = trial.ours(graph.layer_range(layer, layer + 1)).start(batch).collect()
-        batch.hidden = result.hidden
+        batch.inputs = result.outputs
     trial.equal("the logits of the ranges and of the whole", result.scores[0].all_logits, whole.scores[0].all_logits)
 
 
+@cases.add(["attention", "ffn", "experts", "recurrent"])
+def segments_cut_inside_a_layer_chain_into_the_whole(trial: Trial, where: str) -> None:
+    """Cuts so that several values cross, of which some pass through a segment unread."""
+    graph = hybrid("full experts recurrent")
+    layer, before = {
+        "attention": (0, ("rope_k", "seen", "mixed")),
+        "ffn": (0, ("gate", "gated")),
+        "experts": (1, ("routes", "out")),
+        "recurrent": (2, ("convolved", "normed")),
+    }[where]
+    places = [Cut(layer, index) for index, op in enumerate(graph.layers[layer]) if op.out in before]
+    whole, *segments = (trial.ours(each, KvFormat("f32", "f32")) for each in (graph, *cut(graph, places)))
+    for position, length in ((0, 20), (20, 1)):
+        batch = Batch(trial.tokens(length), [Span(position, length, TABLE)], [LogitsRequest(length - 1, 0)])
+        expected = whole.start(batch).collect()
+        for segment in segments:
+            result = segment.start(batch).collect()
+            batch.inputs = result.outputs
+        trial.close(result.scores[0].all_logits, expected.scores[0].all_logits)
+
+
 @cases.add([0, 1])
-def final_states_come_beside_scores(trial: Trial, requests: int) -> None:
+def last_hidden_states_come_beside_scores(trial: Trial, requests: int) -> None:
     batch = Batch(trial.tokens(9), [Span(0, 9, TABLE)], [LogitsRequest(8, 3)] * requests, last_hidden_rows=[7, 0, 8])
     got, expected = (runner.start(batch).collect() for runner in trial.both(transformer()))
     trial.close(got.last_hidden, expected.last_hidden, 0.01)
