@@ -35,7 +35,11 @@ class Windows(SidePool):
         """Counts the available pages that `begin` and `grow` would take."""
         first = self.first_seen(held)
         window_pages = (self.window_page(page)[1] for page in pages[first : held // PAGE_TOKENS])
-        return self._end(held, length) - first - sum(1 for page in window_pages if page and page.users)
+        return (
+            self._end(held, length)
+            - first
+            - sum(1 for page in window_pages if page and page.users)
+        )
 
     def begin(self, table: BlockTable, pages: Sequence[Page]) -> list[Move]:
         first, (whole, rest) = self.first_seen(table.held), divmod(table.held, PAGE_TOKENS)

@@ -14,7 +14,7 @@ from llmsrv.cluster.runner import least_ranges
 from llmsrv.cluster.stage import Stage
 from llmsrv.cluster.tensor_store import Store
 from llmsrv.cluster.tensors import Stock
-from llmsrv.graph import CacheKind
+from llmsrv.graph import HIDDEN, CacheKind
 from llmsrv.models import LoadOptions, load_model
 from llmsrv_cpu import CpuBackend
 from tests.models.family_cases import CONFIGS
@@ -28,8 +28,8 @@ def call(stage, message):
     return calls.read_answer(type(message), stage.call(pack(message)))
 
 
-def step(batch, inputs):
-    return calls.Step(replace(batch, inputs=inputs or {}))
+def step(batch, hidden):
+    return calls.Step(replace(batch, inputs={} if hidden is None else {HIDDEN: hidden}))
 
 
 def send(receive, stock, tensors):
@@ -59,7 +59,7 @@ def test_every_family_travels_layer_by_layer(tmp_path, name, quantize):
     for layers in least_ranges(graph):
         stage = loaded(graph, layers, tmp_path / "cache", None if quantize else tmp_path / "nowhere")
         own = batch if layers.stop == len(graph.layers) else Batch(batch.tokens, batch.spans)
-        result, _ = call(stage, step(own, result and result.outputs))
+        result, _ = call(stage, step(own, result and result.outputs[HIDDEN]))
     assert np.array_equal(result.last_hidden, expected.last_hidden)
 
 
@@ -73,8 +73,8 @@ def rows(count, width=64, kind=np.float32):
         (step, (Batch([1], [Span(0, 1, [4])]), rows(1)), "outside the pool"),
         (step, (Batch([1], [Span(0, 1, [-1])]), rows(1)), "outside the pool"),
         (step, (Batch([1], [Span(16, 1, [0])]), rows(1)), "past its page table"),
-        (step, (Batch([1], [Span(0, 1, [0])]), rows(2)), "do not match"),
-        (step, (Batch([1], [Span(0, 1, [0])]), rows(1, 32)), "do not match"),
+        (step, (Batch([1], [Span(0, 1, [0])]), rows(2)), "does not match"),
+        (step, (Batch([1], [Span(0, 1, [0])]), rows(1, 32)), "does not match"),
         (step, (Batch([1], [Span(0, 1, [0])]), rows(1, kind=np.uint8)), "not float32"),
         (step, (Batch([1], [Span(0, 1, [0])], [LogitsRequest(1, 1)]), rows(1)), "outside the batch"),
         (step, (Batch(moves=[Move(0, 60, 16)]), None), "outside the pool"),
