@@ -71,11 +71,11 @@ class Program:
     def gated_delta(
         self,
         x: Buffer,
-        forget: Buffer,
-        learn: Buffer,
+        alpha: Buffer,
+        beta: Buffer,
         cache: int,
         taps: int,
-        vectors: tuple[Floats, Floats, Floats],  # taps, rates, forget bias
+        vectors: tuple[Floats, Floats, Floats],  # taps, rates, alpha bias
         epsilon: float,
         tiled: bool,
         out: Buffer,

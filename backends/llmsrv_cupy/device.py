@@ -20,7 +20,7 @@ _OUT_OF_MEMORY = 2  # the same status in CUDA and HIP
 
 
 class Pointer(int):
-    """An address on the device."""
+    """Is an address on the device."""
 
     def __add__(self, offset: int) -> "Pointer":
         return Pointer(int(self) + offset)
@@ -41,7 +41,7 @@ class Kernel:
         self._function = function
 
     def over(self, grid: tuple[int, ...], *arguments: Pointer | int | float, threads: int = THREADS) -> Launch:
-        """CuPy would pass Python's own numbers as 64 bits, and checks nothing against the kernel's parameters."""
+        """Makes a launch with typed arguments, since CuPy passes Python's numbers as 64 bits and checks nothing."""
         typed = tuple(
             np.uint64(each)
             if isinstance(each, Pointer)
@@ -54,7 +54,7 @@ class Kernel:
 
 
 class Mailbox:
-    """Pinned host memory for one step's copies, and the event that ends them."""
+    """Holds pinned host memory for one step's copies, and the event that ends them."""
 
     def __init__(self, cupy: ModuleType, size: int) -> None:
         self._memory = cupy.cuda.PinnedMemory(size)
@@ -89,7 +89,7 @@ def list_cards(cupy: ModuleType) -> list[Card]:
 
 
 def card_memory(cupy: ModuleType, card: Card) -> tuple[int, int]:
-    """Total and free bytes."""
+    """Gives the total and free bytes."""
     cupy.cuda.runtime.setDevice(card.number)
     free, total = cupy.cuda.runtime.memGetInfo()
     return total, free
@@ -100,7 +100,7 @@ def compiler_version(cupy: ModuleType) -> str:
 
 
 class Gpu:
-    """One stream on one card. It owns the memory that it allocates."""
+    """Drives one stream on one card, and owns the memory that it allocates."""
 
     def __init__(self, cupy: ModuleType, card: Card) -> None:
         self.card = card
@@ -114,7 +114,7 @@ class Gpu:
         self._kernels: dict[tuple[Module, str], Kernel] = {}
 
     def use(self) -> None:
-        """The current device belongs to the thread, and another runner may have changed it."""
+        """Makes its card the thread's current device, which another runner may have changed."""
         self._runtime.setDevice(self.card.number)
 
     def allocate(self, size: int) -> Pointer:
@@ -153,7 +153,7 @@ class Gpu:
             kernel(grid, block, arguments, stream=self._stream)
 
     def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        """Something that queues the launches: a CUDA graph, or a loop on HIP, where CuPy cannot capture one."""
+        """Gives a call that queues the launches: a CUDA graph, or a loop on HIP, where CuPy cannot capture one."""
         if self.target.hip or not launches:
             return partial(self.launch, *launches)
         self._stream.begin_capture()
@@ -187,7 +187,7 @@ class Gpu:
         return address
 
     def post(self, mailbox: Mailbox) -> None:
-        """The mailbox's wait will end when everything queued so far is done."""
+        """Makes the mailbox's wait end when everything queued so far is done."""
         mailbox.event.record(self._stream)
 
     def wait(self) -> None:

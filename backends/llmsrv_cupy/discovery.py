@@ -22,7 +22,7 @@ class Found(NamedTuple):
 
 
 def discover(cupy: ModuleType | None, root: Path) -> Found | str:
-    """What there is to run on, or the reason that there is nothing, with its mend."""
+    """Finds what there is to run on, or gives the reason that there is nothing, with its fix."""
     if cupy is None:
         install = _install_command(visible_vendor(root) == "AMD")
         try:
@@ -50,7 +50,7 @@ def discover(cupy: ModuleType | None, root: Path) -> Found | str:
 
 
 def visible_vendor(root: Path) -> str | None:
-    """The maker of a GPU that shows without any driver library. NVIDIA comes first, as the other is often built in."""
+    """Names the maker of a GPU that shows without a driver library. NVIDIA comes first, as AMD's is often built in."""
     found = set()
     for folder in (root / "sys/bus/pci/devices").glob("*"):
         try:
@@ -64,7 +64,7 @@ def visible_vendor(root: Path) -> str | None:
 
 
 def hiding_variable() -> str | None:
-    """The variable by which the user has turned GPUs off, if any."""
+    """Names the variable by which the user has turned GPUs off, if any."""
     return next((name for name in _HIDING_VARIABLES if os.environ.get(name) in ("", "-1")), None)
 
 
@@ -73,5 +73,5 @@ def _install_command(amd: bool) -> str:
 
 
 def _gist(error: BaseException) -> str:
-    """CuPy wraps the error of a failed import in a page of advice."""
+    """Takes the cause of a failed import out of the page of advice that CuPy wraps it in."""
     return str(error.__cause__ or error).strip().partition("\n")[0]

@@ -24,7 +24,7 @@ _SHORT_SPAN = 64  # a longer one fills the device without splitting its context
 
 
 class Pattern(NamedTuple):
-    """Layers that agree in this divide their attention in the same way."""
+    """Holds what decides how a layer's attention is divided. Layers that agree in it share one plan."""
 
     group: int  # query heads for each KV head
     window: int
@@ -46,12 +46,12 @@ def padded(rows: int) -> int:
 
 
 def pass_rows(graph: Graph) -> int:
-    """An encoder's input must fit one pass."""
+    """Gives the most rows of a pass, which an encoder's whole input must fit."""
     return max(PASS_ROWS, padded(graph.longest_input or 1))
 
 
 class Layout(NamedTuple):
-    """Word offsets in the table of a pass with this many rows, padding included. Tokens come first."""
+    """Gives the word offsets in the table of a pass with this many rows, padding included. Tokens come first."""
 
     rows: int
 
@@ -72,11 +72,11 @@ class Layout(NamedTuple):
 
     @property
     def visits(self) -> int:
-        """Three words a row; see kernels/delta.cu."""
+        """Locates each row's Visit, which is three words; see kernels/delta.cu."""
         return 6 * self.rows
 
     def plan(self, pattern: int) -> int:
-        """The number of attention items, and where they are."""
+        """Locates the number of attention items, and where they are."""
         return 9 * self.rows + pattern * (self.rows + 3)
 
     def slots(self, pattern: int) -> int:
@@ -106,7 +106,7 @@ class Planner:
         return found
 
     def _cut(self, spans: Sequence[Span]) -> Iterator[list[Span]]:
-        """Each span that it gives has only the pages that attention needs."""
+        """Yields the spans of each pass, with only the pages that attention needs."""
         taken: list[Span] = []
         rows = words = 0
         for span in spans:
@@ -177,13 +177,13 @@ def _note_visits(visits: Ints, spans: list[Span]) -> None:
 
 
 def _spread(counts: Ints) -> tuple[Ints, Ints]:
-    """For runs of these lengths laid end to end: each element's run, and its place in it."""
+    """Lays runs of these lengths end to end, and gives each element's run and its place in that."""
     runs = np.arange(len(counts), dtype=np.int32).repeat(counts)
     return runs, np.arange(len(runs), dtype=np.int32) - (counts.cumsum() - counts)[runs]
 
 
 def _attention_items(pattern: Pattern, starts: Ints, lengths: Ints, pages: Ints, most_slots: int) -> tuple[Ints, Ints]:
-    """The items, and where each row's slots end.
+    """Gives the attention items, and where each row's slots end.
 
     A short span gets a block for each chunk of its context, as far as slots last. Chunks must be folded first to
     last, so only the first block can take more than one.
@@ -198,6 +198,7 @@ def _attention_items(pattern: Pattern, starts: Ints, lengths: Ints, pages: Ints,
     tile, part = np.divmod(place, parts[span])
     first_query, end_chunk = tile * _ITEM_QUERIES, (end - parts + 1)[span] + part
     slots = parts * lengths
+    seen_anyway = np.zeros_like(starts) if pattern.causal else starts + lengths - 1
     fields = (
         (lengths.cumsum() - lengths)[span],
         starts[span],
@@ -208,6 +209,6 @@ def _attention_items(pattern: Pattern, starts: Ints, lengths: Ints, pages: Ints,
         end_chunk,
         (slots.cumsum() - slots)[span] + part,
         parts[span],
-        ((starts + lengths - 1) * (not pattern.causal))[span],
+        seen_anyway[span],
     )
     return np.array(fields, np.int32).T, parts.repeat(lengths).cumsum()

@@ -23,21 +23,21 @@ def attention_module(head_size: int, keys: KvType, values: KvType, *, capped: bo
 
 
 class Rates:
-    """Each rotation's frequencies on the device, in revolutions."""
+    """Keeps each rotation's frequencies on the device, in revolutions."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._known: dict[Rotation | None, tuple[Pointer, int]] = {None: (NULL, 0)}
 
     def __getitem__(self, rotation: Rotation | None) -> tuple[Pointer, int]:
-        """Their address and number."""
+        """Gives their address and number."""
         if rotation and rotation not in self._known:
             self._known[rotation] = self._gpu.constant(rotation.frequencies / math.tau), len(rotation.frequencies)
         return self._known[rotation]
 
 
 class _Store(NamedTuple):
-    """As in kernels/pool.cu."""
+    """Describes one cache's keys or values, as in kernels/pool.cu."""
 
     cells: Pointer
     rates: Pointer
@@ -78,7 +78,7 @@ class Pool:
         return attention_module(head_size, self._format.keys, self._format.values, capped=capped)
 
     def move_table(self, moves: Sequence[Move]) -> Ints:
-        """[moves, 4]; empty if there is nothing to do."""
+        """Gives this pool's moves as a table of [moves, 4], which is empty if there is nothing to do."""
         return np.array([move[:4] for move in moves if move.kind == self._kind and self._stores], np.int32).reshape(
             -1, 4
         )

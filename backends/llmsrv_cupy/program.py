@@ -129,7 +129,7 @@ class Program:
         return value.staged[form]
 
     def _fused_output(self, name: str, width: int) -> tuple[Pointer, Form, Pointer]:
-        """For a kernel that can write floats and one staged form, and skips whichever nothing reads."""
+        """Makes the outputs of a kernel that can write floats and one staged form. One that nothing reads is NULL."""
         forms = self._forms[name]
         self.values[name] = Value(width)
         floats = self._dense(name, width) if name in self._lowered.read_as_floats or len(set(forms)) > 1 else NULL
@@ -144,7 +144,7 @@ class Program:
             )
         return x.staged[form]
 
-    def _rowwise(self, name: str, first: str, out: str, more: Callable[[Pointer, int], tuple[int, ...]]) -> None:
+    def _rowwise(self, name: str, first: str, out: str, more: Callable[[Pointer, int], tuple[float, ...]]) -> None:
         kernel, x = self._gpu.kernel(ROWWISE, name), self.values[first]
         target = self._dense(out, x.width)
         self._launchers.append(
@@ -169,7 +169,7 @@ class Program:
     def _activate(self, op: ops.Act) -> None:
         gate, up = self.values[op.gate], self.values[op.up] if op.up else Value(0)
         width = max(gate.width, up.width)
-        how = int(gate.width == width), *up.view, FUNCTIONS.index(op.function)
+        how = 1 if gate.width == width else 0, *up.view, FUNCTIONS.index(op.function)
         self._over_rows(
             self._gpu.kernel(ROWWISE, "activate"), width, *gate.view, width, *how, self._dense(op.out, width)
         )

@@ -27,7 +27,7 @@ _MOVES_AT_ONCE = 4096
 
 
 class _Stretch:
-    """Launches that always run together. They are recorded once for each padded number of rows."""
+    """Holds launches that always run together, and records them once for each padded number of rows."""
 
     def __init__(self, gpu: Gpu, table: Pointer, launchers: Sequence[Launcher]) -> None:
         self._gpu, self._table, self._launchers = gpu, table, launchers
@@ -109,7 +109,7 @@ class CupyRunner:
             self._pools[kind].write(cells, data, *self._scratch)
 
     def release_pages(self, first: int) -> None:
-        """The pool stays whole: memory given back might be gone when a request needs it."""
+        """Keeps the pool whole, since memory given back might be gone when a request needs it."""
 
     def close(self) -> None:
         self._gpu.close()

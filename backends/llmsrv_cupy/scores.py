@@ -16,12 +16,12 @@ MODULE = Module("scores.cu")
 MOST_CANDIDATES = 512  # these five are as in kernels/scores.cu
 _SEGMENT = 128
 _JOB_WORDS = 5
-_WANTS_SUM = 1
-_WANTS_ROW = 2
+_NEEDS_SUM = 1
+_NEEDS_ROW = 2
 
 
 def row_table(rows: Sequence[int]) -> Ints:
-    """The rows of a pass to select. Every table of the tail starts with this."""
+    """Lists the rows of a pass to select. Every table of the tail starts with this."""
     return np.array([*rows, *[0] * (padded(len(rows)) - len(rows))], np.int32)
 
 
@@ -30,10 +30,10 @@ def _on_host(request: LogitsRequest) -> bool:
 
 
 class Question:
-    """Up to OUTPUT_ROWS wants. Each has two jobs: its candidates, and its report."""
+    """Asks for up to OUTPUT_ROWS logits requests. Each has two jobs: its candidates, and its report."""
 
     def __init__(self, requests: Sequence[LogitsRequest], first_row: int, vocabulary: int) -> None:
-        self._wants = requests
+        self._requests = requests
         self.whole_rows = [index for index, request in enumerate(requests) if not request.top_k or _on_host(request)]
         rows = row_table([request.row - first_row for request in requests])
         mask_words = ceil_div(vocabulary, 32)
@@ -47,8 +47,8 @@ class Question:
             elif request.allowed is not None:
                 mask = len(rows) * (1 + 2 * _JOB_WORDS) + len(masks) * mask_words
                 masks.append(request.allowed[:mask_words].astype(np.int32))
-            self._add_job(index, top_k, mask, 0 if top_k else _WANTS_ROW)
-            self._add_job(-1 if request.report is None else index, report, -1, _WANTS_SUM)
+            self._add_job(index, top_k, mask, 0 if top_k else _NEEDS_ROW)
+            self._add_job(-1 if request.report is None else index, report, -1, _NEEDS_SUM)
         jobs = np.array(self._jobs + [(-1, 0, -1, 0, 0)] * (2 * len(rows) - len(self._jobs)), np.int32)
         self.table: Ints = np.concatenate([rows, jobs.ravel(), *masks])
 
@@ -57,7 +57,7 @@ class Question:
         self.answer_words += 2 + 2 * count
 
     def scores(self, answers: Ints, whole_rows: Sequence[Floats]) -> list[Scores]:
-        """Keeps no reference to the arrays."""
+        """Reads the answers, and keeps no reference to the arrays."""
         integers: list[int] = answers.tolist()
         floats: list[float] = answers.view(np.float32).tolist()
 
@@ -67,7 +67,7 @@ class Question:
             return integers[at + 2 : at + 2 + found], floats[at + 2 + count : at + 2 + count + found]
 
         rows, scores = iter(whole_rows), []
-        for index, request in enumerate(self._wants):
+        for index, request in enumerate(self._requests):
             total = 0.0 if request.report is None else floats[self._jobs[2 * index + 1][-1] + 1]
             if _on_host(request):
                 scores.append(_rank_on_host(next(rows), request, total))
@@ -78,7 +78,7 @@ class Question:
 
 
 def _rank_on_host(logits: Floats, request: LogitsRequest, total: float) -> Scores:
-    """For more candidates than a block can sort."""
+    """Ranks a row on the host, for more candidates than a block can sort."""
 
     def best(values: Floats, count: int) -> tuple[list[int], list[float]]:
         count = min(count, len(values))

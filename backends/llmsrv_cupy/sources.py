@@ -15,7 +15,7 @@ class Target(NamedTuple):
 
     @classmethod
     def of(cls, architecture: str) -> "Target":
-        """From a name such as sm_86 or gfx90a."""
+        """Gives the target for a name such as sm_86 or gfx90a."""
         if not architecture.startswith("sm_"):
             return cls(True, 0)
         number = int(architecture.removeprefix("sm_"))
@@ -43,7 +43,7 @@ ROWWISE = Module("rowwise.cu")
 
 @cache
 def _expanded(file: str) -> str:
-    """Headers are pasted in, since CuPy's cache of binaries would not notice a change to one."""
+    """Gives a file with its headers pasted in, since CuPy's cache of binaries would not notice a change to one."""
     seen: set[str] = set()
 
     def read(name: str) -> str:

@@ -12,7 +12,7 @@ from llmsrv_cupy.device import Gpu, Mailbox, Pointer
 
 
 class Mailboxes:
-    """Steps in flight each hold one. A new one is made only for a step that is larger, or more overlapped, than any."""
+    """Lends a mailbox to each step in flight. Only a step that is larger or more overlapped than any makes one."""
 
     def __init__(self, gpu: Gpu, size: int) -> None:
         self._gpu = gpu

@@ -36,7 +36,7 @@ ALIGNMENT = 256
 
 
 class Form(IntEnum):
-    """How a matmul wants its input; see kernels/staged.cuh."""
+    """Says how a matmul takes its input; see kernels/staged.cuh."""
 
     NONE = 0
     BYTES = 1
@@ -69,7 +69,7 @@ def typed_module(file: str, kind: str) -> Module:
 
 @dataclass(frozen=True)
 class Matrix:
-    """Weights of one type and width: one after another, or, if gated, two that alternate every 8 rows."""
+    """Joins weights of one type and width: one after another, or, if gated, two that alternate every 8 rows."""
 
     parts: tuple[Weight, ...]
     gated: bool = False
@@ -98,7 +98,7 @@ class Matrix:
 
     @property
     def padded_rows(self) -> int:
-        """A warp may read two strips at once."""
+        """Counts the rows up to a whole pair of strips, since a warp may read two strips at once."""
         return ceil_div(self.strips, 2) * 2 * STRIP_ROWS
 
     @property
@@ -111,7 +111,7 @@ class Matrix:
         return aligned(self.padded_rows * self.blocks * ROW_BYTES[self.kind] // GROUP_BLOCKS)
 
     def placement(self, part: int) -> tuple[int, int]:
-        """Row r of a part is row r // 8 * spacing + r % 8 + shift of the matrix. Gives spacing and shift."""
+        """Gives spacing and shift, such that row r of a part is row r // 8 * spacing + r % 8 + shift of the matrix."""
         return (16, 8 * part) if self.gated else (8, sum(earlier.rows for earlier in self.parts[:part]))
 
 
@@ -131,7 +131,7 @@ class _Bias:
 
 @dataclass(frozen=True)
 class Stack:
-    """One of the three matrices of every expert, end to end."""
+    """Holds one of the three matrices of every expert, end to end."""
 
     affines: tuple[Affine, ...]
 
@@ -141,7 +141,7 @@ class Stack:
 
     @property
     def matrix(self) -> Matrix:
-        """They all have this one's shape."""
+        """Gives the first expert's matrix, whose shape they all have."""
         return Matrix((self.affines[0].weight,))
 
 
@@ -180,7 +180,7 @@ def packed_bytes(lowered: Lowered) -> int:
 
 
 class Weights:
-    """They share one allocation, since the driver rounds each up to megabytes."""
+    """Keeps all weights in one allocation, since the driver rounds each up to megabytes."""
 
     def __init__(self, gpu: Gpu, lowered: Lowered) -> None:
         self._gpu = gpu

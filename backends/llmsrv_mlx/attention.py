@@ -19,7 +19,9 @@ _MOST_SCORES = 1 << 26  # held at once, at 6 bytes each
 
 
 class Attender:
-    """MLX's fused kernels keep scores in f32. Its fallback keeps them in the queries' type, and neither has a cap.
+    """Chooses between MLX's fused attention and an unfused form that cannot overflow.
+
+    MLX's fused kernels keep scores in f32. Its fallback keeps them in the queries' type, and neither has a cap.
 
     Over a long context, the fused decode kernel rounds sums of values to their type before it divides them. No bound
     rules out that those overflow, and they rarely can, so the kernel is used until they do.

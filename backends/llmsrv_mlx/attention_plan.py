@@ -19,8 +19,8 @@ _MOST_SPREAD = 4  # a masked slice may be this many times longer than what it re
 _MOST_GATHERED_CELLS = 1 << 15
 
 
-class Look(NamedTuple):
-    """One call of attention."""
+class AttentionCall(NamedTuple):
+    """Describes one call of attention."""
 
     rows: slice | Ints
     cells: slice | Ints  # of one sequence, or [cells, streams] with one row for each stream
@@ -28,14 +28,14 @@ class Look(NamedTuple):
 
 
 def as_run(numbers: Ints) -> slice | Ints:
-    """The same selection, as a slice if it can be one."""
+    """Gives the same selection, as a slice if it can be one."""
     first, count = int(numbers[0]), len(numbers)
     is_run = numbers[-1] == first + count - 1 and (count < 3 or bool((np.diff(numbers) == 1).all()))
     return slice(first, first + count) if is_run else numbers
 
 
-def plan_looks(spans: Sequence[Span], window: int | None, *, causal: bool = True) -> list[Look]:
-    looks: list[Look] = []
+def plan_calls(spans: Sequence[Span], window: int | None, *, causal: bool = True) -> list[AttentionCall]:
+    calls: list[AttentionCall] = []
     crowd: list[tuple[int, Ints]] = []
     few, row = sum(span.length == 1 for span in spans) <= _FEW_STREAMS, 0
     for span in spans:
@@ -43,18 +43,20 @@ def plan_looks(spans: Sequence[Span], window: int | None, *, causal: bool = True
         table = span.table(CacheKind.WINDOW if window else CacheKind.FULL)
         cells, rows = cells_of(table, first, span.position + span.length), slice(row, row + span.length)
         if span.length > 1:
-            looks.append(Look(rows, as_run(cells), _prompt_mask(span.length, len(cells), window) if causal else None))
-        elif (few or len(cells) >= _LONG_CELLS) and (look := _sliced(rows, cells)):
-            looks.append(look)
+            calls.append(
+                AttentionCall(rows, as_run(cells), _prompt_mask(span.length, len(cells), window) if causal else None)
+            )
+        elif (few or len(cells) >= _LONG_CELLS) and (call := _sliced(rows, cells)):
+            calls.append(call)
         else:
             crowd.append((row, cells))
         row += span.length
-    return [*looks, *map(_gathered, _of_like_length(crowd))]
+    return [*calls, *map(_gathered, _of_like_length(crowd))]
 
 
-def row_order(looks: Sequence[Look]) -> Ints | None:
-    """Where each row of the batch is among the looks' results, end to end. None if it is in place."""
-    rows = np.concatenate([np.r_[look.rows] for look in looks])
+def row_order(calls: Sequence[AttentionCall]) -> Ints | None:
+    """Says where each row of the batch is among the calls' results, end to end, or gives None if all are in place."""
+    rows = np.concatenate([np.r_[call.rows] for call in calls])
     return None if isinstance(as_run(rows), slice) else np.argsort(rows).astype(np.int32)
 
 
@@ -65,20 +67,20 @@ def _prompt_mask(rows: int, cells: int, window: int | None) -> NDArray[np.bool_]
     return (behind >= 0) & (behind < window)
 
 
-def _sliced(rows: slice, cells: Ints) -> Look | None:
-    """One token attends to its cells in any order, so a slice that covers them does, with the others masked."""
+def _sliced(rows: slice, cells: Ints) -> AttentionCall | None:
+    """Covers one token's cells with a slice and masks the others, since their order does not matter."""
     low, high = int(cells.min()), int(cells.max()) + 1
     if high - low == len(cells):
-        return Look(rows, slice(low, high), None)
+        return AttentionCall(rows, slice(low, high), None)
     if high - low > _MOST_SPREAD * len(cells):
         return None
     mask = np.zeros(high - low, np.bool_)
     mask[cells - low] = True
-    return Look(rows, slice(low, high), mask)
+    return AttentionCall(rows, slice(low, high), mask)
 
 
 def _of_like_length(crowd: list[tuple[int, Ints]]) -> Iterator[list[tuple[int, Ints]]]:
-    """Groups in which padding to the longest at most about doubles a stream."""
+    """Yields groups in which padding to the longest at most about doubles a stream."""
     group: list[tuple[int, Ints]] = []
     for stream in sorted(crowd, key=lambda stream: -len(stream[1])):
         longest = len(group[0][1]) if group else 0
@@ -90,7 +92,7 @@ def _of_like_length(crowd: list[tuple[int, Ints]]) -> Iterator[list[tuple[int, I
         yield group
 
 
-def _gathered(group: list[tuple[int, Ints]]) -> Look:
+def _gathered(group: list[tuple[int, Ints]]) -> AttentionCall:
     group = sorted(group, key=lambda stream: stream[0])
     lengths = np.array([len(cells) for _, cells in group])
     # Streams go on the second axis: only then can Metal's kernel read the result without copying it again.
@@ -98,4 +100,4 @@ def _gathered(group: list[tuple[int, Ints]]) -> Look:
     for column, (_, cells) in enumerate(group):
         table[: len(cells), column] = cells
     mask = np.arange(len(table)) < lengths[:, None, None, None]
-    return Look(as_run(np.array([row for row, _ in group], np.int32)), table, None if mask.all() else mask)
+    return AttentionCall(as_run(np.array([row for row, _ in group], np.int32)), table, None if mask.all() else mask)

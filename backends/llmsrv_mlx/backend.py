@@ -26,7 +26,7 @@ class MlxBackend:
 
     @property
     def priority(self) -> int | None:
-        """MLX on a processor is far slower than the CPU backend, so it is never the default."""
+        """Makes it the default only on an Apple GPU, since MLX on a processor is far slower than the CPU backend."""
         return 20 if _is_apple_silicon() and (self.problem or self._has_gpu) else None
 
     @cached_property
@@ -48,7 +48,7 @@ class MlxBackend:
 
     @property
     def half_precision(self) -> bool:
-        """A GPU is faster in f16, and a processor much slower."""
+        """Chooses f16 on a GPU, where it is faster, and f32 on a processor, where f16 is much slower."""
         return self._precision == "f16" if self._precision else self._has_gpu
 
     def devices(self) -> list[Device]:

@@ -82,8 +82,8 @@ def _mixed(first: mx.array, of_first: mx.array, second: mx.array, of_second: mx.
     return (first * of_first + second * of_second).astype(first.dtype)
 
 
-class Turn:
-    """A rotation by one position for each row.
+class RopeTable:
+    """Applies rope, with one position for each row.
 
     mx.fast.rope works out its angles in f32, which is off by 0.01 at position 130,000. These come from the host in
     f64, once for all layers, and still take one kernel.
@@ -96,12 +96,12 @@ class Turn:
         self._of_first, self._of_second = (mx.array(np.stack(pair, axis=2)) for pair in ((cos, sin), (-sin, cos)))
 
     def __call__(self, x: mx.array) -> mx.array:
-        rows, turned = x.shape[0], 2 * self._half
-        if turned == self._head_size:
-            return self._turn(x).reshape(x.shape)
-        front, rest = mx.split(x.reshape(rows, -1, self._head_size), [turned], axis=2)
-        return mx.concatenate([self._turn(front).reshape(front.shape), rest], axis=2).reshape(x.shape)
+        rows, rope_dims = x.shape[0], 2 * self._half
+        if rope_dims == self._head_size:
+            return self._rotate(x).reshape(x.shape)
+        front, rest = mx.split(x.reshape(rows, -1, self._head_size), [rope_dims], axis=2)
+        return mx.concatenate([self._rotate(front).reshape(front.shape), rest], axis=2).reshape(x.shape)
 
-    def _turn(self, x: mx.array) -> mx.array:
+    def _rotate(self, x: mx.array) -> mx.array:
         first, second = mx.split(x.reshape(x.shape[0], -1, 2, self._half), 2, axis=2)
         return _mixed(first, self._of_first, second, self._of_second)

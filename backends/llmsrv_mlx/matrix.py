@@ -17,7 +17,7 @@ _SHORTEST_ROW = 2.0**-8  # the weights of a shorter one are subnormal in f16
 
 
 class Matrix:
-    """Weights of one form, stacked so that one matmul serves them all. They stay in f32 if f16 cannot hold them."""
+    """Stacks weights of one form so that one matmul serves them all. They stay in f32 if f16 cannot hold them."""
 
     def __init__(self, weights: Sequence[Weight], dtype: mx.Dtype, workers: Executor) -> None:
         self._form, self._columns = form_of(weights[0]), weights[0].columns
@@ -35,7 +35,7 @@ class Matrix:
         return of_x.projected(self._columns, self._gain)
 
     def times(self, x: mx.array, of_x: Bound) -> mx.array:
-        """The product is in f16 only if its bound fits."""
+        """Multiplies x by the matrix. The product is in f16 only if its bound fits."""
         return self._in_range(self._product, x, of_x)
 
     def stacked(self, count: int) -> None:
@@ -44,7 +44,7 @@ class Matrix:
         mx.eval(self._parts)
 
     def each_times(self, x: mx.array, numbers: mx.array, of_x: Bound) -> mx.array:
-        """Row i of x by matrix numbers[i]. The numbers rise, so that each matrix is read once."""
+        """Multiplies row i of x by matrix numbers[i]. The numbers rise, so that each matrix is read once."""
         return self._in_range(lambda narrow: self._each_product(narrow, numbers), x, of_x)
 
     def rows(self, tokens: mx.array) -> mx.array:

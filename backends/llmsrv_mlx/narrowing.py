@@ -20,7 +20,7 @@ _LEAST_SQUARES = 1e-30  # so that a row of zeros stays one
 
 
 class Bound(NamedTuple):
-    """What no token's row of a value can exceed, whatever the input."""
+    """Holds what no token's row of a value can exceed, whatever the input."""
 
     peak: float = math.inf  # of any element's magnitude
     rms: float = math.inf

@@ -13,7 +13,7 @@ import numpy as np
 
 from llmsrv.backend import PAGE_TOKENS, Move, RunnerOptions
 from llmsrv.graph import AttentionCache, Bytes, CacheKind, Graph, Ints, KvType
-from llmsrv_mlx.elementwise import Turn, clipped, finite, scaled
+from llmsrv_mlx.elementwise import RopeTable, clipped, finite, scaled
 
 Index = slice | mx.array
 
@@ -23,7 +23,7 @@ _MOVE_BYTES = 256 << 20
 
 
 class Store:
-    """One layer's keys or values, as planes of [cells, heads, ...]: floats alone, or q8_0's codes and scales.
+    """Holds one cache's keys or values, as planes of [cells, heads, ...]: floats alone, or q8_0's codes and scales.
 
     Attention multiplies a masked cell's value by zero, and a NaN there would reach another sequence, so values are
     kept finite. A masked key is selected away; it keeps its NaN, so that the fault shows in its own sequence.
@@ -88,7 +88,7 @@ class Store:
 
 
 class Pool:
-    """Of one kind of cache. MLX commits an array's memory at once, so stores grow when touched, and shrink again."""
+    """Holds the stores of one kind of cache. MLX commits memory at once, so they grow when touched, and shrink."""
 
     def __init__(self, graph: Graph, options: RunnerOptions, kind: CacheKind) -> None:
         keys, values = options.kv_format.keys, options.kv_format.values
@@ -106,7 +106,7 @@ class Pool:
         return [plane for store in self._stores for plane in store.planes]
 
     def reserve(self, cells: int) -> None:
-        """Comes before any write to the first `cells` cells."""
+        """Makes room for the first `cells` cells. Call it before any write to them."""
         mx.synchronize()
         if cells > self._pages * PAGE_TOKENS:
             self._resize(max(-(-cells // PAGE_TOKENS), 2 * self._pages))
@@ -115,18 +115,18 @@ class Pool:
         if _LEAST_PAGES < self._pages >= 4 * first:
             self._resize(2 * first)
 
-    def forget(self) -> None:
-        """After a failure the planes may stand for work that can never finish."""
+    def clear(self) -> None:
+        """Drops the planes, which after a failure may stand for work that can never finish."""
         self._pages = 0
         for store in self._stores:
             store.planes = []
 
     def move(self, moves: Sequence[Move]) -> None:
         targets, sources, deltas = _net_moves(moves)
-        turned = deltas != 0
-        plain, rest = mx.array(sources[~turned]), mx.array(sources[turned])
-        plain_targets, rest_targets = mx.array(targets[~turned]), mx.array(targets[turned])
-        turn_for = cache(lambda rotation: Turn(rotation, deltas[turned]))
+        shifted = deltas != 0
+        plain, rest = mx.array(sources[~shifted]), mx.array(sources[shifted])
+        plain_targets, rest_targets = mx.array(targets[~shifted]), mx.array(targets[shifted])
+        rope_for = cache(lambda rotation: RopeTable(rotation, deltas[shifted]))
 
         def read(store: Store) -> Iterator[tuple[Store, mx.array, list[mx.array]]]:
             if plain.size:
@@ -134,7 +134,7 @@ class Pool:
             if rest.size:
                 parts = store.take(rest)
                 if store.rotation:
-                    parts = store.encode(turn_for(store.rotation)(store.decode(parts, mx.float32)))
+                    parts = store.encode(rope_for(store.rotation)(store.decode(parts, mx.float32)))
                 yield store, rest_targets, parts
 
         at_once = max(1, _MOVE_BYTES // max((1, *(len(targets) * store.cell_bytes for store in self._stores))))
@@ -172,7 +172,7 @@ class Pool:
 
 
 def _net_moves(moves: Sequence[Move]) -> tuple[Ints, Ints, Ints]:
-    """For each cell that changes: it, where its content was before any move, and how far that turns in all."""
+    """Gives each cell that changes, where its content was before any move, and how far its position moves in all."""
     origins: dict[int, tuple[int, int]] = {}
     for move in moves:
         for offset in range(move.length):

@@ -20,9 +20,9 @@ class StatePool:
         self.plane_of = {net.scan.cache: index for index, net in enumerate(nets)}
         self._sizes = [net.conv.cache.floats + net.scan.cache.floats for net in nets]
         self._most = most
-        self.forget()
+        self.clear()
 
-    def forget(self) -> None:
+    def clear(self) -> None:
         self.planes: list[mx.array] = []
         self._count = 0
 
@@ -69,10 +69,10 @@ class StatePool:
 def _take_in(
     memory: mx.array, q: mx.array, k: mx.array, v: mx.array, decay: mx.array, share: mx.array
 ) -> tuple[mx.array, mx.array]:
-    """`memory` is [spans, heads, key size, value size]."""
+    """Applies the delta rule for one token of each span. `memory` is [spans, heads, key size, value size]."""
     memory = memory * decay[..., None, None]
-    surprise = (v - (memory * k[..., None]).sum(axis=2)) * share[..., None]
-    memory = memory + k[..., None] * surprise[:, :, None]
+    delta = (v - (memory * k[..., None]).sum(axis=2)) * share[..., None]
+    memory = memory + k[..., None] * delta[:, :, None]
     return memory, (memory * q[..., None]).sum(axis=2)
 
 
@@ -105,7 +105,7 @@ class DeltaNet:
     def _scan(
         self, x: mx.array, decays: mx.array, shares: mx.array, spans: list[Span], kept: dict[int, mx.array]
     ) -> mx.array:
-        """The arrays are [spans, tokens, ...]. The states to write go into `kept`, by cell."""
+        """Scans spans of one length, as arrays of [spans, tokens, ...]. The states to write go into `kept`, by cell."""
         shape, (count, length, _), held = self._shape, x.shape, self._taps.shape[0] - 1
         stored = self._pool.planes[self._layer][mx.array([span.state for span in spans])]
         stored = mx.where(mx.array([[span.position > 0] for span in spans]), stored, 0)

@@ -32,7 +32,7 @@ def _half(blocks: Bytes, offset: int) -> Floats:
 
 
 def _nibbles(packed: Bytes) -> Bytes:
-    """GGUF has a run of codes in the low halves of its bytes, and the next run in the high halves."""
+    """Unpacks 4-bit codes. GGUF has one run of them in the low halves of its bytes, and the next in the high halves."""
     return np.concatenate([packed & 15, packed >> 4], axis=-1)
 
 
@@ -58,7 +58,7 @@ def _five_bit_block(blocks: Bytes, offset: int) -> Bytes:
 
 
 def _k_scales(blocks: Bytes) -> tuple[Floats, Floats]:
-    """Eight 6-bit scales and eight minimums in twelve bytes. The last four of each borrow the first ones' top bits."""
+    """Unpacks eight 6-bit scales and minimums from twelve bytes. The last four use the first ones' top bits."""
     scales, minimums, rest = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
     scales = np.concatenate([scales & 63, rest & 15 | scales >> 6 << 4], axis=1)
     minimums = np.concatenate([minimums & 63, rest >> 4 | minimums >> 6 << 4], axis=1)
@@ -99,7 +99,9 @@ def _requantize(values: Floats) -> Parts:
 
 
 def _requantize_q6_k(blocks: Bytes) -> Parts:
-    """Most files have some, so it has a quicker and closer way. Of the two runs of 16 in a group, the one with the
+    """Requantizes Q6_K, which most files have, in a quicker and closer way.
+
+    Of the two runs of 16 in a group, the one with the
     larger scale stays exact, and the other is rounded to quarters of that scale.
     """
     low = _nibbles(blocks[:, :128].reshape(-1, 2, 64)).reshape(-1, 2, 4, GROUP)
@@ -137,7 +139,7 @@ def is_requantized(weight: Weight) -> bool:
 
 
 def layout(form: Form, columns: int, float_type: type[np.floating]) -> list[tuple[int, type[np.generic]]]:
-    """The length of a row and the type of each part."""
+    """Gives the length of a row and the type of each part."""
     if form.mode == "dense":
         return [(columns, float_type)]
     codes, groups = (columns * form.bits // 8, np.uint8), columns // GROUP
@@ -162,7 +164,7 @@ def packed_bytes(weight: Weight, float_bytes: int) -> int:
 
 
 def repack(kind: str, rows: Bytes) -> Parts:
-    """Some encoded rows of a matrix, as parts with as many rows."""
+    """Turns some encoded rows of a matrix into parts with as many rows."""
     encoding = gguf.GGMLQuantizationType[kind]
     if kind == "F16":
         return (rows.view(np.float16),)

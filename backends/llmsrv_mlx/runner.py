@@ -72,7 +72,7 @@ class MlxRunner:
     def close(self) -> None:
         mx.synchronize()
         for pool in self._pools:
-            pool.forget()
+            pool.clear()
         del self._body, self._to_last_hidden, self._to_logits  # which hold the weights
         mx.clear_cache()
 
@@ -85,7 +85,7 @@ class MlxRunner:
             yield
         except Exception:
             for pool in self._pools:
-                pool.forget()
+                pool.clear()
             raise
 
     def wait(self, arrays: list[mx.array]) -> None:

@@ -12,7 +12,7 @@ _NONE = float("-inf")
 
 
 class TopK:
-    """`arrays` must be evaluated with the step."""
+    """Finds the best tokens for each request. Its `arrays` must be evaluated with the step."""
 
     def __init__(self, logits: mx.array, requests: Sequence[LogitsRequest]) -> None:
         self.logits_requests = requests

@@ -10,12 +10,12 @@ import numpy as np
 from llmsrv.backend import Batch, Span, cells_of
 from llmsrv.graph import Attention, CacheKind, Rotation
 from llmsrv_mlx.attention import Attender, Mask
-from llmsrv_mlx.attention_plan import as_run, plan_looks, row_order
-from llmsrv_mlx.elementwise import Turn
+from llmsrv_mlx.attention_plan import as_run, plan_calls, row_order
+from llmsrv_mlx.elementwise import RopeTable
 from llmsrv_mlx.pool import Index, Store
 
 
-class _Look(NamedTuple):
+class _UploadedCall(NamedTuple):
     rows: Index
     cells: Index
     mask: Mask
@@ -25,9 +25,11 @@ def _upload(part: Any) -> Any:
     return mx.array(part) if isinstance(part, np.ndarray) else part
 
 
-def _uploaded_looks(spans: Sequence[Span], window: int | None, causal: bool) -> tuple[list[_Look], mx.array | None]:
-    looks = plan_looks(spans, window, causal=causal)
-    return [_Look(*map(_upload, look)) for look in looks], _upload(row_order(looks))
+def _uploaded_calls(
+    spans: Sequence[Span], window: int | None, causal: bool
+) -> tuple[list[_UploadedCall], mx.array | None]:
+    calls = plan_calls(spans, window, causal=causal)
+    return [_UploadedCall(*map(_upload, call)) for call in calls], _upload(row_order(calls))
 
 
 class Step:
@@ -35,8 +37,8 @@ class Step:
         self.batch = batch
         self.selected = mx.array([], mx.int32)  # the rows that SelectRows takes
         self._attender = attender
-        self._turn = cache(lambda rotation: Turn(rotation, batch.row_positions()))
-        self._looks = cache(partial(_uploaded_looks, batch.spans))
+        self._rope_table = cache(lambda rotation: RopeTable(rotation, batch.row_positions()))
+        self._calls = cache(partial(_uploaded_calls, batch.spans))
         self._written = cache(partial(_written_cells, batch.spans))
 
     def with_embeddings(self, x: mx.array) -> mx.array:
@@ -49,7 +51,7 @@ class Step:
         return mx.concatenate([x.astype(mx.float32), mx.array(given)])[mx.array(sources)]
 
     def rotate(self, x: mx.array, rotation: Rotation) -> mx.array:
-        return self._turn(rotation)(x)
+        return self._rope_table(rotation)(x)
 
     def remember(self, k: mx.array, v: mx.array, stores: tuple[Store, Store], kind: CacheKind) -> None:
         for store, x in zip(stores, (k, v), strict=True):
@@ -58,16 +60,16 @@ class Step:
     def attend(
         self, op: Attention, q: mx.array, stores: tuple[Store, Store], window: int | None, sinks: mx.array | None
     ) -> mx.array:
-        looks, order = self._looks(window, op.causal)
+        calls, order = self._calls(window, op.causal)
         heads, results = q.reshape(q.shape[0], op.heads, -1), []
-        for look in looks:
-            keys, values = (store.decode(store.take(look.cells), q.dtype) for store in stores)
-            queries = heads[look.rows]
+        for call in calls:
+            keys, values = (store.decode(store.take(call.cells), q.dtype) for store in stores)
+            queries = heads[call.rows]
             if keys.ndim == 4:  # [cells, streams, heads, size], and one query for each stream
                 queries, keys, values = queries[:, :, None], keys.transpose(1, 2, 0, 3), values.transpose(1, 2, 0, 3)
             else:
                 queries, keys, values = (each[None].transpose(0, 2, 1, 3) for each in (queries, keys, values))
-            seen = self._attender(op, queries, keys, values, look.mask, sinks)
+            seen = self._attender(op, queries, keys, values, call.mask, sinks)
             results.append(seen.transpose(0, 2, 1, 3).reshape(-1, q.shape[1]))
         result = mx.concatenate(results)
         return result if order is None else result[order]

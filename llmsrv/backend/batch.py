@@ -15,11 +15,11 @@ PAGE_TOKENS = 16
 
 
 class Span(NamedTuple):
-    """Consecutive tokens of one sequence."""
+    """Describes consecutive tokens of one sequence."""
 
     position: int  # the cache index of the first token; the cache holds all earlier ones
     length: int
-    pages: Sequence[int]  # the page table, from position 0 to at least the last token
+    pages: Sequence[int]  # the block table, from index 0 to at least the last token
     window_pages: Sequence[int] | None = None  # for layers with a window, if not the same; older entries are unread
     state: int = 0  # the cell of its recurrent state, which is updated in place, and cleared at position 0
     saves: Sequence[tuple[int, int]] = ()  # rising: after this many tokens, the state is copied to this cell
@@ -29,7 +29,7 @@ class Span(NamedTuple):
 
 
 class Move(NamedTuple):
-    """Copies cells in order and turns their keys: copy-on-write, context shift and defragmentation alike."""
+    """Copies cells in order and applies rope to their keys: copy-on-write, context shift and defragmentation alike."""
 
     source: int
     target: int
@@ -39,7 +39,7 @@ class Move(NamedTuple):
 
 
 class LogitsRequest(NamedTuple):
-    """What to bring back from the logits of one row of the batch."""
+    """Says what to bring back from the logits of one row of the batch."""
 
     row: int
     top_k: int  # 0 asks for every logit
@@ -48,7 +48,7 @@ class LogitsRequest(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """Best first, ties by lower id. Tokens that are masked, or whose logit is NaN or -inf, are left out."""
+    """Lists tokens best first, ties by lower id. Those that are masked, or whose logit is NaN or -inf, are left out."""
 
     ids: list[int]
     logits: list[float]
@@ -60,7 +60,7 @@ class Scores(NamedTuple):
 
 @dataclass(slots=True)
 class Batch:
-    """Moves happen first, in order. The rows are the spans' tokens end to end; there may be none."""
+    """Holds one step's work: the moves in order, and then the rows, which are the spans' tokens end to end, if any."""
 
     tokens: Sequence[int] = ()
     spans: Sequence[Span] = ()
@@ -97,7 +97,7 @@ class StepResult:
 
 
 def cells_of(pages: Sequence[int], start: int, stop: int) -> Ints:
-    """The cells that hold positions start to stop of a page table."""
+    """Gives the cells that hold the cache indices from start to stop of a block table."""
     positions = np.arange(start, stop, dtype=np.int32)
     table = np.asarray(pages, np.int32)
     return (table[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS).astype(np.int32)

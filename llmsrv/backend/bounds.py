@@ -7,7 +7,7 @@ from llmsrv.graph.weights import Bytes, Ints
 
 
 class Bounds:
-    """What a runner of this graph can be asked. The checks raise ValueError."""
+    """Knows what a runner of this graph can be asked. The checks raise ValueError."""
 
     def __init__(self, graph: Graph, options: RunnerOptions) -> None:
         self._width = graph.width
@@ -18,7 +18,7 @@ class Bounds:
         self._logits = next((op.weight.rows for op in reversed(graph.head) if isinstance(op, Linear)), graph.width)
 
     def check(self, batch: Batch) -> list[int]:
-        """For each kind of cache, how many cells, from the first on, the batch may touch."""
+        """Checks a batch, and gives for each kind of cache how many cells, from the first on, it may touch."""
         reach = [0] * len(CacheKind)
         for move in batch.moves:
             if min(move.source, move.target, move.length) < 0:

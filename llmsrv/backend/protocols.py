@@ -39,12 +39,12 @@ class RunnerOptions:
 
 class PendingStep(Protocol):
     def collect(self) -> StepResult:
-        """Wait for the step. If it raises, every cell of the pool is undefined."""
+        """Waits for the step. If it raises, every cell of the pool is undefined."""
 
 
 @dataclass(slots=True)
 class FinishedStep:
-    """The pending step of a backend that computes inside `start`."""
+    """Serves as the pending step of a backend that computes inside `start`."""
 
     result: StepResult
 
@@ -53,72 +53,73 @@ class FinishedStep:
 
 
 class Runner(Protocol):
-    """A compiled range of layers with its KV pool. One thread uses it at a time, and calls take effect in order."""
+    """Runs a segment of a graph over its KV pools. One thread uses it at a time, and calls take effect in order."""
 
     @property
     def description(self) -> str:
-        """What runs where, for the start-up banner."""
+        """Says what runs where, for the start-up banner."""
 
     @property
     def numerics(self) -> str:
-        """Equal for two runners of one graph only if they compute the same bits."""
+        """Gives a text that two runners of one graph share only if they compute the same bits."""
 
     @property
     def max_in_flight(self) -> int:
-        """How many steps it can work on at once. The engine starts that many before it collects the oldest."""
+        """Says how many steps it can work on at once. The engine starts that many before it collects the oldest."""
 
     def start(self, batch: Batch) -> PendingStep: ...
 
     def export_kv(self, cells: Ints, kind: CacheKind = CacheKind.FULL) -> Bytes:
-        """[cells, cell_bytes] in the neutral layout: layer by layer, all keys then all values in GGUF's encoding, or
-        the recurrent state.
+        """Gives [cells, cell_bytes] in the neutral layout.
+
+        That has each cache in turn: all keys and then all values in GGUF's encoding, or a state's floats.
         """
 
     def import_kv(self, cells: Ints, data: Bytes, kind: CacheKind = CacheKind.FULL) -> None: ...
 
     def release_pages(self, first: int) -> None:
-        """Full layers' pages from `first` on hold nothing, so their memory may go back to the system."""
+        """Tells it that full layers' pages from `first` on hold nothing, so their memory may go back to the system."""
 
     def close(self) -> None:
         """Gives back all its memory, threads and files. No other call may follow."""
 
 
 class Backend(Protocol):
-    """An entry point in the group `llmsrv.backends` names a class of this shape that takes no arguments.
+    """Compiles graphs for its devices. An entry point in `llmsrv.backends` names such a class, with no arguments.
 
     Every start-up imports and constructs each one, so both must be cheap, and must work without its library.
     """
 
     @property
     def priority(self) -> int | None:
-        """The highest that has a device is the default. None is used only when asked for by name."""
+        """Ranks the backends: the highest that has a device is the default, and None is used only when named."""
 
     @property
     def problem(self) -> str | None:
-        """Why it has no device, with the fix. None if it has one."""
+        """Says why it has no device, with the fix, or gives None if it has one."""
 
     @property
     def unused_hardware(self) -> bool:
-        """The machine visibly has a GPU for it that cannot be used, which start-up then warns about."""
+        """Says whether the machine visibly has a GPU for it that cannot be used, which start-up then warns about."""
 
     def devices(self) -> list[Device]: ...
 
     def weight_bytes(self, graph: Graph) -> int:
-        """The device memory that the weights will take. Raises BackendError if it cannot run them."""
+        """Gives the device memory that the weights will take. Raises BackendError if it cannot run them."""
 
     def compile(self, graph: Graph, options: RunnerOptions) -> Runner: ...
 
 
 @runtime_checkable
 class Lossy(Protocol):
-    """A backend that gives up accuracy says how, so that start-up reports it and conformance allows for it."""
+    """Says how a backend gives up accuracy, so that start-up reports it and conformance allows for it."""
 
     @property
     def half_precision(self) -> bool:
-        """Its activations are 16-bit floats."""
+        """Says whether its activations are 16-bit floats."""
 
     def requantized(self, graph: Graph) -> dict[Weight, int]:
-        """The weights that it rounds to 8 bits for lack of an exact form, and the bytes that each then takes."""
+        """Gives the weights that it rounds to 8 bits for lack of an exact form, and the bytes that each then takes."""
 
 
 def backend_names() -> list[str]:
@@ -137,7 +138,7 @@ def load_backend(name: str) -> Backend:
 
 
 def installed_backends() -> dict[str, Backend]:
-    """A backend that fails to load is an error here, so that a slower one never takes its place unnoticed."""
+    """Loads every backend. One that fails is an error, so that a slower one never takes its place unnoticed."""
     return {name: load_backend(name) for name in backend_names()}
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 
 class CacheKind(IntEnum):
-    """Each kind has a pool of its own. A cell of the first two holds one token, and one of the last a whole state."""
+    """Names the pools. A cell of the first two holds one token, and a cell of the last a whole recurrent state."""
 
     FULL = 0
     WINDOW = 1

@@ -23,7 +23,7 @@ _CHUNK_BYTES = 8 << 20
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a weight's bytes lie."""
+    """Says where a weight's bytes lie."""
 
     path: Path
     mapping: mmap.mmap
@@ -63,7 +63,7 @@ class Weight:
         return self.rows * self.row_bytes
 
     def take(self, rows: Ints | range) -> "Weight":
-        """A matrix of these rows, which stay in their file."""
+        """Gives a matrix of these rows, which stay in their file."""
         order = self.row_order
         if isinstance(order, range) and isinstance(rows, range):
             rows = order[_as_slice(rows)]
@@ -80,20 +80,20 @@ class Weight:
         return self.recode(rows) if self.recode else np.ascontiguousarray(self.data[rows])
 
     def chunks(self, row_multiple: int = 1) -> Iterator[tuple[int, Bytes]]:
-        """Yield (first row, encoded rows), and unmap each chunk after use so that no weight is resident twice."""
+        """Yields (first row, encoded rows), and unmaps each chunk after use so that no weight is resident twice."""
         step = max(1, _CHUNK_BYTES // (self.row_bytes * row_multiple)) * row_multiple
         for first in range(0, self.rows, step):
             yield first, self.encoded(slice(first, min(self.rows, first + step)))
             self._release()
 
     def to_floats(self, rows: Index | None = None) -> Floats:
-        """The whole weight in its shape, or only the given rows."""
+        """Decodes the whole weight in its shape, or only the given rows."""
         encoded = self.encoded(slice(0, self.rows) if rows is None else rows)
         values = np.array(gguf.dequantize(encoded, gguf.GGMLQuantizationType[self.type]), np.float32)
         return values.reshape(self.shape) if rows is None else values
 
     def converted(self, kind: str) -> "Weight":
-        """The same values in another encoding, rounded as they are read."""
+        """Gives the same values in another encoding, rounded as they are read."""
 
         def recode(rows: Index) -> Bytes:
             return np.asarray(gguf.quantize(self.to_floats(rows), gguf.GGMLQuantizationType[kind])).view(np.uint8)
@@ -107,7 +107,7 @@ class Weight:
 
 
 def types_text(weights: Iterable[Weight]) -> str:
-    """By their share of the bytes. Under 1% is left out, such as the norms of any model."""
+    """Lists the weights' types by their share of the bytes. Under 1% is left out, such as the norms of any model."""
     sizes = Counter[str]()
     for weight in weights:
         sizes[weight.type] += weight.nbytes

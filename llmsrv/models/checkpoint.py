@@ -53,7 +53,7 @@ class Checkpoint:
         return gguf if self.is_gguf else hugging_face
 
     def key(self, gguf: str, hugging_face: str) -> str:
-        """The name of a setting. GGUF's is given without the family in front."""
+        """Gives the name of a setting. GGUF's is given without the family in front."""
         return self.pick(f"{self.family}.{gguf}", hugging_face)
 
     def count(self, gguf: str, hugging_face: str, default: int | None = None) -> int:
@@ -63,7 +63,7 @@ class Checkpoint:
         return self.count(gguf, hugging_face) if self.settings.values.get(self.key(gguf, hugging_face)) else 0
 
     def count_at(self, layer: int, gguf: str, hugging_face: str, default: int | None = None) -> int:
-        """Of a setting that GGUF may give for each layer."""
+        """Reads one layer's value of a setting that GGUF may give for each layer."""
         key = self.key(gguf, hugging_face)
         value = self.settings.values.get(key)
         own = value[layer] if isinstance(value, list) and layer < len(value) else value
@@ -90,7 +90,7 @@ class Checkpoint:
         return self.has(names) and len(self._tensors[self._name(names, "weight")].shape) == 1
 
     def stored(self, names: Names, *shape: int | None, part: str = "weight") -> Weight:
-        """The tensor NAME.PART, or NAME if `part` is empty, of any type. A dimension of None may have any size."""
+        """Gives the tensor NAME.PART, or NAME if `part` is empty, of any type. None admits any size of a dimension."""
         name = self._name(names, part)
         if name not in self._tensors:
             raise BadFileError(self.path, f"tensor {name} is missing", NOT_THIS_FAMILY)
@@ -113,7 +113,7 @@ class Checkpoint:
         return self.floats(names, size, part=part)
 
     def weight(self, names: Names, *shape: int | None, part: str = "weight") -> Weight:
-        """A matrix, or a stack of them."""
+        """Reads a matrix, or a stack of them."""
         return (
             self.stored(names, *shape, part=part)
             if self.is_gguf
@@ -121,11 +121,11 @@ class Checkpoint:
         )
 
     def unpacked(self, names: Names, *shape: int | None) -> Weight:
-        """A small matrix that --quantize leaves alone."""
+        """Reads a small matrix that --quantize leaves alone."""
         return self.stored(names, *shape) if self.is_gguf else self.floats(names, *shape)
 
     def packed(self, weight: Weight) -> Weight:
-        """As --quantize asks, if its rows are whole blocks."""
+        """Quantizes a matrix as --quantize asks, if its rows are whole blocks."""
         kind = self.options.quantize and self.options.quantize.upper()
         if not kind or weight.columns % gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0]:
             return weight
@@ -141,15 +141,15 @@ class Checkpoint:
         return self.vector(names, outputs, "bias") if self.has(names, "bias") else None
 
     def linear(self, out: str, x: str, names: Names, outputs: int, inputs: int) -> Linear:
-        """With a bias if the file has one."""
+        """Reads a Linear, with a bias if the file has one."""
         return Linear(out, x, self.weight(names, outputs, inputs), self.bias(names, outputs))
 
     def ignore(self, pattern: str) -> None:
-        """Tensors whose whole names match play no part in the model's results."""
+        """Notes that tensors whose whole names match play no part in the model's results."""
         self._unused = {name for name in self._unused if not re.fullmatch(pattern, name)}
 
     def check_all_used(self) -> None:
-        """A tensor left over means that the model computes something that the graph does not."""
+        """Refuses a file with a tensor left over, since the model computes something that the graph does not."""
         if self._unused:
             others = f" and {len(self._unused) - 1} more" if len(self._unused) > 1 else ""
             cause = f"the {self.family} family has no use for tensor {quote(min(self._unused))}{others}"
@@ -160,7 +160,7 @@ class Checkpoint:
 
 
 def outputs_of(op: Linear, out: str, order: Ints | range) -> Linear:
-    """Output i becomes the stored output order[i]. The matrix stays in its file."""
+    """Gives a Linear whose output i is the stored output order[i]. The matrix stays in its file."""
     bias = op.bias and Weight.from_floats(op.bias.name, op.bias.to_floats()[order])
     return replace(op, out=out, weight=op.weight.take(order), bias=bias)
 
@@ -170,7 +170,7 @@ def constant(*values: float) -> Weight:
 
 
 def reworked(weight: Weight, size: int, change: Callable[[Floats], Floats]) -> Weight:
-    """A vector that is computed from a small tensor, and counts as that tensor in the model's identity."""
+    """Gives a vector that is computed from a small tensor, and counts as that tensor in the model's identity."""
 
     def recode(rows: Index) -> Bytes:
         return np.ascontiguousarray(change(weight.to_floats()), np.float32).reshape(1, size).view(np.uint8)[rows]
@@ -179,7 +179,7 @@ def reworked(weight: Weight, size: int, change: Callable[[Floats], Floats]) -> W
 
 
 def transposed(weight: Weight, first: int = 0) -> Weight:
-    """Of a matrix of floats, or of the one at this index in a stack of them. It is turned as it is read."""
+    """Transposes a matrix of floats as it is read, or the one at this index in a stack of them."""
     inputs, outputs = weight.shape[-2:]
     elements = weight.data[first * inputs : (first + 1) * inputs].view(f"u{weight.row_bytes // outputs}")
 

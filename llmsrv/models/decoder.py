@@ -46,12 +46,12 @@ class Heads:
 
     @property
     def widths(self) -> tuple[int, int, int]:
-        """Of queries, keys and values."""
+        """Gives the widths of queries, keys and values."""
         return self.count * self.size, self.kv_count * self.size, self.kv_count * self.size
 
 
 class Decoder:
-    """Its methods read and write values by the usual names: x, q, k, v, attended, o, middle, y, down and output."""
+    """Builds a layer's parts, on values of the usual names: x, q, k, v, attended, o, middle, y, down and output."""
 
     layer_prefix = "model.layers"
     usual_activation: Activation = "silu"
@@ -87,13 +87,13 @@ class Decoder:
         return f"blk.{layer}.{gguf}", f"{self.layer_prefix}.{layer}.{hugging_face}"
 
     def window(self, default: int | None = None) -> int | None:
-        """None too if it is as long as the context."""
+        """Reads the sliding window. Gives None if there is none, or if it is as long as the context."""
         key = self.file.key("attention.sliding_window", "sliding_window")
         size = self.file.count_or_zero("attention.sliding_window", key) if key in self.file.settings.values else default
         return size if size and size < self.file.context_length else None
 
     def kinds(self, usual: Callable[[int], bool], key: str, kind: str) -> list[bool]:
-        """For each layer, whether it is of a kind other than full attention. `key` is GGUF's list of them."""
+        """Says for each layer whether it is of a kind other than full attention. `key` is GGUF's list of them."""
         file, key = self.file, self.file.key(key, "layer_types")
         if not isinstance(file.settings.values.get(key), list):
             return [usual(layer) for layer in range(min(self.layer_count, 1 << 16))]
@@ -103,7 +103,7 @@ class Decoder:
         return [each in (True, kind) for each in listed]
 
     def sliding(self, period: int) -> list[bool]:
-        """By default, each layer but every so manyth."""
+        """Says for each layer whether it has a sliding window. By default, all but the last of each period do."""
         key = self.file.key("attention.sliding_window_pattern", "sliding_window_pattern")
         if not isinstance(self.file.settings.values.get(key), list):
             period = self.file.settings.count(key, period)
@@ -122,7 +122,7 @@ class Decoder:
         return [outputs_of(fused, out, range(starts[at], starts[at + 1])) for at, out in enumerate(outs)]
 
     def qkv(self, layer: int, widths: tuple[int, ...] | None = None) -> list[Linear]:
-        """From one matrix or from three."""
+        """Reads the projections to q, k and v, from one matrix or from three."""
         file, widths = self.file, widths or self.heads.widths
         if file.has(fused := self.names(layer, "attn_qkv", "self_attn.qkv_proj")):
             return self.split(file.linear("qkv", "x", fused, sum(widths), self.width), widths)
@@ -132,7 +132,7 @@ class Decoder:
         ]
 
     def head_norms(self, layer: int, size: int, which: str = "qk") -> list[Norm]:
-        """They give q_normed and k_normed."""
+        """Reads the norms of each head, which give q_normed and k_normed."""
         return [
             self.norm(f"{name}_normed", name, self.names(layer, f"attn_{name}_norm", f"self_attn.{name}_norm"), size)
             for name in which
@@ -174,7 +174,7 @@ class Decoder:
         return self.file.linear("o", x, names, self.width, (heads or self.heads).widths[0])
 
     def gated(self, names: Callable[[str], Names], size: int, x: str = "y") -> Block:
-        """A feed-forward block that ends in "down". `names` takes gate, up or down."""
+        """Reads a gated FFN that ends in "down". `names` takes gate, up or down."""
         return (
             self.file.linear("gate", x, names("gate"), size, self.width),
             self.file.linear("up", x, names("up"), size, self.width),
@@ -189,7 +189,7 @@ class Decoder:
     def residuals(
         self, layer: int, attention_ops: Iterable[Op], ffn_ops: Block, second_norm: str = "ffn_norm"
     ) -> Block:
-        """The usual layer: `attention_ops` takes x and gives o, and `ffn_ops` takes y."""
+        """Assembles the usual layer: `attention_ops` takes x and gives o, and `ffn_ops` takes y."""
         return (
             self.norm("x", INPUT, self.names(layer, "attn_norm", "input_layernorm")),
             *attention_ops,
@@ -200,7 +200,7 @@ class Decoder:
         )
 
     def tables(self, embedding: Names = _EMBEDDING) -> tuple[Weight, Linear]:
-        """The embeddings, and the head's Linear of x. Tied ones are stored once, under either name."""
+        """Reads the embeddings, and the head's Linear of x. Tied ones are stored once, under either name."""
         file = self.file
         may_tie = file.is_gguf or file.settings.get("tie_word_embeddings", bool, False)
         table = file.weight(
@@ -219,7 +219,7 @@ class Decoder:
 
 
 class LayerNormDecoder(Decoder):
-    """The older kind, with layer norms and a feed-forward block that has no gate."""
+    """Builds the older kind, with layer norms and a feed-forward block that has no gate."""
 
     usual_activation: Activation = "gelu"
 

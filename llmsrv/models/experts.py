@@ -15,14 +15,14 @@ def expert_count(model: Decoder) -> int:
 
 
 def router(model: Decoder, layer: int, name: str, x: str = "y") -> Linear:
-    """It stays in floats under --quantize: a small error there picks another expert."""
+    """Reads the Linear that gives "scores". --quantize leaves it alone, as a small error picks another expert."""
     file, names = model.file, model.names(layer, "ffn_gate_inp", name)
     count = file.count("expert_count", "num_experts")
     return Linear("scores", x, file.unpacked(names, count, model.width), file.bias(names, count))
 
 
 def read_experts(model: Decoder, layer: int, module: str, size: int) -> list[Expert]:
-    """`module` is Hugging Face's name for all of them."""
+    """Reads a layer's experts. `module` is Hugging Face's name for all of them."""
     file, count = model.file, expert_count(model)
 
     def stack(part: str, rows: int, columns: int) -> Weight | None:
@@ -33,7 +33,7 @@ def read_experts(model: Decoder, layer: int, module: str, size: int) -> list[Exp
         if whole := stack(part, rows, columns):
             return [whole.take(range(number * rows, (number + 1) * rows)) for number in range(count)]
         if part != "down" and (both := stack("gate_up", 2 * rows, columns)):
-            starts = range(rows * (part == "up"), 2 * rows * count, 2 * rows)
+            starts = range(rows if part == "up" else 0, 2 * rows * count, 2 * rows)
             return [both.take(range(start, start + rows)) for start in starts]
         own = _MIXTRAL_NAMES[part] if module.startswith("block_sparse_moe") else f"{part}_proj"
         names = (model.names(layer, f"ffn_{part}.{number}", f"{module}.{number}.{own}") for number in range(count))

@@ -48,7 +48,7 @@ class _Module(msgspec.Struct):
 
 
 def text_settings(config: Fields, defaults: Mapping[str, Any]) -> Fields:
-    """A file may leave out whatever equals the default in transformers."""
+    """Gives the text model's settings, with transformers' defaults for the keys that the file leaves out."""
     outer = {key: value for key, value in config.values.items() if key == "tie_word_embeddings"}
     values = dict(config.section("text_config").values) | outer if "text_config" in config else dict(config.values)
     for name, others in _ALIASES.items():
@@ -67,7 +67,7 @@ def text_tensors(tensors: dict[str, Weight]) -> dict[str, Weight]:
 
 
 def read_pooling(folder: Path) -> Pooling:
-    """From the files of sentence-transformers, if it has them."""
+    """Reads the pooling from the files of sentence-transformers, if it has them."""
     listing = folder / "modules.json"
     try:
         modules = msgspec.json.decode(read_text(listing), type=list[_Module]) if listing.exists() else []

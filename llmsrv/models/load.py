@@ -105,7 +105,7 @@ def _build(name: str, family: Family, file: Checkpoint, read_tokenizer: Callable
 
 
 def _folder_name(folder: Path) -> str:
-    """The hub's cache keeps a model in models--OWNER--NAME/snapshots/COMMIT, and NAME says more than COMMIT."""
+    """Names a model by its folder, or by NAME if it lies in the hub cache's models--OWNER--NAME/snapshots/COMMIT."""
     folder = Path(os.path.normpath(folder.absolute()))
     if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):
         return folder.parent.parent.name.split("--")[-1]

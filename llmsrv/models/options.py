@@ -6,7 +6,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class RopeFlags:
-    """Named as llama-server's flags are. 0 and negative numbers leave the file's own setting."""
+    """Holds the rope flags, under llama-server's names. 0 and negative numbers leave the file's own setting."""
 
     rope_scaling: Literal["none", "linear", "yarn"] | None = None
     rope_scale: float = 0

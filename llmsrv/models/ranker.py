@@ -1,4 +1,4 @@
-"""A reranker's last step: from the state of one token to how well a document answers a query."""
+"""A reranker's last step: from the last hidden state of one token to how well a document answers a query."""
 
 import re
 from dataclasses import dataclass
@@ -37,19 +37,21 @@ class Ranker:
                 text += texts.get(part, part)
             return encode(text, add_special=False, parse_special=False, markers=markers), None
         first = encode(query, add_special=True, parse_special=False)
-        second = encode(document, add_special=True, parse_special=False)[self.tokenizer.adds_bos :]
+        second = encode(document, add_special=True, parse_special=False)
+        if self.tokenizer.adds_bos:
+            second = second[1:]
         return first + second, len(first) if self.tells_texts_apart else None
 
-    def score(self, state: Floats) -> float:
-        """An encoder's first logit. A decoder's two are yes and no, and it gives the chance of yes."""
+    def score(self, last_hidden: Floats) -> float:
+        """Gives an encoder's first logit, or the chance of yes from a decoder's two logits, which are yes and no."""
         if self.pooler:
-            state = np.tanh(_apply(self.pooler, state))
-        logits = _apply(self.classifier, state)
+            last_hidden = np.tanh(_apply(self.pooler, last_hidden))
+        logits = _apply(self.classifier, last_hidden)
         return float(logits[0] if self.pooling == "cls" else np.exp(logits[0] - np.logaddexp.reduce(logits)))
 
 
 def _apply(affine: _Affine, x: Floats) -> Floats:
-    """Not a matmul, whose order of summing depends on the library's threads."""
+    """Applies a matrix and a bias without a matmul, whose order of summing depends on the library's threads."""
     y: Floats = (affine[0] * x).sum(axis=1) + affine[1]
     return y
 

@@ -22,7 +22,7 @@ _Table = NDArray[np.float64]
 
 class ScaledRope(NamedTuple):
     rotation: Rotation
-    magnitude: float  # by which the turned dimensions of both queries and keys grow
+    magnitude: float  # by which the rope dimensions of both queries and keys grow
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class _Rope:
 
 
 def read_rope(file: Checkpoint, head_size: int, *, local: bool = False) -> ScaledRope:
-    """`local` is for the windowed layers of a family that gives them a rope of their own, which flags leave alone."""
+    """Reads a model's rope. `local` asks for the one that some families give windowed layers, which ignores flags."""
     # A damaged setting may overflow; the check below reports it.
     with np.errstate(all="ignore"):
         rope = (_from_gguf if file.is_gguf else _from_config)(file, head_size, local)
@@ -59,7 +59,7 @@ def read_rope(file: Checkpoint, head_size: int, *, local: bool = False) -> Scale
 
 
 def halves_from_pairs(rotation: Rotation, heads: int) -> Ints:
-    """The row order that takes dimensions 2i and 2i + 1 of each head to i and i + half, where the graph wants them."""
+    """Gives the row order that takes dimensions 2i and 2i + 1 of each head to i and i + half, as Rope pairs them."""
     rope_dims = 2 * len(rotation.frequencies)
     one_head = np.r_[0:rope_dims:2, 1:rope_dims:2, rope_dims : rotation.head_size]
     order: Ints = np.add.outer(np.arange(heads) * rotation.head_size, one_head).ravel().astype(np.int32)
@@ -111,7 +111,7 @@ def _with_flags(file: Checkpoint, rope: _Rope) -> _Rope:
 
 
 def _doubts(flags: RopeFlags, rope: _Rope, context: int) -> Iterator[str]:
-    """llama-server starts with each of these, so none is an error."""
+    """Warns of flags that look like a mistake. None is an error, since llama-server starts with each of them."""
     if flags.rope_scaling == "none" and flags.rope_scale > 0:
         yield "--rope-scale does nothing with --rope-scaling none; leave one of them out"
     elif flags.rope_scaling in ("linear", "yarn") and rope.factor == 1:
@@ -131,12 +131,12 @@ def _checked(file: Checkpoint, rope_dims: int, head_size: int) -> int:
 
 
 def _is_long(file: Checkpoint, original: int) -> bool:
-    """LongRoPE has two tables. One serves all requests, or a reply would depend on how long it is going to be."""
+    """Chooses one of LongRoPE's two tables for all requests, or a reply would depend on how long it is going to be."""
     return min(file.context_length, file.options.context or file.context_length) > original
 
 
 def _from_gguf(file: Checkpoint, head_size: int, local: bool) -> _Rope:
-    settings, key, suffix = file.settings, f"{file.family}.rope", "_swa" * local
+    settings, key, suffix = file.settings, f"{file.family}.rope", "_swa" if local else ""
     rope = _Rope(
         base=settings.positive(f"{key}.freq_base{suffix}", _DEFAULT_BASE),
         rope_dims=_checked(file, settings.count(f"{key}.dimension_count{suffix}", head_size), head_size),

@@ -19,7 +19,7 @@ from llmsrv.backend.testing.conformance.trial import Trial, hidden, one_layer, r
 from llmsrv.graph import HIDDEN, INPUT, Graph, KvFormat, Linear, Norm, Rows, Weight
 from llmsrv.runtime.placement.local import Placement, place
 from llmsrv_mlx import MlxBackend
-from llmsrv_mlx.attention_plan import plan_looks
+from llmsrv_mlx.attention_plan import plan_calls
 from llmsrv_mlx.repack import form_of, longest_row, repack
 from tests.synthetic import hybrid, matrix, transformer
 from tests.tiny import write_gguf
@@ -135,7 +135,7 @@ def test_closing_frees_the_weights_and_the_pools(mx):
 
 def test_runs_are_sliced_and_crowds_are_gathered():
     def cells(*spans, window=None):
-        return [each.cells if isinstance(each.cells, slice) else each.cells.shape for each in plan_looks(spans, window)]
+        return [each.cells if isinstance(each.cells, slice) else each.cells.shape for each in plan_calls(spans, window)]
 
     assert cells(Span(20, 9, [2, 3]), Span(40, 1, [8, 6, 9])) == [slice(32, 61), slice(96, 153)]
     assert cells(Span(20, 9, [3, 2]), Span(20, 1, [0, 99])) == [(29,), (21, 1)]

@@ -18,7 +18,11 @@ ELSEWHERE = {
     "sm_75": ["linear_on_inputs_that_survive_quantizing-BF16", "keys_beyond_f16_stay_finite"],
     "gfx90a": [
         *(f"linear_on_inputs_that_survive_quantizing-{kind}" for kind in ("BF16", "Q5_K")),
-        *(case.name for case in CASES if case.group in ("norm", "rope", "scores", "moves_copy_in_order_and_turn_keys")),
+        *(
+            case.name
+            for case in CASES
+            if case.group in ("norm", "rope", "scores", "moves_copy_in_order_and_rotate_keys")
+        ),
         "attention_over_pages_that_held_nan-2-2-20-None-f16+f16",
     ],
 }
@@ -63,7 +67,7 @@ def test_a_weight_larger_than_the_scratch_and_a_norm_wider_than_a_block(gpu):
         trial.same_hidden(runners, Batch(tokens, [Span(0, len(tokens), [0])]))
 
 
-def test_more_rows_wants_and_states_than_a_pass_holds(gpu):
+def test_more_rows_requests_and_last_hidden_rows_than_a_pass_holds(gpu):
     trial = Trial(gpu)
     order = trial.rng.permutation(530).tolist()
     spans = [Span(0, 300, range(19)), Span(0, 230, range(20, 40))]

@@ -84,18 +84,17 @@ void build(Program& program, WeightType type, const Rotation& rotation) {
   const int kv_width = kKvHeads * kHeadSize;
   const Buffer &x = buffer(kWidth), &h = buffer(kWidth), &q = buffer(kWidth), &k = buffer(kv_width),
                &v = buffer(kv_width);
-  const Buffer &turned_q = buffer(kWidth), &turned_k = buffer(kv_width), &seen = buffer(kWidth),
-               &mixed = buffer(kWidth);
-  const Buffer &wanted = buffer(kWidth, true), &logits = buffer(kVocabulary, true);
+  const Buffer &rope_q = buffer(kWidth), &rope_k = buffer(kv_width), &seen = buffer(kWidth), &mixed = buffer(kWidth);
+  const Buffer &selected_x = buffer(kWidth, true), &logits = buffer(kVocabulary, true);
 
   program.look_up(*matrix(kVocabulary).matrix, Lookup::Token, x);
   program.norm(x, {kWidth, program.keep_vector(gains, kWidth), 1e-5F}, h);
   program.project(h, {plain(q), plain(k), plain(v)});
-  program.rope(q, rotation, kHeadSize, turned_q);
-  program.rope(k, rotation, kHeadSize, turned_k);
+  program.rope(q, rotation, kHeadSize, rope_q);
+  program.rope(k, rotation, kHeadSize, rope_k);
   const bool hybrid = type > WeightType::Q6_K;
-  program.remember(turned_k, v, 0);
-  program.attend(turned_q, 0, {0.125F, hybrid ? 5.0F : 0.0F}, seen);
+  program.remember(rope_k, v, 0);
+  program.attend(rope_q, 0, {0.125F, hybrid ? 5.0F : 0.0F}, seen);
   if (hybrid) {
     const Buffer &rates = buffer(kState.value_heads), &recalled = buffer(kWidth / 2), &both = buffer(kWidth),
                  &half = buffer(kWidth / 2), &centred = buffer(kWidth);
@@ -116,9 +115,9 @@ void build(Program& program, WeightType type, const Rotation& rotation) {
   } else {
     program.project(seen, {{matrix(kWidth), matrix(kWidth), &x, &mixed, true}});
   }
-  program.select(mixed, wanted);
-  program.project(wanted, {plain(logits)});
-  program.finish_with_logits(logits, wanted);
+  program.select(mixed, selected_x);
+  program.project(selected_x, {plain(logits)});
+  program.finish_with_logits(logits, selected_x);
 }
 
 // Every position's logits, then those of one more token after a shift. Each row's best logits and total follow it.
@@ -154,11 +153,11 @@ std::vector<float> run(const Kernels& kernels, WeightType type, KvType kv, int t
   return found;
 }
 
-double relative_error(const std::vector<float>& got, const std::vector<float>& request) {
+double relative_error(const std::vector<float>& got, const std::vector<float>& expected) {
   double error = 0, size = 0;
-  for (size_t i = 0; i < request.size(); ++i) {
-    error += std::pow(got.at(i) - request[i], 2);
-    size += std::pow(request[i], 2);
+  for (size_t i = 0; i < expected.size(); ++i) {
+    error += std::pow(got.at(i) - expected[i], 2);
+    size += std::pow(expected[i], 2);
   }
   return std::sqrt(error / size);
 }

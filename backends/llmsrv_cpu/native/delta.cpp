@@ -10,11 +10,11 @@ constexpr int kRunTokens = 16;  // their queries and keys fit the first-level ca
 
 }  // namespace
 
-DeltaStage::DeltaStage(const Buffer& x, const Buffer& forget, const Buffer& learn, const Buffer& out,
+DeltaStage::DeltaStage(const Buffer& x, const Buffer& alpha, const Buffer& beta, const Buffer& out,
                        const StatePool& pool, int layer, DeltaWeights weights)
     : x_(x),
-      forget_(forget),
-      learn_(learn),
+      alpha_(alpha),
+      beta_(beta),
       out_(out),
       pool_(pool),
       layer_(layer),
@@ -23,8 +23,8 @@ DeltaStage::DeltaStage(const Buffer& x, const Buffer& forget, const Buffer& lear
       group_(shape_.value_heads / shape_.key_heads),
       key_gains_(shape_.key_size, 1 / std::sqrt(static_cast<float>(shape_.key_size))),
       query_gains_(shape_.key_size, 1 / static_cast<float>(shape_.key_size)) {
-  require(x.width() == shape_.channels() && forget.width() == shape_.value_heads &&
-              learn.width() == shape_.value_heads && out.width() == shape_.value_heads * shape_.value_size,
+  require(x.width() == shape_.channels() && alpha.width() == shape_.value_heads && beta.width() == shape_.value_heads &&
+              out.width() == shape_.value_heads * shape_.value_size,
           "the inputs do not fit the recurrent state");
 }
 
@@ -80,14 +80,14 @@ void DeltaStage::scan(const Kernels& kernels, const Run& run) const {
     convolve(kernels, run, 2 * shape_.key_heads * size + head * shape_.value_size, shape_.value_size, values);
     DeltaToken tokens[kRunTokens];
     for (int t = 0; t < run.tokens; ++t) {
-      const double forget = double{forget_.row(run.row + t)[head]} + weights_.forget_bias[head];
-      const double softplus = std::max(forget, 0.0) + std::log1p(std::exp(-std::abs(forget)));
+      const double alpha = double{alpha_.row(run.row + t)[head]} + weights_.alpha_bias[head];
+      const double softplus = std::max(alpha, 0.0) + std::log1p(std::exp(-std::abs(alpha)));
       const double decay = std::exp(weights_.rates[head] * softplus);
       tokens[t] = {queries + t * size,
                    keys + t * size,
                    values + t * shape_.value_size,
                    decay < 1e-20 ? 0 : static_cast<float>(decay),  // or the state fills with slow subnormal numbers
-                   static_cast<float>(1 / (1 + std::exp(-double{learn_.row(run.row + t)[head]}))),
+                   static_cast<float>(1 / (1 + std::exp(-double{beta_.row(run.row + t)[head]}))),
                    out_.row(run.row + t) + head * shape_.value_size};
     }
     float* block = run.state + shape_.recent_floats() + head * shape_.head_floats();

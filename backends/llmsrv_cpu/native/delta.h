@@ -8,14 +8,14 @@
 namespace llmsrv {
 
 struct DeltaWeights {
-  const float *taps, *rates, *forget_bias;
+  const float *taps, *rates, *alpha_bias;
   float epsilon;
   bool tiled;
 };
 
 class DeltaStage final : public Stage {
  public:
-  DeltaStage(const Buffer& x, const Buffer& forget, const Buffer& learn, const Buffer& out, const StatePool& pool,
+  DeltaStage(const Buffer& x, const Buffer& alpha, const Buffer& beta, const Buffer& out, const StatePool& pool,
              int layer, DeltaWeights weights);
   void run(const StepContext& step) override;
 
@@ -34,7 +34,7 @@ class DeltaStage final : public Stage {
   void scan(const Kernels& kernels, const Run& run) const;
   void run_span(const Kernels& kernels, const Span& span, int row, int key_head) const;
 
-  const Buffer &x_, &forget_, &learn_, &out_;
+  const Buffer &x_, &alpha_, &beta_, &out_;
   const StatePool& pool_;
   int layer_;
   const StateShape& shape_;

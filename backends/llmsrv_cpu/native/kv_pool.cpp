@@ -79,10 +79,10 @@ void KvPool::write(int layer, int cell, const float* k, const float* v) {
 void KvPool::move_layer(int layer, const Move& move) {
   const CacheShape& shape = layers_[layer].shape;
   const int pairs = move.position_delta ? shape.rotation.pairs() : 0;
-  float turn[kMostHeadSize];
+  float angles[kMostHeadSize];
   float key[kMostHeadSize];
   uint8_t row[kMostHeadSize * sizeof(float)];
-  if (pairs) shape.rotation.turn_for(move.position_delta, turn);
+  if (pairs) shape.rotation.cos_sin(move.position_delta, angles);
   for (int done = 0; done < move.length;) {
     const int source = move.source + done;
     const int target = move.target + done;
@@ -96,7 +96,7 @@ void KvPool::move_layer(int layer, const Move& move) {
       transfer_key<false>(layer, head, source, row);
       if (pairs) {
         kernels_.decode_kv(key_type_, row, shape.head_size, key);
-        kernels_.rotate(turn, turn + pairs, pairs, key);
+        kernels_.rotate(angles, angles + pairs, pairs, key);
         kernels_.encode_kv(key_type_, key, shape.head_size, row);
       }
       transfer_key<true>(layer, head, target, row);

@@ -17,7 +17,7 @@ constexpr int kMostHeadSize = 1024;
 struct CacheShape {
   int kv_heads, head_size;
   int window;         // 0 is unlimited
-  Rotation rotation;  // without frequencies, keys do not turn
+  Rotation rotation;  // without frequencies, keys have no rope
 
   [[nodiscard]] CacheKind kind() const { return window ? CacheKind::Window : CacheKind::Full; }
 };

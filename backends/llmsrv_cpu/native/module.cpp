@@ -97,12 +97,12 @@ void attend(Program& program, const Buffer& q, int cache, int heads, float scale
   program.attend(q, cache, {scale, cap, keep(program, sinks, heads), causal}, out);
 }
 
-void gated_delta(Program& program, const Buffer& x, const Buffer& forget, const Buffer& learn, int cache, int tap_count,
+void gated_delta(Program& program, const Buffer& x, const Buffer& alpha, const Buffer& beta, int cache, int tap_count,
                  const std::tuple<Vector, Vector, Vector>& vectors, float epsilon, bool tiled, const Buffer& out) {
   const auto& [taps, rates, bias] = vectors;
-  const DeltaWeights weights{keep(program, taps, tap_count * x.width()), keep(program, rates, forget.width()),
-                             keep(program, bias, forget.width()), epsilon, tiled};
-  program.gated_delta(x, forget, learn, cache, weights, out);
+  const DeltaWeights weights{keep(program, taps, tap_count * x.width()), keep(program, rates, alpha.width()),
+                             keep(program, bias, alpha.width()), epsilon, tiled};
+  program.gated_delta(x, alpha, beta, cache, weights, out);
 }
 
 void mix_experts(Program& program, const Buffer& x, const Buffer& scores, const std::vector<ExpertTuple>& tuples,

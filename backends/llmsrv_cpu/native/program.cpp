@@ -162,7 +162,7 @@ StepResult Program::step(const Batch& batch) {
   caches_.apply(threads_, batch.moves);
   if (step.tokens() == 0) return {};
   for (Buffer& buffer : buffers_) buffer.reserve(step.rows(buffer.selected()));
-  for (Turns& turns : turns_) turns.table.resize(size_t{2} * step.tokens() * turns.rotation.pairs());
+  for (RopeTable& rope : rope_tables_) rope.values.resize(size_t{2} * step.tokens() * rope.rotation.pairs());
   for (size_t index = 0; index + 1 < stages_.size(); ++index) run_stage(index, step);
   if (logits_) return run_head(step);
   run_stage(stages_.size() - 1, step);

@@ -49,7 +49,7 @@ class Program {
   void project(const Buffer& x, std::vector<Projection> projections);
   void remember(const Buffer& k, const Buffer& v, int cache);
   void attend(const Buffer& q, int cache, Scoring scoring, const Buffer& out);
-  void gated_delta(const Buffer& x, const Buffer& forget, const Buffer& learn, int cache, DeltaWeights weights,
+  void gated_delta(const Buffer& x, const Buffer& alpha, const Buffer& beta, int cache, DeltaWeights weights,
                    const Buffer& out);
   void mix_experts(const Buffer& x, const Buffer& scores, const std::vector<Expert>& experts, Routing routing,
                    const Buffer& out);
@@ -67,9 +67,9 @@ class Program {
   using RowOp = std::function<void(const StepContext&, int row)>;
 
   // One rotation's cosines and sines for each token of the step. All layers share them.
-  struct Turns {
+  struct RopeTable {
     Rotation rotation;
-    std::vector<float> table;
+    std::vector<float> values;
   };
 
   void add_row_op(bool selected, RowOp op);
@@ -77,7 +77,7 @@ class Program {
   void write_rows(const Buffer& out, Write write);
   void add_stage(std::unique_ptr<Stage> stage);
   void add_head_stage(std::unique_ptr<Stage> stage, const Buffer& out);
-  const Turns& turns_for(const Rotation& rotation);
+  const RopeTable& rope_table_for(const Rotation& rotation);
   void locate_tokens(StepContext& step);
   void locate_embeddings(StepContext& step) const;
   void check_inputs(const StepContext& step) const;
@@ -90,7 +90,7 @@ class Program {
   std::deque<Matrix> matrices_;
   std::map<WeightType, std::vector<uint8_t>> lattices_;
   std::deque<Buffer> buffers_;
-  std::deque<Turns> turns_;
+  std::deque<RopeTable> rope_tables_;
   AttendScratch attend_scratch_;
   ExpertScratch expert_scratch_;
   std::vector<std::unique_ptr<Stage>> stages_;

@@ -114,15 +114,15 @@ void Program::norm(const Buffer& x, Normalizing how, const Buffer& out) {
   });
 }
 
-const Program::Turns& Program::turns_for(const Rotation& rotation) {
-  for (const Turns& known : turns_) {
+const Program::RopeTable& Program::rope_table_for(const Rotation& rotation) {
+  for (const RopeTable& known : rope_tables_) {
     if (known.rotation.frequencies == rotation.frequencies) return known;
   }
-  Turns& turns = turns_.emplace_back(Turns{rotation, {}});
-  add_row_op(false, [&turns](const StepContext& step, int row) {
-    turns.rotation.turn_for(step.positions[row], turns.table.data() + size_t{2} * row * turns.rotation.pairs());
+  RopeTable& rope = rope_tables_.emplace_back(RopeTable{rotation, {}});
+  add_row_op(false, [&rope](const StepContext& step, int row) {
+    rope.rotation.cos_sin(step.positions[row], rope.values.data() + size_t{2} * row * rope.rotation.pairs());
   });
-  return turns;
+  return rope;
 }
 
 void Program::rope(const Buffer& x, const Rotation& rotation, int head_size, const Buffer& out) {
@@ -130,12 +130,13 @@ void Program::rope(const Buffer& x, const Rotation& rotation, int head_size, con
   const int pairs = rotation.pairs();
   require(!x.selected() && pairs > 0 && 2 * pairs <= head_size && x.width() % head_size == 0,
           "a rotation does not fit its heads");
-  write_rows(out, [&x, &turns = turns_for(rotation), pairs, head_size](const StepContext& step, int row, float* to) {
-    const float* cos = turns.table.data() + size_t{2} * row * pairs;
-    std::copy_n(x.row(row), x.width(), to);
-    for (int column = 0; column < x.width(); column += head_size)
-      step.kernels.rotate(cos, cos + pairs, pairs, to + column);
-  });
+  write_rows(out,
+             [&x, &rope = rope_table_for(rotation), pairs, head_size](const StepContext& step, int row, float* to) {
+               const float* cos = rope.values.data() + size_t{2} * row * pairs;
+               std::copy_n(x.row(row), x.width(), to);
+               for (int column = 0; column < x.width(); column += head_size)
+                 step.kernels.rotate(cos, cos + pairs, pairs, to + column);
+             });
 }
 
 void Program::activate(Activation function, const Buffer& gate, const Buffer* up, const Buffer& out) {
@@ -204,9 +205,9 @@ void Program::attend(const Buffer& q, int cache, Scoring scoring, const Buffer& 
   add_head_stage(std::make_unique<AttendStage>(q, out, *pool, layer, scoring, attend_scratch_), out);
 }
 
-void Program::gated_delta(const Buffer& x, const Buffer& forget, const Buffer& learn, int cache, DeltaWeights weights,
+void Program::gated_delta(const Buffer& x, const Buffer& alpha, const Buffer& beta, int cache, DeltaWeights weights,
                           const Buffer& out) {
-  add_head_stage(std::make_unique<DeltaStage>(x, forget, learn, out, caches_.states(), cache, weights), out);
+  add_head_stage(std::make_unique<DeltaStage>(x, alpha, beta, out, caches_.states(), cache, weights), out);
 }
 
 void Program::mix_experts(const Buffer& x, const Buffer& scores, const std::vector<Expert>& experts, Routing routing,

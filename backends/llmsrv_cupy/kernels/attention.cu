@@ -42,7 +42,8 @@ struct Fold {
   }
 };
 
-// Turns queries and keys, and writes keys and values to their cells. Grid: [token][all three kinds of head / kWarps].
+// Applies rope to queries and keys, and writes keys and values to their cells. Grid: [token][all three kinds of head /
+// kWarps].
 KERNEL(kThreads, 4)
 prepare(const float* q, int q_stride, const double* q_rates, int q_pairs, const float* k, int k_stride,
         const double* k_rates, int k_pairs, const float* v, int v_stride, int heads, int kv_heads, float scale,
@@ -59,7 +60,7 @@ prepare(const float* q, int q_stride, const double* q_rates, int q_pairs, const 
 #pragma unroll
     for (int block = 0; block < kHeadBlocks; ++block) {
       const int i = block * kBlock + lane_id();
-      own[block] = i < kHeadSize ? turned(read, i, q_rates, q_pairs, position) * scale : 0.0F;
+      own[block] = i < kHeadSize ? with_rope(read, i, q_rates, q_pairs, position) * scale : 0.0F;
       magnitude = larger(magnitude, magnitude_bits(own[block]));
     }
     const float factor = query_factor(lanes_max(magnitude));
@@ -70,7 +71,7 @@ prepare(const float* q, int q_stride, const double* q_rates, int q_pairs, const 
     if (lane_id() == 0) store(query + kQueryFactor, factor);
   } else if ((head -= heads) < kv_heads) {
     const auto read = [&](int i) { return k[row * k_stride + head * kHeadSize + i]; };
-    const auto key = [&](int i) { return turned(read, i, k_rates, k_pairs, position); };
+    const auto key = [&](int i) { return with_rope(read, i, k_rates, k_pairs, position); };
     encode_head(KEY_TYPE, key, kHeadSize, keys + (cell * kv_heads + head) * head_bytes(KEY_TYPE, kHeadSize));
   } else if ((head -= kv_heads) < kv_heads) {
     const auto read = [&](int i) { return v[row * v_stride + head * kHeadSize + i]; };

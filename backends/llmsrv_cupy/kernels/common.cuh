@@ -67,10 +67,10 @@ INLINE T lanes_max(T value) {
   return value;
 }
 
-// Element `index` of a head after turning it to a position; `read` gives the head's elements.
+// Element `index` of a head after rope for a position; `read` gives the head's elements.
 // `rates` are in revolutions per position. Whole ones are dropped in double precision, so far positions stay accurate.
 template <class Read>
-INLINE float turned(Read read, int index, const double* rates, int pairs, int position) {
+INLINE float with_rope(Read read, int index, const double* rates, int pairs, int position) {
   if (index >= 2 * pairs) return read(index);
   const bool second = index >= pairs;
   const double revolutions = position * rates[second ? index - pairs : index];

@@ -55,8 +55,8 @@ constexpr int kSharing = 4, kOwn = KEY_SIZE / kSharing;
 // Grid: [token][value heads * value size / kWarp]. `memories` points past the convolution's inputs.
 KERNEL(kSharing* kWarp, 1)
 delta_rule(const float* __restrict__ mixed, int key_heads, int value_heads, int value_size, int tiled,
-           const float* __restrict__ forget, int forget_stride, const float* __restrict__ learn, int learn_stride,
-           const float* __restrict__ rates, const float* __restrict__ forget_bias, float epsilon,
+           const float* __restrict__ alpha, int alpha_stride, const float* __restrict__ beta, int beta_stride,
+           const float* __restrict__ rates, const float* __restrict__ alpha_bias, float epsilon,
            const int* __restrict__ cache_indices, const Visit* __restrict__ visits, float* memories, int state_floats,
            float* __restrict__ out) {
   const Visit first = visits[blockIdx.x];
@@ -80,13 +80,13 @@ delta_rule(const float* __restrict__ mixed, int key_heads, int value_heads, int 
     const float *own = mixed + row * (2 * keys + width), *query = own + key_head * KEY_SIZE, *key = query + keys;
     const float query_scale = inverse_length(query, epsilon) / sqrtf(KEY_SIZE),
                 key_scale = inverse_length(key, epsilon);
-    const float gate = forget[row * forget_stride + head] + forget_bias[head];
+    const float gate = alpha[row * alpha_stride + head] + alpha_bias[head];
     const float decay = expf(rates[head] * (fmaxf(gate, 0.0F) + log1pf(expf(-fabsf(gate)))));
     float recalled = 0.0F, result = 0.0F;
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) recalled = fmaf(memory[i], key[start + i], recalled);
     const float surprise = own[2 * keys + column] - lanes_sum<kSharing>(recalled) * decay * key_scale;
-    const float change = surprise * sigmoid(learn[row * learn_stride + head]) * key_scale;
+    const float change = surprise * sigmoid(beta[row * beta_stride + head]) * key_scale;
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
       memory[i] = fmaf(key[start + i], change, memory[i] * decay);

@@ -39,7 +39,7 @@ KERNEL(kThreads, 4) move_cells(const Store* __restrict__ stores, const Move* __r
       __syncthreads();
       if (active && move.position_delta && own.pairs) {
         const auto old_key = [&](int i) { return decode_element(own.type, copy, i); };
-        const auto new_key = [&](int i) { return turned(old_key, i, own.rates, own.pairs, move.position_delta); };
+        const auto new_key = [&](int i) { return with_rope(old_key, i, own.rates, own.pairs, move.position_delta); };
         encode_head(own.type, new_key, own.head_size, head_of(move.target + offset));
       } else if (active) {
         copy_head(head_of(move.target + offset), copy);

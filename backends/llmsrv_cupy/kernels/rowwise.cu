@@ -42,7 +42,7 @@ rope(const float* __restrict__ x, int stride, int width, int head_size, const do
   if (own_column() >= width) return;
   const int index = own_column() % head_size;
   const float* head = x + own_element(stride) - index;
-  out[own_element(width)] = turned([head](int i) { return head[i]; }, index, rates, pairs, positions[blockIdx.x]);
+  out[own_element(width)] = with_rope([head](int i) { return head[i]; }, index, rates, pairs, positions[blockIdx.x]);
 }
 
 // Grid: [token][heads / kWarps]. Any norm, of the whole row or of each head, by a warp.

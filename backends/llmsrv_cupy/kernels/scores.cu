@@ -18,8 +18,8 @@ struct Job {
   int result;
 };
 
-constexpr int kWantsSum = 1;
-constexpr int kWantsRow = 2;
+constexpr int kNeedsSum = 1;
+constexpr int kNeedsRow = 2;
 
 struct alignas(16) Summary {
   u64 best;
@@ -72,7 +72,7 @@ survey(const float* __restrict__ logits, int vocabulary, const int* __restrict__
   }
   best = lanes_max(best);
   float total = 0.0F;
-  if (best && job.flags & kWantsSum) {
+  if (best && job.flags & kNeedsSum) {
 #pragma unroll
     for (const float value : values) total += expf(value - logit_of(best));
     total = lanes_sum(total);
@@ -155,7 +155,7 @@ choose(const float* __restrict__ logits, int vocabulary, const int* __restrict__
   const u64 bound = leading == count ? ranking.keys[count - 1] - 1 : 0;
   for (int i = threadIdx.x; i < leading; i += kThreads) chosen[i] = id_of(ranking.keys[i]) / kSegment;
   float total = 0.0F;
-  for (int i = threadIdx.x; job.flags & kWantsSum && i < segments; i += kThreads) {
+  for (int i = threadIdx.x; job.flags & kNeedsSum && i < segments; i += kThreads) {
     if (summaries[i].best) total = fmaf(summaries[i].total, expf(logit_of(summaries[i].best) - peak), total);
   }
   total = lanes_sum(total);
@@ -175,7 +175,7 @@ choose(const float* __restrict__ logits, int vocabulary, const int* __restrict__
   }
   if (threadIdx.x == 0) {
     results[0] = found;
-    results[1] = __float_as_uint(job.flags & kWantsSum ? peak + logf(total) : 0.0F);
+    results[1] = __float_as_uint(job.flags & kNeedsSum ? peak + logf(total) : 0.0F);
   }
 }
 
@@ -183,7 +183,7 @@ choose(const float* __restrict__ logits, int vocabulary, const int* __restrict__
 KERNEL(kThreads, 4)
 mask_rows(float* logits, int vocabulary, const int* __restrict__ table, const Job* __restrict__ jobs) {
   const Job job = jobs[blockIdx.x];
-  if (job.row < 0 || !(job.flags & kWantsRow)) return;
+  if (job.row < 0 || !(job.flags & kNeedsRow)) return;
   const Logits row(logits, vocabulary, table, job);
   const int end = smaller(vocabulary, int(blockIdx.y + 1) * kRound);
   for (int id = blockIdx.y * kRound + threadIdx.x; id < end; id += kThreads) {

@@ -74,7 +74,7 @@ class ReferenceRunner:
             plane[cells], data = np.split(data, [plane.shape[1]], axis=1)
 
     def release_pages(self, first: int) -> None:
-        """NumPy cannot give back part of an array."""
+        """Does nothing, since NumPy cannot give back part of an array."""
 
     def close(self) -> None:
         del self._floats, self._kv, self._states, self._caches

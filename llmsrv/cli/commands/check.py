@@ -1,7 +1,7 @@
 """`llmsrv check`: the user's own devices against the NumPy reference, op by op and then on their model."""
 
 import time
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -103,11 +103,11 @@ def _check_generation(graph: Graph, tokenizer: Tokenizer, runner: Runner, prompt
 
 def _reference_logits(graph: Graph, tokens: list[int]) -> Floats:
     """Runs the reference one layer at a time, so that any model fits although it holds weights as f32."""
-    layers = len(graph.layers)
+    cuts = sorted({graph.cut_before(layer) for layer in range(len(graph.layers) + 1)})
     logits_requests = [LogitsRequest(row, 0) for row in range(len(tokens) - _NEW_TOKENS, len(tokens))]
     batch = Batch(tokens, [Span(0, len(tokens), _PAGES)], logits_requests)
-    for start in range(layers):
-        runner = ReferenceBackend().compile(graph.layer_range(start, start + 1), RunnerOptions(len(_PAGES)))
+    for start, stop in pairwise(cuts):
+        runner = ReferenceBackend().compile(graph.layer_range(start, stop), RunnerOptions(len(_PAGES)))
         result = runner.start(batch).collect()
         batch.inputs = result.outputs
     return np.array([row.all_logits for row in result.scores])

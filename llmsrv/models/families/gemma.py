@@ -21,7 +21,7 @@ class Gemma(Decoder):
         return "gelu_tanh" if activation == "gelu" else activation  # which the first configs meant
 
     def sandwich(self, index: int, x: str, attention_ops: Iterable[Op], ffn_ops: Block) -> Block:
-        """Like `residuals`, with a norm after each half too."""
+        """Assembles a layer like `residuals`, with a norm after each half too."""
         return (
             self.norm("x", x, self.names(index, "attn_norm", "input_layernorm")),
             *attention_ops,

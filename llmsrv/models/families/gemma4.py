@@ -42,7 +42,7 @@ class _Gemma4(Gemma):
         return Heads(usual.count, kv_count, config.count("global_head_dim", 512))
 
     def kv_owner(self, index: int) -> int:
-        """The last layer of its kind that has KV of its own."""
+        """Gives the layer whose KV cache this one uses: itself, or the last of its kind that has one."""
         alike = [each for each in range(min(index + 1, self.first_sharing)) if self.local[each] == self.local[index]]
         if not alike:
             raise self.file.unsupported("a layer with no KV to borrow")
@@ -60,16 +60,15 @@ class _Gemma4(Gemma):
             ]
         # Without a matrix of their own, values are the keys before their norm.
         has_values = any(file.has(self.names(index, f"attn_{name}", f"self_attn.{name}_proj")) for name in ("v", "qkv"))
-        linears = self.qkv(index, heads.widths[: 2 + has_values])
+        linears = self.qkv(index, heads.widths if has_values else heads.widths[:2])
         v = Norm("v_normed", linears[-1].out, constant(*[1] * heads.size), self.epsilon)
         return [*linears, *self.head_norms(index, heads.size, "k"), v]
 
     def ffn_ops(self, index: int) -> Block:
         file = self.file
         is_wide = file.settings.get("use_double_wide_mlp", bool, False) and index >= self.first_sharing
-        dense = self.feed_forward(
-            index, file.count_at(index, "feed_forward_length", "intermediate_size") * (1 + is_wide)
-        )
+        usual_size = file.count_at(index, "feed_forward_length", "intermediate_size")
+        dense = self.feed_forward(index, 2 * usual_size if is_wide else usual_size)
         if not file.has(self.names(index, "ffn_gate_inp", "router.proj")):
             return dense
         steering = file.vector(self.names(index, "ffn_gate_inp", "router"), self.width, "scale")
@@ -117,9 +116,9 @@ class _Gemma4(Gemma):
             *attention,
             self.project_out(index, heads=heads),
         )
-        ops = self.sandwich(index, "state" if self.own_width else INPUT, attention_ops, self.ffn_ops(index))
+        ops = self.sandwich(index, "hidden" if self.own_width else INPUT, attention_ops, self.ffn_ops(index))
         if self.own_width:
-            ops = (Columns("state", INPUT, 0, self.width), *ops, *self.own_input(index))
+            ops = (Columns("hidden", INPUT, 0, self.width), *ops, *self.own_input(index))
         if file.has(names := self.names(index, "layer_output_scale.weight", "layer_scalar"), ""):
             ops = (*ops, Scale("rescaled", ops[-1].out, file.vector(names, 1, "")))
         if self.own_width:
@@ -151,5 +150,5 @@ def build(file: Checkpoint) -> Graph:
     norm, logits = graph.head
     assert isinstance(norm, Norm)
     return Graph(
-        width + all_own, embed, graph.layers, (Columns("state", INPUT, 0, width), replace(norm, x="state"), logits)
+        width + all_own, embed, graph.layers, (Columns("hidden", INPUT, 0, width), replace(norm, x="hidden"), logits)
     )

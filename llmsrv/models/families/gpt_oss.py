@@ -34,7 +34,7 @@ def build(file: Checkpoint) -> Graph:
 
 
 def _interleaved_experts(model: Decoder, index: int, size: int) -> list[Expert]:
-    """In safetensors the rows of gate and up take turns."""
+    """Reads the experts from safetensors, where the rows of gate and up alternate."""
 
     def affines(name: str, outputs: int, inputs: int, kept: slice) -> list[Affine]:
         biases = experts.split_biases(model, model.names(index, "", f"mlp.experts.{name}_bias"), "", outputs, kept)
@@ -56,7 +56,7 @@ def _matrices(model: Decoder, name: str, outputs: int, inputs: int) -> list[Weig
         raise BadFileError(file.path, f"tensor {name}_blocks is not MXFP4", NOT_THIS_FAMILY)
 
     def recode(rows: Index) -> Bytes:
-        """Here a byte has two neighbouring codes, and in GGUF two that are half a block apart."""
+        """Repacks the codes. Here a byte has two neighbouring codes, and in GGUF two that are half a block apart."""
         pairs = codes.data.reshape(count * outputs, -1, 16)[rows]
         nibbles = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(pairs), -1, 32)
         blocks = np.concatenate([scales.data[rows][..., None], nibbles[..., :16] | nibbles[..., 16:] << 4], axis=-1)

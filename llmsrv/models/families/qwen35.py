@@ -105,7 +105,7 @@ class _Qwen35(Decoder):
 
 def build(file: Checkpoint) -> Graph:
     model = _Qwen35(file)
-    # The last layers guess further tokens, and the model is whole without them.
+    # The last layers are for multi-token prediction, and the model is whole without them.
     mtp_layers = file.count_or_zero("nextn_predict_layers", "")
     if mtp_layers >= min(model.layer_count, 16):
         raise file.unsupported("a file of prediction layers alone")

@@ -94,7 +94,7 @@ def rows_by_position_and_token_type(trial: Trial) -> None:
 
 @cases.add()
 def small_ops(trial: Trial) -> None:
-    """Each result is joined on, so that none hides another's fault."""
+    """Joins each result on, so that none hides another's fault."""
     rng = trial.rng
     ops = (
         Linear("capped", INPUT, matrix(rng, 50, 60), vector(rng, 50), cap=1.5),
@@ -130,7 +130,7 @@ def act_over_the_whole_range(trial: Trial, function: Activation) -> None:
 
 @cases.add()
 def values_with_several_readers(trial: Trial) -> None:
-    """Nothing here may be fused away."""
+    """Checks that no value with a second reader is fused away."""
     rng = trial.rng
     ops = (
         Linear("gate", INPUT, matrix(rng, 40, 40)),

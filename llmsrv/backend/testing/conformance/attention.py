@@ -20,7 +20,7 @@ cases = Cases()
 def attention_graph(
     heads: int, kv_heads: int, size: int, window: int | None = None, query_size: float | None = 1, **scoring: Any
 ) -> Graph:
-    """Keys and values are copies of inputs, so that every backend rounds the same numbers into its cache.
+    """Makes a layer whose keys and values are copies of inputs, so that every backend caches the same numbers.
 
     Queries are normalized to `query_size`, unless it is None. A backend may take 16 bits only for those that a norm
     bounds, as it does in every decoder.
@@ -84,7 +84,7 @@ def attention_over_pages_that_held_nan(
 
 @cases.add([(None, F16_KV), (20, F16_KV), (None, KV_FORMATS[2])])
 def attention_of_many_streams_beside_a_prompt(trial: Trial, window: int | None, kv_format: KvFormat) -> None:
-    """Their pages lie in order, out of order, interleaved and far apart, and two streams share a prefix."""
+    """Uses pages in order, out of order, interleaved and far apart, with two streams that share a prefix."""
     graph = attention_graph(4, 2, 32, window)
     runners = trial.both(graph, kv_format)
     _poison(runners[0], graph, kv_format)
@@ -100,7 +100,7 @@ def attention_of_many_streams_beside_a_prompt(trial: Trial, window: int | None, 
         spans = [Span(held[stream], 1, tables[stream]) for stream in streams]
         spans.insert(1, Span(9 * turn, 9, [20, 21, 22]))
         step(spans)
-        held = [length + (stream in streams) for stream, length in enumerate(held)]
+        held = [length + 1 if stream in streams else length for stream, length in enumerate(held)]
 
 
 @cases.add(["cap", "sinks", "both"])
@@ -160,7 +160,7 @@ def kv_travels_between_backends_and_pages(trial: Trial, kv_format: KvFormat) -> 
 
 
 @cases.add(KV_FORMATS)
-def moves_copy_in_order_and_turn_keys(trial: Trial, kv_format: KvFormat) -> None:
+def moves_copy_in_order_and_rotate_keys(trial: Trial, kv_format: KvFormat) -> None:
     graph = attention_graph(4, 2, 32)
     runners = trial.both(graph, kv_format)
     x = trial.normal(64, graph.width)

@@ -20,7 +20,7 @@ cases = Cases()
 def mixture_of_experts(
     trial: Trial, kind: str, width: int, count: int, used: int, function: Activation, plain: bool
 ) -> None:
-    """The scores are inputs, with many ties, so that every backend must choose the same experts."""
+    """Gives the scores as inputs, with many ties, so that every backend must choose the same experts."""
     own = experts(trial.rng, count, width, 96, kind, biases=not plain)
     route = Route("routes", "scores", used, plain, None if plain else vector(trial.rng, count))
     mixture = route, ExpertFfn("y", "x", "routes", own, function)

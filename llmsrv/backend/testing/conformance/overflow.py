@@ -47,7 +47,7 @@ def model_beyond_f16(trial: Trial, where: str, kind: str) -> None:
 
 @cases.add(["F16", "BF16", "Q4_K", "Q6_K", "MXFP4"])
 def linear_beyond_f16(trial: Trial, kind: str) -> None:
-    """Each token is judged by its own size, so a large one must not cost a small one its digits."""
+    """Judges each token by its own size, so a large one must not cost a small one its digits."""
     sizes = np.array([[1e-7], [1], [1e5], [1e9]], np.float32)
     runners = trial.both(one_layer(256, Linear("y", INPUT, matrix(trial.rng, 40, 256, kind))))
     batch = rows(trial.normal(len(sizes), 256) * sizes)
@@ -72,7 +72,7 @@ def experts_beyond_f16(trial: Trial, kind: str) -> None:
 
 @cases.add([(64, None), (256, None), (32, None), (32, 50.0)])
 def attention_scores_beyond_f16(trial: Trial, size: int, cap: float | None) -> None:
-    """Each query points along its own key, so the scores are far apart and rounding cannot reorder them."""
+    """Points each query along its own key, so the scores are far apart and rounding cannot reorder them."""
     runners = trial.both(attention_graph(1, 1, size, query_size=300, cap=cap))
     for position, length in ((0, 12), (12, 1)):
         keys = np.sign(trial.normal(length, size)) * np.float32(300)
@@ -81,7 +81,7 @@ def attention_scores_beyond_f16(trial: Trial, size: int, cap: float | None) -> N
 
 @cases.add([KvFormat(), KvFormat("q8_0", "f16")])
 def queries_beyond_f16(trial: Trial, kv_format: KvFormat) -> None:
-    """The first key wins by a query's larger outlier, and would lose if both outliers were clipped."""
+    """Lets the first key win by a query's larger outlier, and would lose if both outliers were clipped."""
     runners = trial.both(attention_graph(1, 1, 32, query_size=None), kv_format)
     q, k, v = np.zeros((3, 3, 32), np.float32)
     q[:, :2], k[0, 0], k[1, 1], v[:] = (9e6, 1e6), 1, 2, trial.normal(3, 32)

@@ -26,7 +26,7 @@ class MismatchError(Exception):
 
 
 class Trial:
-    """One case's run on one device."""
+    """Runs one case on one device."""
 
     def __init__(self, backend: Backend, device: str | None = None) -> None:
         self.rng = np.random.default_rng(1)
@@ -34,7 +34,7 @@ class Trial:
         self.worst_error = 0.0
         self._backend = backend
         self._device = device
-        self._least_tolerance = _HALF_PRECISION_ERROR * self.half_precision
+        self._least_tolerance = _HALF_PRECISION_ERROR if self.half_precision else 0.0
 
     def ours(self, graph: Graph, kv_format: KvFormat = F16_KV) -> Runner:
         if isinstance(self._backend, Lossy) and self._backend.requantized(graph):
@@ -88,7 +88,7 @@ class Case:
         return "-".join((self.group, *words))
 
     def run(self, backend: Backend, device: str | None = None) -> float:
-        """The worst relative error. Raises MismatchError if that is too large."""
+        """Gives the worst relative error. Raises MismatchError if that is too large."""
         trial = Trial(backend, device)
         self.function(trial, *self.arguments)
         return trial.worst_error
@@ -96,7 +96,7 @@ class Case:
 
 class Cases(list[Case]):
     def add(self, variants: Iterable[object] = ((),)) -> Callable[[Callable[..., None]], None]:
-        """A decorator that adds a case for each variant, which is one argument or a tuple of them."""
+        """Gives a decorator that adds a case for each variant, which is one argument or a tuple of them."""
         return lambda function: self.extend(
             Case(function, each if isinstance(each, tuple) else (each,)) for each in variants
         )

@@ -45,7 +45,7 @@ def whole_model(trial: Trial, kind: str) -> None:
 
 @cases.add()
 def layers_of_every_kind(trial: Trial) -> None:
-    """The two pools have different pages, and what lies before the window names a page that holds something else."""
+    """Gives the two pools different pages. What lies before the window names a page that holds something else."""
     runners = trial.both(hybrid("recurrent window borrower full borrower experts"), KvFormat("f32", "f32"))
     for position, length, windowed in ((0, 40, [5, 3, 9]), (40, 1, [9, 3, 9]), (41, 12, [9, 3, 9, 5])):
         batch = Batch(
