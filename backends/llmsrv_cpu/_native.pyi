@@ -20,7 +20,7 @@ class Matrix:
     def rows(self) -> int: ...
 
 _Cache = tuple[int, int, int, Sequence[float]]  # KV heads, head size, window, frequencies
-_State = tuple[int, ...]  # RecurrentCache's fields
+_State = tuple[int, ...]  # DeltaHeads' fields, then the convolution's taps
 _Affine = tuple[Matrix, Floats | None]  # with its bias
 # linear, gate, residual, out, keep floats, the gate's function, cap
 _Projection = tuple[_Affine, _Affine | None, Buffer | None, Buffer, bool, Activation, float]
@@ -41,8 +41,9 @@ class Program:
     def new_buffer(self, width: int, quantized: bool, selected: bool, /) -> Buffer: ...
     def new_matrix(self, type: WeightType, rows: int, columns: int, lattice: Bytes, /) -> Matrix: ...
     def pack(self, matrix: Matrix, first_row: int, rows: Bytes, /) -> None: ...
-    def read_hidden(self, out: Buffer, /) -> None: ...
+    def read_input(self, out: Buffer, /) -> None: ...
     def look_up(self, table: Matrix, by: Lookup, out: Buffer, /) -> None: ...
+    def replace_rows(self, x: Buffer, out: Buffer, /) -> None: ...
     def select(self, x: Buffer, out: Buffer, /) -> None: ...
     def norm(
         self, x: Buffer, weight: Floats, epsilon: float, centred: bool, bias: Floats | None, out: Buffer, /
@@ -70,11 +71,11 @@ class Program:
     def gated_delta(
         self,
         x: Buffer,
-        forget: Buffer,
-        learn: Buffer,
+        alpha: Buffer,
+        beta: Buffer,
         cache: int,
         taps: int,
-        vectors: tuple[Floats, Floats, Floats],  # taps, rates, forget bias
+        vectors: tuple[Floats, Floats, Floats],  # taps, rates, alpha bias
         epsilon: float,
         tiled: bool,
         out: Buffer,
@@ -92,17 +93,21 @@ class Program:
         out: Buffer,
         /,
     ) -> None: ...
-    def finish(self, result: Buffer, states: Buffer | None) -> None: ...
+    def finish_with_logits(self, logits: Buffer, last_hidden: Buffer, /) -> None: ...
+    def finish_with_outputs(self, outputs: Sequence[Buffer], /) -> None: ...
     def step(
         self,
         tokens: Sequence[int],
         spans: Sequence[Span],
         logits_requests: Sequence[LogitsRequest],
         moves: Sequence[Move],
-        hidden: Floats | None,
+        inputs: Sequence[Floats],
         last_hidden_rows: Sequence[int],
-        segments: Sequence[int],
-    ) -> tuple[list[_Scores], Floats | None, Floats | None]: ...
+        token_types: Sequence[int],
+        positions: Sequence[int],
+        embedding_rows: Sequence[int],
+        embeddings: Floats | None,
+    ) -> tuple[list[_Scores], list[Floats], Floats | None]: ...
     def export_kv(self, kind: int, cells: Ints, out: Bytes, /) -> None: ...
     def import_kv(self, kind: int, cells: Ints, data: Bytes, /) -> None: ...
     def release_pages(self, first: int, /) -> None: ...

@@ -1,14 +1,16 @@
 """The Backend protocol."""
 
+from contextlib import ExitStack, closing
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 
 from llmsrv.backend import BackendError, Device, RunnerOptions
 from llmsrv.graph import Graph, Weight
+from llmsrv.graph.passes import lower
+from llmsrv_cupy.capabilities import CAPABILITIES
 from llmsrv_cupy.device import Gpu, card_memory
 from llmsrv_cupy.discovery import Found, discover, hiding_variable, visible_vendor
-from llmsrv_cupy.lower import lower
 from llmsrv_cupy.runner import CupyRunner
 from llmsrv_cupy.weights import REQUANTIZED, packed_bytes
 
@@ -54,7 +56,7 @@ class CupyBackend:
         return {weight: weight.converted("Q8_0").nbytes for weight in graph.weights() if weight.type in REQUANTIZED}
 
     def weight_bytes(self, graph: Graph) -> int:
-        return packed_bytes(lower(graph))
+        return packed_bytes(lower(graph, CAPABILITIES))
 
     def compile(self, graph: Graph, options: RunnerOptions) -> CupyRunner:
         if isinstance(self._found, str):
@@ -65,7 +67,11 @@ class CupyBackend:
             names = ", ".join(card.name for card in cards)
             raise BackendError(f"there is no device named {options.device!r}; choose one of: {names}")
         try:
-            return CupyRunner(Gpu(cupy, card), graph, options, compiler)
+            with ExitStack() as on_failure:
+                gpu = on_failure.enter_context(closing(Gpu(cupy, card)))
+                runner = CupyRunner(gpu, graph, options, compiler)
+                on_failure.pop_all()
+                return runner
         except MemoryError as error:
             raise BackendError(
                 f"{card.name} has too little free memory for its layers and their KV cache; "

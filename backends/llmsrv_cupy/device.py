@@ -2,9 +2,11 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +20,7 @@ _OUT_OF_MEMORY = 2  # the same status in CUDA and HIP
 
 
 class Pointer(int):
-    """An address on the device."""
+    """Is an address on the device."""
 
     def __add__(self, offset: int) -> "Pointer":
         return Pointer(int(self) + offset)
@@ -39,7 +41,7 @@ class Kernel:
         self._function = function
 
     def over(self, grid: tuple[int, ...], *arguments: Pointer | int | float, threads: int = THREADS) -> Launch:
-        """CuPy would pass Python's own numbers as 64 bits, and checks nothing against the kernel's parameters."""
+        """Makes a launch with typed arguments, since CuPy passes Python's numbers as 64 bits and checks nothing."""
         typed = tuple(
             np.uint64(each)
             if isinstance(each, Pointer)
@@ -52,7 +54,7 @@ class Kernel:
 
 
 class Mailbox:
-    """Pinned host memory for one step's copies, and the event that ends them."""
+    """Holds pinned host memory for one step's copies, and the event that ends them."""
 
     def __init__(self, cupy: ModuleType, size: int) -> None:
         self._memory = cupy.cuda.PinnedMemory(size)
@@ -61,6 +63,9 @@ class Mailbox:
 
     def wait(self) -> None:
         self.event.synchronize()
+
+    def close(self) -> None:
+        del self.bytes, self._memory, self.event
 
 
 class Card(NamedTuple):
@@ -84,7 +89,7 @@ def list_cards(cupy: ModuleType) -> list[Card]:
 
 
 def card_memory(cupy: ModuleType, card: Card) -> tuple[int, int]:
-    """Total and free bytes."""
+    """Gives the total and free bytes."""
     cupy.cuda.runtime.setDevice(card.number)
     free, total = cupy.cuda.runtime.memGetInfo()
     return total, free
@@ -95,7 +100,7 @@ def compiler_version(cupy: ModuleType) -> str:
 
 
 class Gpu:
-    """One stream on one card. It owns the memory that it allocates."""
+    """Drives one stream on one card, and owns the memory that it allocates."""
 
     def __init__(self, cupy: ModuleType, card: Card) -> None:
         self.card = card
@@ -105,10 +110,11 @@ class Gpu:
         self.use()
         self._stream = cupy.cuda.Stream(non_blocking=True)
         self._memory: list[Any] = []
+        self._mailboxes: WeakSet[Mailbox] = WeakSet()
         self._kernels: dict[tuple[Module, str], Kernel] = {}
 
     def use(self) -> None:
-        """The current device belongs to the thread, and another runner may have changed it."""
+        """Makes its card the thread's current device, which another runner may have changed."""
         self._runtime.setDevice(self.card.number)
 
     def allocate(self, size: int) -> Pointer:
@@ -122,7 +128,9 @@ class Gpu:
         return Pointer(memory.ptr)
 
     def mailbox(self, size: int) -> Mailbox:
-        return Mailbox(self._cupy, size)
+        mailbox = Mailbox(self._cupy, size)
+        self._mailboxes.add(mailbox)
+        return mailbox
 
     def kernel(self, module: Module, name: str) -> Kernel:
         if (module, name) not in self._kernels:
@@ -145,7 +153,7 @@ class Gpu:
             kernel(grid, block, arguments, stream=self._stream)
 
     def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        """Something that queues the launches: a CUDA graph, or a loop on HIP, where CuPy cannot capture one."""
+        """Gives a call that queues the launches: a CUDA graph, or a loop on HIP, where CuPy cannot capture one."""
         if self.target.hip or not launches:
             return partial(self.launch, *launches)
         self._stream.begin_capture()
@@ -179,8 +187,20 @@ class Gpu:
         return address
 
     def post(self, mailbox: Mailbox) -> None:
-        """The mailbox's wait will end when everything queued so far is done."""
+        """Makes the mailbox's wait end when everything queued so far is done."""
         mailbox.event.record(self._stream)
 
     def wait(self) -> None:
         self._stream.synchronize()
+
+    def close(self) -> None:
+        """Waits for queued work, then frees all device and pinned memory. CuPy frees each block with its object."""
+        with suppress(self._runtime.CUDARuntimeError):  # a device that has failed must still be let go of
+            self.use()
+            self.wait()
+        for mailbox in self._mailboxes:
+            mailbox.close()
+        self._mailboxes.clear()
+        self._memory.clear()
+        self._kernels.clear()
+        del self._stream

@@ -24,7 +24,7 @@ _SHORT_SPAN = 64  # a longer one fills the device without splitting its context
 
 
 class Pattern(NamedTuple):
-    """Layers that agree in this divide their attention in the same way."""
+    """Holds what decides how a layer's attention is divided. Layers that agree in it share one plan."""
 
     group: int  # query heads for each KV head
     window: int
@@ -46,12 +46,12 @@ def padded(rows: int) -> int:
 
 
 def pass_rows(graph: Graph) -> int:
-    """An encoder's input must fit one pass."""
+    """Gives the most rows of a pass, which an encoder's whole input must fit."""
     return max(PASS_ROWS, padded(graph.longest_input or 1))
 
 
 class Layout(NamedTuple):
-    """Word offsets in the table of a pass with this many rows, padding included. Tokens come first."""
+    """Gives the word offsets in the table of a pass with this many rows, padding included. Tokens come first."""
 
     rows: int
 
@@ -60,20 +60,24 @@ class Layout(NamedTuple):
         return self.rows
 
     @property
-    def segments(self) -> int:
+    def token_types(self) -> int:
         return 2 * self.rows
 
+    @property
+    def cache_indices(self) -> int:
+        return 3 * self.rows
+
     def cells(self, kind: CacheKind) -> int:
-        return (3 + kind) * self.rows
+        return (4 + kind) * self.rows
 
     @property
     def visits(self) -> int:
-        """Three words a row; see kernels/delta.cu."""
-        return 5 * self.rows
+        """Locates each row's Visit, which is three words; see kernels/delta.cu."""
+        return 6 * self.rows
 
     def plan(self, pattern: int) -> int:
-        """The number of attention items, and where they are."""
-        return 8 * self.rows + pattern * (self.rows + 3)
+        """Locates the number of attention items, and where they are."""
+        return 9 * self.rows + pattern * (self.rows + 3)
 
     def slots(self, pattern: int) -> int:
         return self.plan(pattern) + 2
@@ -97,12 +101,12 @@ class Planner:
         found, first = [], 0
         for spans in self._cut(batch.spans):
             own = slice(first, first + sum(span.length for span in spans))
-            found.append(Pass(first, own.stop - first, self._table(spans, batch.tokens[own], batch.segments[own])))
+            found.append(Pass(first, own.stop - first, self._table(spans, batch, own)))
             first = own.stop
         return found
 
     def _cut(self, spans: Sequence[Span]) -> Iterator[list[Span]]:
-        """Each span that it gives has only the pages that attention needs."""
+        """Yields the spans of each pass, with only the pages that attention needs."""
         taken: list[Span] = []
         rows = words = 0
         for span in spans:
@@ -125,15 +129,20 @@ class Planner:
         if taken:
             yield taken
 
-    def _table(self, spans: list[Span], tokens: Sequence[int], segments: Sequence[int]) -> Ints:
+    def _table(self, spans: list[Span], batch: Batch, own: slice) -> Ints:
         starts, lengths, page_counts = np.array([(each.position, each.length, len(each.pages)) for each in spans]).T
         span_of_row, offsets = _spread(lengths)
         rows = len(offsets)
         layout = Layout(padded(rows))
         fixed = np.zeros(layout.plan(len(self._patterns)), np.int32)
-        fixed[: len(tokens)] = tokens
-        fixed[layout.segments : layout.segments + len(segments)] = segments
-        positions = fixed[layout.positions : layout.positions + rows] = starts[span_of_row] + offsets
+        indices = starts[span_of_row] + offsets
+        for start, words in (
+            (0, batch.tokens[own]),
+            (layout.positions, batch.positions[own] if len(batch.positions) else indices),
+            (layout.token_types, batch.token_types[own]),
+            (layout.cache_indices, indices),
+        ):
+            fixed[start : start + len(words)] = words
         if self._is_recurrent:
             _note_visits(fixed[layout.visits : layout.plan(0)].reshape(-1, 3), spans)
 
@@ -142,7 +151,7 @@ class Planner:
             pages = np.fromiter(chain.from_iterable(span.table(kind) for span in spans), np.int32, page_counts.sum())
             cells = fixed[layout.cells(kind) : layout.cells(kind) + layout.rows]
             cells[:rows] = (
-                pages[first_pages[span_of_row] + positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+                pages[first_pages[span_of_row] + indices // PAGE_TOKENS] * PAGE_TOKENS + indices % PAGE_TOKENS
             )
             cells[rows:] = -1
             tables[kind] = first_pages + sum(map(len, parts))
@@ -168,13 +177,13 @@ def _note_visits(visits: Ints, spans: list[Span]) -> None:
 
 
 def _spread(counts: Ints) -> tuple[Ints, Ints]:
-    """For runs of these lengths laid end to end: each element's run, and its place in it."""
+    """Lays runs of these lengths end to end, and gives each element's run and its place in that."""
     runs = np.arange(len(counts), dtype=np.int32).repeat(counts)
     return runs, np.arange(len(runs), dtype=np.int32) - (counts.cumsum() - counts)[runs]
 
 
 def _attention_items(pattern: Pattern, starts: Ints, lengths: Ints, pages: Ints, most_slots: int) -> tuple[Ints, Ints]:
-    """The items, and where each row's slots end.
+    """Gives the attention items, and where each row's slots end.
 
     A short span gets a block for each chunk of its context, as far as slots last. Chunks must be folded first to
     last, so only the first block can take more than one.
@@ -189,6 +198,7 @@ def _attention_items(pattern: Pattern, starts: Ints, lengths: Ints, pages: Ints,
     tile, part = np.divmod(place, parts[span])
     first_query, end_chunk = tile * _ITEM_QUERIES, (end - parts + 1)[span] + part
     slots = parts * lengths
+    seen_anyway = np.zeros_like(starts) if pattern.causal else starts + lengths - 1
     fields = (
         (lengths.cumsum() - lengths)[span],
         starts[span],
@@ -199,6 +209,6 @@ def _attention_items(pattern: Pattern, starts: Ints, lengths: Ints, pages: Ints,
         end_chunk,
         (slots.cumsum() - slots)[span] + part,
         parts[span],
-        ((starts + lengths - 1) * (not pattern.causal))[span],
+        seen_anyway[span],
     )
     return np.array(fields, np.int32).T, parts.repeat(lengths).cumsum()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from llmsrv.backend import Move, RunnerOptions
-from llmsrv.graph import Bytes, CacheKind, Graph, Ints, KvType, Rotation
+from llmsrv.graph import AttentionCache, Bytes, CacheKind, Graph, Ints, KvType, Rotation
 from llmsrv_cupy.device import NULL, Gpu, Launch, Pointer
 from llmsrv_cupy.sources import Module
 from llmsrv_cupy.weights import aligned
@@ -23,21 +23,21 @@ def attention_module(head_size: int, keys: KvType, values: KvType, *, capped: bo
 
 
 class Rates:
-    """Each rotation's frequencies on the device, in revolutions."""
+    """Keeps each rotation's frequencies on the device, in revolutions."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._known: dict[Rotation | None, tuple[Pointer, int]] = {None: (NULL, 0)}
 
     def __getitem__(self, rotation: Rotation | None) -> tuple[Pointer, int]:
-        """Their address and number."""
+        """Gives their address and number."""
         if rotation and rotation not in self._known:
             self._known[rotation] = self._gpu.constant(rotation.frequencies / math.tau), len(rotation.frequencies)
         return self._known[rotation]
 
 
 class _Store(NamedTuple):
-    """As in kernels/pool.cu."""
+    """Describes one cache's keys or values, as in kernels/pool.cu."""
 
     cells: Pointer
     rates: Pointer
@@ -55,13 +55,13 @@ class Pool:
         self._format = options.kv_format
         self.cell_bytes = options.kv_format.cell_bytes(graph, kind)
         self._kind = kind
-        self._caches = [index for index, cache in enumerate(graph.caches) if cache.kind is kind]
+        self._caches = [cache for cache in graph.caches if cache.kind is kind]
         stores, offset = [], 0
-        for cache in (graph.caches[index] for index in self._caches):
+        for cache in self._caches:
             for encoding, rotation in ((self._format.keys, cache.rotation), (self._format.values, None)):
                 code = _CELL_TYPES.index(encoding)
-                size = cache.head_size * _BLOCK_BYTES[code] // 32
-                stores.append(_Store(NULL, *rates[rotation], code, cache.kv_heads, cache.head_size, size, offset))
+                size = cache.key_size * _BLOCK_BYTES[code] // 32
+                stores.append(_Store(NULL, *rates[rotation], code, cache.kv_heads, cache.key_size, size, offset))
                 offset += cache.kv_heads * size
         sizes = [aligned(options.cells(kind) * store.heads * store.head_bytes) for store in stores]
         base = gpu.allocate(sum(sizes))
@@ -70,7 +70,7 @@ class Pool:
             self._table = gpu.constant(np.array(self._stores, np.uint64))
             self._move, self._transfer = gpu.kernel(MODULE, "move_cells"), gpu.kernel(MODULE, "transfer_cells")
 
-    def keys_and_values(self, cache: int) -> tuple[Pointer, Pointer]:
+    def keys_and_values(self, cache: AttentionCache) -> tuple[Pointer, Pointer]:
         first = 2 * self._caches.index(cache)
         return self._stores[first].cells, self._stores[first + 1].cells
 
@@ -78,7 +78,7 @@ class Pool:
         return attention_module(head_size, self._format.keys, self._format.values, capped=capped)
 
     def move_table(self, moves: Sequence[Move]) -> Ints:
-        """[moves, 4]; empty if there is nothing to do."""
+        """Gives this pool's moves as a table of [moves, 4], which is empty if there is nothing to do."""
         return np.array([move[:4] for move in moves if move.kind == self._kind and self._stores], np.int32).reshape(
             -1, 4
         )

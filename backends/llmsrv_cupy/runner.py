@@ -1,4 +1,4 @@
-"""The Runner protocol: a range of layers on one GPU."""
+"""The Runner protocol: a segment of a graph on one GPU."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -7,10 +7,11 @@ import numpy as np
 
 from llmsrv.backend import Batch, RunnerOptions, Scores
 from llmsrv.backend.bounds import Bounds
-from llmsrv.graph import INPUT, Bytes, CacheKind, Floats, Graph, Ints
+from llmsrv.graph import Bytes, CacheKind, Floats, Graph, Ints
+from llmsrv.graph.passes import ReadInput, lower
 from llmsrv_cupy.buffers import Value
+from llmsrv_cupy.capabilities import CAPABILITIES
 from llmsrv_cupy.device import Gpu, Pointer
-from llmsrv_cupy.lower import lower
 from llmsrv_cupy.micro_batches import Pass, Planner, padded, pass_rows
 from llmsrv_cupy.pool import Pool, Rates
 from llmsrv_cupy.program import Launcher, Program
@@ -26,7 +27,7 @@ _MOVES_AT_ONCE = 4096
 
 
 class _Stretch:
-    """Launches that always run together. They are recorded once for each padded number of rows."""
+    """Holds launches that always run together, and records them once for each padded number of rows."""
 
     def __init__(self, gpu: Gpu, table: Pointer, launchers: Sequence[Launcher]) -> None:
         self._gpu, self._table, self._launchers = gpu, table, launchers
@@ -43,7 +44,7 @@ class CupyRunner:
     max_in_flight = 1
 
     def __init__(self, gpu: Gpu, graph: Graph, options: RunnerOptions, compiler: str) -> None:
-        card, lowered, rates = gpu.card, lower(graph), Rates(gpu)
+        card, lowered, rates = gpu.card, lower(graph, CAPABILITIES), Rates(gpu)
         self.description = f"{card.name}, {card.model}{', tensor cores' if gpu.target.tensor_cores else ''}"
         self.numerics = f"cuda/{KERNEL_VERSION}/{card.architecture}/{compiler}"
         self._gpu = gpu
@@ -51,19 +52,25 @@ class CupyRunner:
         self._pools = [Pool(gpu, graph, options, rates, kind) for kind in (CacheKind.FULL, CacheKind.WINDOW)]
         self._states = States(gpu, graph, options.states)
         program = Program(gpu, graph, lowered, weights, self._pools, self._states, rates)
-        self._input = None if graph.embed else program.values[INPUT]
-        self._result, self._final_states = program.values[lowered.result], program.values[lowered.states]
+        values = program.values
+        self._inputs = {op.name: values[op.out] for op in lowered.body if isinstance(op, ReadInput)}
+        self._outputs = {name: values[value] for name, value in lowered.outputs.items()}
+        self._logits = values[lowered.logits] if graph.head else Value(0)
+        self._last_hidden = values[lowered.last_hidden] if graph.head else Value(0)
 
         self._bounds = Bounds(graph, options)
         self._planner = Planner(program.patterns, options.pages, graph)
-        self._scorer = Scorer(gpu, self._result.floats, self._result.width) if graph.head else None
-        words = max(self._planner.table_words, 4 * _MOVES_AT_ONCE, Scorer.table_words(self._result.width))
+        self._scorer = Scorer(gpu, self._logits.floats, self._logits.width) if graph.head else None
+        words = max(self._planner.table_words, 4 * _MOVES_AT_ONCE, Scorer.table_words(self._logits.width))
         self._table = gpu.allocate(4 * words)
         scoring = [self._scorer.survey, self._scorer.choose] if self._scorer else []
-        self._body = _Stretch(gpu, self._table, program.body)
-        self._to_states = _Stretch(gpu, self._table, program.states)
-        self._to_scores = _Stretch(gpu, self._table, [*program.states, *program.logits, *scoring])
-        self._mailboxes = Mailboxes(gpu, (1 << 20) + 2 * pass_rows(graph) * 4 * graph.width)
+        self._embedded = program.embedded
+        self._embed, self._layers = (_Stretch(gpu, self._table, each) for each in (program.embed, program.layers))
+        self._body = _Stretch(gpu, self._table, [*program.embed, *program.layers])
+        self._to_last_hidden = _Stretch(gpu, self._table, program.last_hidden)
+        self._to_scores = _Stretch(gpu, self._table, [*program.last_hidden, *program.logits, *scoring])
+        crossing = max(2 * graph.width, sum(value.width for value in (*self._inputs.values(), *self._outputs.values())))
+        self._mailboxes = Mailboxes(gpu, (1 << 20) + 4 * pass_rows(graph) * crossing)
 
         # The weights go last, so that a lack of memory or of a compiler shows before the long wait.
         row_bytes = (4 * weight.columns for weight in graph.weights())
@@ -102,37 +109,53 @@ class CupyRunner:
             self._pools[kind].write(cells, data, *self._scratch)
 
     def release_pages(self, first: int) -> None:
-        """The pool stays whole: memory given back might be gone when a request needs it."""
+        """Keeps the pool whole, since memory given back might be gone when a request needs it."""
+
+    def close(self) -> None:
+        self._gpu.close()
+        del self._embed, self._layers, self._body, self._to_last_hidden, self._to_scores  # with their recorded graphs
 
     def _compute(self, step: Step, batch: Batch, passes: list[Pass]) -> None:
         rows, result = sum(each.rows for each in passes), step.result
         wanted = [request.row for request in batch.logits_requests]
         if not self._scorer:
-            result.hidden = np.empty((rows, self._result.width), np.float32)
+            result.outputs = {name: np.empty((rows, value.width), np.float32) for name, value in self._outputs.items()}
         else:
             result.scores = [Scores([], [], None, [], [], 0.0)] * len(wanted)
             if batch.last_hidden_rows:
-                result.last_hidden = np.empty((len(batch.last_hidden_rows), self._final_states.width), np.float32)
+                result.last_hidden = np.empty((len(batch.last_hidden_rows), self._last_hidden.width), np.float32)
 
         for each in passes:
             own = slice(each.first, each.first + each.rows)
             step.send(self._table, each.table)
-            if self._input and batch.hidden is not None:
-                step.send(self._input.floats, np.asarray(batch.hidden[own], np.float32))
-            step.run(self._body.for_rows(each.rows))
-            if result.hidden is not None:
-                _fetch_rows(step, self._result, each.rows, result.hidden, own)
+            for name, value in self._inputs.items():
+                step.send(value.floats, np.asarray(batch.inputs[name][own], np.float32))
+            self._run_body(step, batch, each)
+            for name, value in self._outputs.items():
+                _fetch_rows(step, value, each.rows, result.outputs[name], own)
             if self._scorer:
                 for indices in _groups(wanted, each):
                     self._score(step, self._scorer, batch, indices, each.first)
             if result.last_hidden is not None:
                 for indices in _groups(batch.last_hidden_rows, each):
                     step.send(self._table, row_table([batch.last_hidden_rows[index] - each.first for index in indices]))
-                    step.run(self._to_states.for_rows(len(indices)))
-                    _fetch_rows(step, self._final_states, len(indices), result.last_hidden, indices)
+                    step.run(self._to_last_hidden.for_rows(len(indices)))
+                    _fetch_rows(step, self._last_hidden, len(indices), result.last_hidden, indices)
+
+    def _run_body(self, step: Step, batch: Batch, within: Pass) -> None:
+        embedded, indices = self._embedded, _indices_within(batch.embedding_rows, within)
+        if embedded is None or batch.embeddings is None or not indices:
+            step.run(self._body.for_rows(within.rows))
+            return
+        step.run(self._embed.for_rows(within.rows))
+        rows = np.array([batch.embedding_rows[index] - within.first for index in indices])
+        cuts = np.flatnonzero(np.diff(rows) != 1) + 1  # each run of consecutive rows is one copy
+        for run, own in zip(np.split(rows, cuts), np.split(np.array(indices), cuts), strict=True):
+            step.send(embedded.floats + 4 * int(run[0]) * embedded.width, np.asarray(batch.embeddings[own], np.float32))
+        step.run(self._layers.for_rows(within.rows))
 
     def _score(self, step: Step, scorer: Scorer, batch: Batch, indices: list[int], first_row: int) -> None:
-        logits, scores = self._result, step.result.scores
+        logits, scores = self._logits, step.result.scores
         question = Question([batch.logits_requests[index] for index in indices], first_row, logits.width)
         step.send(self._table, question.table)
         step.run(self._to_scores.for_rows(len(indices)))
@@ -149,9 +172,14 @@ class CupyRunner:
         step.when_done(read)
 
 
+def _indices_within(rows: Sequence[int], within: Pass) -> list[int]:
+    """Gives the indices of the rows that a pass computes."""
+    return [index for index, row in enumerate(rows) if 0 <= row - within.first < within.rows]
+
+
 def _groups(rows: Sequence[int], within: Pass) -> Iterator[list[int]]:
-    """The indices of the rows that a pass computes, as many at a time as the head takes."""
-    indices = [index for index, row in enumerate(rows) if 0 <= row - within.first < within.rows]
+    """Gives the same indices, as many at a time as the head takes."""
+    indices = _indices_within(rows, within)
     return (indices[first : first + OUTPUT_ROWS] for first in range(0, len(indices), OUTPUT_ROWS))
 
 

@@ -7,9 +7,9 @@ import gguf
 import numpy as np
 
 from llmsrv.backend import BackendError
-from llmsrv.graph import FLOAT_TYPES, Affine, Experts, Floats, Linear, Rows, Weight
+from llmsrv.graph import FLOAT_TYPES, Affine, ExpertFfn, Floats, Linear, Op, Rows, Weight
+from llmsrv.graph.passes import Lowered, Matmul, MixtureOfExperts
 from llmsrv_cupy.device import NULL, THREADS, Gpu, Pointer
-from llmsrv_cupy.lower import Lowered, Project, Scan
 from llmsrv_cupy.sources import Module, Target
 
 BLOCK = 32
@@ -36,7 +36,7 @@ ALIGNMENT = 256
 
 
 class Form(IntEnum):
-    """How a matmul wants its input; see kernels/staged.cuh."""
+    """Says how a matmul takes its input; see kernels/staged.cuh."""
 
     NONE = 0
     BYTES = 1
@@ -69,16 +69,16 @@ def typed_module(file: str, kind: str) -> Module:
 
 @dataclass(frozen=True)
 class Matrix:
-    """Weights of one type and width: one after another, or, if gated, two that alternate every 8 rows."""
+    """Joins weights of one type and width: one after another, or, if gated, two that alternate every 8 rows."""
 
     parts: tuple[Weight, ...]
     gated: bool = False
 
     @classmethod
-    def of(cls, op: Project | Rows) -> "Matrix":
+    def of(cls, op: Matmul | Rows) -> "Matrix":
         if isinstance(op, Rows):
             return cls((op.table,))
-        return cls(tuple(linear.weight for linear in op.linears), op.gated)
+        return cls(tuple(linear.weight for linear in op.linears), op.projections[0].gate is not None)
 
     @property
     def kind(self) -> str:
@@ -98,7 +98,7 @@ class Matrix:
 
     @property
     def padded_rows(self) -> int:
-        """A warp may read two strips at once."""
+        """Counts the rows up to a whole pair of strips, since a warp may read two strips at once."""
         return ceil_div(self.strips, 2) * 2 * STRIP_ROWS
 
     @property
@@ -111,7 +111,7 @@ class Matrix:
         return aligned(self.padded_rows * self.blocks * ROW_BYTES[self.kind] // GROUP_BLOCKS)
 
     def placement(self, part: int) -> tuple[int, int]:
-        """Row r of a part is row r // 8 * spacing + r % 8 + shift of the matrix. Gives spacing and shift."""
+        """Gives spacing and shift, such that row r of a part is row r // 8 * spacing + r % 8 + shift of the matrix."""
         return (16, 8 * part) if self.gated else (8, sum(earlier.rows for earlier in self.parts[:part]))
 
 
@@ -131,17 +131,17 @@ class _Bias:
 
 @dataclass(frozen=True)
 class Stack:
-    """One of the three matrices of every expert, end to end."""
+    """Holds one of the three matrices of every expert, end to end."""
 
     affines: tuple[Affine, ...]
 
     @classmethod
-    def all_of(cls, op: Experts) -> list["Stack"]:
+    def all_of(cls, op: ExpertFfn) -> list["Stack"]:
         return [cls(affines) for affines in zip(*op.experts, strict=True)]
 
     @property
     def matrix(self) -> Matrix:
-        """They all have this one's shape."""
+        """Gives the first expert's matrix, whose shape they all have."""
         return Matrix((self.affines[0].weight,))
 
 
@@ -159,17 +159,18 @@ _Item = Matrix | _Bias | Stack | _StackBias | Weight
 def _sizes(lowered: Lowered) -> dict[_Item, int]:
     sizes: dict[_Item, int] = {}
     for op in lowered.instructions:
-        if isinstance(op, Project | Rows):
+        if isinstance(op, Matmul | Rows):
             matrix = Matrix.of(op)
             sizes[matrix] = matrix.size
-            if isinstance(op, Project) and any(linear.bias for linear in op.linears):
+            if isinstance(op, Matmul) and any(linear.bias for linear in op.linears):
                 sizes[_Bias(matrix, op.linears)] = aligned(4 * matrix.padded_rows)
             continue
-        for stack in Stack.all_of(op) if isinstance(op, Experts) else ():
+        for stack in Stack.all_of(op.ffn) if isinstance(op, MixtureOfExperts) else ():
             sizes[stack] = len(stack.affines) * stack.matrix.size
             if any(affine.bias for affine in stack.affines):
                 sizes[_StackBias(stack)] = aligned(4 * len(stack.affines) * stack.matrix.padded_rows)
-        parts = vars(op.op if isinstance(op, Scan) else op).values()
+        own_ops = [op] if isinstance(op, Op) else [each for each in vars(op).values() if isinstance(each, Op)]
+        parts = [part for each in own_ops for part in vars(each).values()]
         sizes |= {part: aligned(4 * part.columns) for part in parts if isinstance(part, Weight)}
     return sizes
 
@@ -179,7 +180,7 @@ def packed_bytes(lowered: Lowered) -> int:
 
 
 class Weights:
-    """They share one allocation, since the driver rounds each up to megabytes."""
+    """Keeps all weights in one allocation, since the driver rounds each up to megabytes."""
 
     def __init__(self, gpu: Gpu, lowered: Lowered) -> None:
         self._gpu = gpu
@@ -193,7 +194,7 @@ class Weights:
     def __getitem__(self, item: Matrix | Stack | Weight) -> Pointer:
         return self._addresses[item]
 
-    def bias(self, op: Project) -> Pointer:
+    def bias(self, op: Matmul) -> Pointer:
         return self._addresses.get(_Bias(Matrix.of(op), op.linears), NULL)
 
     def stack_bias(self, stack: Stack) -> Pointer:

@@ -7,7 +7,9 @@ from functools import cached_property
 
 from llmsrv.backend import BackendError, Device, Runner, RunnerOptions
 from llmsrv.graph import Graph, Weight
+from llmsrv.graph.passes import lower
 from llmsrv_mlx import repack
+from llmsrv_mlx.capabilities import CAPABILITIES
 
 PRECISION_VARIABLE = "LLMSRV_MLX_PRECISION"
 
@@ -24,7 +26,7 @@ class MlxBackend:
 
     @property
     def priority(self) -> int | None:
-        """MLX on a processor is far slower than the CPU backend, so it is never the default."""
+        """Makes it the default only on an Apple GPU, since MLX on a processor is far slower than the CPU backend."""
         return 20 if _is_apple_silicon() and (self.problem or self._has_gpu) else None
 
     @cached_property
@@ -46,7 +48,7 @@ class MlxBackend:
 
     @property
     def half_precision(self) -> bool:
-        """A GPU is faster in f16, and a processor much slower."""
+        """Chooses f16 on a GPU, where it is faster, and f32 on a processor, where f16 is much slower."""
         return self._precision == "f16" if self._precision else self._has_gpu
 
     def devices(self) -> list[Device]:
@@ -60,6 +62,7 @@ class MlxBackend:
         return {weight: self._bytes(weight) for weight in graph.weights() if repack.is_requantized(weight)}
 
     def weight_bytes(self, graph: Graph) -> int:
+        lower(graph, CAPABILITIES)  # for its refusals
         return sum(map(self._bytes, graph.weights()))
 
     def compile(self, graph: Graph, options: RunnerOptions) -> Runner:

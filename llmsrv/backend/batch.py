@@ -1,13 +1,13 @@
 """One step's work and its result, as plain data that can cross a process boundary."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from llmsrv.graph.ops import CacheKind
+from llmsrv.graph import CacheKind
 from llmsrv.graph.weights import Floats, Ints
 
 # A cell holds one token's KV in every layer of one kind; its number is page * PAGE_TOKENS + offset.
@@ -15,11 +15,11 @@ PAGE_TOKENS = 16
 
 
 class Span(NamedTuple):
-    """Consecutive tokens of one sequence."""
+    """Describes consecutive tokens of one sequence."""
 
-    position: int  # of the first token; the cache holds all earlier ones
+    position: int  # the cache index of the first token; the cache holds all earlier ones
     length: int
-    pages: Sequence[int]  # the page table, from position 0 to at least the last token
+    pages: Sequence[int]  # the block table, from index 0 to at least the last token
     window_pages: Sequence[int] | None = None  # for layers with a window, if not the same; older entries are unread
     state: int = 0  # the cell of its recurrent state, which is updated in place, and cleared at position 0
     saves: Sequence[tuple[int, int]] = ()  # rising: after this many tokens, the state is copied to this cell
@@ -29,7 +29,7 @@ class Span(NamedTuple):
 
 
 class Move(NamedTuple):
-    """Copies cells in order and turns their keys: copy-on-write, context shift and defragmentation alike."""
+    """Copies cells in order and applies rope to their keys: copy-on-write, context shift and defragmentation alike."""
 
     source: int
     target: int
@@ -39,7 +39,7 @@ class Move(NamedTuple):
 
 
 class LogitsRequest(NamedTuple):
-    """What to bring back from the logits of one row of the batch."""
+    """Says what to bring back from the logits of one row of the batch."""
 
     row: int
     top_k: int  # 0 asks for every logit
@@ -48,7 +48,7 @@ class LogitsRequest(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """Best first, ties by lower id. Tokens that are masked, or whose logit is NaN or -inf, are left out."""
+    """Lists tokens best first, ties by lower id. Those that are masked, or whose logit is NaN or -inf, are left out."""
 
     ids: list[int]
     logits: list[float]
@@ -60,36 +60,44 @@ class Scores(NamedTuple):
 
 @dataclass(slots=True)
 class Batch:
-    """Moves happen first, in order. The rows are the spans' tokens end to end; there may be none."""
+    """Holds one step's work: the moves in order, and then the rows, which are the spans' tokens end to end, if any."""
 
     tokens: Sequence[int] = ()
     spans: Sequence[Span] = ()
     logits_requests: Sequence[LogitsRequest] = ()
     moves: Sequence[Move] = ()
-    hidden: Floats | None = None  # [rows, width], for a range that does not start the model
-    last_hidden_rows: Sequence[int] = ()  # rows whose final state is wanted, for embeddings
-    segments: Sequence[int] = ()  # for each row, which text of a pair it is from; empty is all 0
+    inputs: Mapping[str, Floats] = field(default_factory=dict)  # [rows, width] for each name in `graph.inputs`
+    last_hidden_rows: Sequence[int] = ()  # rows whose last hidden state is wanted, for embeddings
+    token_types: Sequence[int] = ()  # for each row, which text of a pair it is from; empty is all 0
+    positions: Sequence[int] = ()  # for each row, what rope and learned positions see; empty is the cache indices
+    embedding_rows: Sequence[int] = ()  # distinct rows, whose tokens are placeholders from the vocabulary
+    embeddings: Floats | None = None  # [embedding rows, graph.width], which replace what the embed block gives them
 
-    def positions(self) -> Ints:
+    def cache_indices(self) -> Ints:
+        """Gives each row's index in its sequence's cache, which masks and windows go by."""
         return np.concatenate([span.position + np.arange(span.length, dtype=np.int32) for span in self.spans])
 
+    def row_positions(self) -> Ints:
+        """Gives each row's position, whether or not `positions` is set."""
+        return np.asarray(self.positions, np.int32) if len(self.positions) else self.cache_indices()
+
     def indices(self, by: str) -> Ints:
-        """What a Rows op looks up."""
+        """Gives what a Rows op looks up for each row."""
         if by == "position":
-            return self.positions()
-        given = self.tokens if by == "token" else self.segments
+            return self.row_positions()
+        given = {"token": self.tokens, "token_type": self.token_types}[by]
         return np.asarray(given, np.int32) if len(given) else np.zeros(len(self.tokens), np.int32)
 
 
 @dataclass(slots=True)
 class StepResult:
     scores: list[Scores] = field(default_factory=list)  # one for each logits request
-    hidden: Floats | None = None  # from a range that does not end the model
+    outputs: dict[str, Floats] = field(default_factory=dict)  # for each name in `graph.outputs`, if there are rows
     last_hidden: Floats | None = None  # [last hidden rows, width] if there are any: what the head's last Linear reads
 
 
 def cells_of(pages: Sequence[int], start: int, stop: int) -> Ints:
-    """The cells that hold positions start to stop of a page table."""
+    """Gives the cells that hold the cache indices from start to stop of a block table."""
     positions = np.arange(start, stop, dtype=np.int32)
     table = np.asarray(pages, np.int32)
     return (table[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS).astype(np.int32)

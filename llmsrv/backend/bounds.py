@@ -2,22 +2,23 @@
 
 from llmsrv.backend.batch import PAGE_TOKENS, Batch, Span
 from llmsrv.backend.protocols import RunnerOptions
-from llmsrv.graph.ops import CacheKind, Graph, Linear, Rows
+from llmsrv.graph import CacheKind, Graph, Linear, Rows
 from llmsrv.graph.weights import Bytes, Ints
 
 
 class Bounds:
-    """What a runner of this graph can be asked. The checks raise ValueError."""
+    """Knows what a runner of this graph can be asked. The checks raise ValueError."""
 
     def __init__(self, graph: Graph, options: RunnerOptions) -> None:
         self._width = graph.width
+        self._inputs = graph.inputs
         self._cells = [options.cells(kind) for kind in CacheKind]
         self._cell_bytes = options.kv_format.sizes(graph)
         self._tables = [(op.by, op.table.rows) for op in graph.embed if isinstance(op, Rows)]
         self._logits = next((op.weight.rows for op in reversed(graph.head) if isinstance(op, Linear)), graph.width)
 
     def check(self, batch: Batch) -> list[int]:
-        """For each kind of cache, how many cells, from the first on, the batch may touch."""
+        """Checks a batch, and gives for each kind of cache how many cells, from the first on, it may touch."""
         reach = [0] * len(CacheKind)
         for move in batch.moves:
             if min(move.source, move.target, move.length) < 0:
@@ -52,15 +53,29 @@ class Bounds:
             raise ValueError("a page lies outside the pool")
 
     def _check_input(self, batch: Batch, rows: int) -> None:
-        if not self._tables:
-            if rows and (batch.hidden is None or batch.hidden.shape != (rows, self._width)):
-                raise ValueError("the hidden states do not match the spans")
-        elif len(batch.tokens) != rows or len(batch.segments) not in (0, rows):
-            raise ValueError("the tokens do not match the spans")
+        if len(batch.positions) not in (0, rows) or not all(0 <= position < 2**31 for position in batch.positions):
+            raise ValueError("the positions do not match the spans, or one lies outside the model")
+        for name, width in self._inputs.items() if rows else ():
+            if name not in batch.inputs or batch.inputs[name].shape != (rows, width):
+                raise ValueError(f"the input {name!r} is missing, or does not match the spans")
+        if self._tables:
+            self._check_embeddings(batch, rows)
+            if len(batch.tokens) != rows or len(batch.token_types) not in (0, rows):
+                raise ValueError("the tokens do not match the spans")
         for by, size in self._tables if rows else ():
             indices = batch.indices(by)
             if not 0 <= indices.min() <= indices.max() < size:
-                raise ValueError(f"a {by} lies outside the {'vocabulary' if by == 'token' else 'model'}")
+                raise ValueError(
+                    f"a {by.replace('_', ' ')} lies outside the {'vocabulary' if by == 'token' else 'model'}"
+                )
+
+    def _check_embeddings(self, batch: Batch, rows: int) -> None:
+        given = batch.embedding_rows
+        if len({row for row in given if 0 <= row < rows}) < len(given):
+            raise ValueError("an embedding's row lies outside the batch, or is given twice")
+        shape = (0, self._width) if batch.embeddings is None else batch.embeddings.shape
+        if shape != (len(given), self._width):
+            raise ValueError("the embeddings do not match their rows")
 
 
 def _reach(span: Span, kind: CacheKind) -> int:

@@ -13,7 +13,7 @@ import numpy as np
 
 from llmsrv.backend.batch import Batch, StepResult
 from llmsrv.backend.protocols import PendingStep, Runner
-from llmsrv.graph.ops import CacheKind
+from llmsrv.graph import CacheKind
 from llmsrv.graph.weights import Bytes, Ints
 
 
@@ -188,8 +188,8 @@ class _Step:
 
 
 def _fed_by(batch: Batch, previous: StepResult) -> Batch:
-    """Gives the batch with the previous stage's output as its input."""
-    return replace(batch, hidden=previous.hidden)
+    """Gives the batch with the previous stage's outputs as its inputs."""
+    return replace(batch, inputs=previous.outputs)
 
 
 def _deep_copy(batch: Batch) -> Batch:

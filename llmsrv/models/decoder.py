@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +15,6 @@ from llmsrv.graph import (
     AttentionCache,
     Block,
     Graph,
-    Layer,
     Linear,
     Norm,
     Op,
@@ -48,17 +46,12 @@ class Heads:
 
     @property
     def widths(self) -> tuple[int, int, int]:
-        """Of queries, keys and values."""
+        """Gives the widths of queries, keys and values."""
         return self.count * self.size, self.kv_count * self.size, self.kv_count * self.size
 
 
-class Attended(NamedTuple):
-    ops: Block  # they end in "attended"
-    cache: AttentionCache
-
-
 class Decoder:
-    """Its methods read and write values by the usual names: x, q, k, v, attended, o, middle, y, down and output."""
+    """Builds a layer's parts, on values of the usual names: x, q, k, v, attended, o, middle, y, down and output."""
 
     layer_prefix = "model.layers"
     usual_activation: Activation = "silu"
@@ -94,13 +87,13 @@ class Decoder:
         return f"blk.{layer}.{gguf}", f"{self.layer_prefix}.{layer}.{hugging_face}"
 
     def window(self, default: int | None = None) -> int | None:
-        """None too if it is as long as the context."""
+        """Reads the sliding window. Gives None if there is none, or if it is as long as the context."""
         key = self.file.key("attention.sliding_window", "sliding_window")
         size = self.file.count_or_zero("attention.sliding_window", key) if key in self.file.settings.values else default
         return size if size and size < self.file.context_length else None
 
     def kinds(self, usual: Callable[[int], bool], key: str, kind: str) -> list[bool]:
-        """For each layer, whether it is of a kind other than full attention. `key` is GGUF's list of them."""
+        """Says for each layer whether it is of a kind other than full attention. `key` is GGUF's list of them."""
         file, key = self.file, self.file.key(key, "layer_types")
         if not isinstance(file.settings.values.get(key), list):
             return [usual(layer) for layer in range(min(self.layer_count, 1 << 16))]
@@ -110,7 +103,7 @@ class Decoder:
         return [each in (True, kind) for each in listed]
 
     def sliding(self, period: int) -> list[bool]:
-        """By default, each layer but every so manyth."""
+        """Says for each layer whether it has a sliding window. By default, all but the last of each period do."""
         key = self.file.key("attention.sliding_window_pattern", "sliding_window_pattern")
         if not isinstance(self.file.settings.values.get(key), list):
             period = self.file.settings.count(key, period)
@@ -129,7 +122,7 @@ class Decoder:
         return [outputs_of(fused, out, range(starts[at], starts[at + 1])) for at, out in enumerate(outs)]
 
     def qkv(self, layer: int, widths: tuple[int, ...] | None = None) -> list[Linear]:
-        """From one matrix or from three."""
+        """Reads the projections to q, k and v, from one matrix or from three."""
         file, widths = self.file, widths or self.heads.widths
         if file.has(fused := self.names(layer, "attn_qkv", "self_attn.qkv_proj")):
             return self.split(file.linear("qkv", "x", fused, sum(widths), self.width), widths)
@@ -139,7 +132,7 @@ class Decoder:
         ]
 
     def head_norms(self, layer: int, size: int, which: str = "qk") -> list[Norm]:
-        """They give q_normed and k_normed."""
+        """Reads the norms of each head, which give q_normed and k_normed."""
         return [
             self.norm(f"{name}_normed", name, self.names(layer, f"attn_{name}_norm", f"self_attn.{name}_norm"), size)
             for name in which
@@ -147,6 +140,7 @@ class Decoder:
 
     def attend(
         self,
+        layer: int,
         rope: ScaledRope | None,
         window: int | None = None,
         *,
@@ -156,7 +150,8 @@ class Decoder:
         cap: float | None = None,
         sinks: Weight | None = None,
         causal: bool = True,
-    ) -> Attended:
+    ) -> Block:
+        """Applies rope, attends over the layer's cache, and gives "attended". Without k and v, it only reads."""
         heads, (q, k, v) = heads or self.heads, inputs
         scale = scale or heads.size**-0.5
         ops: list[Op] = []
@@ -167,18 +162,19 @@ class Decoder:
                 scale *= growth
             elif growth != 1:
                 ops.append(Scale("q_grown", q, Weight.from_floats("growth", np.where(rope_dims, growth, 1.0))))
-            ops.append(Rope("q_turned", ops[0].out if ops else q, rotation))
-            ops += [Rope("k_turned", k, rotation)] if k else []
-            q, k = "q_turned", k and "k_turned"
-        ops.append(Attention("attended", q, k, v, heads.count, scale, cap=cap, sinks=sinks, causal=causal))
-        return Attended(tuple(ops), AttentionCache(heads.kv_count, heads.size, rope and rope.rotation, window))
+            ops.append(Rope("q_rope", ops[0].out if ops else q, rotation))
+            ops += [Rope("k_rope", k, rotation)] if k else []
+            q, k = "q_rope", k and "k_rope"
+        cached_rope = rope.rotation if rope else None
+        cache = AttentionCache(f"kv.{layer}", heads.kv_count, heads.size, heads.size, cached_rope, window)
+        return *ops, Attention("attended", q, k, v, cache, heads.count, scale, cap, sinks, causal)
 
     def project_out(self, layer: int, x: str = "attended", heads: Heads | None = None) -> Linear:
         names = self.names(layer, "attn_output", "self_attn.o_proj")
         return self.file.linear("o", x, names, self.width, (heads or self.heads).widths[0])
 
     def gated(self, names: Callable[[str], Names], size: int, x: str = "y") -> Block:
-        """A feed-forward block that ends in "down". `names` takes gate, up or down."""
+        """Reads a gated FFN that ends in "down". `names` takes gate, up or down."""
         return (
             self.file.linear("gate", x, names("gate"), size, self.width),
             self.file.linear("up", x, names("up"), size, self.width),
@@ -193,7 +189,7 @@ class Decoder:
     def residuals(
         self, layer: int, attention_ops: Iterable[Op], ffn_ops: Block, second_norm: str = "ffn_norm"
     ) -> Block:
-        """The usual layer: `attention_ops` takes x and gives o, and `ffn_ops` takes y."""
+        """Assembles the usual layer: `attention_ops` takes x and gives o, and `ffn_ops` takes y."""
         return (
             self.norm("x", INPUT, self.names(layer, "attn_norm", "input_layernorm")),
             *attention_ops,
@@ -204,7 +200,7 @@ class Decoder:
         )
 
     def tables(self, embedding: Names = _EMBEDDING) -> tuple[Weight, Linear]:
-        """The embeddings, and the head's Linear of x. Tied ones are stored once, under either name."""
+        """Reads the embeddings, and the head's Linear of x. Tied ones are stored once, under either name."""
         file = self.file
         may_tie = file.is_gguf or file.settings.get("tie_word_embeddings", bool, False)
         table = file.weight(
@@ -216,14 +212,14 @@ class Decoder:
             return table, file.linear("logits", "x", _OUTPUT, table.rows, self.width)
         return table, Linear("logits", "x", table, file.bias(_OUTPUT, table.rows))
 
-    def graph(self, layer: Callable[[int], Layer]) -> Graph:
+    def graph(self, layer: Callable[[int], Block]) -> Graph:
         table, logits = self.tables()
         head = self.norm("x", INPUT, ("output_norm", "model.norm")), logits
         return Graph(self.width, (Rows("embedded", table),), tuple(map(layer, range(self.layer_count))), head)
 
 
 class LayerNormDecoder(Decoder):
-    """The older kind, with layer norms and a feed-forward block that has no gate."""
+    """Builds the older kind, with layer norms and a feed-forward block that has no gate."""
 
     usual_activation: Activation = "gelu"
 

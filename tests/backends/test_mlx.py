@@ -1,5 +1,6 @@
 """What the MLX backend promises beyond conformance."""
 
+import gc
 import json
 import re
 import subprocess
@@ -15,12 +16,12 @@ import pytest
 from llmsrv.backend import BackendError, Batch, LogitsRequest, Move, RunnerOptions, Span
 from llmsrv.backend.testing.conformance.attention import attention_graph
 from llmsrv.backend.testing.conformance.trial import Trial, hidden, one_layer, rows
-from llmsrv.graph import INPUT, Graph, KvFormat, Linear, Norm, Rows, Weight
+from llmsrv.graph import HIDDEN, INPUT, Graph, KvFormat, Linear, Norm, Rows, Weight
 from llmsrv.runtime.placement.local import Placement, place
 from llmsrv_mlx import MlxBackend
-from llmsrv_mlx.attention_plan import plan_looks
+from llmsrv_mlx.attention_plan import plan_calls
 from llmsrv_mlx.repack import form_of, longest_row, repack
-from tests.synthetic import matrix, transformer
+from tests.synthetic import hybrid, matrix, transformer
 from tests.tiny import write_gguf
 
 # On a Mac, MLX is installed and quick, so these need not be asked for.
@@ -120,9 +121,21 @@ def test_the_pool_takes_memory_as_it_is_touched_and_gives_it_back(mx):
     assert np.array_equal(runner.export_kv(cells), kept) and runner.start(decode([[0, 1]])).collect().scores == first
 
 
+@on_mlx
+def test_closing_frees_the_weights_and_the_pools(mx):
+    graph = hybrid("recurrent window full experts", kind="Q8_0")
+    gc.collect()
+    before = mx.get_active_memory()
+    runner = MlxBackend().compile(graph, RunnerOptions(64))
+    runner.start(decode([[63, 0]])).collect()
+    assert mx.get_active_memory() - before > 1 << 19
+    runner.close()
+    assert mx.get_active_memory() - before < 1 << 10 and mx.get_cache_memory() == 0
+
+
 def test_runs_are_sliced_and_crowds_are_gathered():
     def cells(*spans, window=None):
-        return [each.cells if isinstance(each.cells, slice) else each.cells.shape for each in plan_looks(spans, window)]
+        return [each.cells if isinstance(each.cells, slice) else each.cells.shape for each in plan_calls(spans, window)]
 
     assert cells(Span(20, 9, [2, 3]), Span(40, 1, [8, 6, 9])) == [slice(32, 61), slice(96, 153)]
     assert cells(Span(20, 9, [3, 2]), Span(20, 1, [0, 99])) == [(29,), (21, 1)]
@@ -137,12 +150,12 @@ def test_runs_are_sliced_and_crowds_are_gathered():
 def test_a_sequence_that_turns_to_nan_spoils_no_other(kv):
     trial, graph = Trial(MlxBackend()), attention_graph(2, 1, 32)
     runner, x = trial.ours(graph, KvFormat(kv, kv)), trial.normal(21, graph.width)
-    hidden(runner, Batch(spans=[Span(0, 20, [0, 2])], hidden=x[:20]))
-    step = Batch(spans=[Span(20, 1, [0, 2])], hidden=x[20:])
+    hidden(runner, Batch(spans=[Span(0, 20, [0, 2])], inputs={HIDDEN: x[:20]}))
+    step = Batch(spans=[Span(20, 1, [0, 2])], inputs={HIDDEN: x[20:]})
     before = hidden(runner, step)
-    hidden(runner, Batch(spans=[Span(0, 9, [1])], hidden=x[:9] * np.float32("nan")))
+    hidden(runner, Batch(spans=[Span(0, 9, [1])], inputs={HIDDEN: x[:9] * np.float32("nan")}))
     assert np.array_equal(hidden(runner, step), before)
-    assert np.isnan(hidden(runner, Batch(spans=[Span(9, 1, [1])], hidden=x[:1]))).all()
+    assert np.isnan(hidden(runner, Batch(spans=[Span(9, 1, [1])], inputs={HIDDEN: x[:1]}))).all()
 
 
 def random_blocks(kind):
@@ -232,9 +245,9 @@ def test_large_activations_keep_the_f16_kernels(mx, calls_on_metal):
     norms = {"h": 2e3, "f": 1e5}
     ops = tuple(
         replace(op, weight=Weight.from_floats("large", np.full(64, norms[op.out]))) if op.out in norms else op
-        for op in graph.layers[0].ops
+        for op in graph.layers[0]
     )
-    runner = MlxBackend("f16").compile(replace(graph, layers=(replace(graph.layers[0], ops=ops),)), RunnerOptions(1))
+    runner = MlxBackend("f16").compile(replace(graph, layers=(ops,)), RunnerOptions(1))
     runner.start(decode([[0]], 0))
     assert [name for name, _ in calls_on_metal].count("scaled_dot_product_attention") == 1
     assert [types for _, types in calls_on_metal] == [{mx.float16}] * 6
@@ -267,7 +280,7 @@ def test_an_overflow_of_fused_attention_fails_one_step_and_its_replay_is_right(m
     with pytest.raises(BackendError, match="overflows"):
         runners[0].start(batch).collect()
     results = [runner.start(batch).collect() for runner in runners]
-    trial.close(*(each.scores[0].all_logits if each.scores else each.hidden for each in results))
+    trial.close(*(each.scores[0].all_logits if each.scores else each.outputs[HIDDEN] for each in results))
 
 
 @on_mlx

@@ -8,7 +8,7 @@ from llmsrv.backend.reference.runner import ReferenceBackend, score_row
 from llmsrv.backend.testing.conformance import CASES
 from llmsrv.backend.testing.conformance.trial import Trial, hidden, one_layer, rows
 from llmsrv.backend.testing.synthetic import matrix, transformer, vector
-from llmsrv.graph import INPUT, Add, Graph, KvFormat, Linear, Norm, Rows, Weight
+from llmsrv.graph import HIDDEN, INPUT, Add, Graph, KvFormat, Linear, Norm, Rows, Weight
 from llmsrv_cupy.scores import MOST_CANDIDATES
 from tests.cuda.emulated import emulated_backend
 from tests.cuda.graphs import bare_attention, filled
@@ -18,7 +18,11 @@ ELSEWHERE = {
     "sm_75": ["linear_on_inputs_that_survive_quantizing-BF16", "keys_beyond_f16_stay_finite"],
     "gfx90a": [
         *(f"linear_on_inputs_that_survive_quantizing-{kind}" for kind in ("BF16", "Q5_K")),
-        *(case.name for case in CASES if case.group in ("norm", "rope", "scores", "moves_copy_in_order_and_turn_keys")),
+        *(
+            case.name
+            for case in CASES
+            if case.group in ("norm", "rope", "scores", "moves_copy_in_order_and_rotate_keys")
+        ),
         "attention_over_pages_that_held_nan-2-2-20-None-f16+f16",
     ],
 }
@@ -35,7 +39,7 @@ def test_conformance_on_other_architectures(architecture, name):
 def test_the_heads_of_large_models(any_gpu, size):
     trial, graph, pages = Trial(any_gpu), bare_attention(None, size=size), list(range(20))
     runners = [filled(backend, graph, pages, 250, KvFormat()) for backend in (any_gpu, ReferenceBackend())]
-    trial.same_hidden(runners, Batch(spans=[Span(250, 9, pages)], hidden=trial.normal(9, graph.width)), 5e-5)
+    trial.same_hidden(runners, Batch(spans=[Span(250, 9, pages)], inputs={HIDDEN: trial.normal(9, graph.width)}), 5e-5)
 
 
 @pytest.mark.parametrize("kind", ["F16", "BF16"])
@@ -63,7 +67,7 @@ def test_a_weight_larger_than_the_scratch_and_a_norm_wider_than_a_block(gpu):
         trial.same_hidden(runners, Batch(tokens, [Span(0, len(tokens), [0])]))
 
 
-def test_more_rows_wants_and_states_than_a_pass_holds(gpu):
+def test_more_rows_requests_and_last_hidden_rows_than_a_pass_holds(gpu):
     trial = Trial(gpu)
     order = trial.rng.permutation(530).tolist()
     spans = [Span(0, 300, range(19)), Span(0, 230, range(20, 40))]
@@ -84,8 +88,8 @@ def test_page_tables_longer_than_a_pass_holds(gpu):
     graph, pages = bare_attention(16), [0] * 40_000
     runner = filled(gpu, graph, [0, 1, 2], 16, KvFormat())
     x = trial.normal(2, graph.width)
-    far = hidden(runner, Batch(spans=[Span(640_000, 1, [*pages, last]) for last in (1, 2)], hidden=x))
-    trial.close(far, hidden(runner, Batch(spans=[Span(16, 1, [0, last]) for last in (1, 2)], hidden=x)))
+    far = hidden(runner, Batch(spans=[Span(640_000, 1, [*pages, last]) for last in (1, 2)], inputs={HIDDEN: x}))
+    trial.close(far, hidden(runner, Batch(spans=[Span(16, 1, [0, last]) for last in (1, 2)], inputs={HIDDEN: x})))
 
 
 @pytest.mark.parametrize("shape", ["random", "rising", "equal"])

@@ -1,4 +1,4 @@
-// The native twins of llmsrv.backend.batch.
+// The native forms of the classes in llmsrv.backend.batch.
 #pragma once
 
 #include <cstdint>
@@ -38,9 +38,12 @@ struct Batch {
   std::vector<Span> spans;
   std::vector<LogitsRequest> logits_requests;
   std::vector<Move> moves;
-  std::span<const float> hidden;
+  std::vector<std::span<const float>> inputs;  // in the order in which the program reads them
   std::vector<int> last_hidden_rows;
-  std::vector<int> segments{};
+  std::vector<int> token_types{};
+  std::vector<int> positions{};  // empty if they are the cache indices
+  std::vector<int> embedding_rows{};
+  std::span<const float> embeddings{};
 };
 
 struct Ranking {
@@ -56,7 +59,8 @@ struct Scores {
 
 struct StepResult {
   std::vector<Scores> scores;
-  std::vector<float> hidden, states;
+  std::vector<std::vector<float>> outputs;
+  std::vector<float> last_hidden;
 };
 
 }  // namespace llmsrv

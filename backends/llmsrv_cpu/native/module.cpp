@@ -97,12 +97,12 @@ void attend(Program& program, const Buffer& q, int cache, int heads, float scale
   program.attend(q, cache, {scale, cap, keep(program, sinks, heads), causal}, out);
 }
 
-void gated_delta(Program& program, const Buffer& x, const Buffer& forget, const Buffer& learn, int cache, int tap_count,
+void gated_delta(Program& program, const Buffer& x, const Buffer& alpha, const Buffer& beta, int cache, int tap_count,
                  const std::tuple<Vector, Vector, Vector>& vectors, float epsilon, bool tiled, const Buffer& out) {
   const auto& [taps, rates, bias] = vectors;
-  const DeltaWeights weights{keep(program, taps, tap_count * x.width()), keep(program, rates, forget.width()),
-                             keep(program, bias, forget.width()), epsilon, tiled};
-  program.gated_delta(x, forget, learn, cache, weights, out);
+  const DeltaWeights weights{keep(program, taps, tap_count * x.width()), keep(program, rates, alpha.width()),
+                             keep(program, bias, alpha.width()), epsilon, tiled};
+  program.gated_delta(x, alpha, beta, cache, weights, out);
 }
 
 void mix_experts(Program& program, const Buffer& x, const Buffer& scores, const std::vector<ExpertTuple>& tuples,
@@ -125,11 +125,15 @@ nb::object to_numpy(std::vector<float>&& values) {
 
 nb::tuple step(Program& program, std::vector<int> tokens, std::vector<SpanTuple> spans,
                const std::vector<LogitsRequestTuple>& logits_requests, const std::vector<MoveTuple>& moves,
-               const std::optional<Array<const float, 2>>& hidden, std::vector<int> last_hidden_rows,
-               std::vector<int> segments) {
+               const std::vector<Array<const float, 2>>& inputs, std::vector<int> last_hidden_rows,
+               std::vector<int> token_types, std::vector<int> positions, std::vector<int> embedding_rows,
+               const std::optional<Array<const float, 2>>& embeddings) {
   Batch batch;
   batch.last_hidden_rows = std::move(last_hidden_rows);
-  batch.segments = std::move(segments);
+  batch.token_types = std::move(token_types);
+  batch.positions = std::move(positions);
+  batch.embedding_rows = std::move(embedding_rows);
+  if (embeddings) batch.embeddings = span_of(*embeddings);
   batch.tokens = std::move(tokens);
   for (auto& [position, length, pages, window_pages, state, saves] : spans) {
     batch.spans.push_back({position, length, std::move(pages), std::move(window_pages).value_or(std::vector<int>()),
@@ -142,7 +146,7 @@ nb::tuple step(Program& program, std::vector<int> tokens, std::vector<SpanTuple>
   for (const auto& [source, target, length, delta, kind] : moves) {
     batch.moves.push_back({source, target, length, delta, kind_numbered(kind)});
   }
-  if (hidden) batch.hidden = span_of(*hidden);
+  for (const auto& input : inputs) batch.inputs.push_back(span_of(input));
 
   StepResult result;
   {
@@ -154,7 +158,9 @@ nb::tuple step(Program& program, std::vector<int> tokens, std::vector<SpanTuple>
     scores.append(nb::make_tuple(row.candidates.ids, row.candidates.logits, to_numpy(std::move(row.all_logits)),
                                  row.report.ids, row.report.logits, row.log_sum_exp));
   }
-  return nb::make_tuple(scores, to_numpy(std::move(result.hidden)), to_numpy(std::move(result.states)));
+  nb::list outputs;
+  for (std::vector<float>& output : result.outputs) outputs.append(to_numpy(std::move(output)));
+  return nb::make_tuple(scores, outputs, to_numpy(std::move(result.last_hidden)));
 }
 
 template <class Byte>
@@ -180,7 +186,7 @@ void bind_types(const nb::module_& module) {
                          "Q4_K", "Q5_K",  "Q6_K",  "Q2_K",    "Q3_K",   "IQ4_NL", "IQ4_XS",  "MXFP4",
                          "",     "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S",  "IQ3_XXS", "IQ3_S"});
   bind_enum<Activation>(module, "Activation", {"silu", "gelu", "gelu_tanh", "sigmoid", "clamped_swiglu"});
-  bind_enum<Lookup>(module, "Lookup", {"token", "position", "segment"});
+  bind_enum<Lookup>(module, "Lookup", {"token", "position", "token_type"});
   bind_enum<KvType>(module, "KvType", {"F32", "F16", "Q8_0"});
   nb::class_<Buffer>(module, "Buffer").def_prop_ro("width", &Buffer::width);
   nb::class_<Matrix>(module, "Matrix").def_ro("rows", &Matrix::rows);
@@ -203,8 +209,9 @@ void bind_program(const nb::module_& module) {
             program.pack(matrix, first_row, rows.data(), static_cast<int>(rows.shape(0)), rows.shape(1));
           },
           WithoutGil())
-      .def("read_hidden", &Program::read_hidden)
+      .def("read_input", &Program::read_input)
       .def("look_up", &Program::look_up)
+      .def("replace_rows", &Program::replace_rows)
       .def("select", &Program::select)
       .def("norm", norm, given, given, given, given, nb::arg().none(), given)
       .def("rope", [](Program& program, const Buffer& x, const std::vector<double>& frequencies, int head_size,
@@ -220,9 +227,11 @@ void bind_program(const nb::module_& module) {
       .def("attend", attend, given, given, given, given, given, nb::arg().none(), given, given)
       .def("gated_delta", gated_delta)
       .def("mix_experts", mix_experts, given, given, given, given, given, given, nb::arg().none(), given)
-      .def("finish", &Program::finish, nb::arg("result"), nb::arg("states").none())
+      .def("finish_with_logits", &Program::finish_with_logits)
+      .def("finish_with_outputs", &Program::finish_with_outputs)
       .def("step", step, nb::arg("tokens"), nb::arg("spans"), nb::arg("logits_requests"), nb::arg("moves"),
-           nb::arg("hidden").none(), nb::arg("last_hidden_rows"), nb::arg("segments"))
+           nb::arg("inputs"), nb::arg("last_hidden_rows"), nb::arg("token_types"), nb::arg("positions"),
+           nb::arg("embedding_rows"), nb::arg("embeddings").none())
       .def(
           "export_kv",
           [](Program& program, int kind, const Cells& cells, const Array<uint8_t, 2>& out) {

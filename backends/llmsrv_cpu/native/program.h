@@ -1,4 +1,4 @@
-// A range of layers, built once op by op, then run a step at a time.
+// A segment of a graph, built once op by op, then run a step at a time.
 #pragma once
 
 #include <deque>
@@ -35,8 +35,9 @@ class Program {
   const float* keep_vector(std::span<const float> values, int width);
 
   // Ops, in the order in which they run. An output is never also an input.
-  void read_hidden(const Buffer& out);
+  void read_input(const Buffer& out);
   void look_up(const Matrix& table, Lookup by, const Buffer& out);
+  void replace_rows(const Buffer& x, const Buffer& out);
   void select(const Buffer& x, const Buffer& out);
   void norm(const Buffer& x, Normalizing how, const Buffer& out);
   void rope(const Buffer& x, const Rotation& rotation, int head_size, const Buffer& out);
@@ -48,12 +49,13 @@ class Program {
   void project(const Buffer& x, std::vector<Projection> projections);
   void remember(const Buffer& k, const Buffer& v, int cache);
   void attend(const Buffer& q, int cache, Scoring scoring, const Buffer& out);
-  void gated_delta(const Buffer& x, const Buffer& forget, const Buffer& learn, int cache, DeltaWeights weights,
+  void gated_delta(const Buffer& x, const Buffer& alpha, const Buffer& beta, int cache, DeltaWeights weights,
                    const Buffer& out);
   void mix_experts(const Buffer& x, const Buffer& scores, const std::vector<Expert>& experts, Routing routing,
                    const Buffer& out);
-  // With `states`, the last op is a matmul from them to logits. Without, the result is hidden states.
-  void finish(const Buffer& result, const Buffer* states);
+  // One of these two comes last. With logits, the last op must be the one that computes them from `last_hidden`.
+  void finish_with_logits(const Buffer& logits, const Buffer& last_hidden);
+  void finish_with_outputs(std::vector<const Buffer*> outputs);
 
   StepResult step(const Batch& batch);
   size_t cell_bytes(CacheKind kind);
@@ -65,9 +67,9 @@ class Program {
   using RowOp = std::function<void(const StepContext&, int row)>;
 
   // One rotation's cosines and sines for each token of the step. All layers share them.
-  struct Turns {
+  struct RopeTable {
     Rotation rotation;
-    std::vector<float> table;
+    std::vector<float> values;
   };
 
   void add_row_op(bool selected, RowOp op);
@@ -75,8 +77,9 @@ class Program {
   void write_rows(const Buffer& out, Write write);
   void add_stage(std::unique_ptr<Stage> stage);
   void add_head_stage(std::unique_ptr<Stage> stage, const Buffer& out);
-  const Turns& turns_for(const Rotation& rotation);
+  const RopeTable& rope_table_for(const Rotation& rotation);
   void locate_tokens(StepContext& step);
+  void locate_embeddings(StepContext& step) const;
   void check_inputs(const StepContext& step) const;
   void run_stage(size_t index, const StepContext& step);
   StepResult run_head(StepContext& step);
@@ -87,15 +90,17 @@ class Program {
   std::deque<Matrix> matrices_;
   std::map<WeightType, std::vector<uint8_t>> lattices_;
   std::deque<Buffer> buffers_;
-  std::deque<Turns> turns_;
+  std::deque<RopeTable> rope_tables_;
   AttendScratch attend_scratch_;
   ExpertScratch expert_scratch_;
   std::vector<std::unique_ptr<Stage>> stages_;
   RowStage* open_rows_ = nullptr;
   std::vector<std::pair<Lookup, int>> tables_;  // with their rows
-  int hidden_width_ = 0;                        // if it takes hidden states
-  const Buffer* result_ = nullptr;
-  const Buffer* states_ = nullptr;
+  std::vector<int> input_widths_;
+  int embedding_width_ = 0;  // if it starts from tokens
+  std::vector<const Buffer*> outputs_;
+  const Buffer* logits_ = nullptr;
+  const Buffer* last_hidden_ = nullptr;
   ThreadPool threads_;  // last, so that it stops reading ahead before the stages go
 };
 

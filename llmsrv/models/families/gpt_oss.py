@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from llmsrv.formats.files import BadFileError
-from llmsrv.graph import Affine, Bytes, Expert, Graph, Layer, Weight
+from llmsrv.graph import Affine, Block, Bytes, Expert, Graph, Weight
 from llmsrv.graph.ops import SWIGLU_LIMIT, SWIGLU_SLOPE
 from llmsrv.graph.weights import Index
 from llmsrv.models import experts
@@ -21,20 +21,20 @@ def build(file: Checkpoint) -> Graph:
     rope, sliding = read_rope(file, model.heads.size), model.sliding(2)
     size = file.count("expert_feed_forward_length", "intermediate_size")
 
-    def layer(index: int) -> Layer:
+    def layer(index: int) -> Block:
         sinks = file.vector(model.names(index, "attn_sinks.weight", "self_attn.sinks"), model.heads.count, part="")
-        attention, cache = model.attend(rope, model.window() if sliding[index] else None, sinks=sinks)
+        attention = model.attend(index, rope, model.window() if sliding[index] else None, sinks=sinks)
         scores = experts.router(model, index, "mlp.router")
         own = experts.read_experts(model, index, "", size) if file.is_gguf else _interleaved_experts(model, index, size)
-        ffn_ops = scores, experts.mixture(model, own, function="clamped_swiglu")
+        ffn_ops = scores, *experts.mixture(model, own, function="clamped_swiglu")
         attention_ops = *model.qkv(index), *attention, model.project_out(index)
-        return Layer(model.residuals(index, attention_ops, ffn_ops, "post_attention_norm"), cache)
+        return model.residuals(index, attention_ops, ffn_ops, "post_attention_norm")
 
     return model.graph(layer)
 
 
 def _interleaved_experts(model: Decoder, index: int, size: int) -> list[Expert]:
-    """In safetensors the rows of gate and up take turns."""
+    """Reads the experts from safetensors, where the rows of gate and up alternate."""
 
     def affines(name: str, outputs: int, inputs: int, kept: slice) -> list[Affine]:
         biases = experts.split_biases(model, model.names(index, "", f"mlp.experts.{name}_bias"), "", outputs, kept)
@@ -56,7 +56,7 @@ def _matrices(model: Decoder, name: str, outputs: int, inputs: int) -> list[Weig
         raise BadFileError(file.path, f"tensor {name}_blocks is not MXFP4", NOT_THIS_FAMILY)
 
     def recode(rows: Index) -> Bytes:
-        """Here a byte has two neighbouring codes, and in GGUF two that are half a block apart."""
+        """Repacks the codes. Here a byte has two neighbouring codes, and in GGUF two that are half a block apart."""
         pairs = codes.data.reshape(count * outputs, -1, 16)[rows]
         nibbles = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(pairs), -1, 32)
         blocks = np.concatenate([scales.data[rows][..., None], nibbles[..., :16] | nibbles[..., 16:] << 4], axis=-1)

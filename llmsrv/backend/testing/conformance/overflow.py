@@ -8,8 +8,7 @@ from llmsrv.backend.batch import Batch, LogitsRequest, Span
 from llmsrv.backend.testing.conformance.attention import attention_graph
 from llmsrv.backend.testing.conformance.trial import TABLE, Cases, Trial, hidden, one_layer, rows
 from llmsrv.backend.testing.synthetic import experts, matrix, transformer
-from llmsrv.graph import KvFormat
-from llmsrv.graph.ops import INPUT, Block, Columns, Experts, Linear, Norm, Op, Scale
+from llmsrv.graph import INPUT, Block, Columns, ExpertFfn, KvFormat, Linear, Norm, Op, Route, Scale
 from llmsrv.graph.weights import FLOAT_TYPES, Weight
 
 cases = Cases()
@@ -38,7 +37,7 @@ def _grown(block: Block, factors: dict[str, float]) -> Block:
 @cases.add((where, kind) for where in _GROWTH for kind in ("F16", "Q8_0"))
 def model_beyond_f16(trial: Trial, where: str, kind: str) -> None:
     usual, factors = transformer(kind=kind), _GROWTH[where]
-    layers = tuple(replace(layer, ops=_grown(layer.ops, factors)) for layer in usual.layers)
+    layers = tuple(_grown(layer, factors) for layer in usual.layers)
     runners = trial.both(replace(usual, embed=_grown(usual.embed, factors), layers=layers), KvFormat("f32", "f32"))
     for position, length in ((0, 12), (12, 1)):
         batch = Batch(trial.tokens(length), [Span(position, length, TABLE)], [LogitsRequest(length - 1, 0)])
@@ -48,7 +47,7 @@ def model_beyond_f16(trial: Trial, where: str, kind: str) -> None:
 
 @cases.add(["F16", "BF16", "Q4_K", "Q6_K", "MXFP4"])
 def linear_beyond_f16(trial: Trial, kind: str) -> None:
-    """Each token is judged by its own size, so a large one must not cost a small one its digits."""
+    """Judges each token by its own size, so a large one must not cost a small one its digits."""
     sizes = np.array([[1e-7], [1], [1e5], [1e9]], np.float32)
     runners = trial.both(one_layer(256, Linear("y", INPUT, matrix(trial.rng, 40, 256, kind))))
     batch = rows(trial.normal(len(sizes), 256) * sizes)
@@ -64,8 +63,8 @@ def weights_beyond_f16(trial: Trial, size: float) -> None:
 
 @cases.add(["F16", "MXFP4"])
 def experts_beyond_f16(trial: Trial, kind: str) -> None:
-    mixture = Experts("y", "x", "scores", experts(trial.rng, 4, 64, 96, kind), 2)
-    runners = trial.both(one_layer(68, Columns("x", INPUT, 0, 64), Columns("scores", INPUT, 64, 4), mixture))
+    mixture = Route("routes", "scores", 2), ExpertFfn("y", "x", "routes", experts(trial.rng, 4, 64, 96, kind))
+    runners = trial.both(one_layer(68, Columns("x", INPUT, 0, 64), Columns("scores", INPUT, 64, 4), *mixture))
     x = trial.normal(5, 68)
     x[:, :64] *= 1e5
     trial.same_hidden(runners, rows(x), 5e-5 if kind in FLOAT_TYPES else 0.15)
@@ -73,7 +72,7 @@ def experts_beyond_f16(trial: Trial, kind: str) -> None:
 
 @cases.add([(64, None), (256, None), (32, None), (32, 50.0)])
 def attention_scores_beyond_f16(trial: Trial, size: int, cap: float | None) -> None:
-    """Each query points along its own key, so the scores are far apart and rounding cannot reorder them."""
+    """Points each query along its own key, so the scores are far apart and rounding cannot reorder them."""
     runners = trial.both(attention_graph(1, 1, size, query_size=300, cap=cap))
     for position, length in ((0, 12), (12, 1)):
         keys = np.sign(trial.normal(length, size)) * np.float32(300)
@@ -82,7 +81,7 @@ def attention_scores_beyond_f16(trial: Trial, size: int, cap: float | None) -> N
 
 @cases.add([KvFormat(), KvFormat("q8_0", "f16")])
 def queries_beyond_f16(trial: Trial, kv_format: KvFormat) -> None:
-    """The first key wins by a query's larger outlier, and would lose if both outliers were clipped."""
+    """Lets the first key win by a query's larger outlier, and would lose if both outliers were clipped."""
     runners = trial.both(attention_graph(1, 1, 32, query_size=None), kv_format)
     q, k, v = np.zeros((3, 3, 32), np.float32)
     q[:, :2], k[0, 0], k[1, 1], v[:] = (9e6, 1e6), 1, 2, trial.normal(3, 32)

@@ -9,8 +9,7 @@ import numpy as np
 from llmsrv.backend.batch import Batch, Span
 from llmsrv.backend.protocols import Backend, Lossy, Runner, RunnerOptions
 from llmsrv.backend.reference.runner import ReferenceBackend
-from llmsrv.graph import KvFormat
-from llmsrv.graph.ops import AttentionCache, Graph, Layer, Op
+from llmsrv.graph import HIDDEN, Graph, KvFormat, Op
 from llmsrv.graph.weights import Floats
 
 PAGES, STATES = 48, 8
@@ -27,7 +26,7 @@ class MismatchError(Exception):
 
 
 class Trial:
-    """One case's run on one device."""
+    """Runs one case on one device."""
 
     def __init__(self, backend: Backend, device: str | None = None) -> None:
         self.rng = np.random.default_rng(1)
@@ -35,7 +34,7 @@ class Trial:
         self.worst_error = 0.0
         self._backend = backend
         self._device = device
-        self._least_tolerance = _HALF_PRECISION_ERROR * self.half_precision
+        self._least_tolerance = _HALF_PRECISION_ERROR if self.half_precision else 0.0
 
     def ours(self, graph: Graph, kv_format: KvFormat = F16_KV) -> Runner:
         if isinstance(self._backend, Lossy) and self._backend.requantized(graph):
@@ -89,7 +88,7 @@ class Case:
         return "-".join((self.group, *words))
 
     def run(self, backend: Backend, device: str | None = None) -> float:
-        """The worst relative error. Raises MismatchError if that is too large."""
+        """Gives the worst relative error. Raises MismatchError if that is too large."""
         trial = Trial(backend, device)
         self.function(trial, *self.arguments)
         return trial.worst_error
@@ -97,22 +96,22 @@ class Case:
 
 class Cases(list[Case]):
     def add(self, variants: Iterable[object] = ((),)) -> Callable[[Callable[..., None]], None]:
-        """A decorator that adds a case for each variant, which is one argument or a tuple of them."""
+        """Gives a decorator that adds a case for each variant, which is one argument or a tuple of them."""
         return lambda function: self.extend(
             Case(function, each if isinstance(each, tuple) else (each,)) for each in variants
         )
 
 
-def one_layer(width: int, *ops: Op, cache: AttentionCache | None = None) -> Graph:
-    return Graph(width, (), (Layer(ops, cache),), ())
+def one_layer(width: int, *ops: Op) -> Graph:
+    return Graph(width, (), (ops,), ())
 
 
 def rows(x: Floats, position: int = 0) -> Batch:
-    return Batch(spans=[Span(position, len(x), TABLE)], hidden=x)
+    return Batch(spans=[Span(position, len(x), TABLE)], inputs={HIDDEN: x})
 
 
 def hidden(runner: Runner, batch: Batch) -> Floats:
-    result = runner.start(batch).collect().hidden
+    result = runner.start(batch).collect().outputs.get(HIDDEN)
     if result is None:
         raise MismatchError("it returns no hidden states")
     return result
