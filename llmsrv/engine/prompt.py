@@ -2,7 +2,6 @@
 
 import hashlib
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,11 +12,12 @@ from llmsrv.system.errors import RequestError
 _MEDIA_BIT = np.uint64(1 << 63)  # so that no key of a medium is a token's id
 
 
-class Media(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Media:
     """Rows of a prompt that the model reads as embeddings. Their tokens are only placeholders."""
 
     start: int
-    embeddings: Floats  # [rows, the model's width]
+    embeddings: Floats = field(compare=False)  # [rows, the model's width]
     digest: bytes  # a cryptographic hash of the content; equal only if the embeddings are
 
     @property
