@@ -18,7 +18,7 @@ from llmsrv.graph.weights import Bytes, Ints
 
 
 class Stage(Protocol):
-    """A range of layers that works while its caller goes on.
+    """Holds a range of layers, and works while its caller goes on.
 
     Its calls are a Runner's, but return at once. They take effect in order, and one thread ends their futures in order.
     """
@@ -76,7 +76,7 @@ class LocalStage:
 
 
 class Pipeline:
-    """A Runner whose every call visits each stage in turn, and overtakes no other call.
+    """Serves as a Runner whose every call visits each stage in turn, and overtakes no other call.
 
     So all stages see one order, and each can work on another step. A call that fails takes all later ones with it,
     since they may read what it should have written. Once the caller has been given the error, new calls run again.
@@ -145,7 +145,7 @@ _Failures = list[tuple[int, BaseException]]
 
 @dataclass
 class _Call:
-    """One call on its way through the stages. The thread that ends its visit to one stage sends it to the next."""
+    """Takes one call through the stages. The thread that ends its visit to one stage sends it to the next."""
 
     number: int
     stages: int

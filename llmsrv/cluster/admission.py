@@ -55,7 +55,7 @@ class RayKeys:
 
 
 class Admission:
-    """A NodeSource whose nodes are those of the workers that join. It owns the listener and the link."""
+    """Admits workers, and offers their nodes as a NodeSource. It owns the listener and the link."""
 
     def __init__(
         self,

@@ -94,7 +94,7 @@ def is_called(name: str, address: str, host_name: str) -> bool:
 
 
 class ExistingCluster:
-    """A NodeSource in another's Ray cluster. Its nodes run no `llmsrv worker`, so each takes the front's options."""
+    """Finds nodes in another's Ray cluster. They run no `llmsrv worker`, so each takes the front's options."""
 
     def __init__(self, ray: RestartingLink, names: Sequence[str], options: StageOptions) -> None:
         self._ray = ray

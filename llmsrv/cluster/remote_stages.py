@@ -39,7 +39,7 @@ class RemoteStages:
 
 
 class _RemoteStage:
-    """A Stage that sends each call to a worker's actor. Every failure is a WorkerLostError."""
+    """Sends each of a Stage's calls to a worker's actor. Every failure is a WorkerLostError."""
 
     def __init__(self, session: Session, cell_bytes: Sequence[int], is_broken: Callable[[], bool]) -> None:
         self.description = session.member.name

@@ -46,7 +46,7 @@ def least_ranges(graph: Graph) -> list[range]:
 
 
 class Cluster:
-    """A Runner that is a Remote too. Making one waits for every worker, and loads them. It owns its node source."""
+    """Serves as a Runner and a Remote. Making one waits for every worker, and loads them. It owns its node source."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The values of --rpc and its companions. Importing this loads nothing of the cluster."""
+"""Holds the values of --rpc and its companions. Importing this loads nothing of the cluster."""
 
 from dataclasses import dataclass, field
 

@@ -76,7 +76,7 @@ class OtherNeeds:
 
 
 class Memory(NamedTuple):
-    """One memory, and its share of the model."""
+    """Describes one memory, and its share of the model."""
 
     name: str
     free_bytes: int
