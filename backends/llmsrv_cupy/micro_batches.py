@@ -1,4 +1,4 @@
-"""Cuts a batch into passes that fit the device's buffers, and builds the table of integers that each pass reads.
+"""Cuts a batch into micro-batches that fit the device's buffers, and builds the table of integers that each reads.
 
 Whatever changes from step to step is in the table, and a table's layout depends only on its padded number of rows.
 So a recorded graph serves every batch of about that size.
@@ -14,7 +14,7 @@ from llmsrv.backend import PAGE_TOKENS, Batch, Span
 from llmsrv.graph import CacheKind, Graph, Ints
 from llmsrv_cupy.weights import ceil_div
 
-PASS_ROWS = 512
+MICRO_BATCH_ROWS = 512
 SLOTS_PER_ROW = 4  # of partial results of attention; a row has one for each block that attends for it
 EVERYTHING = 2**30  # the window of a layer that has none
 _CHUNK = 256  # these three are as in kernels/attention.cu
@@ -35,7 +35,7 @@ class Pattern(NamedTuple):
         return CacheKind.FULL if self.window == EVERYTHING else CacheKind.WINDOW
 
 
-class Pass(NamedTuple):
+class MicroBatch(NamedTuple):
     first: int  # row of the batch
     rows: int
     table: Ints
@@ -45,13 +45,13 @@ def padded(rows: int) -> int:
     return 1 << (rows - 1).bit_length() if rows <= 32 else ceil_div(rows, 32) * 32
 
 
-def pass_rows(graph: Graph) -> int:
-    """Gives the most rows of a pass, which an encoder's whole input must fit."""
-    return max(PASS_ROWS, padded(graph.longest_input or 1))
+def micro_batch_rows(graph: Graph) -> int:
+    """Gives the most rows of a micro-batch, which an encoder's whole input must fit."""
+    return max(MICRO_BATCH_ROWS, padded(graph.longest_input or 1))
 
 
 class Layout(NamedTuple):
-    """Gives the word offsets in the table of a pass with this many rows, padding included. Tokens come first."""
+    """Gives the word offsets in the table of a micro-batch of this many rows, with padding. Tokens come first."""
 
     rows: int
 
@@ -88,7 +88,7 @@ class Planner:
         self._patterns = patterns
         self._kinds = sorted({pattern.kind for pattern in patterns})
         self._page_words = max(4 * pages, 1 << 16)  # sequences share pages, so their tables may outgrow the pool
-        self._rows = pass_rows(graph)
+        self._rows = micro_batch_rows(graph)
         self._keeps_spans_whole = bool(graph.longest_input)
         self._is_recurrent = bool(graph.recurrent)
 
@@ -97,16 +97,16 @@ class Planner:
         items = sum(SLOTS_PER_ROW * self._rows * ceil_div(pattern.group, _ITEM_QUERIES) for pattern in self._patterns)
         return Layout(self._rows).plan(len(self._patterns)) + len(self._kinds) * self._page_words + _ITEM_WORDS * items
 
-    def passes(self, batch: Batch) -> list[Pass]:
+    def micro_batches(self, batch: Batch) -> list[MicroBatch]:
         found, first = [], 0
         for spans in self._cut(batch.spans):
             own = slice(first, first + sum(span.length for span in spans))
-            found.append(Pass(first, own.stop - first, self._table(spans, batch, own)))
+            found.append(MicroBatch(first, own.stop - first, self._table(spans, batch, own)))
             first = own.stop
         return found
 
     def _cut(self, spans: Sequence[Span]) -> Iterator[list[Span]]:
-        """Yields the spans of each pass, with only the pages that attention needs."""
+        """Yields the spans of each micro-batch, with only the pages that attention needs."""
         taken: list[Span] = []
         rows = words = 0
         for span in spans:

@@ -21,7 +21,7 @@ from llmsrv_cupy import mixture
 from llmsrv_cupy.buffers import Buffers, Value
 from llmsrv_cupy.capabilities import FUNCTIONS
 from llmsrv_cupy.device import NULL, THREADS, Gpu, Kernel, Launch, Pointer
-from llmsrv_cupy.micro_batches import EVERYTHING, SLOTS_PER_ROW, Layout, Pattern, pass_rows
+from llmsrv_cupy.micro_batches import EVERYTHING, SLOTS_PER_ROW, Layout, Pattern, micro_batch_rows
 from llmsrv_cupy.pool import Pool, Rates
 from llmsrv_cupy.scores import OUTPUT_ROWS
 from llmsrv_cupy.sources import ROWWISE
@@ -34,7 +34,7 @@ _QUERY_FACTOR_BYTES = 16  # after each head of the queries, as in attention_tile
 
 
 class Program:
-    """Holds the launchers of the four stretches that a pass may run: `embed`, `layers`, `last_hidden` and `logits`."""
+    """Holds the launchers of four stretches, which run in this order: `embed`, `layers`, `last_hidden` and `logits`."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class Program:
         self._gpu, self._weights, self._pools, self._states, self._rates = gpu, weights, pools, states, rates
         self._lowered = lowered
         self._buffers = Buffers(gpu)
-        self._capacity = pass_rows(graph)
+        self._capacity = micro_batch_rows(graph)
         self._launchers: list[Launcher] = []
         self.patterns: list[Pattern] = []
         self.values: dict[str, Value] = {}

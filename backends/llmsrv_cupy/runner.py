@@ -12,7 +12,7 @@ from llmsrv.graph.passes import ReadInput, lower
 from llmsrv_cupy.buffers import Value
 from llmsrv_cupy.capabilities import CAPABILITIES
 from llmsrv_cupy.device import Gpu, Pointer
-from llmsrv_cupy.micro_batches import Pass, Planner, padded, pass_rows
+from llmsrv_cupy.micro_batches import MicroBatch, Planner, micro_batch_rows, padded
 from llmsrv_cupy.pool import Pool, Rates
 from llmsrv_cupy.program import Launcher, Program
 from llmsrv_cupy.scores import OUTPUT_ROWS, Question, Scorer, row_table
@@ -70,7 +70,7 @@ class CupyRunner:
         self._to_last_hidden = _Stretch(gpu, self._table, program.last_hidden)
         self._to_scores = _Stretch(gpu, self._table, [*program.last_hidden, *program.logits, *scoring])
         crossing = max(2 * graph.width, sum(value.width for value in (*self._inputs.values(), *self._outputs.values())))
-        self._mailboxes = Mailboxes(gpu, (1 << 20) + 4 * pass_rows(graph) * crossing)
+        self._mailboxes = Mailboxes(gpu, (1 << 20) + 4 * micro_batch_rows(graph) * crossing)
 
         # The weights go last, so that a lack of memory or of a compiler shows before the long wait.
         row_bytes = (4 * weight.columns for weight in graph.weights())
@@ -90,8 +90,8 @@ class CupyRunner:
                 step.run(partial(self._gpu.launch, pool.move(self._table, len(some))))
         if copies := self._states.moves([move for move in batch.moves if move.kind == CacheKind.STATE]):
             step.run(partial(self._gpu.launch, *copies))
-        if passes := self._planner.passes(batch):
-            self._compute(step, batch, passes)
+        if micro_batches := self._planner.micro_batches(batch):
+            self._compute(step, batch, micro_batches)
         step.start()
         return step
 
@@ -115,8 +115,8 @@ class CupyRunner:
         self._gpu.close()
         del self._embed, self._layers, self._body, self._to_last_hidden, self._to_scores  # with their recorded graphs
 
-    def _compute(self, step: Step, batch: Batch, passes: list[Pass]) -> None:
-        rows, result = sum(each.rows for each in passes), step.result
+    def _compute(self, step: Step, batch: Batch, micro_batches: list[MicroBatch]) -> None:
+        rows, result = sum(each.rows for each in micro_batches), step.result
         wanted = [request.row for request in batch.logits_requests]
         if not self._scorer:
             result.outputs = {name: np.empty((rows, value.width), np.float32) for name, value in self._outputs.items()}
@@ -125,7 +125,7 @@ class CupyRunner:
             if batch.last_hidden_rows:
                 result.last_hidden = np.empty((len(batch.last_hidden_rows), self._last_hidden.width), np.float32)
 
-        for each in passes:
+        for each in micro_batches:
             own = slice(each.first, each.first + each.rows)
             step.send(self._table, each.table)
             for name, value in self._inputs.items():
@@ -142,7 +142,7 @@ class CupyRunner:
                     step.run(self._to_last_hidden.for_rows(len(indices)))
                     _fetch_rows(step, self._last_hidden, len(indices), result.last_hidden, indices)
 
-    def _run_body(self, step: Step, batch: Batch, within: Pass) -> None:
+    def _run_body(self, step: Step, batch: Batch, within: MicroBatch) -> None:
         embedded, indices = self._embedded, _indices_within(batch.embedding_rows, within)
         if embedded is None or batch.embeddings is None or not indices:
             step.run(self._body.for_rows(within.rows))
@@ -172,12 +172,12 @@ class CupyRunner:
         step.when_done(read)
 
 
-def _indices_within(rows: Sequence[int], within: Pass) -> list[int]:
-    """Gives the indices of the rows that a pass computes."""
+def _indices_within(rows: Sequence[int], within: MicroBatch) -> list[int]:
+    """Gives the indices of the rows that a micro-batch computes."""
     return [index for index, row in enumerate(rows) if 0 <= row - within.first < within.rows]
 
 
-def _groups(rows: Sequence[int], within: Pass) -> Iterator[list[int]]:
+def _groups(rows: Sequence[int], within: MicroBatch) -> Iterator[list[int]]:
     """Gives the same indices, as many at a time as the head takes."""
     indices = _indices_within(rows, within)
     return (indices[first : first + OUTPUT_ROWS] for first in range(0, len(indices), OUTPUT_ROWS))

@@ -14,14 +14,14 @@ from llmsrv_cupy.weights import ceil_div
 OUTPUT_ROWS = 128  # wanted rows go through the head this many at a time
 MODULE = Module("scores.cu")
 MOST_CANDIDATES = 512  # these five are as in kernels/scores.cu
-_SEGMENT = 128
+_SECTION = 128
 _JOB_WORDS = 5
 _NEEDS_SUM = 1
 _NEEDS_ROW = 2
 
 
 def row_table(rows: Sequence[int]) -> Ints:
-    """Lists the rows of a pass to select. Every table of the tail starts with this."""
+    """Lists the rows of a micro-batch to select. Every table of the tail starts with this."""
     return np.array([*rows, *[0] * (padded(len(rows)) - len(rows))], np.int32)
 
 
@@ -102,8 +102,8 @@ class Scorer:
     def __init__(self, gpu: Gpu, logits: Pointer, vocabulary: int) -> None:
         self._logits = logits
         self._vocabulary = vocabulary
-        self._segments = ceil_div(vocabulary, _SEGMENT)
-        self._summaries = gpu.allocate(2 * OUTPUT_ROWS * self._segments * 16)
+        self._sections = ceil_div(vocabulary, _SECTION)
+        self._summaries = gpu.allocate(2 * OUTPUT_ROWS * self._sections * 16)
         self.answers = gpu.allocate(2 * OUTPUT_ROWS * (2 + 2 * MOST_CANDIDATES) * 4)
         self._kernels = {name: gpu.kernel(MODULE, name) for name in ("survey", "choose", "mask_rows")}
 
@@ -112,7 +112,7 @@ class Scorer:
         return OUTPUT_ROWS * (1 + 2 * _JOB_WORDS + ceil_div(vocabulary, 32))
 
     def survey(self, table: Pointer, rows: int) -> Launch:
-        return self._over("survey", table, rows, ceil_div(self._segments, THREADS // 32), self._summaries)
+        return self._over("survey", table, rows, ceil_div(self._sections, THREADS // 32), self._summaries)
 
     def choose(self, table: Pointer, rows: int) -> Launch:
         return self._over("choose", table, rows, 1, self._summaries, self.answers)

@@ -67,7 +67,7 @@ def test_a_weight_larger_than_the_scratch_and_a_norm_wider_than_a_block(gpu):
         trial.same_hidden(runners, Batch(tokens, [Span(0, len(tokens), [0])]))
 
 
-def test_more_rows_requests_and_last_hidden_rows_than_a_pass_holds(gpu):
+def test_more_rows_requests_and_last_hidden_rows_than_a_micro_batch_holds(gpu):
     trial = Trial(gpu)
     order = trial.rng.permutation(530).tolist()
     spans = [Span(0, 300, range(19)), Span(0, 230, range(20, 40))]
@@ -83,7 +83,7 @@ def test_more_rows_requests_and_last_hidden_rows_than_a_pass_holds(gpu):
     trial.close(*(np.array([row.all_logits for row in result.scores]) for result in (got, expected)), 1e-4)
 
 
-def test_page_tables_longer_than_a_pass_holds(gpu):
+def test_page_tables_longer_than_a_micro_batch_holds(gpu):
     trial = Trial(gpu)
     graph, pages = bare_attention(16), [0] * 40_000
     runner = filled(gpu, graph, [0, 1, 2], 16, KvFormat())
@@ -94,7 +94,7 @@ def test_page_tables_longer_than_a_pass_holds(gpu):
 
 @pytest.mark.parametrize("shape", ["random", "rising", "equal"])
 def test_candidates_from_a_large_vocabulary(gpu, shape):
-    """Rising logits put the best in few segments, and equal ones leave only the ids to rank by."""
+    """Rising logits put the best in few sections, and equal ones leave only the ids to rank by."""
     size, rng = 140_001, np.random.default_rng(0)
     logits = {"random": rng.standard_normal(size), "rising": np.linspace(-9, 9, size), "equal": np.zeros(size)}[shape]
     logits[::3] *= -1 if shape == "equal" else 1  # zeros of both signs tie

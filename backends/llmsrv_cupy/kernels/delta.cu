@@ -2,7 +2,7 @@
 // first row, so chunking changes no bit. A state lies in the neutral layout.
 #include "common.cuh"
 
-// One for each row of a pass.
+// One for each row of a micro-batch.
 struct Visit {
   int tokens;  // of the span that starts here, or 0
   int state;

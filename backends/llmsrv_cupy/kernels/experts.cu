@@ -1,4 +1,4 @@
-// Sorts a pass's tokens by expert, into tiles that each go through one expert's matrices, and sums the results.
+// Sorts a micro-batch's tokens by expert, into tiles that each go through one expert's matrices, and sums the results.
 // A choice is one of a token's experts, and a place is its row among the tiles.
 #include "staged.cuh"
 

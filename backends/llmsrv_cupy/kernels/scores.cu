@@ -1,10 +1,10 @@
 // Masks, top-k and log-sum-exp.
 //
-// `survey` finds the best token of each segment of the vocabulary. The best k tokens lie in the k segments whose
+// `survey` finds the best token of each section of the vocabulary. The best k tokens lie in the k sections whose
 // best are highest, so `choose` reads only those.
 #include "common.cuh"
 
-constexpr int kSegment = 128;
+constexpr int kSection = 128;
 constexpr int kMostCandidates = 512;
 constexpr int kPerThread = 4;
 constexpr int kRound = kPerThread * kThreads;
@@ -54,19 +54,19 @@ struct Logits {
   }
 };
 
-// Grid: [job][segments / kWarps].
+// Grid: [job][sections / kWarps].
 KERNEL(kThreads, 4)
 survey(const float* __restrict__ logits, int vocabulary, const int* __restrict__ table, const Job* __restrict__ jobs,
        Summary* __restrict__ summaries) {
   const Job job = jobs[blockIdx.x];
-  const int segments = ceil_div(vocabulary, kSegment), segment = blockIdx.y * kWarps + warp_id();
-  if (job.row < 0 || segment >= segments) return;
+  const int sections = ceil_div(vocabulary, kSection), section = blockIdx.y * kWarps + warp_id();
+  if (job.row < 0 || section >= sections) return;
   const Logits row(logits, vocabulary, table, job);
-  float values[kSegment / kWarp];
+  float values[kSection / kWarp];
   u64 best = 0;
 #pragma unroll
-  for (int i = 0; i < kSegment / kWarp; ++i) {
-    const int id = segment * kSegment + i * kWarp + lane_id();
+  for (int i = 0; i < kSection / kWarp; ++i) {
+    const int id = section * kSection + i * kWarp + lane_id();
     values[i] = row[id];
     best = larger(best, key_of(values[i], id));
   }
@@ -77,7 +77,7 @@ survey(const float* __restrict__ logits, int vocabulary, const int* __restrict__
     for (const float value : values) total += expf(value - logit_of(best));
     total = lanes_sum(total);
   }
-  if (lane_id() == 0) summaries[i64(blockIdx.x) * segments + segment] = {best, total};
+  if (lane_id() == 0) summaries[i64(blockIdx.x) * sections + section] = {best, total};
 }
 
 struct Ranking {
@@ -146,16 +146,16 @@ choose(const float* __restrict__ logits, int vocabulary, const int* __restrict__
   const Job job = jobs[blockIdx.x];
   if (job.row < 0) return;
   const Logits row(logits, vocabulary, table, job);
-  const int segments = ceil_div(vocabulary, kSegment), count = larger(job.count, 1);
-  summaries += i64(blockIdx.x) * segments;
+  const int sections = ceil_div(vocabulary, kSection), count = larger(job.count, 1);
+  summaries += i64(blockIdx.x) * sections;
   results += job.result;
 
-  const int leading = keep_best(ranking, [summaries](int i) { return summaries[i].best; }, segments, count, 0);
+  const int leading = keep_best(ranking, [summaries](int i) { return summaries[i].best; }, sections, count, 0);
   const float peak = logit_of(leading ? ranking.keys[0] : 0);
   const u64 bound = leading == count ? ranking.keys[count - 1] - 1 : 0;
-  for (int i = threadIdx.x; i < leading; i += kThreads) chosen[i] = id_of(ranking.keys[i]) / kSegment;
+  for (int i = threadIdx.x; i < leading; i += kThreads) chosen[i] = id_of(ranking.keys[i]) / kSection;
   float total = 0.0F;
-  for (int i = threadIdx.x; job.flags & kNeedsSum && i < segments; i += kThreads) {
+  for (int i = threadIdx.x; job.flags & kNeedsSum && i < sections; i += kThreads) {
     if (summaries[i].best) total = fmaf(summaries[i].total, expf(logit_of(summaries[i].best) - peak), total);
   }
   total = lanes_sum(total);
@@ -164,11 +164,11 @@ choose(const float* __restrict__ logits, int vocabulary, const int* __restrict__
   total = lanes_sum<kWarps>(totals[lane_id() % kWarps]);
 
   const auto candidate = [&](int i) {
-    const int id = chosen[i / kSegment] * kSegment + i % kSegment;
+    const int id = chosen[i / kSection] * kSection + i % kSection;
     return key_of(row[id], id);
   };
   const int found =
-      job.count > 1 ? keep_best(ranking, candidate, leading * kSegment, count, bound) : leading * job.count;
+      job.count > 1 ? keep_best(ranking, candidate, leading * kSection, count, bound) : leading * job.count;
   for (int i = threadIdx.x; i < found; i += kThreads) {
     results[2 + i] = id_of(ranking.keys[i]);
     results[2 + job.count + i] = __float_as_uint(logit_of(ranking.keys[i]));
