@@ -31,6 +31,8 @@ TOLERANCE = 0.05  # on logits of about 1; one misplaced cell errs by several tim
 class Shadowed:
     """Runs each step on the reference too. The engine samples from that, so no near tie can change a reply."""
 
+    max_in_flight = 1
+
     def __init__(self, ours, pages):
         self.ours, self.reference = ours, ReferenceBackend().compile(GRAPH, RunnerOptions(pages))
         self.export_kv, self.release_pages = ours.export_kv, ours.release_pages
