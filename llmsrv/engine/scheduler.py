@@ -148,7 +148,8 @@ class Scheduler:
                 self.assignment_due = self.cut_short = True
                 continue
             self.queue.remove(sequence)
-            sequence.slot, sequence.status, self.latest[slot] = slot, Status.WAITING, sequence
+            sequence.take_slot(slot)
+            self.latest[slot] = sequence
             self._slots.occupy(slot, sequence.root, sequence.keys)
             insort(self.waiting, sequence, key=_by_age)
             shares.add(sequence)

@@ -61,7 +61,7 @@ class Sequence:
         self.room = None if shifts else capacity + 1 - len(prompt)  # the last token is sampled but never computed
         self.readout = Readout(request)
         self.begun = False
-        # The prompt and all that it has generated, and the cache's key for each. Both are copied when it begins.
+        # The prompt and all that it has generated, and the cache's key for each.
         self.history = [*prompt.tokens, *kept] if kept else prompt.tokens
         self.keys = [*prompt.keys, *kept] if prompt.media else self.history
         self.conversation = ""  # an id for what it leaves in its slot, once it has begun
@@ -84,11 +84,16 @@ class Sequence:
         self.keep = min(keep, capacity - _LEAST_SHIFTABLE)
         self.discard = min(request.discard or (capacity - self.keep) // 2, capacity - self.keep)
 
+    def take_slot(self, slot: Slot) -> None:
+        self.slot, self.status = slot, Status.WAITING
+        prompt = self.request.prompt
+        if self.history is prompt.tokens:  # which its other choices share
+            self.history = list(self.history)
+            if not prompt.media:
+                self.keys = self.history
+
     def begin(self, generation: Generation) -> None:
-        self.generation, self.history, self.conversation = generation, list(self.history), secrets.token_hex(12)
-        if not self.request.prompt.media:
-            self.keys = self.history
-        self.begun = True
+        self.generation, self.conversation, self.begun = generation, secrets.token_hex(12), True
 
     def append(self, token: int) -> None:
         self.history.append(token)
