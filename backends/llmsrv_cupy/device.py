@@ -20,7 +20,7 @@ _OUT_OF_MEMORY = 2  # the same status in CUDA and HIP
 
 
 class Pointer(int):
-    """Is an address on the device."""
+    """An address on the device."""
 
     def __add__(self, offset: int) -> "Pointer":
         return Pointer(int(self) + offset)

@@ -1,6 +1,7 @@
 """Joins stages, which hold consecutive ranges of layers on local devices or on workers, into one runner."""
 
 import pickle
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -16,6 +17,8 @@ from llmsrv.backend.protocols import PendingStep, Runner
 from llmsrv.graph import CacheKind
 from llmsrv.graph.weights import Bytes, Ints
 
+_SMOOTHING = 0.1
+
 
 class Stage(Protocol):
     """Holds a range of layers, and works while its caller goes on.
@@ -27,6 +30,7 @@ class Stage(Protocol):
     numerics: str
     layers: int
     cell_bytes: Sequence[int]  # its share of the neutral layout, for each kind of cache
+    step_seconds: float  # of late; 0 if it is not measured
 
     def step(self, batch: Batch) -> Future[StepResult]: ...
 
@@ -51,10 +55,11 @@ class LocalStage:
         self.numerics = runner.numerics
         self.layers = layers
         self.cell_bytes = cell_bytes
+        self.step_seconds = 0.0
         self._thread = ThreadPoolExecutor(1, "stage")
 
     def step(self, batch: Batch) -> Future[StepResult]:
-        return self._thread.submit(lambda: self.runner.start(batch).collect())
+        return self._thread.submit(self._timed_step, batch)
 
     def export_kv(self, cells: Ints, kind: CacheKind) -> Future[Bytes]:
         if not self.cell_bytes[kind]:
@@ -74,6 +79,12 @@ class LocalStage:
         with self._thread:
             self._thread.submit(self.runner.close).result()
 
+    def _timed_step(self, batch: Batch) -> StepResult:
+        started = time.perf_counter()
+        result = self.runner.start(batch).collect()
+        self.step_seconds += (time.perf_counter() - started - self.step_seconds) * _SMOOTHING
+        return result
+
 
 class Pipeline:
     """Serves as a Runner whose every call visits each stage in turn, and overtakes no other call.
@@ -86,9 +97,18 @@ class Pipeline:
         self.stages = tuple(stages)
         self.description = ", then ".join(stage.description for stage in stages)
         self.numerics = _joint_numerics(stages)
-        self.max_in_flight = len(stages)
         self._numbers = count()
         self._failures: _Failures = []
+
+    @property
+    def max_in_flight(self) -> int:
+        """Gives as many steps as keep the slowest stage busy.
+
+        More would only make the steps smaller, and that stage, such as a CPU beside a GPU, would read its weights more
+        often for the same tokens.
+        """
+        seconds = [stage.step_seconds for stage in self.stages]
+        return round(sum(seconds) / max(seconds)) if all(seconds) else len(seconds)
 
     def start(self, batch: Batch) -> PendingStep:
         # The stages read it after this returns, and by then the caller may have changed its block tables and masks.

@@ -34,7 +34,7 @@ class Exchange(asyncio.Protocol):
     """Carries out one request, on a connection of its own."""
 
     def __init__(self, reader: Reader | None = None) -> None:
-        """`reader` gets the body of a 200. Any other body is kept in `body`."""
+        """Makes an exchange whose `reader` gets the body of a 200. Any other body is kept in `body`."""
         self.status = 0
         self.content_type = ""
         self.body = bytearray()

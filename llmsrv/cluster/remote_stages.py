@@ -46,6 +46,7 @@ class _RemoteStage:
         self.numerics = session.numerics
         self.layers = len(session.layers)
         self.cell_bytes = cell_bytes
+        self.step_seconds = 0.0  # so that each worker gets a step, which also hides the network's delay
         self._session = session
         self._is_broken = is_broken
         self._newest: Future[Any] | None = None

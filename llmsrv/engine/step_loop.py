@@ -1,33 +1,31 @@
-"""The engine's step: it schedules, runs the backend, samples and detokenizes. One thread owns it all."""
+"""The engine's step: it schedules, runs the backend and recovers from failures. One thread owns it all."""
 
 import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import islice
 from typing import NamedTuple
 
-from llmsrv.backend import PAGE_TOKENS, Batch, PendingStep, Runner, Scores, StepResult
+from llmsrv.backend import PAGE_TOKENS, Batch, PendingStep, Runner
 from llmsrv.backend.remote import Presence, Remote
 from llmsrv.engine.batching import Drafts, batch_of
 from llmsrv.engine.draft.drafter import Drafter
 from llmsrv.engine.draft.speculator import Speculator
-from llmsrv.engine.grammar_follower import GrammarFollower
 from llmsrv.engine.prompt import check_token_ids
-from llmsrv.engine.request import Event, Request
+from llmsrv.engine.request import Request
 from llmsrv.engine.runner_guard import PoolLostError, RunnerGuard
 from llmsrv.engine.sampler_setup import SamplerSetup
 from llmsrv.engine.scheduler import Scheduler
 from llmsrv.engine.sequence import Listener, Sequence, Status
+from llmsrv.engine.settings import EngineSettings
 from llmsrv.engine.stats import Stats
 from llmsrv.engine.step_budget import Plan, StepBudget
+from llmsrv.engine.step_results import Deliveries, StepResults
 from llmsrv.engine.ticket import Ticket
 from llmsrv.engine.transfers import Background, Transfers
 from llmsrv.grammar.vocabulary import Vocabulary
-from llmsrv.graph import Floats
-from llmsrv.kv.cache import NO_OTHER_POOLS, KvCache, OtherPools
+from llmsrv.kv.cache import KvCache
 from llmsrv.kv.index import Match
 from llmsrv.kv.slots import Contents, Slot, Slots
 from llmsrv.kv.store.disk_tier import DiskTier
@@ -37,28 +35,6 @@ log = logging.getLogger(__name__)
 
 MOST_FAILURES = 4
 _DEFRAG_PAGES_PER_STEP = 16
-
-Deliveries = list[tuple[Listener, Event]]
-
-
-@dataclass(frozen=True)
-class EngineSettings:
-    pages: int
-    context_length: int  # the most tokens in one sequence; they fit the pool
-    slots: int
-    step_tokens: int = 512
-    context_shift: bool = False
-    defrag_threshold: float = 0.1  # negative is never
-    most_draft_tokens: int = 16  # for one sequence in one step
-    other_pools: OtherPools = NO_OTHER_POOLS
-    can_shift: bool = True  # or else a shift computes the survivors again
-    writes_text: bool = True
-    encodes: bool = False  # the model reads each input whole, and that may fill the context
-
-    @property
-    def capacity(self) -> int:
-        """Gives the most tokens of KV in one sequence. A decoder needs room for a token that is only sampled."""
-        return self.context_length if self.encodes else self.context_length - 1
 
 
 class _StepInFlight(NamedTuple):
@@ -116,11 +92,19 @@ class Engine:
             encodes=settings.encodes,
         )
         self.speculator = Speculator(self.cache, settings.step_tokens, settings.most_draft_tokens, drafters)
-        self._grammars = GrammarFollower(self._finish, self.fail)
+        self._outbox: Deliveries = []
+        self._results = StepResults(
+            self.cache,
+            self.scheduler,
+            self.transfers,
+            self.stats,
+            hidden_readers=self.speculator.hidden_readers,
+            outbox=self._outbox,
+            fail=self.fail,
+        )
         self.defragmenting = False
         self.vocabulary = vocabulary
         self._deliver = deliver
-        self._outbox: Deliveries = []
         self._touched_pages = 0
         self._in_flight: deque[_StepInFlight] = deque()  # oldest first, and at most the runner's `max_in_flight`
         self._collected_at = 0.0
@@ -223,7 +207,7 @@ class Engine:
         return presence in (Presence.READY, Presence.FRESH)
 
     def _start(self, max_in_flight: int) -> bool:
-        self._grammars.catch_up(self.scheduler.running)
+        self._results.grammars.catch_up(self.scheduler.running)
         plan = self.scheduler.plan(max_in_flight)
         if self._setup.failed:  # ending one collects no step, since it has never been in any
             failed, self._setup.failed = self._setup.failed, []
@@ -235,7 +219,7 @@ class Engine:
         batch = batch_of(plan, drafts, self.cache, all_hidden=bool(self.speculator.hidden_readers))
         self._send()
         if not plan and not batch.moves:
-            return not self._in_flight and self._grammars.pause(self.scheduler.running)
+            return not self._in_flight and self._results.grammars.pause(self.scheduler.running)
         started = time.perf_counter()
         with self._recovering(plan):
             self._in_flight.append(_StepInFlight(self.guard.start(batch), plan, drafts, started, bool(batch.moves)))
@@ -252,7 +236,7 @@ class Engine:
             if plan:
                 self._record(plan, drafts, started)
                 with self._recovering():  # exporting a block for the disk tier may fail, through no fault of theirs
-                    self._advance(plan, drafts, result)
+                    self._results.apply(plan, drafts, result)
         if has_moves and not self.defragmenting:
             self._release_free_tail()
 
@@ -263,8 +247,8 @@ class Engine:
     def _send(self) -> None:
         """Delivers the events so far. Just before a step, that lets the event loop work while the backend does."""
         if self._outbox:
-            self._deliver(self._outbox)
-            self._outbox = []
+            self._deliver(self._outbox.copy())
+            self._outbox.clear()
 
     def _remove(self, sequence: Sequence) -> bool:
         while sequence.status is Status.IN_FLIGHT:
@@ -295,95 +279,13 @@ class Engine:
         self.scheduler.restart_all()
         self.defragmenting, self._lost_pool = False, True
 
-    def _advance(self, plan: Plan, drafts: Drafts, result: StepResult) -> None:
-        scores, now, first_row = iter(result.scores), time.perf_counter(), 0
-        pooled_rows = iter(() if result.last_hidden is None else result.last_hidden)
-        all_hidden = result.last_hidden if self.speculator.hidden_readers else None
-        for sequence, count in plan:
-            assert sequence.block_table
-            draft_tokens, hidden = drafts.get(sequence, ()), None
-            if all_hidden is not None:
-                hidden = all_hidden[first_row : (first_row := first_row + count + len(draft_tokens))]
-            if sequence.readout.unread:
-                _read_out(sequence, count, scores, pooled_rows, hidden)
-            self._take_in(sequence, count, hidden)
-            if sequence.request.report_progress and not sequence.first_token_at:
-                self._outbox.append((sequence.listener, sequence.progress(now)))
-            if sequence.gap:
-                continue
-            if sequence.first_token_at:
-                self.stats.inter_token_time.add(now - sequence.last_token_at)
-            else:
-                self._record_prompt(sequence, now)
-            sequence.last_token_at = now
-            if not sequence.samples:
-                self._finish(sequence)
-            elif draft_tokens:
-                self._verify(sequence, draft_tokens, list(islice(scores, 1 + len(draft_tokens))), hidden)
-            else:
-                self._sample(sequence, next(scores))
-
-    def _take_in(self, sequence: Sequence, count: int, hidden: Floats | None) -> None:
-        """Records that a sequence's next `count` tokens are computed. `hidden` starts with their last hidden states."""
-        assert sequence.block_table
-        if hidden is not None:
-            for drafter in self.speculator.hidden_readers:
-                drafter.observe(sequence, sequence.held, hidden[:count])
-        self.cache.advance(sequence.block_table, sequence.keys, count)
-        self.transfers.spill(sequence)
-
-    def _verify(self, sequence: Sequence, draft_tokens: list[int], rows: list[Scores], hidden: Floats | None) -> None:
-        """Samples on for as long as each token that is drawn is the one that was drafted."""
-        sequence.drafted += len(draft_tokens)
-        self.stats.drafted_tokens += len(draft_tokens)
-        self._sample(sequence, rows[0])
-        for ahead, draft_token in enumerate(draft_tokens, 1):
-            is_accepted = sequence.status is Status.RUNNING and sequence.history[-1] == draft_token
-            if not is_accepted or not self._grammars.is_ready(sequence):
-                break
-            sequence.accepted += 1
-            self.stats.accepted_tokens += 1
-            self.stats.inter_token_time.add(0.0)
-            self._take_in(sequence, 1, None if hidden is None else hidden[ahead:])
-            self._sample(sequence, rows[ahead], ahead)
-        if sequence.block_table:
-            self.cache.discard_draft_tokens(sequence.block_table)
-
-    def _sample(self, sequence: Sequence, scores: Scores, ahead: int = 0) -> None:
-        started = time.perf_counter()
-        try:
-            token = sequence.generation.add(scores, ahead, defer=True)
-            sequence.ticket.note_token(sequence.request)
-        except Exception as error:
-            self.fail(sequence, error)
-            return
-        sequence.token_seconds = time.perf_counter() - started
-        sequence.append(token.id)
-        sequence.failures = 0
-        self.stats.generated_tokens += 1
-        if sequence.request.stream:
-            self._outbox.append((sequence.listener, token))
-        if sequence.generation.reason:
-            self._finish(sequence)
-
     def _on_loaded(self, sequence: Sequence) -> None:
         if not sequence.gap:
             sequence.cached = sequence.held
-            self._finish(sequence)
+            self._results.finish(sequence)
         elif sequence.block_table and sequence.block_table.only_full_layers:
             sequence.just_loaded = True
             self.scheduler.return_to_waiting(sequence)
-
-    def _finish(self, sequence: Sequence) -> None:
-        finished = sequence.finished()
-        self.stats.longest_context = max(self.stats.longest_context, finished.held_tokens)
-        self.scheduler.remove(sequence)
-        self._outbox.append((sequence.listener, finished))
-        log.info(
-            "slot %d: prefill of %d tokens (%d cached) in %.2f s, decode of %d in %.2f s",
-            *(finished.slot, finished.prompt_tokens, finished.cached_tokens, finished.prompt_seconds),
-            *(len(finished.tokens), finished.generation_seconds),
-        )
 
     def _record(self, plan: Plan, drafts: Drafts, started: float) -> None:
         now = time.perf_counter()
@@ -398,13 +300,6 @@ class Engine:
         if not drafts:
             self.budget.pacer.observe(streams, sum(count for _, count in plan) - streams, seconds)
 
-    def _record_prompt(self, sequence: Sequence, now: float) -> None:
-        sequence.first_token_at = now
-        self.stats.first_token_time.add(now - sequence.arrived_at)
-        self.stats.cached_tokens += sequence.cached
-        self.stats.prompt_tokens += len(sequence.history) - sequence.cached
-        self.stats.prompt_seconds += sequence.first_token_at - sequence.started_at
-
     def _defragment(self) -> None:
         self._touched_pages = max(self._touched_pages, len(self.cache.pool.pages))
         if self.defragmenting or 0 <= self.settings.defrag_threshold < self.cache.pool.fragmentation:
@@ -417,15 +312,3 @@ class Engine:
             self._touched_pages = top
             with self._recovering():
                 self.guard.release_pages(top)
-
-
-def _read_out(
-    sequence: Sequence, count: int, scores: Iterator[Scores], pooled_rows: Iterator[Floats], hidden: Floats | None
-) -> None:
-    """Hands a sequence what it wants of its prompt's next rows. `hidden` has them all, if a drafter asked for them."""
-    readout, start = sequence.readout, sequence.computed
-    for position in readout.within(start, count):
-        if readout.scores:
-            readout.add_scores(next(scores))
-        else:
-            readout.add_last_hidden(next(pooled_rows) if hidden is None else hidden[position - start])

@@ -34,7 +34,7 @@ class _TrieSource:
         self._byte_ids = {piece[0]: token for token, piece in enumerate(self.tokens) if len(piece) == 1}
 
     def __call__(self, text: bytes) -> list[int]:
-        """Any tokenization will do, as nothing is forced."""
+        """Tokenizes byte by byte, which will do since nothing is forced."""
         return [self._byte_ids[byte] for byte in text if byte in self._byte_ids]
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from llmsrv.graph.caches import AttentionCache, Cache, StateCache
-from llmsrv.graph.ops import INPUT, Attention, Block, Linear, Op, Widths
+from llmsrv.graph.ops import INPUT, Attention, Linear, Op, Ops, Widths
 from llmsrv.graph.weights import Weight
 
 HIDDEN = "hidden"  # the name of the one value that crosses a boundary between layers
@@ -23,9 +23,9 @@ class Graph:
     """Holds a model, or a segment of one. Without `embed` it takes `inputs`, and without `head` it gives `outputs`."""
 
     width: int  # of the hidden states
-    embed: Block
-    layers: tuple[Block, ...]
-    head: Block  # runs on output rows only, and ends with the Linear that gives logits
+    embed: Ops
+    layers: tuple[Ops, ...]
+    head: Ops  # runs on output rows only, and ends with the Linear that gives logits
     longest_input: int = 0  # of an encoder, which reads each input as one span and writes no text
     cut_inputs: tuple[Port, ...] = ()  # if it starts inside a layer: what the rest of that layer reads
     cut_outputs: tuple[Port, ...] = ()  # if it ends inside a layer: what the next segment reads
@@ -101,7 +101,7 @@ class Graph:
         """Says whether applying rope to cached keys is all that it takes to give tokens new positions."""
         return not self.recurrent and all(cache.rotation and not cache.window for cache in self.caches)
 
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[Ops]:
         """Lists the blocks that have ops, in the order in which they run."""
         return [block for block in (self.embed, *self.layers, self.head) if block]
 
@@ -130,7 +130,7 @@ class Graph:
         return list(dict.fromkeys(filter(None, map(cache_of, self.ops()))))
 
 
-def widths_in(block: Block, given: Widths) -> dict[str, int]:
+def widths_in(block: Ops, given: Widths) -> dict[str, int]:
     """Gives the width of every value of a block, from those of the values that it is given."""
     widths = dict(given)
     for op in block:

@@ -59,7 +59,7 @@ class Op(ABC):
         return replace(self, **new)
 
 
-Block = tuple[Op, ...]
+Ops = tuple[Op, ...]
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ from llmsrv.graph import (
     Add,
     Attention,
     AttentionCache,
-    Block,
     Graph,
     Linear,
     Norm,
     Op,
+    Ops,
     Rope,
     Rows,
     Scale,
@@ -150,7 +150,7 @@ class Decoder:
         cap: float | None = None,
         sinks: Weight | None = None,
         causal: bool = True,
-    ) -> Block:
+    ) -> Ops:
         """Applies rope, attends over the layer's cache, and gives "attended". Without k and v, it only reads."""
         heads, (q, k, v) = heads or self.heads, inputs
         scale = scale or heads.size**-0.5
@@ -173,7 +173,7 @@ class Decoder:
         names = self.names(layer, "attn_output", "self_attn.o_proj")
         return self.file.linear("o", x, names, self.width, (heads or self.heads).widths[0])
 
-    def gated(self, names: Callable[[str], Names], size: int, x: str = "y") -> Block:
+    def gated(self, names: Callable[[str], Names], size: int, x: str = "y") -> Ops:
         """Reads a gated FFN that ends in "down". `names` takes gate, up or down."""
         return (
             self.file.linear("gate", x, names("gate"), size, self.width),
@@ -182,13 +182,11 @@ class Decoder:
             self.file.linear("down", "gated", names("down"), self.width, size),
         )
 
-    def feed_forward(self, layer: int, size: int | None = None) -> Block:
+    def feed_forward(self, layer: int, size: int | None = None) -> Ops:
         size = size or self.file.count_at(layer, "feed_forward_length", "intermediate_size")
         return self.gated(lambda part: self.names(layer, f"ffn_{part}", f"mlp.{part}_proj"), size)
 
-    def residuals(
-        self, layer: int, attention_ops: Iterable[Op], ffn_ops: Block, second_norm: str = "ffn_norm"
-    ) -> Block:
+    def residuals(self, layer: int, attention_ops: Iterable[Op], ffn_ops: Ops, second_norm: str = "ffn_norm") -> Ops:
         """Assembles the usual layer: `attention_ops` takes x and gives o, and `ffn_ops` takes y."""
         return (
             self.norm("x", INPUT, self.names(layer, "attn_norm", "input_layernorm")),
@@ -212,7 +210,7 @@ class Decoder:
             return table, file.linear("logits", "x", _OUTPUT, table.rows, self.width)
         return table, Linear("logits", "x", table, file.bias(_OUTPUT, table.rows))
 
-    def graph(self, layer: Callable[[int], Block]) -> Graph:
+    def graph(self, layer: Callable[[int], Ops]) -> Graph:
         table, logits = self.tables()
         head = self.norm("x", INPUT, ("output_norm", "model.norm")), logits
         return Graph(self.width, (Rows("embedded", table),), tuple(map(layer, range(self.layer_count))), head)
@@ -232,7 +230,7 @@ class LayerNormDecoder(Decoder):
     def linear(self, out: str, x: str, names: Names, outputs: int, inputs: int) -> Linear:
         return self.file.linear(out, x, names, outputs, inputs)
 
-    def ungated(self, layer: int, x: str, up: str, down: str) -> Block:
+    def ungated(self, layer: int, x: str, up: str, down: str) -> Ops:
         """Takes Hugging Face's names, and ends in "down"."""
         size = self.file.count("feed_forward_length", "intermediate_size", 4 * self.width)
         return (

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from llmsrv.formats.files import BadFileError
-from llmsrv.graph import Activation, Affine, Block, Expert, ExpertFfn, Linear, Route, Weight
+from llmsrv.graph import Activation, Affine, Expert, ExpertFfn, Linear, Ops, Route, Weight
 from llmsrv.models.checkpoint import NOT_THIS_FAMILY, Names, reworked
 from llmsrv.models.decoder import Decoder
 
@@ -74,7 +74,7 @@ def mixture(
     function: Activation | None = None,
     renormalized: bool = True,
     gains: Weight | None = None,
-) -> Block:
+) -> Ops:
     """Routes x by "scores" through the experts, and gives "mixed"."""
     used = model.file.count("expert_used_count", "num_experts_per_tok")
     if used > len(experts):

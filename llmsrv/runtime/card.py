@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 
 from llmsrv.engine.request import Pooling
-from llmsrv.engine.step_loop import EngineSettings
+from llmsrv.engine.settings import EngineSettings
 from llmsrv.models import Model
 from llmsrv.runtime.spec import ModelSpec
 from llmsrv.system.limits import usable_cores

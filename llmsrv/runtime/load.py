@@ -14,7 +14,7 @@ from llmsrv.engine.draft.drafter import Drafter
 from llmsrv.engine.draft.lookup import LookupDrafter
 from llmsrv.engine.service.engine_service import EngineService
 from llmsrv.engine.service.slot_actions import SlotActions
-from llmsrv.engine.step_loop import EngineSettings
+from llmsrv.engine.settings import EngineSettings
 from llmsrv.graph import CacheKind, Graph, KvFormat
 from llmsrv.graph.fingerprint import fingerprint
 from llmsrv.graph.weights import types_text

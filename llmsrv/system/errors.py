@@ -9,6 +9,10 @@ class BackendError(Exception):
     """A backend cannot run this model here. The message is one line that names the cause and the fix."""
 
 
+class UnsupportedOpError(BackendError):
+    """A backend has no kernel for an op of this model."""
+
+
 class RequestError(Exception):
     """A request is wrong, and sending it again will not help."""
 

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +11,7 @@ from llmsrv.cli.commands.check import check
 from llmsrv.graph import Rope
 from llmsrv.models import load_model
 from llmsrv.runtime.placement.local import Placement
+from llmsrv.system.errors import UnsupportedOpError
 from tests.backends.pretend import PretendGpus, install
 from tests.tiny import write_gguf
 
@@ -60,6 +62,15 @@ def test_a_wrong_op_is_named_and_spoils_the_generation(run):
     passed, output = run(BackwardRope(1 << 30))
     assert not passed and "rope-64-16: it errs by" in output and "FAILED: the worst KL" in output
     assert re.search(r"norm +3 of 3", output)
+
+
+def test_an_op_that_the_backend_lacks_and_the_model_does_not_use_is_skipped(run, monkeypatch):
+    def refuse(*_):
+        raise UnsupportedOpError
+
+    monkeypatch.setattr("llmsrv.cli.commands.check.CASES", [SimpleNamespace(name="new", group="new", run=refuse)])
+    passed, output = run(PretendGpus(1 << 30))
+    assert passed and "new: skipped" in output
 
 
 def test_a_crash_is_a_finding(run):

@@ -107,6 +107,16 @@ def test_the_engine_keeps_two_stages_working_at_once_under_load(works_in, monkey
     assert any(start < end and begin < stop for start, stop in first.intervals for begin, end in second.intervals)
 
 
+@pytest.mark.parametrize(("seconds", "steps"), [((0, 0, 0), 3), ((5, 4, 5), 3), ((5, 1, 5), 2), ((50, 4, 4), 1)])
+def test_a_stage_that_takes_most_of_the_time_gets_whole_batches(seconds, steps):
+    split = pipeline(1, 3)
+    outcomes(split, [chunk(0)])
+    assert all(stage.step_seconds > 0 for stage in split.stages)
+    for stage, each in zip(split.stages, seconds, strict=True):
+        stage.step_seconds = each
+    assert split.max_in_flight == steps
+
+
 def test_kv_has_the_layout_of_the_whole_and_waits_for_steps_in_flight():
     split, other, one, cells = pipeline(1, 3), pipeline(2), whole(), cells_of([3, 1, 2], 0, 10)
     for runner in (split, one):

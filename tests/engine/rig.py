@@ -14,7 +14,8 @@ from llmsrv.engine.draft.lookup import LookupDrafter
 from llmsrv.engine.draft.model import DraftModel
 from llmsrv.engine.prompt import Media, Prompt
 from llmsrv.engine.request import Finished, Request
-from llmsrv.engine.step_loop import Engine, EngineSettings
+from llmsrv.engine.settings import EngineSettings
+from llmsrv.engine.step_loop import Engine
 from llmsrv.engine.ticket import Ticket
 from llmsrv.graph import KvFormat
 from llmsrv.graph.fingerprint import fingerprint

@@ -46,7 +46,7 @@ _KEYS = {
 
 def write_file(path, config, weight_type="F32", *, merge_experts=True, metadata=None, tensors=None):
     family = _ARCHITECTURES.get(config["model_type"], config["model_type"])
-    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family)
+    architecture = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}.get(family, gguf.MODEL_ARCH.LLAMA)
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     stored, renamed = _laid_out(config, family), dict(_rope_tables(config))
     for name, values in (_merged(stored) if merge_experts else stored).items():

@@ -6,7 +6,7 @@ from llmsrv.backend.batch import Batch, LogitsRequest, Scores, StepResult
 from llmsrv.backend.protocols import Device, FinishedStep, RunnerOptions
 from llmsrv.backend.reference.caches import KeysAndValues, RecurrentStates
 from llmsrv.backend.reference.functions import activate, capped, rotate, softmax
-from llmsrv.graph import HIDDEN, INPUT, Block, CacheKind, Graph, ops
+from llmsrv.graph import HIDDEN, INPUT, CacheKind, Graph, Ops, ops
 from llmsrv.graph.weights import Bytes, Floats, Ints
 from llmsrv.system.errors import BackendError
 from llmsrv.system.limits import host_memory
@@ -88,7 +88,7 @@ class ReferenceRunner:
             x[list(batch.embedding_rows)] = batch.embeddings
         return x
 
-    def _run(self, block: Block, values: dict[str, Floats], batch: Batch) -> Floats:
+    def _run(self, block: Ops, values: dict[str, Floats], batch: Batch) -> Floats:
         """Adds what a block writes to the values that it is given, and gives its result."""
         for op in block:
             values[op.out] = self._apply(op, values, batch)

@@ -12,11 +12,11 @@ from llmsrv.graph import (
     Add,
     Attention,
     AttentionCache,
-    Block,
     DeltaHeads,
     Graph,
     Linear,
     Norm,
+    Ops,
     Rope,
     Rotation,
     Rows,
@@ -98,7 +98,7 @@ def transformer(
     rng = np.random.default_rng(seed)
     rope = rotation(size)
 
-    def layer(number: int) -> Block:
+    def layer(number: int) -> Ops:
         cache = AttentionCache(f"kv.{number}", kv_heads, size, size, rope, window)
         return (
             Norm("h", INPUT, vector(rng, width), 1e-5),
@@ -141,7 +141,7 @@ def delta_net(
     *,
     taps: int = 4,
     tiled: bool = False,
-) -> Block:
+) -> Ops:
     """Makes a layer with a gated delta net, whose two states' names start with `name`."""
     heads = shape.value_heads
     recent, memory = StateCache(f"{name}.conv", (taps - 1) * shape.channels), StateCache(f"{name}.scan", shape.floats)
@@ -166,7 +166,7 @@ def hybrid(layers: str, *, kind: str = "F32", window: int = 20) -> Graph:
     rng, plain = np.random.default_rng(1), transformer(kind=kind, layers=len(layers.split()))
     caches: list[AttentionCache] = []
 
-    def layer(word: str, usual: Block, cache: AttentionCache) -> Block:
+    def layer(word: str, usual: Ops, cache: AttentionCache) -> Ops:
         if word == "recurrent":
             return delta_net(rng, cache.name, DeltaHeads(1, 2, 32, 32), plain.width, kind)
         if word == "experts":

@@ -16,7 +16,7 @@ from llmsrv.runtime.locate import open_model
 from llmsrv.runtime.placement.devices import Placement, Target
 from llmsrv.runtime.placement.local import place
 from llmsrv.runtime.spec import ModelSpec
-from llmsrv.system.errors import StartupError
+from llmsrv.system.errors import StartupError, UnsupportedOpError
 
 _PROMPT = "The three largest planets of the solar system are"
 _NEW_TOKENS = 8
@@ -62,18 +62,18 @@ def _check_ops(target: Target) -> bool:
         f"Ops on {target.device.name}, with the worst error as a share of a typical value; each case has its own limit"
     )
     passed = True
-    verdict = "" if passed else "FAILED: "
     for group, cases in groupby(CASES, lambda case: case.group):
-        errors, failures = [], []
+        errors, failures, skipped = [], [], []
         for case in cases:
             try:
                 errors.append(case.run(target.backend, target.device.name))
+            except UnsupportedOpError:  # the model was compiled, so it does not use that op
+                skipped.append(f"    {case.name}: skipped, since this backend lacks an op of it")
             except Exception as error:  # a kernel that cannot run is a finding too
                 failures.append(f"    {case.name}: {error if isinstance(error, MismatchError) else repr(error)}")
         verdict = "FAILED" if failures else f"{max(errors):.0e}" if any(errors) else "exact"
-        _say(
-            f"  {group.replace('_', ' '):<46}{len(errors):>3} of {len(errors) + len(failures):<3} {verdict}", *failures
-        )
+        counts = f"{len(errors):>3} of {len(errors) + len(failures):<3}"
+        _say(f"  {group.replace('_', ' '):<46}{counts} {verdict}", *failures, *skipped)
         passed = passed and not failures
     return passed
 

@@ -20,8 +20,10 @@ from llmsrv.engine.request_memory import Account
 from llmsrv.engine.sequence import Listener, Sequence
 from llmsrv.engine.service.paced_reply import PacedReply
 from llmsrv.engine.service.reply import Reply
+from llmsrv.engine.settings import EngineSettings
 from llmsrv.engine.snapshot import Snapshot, take_page_map, take_snapshot
-from llmsrv.engine.step_loop import MOST_FAILURES, Deliveries, Engine, EngineSettings
+from llmsrv.engine.step_loop import MOST_FAILURES, Engine
+from llmsrv.engine.step_results import Deliveries
 from llmsrv.engine.ticket import Ticket
 from llmsrv.grammar.vocabulary import Vocabulary
 from llmsrv.kv.page_map import PageMap

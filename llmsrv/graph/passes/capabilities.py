@@ -7,7 +7,7 @@ from typing import Any
 from llmsrv.graph.ops import Attention, Op
 from llmsrv.graph.passes.instructions import Instruction
 from llmsrv.graph.weights import Weight
-from llmsrv.system.errors import BackendError
+from llmsrv.system.errors import BackendError, UnsupportedOpError
 
 
 @dataclass(frozen=True)
@@ -60,5 +60,5 @@ class Capabilities:
             yield f"{name} with value_size={part.cache.value_size} and key_size={part.cache.key_size}"
 
     def _refusal(self, lacking: str) -> BackendError:
-        other = "reference" if self.backend == "cpu" else "cpu"
-        return BackendError(f"the {self.backend} backend cannot run this model's {lacking}; try --backend {other}")
+        hint = "try another --backend; `reference` runs everything, slowly"
+        return UnsupportedOpError(f"the {self.backend} backend cannot run this model's {lacking}; {hint}")

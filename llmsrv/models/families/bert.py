@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from llmsrv.graph import INPUT, Add, Block, Graph, Linear, Op, Rows
+from llmsrv.graph import INPUT, Add, Graph, Linear, Op, Ops, Rows
 from llmsrv.models.checkpoint import Checkpoint
 from llmsrv.models.decoder import LayerNormDecoder
 from llmsrv.models.rope import read_rope
@@ -13,7 +13,7 @@ _NOMIC_NAMES = {"gate": "fc12", "up": "fc11", "down": "fc2"}
 class _Encoder(LayerNormDecoder):
     layer_prefix = "encoder.layer"
 
-    def normed_after(self, index: int, attention_ops: Iterable[Op], ffn_ops: Block, norms: tuple[str, str]) -> Block:
+    def normed_after(self, index: int, attention_ops: Iterable[Op], ffn_ops: Ops, norms: tuple[str, str]) -> Ops:
         return (
             *attention_ops,
             Add("middle", INPUT, "o"),
@@ -27,7 +27,7 @@ class _Encoder(LayerNormDecoder):
         names = self.names(index, "attn_qkv", name)
         return self.split(self.file.linear("qkv", INPUT, names, sum(self.heads.widths), self.width), self.heads.widths)
 
-    def encoder(self, layer: Callable[[int], Block], norm: str, *, places: bool) -> Graph:
+    def encoder(self, layer: Callable[[int], Ops], norm: str, *, places: bool) -> Graph:
         file, width = self.file, self.width
         file.expect("is_decoder", False)
         file.expect("causal", False)
@@ -60,7 +60,7 @@ def build(file: Checkpoint) -> Graph:
             name[0], INPUT, model.names(index, f"attn_{name[0]}", f"attention.self.{name}"), width, width
         )
 
-    def layer(index: int) -> Block:
+    def layer(index: int) -> Ops:
         is_fused = file.has(model.names(index, "attn_qkv", "qkv"))
         qkv = model.fused(index, "qkv") if is_fused else [projection(index, name) for name in ("query", "key", "value")]
         attention = model.attend(index, None, causal=False)
@@ -79,7 +79,7 @@ def build_nomic(file: Checkpoint) -> Graph:
     width, rope = model.width, read_rope(file, model.heads.size)
     size = file.count("feed_forward_length", "intermediate_size")
 
-    def layer(index: int) -> Block:
+    def layer(index: int) -> Ops:
         attention = model.attend(index, rope, causal=False)
         out = file.linear("o", "attended", model.names(index, "attn_output", "attn.out_proj"), width, width)
         ffn_ops = model.gated(lambda part: model.names(index, f"ffn_{part}", f"mlp.{_NOMIC_NAMES[part]}"), size)

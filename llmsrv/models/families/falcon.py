@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from llmsrv.graph import INPUT, Add, Block, Graph, Rows
+from llmsrv.graph import INPUT, Add, Graph, Ops, Rows
 from llmsrv.models.checkpoint import Checkpoint, outputs_of
 from llmsrv.models.decoder import Heads, LayerNormDecoder
 from llmsrv.models.rope import read_rope
@@ -26,7 +26,7 @@ def build(file: Checkpoint) -> Graph:
     file.expect("parallel_attn", True)
     heads, width, rope = model.heads, model.width, read_rope(file, model.heads.size)
 
-    def layer(index: int) -> Block:
+    def layer(index: int) -> Ops:
         fused = file.linear(
             "qkv", "x", model.names(index, "attn_qkv", "self_attention.query_key_value"), sum(heads.widths), width
         )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from llmsrv.graph import INPUT, Activation, Add, Block, Graph, Op, Scale
+from llmsrv.graph import INPUT, Activation, Add, Graph, Op, Ops, Scale
 from llmsrv.models.checkpoint import Checkpoint, constant
 from llmsrv.models.decoder import Decoder
 from llmsrv.models.rope import read_rope
@@ -20,7 +20,7 @@ class Gemma(Decoder):
         activation = super().read_activation()
         return "gelu_tanh" if activation == "gelu" else activation  # which the first configs meant
 
-    def sandwich(self, index: int, x: str, attention_ops: Iterable[Op], ffn_ops: Block) -> Block:
+    def sandwich(self, index: int, x: str, attention_ops: Iterable[Op], ffn_ops: Ops) -> Ops:
         """Assembles a layer like `residuals`, with a norm after each half too."""
         return (
             self.norm("x", x, self.names(index, "attn_norm", "input_layernorm")),
@@ -33,7 +33,7 @@ class Gemma(Decoder):
             Add("output", "middle", "fed"),
         )
 
-    def graph(self, layer: Callable[[int], Block]) -> Graph:
+    def graph(self, layer: Callable[[int], Ops]) -> Graph:
         file, graph = self.file, super().graph(layer)
         file.expect("use_bidirectional_attention", False, "vision")
         cap = file.positive_or_none("final_logit_softcapping", "final_logit_softcapping")
@@ -48,7 +48,7 @@ def build_first(file: Checkpoint) -> Graph:
     model = Gemma(file)
     rope = read_rope(file, model.heads.size)
 
-    def layer(index: int) -> Block:
+    def layer(index: int) -> Ops:
         attention = model.attend(index, rope)
         attention_ops = *model.qkv(index), *attention, model.project_out(index)
         return model.residuals(index, attention_ops, model.feed_forward(index))
@@ -67,7 +67,7 @@ def build(file: Checkpoint) -> Graph:
     scale = file.settings.positive("query_pre_attn_scalar", usual_divisor) ** -0.5
     cap = None if is_third else file.positive_or_none("attn_logit_softcapping", "attn_logit_softcapping")
 
-    def layer(index: int) -> Block:
+    def layer(index: int) -> Ops:
         norms = model.head_norms(index, heads.size) if is_third else []
         inputs = ("q_normed", "k_normed", "v") if norms else ("q", "k", "v")
         rope, seen = (near, window) if sliding[index] and has_window else (far, None)

@@ -5,7 +5,7 @@ With inputs for each layer, a hidden state is the model's own followed by those 
 
 from dataclasses import replace
 
-from llmsrv.graph import INPUT, Act, Add, Block, Columns, Graph, Join, Norm, Op, Rows, Scale
+from llmsrv.graph import INPUT, Act, Add, Columns, Graph, Join, Norm, Op, Ops, Rows, Scale
 from llmsrv.models import experts
 from llmsrv.models.checkpoint import Checkpoint, constant, reworked
 from llmsrv.models.decoder import Heads
@@ -64,7 +64,7 @@ class _Gemma4(Gemma):
         v = Norm("v_normed", linears[-1].out, constant(*[1] * heads.size), self.epsilon)
         return [*linears, *self.head_norms(index, heads.size, "k"), v]
 
-    def ffn_ops(self, index: int) -> Block:
+    def ffn_ops(self, index: int) -> Ops:
         file = self.file
         is_wide = file.settings.get("use_double_wide_mlp", bool, False) and index >= self.first_sharing
         usual_size = file.count_at(index, "feed_forward_length", "intermediate_size")
@@ -89,7 +89,7 @@ class _Gemma4(Gemma):
             Add("both", "dense", "sparse"),
         )
 
-    def own_input(self, index: int) -> Block:
+    def own_input(self, index: int) -> Ops:
         file, width, own = self.file, self.width, self.own_width
         return (
             Columns("own", INPUT, width + index * own, own),
@@ -100,7 +100,7 @@ class _Gemma4(Gemma):
             Add("enriched", "output", "added"),
         )
 
-    def layer(self, index: int) -> Block:
+    def layer(self, index: int) -> Ops:
         file, heads, local, owner = self.file, self.heads_at(index), self.local[index], self.kv_owner(index)
         if heads != self.heads_at(owner) or heads.count % heads.kv_count:
             raise file.unsupported(f"the shape of layer {index}'s heads")

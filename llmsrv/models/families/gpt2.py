@@ -1,6 +1,6 @@
 """GPT-2, whose positions are a table."""
 
-from llmsrv.graph import INPUT, Add, Block, Graph, Linear, Rows
+from llmsrv.graph import INPUT, Add, Graph, Linear, Ops, Rows
 from llmsrv.models.checkpoint import Checkpoint, Names, transposed
 from llmsrv.models.decoder import LayerNormDecoder
 
@@ -23,7 +23,7 @@ def build(file: Checkpoint) -> Graph:
     file.ignore(r"h\.\d+\.attn\.(masked_)?bias")  # the causal mask
     width = model.width
 
-    def layer(index: int) -> Block:
+    def layer(index: int) -> Ops:
         fused = model.linear("qkv", "x", model.names(index, "attn_qkv", "attn.c_attn"), sum(model.heads.widths), width)
         attention = model.attend(index, None)
         return (

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from llmsrv.formats.files import BadFileError
-from llmsrv.graph import Affine, Block, Bytes, Expert, Graph, Weight
+from llmsrv.graph import Affine, Bytes, Expert, Graph, Ops, Weight
 from llmsrv.graph.ops import SWIGLU_LIMIT, SWIGLU_SLOPE
 from llmsrv.graph.weights import Index
 from llmsrv.models import experts
@@ -21,7 +21,7 @@ def build(file: Checkpoint) -> Graph:
     rope, sliding = read_rope(file, model.heads.size), model.sliding(2)
     size = file.count("expert_feed_forward_length", "intermediate_size")
 
-    def layer(index: int) -> Block:
+    def layer(index: int) -> Ops:
         sinks = file.vector(model.names(index, "attn_sinks.weight", "self_attn.sinks"), model.heads.count, part="")
         attention = model.attend(index, rope, model.window() if sliding[index] else None, sinks=sinks)
         scores = experts.router(model, index, "mlp.router")

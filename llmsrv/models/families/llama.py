@@ -1,6 +1,6 @@
 """Llama 2 and 3, Mistral, Mixtral and SmolLM2."""
 
-from llmsrv.graph import Block, Graph
+from llmsrv.graph import Graph, Ops
 from llmsrv.models import experts
 from llmsrv.models.checkpoint import Checkpoint, outputs_of
 from llmsrv.models.decoder import Decoder
@@ -19,7 +19,7 @@ def build(file: Checkpoint) -> Graph:
     )
     sliding = model.kinds(lambda _: True, "attention.sliding_window_pattern", "sliding_attention")
 
-    def feed_forward(index: int) -> Block:
+    def feed_forward(index: int) -> Ops:
         if not experts.expert_count(model):
             return model.feed_forward(index)
         module = "mlp" if file.has(model.names(index, "", "mlp.gate")) else "block_sparse_moe"
@@ -27,7 +27,7 @@ def build(file: Checkpoint) -> Graph:
         size = file.count("feed_forward_length", "intermediate_size")
         return scores, *experts.mixture(model, experts.read_experts(model, index, f"{module}.experts", size))
 
-    def layer(index: int) -> Block:
+    def layer(index: int) -> Ops:
         q, k, v = model.qkv(index)
         if file.is_gguf:
             q = outputs_of(q, "q", halves_from_pairs(rope.rotation, model.heads.count))

@@ -1,6 +1,6 @@
 """Phi-3, Phi-3.5-mini and Phi-4: Llama with fused matrices, and often LongRoPE."""
 
-from llmsrv.graph import Act, Block, Graph
+from llmsrv.graph import Act, Graph, Ops
 from llmsrv.models.checkpoint import Checkpoint
 from llmsrv.models.decoder import Decoder
 from llmsrv.models.rope import read_rope
@@ -11,10 +11,10 @@ def build(file: Checkpoint) -> Graph:
     rope = read_rope(file, model.heads.size)
     size = file.count("feed_forward_length", "intermediate_size")
 
-    def layer(index: int) -> Block:
+    def layer(index: int) -> Ops:
         attention = model.attend(index, rope, model.window())
         both = file.linear("both", "y", model.names(index, "ffn_up", "mlp.gate_up_proj"), 2 * size, model.width)
-        ffn_ops: Block = (
+        ffn_ops: Ops = (
             *model.split(both, (size, size), ("gate", "up")),
             Act("gated", "gate", "up", model.activation),
             file.linear("down", "gated", model.names(index, "ffn_down", "mlp.down_proj"), model.width, size),

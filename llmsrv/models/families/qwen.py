@@ -1,6 +1,6 @@
 """Qwen2, Qwen2.5 and QwQ; Qwen3, which norms each head; and Qwen3's mixtures of experts."""
 
-from llmsrv.graph import Block, Graph
+from llmsrv.graph import Graph, Ops
 from llmsrv.models import experts
 from llmsrv.models.checkpoint import Checkpoint
 from llmsrv.models.decoder import Decoder
@@ -14,7 +14,7 @@ def build(file: Checkpoint) -> Graph:
     first_sliding = 0 if "moe" in file.family else file.settings.get("max_window_layers", int, 28)
     sliding = model.kinds(lambda index: index >= first_sliding, "attention.sliding_window_pattern", "sliding_attention")
 
-    def feed_forward(index: int) -> Block:
+    def feed_forward(index: int) -> Ops:
         if not file.has(model.names(index, "ffn_gate_inp", "mlp.gate")):
             return model.feed_forward(index)
         scores = experts.router(model, index, "mlp.gate")
@@ -24,7 +24,7 @@ def build(file: Checkpoint) -> Graph:
             model, experts.read_experts(model, index, "mlp.experts", size), renormalized=renormalized
         )
 
-    def layer(index: int) -> Block:
+    def layer(index: int) -> Ops:
         norms = [] if file.family == "qwen2" else model.head_norms(index, model.heads.size)
         inputs = ("q_normed", "k_normed", "v") if norms else ("q", "k", "v")
         attention = model.attend(index, rope, window if sliding[index] else None, inputs=inputs)

@@ -7,12 +7,12 @@ import numpy as np
 from llmsrv.graph import (
     Act,
     Add,
-    Block,
     CausalConv,
     DeltaHeads,
     DeltaScan,
     Graph,
     Linear,
+    Ops,
     StateCache,
 )
 from llmsrv.models import experts
@@ -24,7 +24,7 @@ from llmsrv.models.rope import ScaledRope, read_rope
 class _Qwen35(Decoder):
     norms_add_one = True
 
-    def attention(self, index: int, rope: ScaledRope) -> Block:
+    def attention(self, index: int, rope: ScaledRope) -> Ops:
         heads = self.heads
         both, k, v = self.qkv(index, (2 * heads.widths[0], *heads.widths[1:]))
         queries, gates = np.arange(both.weight.rows, dtype=np.int32).reshape(heads.count, 2, -1).swapaxes(0, 1)
@@ -41,7 +41,7 @@ class _Qwen35(Decoder):
         )
         return self.residuals(index, attention_ops, self.ffn_ops(index), "post_attention_norm")
 
-    def delta_net(self, index: int) -> Block:
+    def delta_net(self, index: int) -> Ops:
         def names(gguf: str, hugging_face: str) -> Names:
             return self.names(index, gguf, f"linear_attn.{hugging_face}")
 
@@ -85,7 +85,7 @@ class _Qwen35(Decoder):
         )
         return self.residuals(index, attention_ops, self.ffn_ops(index), "post_attention_norm")
 
-    def ffn_ops(self, index: int) -> Block:
+    def ffn_ops(self, index: int) -> Ops:
         file = self.file
         if not experts.expert_count(self):
             return self.feed_forward(index)

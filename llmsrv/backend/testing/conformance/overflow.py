@@ -8,7 +8,7 @@ from llmsrv.backend.batch import Batch, LogitsRequest, Span
 from llmsrv.backend.testing.conformance.attention import attention_graph
 from llmsrv.backend.testing.conformance.trial import TABLE, Cases, Trial, hidden, one_layer, rows
 from llmsrv.backend.testing.synthetic import experts, matrix, transformer
-from llmsrv.graph import INPUT, Block, Columns, ExpertFfn, KvFormat, Linear, Norm, Op, Route, Scale
+from llmsrv.graph import INPUT, Columns, ExpertFfn, KvFormat, Linear, Norm, Op, Ops, Route, Scale
 from llmsrv.graph.weights import FLOAT_TYPES, Weight
 
 cases = Cases()
@@ -21,7 +21,7 @@ _GROWTH = {
 }
 
 
-def _grown(block: Block, factors: dict[str, float]) -> Block:
+def _grown(block: Ops, factors: dict[str, float]) -> Ops:
     ops: list[Op] = []
     for op in block:
         if op.out not in factors:

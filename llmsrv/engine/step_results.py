@@ -1,0 +1,148 @@
+"""Takes in what a step computed: it records the KV, samples, verifies draft tokens and ends what is done."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+from llmsrv.backend import Scores, StepResult
+from llmsrv.engine.batching import Drafts
+from llmsrv.engine.draft.drafter import Drafter
+from llmsrv.engine.grammar_follower import GrammarFollower
+from llmsrv.engine.request import Event
+from llmsrv.engine.scheduler import Scheduler
+from llmsrv.engine.sequence import Listener, Sequence, Status
+from llmsrv.engine.stats import Stats
+from llmsrv.engine.step_budget import Plan
+from llmsrv.engine.transfers import Transfers
+from llmsrv.graph import Floats
+from llmsrv.kv.cache import KvCache
+
+log = logging.getLogger(__name__)
+
+Deliveries = list[tuple[Listener, Event]]
+
+
+class StepResults:
+    def __init__(
+        self,
+        cache: KvCache,
+        scheduler: Scheduler,
+        transfers: Transfers,
+        stats: Stats,
+        *,
+        hidden_readers: list[Drafter],
+        outbox: Deliveries,
+        fail: Callable[[Sequence, Exception], None],
+    ) -> None:
+        """Takes the engine's parts. Events are appended to `outbox`, and `fail` ends one sequence with an error."""
+        self._cache = cache
+        self._scheduler = scheduler
+        self._transfers = transfers
+        self._stats = stats
+        self._hidden_readers = hidden_readers
+        self._outbox = outbox
+        self._fail = fail
+        self.grammars = GrammarFollower(self.finish, fail)
+
+    def apply(self, plan: Plan, drafts: Drafts, result: StepResult) -> None:
+        """Advances each sequence of a step that has been collected."""
+        scores, now, first_row = iter(result.scores), time.perf_counter(), 0
+        pooled_rows = iter(() if result.last_hidden is None else result.last_hidden)
+        all_hidden = result.last_hidden if self._hidden_readers else None
+        for sequence, count in plan:
+            assert sequence.block_table
+            draft_tokens, hidden = drafts.get(sequence, ()), None
+            if all_hidden is not None:
+                hidden = all_hidden[first_row : (first_row := first_row + count + len(draft_tokens))]
+            if sequence.readout.unread:
+                _read_out(sequence, count, scores, pooled_rows, hidden)
+            self._take_in(sequence, count, hidden)
+            if sequence.request.report_progress and not sequence.first_token_at:
+                self._outbox.append((sequence.listener, sequence.progress(now)))
+            if sequence.gap:
+                continue
+            if sequence.first_token_at:
+                self._stats.inter_token_time.add(now - sequence.last_token_at)
+            else:
+                self._record_prompt(sequence, now)
+            sequence.last_token_at = now
+            if not sequence.samples:
+                self.finish(sequence)
+            elif draft_tokens:
+                self._verify(sequence, draft_tokens, list(islice(scores, 1 + len(draft_tokens))), hidden)
+            else:
+                self._sample(sequence, next(scores))
+
+    def _take_in(self, sequence: Sequence, count: int, hidden: Floats | None) -> None:
+        """Records that a sequence's next `count` tokens are computed. `hidden` starts with their last hidden states."""
+        assert sequence.block_table
+        if hidden is not None:
+            for drafter in self._hidden_readers:
+                drafter.observe(sequence, sequence.held, hidden[:count])
+        self._cache.advance(sequence.block_table, sequence.keys, count)
+        self._transfers.spill(sequence)
+
+    def _verify(self, sequence: Sequence, draft_tokens: list[int], rows: list[Scores], hidden: Floats | None) -> None:
+        """Samples on for as long as each token that is drawn is the one that was drafted."""
+        sequence.drafted += len(draft_tokens)
+        self._stats.drafted_tokens += len(draft_tokens)
+        self._sample(sequence, rows[0])
+        for ahead, draft_token in enumerate(draft_tokens, 1):
+            is_accepted = sequence.status is Status.RUNNING and sequence.history[-1] == draft_token
+            if not is_accepted or not self.grammars.is_ready(sequence):
+                break
+            sequence.accepted += 1
+            self._stats.accepted_tokens += 1
+            self._stats.inter_token_time.add(0.0)
+            self._take_in(sequence, 1, None if hidden is None else hidden[ahead:])
+            self._sample(sequence, rows[ahead], ahead)
+        if sequence.block_table:
+            self._cache.discard_draft_tokens(sequence.block_table)
+
+    def _sample(self, sequence: Sequence, scores: Scores, ahead: int = 0) -> None:
+        started = time.perf_counter()
+        try:
+            token = sequence.generation.add(scores, ahead, defer=True)
+            sequence.ticket.note_token(sequence.request)
+        except Exception as error:
+            self._fail(sequence, error)
+            return
+        sequence.token_seconds = time.perf_counter() - started
+        sequence.append(token.id)
+        sequence.failures = 0
+        self._stats.generated_tokens += 1
+        if sequence.request.stream:
+            self._outbox.append((sequence.listener, token))
+        if sequence.generation.reason:
+            self.finish(sequence)
+
+    def finish(self, sequence: Sequence) -> None:
+        finished = sequence.finished()
+        self._stats.longest_context = max(self._stats.longest_context, finished.held_tokens)
+        self._scheduler.remove(sequence)
+        self._outbox.append((sequence.listener, finished))
+        log.info(
+            "slot %d: prefill of %d tokens (%d cached) in %.2f s, decode of %d in %.2f s",
+            *(finished.slot, finished.prompt_tokens, finished.cached_tokens, finished.prompt_seconds),
+            *(len(finished.tokens), finished.generation_seconds),
+        )
+
+    def _record_prompt(self, sequence: Sequence, now: float) -> None:
+        sequence.first_token_at = now
+        self._stats.first_token_time.add(now - sequence.arrived_at)
+        self._stats.cached_tokens += sequence.cached
+        self._stats.prompt_tokens += len(sequence.history) - sequence.cached
+        self._stats.prompt_seconds += sequence.first_token_at - sequence.started_at
+
+
+def _read_out(
+    sequence: Sequence, count: int, scores: Iterator[Scores], pooled_rows: Iterator[Floats], hidden: Floats | None
+) -> None:
+    """Hands a sequence what it wants of its prompt's next rows. `hidden` has them all, if a drafter asked for them."""
+    readout, start = sequence.readout, sequence.computed
+    for position in readout.within(start, count):
+        if readout.scores:
+            readout.add_scores(next(scores))
+        else:
+            readout.add_last_hidden(next(pooled_rows) if hidden is None else hidden[position - start])
