@@ -23,6 +23,8 @@ def from_list(text: str) -> tuple[ApiKey, ...]:
     """Reads keys between commas. Nothing at all is no key, as a script gives for a variable that is not set."""
     if text and not listed(text):
         raise ValueError("this key is blank, and the server would be open to all; give a real one")
+    if any(map(_NAMED.fullmatch, listed(text))):
+        raise ValueError("a key cannot have a name here; put NAME: KEY in a file, and give it to --api-key-file")
     return tuple(map(ApiKey, listed(text)))
 
 
@@ -38,7 +40,7 @@ def from_file(path: str) -> tuple[ApiKey, ...]:
         key = ApiKey(named[2], unicodedata.normalize("NFC", named[1])) if named else ApiKey(line)
         if not key.key.isprintable() or " " in key.key:
             raise ValueError(f"{where} has a space or an invisible character; write KEY or NAME: KEY on each line")
-        if names_some and not named and ":" in line:
+        if not named and (line.endswith(":") or (names_some and ":" in line)):
             raise ValueError(f"{where} has a colon with no space and key after it; write NAME: KEY")
         if key.name is not None and not _NAME.fullmatch(key.name):
             raise ValueError(f"{where} has a name that is not plain; use up to 50 letters, digits, spaces and ._@+'-")
@@ -58,9 +60,10 @@ def tenants_of(keys: Sequence[ApiKey], *, single: bool) -> dict[str, Tenant]:
         # Their folders would be one on a Mac.
         if (first := spellings.setdefault(name.casefold(), name)) != name:
             raise StartupError(f"the key names {first!r} and {name!r} differ only in case; spell them alike or apart")
+    is_named = bool(names)
     names = {key: names.get(key) or _name_for(key) for key, _ in keys}
-    if len(set(names.values())) == 1:
-        return {key: Tenant(name, "alone") for key, name in names.items()}
+    if len(set(names.values())) == 1 and not single:
+        return {key: Tenant(name, "first" if is_named else "alone") for key, name in names.items()}
     return {key: Tenant(name, "shared" if single else "apart") for key, name in names.items()}
 
 

@@ -17,13 +17,14 @@ class Tenant:
     """The keys of one name, or else one key."""
 
     name: str = ""  # empty on a server with no key
-    # "apart" from the server's other tenants, "alone" if there are none, or "shared" with them by choice.
-    standing: Literal["apart", "alone", "shared"] = "alone"
+    # "apart" from the server's other tenants, or "shared" with them by choice. The only tenant is "alone", and is
+    # served as if there were no key, unless it has a name. Then it is the "first", kept apart from any that may follow.
+    standing: Literal["apart", "shared", "alone", "first"] = "alone"
 
     @property
     def space(self) -> str:
         """Gives the name under which its cache and its slots' contents are kept."""
-        return self.name if self.standing == "apart" else ""
+        return self.name if self.standing in ("apart", "first") else ""
 
 
 ANYONE = Tenant()

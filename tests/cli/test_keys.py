@@ -2,7 +2,7 @@
 
 import pytest
 
-from llmsrv.cli.keys import from_file, tenants_of
+from llmsrv.cli.keys import from_file, from_list, tenants_of
 from llmsrv.system.errors import StartupError
 
 
@@ -18,11 +18,20 @@ def test_keys_of_one_name_are_one_tenant_and_any_other_key_is_its_own(tmp_path, 
     assert len({tenant.space for tenant in found.values()}) == 3 and "three" not in found["three"].name
 
 
+def test_a_named_tenant_has_its_own_cache_from_the_start(tmp_path):
+    assert tenants(tmp_path, "ann: one")["one"].space == tenants(tmp_path, "ann: one\nben: two")["one"].space == "ann"
+
+
+def test_a_name_on_the_command_line_is_refused():
+    with pytest.raises(ValueError, match="--api-key-file"):
+        from_list("ann: one")
+
+
 def test_a_key_with_a_colon_is_still_one_key(tmp_path):
     assert list(tenants(tmp_path, "user:secret\n")) == ["user:secret"]
 
 
-@pytest.mark.parametrize(("text", "single"), [("one", False), ("ann: one\nann: two", False), ("one\ntwo", True)])
+@pytest.mark.parametrize(("text", "single"), [("one", False), ("ann: one", True), ("one\ntwo", True)])
 def test_one_tenant_has_the_cache_that_a_server_with_no_key_has(tmp_path, text, single):
     assert {tenant.space for tenant in tenants(tmp_path, text, single=single).values()} == {""}
 
@@ -33,6 +42,7 @@ def test_one_tenant_has_the_cache_that_a_server_with_no_key_has(tmp_path, text, 
         ("ann one", "line 1 .* a space"),
         ("ann: one\nben:two", "line 2 .* colon"),
         ("ann: one\nben:", "line 2 .* colon"),
+        ("ann: \nben: ", "line 1 .* colon"),
         ("../ann: one", "not plain"),
         ("one\u200b", "invisible"),
         ("ann: one\nben: one", "same API key"),

@@ -119,3 +119,17 @@ def test_erase_fails_for_as_long_as_an_entry_cannot_be_deleted(tmp_path):
     entry.rmdir(), entry.touch()
     erase(rig, 0)
     assert not entry.exists()
+
+
+def test_erasing_every_slot_reaches_what_was_stored_before_there_were_tenants(tmp_path):
+    def restarted():
+        return Rig(40, disk=DiskTier(tmp_path, 1 << 26, fingerprint_of()))
+
+    (alone := restarted()).run(ask(prompt_of(300, 1), 1))
+    alone.engine.disk.flushed().result()
+    assert list(tmp_path.iterdir())
+    engine = restarted().engine
+    for slot in engine.slots.of(BEN.space):
+        engine.erase(slot)
+    engine.disk.forgotten(BEN.space).result()
+    assert not list(tmp_path.iterdir())

@@ -356,3 +356,10 @@ def test_a_grammar_is_charged_only_for_its_own_memory(is_own):
             constraint.cost.add_token(0, cost.touched_bytes() - before)
         assert admits(constraint, "aaa")
     assert (constraint.cost.size > 8 << 20) == is_own
+
+
+@pytest.mark.parametrize("more", [{}, {"pattern": "^.0.[04]-|^2023-"}])
+def test_a_date_is_a_day_that_exists(more):
+    constraint = GRAMMARS.json_schema({"type": "string", "format": "date"} | more)
+    good, bad = ["2023-02-28", "2024-02-29", "2000-02-29", "0004-01-01"], ["2023-02-29", "0000-01-01", "0000-02-29"]
+    check(constraint, list(map(json.dumps, good)), list(map(json.dumps, bad)))

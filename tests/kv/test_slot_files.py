@@ -12,7 +12,9 @@ import pytest
 
 from llmsrv.graph.fingerprint import Fingerprint
 from llmsrv.kv.store.slot_folder import SlotFolder
+from llmsrv.kv.tenants import Tenant
 from llmsrv.system.errors import RequestError, ServerError
+from tests.engine.rig import fingerprint_of
 
 MARK = Fingerprint(b"m" * 16, b"n" * 16, 2)
 
@@ -163,3 +165,16 @@ def test_a_save_killed_at_any_moment_leaves_one_whole_file(tmp_path):
         assert read(SlotFolder(tmp_path, mark)) in expected
         assert list(tmp_path.iterdir()) == [Path(tmp_path / "a")]
     assert interrupted > 0
+
+
+def test_a_named_tenants_files_stay_its_own_until_tenants_are_joined(tmp_path):
+    folder = SlotFolder(tmp_path, fingerprint_of())
+    folder.save("old", [1], [])
+    folder.save("new", [2], [], tenant=Tenant("ann", "first"))
+
+    def names(*tenant):
+        return [each.name for each in folder.listing(Tenant(*tenant)) if not each.read_only]
+
+    assert names("ann", "first") == names("ben", "shared") == ["new", "old"]
+    assert (names("ann", "apart"), names("ben", "apart")) == (["new"], [])
+    assert folder.load("new", 16, 100, Tenant("ben", "shared")).tokens == [2]

@@ -109,8 +109,11 @@ def _check_references(node: Schema) -> None:
 
 
 def _keep_dates_real(node: Schema) -> None:
-    if node.get("format") in ("date", "date-time") and not node.keys() & {"pattern", "const", "enum"}:
-        node["pattern"] = REAL_DAY
+    if node.get("format") not in ("date", "date-time") or node.keys() & {"const", "enum"}:
+        return
+    real = {"pattern": REAL_DAY}
+    if node.setdefault("pattern", REAL_DAY) != REAL_DAY and real not in _listed(node, "allOf"):
+        node["allOf"] = [*_listed(node, "allOf"), real]
 
 
 def _check_least_properties(node: Schema) -> None:

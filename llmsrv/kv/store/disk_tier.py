@@ -57,6 +57,7 @@ class DiskTier:
         self._path = path
         self._fingerprint = fingerprint
         self._window = window
+        self._plain_root = _hash(fingerprint.model + fingerprint.numerics)
         self._plain_size = file_format.file_bytes(BLOCK_TOKENS, BLOCK_TOKENS, fingerprint.cell_bytes)
         self._entries: OrderedDict[bytes, _Entry] = OrderedDict()  # least recently used first
         self._following: defaultdict[bytes, set[bytes]] = defaultdict(set)
@@ -127,7 +128,7 @@ class DiskTier:
         own = {digest for each in erased for digest in self._digests(each.keys, each.root)}
         for digest, entry in list(self._entries.items()):
             due = digest in own or entry.slots & bit or (earlier_runs and not entry.slots)
-            if due and _belongs(entry, tenant):
+            if due and self._may_erase(entry, tenant):
                 entry.slots = entry.slots & ~bit | holders[digest]
                 if not holders[digest]:
                     self._remove(digest)
@@ -144,11 +145,14 @@ class DiskTier:
         """Waits for pending writes, and ends the writer's thread."""
         self._writer.shutdown()
 
+    def _may_erase(self, entry: _Entry, tenant: str) -> bool:
+        """Says whether an entry is the tenant's, or is left from a time when tenants were not kept apart."""
+        return not tenant or entry.root.startswith((_tag(tenant), _tag(""), self._plain_root))
+
     def _root_digest(self, root: Root) -> bytes:
-        plain = _hash(self._fingerprint.model + self._fingerprint.numerics)
         if root == PLAIN_ROOT:
-            return plain
-        return _tag(root.tenant) + _hash(plain + _tag(root.tenant) + root.salt)[:8]
+            return self._plain_root
+        return _tag(root.tenant) + _hash(self._plain_root + _tag(root.tenant) + root.salt)[:8]
 
     def _digests(self, keys: Sequence[int], root: Root) -> Iterator[bytes]:
         """Names each full block, up to the first that holds media."""
@@ -225,7 +229,7 @@ class DiskTier:
         return None
 
     def _delete_again(self, tenant: str) -> None:
-        left = [entry for entry in self._undeleted.values() if _belongs(entry, tenant)]
+        left = [entry for entry in self._undeleted.values() if self._may_erase(entry, tenant)]
         if errors := [error for error in map(self._delete, left) if error]:
             raise ServerError(
                 f"the slot is empty, but {len(errors)} of its entries in the disk cache could not be deleted "
@@ -279,11 +283,6 @@ def _hash(data: bytes) -> bytes:
 def _tag(tenant: str) -> bytes:
     """Gives the start of the digest of each of a tenant's roots, so that erasing finds them with no salt at hand."""
     return _hash(b"llmsrv tenant\0" + tenant.encode())[:8]
-
-
-def _belongs(entry: _Entry, tenant: str) -> bool:
-    """Says whether an entry is the tenant's. Where tenants are not kept apart, all are."""
-    return not tenant or entry.root.startswith(_tag(tenant))
 
 
 def _next_digest(prefix: bytes, tokens: Sequence[int]) -> bytes:

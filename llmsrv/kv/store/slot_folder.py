@@ -122,7 +122,10 @@ class SlotFolder:
 
     def _folders(self, tenant: Tenant) -> list[Path]:
         """Lists where a tenant looks. Of two files of one name, the later folder's counts."""
-        return [self._path, self._path / _TENANTS / tenant.name] if tenant.name else [self._path]
+        if not tenant.name:
+            return [self._path]
+        others = sorted(self._path.glob(f"{_TENANTS}/*/")) if tenant.standing == "shared" else []
+        return [*others, self._path, self._path / _TENANTS / tenant.name]
 
     def _find(self, name: str, tenant: Tenant) -> Path:
         """Gives the tenant's file of this name, or the place for a new one."""
@@ -131,7 +134,7 @@ class SlotFolder:
             if os.path.lexists(folder / name):
                 return folder / name
         # One that is alone now, and once was not, goes on keeping its files from tenants that may come.
-        if tenant.standing == "apart" or (tenant.standing == "alone" and folders[-1].is_dir()):
+        if tenant.space or (tenant.standing == "alone" and folders[-1].is_dir()):
             return folders[-1] / name
         return self._path / name
 
