@@ -6,6 +6,7 @@ from typing import Literal
 
 from llmsrv.kv.block_table import BlockTable
 from llmsrv.kv.cache import KvCache
+from llmsrv.kv.index import common_length
 from llmsrv.kv.pool import Page
 from llmsrv.kv.slots import Held, Slot
 
@@ -32,10 +33,7 @@ def map_pages(cache: KvCache, slots: list[Slot], tables: dict[int, BlockTable]) 
     """Maps the pool, naming only one tenant's slots. `tables` is by their numbers."""
     idle = [Held(slot.number, slot.contents.root, slot.contents.keys) for slot in slots if slot.number not in tables]
     holders = {page: hold.slots for page, hold in cache.index.holds(idle).items() if not page.users}
-    for number, table in tables.items():
-        bit = 1 << number
-        for page in table.pages:
-            holders[page] = holders.get(page, 0) | bit
+    holders |= _users(tables)
 
     def kind(page: Page | None) -> tuple[PageState, int]:
         if page is None:
@@ -49,6 +47,22 @@ def map_pages(cache: KvCache, slots: list[Slot], tables: dict[int, BlockTable]) 
     if first < cache.pool.size:
         runs.append(Run(first, cache.pool.size - first, "free", ()))
     return PageMap(runs, cache.pool.fragmentation)
+
+
+def _users(tables: dict[int, BlockTable]) -> dict[Page, int]:
+    """Gives a bit for each slot that uses a page. It walks a prefix that many tables share only once."""
+    users: dict[Page, int] = {}
+    before: dict[Page, Page] = {}  # each after the page before it
+    walked: list[int] = []
+    for number, table in sorted(tables.items(), key=lambda item: item[1].page_numbers):
+        new = table.pages[max(0, common_length(walked, table.page_numbers) - 1) :]
+        before.update(zip(new[1:], new, strict=False))
+        if new:
+            users[new[-1]] = users.get(new[-1], 0) | 1 << number
+        walked = table.page_numbers
+    for page, earlier in reversed(before.items()):
+        users[earlier] = users.get(earlier, 0) | users[page]
+    return users
 
 
 def _numbers(bits: int) -> tuple[int, ...]:

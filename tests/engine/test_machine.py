@@ -21,6 +21,7 @@ from hypothesis.stateful import (
 from llmsrv.engine.prompt import Prompt
 from llmsrv.engine.queue import SlotTask
 from llmsrv.engine.request import Finished, Request
+from llmsrv.engine.snapshot import take_page_map
 from llmsrv.kv.index import common_length
 from llmsrv.kv.store import file_format
 from llmsrv.kv.store.disk_tier import DiskTier
@@ -211,6 +212,14 @@ class Machine(RuleBasedStateMachine):
     def no_page_is_lost(self):
         if self.rig:
             self.rig.audit()
+
+    @invariant()
+    def the_page_map_names_each_pages_users(self):
+        if self.rig:
+            running = [each for each in self.rig.engine.scheduler.running if not each.root.tenant]
+            for run in take_page_map(self.rig.engine, ANYONE).runs:
+                users = [each.slot.number for each in running if run.first in each.block_table.page_numbers]
+                assert run.state == "idle" or list(run.slots) == sorted(users)
 
     def teardown(self):
         if self.rig:
