@@ -1,12 +1,13 @@
 """A model that is being served. Requests go in and snapshots come out, as plain data, and the engine stays hidden."""
 
-import asyncio
 import gc
 from functools import cached_property
 
+import anyio.to_thread
+
 from llmsrv.engine.request import Request
 from llmsrv.engine.request_memory import Account
-from llmsrv.engine.service.engine_service import EngineService
+from llmsrv.engine.service.engine_service import CLOSED, EngineService
 from llmsrv.engine.service.reply import Reply
 from llmsrv.engine.service.slot_actions import SlotActions
 from llmsrv.engine.snapshot import Snapshot
@@ -40,7 +41,13 @@ class LoadedModel:
         self.grammars = defaults.grammars
         self.defaults = defaults.request  # from the flags and the model's files; its max_tokens is a cap
         self.slot_actions = slot_actions
-        self._service = service
+        self._open_service: EngineService | None = service
+
+    @property
+    def _service(self) -> EngineService:
+        if self._open_service is None:
+            raise UnavailableError(CLOSED)
+        return self._open_service
 
     @cached_property
     def token_ids(self) -> list[int]:
@@ -53,7 +60,7 @@ class LoadedModel:
 
     @property
     def is_stopping(self) -> bool:
-        return self._service.refusal is not None
+        return self._open_service is None or self._open_service.refusal is not None
 
     @property
     def is_busy(self) -> bool:
@@ -108,9 +115,11 @@ class LoadedModel:
 
         The tokenizer goes with the last reference to this object.
         """
-        await self._service.close(self.slot_actions.close if self.slot_actions else None)
-        self.ranker = None  # it may map the model's file
-        await asyncio.to_thread(_collect_garbage)
+        if self._open_service is None:
+            return
+        await self._open_service.close(self.slot_actions.close if self.slot_actions else None)
+        self._open_service = self.slot_actions = self.ranker = None  # the ranker may map the model's file
+        await anyio.to_thread.run_sync(_collect_garbage)
 
 
 def _collect_garbage() -> None:

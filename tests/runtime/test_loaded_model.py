@@ -4,6 +4,7 @@ import asyncio
 import json
 import subprocess
 import sys
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -50,7 +51,9 @@ async def cycle(spec, times):
         model = await load(spec)
         reply = await use_everything(model)
         await model.close()
+        tokenizer = weakref.ref(model.tokenizer)
         del model
+        assert tokenizer() is None
         mapped = sum(1 for each in process.memory_maps() if each.path == str(spec.path))
         rounds.append((reply, process.num_threads(), process.num_fds(), mapped, process.memory_info().rss))
     return rounds

@@ -12,6 +12,8 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
+import anyio.to_thread
+
 from llmsrv.backend import Runner
 from llmsrv.engine.draft.drafter import Drafter
 from llmsrv.engine.queue import SlotTask
@@ -40,7 +42,7 @@ _INBOX_SECONDS = 0.02  # between two steps, so that a flood of messages cannot h
 _PROBE_SECONDS = 1.0
 _MOST_FAULTS = 8  # in a row, and more than it takes to fail a request that causes them
 _DEAD = "the engine has stopped after a fault of its own; restart the server, and please report its log"
-_CLOSED = "the model has been unloaded"
+CLOSED = "the model has been unloaded"
 
 T = TypeVar("T")
 
@@ -177,9 +179,9 @@ class EngineService:
 
         `finish_calls` waits for other threads that use `call`, such as one that is saving a slot.
         """
-        self._give_up(_CLOSED)
+        self._give_up(CLOSED)
         if self._thread.is_alive():
-            await asyncio.to_thread(self._shut_down, finish_calls)
+            await anyio.to_thread.run_sync(self._shut_down, finish_calls)
 
     def _shut_down(self, finish_calls: Callable[[], None] | None) -> None:
         self._steps = False
