@@ -163,7 +163,7 @@ def test_a_slot_saved_on_one_backend_restores_on_another(accelerator, tmp_path, 
     turn, reply = saved_by(saver, tmp_path)
     assert restored_by(Watched(target), tmp_path, turn) == (0, reply)  # other numerics, so it is computed again
     # The KV itself is in the neutral layout, and would serve too.
-    rig, block = Watched(target), saver.engine.transfers.export_block(turn.prompt.tokens[:40], 0)
+    rig, block = Watched(target), saver.engine.transfers.export_block(saver.slots[0].contents, 40, 0)
     assert (
         rig.run(Request(Prompt(turn.prompt.tokens[:40]), 0, slot=0), StoredKv(40, lambda index: block)).cached_tokens
         == 40

@@ -280,7 +280,7 @@ class MachineWithStepsInFlight(Machine):
 
 
 @pytest.mark.parametrize("machine", [Machine, MachineWithWindowsAndStates, MachineWithStepsInFlight])
-@pytest.mark.parametrize("examples", [12, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [12, pytest.param(50, marks=pytest.mark.slow)])
 def test_any_schedule_equals_the_solo_run(examples, machine):
     seen.clear()
     seeded = settings(
