@@ -9,6 +9,7 @@ from llmsrv.graph import Floats
 from llmsrv.kv.tenants import PLAIN_ROOT, Root
 from llmsrv.system.errors import RequestError
 
+_PIECE_TOKENS = 1 << 16  # `min` and `max` hold the GIL
 _MEDIA_BIT = np.uint64(1 << 63)  # so that no key of a medium is a token's id
 
 
@@ -55,6 +56,9 @@ class Prompt:
 
 
 def check_token_ids(tokens: list[int], vocabulary_size: int) -> None:
-    for token in (min(tokens), max(tokens)) if tokens else ():
-        if not 0 <= token < vocabulary_size:
-            raise RequestError(f"{token} is not a token of this model, whose ids run from 0 to {vocabulary_size - 1}")
+    for at in range(0, len(tokens), _PIECE_TOKENS):
+        piece = tokens[at : at + _PIECE_TOKENS]
+        for token in (min(piece), max(piece)):
+            if not 0 <= token < vocabulary_size:
+                most = vocabulary_size - 1
+                raise RequestError(f"{token} is not a token of this model, whose ids run from 0 to {most}")

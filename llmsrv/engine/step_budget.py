@@ -11,6 +11,7 @@ Plan = list[tuple[Sequence, int]]  # how many tokens each computes
 _SUSPECT_FAILURES = 2
 _HOST_SECONDS = 0.03
 _LEAST_POSITIONS = 1 << 19
+_MOST_ALTERNATIVES = 1 << 14  # log-probabilities that one step brings back
 _by_age = attrgetter("id")
 _by_wait = attrgetter("last_step")
 
@@ -54,7 +55,12 @@ class StepBudget:
     def _affordable(self, ready: list[Sequence]) -> list[Sequence]:
         """Lets streams take turns if their sampling or their attention would hold up the others' tokens."""
         seconds, positions = self.host_seconds, self._positions
-        weights = [each.token_seconds / seconds + (len(each.history) - each.dropped) / positions for each in ready]
+        weights = [
+            each.token_seconds / seconds
+            + (len(each.history) - each.dropped) / positions
+            + (each.request.logprobs or 0) / _MOST_ALTERNATIVES
+            for each in ready
+        ]
         if sum(weights) <= 1:
             return ready
         tickets = Counter(each.ticket for each in ready)

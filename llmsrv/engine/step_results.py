@@ -101,14 +101,14 @@ class StepResults:
             self._cache.discard_draft_tokens(sequence.block_table)
 
     def _sample(self, sequence: Sequence, scores: Scores, ahead: int = 0) -> None:
-        started = time.perf_counter()
+        started = time.thread_time()  # a wait for the GIL is not this sequence's cost
         try:
             token = sequence.generation.add(scores, ahead, defer=True)
             sequence.ticket.note_token(sequence.request)
         except Exception as error:
             self._fail(sequence, error)
             return
-        sequence.token_seconds = time.perf_counter() - started
+        sequence.token_seconds = time.thread_time() - started
         sequence.append(token.id)
         sequence.failures = 0
         self._stats.generated_tokens += 1

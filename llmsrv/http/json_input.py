@@ -1,6 +1,7 @@
 """Reads a client's JSON within limits, and in pieces, since a parser holds the interpreter for as long as it runs."""
 
-from typing import Any, NamedTuple
+import time
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -15,11 +16,14 @@ MOST_KEYS = 1 << 18
 MOST_WIDE_STRING_BYTES = 8 << 20  # one wide character makes Python store a whole string at four bytes a character
 
 _PIECE_BYTES = 1 << 20
+_PAUSE_SECONDS = 0.005
 _NUMBER_BYTES, _COMPOUND_BYTES = 48, 96  # in memory, beside a string's text
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
+_ANY, _RAW = msgspec.json.Decoder(), msgspec.json.Decoder(msgspec.Raw)
 _MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
 
+T = TypeVar("T")
 Data = bytes | bytearray
 
 
@@ -44,7 +48,7 @@ def load(data: Data) -> Any:
     try:
         if len(view) <= _PIECE_BYTES:
             return orjson.loads(view or b"{}")
-        return _load(memoryview(msgspec.json.decode(view, type=msgspec.Raw)))
+        return _load(memoryview(_decode(_RAW, view)))
     except (orjson.JSONDecodeError, msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
 
@@ -53,14 +57,21 @@ def _load(view: memoryview) -> Any:
     if len(view) <= _PIECE_BYTES:
         return orjson.loads(view)
     if view[0] == ord("{"):
-        return {name: _load(memoryview(value)) for name, value in _MEMBERS.decode(view).items()}
+        return {name: _load(memoryview(value)) for name, value in _decode(_MEMBERS, view).items()}
     pieces = (bytes(view[at : at + _PIECE_BYTES + 1]) for at in range(0, len(view), _PIECE_BYTES))
     if view[0] == ord("[") and any(b'"' in piece for piece in pieces):
-        return [_load(memoryview(item)) for item in _ITEMS.decode(view)]
+        return [_load(memoryview(item)) for item in _decode(_ITEMS, view)]
     if view[0] == ord('"') and len(view) > MOST_WIDE_STRING_BYTES and any(map(_is_wide, pieces)):
         most = MOST_WIDE_STRING_BYTES >> 20
         raise RequestError(f"the body has a string of over {most} MiB that is not all ASCII; send less")
-    return msgspec.json.decode(view)  # which, unlike orjson, makes no copy first
+    return _decode(_ANY, view)  # which, unlike orjson, makes no copy first
+
+
+def _decode(decoder: msgspec.json.Decoder[T], view: memoryview) -> T:
+    """Decodes a large piece, then pauses, since the event loop needs the GIL several times to answer a request."""
+    value = decoder.decode(view)
+    time.sleep(_PAUSE_SECONDS)
+    return value
 
 
 def _is_wide(piece: Data) -> bool:

@@ -34,7 +34,7 @@ def lazily(value):
 @given(VALUES, st.integers(1, 9), st.booleans(), st.sampled_from([None, 1]))
 def test_reading(value, piece_bytes, escapes, indent):
     data = json.dumps([value], ensure_ascii=escapes, indent=indent).encode()
-    with mock.patch.multiple(json_input, _PIECE_BYTES=piece_bytes, MOST_DEPTH=depth([value])):
+    with mock.patch.multiple(json_input, _PIECE_BYTES=piece_bytes, _PAUSE_SECONDS=0, MOST_DEPTH=depth([value])):
         assert json_input.memory_for(data) >= len(data) and json_input.load(data) == [value]
         with pytest.raises(RequestError, match="nests"):
             json_input.memory_for(b"[%b]" % data)

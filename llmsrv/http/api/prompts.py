@@ -78,7 +78,8 @@ def kept(tokens: list[int], model: LoadedModel, *, must_fit: bool = True) -> lis
         too_long = must_fit and len(tokens) >= model.card.context_length
         raise PromptTooLongError(len(tokens), model.card.context_length) if too_long else _too_many(model)
     caller().account.charge(len(tokens) * _TOKEN_BYTES, "its prompts", "send fewer at once")
-    return list(map(model.token_ids.__getitem__, tokens))
+    shared = model.token_ids
+    return [shared[token] for token in tokens]  # `map` would hold the GIL throughout
 
 
 def _least_tokens(texts: Sequence[str], enough: int, model: LoadedModel) -> int:
