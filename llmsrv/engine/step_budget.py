@@ -11,7 +11,7 @@ Plan = list[tuple[Sequence, int]]  # how many tokens each computes
 _SUSPECT_FAILURES = 2
 _HOST_SECONDS = 0.03
 _LEAST_POSITIONS = 1 << 19
-_MOST_ALTERNATIVES = 1 << 14  # log-probabilities that one step brings back
+_MOST_ALTERNATIVES = 1 << 12  # log-probabilities that one step brings back
 _by_age = attrgetter("id")
 _by_wait = attrgetter("last_step")
 

@@ -279,8 +279,17 @@ class MachineWithStepsInFlight(Machine):
         self.rig.runner.lose()
 
 
-@pytest.mark.parametrize("machine", [Machine, MachineWithWindowsAndStates, MachineWithStepsInFlight])
-@pytest.mark.parametrize("examples", [12, pytest.param(50, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("examples", "machine"),
+    [
+        (12, Machine),
+        (12, MachineWithStepsInFlight),
+        *(
+            pytest.param(50, machine, marks=pytest.mark.slow)
+            for machine in (Machine, MachineWithWindowsAndStates, MachineWithStepsInFlight)
+        ),
+    ],
+)
 def test_any_schedule_equals_the_solo_run(examples, machine):
     seen.clear()
     seeded = settings(

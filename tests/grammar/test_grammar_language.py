@@ -92,6 +92,7 @@ def test_random_grammars():
         check_language(grammars, seed)
 
 
+@pytest.mark.slow
 def test_random_grammars_that_are_too_costly_to_analyse(monkeypatch):
     def give_up(rules, budget):
         raise gbnf.OverBudgetError

@@ -48,6 +48,7 @@ def test_round_trip(folder, tmp_path, tokens):
     assert (tmp_path / "a").stat().st_mode & 0o777 == 0o600
 
 
+@pytest.mark.slow
 def test_every_cut_and_every_flipped_bit_is_refused(folder, tmp_path):
     whole = (tmp_path / "a").read_bytes()
     cuts = (whole[:size] for size in range(len(whole)))
@@ -139,6 +140,7 @@ def test_a_failing_sync_keeps_the_old_file(folder, tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.slow
 def test_a_save_killed_at_any_moment_leaves_one_whole_file(tmp_path):
     mark, rng = replace(MARK, cell_bytes=2000), random.Random(0)
     versions = [content(seed, 600 + 100 * seed, 2000) for seed in range(2)]

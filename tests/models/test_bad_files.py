@@ -245,6 +245,7 @@ def with_an_odd_value(document, rng):
 
 
 @pytest.mark.parametrize("tokenizer_model", ["gpt2", "llama"])
+@pytest.mark.slow
 def test_fuzzed_gguf(tmp_path, tokenizer_model):
     path = tiny.write_gguf(tmp_path / "m.gguf", metadata={"tokenizer.ggml.model": tokenizer_model}, **SMALL)
     data, rng, outcomes = path.read_bytes(), random.Random(0), set()
@@ -257,6 +258,7 @@ def test_fuzzed_gguf(tmp_path, tokenizer_model):
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"])
+@pytest.mark.slow
 def test_fuzzed_folder(tmp_path, name):
     rope = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
     rope["original_max_position_embeddings"] = 64

@@ -84,6 +84,7 @@ def test_stored_rope_tables_of_old_checkpoints_are_ignored(tmp_path):
     assert len(load_model(tiny.write_safetensors(tmp_path, tensors=table)).graph.layers) == 2
 
 
+@pytest.mark.slow
 def test_real_weights_know_a_capital():
     model = load_model(tiny.smol_folder())
     prompt = model.tokenizer.encode("The capital of France is", add_special=True, parse_special=True)

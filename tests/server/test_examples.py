@@ -16,6 +16,7 @@ EXPECTED = {
 @pytest.mark.parametrize(
     "example", sorted((Path(__file__).parents[2] / "examples").glob("*.py")), ids=lambda path: path.name
 )
+@pytest.mark.slow
 def test_it_runs(smol, example):
     output = subprocess.run([sys.executable, example, smol.url], capture_output=True, text=True, check=True).stdout
     assert re.search(EXPECTED[example.name], output), output

@@ -42,6 +42,7 @@ def test_an_encoder_embeds_without_a_flag_and_writes_no_text(tmp_path):
         assert "no classifier" in server.refusal("/v1/rerank", 501, query="a", documents=["b"])
 
 
+@pytest.mark.slow
 def test_a_real_embedder_pools_as_its_files_say():
     with serve(repositories.download("sentence-transformers/all-MiniLM-L6-v2")) as server:
         found = server.call("/v1/embeddings", input=["What is the capital of France?", *DOCUMENTS])["data"]
@@ -49,6 +50,7 @@ def test_a_real_embedder_pools_as_its_files_say():
         assert query.shape == (384,) and np.argsort([query @ each for each in documents]).tolist() == [0, 2, 1]
 
 
+@pytest.mark.slow
 def test_a_real_reranker_in_both_dialects():
     with serve(repositories.download("cross-encoder/ms-marco-MiniLM-L6-v2"), "--reranking") as server:
         ask = {"query": "What is the capital of France?"}
@@ -64,6 +66,7 @@ def test_a_real_reranker_in_both_dialects():
         assert server.get("/v1/models").json()["models"][0]["capabilities"] == ["rerank"]
 
 
+@pytest.mark.slow
 def test_a_model_with_no_token_for_the_end_of_a_turn_stops_at_its_text():
     with serve(repositories.download("openai-community/gpt2")) as server:
         messages = [{"role": role, "content": "Hello"} for role in ("user", "assistant") * 3][:-1]

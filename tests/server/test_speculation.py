@@ -38,7 +38,7 @@ def test_a_mistyped_type_is_refused():
         parse_settings(["--spec-type", "nonee"], {})
 
 
-def test_a_real_model_that_copies_is_guessed_by_default(smol):
+def test_a_real_model_that_copies_is_drafted_for_by_default(smol):
     text = "The council planted the dunes again, forbade the cutting, and paid for slate roofs out of the money."
     reply = smol.call(CHAT, messages=user(f"Repeat this text exactly, word for word:\n\n{text}"), max_tokens=30)
     assert text[:60] in reply["choices"][0]["message"]["content"]
