@@ -65,6 +65,10 @@ Delta = Content | Reasoning | CallStart | CallArguments
 class OutputParser(Protocol):
     """Reads one reply. However its text is cut, the deltas add up to the same answer."""
 
+    @property
+    def is_reasoning(self) -> bool:
+        """Tells whether the text so far ends within reasoning: after its opener, and before its closer or a call."""
+
     def feed(self, text: str) -> list[Delta]: ...
 
     def finish(self) -> list[Delta]: ...

@@ -1,22 +1,14 @@
 """Learns what a template can do by rendering a few small conversations."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
+from llmsrv.chat.calls.inference.find import find_syntax
 from llmsrv.chat.calls.syntaxes.base import Syntax
-from llmsrv.chat.calls.syntaxes.gemma4 import Gemma4
 from llmsrv.chat.calls.syntaxes.generic import Generic
-from llmsrv.chat.calls.syntaxes.harmony import Harmony
-from llmsrv.chat.calls.syntaxes.hermes import Hermes
-from llmsrv.chat.calls.syntaxes.llama3 import Llama3
-from llmsrv.chat.calls.syntaxes.mistral import Mistral
-from llmsrv.chat.calls.syntaxes.qwen_xml import QwenXml
 from llmsrv.chat.conversation import Message, Tool
 from llmsrv.chat.template import ChatTemplate
 from llmsrv.system.errors import RequestError
-
-_SYNTAXES: tuple[Syntax, ...] = (Hermes(), QwenXml(), Llama3(), Mistral(), Gemma4(), Harmony())
 
 _TOOL = Tool("probe", "@tool", {"type": "object", "properties": {"x": {"type": "string", "description": "Any"}}})
 _CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "probe", "arguments": {"x": "y"}}}
@@ -59,10 +51,8 @@ def find_traits(template: ChatTemplate, variables: dict[str, Any]) -> Traits:
         prompt = render(*messages)
         return all(message["content"] in prompt for message in messages)
 
-    tools = [for_template(_TOOL, Generic())]
-    used = render(_USER, _CALLER, _RESULT, tools=tools)
-    known = _SYNTAXES if "@tool" in used and "@result" in used else ()
-    syntax = next((syntax for syntax in known if re.search(syntax.signature, used)), Generic())
+    syntax = find_syntax(template, variables)
+    tools = [for_template(_TOOL, syntax)]
     reasoned = syntax.adapt([_USER, _CALLER | {"reasoning_content": "@reasoning"}, _RESULT])
     sample = render(*reasoned, tools=tools)
     return Traits(

@@ -189,3 +189,13 @@ def test_time_is_linear(syntax, unit):
 
     limit = 30 * seconds(400) + 0.05
     assert any(seconds(4000) < limit for _ in range(3))  # a garbage collection can spoil one
+
+
+@pytest.mark.parametrize("syntax", ["hermes", "gemma4", "gpt-oss"])
+def test_the_parser_tells_when_it_is_within_reasoning(syntax):
+    parser, (opener, closer) = prepare(syntax).parser(), thought(syntax, "@").split("@")
+    states = [parser.is_reasoning]
+    for text in (opener + "H", "m.", closer, said(syntax, "Yes.")):
+        parser.feed(text)
+        states.append(parser.is_reasoning)
+    assert states == [False, True, True, False, False]

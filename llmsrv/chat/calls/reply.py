@@ -41,6 +41,7 @@ class _Trimmer:
 class Reply:
     def __init__(self, plan: Plan, id_length: int) -> None:
         self.plan = plan
+        self.is_reasoning = plan.opening is Opening.THINKING
         self._id_length = id_length
         self._deltas: list[Delta] = []
         self._content = _Trimmer(lambda text: self._deltas.append(Content(text)))
@@ -73,7 +74,8 @@ class Reply:
             self.content("<think>")
         if self._reasoning.started:
             self._reasoning.add("\n", trim_start=True)
-        yield from reader.until(closer, self._thought)
+        self.is_reasoning = True
+        self.is_reasoning = not (yield from reader.until(closer, self._thought))
         if (yield from reader.skip(closer)) and self._inline:
             self.content("</think>")
         self._trim_start = not self._inline
@@ -137,6 +139,10 @@ class ReplyParser:
         self._reader = Reader()
         self._reply = Reply(plan, id_length)
         self._reading = read(self._reader, self._reply)
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._reply.is_reasoning
 
     def feed(self, text: str) -> list[Delta]:
         self._reader.push(text)

@@ -34,6 +34,11 @@ class Syntax(ABC):
     parallel: ClassVar[bool] = True
     id_length: ClassVar[int] = 32
 
+    @property
+    def reasoning_end(self) -> str:
+        """Gives the text that, forced into a reply within its reasoning, closes that and passes the grammar."""
+        return self.thoughts.closer
+
     def adapt(self, messages: list[Message]) -> list[Message]:
         return messages
 

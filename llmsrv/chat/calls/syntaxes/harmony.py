@@ -30,6 +30,11 @@ class Harmony(Syntax):
     thoughts = Thoughts(_CHANNEL, _END)
     parallel = False  # the token that closes a call ends the reply
 
+    @property
+    def reasoning_end(self) -> str:
+        # The grammar admits one analysis message. A reply that has no grammar may open another.
+        return f"{_END}{_START}assistant"
+
     def adapt(self, messages: list[Message]) -> list[Message]:
         return [
             message | {"thinking": message["reasoning_content"]} if "reasoning_content" in message else message

@@ -1,0 +1,1 @@
+"""Finds out from a template how its model writes calls and reasoning."""
