@@ -89,7 +89,7 @@ class Chat:
             rendered += self._template.marking.mark(opened[len(prompt) :])
         prompt, markers = as_prompt(rendered)
         plan = Plan(
-            tools={tool.name: _arguments_schema(tool) for tool in offered if named in (None, tool.name)},
+            tools={tool.name: _arguments_schema(tool) for tool in _callable(conversation)},
             must_call=must_call,
             parallel=conversation.parallel_tool_calls and syntax.parallel and named is None,
             schema=None if must_call else conversation.schema,
@@ -169,6 +169,15 @@ def _check(conversation: Conversation) -> None:
         raise RequestError(f"`tool_choice` names `{conversation.named_tool}`, which is not in `tools`")
     if conversation.tool_choice == "required" and not names:
         raise RequestError("`tool_choice` requires a tool call, but there are no `tools`")
+
+
+def _callable(conversation: Conversation) -> list[Tool]:
+    if conversation.named_tool is not None:
+        return [tool for tool in conversation.tools if tool.name == conversation.named_tool]
+    if conversation.tool_choice == "none":
+        return []
+    allowed = conversation.allowed_tools
+    return [tool for tool in conversation.tools if allowed is None or tool.name in allowed]
 
 
 def _arguments_schema(tool: Tool) -> Schema:

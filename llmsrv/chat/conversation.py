@@ -26,6 +26,7 @@ class Conversation:
     tools: tuple[Tool, ...] = ()
     tool_choice: Literal["auto", "none", "required"] = "auto"
     named_tool: str | None = None  # this tool must be called, whatever `tool_choice` says
+    allowed_tools: frozenset[str] | None = None  # only these may be called, though the prompt shows all
     parallel_tool_calls: bool = True
     schema: Schema | None = None  # of the final answer
     variables: dict[str, Any] = field(default_factory=dict)  # for the template

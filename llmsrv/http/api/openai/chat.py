@@ -127,11 +127,11 @@ def conversation_of(fields: ChatCompletion) -> Conversation:
     if fields.functions:
         raise RequestError("`functions` is OpenAI's retired form; send them as `tools`")
     functions, choice = [tool.function for tool in fields.tools or ()], fields.tool_choice
-    named = None
+    named = allowed = None
     if isinstance(choice, _Selection):
         if choice.allowed_tools:
-            allowed = {tool.function.name for tool in choice.allowed_tools.tools}
-            functions, choice = [each for each in functions if each.name in allowed], choice.allowed_tools.mode
+            allowed = frozenset(tool.function.name for tool in choice.allowed_tools.tools)
+            choice = choice.allowed_tools.mode
         elif choice.function:
             named, choice = choice.function.name, "required"
         else:
@@ -141,6 +141,7 @@ def conversation_of(fields: ChatCompletion) -> Conversation:
         tools=tuple(Tool(each.name, each.description or "", each.parameters or {}) for each in functions),
         tool_choice=choice,
         named_tool=named,
+        allowed_tools=allowed,
         parallel_tool_calls=fields.parallel_tool_calls,
         variables=effort_variables(fields.reasoning_effort),
         add_generation_prompt=fields.add_generation_prompt,
