@@ -73,7 +73,7 @@ class Chat:
         named = conversation.named_tool
         must_call = named is not None or conversation.tool_choice == "required"
         offered = conversation.tools if must_call or conversation.tool_choice == "auto" else ()
-        continued = last["role"] == "assistant" and not last.get("tool_calls")
+        continued = conversation.continues is not False and last["role"] == "assistant" and not last.get("tool_calls")
         repeated = (last.get("content") or "") if continued else ""
         if repeated and (must_call or conversation.schema is not None):
             raise RequestError("a final assistant message cannot be continued under a schema or a forced tool call")
@@ -152,10 +152,12 @@ def _check(conversation: Conversation) -> None:
     messages, names = conversation.messages, Counter(tool.name for tool in conversation.tools)
     if not messages:
         raise RequestError("`messages` is empty; send at least one")
-    if [message["role"] for message in messages[-2:]] == ["assistant", "assistant"]:
+    if conversation.continues is None and [message["role"] for message in messages[-2:]] == ["assistant", "assistant"]:
         raise RequestError("`messages` ends with two assistant messages; only one can be continued")
     if messages[-1].get("tool_calls") and conversation.add_generation_prompt:
         raise RequestError("`messages` ends with tool calls; add their results")
+    if conversation.continues and (messages[-1]["role"] != "assistant" or messages[-1].get("tool_calls")):
+        raise RequestError("`continue_final_message` needs a last message that is the assistant's, with no tool calls")
     if reserved := conversation.variables.keys() & _RESERVED:
         raise RequestError(f"`chat_template_kwargs` cannot set {', '.join(sorted(reserved))}; leave it out")
     if not isinstance(conversation.variables.get("enable_thinking", True), bool):

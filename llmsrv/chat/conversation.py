@@ -31,6 +31,7 @@ class Conversation:
     schema: Schema | None = None  # of the final answer
     variables: dict[str, Any] = field(default_factory=dict)  # for the template
     add_generation_prompt: bool = True
+    continues: bool | None = None  # whether the reply continues the last message; None is if it is the assistant's
 
 
 def effort_variables(effort: str | None) -> dict[str, Any]:

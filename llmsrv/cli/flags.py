@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from llmsrv.cli import json_values, keys
+from llmsrv.cli import json_values, keys, overrides
 from llmsrv.cli import values as v
 
 
@@ -43,6 +43,8 @@ _MODEL = (
     Flag("tags", "--tags", v.listed, "TAG,...", "shown in /v1/models", "TAGS"),
     Flag("quantize", "--quantize", v.one_of("q8_0", "q4_0"), "TYPE",
          "pack a safetensors model as q8_0 or q4_0 while it loads", "QUANTIZE"),
+    Flag("overrides", "--override-kv", overrides.from_list, "KEY=TYPE:VALUE,...",
+         "replace a GGUF file's metadata; TYPE is int, float, bool or str", adds=True),
 )
 _POSITIONS = (
     Flag("rope_scaling", "--rope-scaling", v.one_of("none", "linear", "yarn"), "KIND",
@@ -58,7 +60,7 @@ _POSITIONS = (
     _number("yarn_beta_slow", "--yarn-beta-slow", "turns up to which it is slow", "YARN_BETA_SLOW"),
 )
 _NETWORK = (
-    Flag("host", "--host", str, "HOST", "an address, or a path that ends in .sock (127.0.0.1)", "HOST"),
+    Flag("hosts", "--host", v.hosts, "HOST,...", "addresses, or paths that end in .sock (127.0.0.1)", "HOST"),
     Flag("port", "--port", v.count(0, 65535), "N", "0 is any free one (8080)", "PORT"),
     _switch("reuse_port", "--reuse-port", "let several servers share the port", "REUSE_PORT"),
     Flag("api_prefix", "--api-prefix", v.prefix, "PATH", "serve every route below this path", "API_PREFIX"),
@@ -73,8 +75,13 @@ _SECURITY = (
             "let all keys share the cache, the slots and their files (off)", "SINGLE_TENANT"),
     Flag("allowed_hosts", "--allowed-hosts", v.host_names, "NAME,...",
          "more names for a server on loopback with no key; * is all (none)", "ALLOWED_HOSTS", adds=True),
-    Flag("cors_origins", "--cors-origins", v.origins, "URL,...",
-         "sites whose pages may call; * is all (none)", "CORS_ORIGINS"),
+    Flag("cors.origins", "--cors-origins", v.origins, "URL,...",
+         "sites whose pages may call; localhost is this machine's, and * is all (none)", "CORS_ORIGINS"),
+    Flag("cors.methods", "--cors-methods", v.methods, "METHOD,...",
+         "what a browser is told that they may use (GET, POST, DELETE)", "CORS_METHODS"),
+    Flag("cors.headers", "--cors-headers", v.header_names, "NAME,...", "and may send; * is all (*)", "CORS_HEADERS"),
+    _switch("cors.credentials", "--cors-credentials",
+            "and whether cookies and the like go along (on)", "CORS_CREDENTIALS", "--no-cors-credentials"),
     Flag("ssl_cert_file", "--ssl-cert-file", v.path, "FILE",
          "serve HTTPS and HTTP/2 with this PEM certificate", "SSL_CERT_FILE"),
     Flag("ssl_key_file", "--ssl-key-file", v.path, "FILE", "and this private key", "SSL_KEY_FILE"),
@@ -85,6 +92,10 @@ _ROUTES = (
     _switch("ui", "--ui", "serve the web page (on)", "UI", "--no-ui"),
     _switch("ui", "--webui", "the same", "WEBUI", "--no-webui"),
     Flag("static_path", "--path", v.folder, "DIR", "serve these files in place of the web page", "STATIC_PATH"),
+    Flag("ui_settings", "--ui-config --webui-config", v.json_object, "JSON",
+         "settings for that page, which /props shows", "UI_CONFIG WEBUI_CONFIG"),
+    Flag("ui_settings", "--ui-config-file --webui-config-file", v.json_object_file, "FILE",
+         "the same, from a file", "UI_CONFIG_FILE WEBUI_CONFIG_FILE"),
     _switch("embeddings", "--embedding --embeddings",
             "serve embeddings too (on if the model does nothing else)", "EMBEDDINGS"),
     _switch("reranking", "--rerank --reranking", "insist on a model that can serve /v1/rerank", "RERANKING"),
@@ -123,6 +134,8 @@ _CLUSTER = (
 _CAPACITY = (
     Flag("ctx_size", "-c --ctx-size", v.count(0, 2**30), "N",
          "tokens in the KV pool, which all slots share (fits memory)", "CTX_SIZE"),
+    Flag("slot_ctx_size", "--kv-unified-per-slot", v.slot_tokens, "N",
+         "the most tokens in one slot (the model's context length)", "KV_UNIFIED_PER_SLOT"),
     Flag("parallel", "-np --parallel", v.count(-1, 4096), "N", "slots: requests that run at once (64)", "N_PARALLEL"),
     Flag("queue_limit", "--queue-limit", v.count(), "N", "requests that may wait for a slot (1024)", "QUEUE_LIMIT"),
     Flag("request_memory", "--request-memory", v.count(128), "MIB",
@@ -170,6 +183,12 @@ _CHAT = (
          "the same, from a file", "CHAT_TEMPLATE_FILE"),
     Flag("chat_template_kwargs", "--chat-template-kwargs", v.json_object, "JSON",
          "variables for the template", "CHAT_TEMPLATE_KWARGS LLAMA_CHAT_TEMPLATE_KWARGS"),
+    _switch("prefill_assistant", "--prefill-assistant",
+            "continue a chat's last message if it is the assistant's (on)", "PREFILL_ASSISTANT",
+            "--no-prefill-assistant"),
+    _switch("skip_chat_parsing", "--skip-chat-parsing",
+            "leave reasoning and tool calls in the content, as the model wrote them (off)", "SKIP_CHAT_PARSING",
+            "--no-skip-chat-parsing"),
     Flag("reasoning_format", "--reasoning-format", _REASONING_FORMAT, "FORMAT",
          "auto splits it off as reasoning_content, none leaves it in, deepseek-legacy does both (auto)", "THINK"),
     Flag("reasoning", "-rea --reasoning", v.truth_or_auto, "MODE",
@@ -180,7 +199,8 @@ _CHAT = (
 )
 _GENERATION = (
     Flag("predict", "-n --predict --n-predict", v.count(-2), "N", "a cap on every reply's tokens (none)", "N_PREDICT"),
-    Flag("stop", "-r --reverse-prompt", v.escaped, "TEXT", "a stop string; may be repeated", adds=True),
+    Flag("stop", "-r --reverse-prompt", v.one_more, "TEXT", "a stop string; may be repeated", adds=True),
+    _switch("escape", "-e --escape", r"read \n and the like in -r and DRY's breakers (on)", "", "--no-escape"),
     _switch("ignore_eos", "--ignore-eos", "never let the model end a reply"),
     _switch("special", "-sp --special", "show control tokens in replies"),
     Flag("grammar", "--grammar", str, "GBNF", "constrain replies"),
@@ -210,6 +230,8 @@ _SAMPLING = (
          "in place of the usual four; may be repeated, or be none", adds=True),
     _number("dynatemp_range", "--dynatemp-range", "0 is off (0)"),
     _number("dynatemp_exponent", "--dynatemp-exp", "(1)"),
+    _number("adaptive_target", "--adaptive-target", "for adaptive_p, if --samplers lists it; negative is off (-1)"),
+    _number("adaptive_decay", "--adaptive-decay", "(0.9)"),
     Flag("mirostat", "--mirostat", v.count(0, 2), "N", "its version; 0 is off (0)"),
     _number("mirostat_eta", "--mirostat-lr", "(0.1)"),
     _number("mirostat_tau", "--mirostat-ent", "(5)"),
@@ -221,6 +243,7 @@ _SAMPLING = (
 _LOGGING = (
     Flag("log_file", "--log-file", v.path, "FILE", "append the log to this file too", "LOG_FILE LLAMA_LOG_FILE"),
     Flag("log_format", "--log-format", v.one_of("text", "json"), "FORMAT", "text or json (text)", "LOG_FORMAT"),
+    _switch("log_jsonl", "--log-jsonl", "log JSON, and to standard output (off)", "LOG_JSONL", "--no-log-jsonl"),
     _switch("log_disable", "--log-disable", "log nothing"),
     Flag("verbosity", "-lv --verbosity --log-verbosity", v.count(-1), "N",
          "1 errors, 2 warnings, 3 requests, 4 their prompts (3)", "LOG_VERBOSITY LLAMA_LOG_VERBOSITY"),

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import sys
 from datetime import UTC, datetime
 
 from llmsrv.cli.settings import LogSettings
@@ -33,7 +34,7 @@ def start_logging(settings: LogSettings) -> None:
     if settings.log_disable:
         logging.disable()
         return
-    handlers: list[logging.Handler] = [logging.StreamHandler()]
+    handlers: list[logging.Handler] = [logging.StreamHandler(sys.stdout if settings.log_jsonl else sys.stderr)]
     if settings.log_file:
         try:
             handlers.append(logging.FileHandler(settings.log_file, encoding="utf-8", errors="backslashreplace"))
@@ -42,7 +43,7 @@ def start_logging(settings: LogSettings) -> None:
                 f"cannot write {str(settings.log_file)!r}: {error.strerror}; change --log-file"
             ) from error
     for handler in handlers:
-        handler.setFormatter(_Json() if settings.log_format == "json" else _Text())
+        handler.setFormatter(_Json() if settings.log_jsonl or settings.log_format == "json" else _Text())
     level = logging.DEBUG if settings.verbose else _LEVELS[max(0, min(settings.verbosity, 4))]
     logging.basicConfig(handlers=handlers, level=max(level, logging.WARNING))
     logging.getLogger("llmsrv").setLevel(level)

@@ -1,4 +1,4 @@
-"""llama-server's flags that llmsrv accepts to no effect, and those that it refuses."""
+"""llama-server's flags and variables that llmsrv accepts to no effect, and those that it refuses."""
 
 # None of these can change a reply here.
 NEEDLESS_SWITCHES = frozenset(
@@ -7,11 +7,10 @@ NEEDLESS_SWITCHES = frozenset(
     --mlock --mmap --no-mmap -dio --direct-io -ndio --no-direct-io --repack -nr --no-repack --no-host
     --cache-idle-slots --no-cache-idle-slots --swa-full --warmup --no-warmup --perf --no-perf --props --check-tensors
     -kvo --kv-offload -nkvo --no-kv-offload --op-offload --no-op-offload -cmoe --cpu-moe -bs --backend-sampling
-    --mmproj-auto --no-mmproj --no-mmproj-auto --mmproj-offload --no-mmproj-offload --prefill-assistant -e --escape
-    --no-skip-chat-parsing --no-ui-mcp-proxy --no-webui-mcp-proxy --spec-default --no-escape
+    --mmproj-auto --no-mmproj --no-mmproj-auto --mmproj-offload --no-mmproj-offload
+    --no-ui-mcp-proxy --no-webui-mcp-proxy --spec-default --no-models-autoload
     --spec-draft-cpu-moe -cmoed --cpu-moe-draft --spec-draft-backend-sampling --no-spec-draft-backend-sampling
-    --cors-credentials --no-log-jsonl -no-ag --no-agent
-    --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps
+    -no-ag --no-agent --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps
     """.split()  # noqa: SIM905
 )
 NEEDLESS_WITH_VALUE = frozenset(
@@ -19,7 +18,13 @@ NEEDLESS_WITH_VALUE = frozenset(
     -tb --threads-batch --threads-http --prio --prio-batch --poll --poll-batch --cpu-strict --cpu-strict-batch --numa
     --cache-reuse -cram --cache-ram -sps --slot-prompt-similarity -ctxcp --ctx-checkpoints --swa-checkpoints
     -cpent --checkpoint-every-n-tokens -sm --split-mode -fitt --fit-target -fitc --fit-ctx -ncmoe --n-cpu-moe
-    --sleep-idle-seconds --ui-config --ui-config-file --webui-config --webui-config-file
+    --sleep-idle-seconds -ncffn --n-cpu-ffn -mmdev --mmproj-device --mtmd-batch-max-tokens
+    --spec-draft-cpu-strict --cpu-strict-draft --spec-draft-cpu-strict-batch --cpu-strict-batch-draft
+    --spec-draft-prio --prio-draft --spec-draft-prio-batch --prio-batch-draft --spec-draft-ncmoe
+    --spec-draft-poll --poll-draft --spec-draft-poll-batch --poll-batch-draft
+    --spec-ngram-map-k-size-n --spec-ngram-map-k-size-m --spec-ngram-map-k-min-hits
+    --spec-ngram-map-k4v-size-n --spec-ngram-map-k4v-size-m --spec-ngram-map-k4v-min-hits
+    --spec-ngram-size-n --spec-ngram-size-m --spec-ngram-min-hits
     --draft-min --draft-n-min --draft-p-min --spec-draft-n-min --spec-draft-p-min -ctkd -ctvd
     --spec-draft-type-k --cache-type-k-draft --spec-draft-type-v --cache-type-v-draft --spec-draft-p-split
     --draft-p-split --spec-draft-threads -td --threads-draft --spec-draft-threads-batch -tbd --threads-batch-draft
@@ -31,29 +36,55 @@ NEEDLESS_WITH_VALUE = frozenset(
     """.split()  # noqa: SIM905
 )
 NEEDLESS_WITH_MODE = frozenset(("-fa", "--flash-attn", "-fit", "--fit", "--log-colors"))  # on, off, auto or nothing
+_NEEDLESS_VARIABLES = """
+    SWA_FULL FLASH_ATTN PERF KV_OFFLOAD REPACK NO_HOST LOAD_MODE LAZY_MODE NUMA MLOCK MMAP DIO CPU_MOE N_CPU_MOE
+    N_CPU_FFN SPLIT_MODE FIT FIT_TARGET FIT_CTX LOG_COLORS LOG_PREFIX LOG_TIMESTAMPS BACKEND_SAMPLING DRAFT_MIN
+    SPEC_DRAFT_CACHE_TYPE_K SPEC_DRAFT_CACHE_TYPE_V SPEC_DRAFT_CPU_MOE SPEC_DRAFT_N_CPU_MOE SPEC_DRAFT_N_MIN
+    SPEC_DRAFT_P_SPLIT SPEC_DRAFT_P_MIN SPEC_DRAFT_BACKEND_SAMPLING CTX_CHECKPOINTS CHECKPOINT_MIN_SPACING_NT CACHE_RAM
+    KV_UNIFIED CACHE_IDLE_SLOTS CONT_BATCHING MMPROJ_AUTO MMPROJ_OFFLOAD MTMD_BATCH_MAX_TOKENS THREADS_HTTP CACHE_REUSE
+    ENDPOINT_PROPS JINJA
+"""
+NEEDLESS_VARIABLES = frozenset(f"LLAMA_ARG_{name}" for name in _NEEDLESS_VARIABLES.split()) | {
+    "LLAMA_CACHE",
+    "LLAMA_MEDIA_MARKER",
+    "LLAMA_SERVER_SLOTS_DEBUG",
+    "LLAMA_TRACE",
+    "MODEL_ENDPOINT",
+    "MTMD_BACKEND_DEVICE",
+}
 
 _ONE_MODEL = "one llmsrv serves one model; start one for each"
-# Names in capitals are variables, after LLAMA_ARG_.
+_ONLY_TEXT = "llmsrv reads only text; leave it out"
+_TASKSET = "start llmsrv under taskset"
+_NO_TOOLS = "run tools in the client"
+# Names in capitals are variables, after LLAMA_ARG_. One that is set to off is not refused.
 _REFUSED = {
     "--lora --lora-scaled --lora-init-without-apply": "merge the adapter into the model",
     "--control-vector --control-vector-scaled --control-vector-layer-range": "leave it out",
-    "--override-kv": "change the file's metadata instead",
-    "-mm --mmproj -mmu --mmproj-url --image-min-tokens --image-max-tokens --media-path MMPROJ MMPROJ_URL": (
-        "llmsrv reads only text; leave it out"
-    ),
+    "-mm --mmproj -mmu --mmproj-url --media-path MMPROJ MMPROJ_URL": _ONLY_TEXT,
+    "--image-min-tokens --image-max-tokens IMAGE_MIN_TOKENS IMAGE_MAX_TOKENS": _ONLY_TEXT,
+    "--video-fps --video-timestamp-interval --video-ffmpeg-dir": _ONLY_TEXT,
+    "VIDEO_FPS VIDEO_TIMESTAMP_INTERVAL VIDEO_FFMPEG_DIR": _ONLY_TEXT,
+    "--vision-gemma-4b-default --vision-gemma-12b-default": "llmsrv reads only text; name the model with -hf",
+    "--embd-gemma-default": "llmsrv cannot run EmbeddingGemma; name another embedder with -hf",
+    "-cl --cache-list": "run `hf cache ls`",
     "-mu --model-url -dr --docker-repo MODEL_URL DOCKER_REPO": "download the file and give -m, or use -hf",
-    "--models-dir --models-preset --models-max --models-autoload MODELS_DIR MODELS_PRESET": _ONE_MODEL,
-    "-C --cpu-mask -Cr --cpu-range -Cb --cpu-mask-batch -Crb --cpu-range-batch": "start llmsrv under taskset",
+    "--models-dir --models-preset --models-max --models-autoload": _ONE_MODEL,
+    "MODELS_DIR MODELS_PRESET MODELS_MAX MODELS_AUTOLOAD": _ONE_MODEL,
+    "-C --cpu-mask -Cr --cpu-range -Cb --cpu-mask-batch -Crb --cpu-range-batch": _TASKSET,
+    "-Cd --cpu-mask-draft --spec-draft-cpu-mask -Crd --cpu-range-draft --spec-draft-cpu-range": _TASKSET,
+    "-Cbd --cpu-mask-batch-draft --spec-draft-cpu-mask-batch": _TASKSET,
     "-mg --main-gpu MAIN_GPU": "only 0 is accepted; name the GPU with --device",
     "-ot --override-tensor OVERRIDE_TENSOR": "llmsrv places whole layers; use -ngl and -ts",
-    "--adaptive-target --adaptive-decay": "use --mirostat",
-    "--no-prefill-assistant PREFILL_ASSISTANT": "a final assistant message is always continued",
-    "--log-jsonl LOG_JSONL": "use --log-format json",
-    "--skip-chat-parsing SKIP_CHAT_PARSING": "for raw text, use /apply-template and then /completion",
+    "--spec-synth-len --spec-synth-rates SPEC_SYNTH_LEN SPEC_SYNTH_RATES": (
+        "llmsrv accepts only the draft tokens that the model would write; leave it out"
+    ),
+    "--log-prompts-dir": "log prompts with -v and --log-file",
     "--reasoning-budget-message THINK_BUDGET_MESSAGE": "reasoning has no budget here; leave it out",
-    "--tools --ui-mcp-proxy --webui-mcp-proxy -ag --agent TOOLS AGENT": "run tools in the client",
+    "--tools --tools-runtime -ag --agent TOOLS TOOLS_RUNTIME AGENT": _NO_TOOLS,
+    "--mcp-servers-config --mcp-servers-json MCP_SERVERS_CONFIG MCP_SERVERS_JSON": _NO_TOOLS,
+    "--ui-mcp-proxy --webui-mcp-proxy UI_MCP_PROXY WEBUI_MCP_PROXY": _NO_TOOLS,
 }
-ALWAYS_ON = frozenset({"LLAMA_ARG_PREFILL_ASSISTANT"})  # refused if it is off; the others, unless they are
 REFUSED = {
     name if name.startswith("-") else f"LLAMA_ARG_{name}": hint
     for names, hint in _REFUSED.items()

@@ -10,8 +10,16 @@ from typing import Any
 from llmsrv import __version__
 from llmsrv.cli import values
 from llmsrv.cli.flags import GROUPS, Flag
-from llmsrv.cli.other_flags import ALWAYS_ON, NEEDLESS_SWITCHES, NEEDLESS_WITH_MODE, NEEDLESS_WITH_VALUE, REFUSED
+from llmsrv.cli.other_flags import (
+    NEEDLESS_SWITCHES,
+    NEEDLESS_VARIABLES,
+    NEEDLESS_WITH_MODE,
+    NEEDLESS_WITH_VALUE,
+    REFUSED,
+)
+from llmsrv.cli.presets import PRESETS
 from llmsrv.cli.settings import LogSettings, ServerSettings, Settings
+from llmsrv.http.cors import Cors
 from llmsrv.models.options import RopeFlags
 from llmsrv.runtime.placement.cluster_settings import ClusterSettings
 from llmsrv.runtime.placement.devices import Placement
@@ -33,11 +41,15 @@ class Answered(Exception):  # noqa: N818
 
 def parse_settings(arguments: list[str], environment: Mapping[str, str]) -> Settings:
     needless: list[str] = []
+    if environment.get("AIP_MODE") == "PREDICTION":
+        raise StartupError("AIP_MODE is not supported: llmsrv has no /predict route for Vertex AI; unset it")
     uses = list(_from_arguments(arguments, needless))
     used = {flag for flag, _ in uses}
     given = _gathered([*uses, *_from_environment(environment, used, needless)])
     if given.get("seed") in (-1, 2**32 - 1):
         del given["seed"]
+    if given.pop("escape", True):
+        _unescape(given)
 
     def take(part: type[Any], prefix: str = "") -> dict[str, Any]:
         return {each.name: given.pop(prefix + each.name) for each in fields(part) if prefix + each.name in given}
@@ -51,8 +63,19 @@ def parse_settings(arguments: list[str], environment: Mapping[str, str]) -> Sett
         sampling_given=frozenset(sampling),
         **take(ModelSpec),
     )
-    server, log = ServerSettings(**take(ServerSettings)), LogSettings(**take(LogSettings))
-    return Settings(server, model, log, needless=tuple(dict.fromkeys(needless)), **given)
+    server = ServerSettings(cors=Cors(**take(Cors, "cors.")), **take(ServerSettings))
+    log = LogSettings(**take(LogSettings))
+    unknown = tuple(name for name in sorted(environment) if name.startswith("LLAMA_ARG_") and not _is_known(name))
+    return Settings(server, model, log, needless=tuple(dict.fromkeys(needless)), unknown=unknown, **given)
+
+
+def _unescape(given: dict[str, Any]) -> None:
+    for field, name in (("stop", "--reverse-prompt"), ("dry_sequence_breakers", "--dry-sequence-breaker")):
+        if field in given:
+            try:
+                given[field] = tuple(map(values.unescaped, given[field]))
+            except ValueError as error:
+                raise StartupError(f"{name}: {error}") from error
 
 
 def _is_overridden(flag: Flag, used: set[Flag]) -> bool:
@@ -92,6 +115,8 @@ def _from_arguments(arguments: list[str], needless: list[str]) -> Iterator[tuple
             yield flag, _read(flag, name, text)
         elif flag:
             yield flag, _read(flag, name, text if has_value else "on") != (name in flag.off_names.split())
+        elif name in PRESETS and not has_value:
+            words += reversed(PRESETS[name].split())
         elif name in NEEDLESS_SWITCHES | NEEDLESS_WITH_VALUE | NEEDLESS_WITH_MODE:
             needless.append(name)
             if name in NEEDLESS_WITH_MODE and not has_value and words and values.is_mode(words[-1]):
@@ -107,6 +132,8 @@ def _not_a_setting(name: str) -> Exception:
         return Answered(_help())
     if name == "--version":
         return Answered(f"llmsrv {__version__}")
+    if name == "--completion-bash":
+        return Answered(f"complete -o default -W '{' '.join(sorted([*_BY_NAME, *PRESETS]))}' llmsrv")
     if name in REFUSED:
         return StartupError(f"{name} is not supported: {REFUSED[name]}")
     if not name.startswith("-"):
@@ -123,16 +150,21 @@ def _from_environment(
 ) -> Iterator[tuple[Flag, Any]]:
     for name, text in sorted(environment.items()):
         flag = _BY_VARIABLE.get(name)
-        if not text or not name.startswith("LLAMA_") or (flag and _is_overridden(flag, used)):
+        if not text or (flag and _is_overridden(flag, used)):
             continue
         if flag and name in flag.variables:
             yield flag, _read(flag, name, text)
         elif flag:
             yield from [(flag, False)] if _read(flag, name, text) else []
-        elif name in REFUSED and _as_truth(text) is not (name in ALWAYS_ON):
+        elif name in REFUSED and _as_truth(text) is not False:
             raise StartupError(f"{name} is not supported: {REFUSED[name]}")
-        elif name.startswith("LLAMA_ARG_"):
+        elif _is_known(name):
             needless.append(name)
+
+
+def _is_known(variable: str) -> bool:
+    spellings = variable, variable.replace("LLAMA_ARG_NO_", "LLAMA_ARG_")
+    return variable in _BY_VARIABLE or any(name in NEEDLESS_VARIABLES or name in REFUSED for name in spellings)
 
 
 def _as_truth(text: str) -> bool | None:
@@ -167,7 +199,11 @@ def _help() -> str:
         for flag in flags:
             text = f"{flag.help} [{flag.variables[0]}]" if flag.env else flag.help
             group.add_argument(*flag.names.split(), *flag.off_names.split(), help=text).metavar = flag.value_name
+    group = parser.add_argument_group("presets (each stands for these flags)")
+    for name, text in PRESETS.items():
+        group.add_argument(name, help=text)
     group = parser.add_argument_group("about")
     group.add_argument("-h", "--help", help="show this text")
     group.add_argument("--version", help="show the version")
+    group.add_argument("--completion-bash", help="print a line that lets bash complete the flags")
     return parser.format_help().rstrip()

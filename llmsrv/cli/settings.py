@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from llmsrv.cli.keys import ApiKey, tenants_of
+from llmsrv.http.cors import Cors
 from llmsrv.kv.tenants import Tenant
 from llmsrv.runtime.spec import ModelSpec
 from llmsrv.system.errors import StartupError
@@ -12,7 +13,7 @@ from llmsrv.system.errors import StartupError
 
 @dataclass(frozen=True)
 class ServerSettings:
-    host: str = "127.0.0.1"
+    hosts: tuple[str, ...] = ("127.0.0.1",)
     port: int = 8080
     reuse_port: bool = False
     api_prefix: str = ""
@@ -22,7 +23,7 @@ class ServerSettings:
     api_keys: tuple[ApiKey, ...] = field(default=(), repr=False)
     single_tenant: bool = False
     allowed_hosts: tuple[str, ...] = ()
-    cors_origins: tuple[str, ...] = ()
+    cors: Cors = field(default_factory=Cors)
     ssl_cert_file: Path | None = None
     ssl_key_file: Path | None = None
 
@@ -30,6 +31,7 @@ class ServerSettings:
     slots: bool = True
     ui: bool = True
     static_path: Path | None = None
+    ui_settings: dict[str, Any] = field(default_factory=dict)
 
     @property
     def tenants(self) -> dict[str, Tenant]:
@@ -45,6 +47,7 @@ class ServerSettings:
 class LogSettings:
     log_file: Path | None = None
     log_format: Literal["text", "json"] = "text"
+    log_jsonl: bool = False
     log_disable: bool = False
     verbosity: int = 3
     verbose: bool = False
@@ -57,3 +60,4 @@ class Settings:
     log: LogSettings = field(default_factory=LogSettings)
     list_devices: bool = False
     needless: tuple[str, ...] = ()  # flags and variables that were given and have no effect
+    unknown: tuple[str, ...] = ()  # LLAMA_ARG_ variables, which may be meant for another of llama.cpp's programs

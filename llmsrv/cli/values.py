@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +16,8 @@ from llmsrv.system.text_files import read_text
 Number = TypeVar("Number", int, float)
 
 _MOST_WORKERS = 256
+_LEAST_SLOT_TOKENS = 16
+_ESCAPES = {b"n": b"\n", b"r": b"\r", b"t": b"\t"}
 _HOST = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}"
 _TRUTHS = dict.fromkeys(("1", "true", "on", "yes", "enabled"), True) | dict.fromkeys(
     ("0", "false", "off", "no", "disabled"), False
@@ -121,11 +124,38 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
+def json_object_file(name: str) -> dict[str, Any]:
+    return json_object(file_text(name))
+
+
+def hosts(text: str) -> tuple[str, ...]:
+    if not listed(text):
+        raise ValueError("the list is empty; give an address, such as 127.0.0.1")
+    return tuple(dict.fromkeys(listed(text)))
+
+
+def slot_tokens(text: str) -> int:
+    if 0 < (tokens := count(0, 2**30)(text)) < _LEAST_SLOT_TOKENS:
+        raise ValueError(f"a slot needs at least {_LEAST_SLOT_TOKENS} tokens; give more, or 0 for no limit")
+    return tokens
+
+
+def header_names(text: str) -> tuple[str, ...]:
+    for name in listed(text):
+        if not re.fullmatch(r"\*|[\w.-]+", name, re.ASCII):
+            raise ValueError(f"{name!r} is not a name in HTTP; put commas between names, or give * for all")
+    return listed(text)
+
+
+def methods(text: str) -> tuple[str, ...]:
+    return tuple(map(str.upper, header_names(text)))
+
+
 def origins(text: str) -> tuple[str, ...]:
     found = tuple(origin.lower().removesuffix("/") for origin in listed(text))
     for origin in found:
-        if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
-            raise ValueError(f"{origin!r} is not an origin; write it as https://example.com:8443, or * for all")
+        if not re.fullmatch(r"\*|null|localhost|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
+            raise ValueError(f"{origin!r} is not an origin; write https://example.com:8443, localhost, or * for all")
     return tuple(re.sub("(?<=^http:)(.*):80$|(?<=^https:)(.*):443$", r"\1\2", origin) for origin in found)
 
 
@@ -157,13 +187,24 @@ def logit_bias(text: str) -> tuple[tuple[int, float]]:
     return ((int(found[1]), float(found[2])),)
 
 
-def escaped(text: str) -> tuple[str]:
-    r"""Reads one more of a list of strings, in which \n, \r and \t stand for those characters."""
-    return (re.sub(r"\\([nrt\\])", lambda found: {"n": "\n", "r": "\r", "t": "\t"}.get(found[1], "\\"), text),)
+def one_more(text: str) -> tuple[str]:
+    return (text,)
+
+
+def unescaped(text: str) -> str:
+    r"""Replaces \n, \r, \t, \xHH, and a backslash before a quote or another backslash."""
+
+    def meaning(found: re.Match[bytes]) -> bytes:
+        return bytes.fromhex(found[2].decode()) if found[2] else _ESCAPES.get(found[1], found[1])
+
+    try:
+        return re.sub(rb"""\\(?:([nrt\\'"])|x([0-9A-Fa-f]{2}))""", meaning, os.fsencode(text)).decode()
+    except UnicodeError:
+        raise ValueError(f"{text!r} does not spell UTF-8 text; correct it, or pass --no-escape") from None
 
 
 def breaker(text: str) -> tuple[str, ...]:
-    return () if text == "none" else escaped(text)
+    return () if text == "none" else (text,)
 
 
 def gpu_layers(text: str) -> int | None:

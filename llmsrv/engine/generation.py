@@ -42,7 +42,15 @@ class Generation:
         self._room = room
         kept, attempt = request.redraw
         history = [*request.prompt.tokens, *kept] if kept else request.prompt.tokens
-        self._sampler = Sampler(request.sampling, history, vocabulary.pieces, request.choice, len(kept), attempt)
+        self._sampler = Sampler(
+            request.sampling,
+            history,
+            vocabulary.pieces,
+            request.choice,
+            len(kept),
+            attempt,
+            vocabulary.end_ids - request.not_end_ids,
+        )
         banned = {token for token, bias in request.sampling.logit_bias if bias == -math.inf}
         banned |= request.suppressed_ids
         end_ids = vocabulary.end_ids - request.not_end_ids - request.suppressed_ids

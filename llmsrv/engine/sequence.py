@@ -43,6 +43,8 @@ class Summary(NamedTuple):
     has_new_line: bool
     seconds: float  # from the first token to the last
     discard: int
+    cached: int  # of its prompt's tokens
+    prompt_tokens: int
 
 
 class Sequence:
@@ -202,7 +204,9 @@ class Sequence:
             post_sampling_probs=asked.post_sampling_probs,
         )
         has_new_line, seconds = self.begun and self.generation.has_new_line, self.last_token_at - self.first_token_at
-        return Summary(self.id, settings, self.made, has_new_line, seconds, self.discard)
+        return Summary(
+            self.id, settings, self.made, has_new_line, seconds, self.discard, self.cached, len(asked.prompt)
+        )
 
     def finished(self) -> Finished:
         assert self.slot

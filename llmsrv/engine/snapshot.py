@@ -38,8 +38,9 @@ class SlotView(NamedTuple):
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The totals and levels, which are the same for every tenant."""
+
     stats: Stats
-    slots: list[SlotView]
     busy_slots: int
     queued: int
     pages: int
@@ -49,18 +50,21 @@ class Snapshot:
     workers: list[WorkerStatus]
 
 
-def take_snapshot(engine: Engine, tenant: Tenant) -> Snapshot:
+def take_snapshot(engine: Engine) -> Snapshot:
     return Snapshot(
         stats=deepcopy(engine.stats),
-        slots=_slot_views(engine, tenant),
         busy_slots=engine.slots.size - engine.slots.idle,
         queued=engine.scheduler.queue.size,
         pages=engine.settings.pages,
         idle_pages=engine.cache.idle_pages,
         free_pages=engine.cache.pool.free,
         disk_bytes=engine.disk.size if engine.disk else 0,
-        workers=engine.remote.workers() if engine.remote else [],
+        workers=take_workers(engine),
     )
+
+
+def take_workers(engine: Engine) -> list[WorkerStatus]:
+    return engine.remote.workers() if engine.remote else []
 
 
 def take_page_map(engine: Engine, tenant: Tenant) -> PageMap:
@@ -70,7 +74,7 @@ def take_page_map(engine: Engine, tenant: Tenant) -> PageMap:
     return map_pages(engine.cache, engine.slots.of(tenant.space), tables)
 
 
-def _slot_views(engine: Engine, tenant: Tenant) -> list[SlotView]:
+def take_slot_views(engine: Engine, tenant: Tenant) -> list[SlotView]:
     views = [_own_view(slot, engine.scheduler.latest.get(slot)) for slot in engine.slots.of(tenant.space)]
     others = [slots for space, slots in list(engine.slots.spaces.items()) if space != tenant.space]
     if not others:

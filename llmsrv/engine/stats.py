@@ -25,6 +25,8 @@ class Stats:
     generated_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    drafts: int = 0  # that were verified
+    accepted_at: list[int] = field(default_factory=list)  # the accepted tokens, by their position in a draft
     steps: int = 0
     backend_seconds: float = 0.0
     stepped_sequences: int = 0
@@ -36,3 +38,12 @@ class Stats:
     queue_time: Histogram = field(default_factory=Histogram)
     first_token_time: Histogram = field(default_factory=Histogram)
     inter_token_time: Histogram = field(default_factory=Histogram)
+
+    def add_draft(self, tokens: int) -> None:
+        self.drafts += 1
+        self.drafted_tokens += tokens
+        self.accepted_at += [0] * (tokens - len(self.accepted_at))
+
+    def add_accepted(self, position: int) -> None:
+        self.accepted_tokens += 1
+        self.accepted_at[position] += 1

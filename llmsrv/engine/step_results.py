@@ -86,14 +86,14 @@ class StepResults:
     def _verify(self, sequence: Sequence, draft_tokens: list[int], rows: list[Scores], hidden: Floats | None) -> None:
         """Samples on for as long as each token that is drawn is the one that was drafted."""
         sequence.drafted += len(draft_tokens)
-        self._stats.drafted_tokens += len(draft_tokens)
+        self._stats.add_draft(len(draft_tokens))
         self._sample(sequence, rows[0])
         for ahead, draft_token in enumerate(draft_tokens, 1):
             is_accepted = sequence.status is Status.RUNNING and sequence.history[-1] == draft_token
             if not is_accepted or not self.grammars.is_ready(sequence):
                 break
             sequence.accepted += 1
-            self._stats.accepted_tokens += 1
+            self._stats.add_accepted(ahead - 1)
             self._stats.inter_token_time.add(0.0)
             self._take_in(sequence, 1, None if hidden is None else hidden[ahead:])
             self._sample(sequence, rows[ahead], ahead)

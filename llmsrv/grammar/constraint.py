@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llmsrv.grammar.cost import GrammarCost, touched_bytes
+from llmsrv.grammar.triggers import Triggers, TriggerSearch
 from llmsrv.grammar.watch import NewWatch
 from llmsrv.graph import Floats
 from llmsrv.system.errors import RequestError
@@ -56,6 +57,7 @@ class Constraint:
     compile_again: Callable[[], "Constraint"] = field(repr=False)
     cost: GrammarCost = field(default_factory=GrammarCost, repr=False)
     watch: NewWatch | None = None  # if the text is a value that the grammar does not hold to its whole schema
+    triggers: Triggers | None = None  # if the grammar is lazy: the text is free before the first of these
 
     def unshared(self) -> "Constraint":
         """Returns the same grammar for another request. It is compiled again, so this is not for the event loop."""
@@ -93,15 +95,16 @@ class Gate:
         self._matcher = constraint.start.deep_copy() if constraint else None
         self._unbanned = mask_without(banned, vocabulary_size) if banned else None
         self.allowed = self._unbanned
+        self._search = TriggerSearch(constraint.triggers) if constraint and constraint.triggers else None
         if constraint:
-            self._admit(constraint.first_mask)
+            self._admit(mask_without((), vocabulary_size) if self._search else constraint.first_mask)
         elif self.allowed is not None and not self.allowed.any():
             raise RequestError("`logit_bias` bans every token that the model may write; leave at least one")
 
     @property
     def exhausted(self) -> bool:
         """Tells whether the grammar is complete, and nothing more can follow."""
-        return self._matcher is not None and self._matcher.is_stopped()
+        return self._matcher is not None and not self._search and self._matcher.is_stopped()
 
     def masked(self, logits: Floats) -> Floats:
         """Masks all the logits as a backend does when it is given `allowed`."""
@@ -113,7 +116,7 @@ class Gate:
         """Tells whether the token means work for the grammar, and its text can be sent before that is done."""
         if self._matcher is None or not self._end_ids:
             return False
-        return not (token in self._end_ids and self._matcher.is_accepting())
+        return not (token in self._end_ids and (self._search or self._matcher.is_accepting()))
 
     def skip(self, tokens: Iterable[int]) -> None:
         """Goes past tokens that the grammar has admitted before."""
@@ -127,6 +130,9 @@ class Gate:
         matcher = self._matcher
         if matcher is None:
             return token in self._end_ids
+        if self._search:
+            self._await_trigger(matcher, self._search, token)
+            return token in self._end_ids
         if token in self._end_ids and matcher.is_accepting():
             return True
         self._seconds = self._consume(matcher, token)
@@ -135,7 +141,7 @@ class Gate:
 
     def prepare(self) -> None:
         """Updates `allowed` for the next token."""
-        if self._matcher and self._constraint:
+        if self._matcher and self._constraint and not self._search:
             started, touched = time.thread_time(), touched_bytes()
             mask = next_mask(self._matcher, self._end_ids, self._size)
             seconds = time.thread_time() - started
@@ -143,6 +149,21 @@ class Gate:
             self._check(self._matcher)
             self._constraint.cost.add_token(self._seconds + seconds, touched_bytes() - touched)
             self._admit(mask)
+
+    def _await_trigger(self, matcher: "LLMatcher", search: TriggerSearch, token: int) -> None:
+        """Starts the grammar, from the start of a trigger, if this token completes one."""
+        if token in self._end_ids or (found := search.add(token)) is None:
+            return
+        triggers, self._search, self._was_slow = search.triggers, None, True
+        for each in [*triggers.spell(found[0]), *found[1]]:
+            # A grammar may name a control token, or spell out its text.
+            for part in [each] if matcher.validate_tokens([each]) else triggers.spell(triggers.pieces[each]):
+                self._seconds += self._consume(matcher, part)
+                if matcher.is_error():
+                    raise RequestError(
+                        "the grammar does not admit a trigger, or the rest of the token that completed it; "
+                        "let `root` start with each trigger, and admit what may follow"
+                    )
 
     def _consume(self, matcher: "LLMatcher", token: int) -> float:
         """Gives the matcher a token, and returns the seconds that it took."""

@@ -23,12 +23,14 @@ class Fingerprint:
         return (self.cell_bytes, self.window_bytes, self.state_bytes)[kind]
 
 
-def fingerprint(graph: Graph, kv_format: KvFormat, runner_numerics: str) -> Fingerprint:
+def fingerprint(graph: Graph, kv_format: KvFormat, runner_numerics: str, stored: Graph | None = None) -> Fingerprint:
     """Digests the stored tensors alone for `model`, and those with every field of the graph for `numerics`.
 
-    It reads every stored tensor once, however many weights are cut from it.
+    It reads every stored tensor once, however many weights are cut from it. If settings were overridden, `stored` is
+    the graph without that: a few small weights are made from settings, and must not make it another model.
     """
-    tensors = {id(weight.data): weight for weight in graph.weights()}
+    named = {id(weight.data): weight for weight in (stored or graph).weights()}
+    tensors = named | {id(weight.data): weight for weight in graph.weights()}
     digests = {key: _stored_bytes_digest(weight) for key, weight in tensors.items()}
 
     def spell(part: object) -> object:
@@ -41,7 +43,7 @@ def fingerprint(graph: Graph, kv_format: KvFormat, runner_numerics: str) -> Fing
         return [spell(each) for each in part] if isinstance(part, tuple) else part
 
     # Slot files outlive releases, so the model's part must never depend on names or on how the graph is built.
-    model = xxhash.xxh3_128_digest(b"".join(sorted(digests.values())))
+    model = xxhash.xxh3_128_digest(b"".join(sorted(digests[key] for key in named)))
     numerics = xxhash.xxh3_128_digest(repr(spell((graph, kv_format, runner_numerics))).encode())
     return Fingerprint(model, numerics, *kv_format.sizes(graph))
 

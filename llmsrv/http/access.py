@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from werkzeug.datastructures import Headers
 from werkzeug.exceptions import Forbidden, Unauthorized
 
+from llmsrv.http.cors import Cors
 from llmsrv.kv.tenants import ANYONE, Tenant
 
 # A browser cannot set headers on a WebSocket, so it offers its key, in hex, as a subprotocol.
@@ -23,7 +24,7 @@ _USUAL_NAMES = ("localhost", "*.localhost", "host.docker.internal", "host.contai
 @dataclass(frozen=True)
 class Access:
     tenants: Mapping[str, Tenant]  # by key
-    origins: tuple[str, ...]  # "*" is all
+    cors: Cors
     hosts: tuple[str, ...]  # each may start with "*"
     local: bool  # the server listens on this machine only
     socket_file: bool  # and on no port
@@ -40,7 +41,8 @@ class Access:
     def check_host(self, method: str, headers: Headers) -> None:
         """Refuses a page of another site that has pointed its own name at 127.0.0.1, and so looks like ours."""
         origin = headers.get("Origin")
-        if self.tenants or not self.local or "*" in self.origins or (origin is not None and self.lists(origin)):
+        is_allowed = "*" in self.cors.origins or (origin is not None and self.cors.allows(origin))
+        if self.tenants or not self.local or is_allowed:
             return
         # A browser names the page's origin with any other method, and cannot reach a socket file by itself.
         if origin is None and (method not in ("GET", "HEAD") or self.socket_file):
@@ -54,30 +56,8 @@ class Access:
     def check_origin(self, headers: Headers) -> None:
         """Refuses the request itself: a browser would hide the reply from the page, but only after the work is done."""
         origin = headers.get("Origin")
-        if origin is not None and not self.lists(origin) and not self._is_own(origin, headers):
+        if origin is not None and not self.cors.allows(origin) and not self._is_own(origin, headers):
             raise Forbidden(f"pages from {origin[:200]!r} may not call this server; allow them with --cors-origins")
-
-    def cors_headers(self, headers: Headers) -> dict[str, str]:
-        origin = headers.get("Origin")
-        if origin is None or not self.lists(origin) or not origin.isprintable():
-            return {}
-        granted = {
-            "Access-Control-Allow-Origin": origin,
-            "Access-Control-Allow-Credentials": "true",
-            "Access-Control-Expose-Headers": "Retry-After",
-            "Vary": "Origin",
-        }
-        if "Access-Control-Request-Method" in headers:
-            granted |= {
-                "Access-Control-Allow-Methods": "GET, POST, DELETE",
-                "Access-Control-Allow-Headers": headers.get("Access-Control-Request-Headers", "*"),
-                "Access-Control-Allow-Private-Network": "true",
-                "Access-Control-Max-Age": "600",
-            }
-        return granted
-
-    def lists(self, origin: str) -> bool:
-        return "*" in self.origins or origin.lower() in self.origins
 
     @cached_property
     def _by_digest(self) -> dict[bytes, Tenant]:
@@ -90,7 +70,7 @@ class Access:
     def _names(self) -> tuple[str, ...]:
         machine = socket.gethostname().lower()
         short = machine.partition(".")[0]
-        return *_USUAL_NAMES, machine, short, f"{short}.local", *self.hosts, *map(_host_name, self.origins)
+        return *_USUAL_NAMES, machine, short, f"{short}.local", *self.hosts, *map(_host_name, self.cors.origins)
 
     def _is_own_name(self, name: str) -> bool:
         with suppress(ValueError):

@@ -8,7 +8,7 @@ import resource
 import socket
 import ssl
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, cast
 
@@ -43,17 +43,21 @@ class Connections:
         self.turns = Turns()
         self._tasks: set[asyncio.Task[Any]] = set()
 
-    async def serve(self, listener: socket.socket, until: Callable[[], Awaitable[object]]) -> None:
-        """Takes over the socket. Once `until` returns, it stops listening and waits for open connections."""
+    async def serve(self, listeners: Sequence[socket.socket], until: Callable[[], Awaitable[object]]) -> None:
+        """Takes over the sockets. Once `until` returns, it stops listening and waits for open connections."""
         secure = self.config.create_ssl_context()
         handshake = _HANDSHAKE_SECONDS if secure else None
-        server = await asyncio.start_server(
-            self._accept, sock=listener, backlog=BACKLOG, ssl=secure, ssl_handshake_timeout=handshake
-        )
+        servers = [
+            await asyncio.start_server(
+                self._accept, sock=listener, backlog=BACKLOG, ssl=secure, ssl_handshake_timeout=handshake
+            )
+            for listener in listeners
+        ]
         try:
             await until()
         finally:
-            server.close()
+            for server in servers:
+                server.close()
         await self.context.terminated.set()
         if self._tasks:
             await asyncio.wait(self._tasks)

@@ -1,6 +1,7 @@
 """Gives a view the model that it serves, and the server's switches for its routes."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from quart import current_app
 
@@ -17,6 +18,7 @@ class Switches:
     metrics: bool
     slots: bool
     ui: bool
+    ui_settings: dict[str, Any]  # for a page that --path serves
 
 
 def current_model() -> LoadedModel:

@@ -1,9 +1,10 @@
-"""The listening socket."""
+"""The listening sockets."""
 
 import errno
 import ipaddress
 import os
 import socket
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -54,6 +55,29 @@ class SocketFile:
             with suppress(OSError):
                 if os.path.samestat(path.stat(), made):
                     path.unlink()
+
+
+class Listeners:
+    """One socket for each host. All have one port, which the first chooses if it is 0."""
+
+    def __init__(self, hosts: Sequence[str], port: int, *, reuse_port: bool = False) -> None:
+        self.sockets: list[socket.socket] = []
+        self._files: list[SocketFile] = []
+        try:
+            for host in hosts:
+                self.sockets.append(listener := listen(host, port, reuse_port=reuse_port))
+                self._files.append(SocketFile(listener))
+                if listener.family != socket.AF_UNIX:
+                    port = listener.getsockname()[1]
+        except StartupError:
+            self.remove_files()
+            for listener in self.sockets:
+                listener.close()
+            raise
+
+    def remove_files(self) -> None:
+        for file in self._files:
+            file.remove()
 
 
 def _listen_on_file(path: Path) -> socket.socket:

@@ -3,7 +3,7 @@
 import logging
 import socket
 import ssl
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -74,10 +74,10 @@ class WebServer:
         """Starts to serve a model. Until then the API answers 503."""
         self._app.extensions[MODEL] = model
 
-    async def serve(self, listener: socket.socket, until: Callable[[], Awaitable[object]]) -> None:
-        """Takes over the socket. Once `until` returns, it stops listening and waits for open connections."""
+    async def serve(self, listeners: Sequence[socket.socket], until: Callable[[], Awaitable[object]]) -> None:
+        """Takes over the sockets. Once `until` returns, it stops listening and waits for open connections."""
         app = Paced(self._app, self._options.timeout, uploads.Uploads(self._options.request_memory // 4))
-        await Connections(app, self._config).serve(listener, until)
+        await Connections(app, self._config).serve(listeners, until)
 
     async def _admit_request(self) -> None:
         self._options.access.check_origin(request.headers)
@@ -94,7 +94,7 @@ class WebServer:
         cast(dict[str, uploads.Claim], websocket.scope)[uploads.SCOPE_KEY].tenant = tenant.name
 
     async def _allow_origin(self, response: Response) -> Response:
-        response.headers.update(self._options.access.cors_headers(request.headers))
+        response.headers.update(self._options.access.cors.reply_headers(request.headers))
         return response
 
     async def _explain(self, error: Exception) -> Response:

@@ -1,6 +1,8 @@
 """From a path to a model that is ready to compile."""
 
+import difflib
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,11 +11,12 @@ from pathlib import Path
 from llmsrv.formats.fields import Fields
 from llmsrv.formats.files import BadFileError, quote, unreadable
 from llmsrv.formats.gguf_file import read_gguf
+from llmsrv.formats.overrides import Overridden
 from llmsrv.formats.safetensors_file import INDEX_FILE, USE_UNQUANTIZED, read_safetensors
 from llmsrv.formats.tokenizer.from_folder import chat_template_from_folder, tokenizer_from_folder
 from llmsrv.formats.tokenizer.from_gguf import chat_template_from_gguf, tokenizer_from_gguf
 from llmsrv.formats.tokenizer.tokenizer import Tokenizer
-from llmsrv.graph import Graph
+from llmsrv.graph import Graph, Weight
 from llmsrv.models.checkpoint import Checkpoint
 from llmsrv.models.families.registry import Family, find_family
 from llmsrv.models.folder import Pooling, read_pooling, text_settings, text_tensors
@@ -25,6 +28,7 @@ from llmsrv.system.heap import release_freed_memory
 
 _CONFIG_FILE = "config.json"
 _POOLINGS: dict[int, Pooling] = {1: "mean", 2: "cls", 3: "last"}  # GGUF's pooling_type
+_DESCRIPTIVE_KEY = re.compile(r"general\.(?!sampling\.|alignment).*")
 _AS_IT_IS = LoadOptions()
 
 
@@ -41,6 +45,7 @@ class Model:
     chat_template: str | None = None
     pooling: Pooling = "none"  # of its embeddings
     sampling: tuple[SamplingKey, ...] = ()
+    stored_graph: Graph | None = None  # as it would be without overrides, if it has some and can do without
 
 
 def load_model(path: Path, options: LoadOptions = _AS_IT_IS) -> Model:
@@ -61,10 +66,42 @@ def load_model(path: Path, options: LoadOptions = _AS_IT_IS) -> Model:
 
 
 def _load_gguf(path: Path, options: LoadOptions) -> Model:
-    metadata, tensors = read_gguf(path)
+    stored, tensors = read_gguf(path)
+    if not options.overrides:
+        return _from_gguf(stored, tensors, options)
+    values = Overridden(stored, options.overrides)
+    try:
+        model = _from_gguf(Fields(stored.path, values), tensors, options)
+    except BadFileError as error:
+        raise StartupError(f"{error} (or correct --override-kv, with which it was read)") from error
+    if options.is_draft:
+        return model
+    warnings = tuple(_unread_warning(key, values.asked_for) for key in values.unread)
+    return replace(model, warnings=model.warnings + warnings, stored_graph=_stored_graph(stored, tensors, options))
+
+
+def _unread_warning(key: str, known: set[str]) -> str:
+    """Refuses an override that nothing read, unless its key only describes the model."""
+    cause = f"--override-kv: llmsrv does not read {quote(key)} for this model"
+    if _DESCRIPTIVE_KEY.fullmatch(key):
+        return f"{cause}, so it has no effect"
+    close = difflib.get_close_matches(key, sorted(known), 1, 0.7)
+    raise StartupError(f"{cause}; {f'try {close[0]}, or ' if close else ''}leave it out")
+
+
+def _stored_graph(metadata: Fields, tensors: dict[str, Weight], options: LoadOptions) -> Graph | None:
+    try:
+        name, family = find_family(metadata, is_gguf=True)
+        return family.build(Checkpoint(metadata.path, name, metadata, tensors, options, is_gguf=True))
+    except StartupError:
+        return None
+
+
+def _from_gguf(metadata: Fields, tensors: dict[str, Weight], options: LoadOptions) -> Model:
     name, family = find_family(metadata, is_gguf=True)
     if metadata.values.get("general.type") == "adapter":
-        raise BadFileError(path, "this is an adapter, not a whole model", "give the model that it was trained on")
+        hint = "give the model that it was trained on"
+        raise BadFileError(metadata.path, "this is an adapter, not a whole model", hint)
     if options.quantize:
         raise StartupError("--quantize is for safetensors; leave it out, or download the GGUF file in that type")
     file = Checkpoint(metadata.path, name, metadata, tensors, options, is_gguf=True)
@@ -79,6 +116,8 @@ def _load_folder(folder: Path, options: LoadOptions, chosen: str | None = None) 
         found = min(folder.glob("*.gguf"), default=None)
         hint = f"give the path of a file, such as {found}" if found else "give a whole model's folder, or a .gguf file"
         raise BadFileError(folder, f"this folder has no {_CONFIG_FILE}", hint)
+    if options.overrides and not options.is_draft:
+        raise StartupError(f"--override-kv is for GGUF; leave it out, and edit {_CONFIG_FILE} in a copy of the folder")
     config = Fields.from_json(folder / _CONFIG_FILE)
     name, family = find_family(config, is_gguf=False)
     for key in ("quantization_config", "quantization"):

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from llmsrv.formats.overrides import Override
+
 
 @dataclass(frozen=True)
 class RopeFlags:
@@ -23,3 +25,5 @@ class LoadOptions:
     rope: RopeFlags = RopeFlags()
     context: int = 0  # the most tokens that a sequence will have, or 0 for as many as the model takes
     quantize: Literal["q8_0", "q4_0"] | None = None
+    overrides: tuple[Override, ...] = ()  # of a GGUF file's metadata; the last one of a key holds
+    is_draft: bool = False  # the overrides are another model's, so this one need not read them

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from llmsrv.engine.request import Pooling
 from llmsrv.engine.settings import EngineSettings
+from llmsrv.graph.weights import types_text
 from llmsrv.models import Model
 from llmsrv.runtime.spec import ModelSpec
 from llmsrv.system.limits import usable_cores
@@ -21,6 +22,7 @@ class ModelCard:
     width: int
     parameters: int
     file_bytes: int
+    weight_types: str
     loaded_at: int
 
     context_length: int  # the most tokens in one sequence here
@@ -30,6 +32,8 @@ class ModelCard:
     pooling: Pooling | None  # None if embeddings are off
     embedding_norm: int
     suffix_first: bool  # in fill-in-the-middle prompts
+    prefill_assistant: bool  # a chat's last message is continued if it is the assistant's
+    parses_chats: bool
     contended_cores: int  # the machine's, if the model takes them all; else 0
 
     @property
@@ -51,6 +55,7 @@ def card_of(
         width=model.graph.last_hidden_width,
         parameters=sum(weight.rows * weight.columns for weight in weights),
         file_bytes=sum({id(weight.data): weight.data.nbytes for weight in weights}.values()),
+        weight_types=types_text(weights),
         loaded_at=int(time.time()),
         context_length=engine.context_length,
         slots=engine.slots,
@@ -59,6 +64,8 @@ def card_of(
         pooling=pooling if spec.embeddings or not (model.writes_text or model.ranker) else None,
         embedding_norm=spec.embd_normalize,
         suffix_first=spec.spm_infill,
+        prefill_assistant=spec.prefill_assistant,
+        parses_chats=not spec.skip_chat_parsing,
         contended_cores=0 if 0 < spec.threads < usable_cores() else usable_cores(),
     )
 

@@ -16,7 +16,7 @@ from llmsrv.grammar.grammars import Grammars
 from llmsrv.models import Model
 from llmsrv.runtime.model_sampling import model_sampling, suppressed_tokens
 from llmsrv.runtime.spec import ModelSpec
-from llmsrv.sampling.checks import check_sampling
+from llmsrv.sampling.checks import check_sampling, check_target_is_used
 from llmsrv.system.errors import RequestError, StartupError
 
 log = logging.getLogger(__name__)
@@ -48,15 +48,17 @@ def read_defaults(spec: ModelSpec, model: Model) -> Defaults:
     grammars = Grammars(tokenizer)
     if model.writes_text and not model.ranker:
         grammars.index_vocabulary()
+    sampling = model_sampling(model.sampling, spec.sampling, spec.sampling_given)
     try:
         check_sampling(spec.sampling, len(tokenizer.pieces))
+        check_target_is_used(sampling)
         constraint = _constraint(spec, grammars)
     except RequestError as error:
         raise StartupError(f"a flag is wrong: {error}") from error
     request = Request(
         prompt=Prompt([]),
         max_tokens=spec.predict if spec.predict >= 0 else None,
-        sampling=model_sampling(model.sampling, spec.sampling, spec.sampling_given),
+        sampling=sampling,
         suppressed_ids=suppressed_tokens(model.sampling, len(tokenizer.pieces)),
         stop=spec.stop,
         ignore_eos=spec.ignore_eos,

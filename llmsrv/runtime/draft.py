@@ -6,7 +6,7 @@ from llmsrv.backend import PAGE_TOKENS
 from llmsrv.engine.draft.model import DraftModel
 from llmsrv.formats.hub import repositories
 from llmsrv.graph import KvFormat
-from llmsrv.models import Model, load_model
+from llmsrv.models import LoadOptions, Model, load_model
 from llmsrv.runtime.placement.local import Placement, place
 from llmsrv.runtime.spec import ModelSpec
 from llmsrv.system.errors import StartupError
@@ -25,7 +25,8 @@ def load_draft(model: Model, spec: ModelSpec) -> DraftModel | None:
     path = repositories.download(spec.draft_hf_repo) if spec.draft_hf_repo else spec.draft_model
     if path is None:
         return None
-    draft = load_model(path)
+    of_tokenizer = tuple(each for each in spec.overrides if each.key.startswith("tokenizer."))  # which the two share
+    draft = load_model(path, LoadOptions(overrides=of_tokenizer, is_draft=True))
     for each in (model, draft):
         if not each.writes_text:
             raise StartupError(f"{each.name} writes no text, so there is nothing to draft; leave out -md and -hfd")

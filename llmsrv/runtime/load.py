@@ -15,7 +15,7 @@ from llmsrv.engine.draft.lookup import LookupDrafter
 from llmsrv.engine.service.engine_service import EngineService
 from llmsrv.engine.service.slot_actions import SlotActions
 from llmsrv.engine.settings import EngineSettings
-from llmsrv.graph import CacheKind, Graph, KvFormat
+from llmsrv.graph import CacheKind, KvFormat
 from llmsrv.graph.fingerprint import fingerprint
 from llmsrv.graph.weights import types_text
 from llmsrv.kv.store.disk_tier import DiskTier
@@ -81,11 +81,11 @@ def _load_parts(spec: ModelSpec, tenants: Collection[Tenant], on_wait: Callable[
             drafters.append(draft_model)
         placed = _place(model, spec, slots, kv_format, on_wait)
         on_failure.callback(placed.runner.close)
-        slot_folder, disk = _storage(spec, model.graph, kv_format, placed.runner)
+        slot_folder, disk = _storage(spec, model, kv_format, placed.runner)
         on_failure.pop_all()
     settings = EngineSettings(
         pages=placed.pages,
-        context_length=min(placed.pages * PAGE_TOKENS, model.context_length),
+        context_length=min(placed.pages * PAGE_TOKENS, _context_length(model, spec)),
         slots=slots,
         step_tokens=placed.other_pools.step_tokens,
         context_shift=spec.context_shift,
@@ -113,8 +113,12 @@ def _check_before_downloading(spec: ModelSpec) -> None:
         check_folder(spec.slot_save_path)
 
 
+def _context_length(model: Model, spec: ModelSpec) -> int:
+    return min(model.context_length, spec.slot_ctx_size or model.context_length)
+
+
 def _place(model: Model, spec: ModelSpec, slots: int, kv_format: KvFormat, on_wait: Callable[[str], None]) -> Placed:
-    context, step_tokens = model.context_length, min(spec.batch_size, spec.ubatch_size)
+    context, step_tokens = _context_length(model, spec), min(spec.batch_size, spec.ubatch_size)
     if spec.cluster.workers:
         from llmsrv.runtime.placement.cluster import place_on_cluster
 
@@ -143,15 +147,15 @@ def _place(model: Model, spec: ModelSpec, slots: int, kv_format: KvFormat, on_wa
 
 
 def _storage(
-    spec: ModelSpec, graph: Graph, kv_format: KvFormat, runner: Runner
+    spec: ModelSpec, model: Model, kv_format: KvFormat, runner: Runner
 ) -> tuple[SlotFolder | None, DiskTier | None]:
     slot_path, disk_path = spec.slot_save_path, spec.cache_disk_path
     if not slot_path and not disk_path:
         return None, None
-    identity = fingerprint(graph, kv_format, runner.numerics)
+    identity = fingerprint(model.graph, kv_format, runner.numerics, model.stored_graph)
     return (
         SlotFolder(slot_path, identity) if slot_path else None,
-        DiskTier(disk_path, spec.cache_disk_size << 20, identity, graph.window) if disk_path else None,
+        DiskTier(disk_path, spec.cache_disk_size << 20, identity, model.graph.window) if disk_path else None,
     )
 
 

@@ -5,12 +5,13 @@ from functools import cached_property
 
 import anyio.to_thread
 
+from llmsrv.backend.remote import WorkerStatus
 from llmsrv.engine.request import Request
 from llmsrv.engine.request_memory import Account
 from llmsrv.engine.service.engine_service import CLOSED, EngineService
 from llmsrv.engine.service.reply import Reply
 from llmsrv.engine.service.slot_actions import SlotActions
-from llmsrv.engine.snapshot import Snapshot
+from llmsrv.engine.snapshot import SlotView, Snapshot, take_slot_views, take_snapshot, take_workers
 from llmsrv.engine.ticket import certain_bytes, charge_for_reply, check_reply_can_fit, working_bytes
 from llmsrv.formats.tokenizer.tokenizer import Tokenizer
 from llmsrv.kv.page_map import PageMap
@@ -59,6 +60,10 @@ class LoadedModel:
         return max(map(len, self.tokenizer.pieces))
 
     @property
+    def longest_prompt(self) -> int:
+        return self._service.engine.settings.capacity
+
+    @property
     def is_stopping(self) -> bool:
         return self._open_service is None or self._open_service.refusal is not None
 
@@ -88,9 +93,15 @@ class LoadedModel:
             charge_for_reply(account, certain_bytes(requests, self.card.width))
         return self._service.submit(requests, tenant, account)
 
-    def snapshot(self, tenant: Tenant = ANYONE) -> Snapshot:
-        """Describes the engine as the tenant may see it, at once even during a long step."""
-        return self._service.snapshot(tenant)
+    def snapshot(self) -> Snapshot:
+        """Describes the engine, at once even during a long step. So do `slot_views` and `workers`."""
+        return take_snapshot(self._service.engine)
+
+    def slot_views(self, tenant: Tenant = ANYONE) -> list[SlotView]:
+        return take_slot_views(self._service.engine, tenant)
+
+    def workers(self) -> list[WorkerStatus]:
+        return take_workers(self._service.engine)
 
     async def page_map(self, tenant: Tenant = ANYONE) -> PageMap:
         return await self._service.page_map(tenant)

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def open_model(spec: ModelSpec) -> Model:
-    model = load_model(_locate(spec), LoadOptions(spec.rope, spec.ctx_size, spec.quantize))
+    model = load_model(_locate(spec), LoadOptions(spec.rope, spec.ctx_size, spec.quantize, spec.overrides))
     for warning in model.warnings:
         log.warning("%s", warning)
     return model

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from llmsrv.chat.conversation import ReasoningFormat
 from llmsrv.engine.request import Pooling
+from llmsrv.formats.overrides import Override
 from llmsrv.graph import KvType
 from llmsrv.models.options import RopeFlags
 from llmsrv.runtime.placement.cluster_settings import ClusterSettings
@@ -26,6 +27,7 @@ class ModelSpec:
     alias: tuple[str, ...] = ()
     tags: tuple[str, ...] = ()
     quantize: Literal["q8_0", "q4_0"] | None = None
+    overrides: tuple[Override, ...] = ()
     rope: RopeFlags = field(default_factory=RopeFlags)
 
     embeddings: bool = False
@@ -39,6 +41,7 @@ class ModelSpec:
     cluster: ClusterSettings = field(default_factory=ClusterSettings)
 
     ctx_size: int = 0
+    slot_ctx_size: int = 0
     parallel: int = -1
     queue_limit: int = 1024
     batch_size: int = 2048
@@ -63,6 +66,8 @@ class ModelSpec:
 
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    prefill_assistant: bool = True
+    skip_chat_parsing: bool = False
     reasoning_format: ReasoningFormat = "auto"
     reasoning: bool = True
     reasoning_effort: str = "default"

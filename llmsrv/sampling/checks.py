@@ -3,21 +3,21 @@
 import math
 from collections.abc import Sequence
 
-from llmsrv.sampling.settings import DEFAULT_SAMPLERS, Sampling
+from llmsrv.sampling.settings import ALL_SAMPLERS, DEFAULT_SAMPLERS, Sampling
 from llmsrv.system.errors import RequestError
 
 MOST_BREAKERS = 64
 LONGEST_BREAKER = 40
 
-_LETTERS = dict(zip("edskypmxt", DEFAULT_SAMPLERS, strict=True))
+_LETTERS = dict(zip("edskypmxtia", ALL_SAMPLERS, strict=True))
 _ALIASES = {
     "nucleus": "top_p",
     "temp": "temperature",
     "typ": "typ_p",
     "typical": "typ_p",
     "typical_p": "typ_p",
-} | {spelling: name for name in DEFAULT_SAMPLERS for spelling in (name, name.replace("_", ""))}
-_IDLE = ("tfs_z", "adaptive_p")  # in clients' default lists, and off unless a field that is not read here is set
+} | {spelling: name for name in ALL_SAMPLERS for spelling in (name, name.replace("_", ""))}
+_IDLE = ("tfs_z",)  # llama-server has dropped it, but it is in clients' default lists
 
 _ANY = (-math.inf, math.inf)
 _RANGES: dict[str, tuple[float, float]] = {
@@ -35,6 +35,8 @@ _RANGES: dict[str, tuple[float, float]] = {
     "dynatemp_exponent": (0, math.inf),
     "mirostat_tau": (0, math.inf),
     "mirostat_eta": (0, math.inf),
+    "adaptive_target": (-math.inf, 1),
+    "adaptive_decay": (0, 0.99),
     "dry_multiplier": (0, math.inf),
     "dry_base": _ANY,
 }
@@ -59,7 +61,7 @@ def check_sampling(sampling: Sampling, vocabulary_size: int) -> None:
             raise RequestError(f"`{name}` must be a finite number")
         if not least <= value <= most:
             bounds = f"{least} or more" if most == math.inf else f"from {least} to {most}"
-            raise RequestError(f"`{name}` must be {bounds}")
+            raise RequestError(f"`{name}` must be {f'{most} or less' if least == -math.inf else bounds}")
     for name, least in _LEAST_COUNTS.items():
         if getattr(sampling, name) < least:
             raise RequestError(f"`{name}` must be {least} or more")
@@ -80,12 +82,17 @@ def check_sampling(sampling: Sampling, vocabulary_size: int) -> None:
             raise RequestError(f"`logit_bias` for token {token} must be a finite number, or false to ban it")
 
 
+def check_target_is_used(sampling: Sampling) -> None:
+    if sampling.adaptive_target >= 0 and "adaptive_p" not in sampling.samplers:
+        raise RequestError("`adaptive_target` does nothing unless `samplers` lists adaptive_p; add it there")
+
+
 def _check_order(order: Sequence[str]) -> None:
     if len(order) > 2 * len(DEFAULT_SAMPLERS):
         raise RequestError(f"`samplers` takes at most {2 * len(DEFAULT_SAMPLERS)} names")
     for name in order:
-        if name not in DEFAULT_SAMPLERS:
-            raise RequestError(f"`samplers` has the unknown name {name[:40]!r}; use {', '.join(DEFAULT_SAMPLERS)}")
+        if name not in ALL_SAMPLERS:
+            raise RequestError(f"`samplers` has the unknown name {name[:40]!r}; use {', '.join(ALL_SAMPLERS)}")
 
 
 def _is_finite(value: float) -> bool:

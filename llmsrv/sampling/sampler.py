@@ -3,7 +3,7 @@
 import math
 import secrets
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +11,10 @@ import xxhash
 
 from llmsrv.backend import Scores
 from llmsrv.sampling import filters
+from llmsrv.sampling.adaptive_p import AdaptiveP
 from llmsrv.sampling.checks import check_sampling, sampler_order
 from llmsrv.sampling.filters import Candidates, clamp
+from llmsrv.sampling.infill import Infill
 from llmsrv.sampling.mirostat import Mirostat
 from llmsrv.sampling.penalties import Adjustment, Bias, Dry, Penalties
 from llmsrv.sampling.settings import Sampling
@@ -59,13 +61,16 @@ class Sampler:
         choice: int = 0,
         index: int = 0,
         attempt: int = 0,
+        end_ids: Collection[int] = (),
     ) -> None:
-        """Starts after `history`, the prompt and any tokens so far. The last three arguments key the first draw."""
+        """Starts after `history`, the prompt and any tokens so far. `choice`, `index` and `attempt` key a draw."""
         self._seed = secrets.randbits(64) if settings.seed is None else settings.seed
         self._choice, self._index, self._attempt = choice, index, attempt
         self._mirostat = Mirostat(settings, len(pieces)) if settings.mirostat else None
 
         names = _active_names(settings)
+        self._infill = Infill(pieces, end_ids) if "infill" in names else None
+        self._adaptive_p = AdaptiveP(settings) if "adaptive_p" in names else None
         adjustments: dict[str, Adjustment] = {}
         if biases := [(token, bias) for token, bias in settings.logit_bias if bias != -math.inf]:
             names.insert(0, "logit_bias")
@@ -85,7 +90,7 @@ class Sampler:
         first_filter = next((name for name in names if name not in adjustments), None)
         self._leading = [adjustments[name] for name in names[: names.index(first_filter)]] if first_filter else []
         self._survivors = {"top_k": settings.top_k, "greedy": 1}.get(first_filter or "", 0)
-        if not all(adjustment.only_lowers for adjustment in self._leading):
+        if self._infill or not all(adjustment.only_lowers for adjustment in self._leading):
             self._survivors = 0
 
     def top_k(self, ahead: int = 0) -> int:
@@ -120,6 +125,8 @@ class Sampler:
         candidates = _candidates(scores)
         if candidates is None:
             return None
+        if self._infill:
+            self._infill.note_allowed(candidates)
         for stage in self._stages:
             candidates = stage(candidates)
         place, probability = 0, 1.0
@@ -134,6 +141,8 @@ class Sampler:
             adjustment.accept(token)
         if self._mirostat:
             self._mirostat.learn(probability)
+        if self._adaptive_p:
+            self._adaptive_p.learn(place)
         self._index += 1
         return Pick(token, probability, candidates)
 
@@ -155,6 +164,10 @@ class Sampler:
                 return lambda each: filters.typical(each, settings.typical_p, least)
             case "top_n_sigma":
                 return lambda each: filters.top_n_sigma(each, clamp(settings.top_n_sigma))
+            case "infill" if self._infill:
+                return self._infill
+            case "adaptive_p" if self._adaptive_p:
+                return self._adaptive_p
             case "xtc":
                 return lambda each: (
                     filters.exclude_top_choices(each, settings.xtc_threshold, least)
@@ -181,8 +194,11 @@ def _active_names(settings: Sampling) -> list[str]:
         "min_p": settings.min_p > 0,
         "xtc": settings.xtc_probability > 0 and settings.xtc_threshold <= 0.5,
         "temperature": settings.temperature != 1 or settings.dynatemp_range > 0,
+        "infill": True,
     }
-    names = [name for name in settings.samplers if active[name]]
+    names = [name for name in settings.samplers if name != "adaptive_p" and active[name]]
+    if "adaptive_p" in settings.samplers and settings.adaptive_target >= 0:
+        names.append("adaptive_p")  # it shapes the draw itself, so it is last wherever it is listed
     if "temperature" not in names or settings.temperature > 0 or settings.dynatemp_range > 0:
         return names
     del names[names.index("temperature") :]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 DEFAULT_SAMPLERS = ("penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature")
+ALL_SAMPLERS = (*DEFAULT_SAMPLERS, "infill", "adaptive_p")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +29,8 @@ class Sampling:
     mirostat: int = 0
     mirostat_tau: float = 5.0
     mirostat_eta: float = 0.1
+    adaptive_target: float = -1.0  # negative is off
+    adaptive_decay: float = 0.9
     dry_multiplier: float = 0.0
     dry_base: float = 1.75
     dry_allowed_length: int = 2

@@ -27,6 +27,7 @@ class PromptTooLongError(RequestError):
         )
         self.prompt_tokens = prompt_tokens
         self.context_length = context_length
+        self.at_least = at_least
 
 
 class ForbiddenError(Exception):

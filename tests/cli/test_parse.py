@@ -1,5 +1,6 @@
 import math
 import re
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 
@@ -9,13 +10,16 @@ from llmsrv.cli.flags import GROUPS
 from llmsrv.cli.keys import ApiKey
 from llmsrv.cli.other_flags import NEEDLESS_SWITCHES, NEEDLESS_WITH_MODE, NEEDLESS_WITH_VALUE, REFUSED
 from llmsrv.cli.parse import Answered, parse_settings
+from llmsrv.cli.presets import PRESETS
 from llmsrv.cli.settings import LogSettings, ServerSettings, Settings
+from llmsrv.http.cors import Cors
 from llmsrv.models.options import RopeFlags
 from llmsrv.runtime.placement.cluster_settings import ClusterSettings
 from llmsrv.runtime.placement.devices import Placement
 from llmsrv.runtime.spec import ModelSpec
 from llmsrv.sampling.settings import Sampling
 from llmsrv.system.errors import StartupError
+from tests.cli.llama_server_names import SWITCHES, VARIABLES, WITH_VALUE
 
 FLAGS = [flag for group in GROUPS.values() for flag in group]
 WINDOWS = [("utf-8", "\r\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8-sig", "\n")]
@@ -29,7 +33,7 @@ def test_spellings():
     assert parse("-c 256") == parse("--ctx-size=256") == parse("--ctx_size 256") == parse(LLAMA_ARG_CTX_SIZE="256")
     assert parse("--api-key -a_b=c").server.api_keys == parse("--api_key=-a_b=c").server.api_keys == (ApiKey("-a_b=c"),)
     assert parse(LLAMA_ARG_LOG_FILE="a") == parse(LLAMA_LOG_FILE="a") == parse("--log-file a")
-    assert parse("--cors-origins http://A.test:80/,https://a.test:80").server.cors_origins == (
+    assert parse("--cors-origins http://A.test:80/,https://a.test:80").server.cors.origins == (
         "http://a.test",
         "https://a.test:80",
     )
@@ -87,6 +91,15 @@ def test_a_whole_command_line_of_llama_server():
         ("-ctk q4_0", "use one of f16, q8_0, f32"),
         ("--reasoning-budget 100", "only -1"),
         ("--cors-origins example.com", "not an origin"),
+        ("--cors-headers a:b", "not a name in HTTP"),
+        ("--host ,", "the list is empty"),
+        ("--kv-unified-per-slot 3", "at least 16"),
+        ("--override-kv a=1", "write KEY=TYPE:VALUE"),
+        ("--override-kv a=int:1,", "write KEY=TYPE:VALUE"),
+        ("--override-kv a=int:1.5", "not a whole number"),
+        ("--override-kv a=float:nan", "not a number"),
+        ('--override-kv "a=str:b', "stray quote"),
+        (r"-r \xff", "--reverse-prompt: "),
         ("--api-prefix /<x>", "not a plain path"),
         ("--ssl-key-file k", "both"),
         ("-m a -hf b/c", "give one"),
@@ -101,13 +114,52 @@ def test_refusals(line, said):
         parse(line)
 
 
+def test_no_flag_of_llama_server_is_unknown():
+    for line in (*SWITCHES, *(f"{name} 1" for name in WITH_VALUE)):
+        try:
+            parse(line)
+        except StartupError as error:
+            assert not re.search("is not a flag|is no flag|needs a value", str(error)), line
+        except Answered as answer:
+            assert "llmsrv" in str(answer)
+
+
+def test_no_variable_of_llama_server_is_unknown():
+    for name in VARIABLES:
+        with suppress(StartupError):  # which only a variable that is known can cause
+            assert not parse(**{name: "1"}).unknown, name
+
+
+def test_escapes_are_read_unless_they_are_turned_off():
+    line = r"-r a\n\"\xc3\xa9\q --dry-sequence-breaker \t"
+    escaped, plain = parse(line).model, parse(f"{line} --no-escape").model
+    assert (escaped.stop, escaped.sampling.dry_sequence_breakers) == (('a\n"é\\q',), ("\t",))
+    assert (plain.stop, plain.sampling.dry_sequence_breakers) == ((r"a\n\"\xc3\xa9\q",), (r"\t",))
+
+
+def test_overrides_have_types_and_add_up():
+    found = parse('--override-kv a=int:-2,b=float:1e3,"c=str:x,y=z:" --override-kv d=bool:false').model.overrides
+    assert [(key, repr(value)) for key, value in found] == [
+        ("a", "-2"),
+        ("b", "1000.0"),
+        ("c", "'x,y=z:'"),
+        ("d", "False"),
+    ]
+
+
+def test_a_preset_stands_for_flags_that_later_ones_beat():
+    settings = parse("--gpt-oss-20b-default --port 1")
+    assert (settings.server.port, settings.model.sampling.top_k) == (1, 0)
+    assert all(parse(name).model.hf_repo.startswith("ggml-org/") for name in PRESETS)
+
+
 def test_an_unsupported_variable_is_refused_unless_it_is_off():
     with pytest.raises(StartupError, match="LLAMA_ARG_MMPROJ"):
         parse(LLAMA_ARG_MMPROJ="eyes.gguf")
-    with pytest.raises(StartupError, match="always continued"):
-        parse(LLAMA_ARG_PREFILL_ASSISTANT="0")
-    unread = parse("-mg 0", LLAMA_ARG_AGENT="false", LLAMA_ARG_MMPROJ="", LLAMA_ARG_NEW="1")
-    assert unread == Settings(needless=("-mg", "LLAMA_ARG_AGENT", "LLAMA_ARG_NEW"))
+    with pytest.raises(StartupError, match="AIP_MODE"):
+        parse(AIP_MODE="PREDICTION")
+    unread = parse("-mg 0", LLAMA_ARG_AGENT="false", LLAMA_ARG_MMPROJ="", LLAMA_ARG_NEW="1", LLAMA_ARG_NO_MMAP="1")
+    assert unread == Settings(needless=("-mg", "LLAMA_ARG_AGENT", "LLAMA_ARG_NO_MMAP"), unknown=("LLAMA_ARG_NEW",))
 
 
 @pytest.mark.parametrize(("encoding", "line_end"), WINDOWS)
@@ -137,9 +189,10 @@ def test_the_tables_agree():
     parts = Settings, ServerSettings, LogSettings, ModelSpec, Sampling, RopeFlags, Placement
     known = [field.name for part in parts for field in fields(part)]
     known += [f"cluster.{field.name}" for field in fields(ClusterSettings)]
+    known += ["escape", *(f"cors.{field.name}" for field in fields(Cors))]
     assert {flag.field for flag in FLAGS} <= set(known) and len(known) == len(set(known))
     own = [name for flag in FLAGS for name in f"{flag.names} {flag.off_names}".split()]
-    names = [*own, *NEEDLESS_SWITCHES, *NEEDLESS_WITH_VALUE, *NEEDLESS_WITH_MODE, *REFUSED]
+    names = [*own, *NEEDLESS_SWITCHES, *NEEDLESS_WITH_VALUE, *NEEDLESS_WITH_MODE, *REFUSED, *PRESETS]
     assert len(names) == len(set(names))
 
 
@@ -150,3 +203,5 @@ def test_the_manual_holds_the_help():
     assert str(answer.value) in manual
     listed = re.findall(r"`(-[\w-]+)`", manual.partition("| The message says |")[2].partition("\n\n")[0])
     assert set(listed) == {name for name in REFUSED if name.startswith("-")}
+    accepted = manual.partition("## Other flags")[2].partition("```text")[2].partition("```")[0]
+    assert set(accepted.split()) == NEEDLESS_SWITCHES | NEEDLESS_WITH_VALUE | NEEDLESS_WITH_MODE

@@ -24,7 +24,8 @@ def crowd(server, count=120):
 def test_three_stages_give_the_same_bits_and_share_files_with_one_machine(machines, model, tmp_path):
     def flags(name):
         stored = "--slot-save-path", tmp_path, "--cache-disk-path", tmp_path / name
-        return "-c", 640, "-np", 8, "-dt", 0, "--context-shift", "--embeddings", "--pooling", "mean", *stored
+        changed = "--override-kv", "llama.rope.freq_base=float:500", "--embeddings", "--pooling", "mean"
+        return "-c", 640, "-np", 8, "-dt", 0, "--context-shift", *changed, *stored
 
     def results(server):
         shifted = server.complete(tokens(600, 7), 100, n_keep=10)

@@ -62,6 +62,15 @@ def test_a_real_reranker_in_both_dialects():
         assert len(other) == 3 and other[0] == {"index": 1, "score": best["relevance_score"]}
         assert "no `documents`" in server.refusal("/v1/rerank", documents=[], **ask)
         assert "document 1 with the query" in server.refusal("/v1/rerank", documents=["a", "word " * 600], **ask)
+        long = "Paris is the capital of France. " + "word " * 600
+        cut, other_end = (
+            server.call("/v1/rerank", documents=[DOCUMENTS[1], long], truncate=True, truncation_direction=side, **ask)
+            for side in ("right", "Left")
+        )
+        scores = [{each["index"]: each["relevance_score"] for each in found["results"]} for found in (cut, other_end)]
+        assert scores[0][0] == scores[1][0] == best["relevance_score"] and scores[0][1] > scores[1][1]
+        assert server.call("/rerank", texts=[long], truncate=True, **ask)[0]["score"] == scores[0][1]
+        assert server.call("/v1/rerank", documents=[long], truncate=True, **ask)["usage"]["prompt_tokens"] == 512
         assert "use /v1/rerank" in server.refusal("/v1/embeddings", 501, input="a")
         assert server.get("/v1/models").json()["models"][0]["capabilities"] == ["rerank"]
 

@@ -29,7 +29,7 @@ def test_it_writes_within_a_body_and_leaves_the_connection_usable():
     async def fetch_twice():
         listener, config, done = socket.create_server(("127.0.0.1", 0)), hypercorn.Config(), asyncio.Event()
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        server = asyncio.create_task(Connections(Paced(app, 60, Uploads(0)), config).serve(listener, done.wait))
+        server = asyncio.create_task(Connections(Paced(app, 60, Uploads(0)), config).serve([listener], done.wait))
         async with httpx.AsyncClient(trust_env=False) as client:
             bodies = [(await client.get(url)).text for _ in range(2)]
         done.set()

@@ -1,5 +1,6 @@
 """Speculation as a client sees it."""
 
+import re
 import subprocess
 
 import pytest
@@ -19,6 +20,13 @@ def test_a_draft_model_changes_no_bit_and_is_counted(tiny_model, tmp_path):
         reply = server.complete(tokens(30, 1), 60)
         assert bits(reply) == bits(expected)
         assert server.metric("llmsrv:draft_tokens_total") == reply["timings"].get("draft_n", 0)
+        drafts, drafted, accepted = (
+            server.metric(f"llamacpp:spec_decode_num_{name}_total")
+            for name in ("drafts", "draft_tokens", "accepted_tokens")
+        )
+        by_position = re.findall(r'per_pos_total\{position="\d+"\} (\S+)', server.get("/metrics").text)
+        assert drafts <= drafted == reply["timings"].get("draft_n", 0) <= drafts * len(by_position)
+        assert accepted == sum(map(float, by_position)) == reply["timings"].get("draft_n_accepted", 0)
         assert "draft    " in server.log
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import signal
 import socket
 import sys
@@ -13,7 +14,7 @@ import anyio
 from llmsrv.cli.settings import ServerSettings, Settings
 from llmsrv.http.access import Access
 from llmsrv.http.current_model import Switches
-from llmsrv.http.listener import SocketFile, is_local, listen, url_of
+from llmsrv.http.listener import Listeners, is_local, url_of
 from llmsrv.http.server import WebOptions, WebServer
 from llmsrv.kv.tenants import ANYONE
 from llmsrv.runtime.load import load
@@ -41,44 +42,45 @@ class _Server:
         self._spec = spec
         self._settings = settings
         self._leave = leave
-        self._listener = listen(settings.host, settings.port, reuse_port=settings.reuse_port)
-        self._socket_file = SocketFile(self._listener)
+        self._listeners = Listeners(settings.hosts, settings.port, reuse_port=settings.reuse_port)
         try:
-            self._web = WebServer(_web_options(settings, self._listener))
+            self._web = WebServer(_web_options(settings, self._listeners.sockets))
         except StartupError:
-            self._socket_file.remove()
+            self._listeners.remove_files()
             raise
         self._model: LoadedModel | None = None
         self._stopping = anyio.Event()
         self._connections_closed = anyio.Event()
 
     async def run(self) -> None:
-        url = url_of(self._listener, "https" if self._settings.ssl_cert_file else "http") + self._settings.api_prefix
+        scheme = "https" if self._settings.ssl_cert_file else "http"
+        urls = [url_of(listener, scheme) + self._settings.api_prefix for listener in self._listeners.sockets]
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._stop_on_signal)
-            tasks.start_soon(self._load, url)
+            tasks.start_soon(self._load, urls)
             tasks.start_soon(self._answer)
 
     async def _answer(self) -> None:
-        await self._web.serve(self._listener, self._stopping.wait)
+        await self._web.serve(self._listeners.sockets, self._stopping.wait)
         self._connections_closed.set()
 
-    async def _load(self, url: str) -> None:
+    async def _load(self, urls: list[str]) -> None:
         try:
             tenants = set(self._settings.tenants.values()) or {ANYONE}
             self._model = await load(self._spec, tenants, self._web.note_awaited)
         except Exception as error:
-            self._socket_file.remove()
+            self._listeners.remove_files()
             self._leave(error)
         gc.set_threshold(_YOUNG_OBJECTS)
         sys.setswitchinterval(_SWITCH_SECONDS)
         self._web.open(self._model)
-        log.info("ready    %s", url)
+        for url in urls:
+            log.info("ready    %s", url)
 
     async def _stop_on_signal(self) -> None:
         with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
             await anext(signals)
-            self._socket_file.remove()
+            self._listeners.remove_files()
             self._stopping.set()
             if self._model:
                 async with anyio.create_task_group() as draining:
@@ -103,28 +105,39 @@ class _Server:
         await model.flush()
 
 
-def _web_options(settings: ServerSettings, listener: socket.socket) -> WebOptions:
-    local = is_local(listener)
-    if not local and not settings.api_keys:
-        log.warning("anyone who can reach %s can use this server; require a key with --api-key", settings.host)
+def _web_options(settings: ServerSettings, listeners: list[socket.socket]) -> WebOptions:
+    exposed = [host for host, listener in zip(settings.hosts, listeners, strict=True) if not is_local(listener)]
+    if exposed and not settings.api_keys:
+        log.warning("anyone who can reach %s can use this server; require a key with --api-key", " or ".join(exposed))
+    if settings.ui_settings and settings.ui and not settings.static_path:
+        log.warning("llmsrv's own page does not read --ui-config; change its settings in the page, or use --path")
+    only_files = all(listener.family == socket.AF_UNIX for listener in listeners)
     certificate, key = settings.ssl_cert_file, settings.ssl_key_file
     return WebOptions(
-        access=Access(
-            settings.tenants, settings.cors_origins, settings.allowed_hosts, local, listener.family == socket.AF_UNIX
-        ),
+        access=Access(settings.tenants, settings.cors, settings.allowed_hosts, not exposed, only_files),
         request_memory=settings.request_memory << 20,
         prefix=settings.api_prefix,
         timeout=settings.timeout,
-        switches=Switches(settings.metrics, settings.slots, settings.ui),
+        switches=Switches(settings.metrics, settings.slots, settings.ui, settings.ui_settings),
         static_folder=settings.static_path,
         certificate=(certificate, key) if certificate and key else None,
     )
+
+
+def _llama_cpp_configs() -> list[str]:
+    """Finds the files from which llama-server would take settings, such as a key, that the command line lacks."""
+    folders = "/etc", os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")  # noqa: PTH111
+    return [path for folder in folders if os.access(path := f"{folder}/llama.cpp/config.ini", os.R_OK)]
 
 
 async def serve(settings: Settings, leave: Leave) -> None:
     """Serves until a signal, and ends by calling `leave`, with the reason if the server could not start."""
     if settings.needless:
         log.info("these settings have no effect in llmsrv: %s", " ".join(settings.needless))
+    if settings.unknown:
+        log.warning("these variables are unknown, and have no effect: %s", " ".join(settings.unknown))
+    for path in _llama_cpp_configs():
+        log.warning("llmsrv does not read %s; give its settings as flags or LLAMA_ARG_ variables", path)
     allow_many_files()
     use_one_heap()
     await _Server(settings.server, settings.model, leave).run()

@@ -23,7 +23,7 @@ from llmsrv.engine.sequence import Listener, Sequence
 from llmsrv.engine.service.paced_reply import PacedReply
 from llmsrv.engine.service.reply import Reply
 from llmsrv.engine.settings import EngineSettings
-from llmsrv.engine.snapshot import Snapshot, take_page_map, take_snapshot
+from llmsrv.engine.snapshot import take_page_map
 from llmsrv.engine.step_loop import MOST_FAILURES, Engine
 from llmsrv.engine.step_results import Deliveries
 from llmsrv.engine.ticket import Ticket
@@ -132,9 +132,6 @@ class EngineService:
         future: Future[T] = Future()
         self._inbox.put(lambda: _resolve(future, lambda: function(self.engine)))
         return future
-
-    def snapshot(self, tenant: Tenant) -> Snapshot:
-        return take_snapshot(self.engine, tenant)
 
     async def page_map(self, tenant: Tenant) -> PageMap:
         return await self._look(lambda engine: take_page_map(engine, tenant))

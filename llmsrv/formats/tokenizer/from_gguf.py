@@ -140,7 +140,11 @@ def _pre_tokenizer(metadata: Fields) -> PreTokenizer:
     name = metadata.optional("tokenizer.ggml.pre", str)
     if not name:
         cause = "it names no pre-tokenizer (tokenizer.ggml.pre), so text would be cut into the wrong tokens"
-        raise BadFileError(metadata.path, cause, "download or convert a newer build of the model")
+        hint = (
+            "use a newer build of the model, or pass --override-kv tokenizer.ggml.pre=str:NAME with the model's own "
+            f"of: {', '.join(sorted(PRE_TOKENIZERS))}"
+        )
+        raise BadFileError(metadata.path, cause, hint)
     if name not in PRE_TOKENIZERS:
         hint = f"use the model's safetensors, or a GGUF file with one of: {', '.join(sorted(PRE_TOKENIZERS))}"
         raise BadFileError(metadata.path, f"the pre-tokenizer {quote(name)} is not supported", hint)

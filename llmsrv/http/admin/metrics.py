@@ -11,7 +11,6 @@ from quart import Blueprint, Response
 from llmsrv.backend.remote import WorkerStatus
 from llmsrv.engine.snapshot import Snapshot
 from llmsrv.engine.stats import BUCKET_SECONDS, Histogram
-from llmsrv.http.caller import caller
 from llmsrv.http.current_model import current_model, switches
 from llmsrv.system.errors import NotEnabledError
 
@@ -24,8 +23,9 @@ async def metrics() -> Response:
     model = current_model()
     if not switches().metrics:
         raise NotEnabledError("metrics are off; start the server with --metrics")
-    text = generate_latest(_SnapshotCollector(model.snapshot(caller().tenant)))
-    return Response(text, content_type="text/plain; version=0.0.4")
+    text = generate_latest(_SnapshotCollector(model.snapshot()))
+    started = {"Process-Start-Time-Unix": str(model.card.loaded_at)}
+    return Response(text, headers=started, content_type="text/plain; version=0.0.4")
 
 
 def _ratio(part: float, whole: float) -> float:
@@ -70,12 +70,22 @@ class _SnapshotCollector(Collector):
         snapshot, stats = self._snapshot, self._snapshot.stats
         for name, text, value in (
             ("prompt_tokens", "Prompt tokens computed, not counting cached ones.", stats.prompt_tokens),
+            ("prompt_tokens_cached", "Prompt tokens that came from the cache.", stats.cached_tokens),
             ("prompt_seconds", "Time that requests spent on their prompts.", stats.prompt_seconds),
             ("tokens_predicted", "Tokens generated.", stats.generated_tokens),
             ("tokens_predicted_seconds", "Time that requests spent generating.", stats.inter_token_time.total),
             ("n_decode", "Steps of the backend.", stats.steps),
+            ("spec_decode_num_drafts", "Drafts that were verified.", stats.drafts),
+            ("spec_decode_num_draft_tokens", "The tokens in those drafts.", stats.drafted_tokens),
+            ("spec_decode_num_accepted_tokens", "Those of them that were accepted.", stats.accepted_tokens),
         ):
             yield CounterMetricFamily(f"llamacpp:{name}", text, value)
+        if stats.accepted_at:
+            text = "Accepted tokens, by their position in a draft."
+            family = CounterMetricFamily("llamacpp:spec_decode_num_accepted_tokens_per_pos", text, labels=["position"])
+            for position, count in enumerate(stats.accepted_at):
+                family.add_metric([str(position)], count)
+            yield family
         speed = _ratio(sum(stats.inter_token_time.counts), stats.inter_token_time.total)
         for name, text, value in (
             ("n_tokens_max", "The longest context so far.", stats.longest_context),

@@ -27,7 +27,15 @@ def described(view: SlotView, card: ModelCard) -> Json:
         "n_remain": -1 if limit is None else limit - request.made,
         "n_decoded": request.made,
     }
-    return facts | {"id_task": request.id, "params": settings_json(request.settings), "next_token": [progress]}
+    done = request.prompt_tokens if request.made else min(view.tokens, request.prompt_tokens)
+    return facts | {
+        "id_task": request.id,
+        "n_prompt_tokens": view.tokens,  # llama-server counts the reply's too
+        "n_prompt_tokens_processed": max(0, done - request.cached),
+        "n_prompt_tokens_cache": request.cached,
+        "params": settings_json(request.settings),
+        "next_token": [progress],
+    }
 
 
 def in_brief(view: SlotView) -> Json:

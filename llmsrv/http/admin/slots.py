@@ -37,17 +37,16 @@ def monitored() -> LoadedModel:
 async def list_slots() -> Response:
     """List the slots, with no text."""
     model = monitored()
-    snapshot = model.snapshot(caller().tenant)
-    if request.args.get("fail_on_no_slot", "0") not in ("", "0") and snapshot.busy_slots == model.card.slots:
+    if request.args.get("fail_on_no_slot", "0") not in ("", "0") and model.snapshot().busy_slots == model.card.slots:
         raise UnavailableError("no slot available")
-    return json_reply([described(view, model.card) for view in snapshot.slots])
+    return json_reply([described(view, model.card) for view in model.slot_views(caller().tenant)])
 
 
 @routes.get("/slots/overview")
 async def overview() -> Response:
     """Give what a monitor shows: each slot in brief, the queue, the pool and running totals."""
     model = monitored()
-    snapshot = model.snapshot(caller().tenant)
+    snapshot = model.snapshot()
     stats, free, idle = snapshot.stats, snapshot.free_pages, snapshot.idle_pages
     return json_reply(
         {
@@ -63,7 +62,7 @@ async def overview() -> Response:
                 "shifts": stats.shifts,
                 "preemptions": stats.preemptions,
             },
-            "slots": [in_brief(view) for view in snapshot.slots],
+            "slots": [in_brief(view) for view in model.slot_views(caller().tenant)],
             "workers": workers_json(snapshot.workers),
         }
     )

@@ -18,6 +18,7 @@ from llmsrv.chat.conversation import (
     Prepared,
     ReasoningFormat,
 )
+from llmsrv.chat.verbatim import VerbatimParser
 from llmsrv.engine.request import Finished, Request, Token
 from llmsrv.http.api.fields import GenerationFields, Integer, only_schema, to_request
 from llmsrv.http.api.prompts import check_length, kept, tokenizing
@@ -92,6 +93,8 @@ def render(conversation: Conversation, fields: ChatFields, model: LoadedModel) -
     direct = fields.grammar or model.defaults.constraint or fields.thinking_budget_tokens == 0
     unthinking = {"enable_thinking": False} if direct else {}
     variables = unthinking | conversation.variables | (fields.chat_template_kwargs or {})
+    if conversation.continues is None and not model.card.prefill_assistant:
+        conversation = replace(conversation, continues=False)
     with borrowing(_RENDERED_COPIES * caller().body_bytes, "the rendering of its chat", "send less"):
         return model.chat(fields.reasoning_format).prepare(replace(conversation, variables=variables))
 
@@ -113,6 +116,8 @@ def chat_job(conversation: Conversation, fields: ChatFields, model: LoadedModel)
     prepared = render(conversation, fields, model)
     if prepared.grammar is not None and fields.grammar:
         raise RequestError("`grammar` cannot be enforced together with tools or a JSON format; send one of them")
+    if not model.card.parses_chats:
+        prepared = replace(prepared, parser=VerbatimParser)
     prompt = kept(encode_chat(prepared, model), model)
     # Its schema is in the prepared grammar.
     request = to_request(structs.replace(fields, json_schema=None, response_format=None), model)

@@ -11,7 +11,7 @@ from quart import Blueprint, Response
 from llmsrv.engine.request import Pooling, Request
 from llmsrv.graph import Floats
 from llmsrv.http.api.fields import SchedulingFields, first_given
-from llmsrv.http.api.prompts import GivenPrompts, checked_part, encode_each
+from llmsrv.http.api.prompts import GivenPrompts, check_each, encode_each
 from llmsrv.http.body import takes
 from llmsrv.http.caller import caller, off_loop
 from llmsrv.http.responses import large_reply, submit
@@ -65,7 +65,8 @@ async def _embed(fields: Embed, model: LoadedModel) -> tuple[Iterator[Iterator[F
     usual = Request(fields.empty_prompt(), 0, pooling=pooling, reuse_cache=reuse, priority=fields.priority)
 
     def requests_for(prompts: list[list[int]]) -> list[Request]:
-        return [checked_part(usual.with_tokens(each), f"input {at}", model) for at, each in enumerate(prompts)]
+        check_each(usual, prompts, name, model)
+        return list(map(usual.with_tokens, prompts))
 
     requests = await off_loop(lambda: requests_for(encode_each(given, name, model)))
     norm = -1 if pooling == "none" else first_given(fields.embd_normalize, otherwise=model.card.embedding_norm)

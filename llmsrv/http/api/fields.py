@@ -14,10 +14,11 @@ from llmsrv.engine.request import Request
 from llmsrv.formats.tokenizer.tokenizer import Tokenizer
 from llmsrv.grammar.constraint import Constraint
 from llmsrv.grammar.schema.wrappers import unwrap_schema
+from llmsrv.http.api.lazy_grammars import GivenTriggers, made_lazy
 from llmsrv.http.caller import caller
 from llmsrv.kv.tenants import Root, salt_digest
 from llmsrv.runtime.loaded_model import LoadedModel
-from llmsrv.sampling.checks import check_sampling, sampler_order
+from llmsrv.sampling.checks import check_sampling, check_target_is_used, sampler_order
 from llmsrv.sampling.settings import Sampling
 from llmsrv.system.errors import RequestError
 
@@ -35,10 +36,10 @@ Stops = Annotated[list[Annotated[str, Meta(max_length=1024)]], Meta(max_length=6
 Salt = Annotated[str, Meta(max_length=1024)]
 Schema = dict[str, Any]
 _Choices = Annotated[int, Meta(ge=1, le=MOST_CHOICES)]
-_Biased = Annotated[str, Meta(max_length=256)]
+_TokenText = Annotated[str, Meta(max_length=256)]
 _Biases = (
-    Annotated[list[tuple[int | _Biased, float | bool]], Meta(max_length=_MOST_BIASES)]
-    | Annotated[dict[_Biased, float | bool], Meta(max_length=_MOST_BIASES)]
+    Annotated[list[tuple[int | _TokenText, float | bool]], Meta(max_length=_MOST_BIASES)]
+    | Annotated[dict[_TokenText, float | bool], Meta(max_length=_MOST_BIASES)]
 )
 
 _SAMPLING_NAMES = [field.name for field in fields_of(Sampling)]
@@ -99,6 +100,9 @@ class GenerationFields(SchedulingFields, kw_only=True):
     t_max_predict_ms: float = 0
     n_indent: Count = 0
     grammar: str = ""
+    grammar_lazy: bool = False
+    grammar_triggers: GivenTriggers | None = None
+    preserved_tokens: Annotated[list[_TokenText], Meta(max_length=256)] | None = None
     json_schema: Schema | bool | None = None
     response_format: ResponseFormat | None = None
     n_probs: Alternatives = 0
@@ -114,8 +118,6 @@ class GenerationFields(SchedulingFields, kw_only=True):
     # These are refused where they would have an effect.
     lora: list[Any] | None = None
     image_data: list[Any] | None = None
-    grammar_lazy: bool = False
-    adaptive_target: float = -1
 
     # The engine checks these, under the same names.
     temperature: float | None = None
@@ -137,6 +139,8 @@ class GenerationFields(SchedulingFields, kw_only=True):
     mirostat: Integer | None = None
     mirostat_tau: float | None = None
     mirostat_eta: float | None = None
+    adaptive_target: float | None = None
+    adaptive_decay: float | None = None
     dry_multiplier: float | None = None
     dry_base: float | None = None
     dry_allowed_length: Integer | None = None
@@ -167,10 +171,6 @@ def to_request(fields: GenerationFields, model: LoadedModel) -> Request:
         raise RequestError("`lora` names adapters, and llmsrv loads none; merge the adapter into the model")
     if fields.image_data:
         raise RequestError("`image_data` holds an image, and llmsrv reads only text; leave it out")
-    if fields.grammar_lazy and fields.grammar:
-        raise RequestError("`grammar_lazy` is not supported; let the grammar admit the free text, or use `tools`")
-    if fields.adaptive_target >= 0:
-        raise RequestError("`adaptive_target` is not supported; leave it out, or use `mirostat`")
     defaults = model.defaults
     asked = first_given(fields.n_predict, fields.max_completion_tokens, fields.max_tokens, otherwise=-1)
     limits = [limit for limit in (asked, defaults.max_tokens) if limit is not None and limit >= 0]
@@ -191,6 +191,7 @@ def to_request(fields: GenerationFields, model: LoadedModel) -> Request:
         keep=max(keep, -1),
         discard=fields.n_discard,
         constraint=_constraint(fields, model),
+        visible_ids=defaults.visible_ids | _preserved(fields.preserved_tokens or [], model.tokenizer),
         post_sampling_probs=fields.post_sampling_probs,
         time_limit=fields.t_max_predict_ms / 1000 if fields.t_max_predict_ms > 0 else None,
         min_indent=fields.n_indent,
@@ -215,12 +216,22 @@ def check_batch(sequences: int) -> None:
 
 
 def _constraint(fields: GenerationFields, model: LoadedModel) -> Constraint | None:
+    if fields.grammar_lazy and fields.grammar and fields.schema is None:
+        return made_lazy(model.grammars.gbnf(fields.grammar), fields.grammar_triggers or [], model.tokenizer)
+    if fields.grammar_lazy and not fields.grammar and fields.compiles_grammar(model):
+        raise RequestError("`grammar_lazy` applies only to a request's own `grammar`; send one, or leave it out")
     if (schema := fields.schema) is None:
         usual = model.defaults.constraint
         return model.grammars.gbnf(fields.grammar) if fields.grammar else usual and usual.unshared()
     if fields.grammar:
         raise RequestError("`grammar` and a JSON Schema cannot both be enforced; send one")
     return model.grammars.json_schema(schema)
+
+
+def _preserved(texts: list[str], tokenizer: Tokenizer) -> set[int]:
+    """Finds the control tokens whose text the reply is to show."""
+    encoded = (tokenizer.encode(text, add_special=False, parse_special=True) for text in texts)
+    return {tokens[0] for tokens in encoded if len(tokens) == 1}
 
 
 def _sampling(fields: GenerationFields, usual: Sampling, tokenizer: Tokenizer) -> Sampling:
@@ -236,6 +247,8 @@ def _sampling(fields: GenerationFields, usual: Sampling, tokenizer: Tokenizer) -
         caller().account.charge(len(biases) * _BIAS_BYTES, "its `logit_bias`", "send fewer biases")
     sampling = replace(usual, **given)
     check_sampling(sampling, len(tokenizer.pieces))
+    if fields.adaptive_target is not None:
+        check_target_is_used(sampling)
     return sampling
 
 

@@ -35,6 +35,7 @@ def _described(model: LoadedModel) -> Json:
         "n_embd": card.width,
         "n_params": card.parameters,
         "size": card.file_bytes,
+        "ftype": card.weight_types,
     }
     # "llamacpp" as in llama-server, so that a client which looks for it treats the two alike.
     entry = {"id": card.name, "object": "model", "created": card.loaded_at, "owned_by": "llamacpp"}
@@ -76,7 +77,8 @@ async def properties() -> Response:
             "total_slots": card.slots,
             "model_alias": card.name,
             "model_path": card.path,
-            "modalities": {"vision": False, "audio": False},
+            "model_ftype": card.weight_types,
+            "modalities": {"vision": False, "video": False, "audio": False},
             "chat_template": card.chat_template,
             "chat_template_caps": model.chat(None).capabilities,
             "chat_format": model.chat(None).format_name,
@@ -91,7 +93,9 @@ async def properties() -> Response:
             "tenant": caller().tenant.name or None,
             "ui": features.ui,
             "webui": features.ui,
-            "workers": workers_json(model.snapshot(caller().tenant).workers),
+            "ui_settings": features.ui_settings,
+            "cors_proxy_enabled": False,
+            "workers": workers_json(model.workers()),
         }
     )
 

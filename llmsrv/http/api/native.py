@@ -8,7 +8,7 @@ from quart import Blueprint, Response
 from llmsrv.engine.prompt import check_token_ids
 from llmsrv.engine.request import Finished, Progress, Request, Update
 from llmsrv.http.api.fields import Alternatives, GenerationFields, for_each_choice, to_request
-from llmsrv.http.api.prompts import ExtraFile, GivenPrompt, GivenPrompts, encode, encode_each, infill_prompt
+from llmsrv.http.api.prompts import ExtraFile, GivenPrompt, GivenPrompts, check_each, encode, encode_each, infill_prompt
 from llmsrv.http.api.reports import Tally, logprobs_json, own_settings_json, slot_json, timings_json
 from llmsrv.http.body import takes
 from llmsrv.http.caller import borrowing, caller, off_loop
@@ -71,6 +71,8 @@ async def infill(fields: Infill, model: LoadedModel) -> Response:
 async def _complete(prompts: list[list[int]], fields: _NativeFields, model: LoadedModel) -> Response:
     fields.n_probs = fields.n_probs or int(fields.logprobs)
     request = await off_loop(lambda: to_request(fields, model), slow=fields.compiles_grammar(model))
+    if len(prompts) > 1:
+        await off_loop(lambda: check_each(request, prompts, "prompt", model))
     jobs = for_each_choice(request, prompts, fields.choices)
     settings = await off_loop(lambda: own_settings_json(request))
     if prompts == [[]]:

@@ -1,7 +1,8 @@
 """Every shape of prompt, to token ids."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 from msgspec import Struct
 
@@ -12,9 +13,6 @@ from llmsrv.http.caller import borrowing, caller
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import NotEnabledError, PromptTooLongError, RequestError
 
-GivenPrompt = str | list[int | str]
-GivenPrompts = str | list[int | str | list[int | str]]
-
 MOST_TOKENS = 1 << 20  # in all of a request's prompts, unless the context is longer
 
 _LONG_TEXT_BYTES = 1 << 20
@@ -23,6 +21,23 @@ _CUT_TOKENS = 64  # that cutting a text in two may add, with room to spare
 _TOKENIZER_BYTES = 32  # that the tokenizer may need for each byte of a text
 _TOKEN_BYTES = 8
 _SNIPPET_MARK = "\n\n--- snippet ---\n\n"
+
+
+class _PromptPart(Struct):
+    type: str
+    text: str | None = None
+
+
+class PromptObject(Struct):
+    """A prompt in one of the two shapes that can hold media."""
+
+    prompt_string: str | None = None
+    multimodal_data: list[str] | None = None
+    content: str | list[_PromptPart] | None = None
+
+
+GivenPrompt = str | list[int | str]
+GivenPrompts = str | PromptObject | list[int | str | PromptObject | list[int | str]]
 
 
 class ExtraFile(Struct):
@@ -103,29 +118,61 @@ def _too_many(model: LoadedModel) -> RequestError:
     return RequestError(f"the request has over {_most_tokens(model)} tokens in all; send it in parts")
 
 
-def checked_part(request: Request, part: str, model: LoadedModel) -> Request:
-    """Checks one input of several, and names it if it is too long."""
+@contextmanager
+def naming(part: str) -> Iterator[None]:
+    """Makes an error say which item of a batch it is about."""
     try:
-        model.check(request)
+        yield
     except PromptTooLongError as error:
-        raise PromptTooLongError(error.prompt_tokens, error.context_length, part=part) from None
-    return request
+        tokens, context = error.prompt_tokens, error.context_length
+        raise PromptTooLongError(tokens, context, at_least=error.at_least, part=part) from None
+    except RequestError as error:
+        raise RequestError(f"{part}: {error}") from None
+
+
+def check_each(request: Request, prompts: list[list[int]], field: str, model: LoadedModel) -> None:
+    """Checks a request with each of its prompts, and names the one that is wrong."""
+    for place, prompt in enumerate(prompts):
+        with naming(f"{field} {place}"):
+            model.check(replace(request.with_tokens(prompt), slot=None))
 
 
 def encode_each(prompts: GivenPrompts, field: str, model: LoadedModel) -> list[list[int]]:
     """Turns one prompt or many into ids. A list with a token id in it is one prompt, and any other list is many."""
-    if isinstance(prompts, str):
-        return [encode(prompts, model)]
+    if not isinstance(prompts, list):
+        return [encode(_plain(prompts), model)]
     if not prompts:
         raise RequestError(f"`{field}` is an empty list; send text or token ids")
     many = [each for each in prompts if not isinstance(each, int)]
     if len(many) == len(prompts):
         check_batch(len(many))
-        return [encode(each, model) for each in many]
-    parts = [each for each in prompts if not isinstance(each, list)]
+        encoded = []
+        for place, each in enumerate(many):
+            with naming(f"{field} {place}") if len(many) > 1 else nullcontext():
+                encoded.append(encode(_plain(each), model))
+        return encoded
+    parts = [each for each in prompts if isinstance(each, int | str)]
     if len(parts) < len(prompts):
-        raise RequestError(f"`{field}` mixes token ids with lists; put each prompt's ids in a list of its own")
+        raise RequestError(
+            f"`{field}` mixes token ids with lists or objects; put each prompt's ids in a list of its own"
+        )
     return [encode(parts, model)]
+
+
+def _plain(prompt: GivenPrompt | PromptObject) -> GivenPrompt:
+    if not isinstance(prompt, PromptObject):
+        return prompt
+    if prompt.multimodal_data:
+        raise RequestError("`multimodal_data` holds media, and llmsrv reads only text; leave it out")
+    given = prompt.content if prompt.prompt_string is None else prompt.prompt_string
+    if given is None:
+        raise RequestError("an object has neither `prompt_string` nor `content`; add one, or send a string")
+    if isinstance(given, str):
+        return given
+    for place, part in enumerate(given):
+        if part.type != "text" or part.text is None:
+            raise RequestError(f"`content[{place}]` is not a part with text, and llmsrv reads only text; leave it out")
+    return "".join(part.text or "" for part in given)
 
 
 def can_infill(model: LoadedModel) -> bool:

@@ -116,7 +116,10 @@ class Tally:
         self._prompt, self._prompt_done_at = progress, time.perf_counter()
         counts = {"total": self._total, "cache": progress.cached, "processed": progress.done}
         timed = counts | {"time_ms": round(1000 * progress.seconds)}
-        return {"prompt_progress": timed} if self._fields.return_progress else None
+        if not self._fields.return_progress:
+            return None
+        timings = {"timings": _timings(progress, 0, 0.0)} if self._fields.timings_per_token else {}
+        return {"prompt_progress": timed} | timings
 
     def token(self) -> Json:
         """Gives what to add to a token's chunk."""

@@ -1,17 +1,19 @@
 """Reranking, in Jina's dialect and in that of Text Embeddings Inference."""
 
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 from quart import Blueprint, Response
 
 from llmsrv.engine.request import Request
 from llmsrv.http.api.fields import SchedulingFields, check_batch
-from llmsrv.http.api.prompts import checked_part, kept, tokenizing
+from llmsrv.http.api.prompts import kept, naming, tokenizing
 from llmsrv.http.body import takes
 from llmsrv.http.caller import caller, off_loop
 from llmsrv.http.responses import Json, large_reply, submit
+from llmsrv.models.ranker import Ranker
+from llmsrv.models.truncation import Truncator
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import NotEnabledError, RequestError
 
@@ -29,6 +31,14 @@ class Rerank(SchedulingFields, kw_only=True):
     top_n: Annotated[int, Meta(ge=1)] | None = None
     return_documents: bool = False
     return_text: bool = False
+    truncate: bool = False
+    truncation_direction: Literal["right", "left", "Right", "Left"] = "right"
+
+
+def _truncator(fields: Rerank, ranker: Ranker, model: LoadedModel) -> Truncator:
+    keeps_end = fields.truncation_direction.lower() == "left"
+    with naming("`query`"), tokenizing([fields.query], model, must_fit=False):
+        return Truncator(ranker, fields.query, model.longest_prompt, keeps_end=keeps_end)
 
 
 @routes.post("/rerank")
@@ -48,15 +58,19 @@ async def rerank(fields: Rerank, model: LoadedModel) -> Response:
     reuse = model.defaults.reuse_cache
     usual = Request(fields.empty_prompt(), 0, pooling=ranker.pooling, reuse_cache=reuse, priority=fields.priority)
 
-    def request_for(index: int, text: str) -> Request:
-        with tokenizing([fields.query, text], model):
-            prompt, second = ranker.prompt(fields.query, text)
-        request = replace(usual.with_tokens(kept(prompt, model)), second_text=second)
-        # Now, or a long query would be cut into tokens once for every document.
-        return checked_part(request, f"document {index} with the query", model)
+    def all_requests() -> list[Request]:
+        truncator = _truncator(fields, ranker, model) if fields.truncate else None
+        return [request_for(index, text, truncator) for index, text in enumerate(texts)]
 
-    size = caller().body_bytes + len(texts) * len(fields.query)
-    requests = await off_loop(lambda: [request_for(*each) for each in enumerate(texts)], size=size)
+    def request_for(index: int, text: str, truncator: Truncator | None) -> Request:
+        with naming(f"document {index} with the query"):
+            with tokenizing([text] if truncator else [fields.query, text], model, must_fit=not truncator):
+                prompt, second = truncator.prompt(text) if truncator else ranker.prompt(fields.query, text)
+            request = replace(usual.with_tokens(kept(prompt, model)), second_text=second)
+            model.check(request)  # now, or a long query would be cut into tokens once for every document
+        return request
+
+    requests = await off_loop(all_requests, size=caller().body_bytes + len(texts) * len(fields.query))
     finished = await submit(model, requests).finished()
     scores = await off_loop(
         lambda: [ranker.score(each.embedding[0]) for each in finished if each.embedding is not None]

@@ -94,7 +94,9 @@ class ChatCompletion(ChatFields, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] | _Selection = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | Literal["content"] | None = None
+    echo: bool = True  # a stream starts with the message that it continues
     logprobs: bool = False
     top_logprobs: Alternatives | None = None
     stream_options: StreamOptions | None = None
@@ -124,6 +126,8 @@ def _arguments_text(arguments: str | dict[str, Any] | None) -> str:
 
 
 def conversation_of(fields: ChatCompletion) -> Conversation:
+    if fields.continue_final_message and fields.add_generation_prompt:
+        raise RequestError("`continue_final_message` and `add_generation_prompt` cannot both be true; send one")
     if fields.functions:
         raise RequestError("`functions` is OpenAI's retired form; send them as `tools`")
     functions, choice = [tool.function for tool in fields.tools or ()], fields.tool_choice
@@ -144,7 +148,8 @@ def conversation_of(fields: ChatCompletion) -> Conversation:
         allowed_tools=allowed,
         parallel_tool_calls=fields.parallel_tool_calls,
         variables=effort_variables(fields.reasoning_effort),
-        add_generation_prompt=fields.add_generation_prompt,
+        add_generation_prompt=fields.add_generation_prompt is not False,
+        continues=None if fields.continue_final_message is None else bool(fields.continue_final_message),
     )
 
 
@@ -219,7 +224,8 @@ class _Chunks:
     def encode(self, index: int, update: Update) -> bytes:
         if index not in self._choices:
             self._choices[index] = ChoiceReader(self._job), Tally(self._job.request, self._fields)
-            opening = self._chunk(index, {"role": "assistant", "content": self._job.prepared.repeated or None})
+            repeated = self._job.prepared.repeated if self._fields.echo else ""
+            opening = self._chunk(index, {"role": "assistant", "content": repeated or None})
             return event(opening) + self.encode(index, update)
         reader, tally = self._choices[index]
         if isinstance(update, Progress):

@@ -9,7 +9,7 @@ from llmsrv.engine.request import Finished, Logprobs, Progress, Request, Update
 from llmsrv.formats.tokenizer.tokenizer import Tokenizer
 from llmsrv.http.api.fields import Alternatives, GenerationFields, Integer, first_given, for_each_choice, to_request
 from llmsrv.http.api.openai.shared import StreamOptions, envelope, extras, finish_reason, last_events, usage
-from llmsrv.http.api.prompts import GivenPrompts, can_infill, encode_each, infill_prompt
+from llmsrv.http.api.prompts import GivenPrompts, can_infill, check_each, encode_each, infill_prompt
 from llmsrv.http.api.reports import Tally
 from llmsrv.http.body import takes
 from llmsrv.http.caller import caller, off_loop
@@ -41,6 +41,8 @@ def _jobs(fields: TextCompletion, model: LoadedModel) -> list[Request]:
             "`suffix` needs a model with fill-in-the-middle tokens, one string as `prompt`, and no `echo`"
         )
     request = to_request(fields, model)
+    if len(prompts) > 1:
+        check_each(request, prompts, "prompt", model)
     asked = None if fields.logprobs is False else fields.logprobs
     if (count := first_given(asked, otherwise=request.logprobs)) is not None:
         request = replace(request, logprobs=int(count), post_sampling_probs=False, prompt_logprobs=fields.echo)
