@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct, structs
@@ -117,7 +117,7 @@ def chat_job(conversation: Conversation, fields: ChatFields, model: LoadedModel)
     if prepared.grammar is not None and fields.grammar:
         raise RequestError("`grammar` cannot be enforced together with tools or a JSON format; send one of them")
     if not model.card.parses_chats:
-        prepared = replace(prepared, parser=VerbatimParser)
+        prepared = replace(prepared, parser=partial(VerbatimParser, prepared.parser))
     prompt = kept(encode_chat(prepared, model), model)
     # Its schema is in the prepared grammar.
     request = to_request(structs.replace(fields, json_schema=None, response_format=None), model)
