@@ -93,6 +93,7 @@ def test_a_lazy_grammar_holds_from_its_trigger(server, trigger):
         ({"grammar": 'root ::= "a"', "grammar_triggers": [{"type": 2, "value": "a+"}]}, "is a pattern"),
         ({"grammar": 'root ::= "a"', "grammar_triggers": [{"type": 0, "token": 9999}]}, "needs a `token`"),
         ({"json_schema": {}}, "own `grammar`"),
+        ({"reasoning_budget_end_tags": ["</think>"]}, "on a chat"),
         ({"adaptive_target": 0.5}, "lists adaptive_p"),
         ({"prompt": {"prompt_string": "a", "multimodal_data": ["AA=="]}}, "only text"),
     ],
@@ -108,6 +109,14 @@ def test_the_optional_samplers_give_the_same_text_under_load(tiny):
 
     alone = [text("kta"), text("kia")]
     assert together(text, ["kta", "kia"] * 3) == alone * 3 and alone[0] != alone[1]
+
+
+@pytest.mark.parametrize(("route", "body"), [(CHAT, {"messages": user("Go.")}), ("/v1/completions", {"prompt": "Go."})])
+def test_verbose_adds_the_native_result(tiny, route, body):
+    assert "__verbose" not in tiny.call(route, **body, max_tokens=1)
+    *_, last, _ = tiny.events(route, **body, max_tokens=1, verbose=True)
+    whole = tiny.call(route, **body, max_tokens=1, verbose=True)
+    assert "Go." in last["__verbose"]["prompt"] == whole["__verbose"]["prompt"]
 
 
 def test_a_prompt_may_be_an_object(tiny):

@@ -109,6 +109,7 @@ class GenerationFields(SchedulingFields, kw_only=True):
     post_sampling_probs: bool = False
     return_progress: bool = False
     timings_per_token: bool = False
+    verbose: bool = False
     id_slot: Annotated[int, Meta(ge=-1)] = -1
     cache_prompt: bool | None = None
     n_cache_reuse: Integer = 0  # needless: only exact prefixes are reused, and those always
@@ -118,6 +119,8 @@ class GenerationFields(SchedulingFields, kw_only=True):
     # These are refused where they would have an effect.
     lora: list[Any] | None = None
     image_data: list[Any] | None = None
+    reasoning_budget_end_tags: list[str] | None = None
+    reasoning_budget_end_tag: str | None = None
 
     # The engine checks these, under the same names.
     temperature: float | None = None
@@ -171,6 +174,8 @@ def to_request(fields: GenerationFields, model: LoadedModel) -> Request:
         raise RequestError("`lora` names adapters, and llmsrv loads none; merge the adapter into the model")
     if fields.image_data:
         raise RequestError("`image_data` holds an image, and llmsrv reads only text; leave it out")
+    if fields.reasoning_budget_end_tags or fields.reasoning_budget_end_tag:
+        raise RequestError("`reasoning_budget_end_tags` is not supported; set a budget on a chat, which knows its tags")
     defaults = model.defaults
     asked = first_given(fields.n_predict, fields.max_completion_tokens, fields.max_tokens, otherwise=-1)
     limits = [limit for limit in (asked, defaults.max_tokens) if limit is not None and limit >= 0]

@@ -1,5 +1,6 @@
 """llama-server's own routes for text: completion, infill and the tokenizer."""
 
+from dataclasses import replace
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -141,6 +142,14 @@ def _result(
     if job.logprobs and not job.stream:
         result["completion_probabilities"] = logprobs_json(finished.logprobs, job, model.tokenizer)
     return _only(result, fields.response_fields) if fields.response_fields else result
+
+
+def verbose_json(finished: Finished, job: Request, fields: GenerationFields, model: LoadedModel) -> Json:
+    """Gives what `verbose` adds to a reply in OpenAI's dialect: its first choice as /completion would report it."""
+    if not fields.verbose:
+        return {}
+    plain = replace(job, logprobs=None)
+    return {"__verbose": _result(0, finished, plain, own_settings_json(job), _NativeFields(), model)}
 
 
 def _only(result: Json, paths: list[str]) -> Json:

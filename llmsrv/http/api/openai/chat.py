@@ -33,6 +33,7 @@ from llmsrv.http.api.chats import (
     text_of,
 )
 from llmsrv.http.api.fields import Alternatives, Schema, first_given, for_each_choice
+from llmsrv.http.api.native import verbose_json
 from llmsrv.http.api.openai.shared import StreamOptions, envelope, extras, finish_reason, last_events, usage
 from llmsrv.http.api.reports import Tally, logprobs_json
 from llmsrv.http.body import takes
@@ -183,7 +184,10 @@ async def chat_completions(fields: ChatCompletion, model: LoadedModel) -> Respon
     choices = (_whole_choice(index, finished, job, model) for index, finished in enumerate(results))
     totals = {"choices": choices, "usage": usage(results, fields.choices)}
     body = envelope("chatcmpl", "chat.completion", model) | totals | extras(results)
-    return await large_reply(lambda: body, size_of(*results) + len(results) * len(job.prepared.repeated))
+    return await large_reply(
+        lambda: body | verbose_json(results[0], job.request, fields, model),
+        size_of(*results) + len(results) * len(job.prepared.repeated),
+    )
 
 
 def _logprobs(steps: list[Logprobs], job: ChatJob, model: LoadedModel) -> Json | None:
@@ -250,4 +254,5 @@ class _Chunks:
         chunk, fields = self._chunk(index, {}, reason), self._fields
         if not self._reply.done:
             return event(chunk)
+        chunk |= verbose_json(self._reply.results[0], self._job.request, fields, self._model)
         return last_events(chunk, self._reply.results, fields.choices, fields.stream_options)

@@ -8,6 +8,7 @@ from quart import Blueprint, Response
 from llmsrv.engine.request import Finished, Logprobs, Progress, Request, Update
 from llmsrv.formats.tokenizer.tokenizer import Tokenizer
 from llmsrv.http.api.fields import Alternatives, GenerationFields, Integer, first_given, for_each_choice, to_request
+from llmsrv.http.api.native import verbose_json
 from llmsrv.http.api.openai.shared import StreamOptions, envelope, extras, finish_reason, last_events, usage
 from llmsrv.http.api.prompts import GivenPrompts, can_infill, check_each, encode_each, infill_prompt
 from llmsrv.http.api.reports import Tally
@@ -107,7 +108,7 @@ async def completions(fields: TextCompletion, model: LoadedModel) -> Response:
             for choice, each in zip(choices, results, strict=True)
         )
         body = wrapper | {"choices": parts, "usage": usage(results, fields.choices)} | extras(results)
-        return await large_reply(lambda: body, size_of(*results))
+        return await large_reply(lambda: body | verbose_json(results[0], jobs[0], fields, model), size_of(*results))
     tallies = [Tally(job, fields) for job in jobs]
     unechoed = set(range(len(jobs)) if fields.echo else ())
 
@@ -129,6 +130,7 @@ async def completions(fields: TextCompletion, model: LoadedModel) -> Response:
             return event(chunk)
         if not (fields.stream_options and fields.stream_options.include_usage):  # llama-server always sends it
             chunk["usage"] = usage(reply.results, fields.choices)
+        chunk |= verbose_json(reply.results[0], jobs[0], fields, model)
         return last_events(chunk, reply.results, fields.choices, fields.stream_options)
 
     return await event_stream(reply, encode)
