@@ -104,6 +104,21 @@ def repeated_logprobs(server: Server) -> str:
 
 
 @abuse
+def held_logprobs(server: Server) -> str:
+    """Has a stream hold its tokens back as the start of a stop string, and then send them all at once."""
+    held = {"logit_bias": [["~", 100]], "stop": "~" * 1000 + "!", "n_probs": 1024, "max_tokens": 400, "stream": True}
+    bodies = {"/completion": {"prompt": "one"}, CHAT: {"messages": user("Go."), "reasoning_control": True}}
+    return "; ".join(_send(server, route, body | held) for route, body in bodies.items())
+
+
+@abuse
+def chat_stops(server: Server) -> str:
+    stops = [f"{'~' * 1000}{number}" for number in range(64)]
+    body = {"messages": user("Go."), "n": 64, "logit_bias": [["~", 100]], "stop": stops, "stream": True} | _ENDLESS
+    return _send(server, CHAT, body, 1, _SECONDS)
+
+
+@abuse
 def prompt_logprobs(server: Server) -> str:
     body = {"prompt": [50] * 1400, "echo": True, "logprobs": 1024, "max_tokens": 1}
     return f"{_send(server, '/v1/completions', body)}; {_send(server, '/v1/completions', body | {'stream': True})}"

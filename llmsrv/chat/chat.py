@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from llmsrv.chat.calls.syntaxes.generic import Generic
 from llmsrv.chat.conversation import Conversation, Message, Prepared, ReasoningFormat, Schema, Tool
 from llmsrv.chat.inline_reasoning import InlineReasoning
 from llmsrv.chat.marking import as_prompt, client_text, unmarked
+from llmsrv.chat.reasoning_watch import ParserWatch
 from llmsrv.chat.template import CHATML, CHATML_END, ChatTemplate
 from llmsrv.chat.traits import find_traits, for_template
 from llmsrv.system.errors import RequestError, StartupError
@@ -108,6 +110,9 @@ class Chat:
             stop=(CHATML_END,) if self._template.source == CHATML and CHATML_END not in self._special_tokens else (),
             repeated=repeated,
             parser=partial(ReplyParser, syntax.read, plan, syntax.id_length),
+            reasoning_watch=lambda: ParserWatch(ReplyParser(syntax.read, replace(plan, reasoning_format="auto"), 0)),
+            reasoning_end=syntax.reasoning_end,
+            inline_reasoning=self._reasoning_format in ("none", "deepseek-legacy"),
         )
 
     def _render(self, conversation: Conversation, offered: tuple[Tool, ...], *, continued: bool) -> str:

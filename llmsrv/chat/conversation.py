@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
+from llmsrv.engine.reasoning import ReasoningWatch
 from llmsrv.grammar.watch import NewWatch
 
 Message = dict[str, Any]
@@ -86,6 +87,9 @@ class Prepared:
     stop: tuple[str, ...]  # the end of a turn, if the model has no token for it
     repeated: str  # the text of a final assistant message, which the reply continues
     parser: Callable[[], OutputParser]
+    reasoning_watch: Callable[[], ReasoningWatch]
+    reasoning_end: str  # closes the reasoning, if the model is made to write it
+    inline_reasoning: bool  # the parser puts the reasoning in the content
 
 
 class ToolCall(NamedTuple):

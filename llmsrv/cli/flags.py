@@ -64,6 +64,8 @@ _NETWORK = (
     Flag("api_prefix", "--api-prefix", v.prefix, "PATH", "serve every route below this path", "API_PREFIX"),
     Flag("timeout", "-to --timeout", v.seconds, "SECONDS",
          "for a body to arrive or a write to be taken; 0 is for ever (600)", "TIMEOUT"),
+    Flag("sse_ping_interval", "--sse-ping-interval", v.count(-1), "SECONDS",
+         "of silence before a stream sends a keep-alive; -1 is never (30)", "SSE_PING_INTERVAL"),
 )
 _SECURITY = (
     Flag("api_keys", "--api-key", keys.from_list, "KEY,...", "require one of these keys", "LLAMA_API_KEY", adds=True),
@@ -175,8 +177,10 @@ _CHAT = (
     Flag("reasoning", "-rea --reasoning", v.truth_or_auto, "MODE",
          "on, off or auto: whether the model is asked to reason (auto)", "REASONING"),
     Flag("reasoning_effort", "--reasoning-effort", str, "LEVEL", "for templates that read it", "REASONING_EFFORT"),
-    Flag("reasoning_allowed", "--reasoning-budget", v.reasoning_budget, "N",
-         "0 turns reasoning off (-1)", "THINK_BUDGET"),
+    Flag("reasoning_budget", "--reasoning-budget", v.count(-1), "N",
+         "the most tokens of reasoning; 0 turns it off, and -1 is no limit (-1)", "THINK_BUDGET"),
+    Flag("reasoning_budget_message", "--reasoning-budget-message", v.escaped, "TEXT",
+         "what ends the reasoning when its budget is spent", "THINK_BUDGET_MESSAGE"),
 )
 _GENERATION = (
     Flag("predict", "-n --predict --n-predict", v.count(-2), "N", "a cap on every reply's tokens (none)", "N_PREDICT"),

@@ -27,7 +27,7 @@ NEEDLESS_WITH_VALUE = frozenset(
     --spec-draft-n-cpu-moe -ncmoed --n-cpu-moe-draft --spec-ngram-mod-n-min --spec-ngram-mod-n-max
     --spec-ngram-mod-n-match --spec-ngram-simple-size-n --spec-ngram-simple-size-m --spec-ngram-simple-min-hits
     -lcs --lookup-cache-static -lcd --lookup-cache-dynamic -cms --checkpoint-min-step
-    -lm --load-mode -lzm --lazy-mode --sse-ping-interval
+    -lm --load-mode -lzm --lazy-mode
     """.split()  # noqa: SIM905
 )
 NEEDLESS_WITH_MODE = frozenset(("-fa", "--flash-attn", "-fit", "--fit", "--log-colors"))  # on, off, auto or nothing
@@ -50,7 +50,6 @@ _REFUSED = {
     "--no-prefill-assistant PREFILL_ASSISTANT": "a final assistant message is always continued",
     "--log-jsonl LOG_JSONL": "use --log-format json",
     "--skip-chat-parsing SKIP_CHAT_PARSING": "for raw text, use /apply-template and then /completion",
-    "--reasoning-budget-message THINK_BUDGET_MESSAGE": "reasoning has no budget here; leave it out",
     "--tools --ui-mcp-proxy --webui-mcp-proxy -ag --agent TOOLS AGENT": "run tools in the client",
 }
 ALWAYS_ON = frozenset({"LLAMA_ARG_PREFILL_ASSISTANT"})  # refused if it is off; the others, unless they are

@@ -17,6 +17,7 @@ class ServerSettings:
     reuse_port: bool = False
     api_prefix: str = ""
     timeout: int = 600
+    sse_ping_interval: int = 30
     request_memory: int = 512
 
     api_keys: tuple[ApiKey, ...] = field(default=(), repr=False)

@@ -177,12 +177,6 @@ def shares(text: str) -> tuple[float, ...]:
     return tuple(map(between(float, 0), re.split("[,/]", text)))
 
 
-def reasoning_budget(text: str) -> bool:
-    if text not in ("-1", "0"):
-        raise ValueError("only -1 (no limit) and 0 (no reasoning) are supported; cap whole replies with -n")
-    return text == "-1"
-
-
 def workers(text: str) -> tuple[str, ...]:
     for name in listed(text):
         if re.fullmatch(r"[^:]+:\d+|\[.*\]:\d+", name):

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from functools import partial
 
 from llmsrv.backend import LogitsRequest, Scores
+from llmsrv.engine.reasoning import ReasoningFollower
 from llmsrv.engine.request import Logprobs, Request, StopReason, Token
 from llmsrv.engine.text_stream import IndentLimit, TextStream
 from llmsrv.grammar.constraint import Gate
@@ -33,6 +34,16 @@ def _advance(gate: Gate, token: int, limit: StopReason | None) -> StopReason | N
     return reason
 
 
+def gate_of(request: Request, vocabulary: Vocabulary) -> Gate:
+    """Starts a request's constraint and bans. Raises RequestError if they leave no first token."""
+    banned = {token for token, bias in request.sampling.logit_bias if bias == -math.inf}
+    banned |= request.suppressed_ids
+    end_ids = vocabulary.end_ids - request.not_end_ids - request.suppressed_ids
+    if request.ignore_eos:
+        banned |= end_ids
+    return Gate(request.constraint, banned, end_ids, len(vocabulary.pieces))
+
+
 class Generation:
     def __init__(self, request: Request, vocabulary: Vocabulary, room: int | None) -> None:
         """Builds the samplers, or raises RequestError. `room` is the tokens left in the context; None if it shifts."""
@@ -43,14 +54,13 @@ class Generation:
         kept, attempt = request.redraw
         history = [*request.prompt.tokens, *kept] if kept else request.prompt.tokens
         self._sampler = Sampler(request.sampling, history, vocabulary.pieces, request.choice, len(kept), attempt)
-        banned = {token for token, bias in request.sampling.logit_bias if bias == -math.inf}
-        banned |= request.suppressed_ids
-        end_ids = vocabulary.end_ids - request.not_end_ids - request.suppressed_ids
-        if request.ignore_eos:
-            banned |= end_ids
-        self._end_ids = end_ids
-        self._gate = Gate(request.constraint, banned, end_ids, len(vocabulary.pieces))
-        self._stream = TextStream(request.stop)
+        self._gate = gate_of(request, vocabulary)
+        rules = request.reasoning
+        most_tokens = min((limit for limit in (request.max_tokens, room) if limit is not None), default=None)
+        self._reasoning = ReasoningFollower(rules, request.stop, most_tokens) if rules else None
+        self._stream = TextStream(rules.turn_ends if rules else request.stop)
+        # Any token may turn out to be forced, and so to need a logit that is not among the best.
+        self._wants_all_logits = rules is not None and rules.may_force and request.logprobs is not None
         self._indents = IndentLimit(request.min_indent) if request.min_indent > 0 else None
         self._deadline: float | None = None
         self._job: Future[StopReason | None] | None = None
@@ -63,10 +73,15 @@ class Generation:
         self.has_new_line = False
         if kept:
             self._take_over(kept)
+        self._look_ahead()
 
     @property
     def stop_word(self) -> str:
-        return self._stream.stop_word or "" if self.reason == "word" else ""
+        return self._found_stop or "" if self.reason == "word" else ""
+
+    @property
+    def _found_stop(self) -> str | None:
+        return (self._reasoning and self._reasoning.stop_word) or self._stream.stop_word
 
     @property
     def is_following(self) -> bool:
@@ -95,7 +110,7 @@ class Generation:
     def logits_request(self, row: int, ahead: int = 0) -> LogitsRequest:
         """Says what to bring back for the next token, or the one `ahead` of it. A replay may ask again."""
         report = None if self._request.post_sampling_probs else self._request.logprobs
-        if ahead and self._request.constraint:  # its mask is not known yet
+        if self._wants_all_logits or (ahead and self._request.constraint):  # ahead, its mask is not known yet
             return LogitsRequest(row, 0, None, report)
         return LogitsRequest(row, self._sampler.top_k(ahead), self._gate.allowed, report)
 
@@ -104,20 +119,21 @@ class Generation:
 
         `ahead` is as it was for `logits_request`. With `defer`, the grammar's work is left `pending`.
         """
-        if ahead and self._request.constraint:
-            assert scores.all_logits is not None
-            scores = scores._replace(all_logits=self._gate.masked(scores.all_logits))
-        token, logprobs = self._choose(scores)
+        if (forced := self._forced()) is not None:
+            token, logprobs = forced, self._force(forced, scores)
+        else:
+            token, logprobs = self._choose(self._masked(scores, ahead))
         if logprobs and not self._request.stream:  # a stream's events carry them
             self.logprobs.append(logprobs)
         self.tokens.append(token)
-        piece = self._shown(token)
+        piece = self._request.shown(token, self._vocabulary)
         limit = self._limit_reason(piece)
         defer = defer and self._gate.may_defer(token)
         if not defer:
             self.reason = _accept(self._gate, token, limit)
-        text = self._stream.add(piece, last=bool(self.reason or limit) or token in self._end_ids)
-        if self._stream.stop_word is not None:
+        text = self._text_of(piece, last=bool(self.reason or limit) or token in self._gate.end_ids)
+        self._look_ahead()
+        if self._found_stop is not None:
             self.reason = "word"
         if self._indents:
             text = self._indents.add(text)
@@ -133,16 +149,45 @@ class Generation:
     def _take_over(self, kept: tuple[int, ...]) -> None:
         """Goes on from where an earlier generation stood after these tokens."""
         self.tokens += kept
-        text = self._stream.add(b"".join(map(self._shown, kept)))
+        text = "".join(self._text_of(self._request.shown(token, self._vocabulary)) for token in kept)
         self.texts.append(self._indents.add(text) if self._indents else text)
         self.has_new_line = "\n" in text
         if self._request.constraint:
             self.pending = partial(self._gate.skip, kept)
 
-    def _shown(self, token: int) -> bytes:
-        vocabulary = self._vocabulary
-        hidden = token in vocabulary.control_ids or token in vocabulary.end_ids
-        return b"" if hidden and token not in self._request.visible_ids else vocabulary.pieces[token]
+    def _text_of(self, piece: bytes, *, last: bool = False) -> str:
+        text = self._stream.add(piece, last=last)
+        if self._reasoning is None:
+            return text
+        return self._reasoning.add(text, last=last or self._stream.stop_word is not None)
+
+    def _look_ahead(self) -> None:
+        if self._reasoning:
+            self._reasoning.look_ahead(within_character=self._stream.is_within_character)
+
+    def _forced(self) -> int | None:
+        """Gives the next token of the reasoning's closing. A ban or a client's own grammar overrules that."""
+        if self._reasoning is None or (token := self._reasoning.forced) is None:
+            return None
+        if not self._gate.admits(token):
+            self._reasoning.give_up_closing()
+            return None
+        return token
+
+    def _force(self, token: int, scores: Scores) -> Logprobs | None:
+        self._sampler.skip(token)
+        if self._request.logprobs is None:
+            return None
+        if self._request.post_sampling_probs:
+            return Logprobs(token, 1.0, [(token, 1.0)][: self._request.logprobs])
+        return logprobs_of(token, scores)
+
+    def _masked(self, scores: Scores, ahead: int) -> Scores:
+        """Applies the mask, if `logits_request` left that out."""
+        if self._gate.allowed is None or not (self._wants_all_logits or (ahead and self._request.constraint)):
+            return scores
+        assert scores.all_logits is not None
+        return scores._replace(all_logits=self._gate.masked(scores.all_logits))
 
     def _limit_reason(self, piece: bytes) -> StopReason | None:
         if len(self.tokens) == self._request.max_tokens or self._out_of_time(piece):

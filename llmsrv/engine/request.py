@@ -3,8 +3,11 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
+from llmsrv.engine.misses import Section
 from llmsrv.engine.prompt import Prompt
+from llmsrv.engine.reasoning import ReasoningRules
 from llmsrv.grammar.constraint import Constraint
+from llmsrv.grammar.vocabulary import Vocabulary
 from llmsrv.grammar.watch import NewWatch, Redraw
 from llmsrv.graph import Floats
 from llmsrv.sampling.settings import Sampling
@@ -28,6 +31,8 @@ class Request:
     choice: int = 0  # which of several answers to one prompt this is; each draws differently from the same seed
     constraint: Constraint | None = None
     watch: NewWatch | None = None  # finds the values to check in the reply
+    reasoning: ReasoningRules | None = None
+    sections: tuple[Section, ...] = ()  # where a chat's messages are in the prompt, for the log
     redraw: Redraw = field(default_factory=Redraw)
     post_sampling_probs: bool = False
     visible_ids: frozenset[int] = frozenset()  # control tokens whose text is shown
@@ -45,6 +50,11 @@ class Request:
     def with_tokens(self, tokens: list[int]) -> "Request":
         """Gives the same request for another prompt under the same root."""
         return replace(self, prompt=Prompt(tokens, self.prompt.root))
+
+    def shown(self, token: int, vocabulary: Vocabulary) -> bytes:
+        """Gives what a token adds to the reply's text."""
+        is_hidden = token in vocabulary.control_ids or token in vocabulary.end_ids
+        return b"" if is_hidden and token not in self.visible_ids else vocabulary.pieces[token]
 
     @property
     def new_watch(self) -> NewWatch | None:

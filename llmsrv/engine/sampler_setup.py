@@ -10,7 +10,7 @@ from llmsrv.engine.transfers import Background
 from llmsrv.grammar.vocabulary import Vocabulary
 
 _MOST_AT_ONCE = 2
-_QUICK_ITEMS = 512  # of a prompt that penalties read, or of biases
+_QUICK_ITEMS = 512  # of a prompt that penalties read, of biases, or of tokens kept from an earlier draw
 
 
 class SamplerSetup:
@@ -48,4 +48,4 @@ def _is_quick(request: Request) -> bool:
     reads_all = sampling.dry_multiplier > 0 or (sampling.penalizes and not 0 <= sampling.repeat_last_n <= _QUICK_ITEMS)
     if reads_all and len(request.prompt) > _QUICK_ITEMS:
         return False
-    return request.constraint is None and len(sampling.logit_bias) <= _QUICK_ITEMS
+    return request.constraint is None and len(sampling.logit_bias) + len(request.redraw.kept) <= _QUICK_ITEMS

@@ -12,6 +12,7 @@ from operator import attrgetter
 
 from llmsrv.backend import PAGE_TOKENS
 from llmsrv.engine.fairness import Line, Shares
+from llmsrv.engine.misses import LEAST_LOST_TOKENS, LONG_MISS_TOKENS, log_miss
 from llmsrv.engine.queue import Queue, SlotTask, Work
 from llmsrv.engine.sequence import Sequence, Status, Summary
 from llmsrv.engine.stats import Stats
@@ -121,7 +122,7 @@ class Scheduler:
             self._stats.steps += 1
         for sequence, _ in plan:
             if not sequence.last_step:
-                sequence.cached = sequence.held
+                _note_cached(sequence)
             sequence.last_step = self._stats.steps
         return plan
 
@@ -226,6 +227,9 @@ class Scheduler:
             assert other.block_table
             other.block_table.resume_points.add(min(shared, last_resume_point))
             return True
+        is_long_miss = not sequence.last_step and sequence.reusable - found.length >= LONG_MISS_TOKENS
+        if is_long_miss and self._cache.index.goes_on(found, LEAST_LOST_TOKENS, sequence.root):
+            sequence.parted_at = found.length
         if (table := self._allocate(sequence, match)) is None:
             # What it matched may change as the other lets go, so it tries again in the next plan.
             if (victim := shares.victim_for(sequence.ticket)) and victim.status is not Status.IN_FLIGHT:
@@ -305,6 +309,13 @@ class Scheduler:
     def _leave_pages(self, sequence: Sequence) -> None:
         sequence.status, sequence.block_table, sequence.dropped = Status.WAITING, None, 0
         self._on_stop(sequence)
+
+
+def _note_cached(sequence: Sequence) -> None:
+    sequence.cached, request = sequence.held, sequence.request
+    # The disk tier may have had more than the pool.
+    if sequence.slot and sequence.parted_at is not None and sequence.cached <= sequence.parted_at:
+        log_miss(sequence.slot.number, sequence.parted_at, sequence.cached, len(request.prompt), request.sections)
 
 
 def _is_computing(sequence: Sequence, until: int) -> bool:

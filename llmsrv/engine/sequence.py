@@ -73,6 +73,7 @@ class Sequence:
         self.block_table: BlockTable | None = None
         self.dropped = 0  # by shifts so far; a replay starts from 0 and drops the same tokens again
         self.cached = 0  # prompt tokens that it had when it first computed
+        self.parted_at: int | None = None  # where its prompt left a cached one that goes on
         self.awaits: tuple[Sequence, int] | None = None  # another sequence that is computing its prefix, and how far
         self.last_step = 0  # 0 until it has been in one
         self.failures = 0  # failed steps since its last token

@@ -13,17 +13,19 @@ class TextStream:
         self._held = ""
         self.stop_word: str | None = None
 
+    @property
+    def is_within_character(self) -> bool:
+        return bool(self._decoder.getstate()[0])
+
     def add(self, piece: bytes, *, last: bool = False) -> str:
         # A character that the token limit cuts in half is dropped, and not shown as a replacement mark.
         text = self._held + self._decoder.decode(piece)
         if not self._stops:
             return text
-        found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if found:
-            # The one that ends first, so that the result does not depend on where tokens end.
-            _, at, self.stop_word = min(found)
+        if found := first_stop(text, self._stops):
+            at, self.stop_word = found
             return text[:at]
-        safe = len(text) if last else min(_possible_start(text, stop) for stop in self._stops)
+        safe = len(text) if last else possible_stop(text, self._stops)
         self._held = text[safe:]
         return text[:safe]
 
@@ -46,6 +48,17 @@ class IndentLimit:
             else:
                 self._indent = 0 if part[2] else None
         return text
+
+
+def first_stop(text: str, stops: tuple[str, ...]) -> tuple[int, str] | None:
+    """Finds the stop string that ends first, so that the result does not depend on where tokens end, and its start."""
+    found = [(at + len(stop), at, stop) for stop in stops if (at := text.find(stop)) >= 0]
+    return min(found)[1:] if found else None
+
+
+def possible_stop(text: str, stops: tuple[str, ...]) -> int:
+    """Gives the first place from which more text could complete a stop string, or else the text's length."""
+    return min(_possible_start(text, stop) for stop in stops)
 
 
 def _possible_start(text: str, stop: str) -> int:

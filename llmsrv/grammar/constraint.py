@@ -85,7 +85,7 @@ class Gate:
     def __init__(
         self, constraint: Constraint | None, banned: Collection[int], end_ids: frozenset[int], vocabulary_size: int
     ) -> None:
-        self._end_ids = end_ids
+        self.end_ids = end_ids
         self._size = vocabulary_size
         self._constraint = constraint
         self._seconds = 0.0  # that the last token took
@@ -103,6 +103,9 @@ class Gate:
         """Tells whether the grammar is complete, and nothing more can follow."""
         return self._matcher is not None and self._matcher.is_stopped()
 
+    def admits(self, token: int) -> bool:
+        return self.allowed is None or bool(int(self.allowed[token // 32]) >> token % 32 & 1)
+
     def masked(self, logits: Floats) -> Floats:
         """Masks all the logits as a backend does when it is given `allowed`."""
         assert self.allowed is not None
@@ -111,9 +114,9 @@ class Gate:
 
     def may_defer(self, token: int) -> bool:
         """Tells whether the token means work for the grammar, and its text can be sent before that is done."""
-        if self._matcher is None or not self._end_ids:
+        if self._matcher is None or not self.end_ids:
             return False
-        return not (token in self._end_ids and self._matcher.is_accepting())
+        return not (token in self.end_ids and self._matcher.is_accepting())
 
     def skip(self, tokens: Iterable[int]) -> None:
         """Goes past tokens that the grammar has admitted before."""
@@ -126,18 +129,18 @@ class Gate:
         """Takes a token, and tells whether it ends the text. An end token does not if the grammar needs more."""
         matcher = self._matcher
         if matcher is None:
-            return token in self._end_ids
-        if token in self._end_ids and matcher.is_accepting():
+            return token in self.end_ids
+        if token in self.end_ids and matcher.is_accepting():
             return True
         self._seconds = self._consume(matcher, token)
         self._check(matcher)
-        return matcher.is_accepting() if token in self._end_ids else not self._end_ids and matcher.is_stopped()
+        return matcher.is_accepting() if token in self.end_ids else not self.end_ids and matcher.is_stopped()
 
     def prepare(self) -> None:
         """Updates `allowed` for the next token."""
         if self._matcher and self._constraint:
             started, touched = time.thread_time(), touched_bytes()
-            mask = next_mask(self._matcher, self._end_ids, self._size)
+            mask = next_mask(self._matcher, self.end_ids, self._size)
             seconds = time.thread_time() - started
             self._was_slow = seconds > _QUICK_MASK_SECONDS
             self._check(self._matcher)
@@ -163,13 +166,13 @@ class Gate:
             return
         if not mask.any():
             raise RequestError("the grammar admits no token of this model at this point; allow other characters")
-        if not (self._end_ids and self._matcher.is_accepting()):
+        if not (self.end_ids and self._matcher.is_accepting()):
             raise RequestError(
                 "`logit_bias`, `ignore_eos` or the model's `suppress_tokens` bans every token that the grammar admits "
                 "next; lift the ban, or change the grammar"
             )
         # A grammar that cannot go on ends, even if the end is banned.
-        self.allowed = mask_of(self._end_ids, self._size)
+        self.allowed = mask_of(self.end_ids, self._size)
 
     @staticmethod
     def _check(matcher: "LLMatcher") -> None:

@@ -1,19 +1,17 @@
-"""JSON replies, error replies and server-sent events."""
+"""JSON replies and error replies."""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Iterator
-from functools import partial
 from typing import Any
 
-from quart import Response, request
+from quart import Response
 from werkzeug.exceptions import HTTPException
 
 from llmsrv.engine.request import Finished, Progress, Request, Token, Update
 from llmsrv.engine.service.reply import Reply
 from llmsrv.http import json_output
 from llmsrv.http.caller import INLINE_BYTES, caller, in_worker, off_loop
-from llmsrv.http.direct_write import SCOPE_KEY, DirectWrite
 from llmsrv.http.uploads import MOST_BODY_BYTES
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import (
@@ -30,11 +28,9 @@ log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 
-DONE = b"data: [DONE]\n\n"
 _JSON = "application/json; charset=utf-8"
-_CHUNK_BYTES = 128 << 10
+CHUNK_BYTES = 128 << 10
 _LOGPROB_BYTES, _RESULT_BYTES = 80, 500
-_MOST_SHORTCUT_ALTERNATIVES = 20
 _KINDS = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
 
 
@@ -46,10 +42,10 @@ async def large_reply(build: Callable[[], object], size: int) -> Response:
     """Sends JSON of roughly `size` bytes. Its iterators are written as the client reads, and off the event loop."""
     if size <= INLINE_BYTES:
         return json_reply(build())
-    chunks = await in_worker(lambda: json_output.chunks(build(), _CHUNK_BYTES), size=size)
+    chunks = await in_worker(lambda: json_output.chunks(build(), CHUNK_BYTES), size=size)
 
     async def following() -> bytes | None:
-        return await in_worker(lambda: next(chunks, None), size=_CHUNK_BYTES)
+        return await in_worker(lambda: next(chunks, None), size=CHUNK_BYTES)
 
     first, second = await following(), await following()
     if second is None:
@@ -70,10 +66,10 @@ async def text_reply(name: str, text: str) -> Response:
     data = await off_loop(lambda: json_output.dumps({name: text}), size=len(text))
 
     async def sent() -> AsyncIterator[bytes]:
-        for chunk in _sliced(data):
+        for chunk in sliced(data):
             yield chunk
 
-    return Response(data if len(data) <= _CHUNK_BYTES else sent(), content_type=_JSON)
+    return Response(data if len(data) <= CHUNK_BYTES else sent(), content_type=_JSON)
 
 
 def size_of(*updates: Update) -> int:
@@ -149,75 +145,5 @@ def submit(model: LoadedModel, requests: list[Request]) -> Reply:
     return reply
 
 
-def event(body: Json) -> bytes:
-    return b"data: %b\n\n" % json_output.dumps(body)
-
-
-def named_event(body: Json) -> bytes:
-    return b"event: %b\n%b" % (body["type"].encode(), event(body))
-
-
-def named_event_chunks(body: Json) -> Iterator[bytes]:
-    yield b"event: %b\ndata: " % body["type"].encode()
-    yield from filter(None, json_output.chunks(body, _CHUNK_BYTES))
-    yield b"\n\n"
-
-
-def _error_event(described: Json) -> bytes:
-    return event({"error": described})
-
-
-def _sliced(data: bytes) -> Iterator[bytes]:
-    return (data[at : at + _CHUNK_BYTES] for at in range(0, len(data), _CHUNK_BYTES))
-
-
-async def event_stream(
-    reply: Reply,
-    encode: Callable[[int, Update], bytes],
-    on_error: Callable[[Json], bytes] = _error_event,
-    closing: Iterator[bytes] | None = None,
-) -> Response:
-    """Streams a reply's updates. It waits for the first, so that a failure before it is a plain HTTP error.
-
-    `closing` has last events that are too large to make at once. They are made as the client reads, off the loop.
-    """
-    first = await reply.next()
-
-    def take(direct_write: DirectWrite, index: int, token: Token) -> bool:
-        if token.logprobs and len(token.logprobs.alternatives) > _MOST_SHORTCUT_ALTERNATIVES:
-            return False
-        if is_clear := direct_write.is_clear():
-            direct_write.write(encode(index, token))
-        return is_clear
-
-    async def encoded(index: int, update: Update) -> bytes:
-        if isinstance(update, Token) and not update.logprobs:
-            return encode(index, update)
-        return await off_loop(lambda: encode(index, update), size=size_of(update))
-
-    # `chunks` waits only once the headers and all before are sent, so the order holds.
-    if isinstance(direct_write := request.scope.get(SCOPE_KEY), DirectWrite):
-        reply.direct_write = partial(take, direct_write)
-
-    async def chunks() -> AsyncIterator[bytes]:
-        pending = b""
-        try:
-            pending = await encoded(*first)
-            while not reply.done:
-                # A reader that fell behind gets few writes for all it missed.
-                if pending and (not reply.has_more_ready or len(pending) > 1 << 16):
-                    for chunk in _sliced(pending):
-                        yield chunk
-                    pending = b""
-                pending += await encoded(*await reply.next())
-            while closing and (more := await in_worker(partial(next, closing, b""), size=_CHUNK_BYTES)):
-                yield pending + more
-                pending = b""
-        except Exception as error:
-            reply.close()
-            pending += on_error(describe_error(error))
-        for chunk in _sliced(pending):
-            yield chunk
-
-    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return Response(chunks(), content_type="text/event-stream", headers=headers)
+def sliced(data: bytes) -> Iterator[bytes]:
+    return (data[at : at + CHUNK_BYTES] for at in range(0, len(data), CHUNK_BYTES))

@@ -17,12 +17,13 @@ from llmsrv.http import uploads
 from llmsrv.http.access import Access
 from llmsrv.http.admin import kv, metrics, slots
 from llmsrv.http.api import anthropic, embeddings, info, native, openapi, rerank
-from llmsrv.http.api.openai import chat, completions, responses
+from llmsrv.http.api.openai import chat, completions, control, responses
 from llmsrv.http.caller import admit
 from llmsrv.http.connections import Connections
 from llmsrv.http.current_model import AWAITED, MODEL, SWITCHES, Switches
 from llmsrv.http.responses import describe_error, error_reply
 from llmsrv.http.slow_clients import Paced
+from llmsrv.http.streams import PING_SECONDS
 from llmsrv.http.ui import routes as ui
 from llmsrv.http.ui.connection import MOST_MESSAGE_CHARACTERS
 from llmsrv.runtime.loaded_model import LoadedModel
@@ -30,7 +31,21 @@ from llmsrv.system.errors import StartupError
 
 log = logging.getLogger(__name__)
 
-_KEYED = (anthropic, chat, completions, embeddings, kv, metrics, native, openapi, info, rerank, responses, slots)
+_KEYED = (
+    anthropic,
+    chat,
+    completions,
+    control,
+    embeddings,
+    kv,
+    metrics,
+    native,
+    openapi,
+    info,
+    rerank,
+    responses,
+    slots,
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +54,7 @@ class WebOptions:
     request_memory: int  # in bytes; a quarter is for bodies that are still arriving
     prefix: str
     timeout: int  # seconds for a body to arrive, and for a client to take each write
+    ping_seconds: int  # of silence in a stream; 0 or less is for ever
     switches: Switches
     static_folder: Path | None  # served in place of the bundled page
     certificate: tuple[Path, Path] | None  # and its private key
@@ -51,6 +67,7 @@ class WebServer:
         app = self._app = Quart("llmsrv", static_folder=None)
         app.config.update(RESPONSE_TIMEOUT=None)
         app.extensions[SWITCHES] = options.switches
+        app.extensions[PING_SECONDS] = options.ping_seconds
         several = len(set(options.access.tenants.values())) > 1
         self._memory = RequestMemory(options.request_memory * 3 // 4, several_tenants=several)
         pages = (

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from operator import attrgetter
 
 from llmsrv.backend import PAGE_TOKENS
@@ -11,6 +12,8 @@ from llmsrv.kv.slots import Held
 from llmsrv.kv.tenants import PLAIN_ROOT, Root
 
 Keys = tuple[int, ...]
+
+_MOST_BRANCHES = 32
 
 
 def common_length(a: Sequence[int], b: Sequence[int]) -> int:
@@ -69,6 +72,17 @@ class PrefixIndex:
     def match(self, keys: Sequence[int], limit: int, root: Root = PLAIN_ROOT) -> Match:
         """Finds the longest computed prefix of keys[:limit]."""
         return self._match_on(root, [], keys, limit)
+
+    def goes_on(self, match: Match, least: int, root: Root = PLAIN_ROOT) -> bool:
+        """Tells whether a cached sequence has at least so many keys past a match. It tries only a few branches."""
+        node = self._nodes[match.pages[-1]] if match.pages else self._tops.get(root)
+        level, start = [node] if node else [], (len(match.pages) - 1) * PAGE_TOKENS
+        while level:
+            if start + max(len(each.keys) for each in level) >= match.length + least:
+                return True
+            level = list(islice(chain.from_iterable(each.children for each in level), _MOST_BRANCHES))
+            start += PAGE_TOKENS
+        return False
 
     def holds(self, conversations: Iterable[Held]) -> dict[Page, Hold]:
         """Finds the pages of many conversations, and walks what they share only once."""

@@ -22,11 +22,18 @@ from llmsrv.system.errors import RequestError, StartupError
 log = logging.getLogger(__name__)
 
 
+class ReasoningDefaults(NamedTuple):
+    budget: int | None
+    message: str
+    effort: str
+
+
 class Defaults(NamedTuple):
     template: ChatTemplate
     chat: Callable[[ReasoningFormat | None], Chat]
     grammars: Grammars
     request: Request
+    reasoning: ReasoningDefaults
 
 
 def read_defaults(spec: ModelSpec, model: Model) -> Defaults:
@@ -40,7 +47,7 @@ def read_defaults(spec: ModelSpec, model: Model) -> Defaults:
             template,
             controls,
             reasoning_format=reasoning_format or spec.reasoning_format,
-            thinking=spec.reasoning and spec.reasoning_allowed,
+            thinking=spec.reasoning,
             variables=effort | spec.chat_template_kwargs,
         )
 
@@ -65,7 +72,9 @@ def read_defaults(spec: ModelSpec, model: Model) -> Defaults:
         constraint=constraint,
         visible_ids=tokenizer.control_ids | tokenizer.end_ids if spec.special else frozenset(),
     )
-    return Defaults(template, chat, grammars, request)
+    budget = spec.reasoning_budget if spec.reasoning_budget >= 0 else None
+    reasoning = ReasoningDefaults(budget, spec.reasoning_budget_message, spec.reasoning_effort)
+    return Defaults(template, chat, grammars, request, reasoning)
 
 
 def _constraint(spec: ModelSpec, grammars: Grammars) -> Constraint | None:

@@ -40,6 +40,7 @@ class LoadedModel:
         self.chat = defaults.chat  # by reasoning format; None is the one from the flags
         self.grammars = defaults.grammars
         self.defaults = defaults.request  # from the flags and the model's files; its max_tokens is a cap
+        self.reasoning_defaults = defaults.reasoning
         self.slot_actions = slot_actions
         self._open_service: EngineService | None = service
 

@@ -66,7 +66,8 @@ class ModelSpec:
     reasoning_format: ReasoningFormat = "auto"
     reasoning: bool = True
     reasoning_effort: str = "default"
-    reasoning_allowed: bool = True
+    reasoning_budget: int = -1
+    reasoning_budget_message: str = ""
 
     predict: int = -1
     stop: tuple[str, ...] = ()

@@ -137,6 +137,12 @@ class Sampler:
         self._index += 1
         return Pick(token, probability, candidates)
 
+    def skip(self, token: int) -> None:
+        """Counts a token as generated that was not drawn."""
+        for adjustment in self._adjustments:
+            adjustment.accept(token)
+        self._index += 1
+
     def _draw(self, purpose: int) -> float:
         return draw(self._seed, self._choice, self._index, purpose, self._attempt)
 

@@ -85,7 +85,7 @@ def test_a_whole_command_line_of_llama_server():
         ("-c many", "-c: 'many' is not a whole number"),
         ("--temp nan", "--temp"),
         ("-ctk q4_0", "use one of f16, q8_0, f32"),
-        ("--reasoning-budget 100", "only -1"),
+        ("--reasoning-budget -2", "--reasoning-budget"),
         ("--cors-origins example.com", "not an origin"),
         ("--api-prefix /<x>", "not a plain path"),
         ("--ssl-key-file k", "both"),

@@ -60,7 +60,7 @@ def test_completion(tiny, wrong, named, stream):
         ({"tool_choice": "required"}, "`tools`"),
         ({"tools": [TOOL], "grammar": 'root ::= "a"'}, "`grammar`"),
         ({"chat_template_kwargs": {"enable_thinking": "false"}}, "enable_thinking"),
-        ({"thinking_budget_tokens": 2}, "`thinking_budget_tokens`"),
+        ({"thinking_budget_tokens": -2}, "`thinking_budget_tokens`"),
         ({"response_format": {"type": "json_object"}, "json_schema": {}}, "send one"),
         ({"functions": [{"name": "f"}]}, "`tools`"),
         ({"modalities": ["audio"]}, "`modalities[0]`"),

@@ -115,6 +115,7 @@ def _web_options(settings: ServerSettings, listener: socket.socket) -> WebOption
         request_memory=settings.request_memory << 20,
         prefix=settings.api_prefix,
         timeout=settings.timeout,
+        ping_seconds=settings.sse_ping_interval,
         switches=Switches(settings.metrics, settings.slots, settings.ui),
         static_folder=settings.static_path,
         certificate=(certificate, key) if certificate and key else None,

@@ -71,6 +71,16 @@ class Reply:
                 self._start_next()
         return index, event
 
+    async def wait(self, seconds: float) -> None:
+        """Waits until `next` has an update, or for this long."""
+        if not self._events:
+            arrival = self._arrival = self._loop.create_future()
+            timer = self._loop.call_later(seconds, lambda: None if arrival.done() else arrival.set_result(None))
+            try:
+                await arrival
+            finally:
+                timer.cancel()
+
     async def finished(self) -> list[Finished]:
         while not self.done:
             await self.next()

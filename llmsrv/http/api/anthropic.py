@@ -11,13 +11,12 @@ import orjson
 from msgspec import Meta, Struct
 from quart import Blueprint, Response
 
-from llmsrv.chat.conversation import Conversation, Message, Tool
+from llmsrv.chat.conversation import Conversation, Message, Tool, effort_variables
 from llmsrv.engine.request import Finished, Progress, Update
+from llmsrv.http.api.chat_output import Block, BlockReader
 from llmsrv.http.api.chats import (
     MOST_MESSAGES,
     MOST_TOOLS,
-    Block,
-    BlockReader,
     ChatFields,
     ChatJob,
     TextPart,
@@ -28,11 +27,12 @@ from llmsrv.http.api.chats import (
     text_of,
     usable_tools,
 )
-from llmsrv.http.api.fields import Schema, Stops
+from llmsrv.http.api.fields import Count, Schema, Stops
 from llmsrv.http.api.reports import slot_json, timings_json
 from llmsrv.http.body import takes
 from llmsrv.http.caller import in_worker
-from llmsrv.http.responses import Json, error_reply, event_stream, json_reply, large_reply, named_event, size_of, submit
+from llmsrv.http.responses import Json, error_reply, json_reply, large_reply, size_of, submit
+from llmsrv.http.streams import EventWriter, event_stream, named_event
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import RequestError
 
@@ -91,6 +91,7 @@ class _ToolChoice(Struct):
 
 class _Thinking(Struct):
     type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Count | None = None
 
 
 class _OutputFormat(Struct):
@@ -100,6 +101,7 @@ class _OutputFormat(Struct):
 
 class _OutputConfig(Struct):
     format: _OutputFormat | None = None
+    effort: str | None = None
 
 
 class CreateMessage(ChatFields, kw_only=True):
@@ -111,6 +113,15 @@ class CreateMessage(ChatFields, kw_only=True):
     thinking: _Thinking | None = None
     output_config: _OutputConfig | None = None
     output_format: _OutputFormat | None = None
+
+    @property
+    def asked_budget(self) -> int | None:
+        budget = self.thinking.budget_tokens if self.thinking else None
+        return super().asked_budget if budget is None else budget
+
+    @property
+    def reasoning_variables(self) -> dict[str, Any]:
+        return super().reasoning_variables | effort_variables(self.output_config.effort if self.output_config else None)
 
 
 def _turn_messages(role: str, blocks: list[tuple[str, _ContentBlock]]) -> list[Message]:
@@ -179,10 +190,11 @@ async def messages(fields: CreateMessage, model: LoadedModel) -> Response:
         raise RequestError("a message has one answer; for `n`, use /v1/chat/completions")
     fields.stop = fields.stop_sequences or fields.stop
     job = await prepare_chat(lambda: _conversation(fields), fields, model)
-    # The first event counts cached tokens, which progress tells.
-    reply, writer = submit(model, [replace(job.request, report_progress=fields.stream)]), _MessageWriter(job, model)
+    # The first event counts cached tokens, which progress tells. The dialect has no log-probabilities.
+    job = job._replace(request=replace(job.request, report_progress=fields.stream, logprobs=None))
+    reply, writer = submit(model, [job.request]), _MessageWriter(job, model)
     if fields.stream:
-        return await event_stream(reply, writer.encode, _error_event)
+        return event_stream(reply, writer, fields.sse_ping_interval)
     (finished,) = await reply.finished()
     return await large_reply(lambda: writer.whole(finished), size_of(finished))
 
@@ -193,10 +205,6 @@ def _own_error(described: Json) -> Json:
 
 def anthropic_error_reply(described: Json) -> Response:
     return error_reply(_own_error(described), type="error")
-
-
-def _error_event(described: Json) -> bytes:
-    return named_event({"type": "error", "error": _own_error(described)})
 
 
 def _block_json(block: Block, text: str) -> Json:
@@ -212,7 +220,7 @@ def _block_json(block: Block, text: str) -> Json:
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 
 
-class _MessageWriter:
+class _MessageWriter(EventWriter):
     def __init__(self, job: ChatJob, model: LoadedModel) -> None:
         self._reader = BlockReader(job)
         self._prompt_tokens = len(job.request.prompt)
@@ -225,8 +233,14 @@ class _MessageWriter:
         content = [_block_json(block, block.text) for block in self._reader.blocks]
         return self._message | {"content": content} | self._stop(finished) | self._totals(finished)
 
-    def encode(self, _: int, update: Update) -> bytes:
+    def encode(self, index: int, update: Update) -> bytes:
         return b"".join(map(named_event, self._events(update)))
+
+    def encode_error(self, described: Json) -> bytes:
+        return named_event({"type": "error", "error": _own_error(described)})
+
+    def keep_alive(self) -> bytes:
+        return named_event({"type": "ping"})
 
     def _events(self, update: Update) -> Iterator[Json]:
         if not self._begun:
@@ -236,7 +250,7 @@ class _MessageWriter:
             yield {"type": "message_start", "message": self._message | empty}
         if isinstance(update, Progress):
             return
-        for what, block, text in self._reader.changes(update):
+        for what, block, text, _ in self._reader.changes(update):
             if what == "opened":
                 yield {"type": "content_block_start", "index": block.index, "content_block": _block_json(block, "")}
             elif what == "grew":

@@ -1,26 +1,26 @@
-"""What the three chat dialects share: a conversation becomes a request, and its updates become deltas."""
+"""What the three chat dialects share: a conversation becomes a request."""
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import lru_cache
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct, structs
 
 from llmsrv.chat.conversation import (
-    CallArguments,
-    CallStart,
-    Content,
     Conversation,
-    Delta,
     Message,
     Prepared,
     ReasoningFormat,
 )
-from llmsrv.engine.request import Finished, Request, Token
-from llmsrv.http.api.fields import GenerationFields, Integer, only_schema, to_request
+from llmsrv.engine.request import Request
+from llmsrv.engine.request_memory import Account
+from llmsrv.formats.tokenizer.tokenizer import Tokenizer
+from llmsrv.http.api.fields import only_schema, to_request, with_first_token
 from llmsrv.http.api.prompts import check_length, kept, tokenizing
+from llmsrv.http.api.reasoning import ReasoningFields, budget_of, reasoning_rules
+from llmsrv.http.api.sections import sections_of
 from llmsrv.http.caller import borrowing, caller, in_worker, off_loop
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import RequestError
@@ -34,10 +34,9 @@ _RENDERED_COPIES = 16  # of a body, while a template works on it
 _TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 
 
-class ChatFields(GenerationFields, kw_only=True):
+class ChatFields(ReasoningFields, kw_only=True):
     chat_template_kwargs: Annotated[dict[str, Any], Meta(max_length=256)] | None = None
     reasoning_format: ReasoningFormat | None = None
-    thinking_budget_tokens: Integer = -1
 
 
 class TextPart(Struct):
@@ -82,16 +81,21 @@ def _warn_of_tool(kind: str) -> None:
 class ChatJob(NamedTuple):
     request: Request
     prepared: Prepared
+    tokenizer: Tokenizer
+    account: Account
+
+
+def _asked_variables(conversation: Conversation, fields: ChatFields) -> dict[str, Any]:
+    return fields.reasoning_variables | conversation.variables | (fields.chat_template_kwargs or {})
 
 
 def render(conversation: Conversation, fields: ChatFields, model: LoadedModel) -> Prepared:
     conversation = replace(conversation, schema=only_schema(conversation.schema, fields.schema))
-    if fields.thinking_budget_tokens > 0:
-        raise RequestError("`thinking_budget_tokens` may only be -1 or 0; cap the whole reply with `max_tokens`")
+    asked = _asked_variables(conversation, fields)
     # A grammar holds from the first token, so the template must not open a thought.
-    direct = fields.grammar or model.defaults.constraint or fields.thinking_budget_tokens == 0
+    direct = fields.grammar or model.defaults.constraint or budget_of(fields, asked, model) == 0
     unthinking = {"enable_thinking": False} if direct else {}
-    variables = unthinking | conversation.variables | (fields.chat_template_kwargs or {})
+    variables = unthinking | asked
     with borrowing(_RENDERED_COPIES * caller().body_bytes, "the rendering of its chat", "send less"):
         return model.chat(fields.reasoning_format).prepare(replace(conversation, variables=variables))
 
@@ -115,14 +119,23 @@ def chat_job(conversation: Conversation, fields: ChatFields, model: LoadedModel)
         raise RequestError("`grammar` cannot be enforced together with tools or a JSON format; send one of them")
     prompt = kept(encode_chat(prepared, model), model)
     # Its schema is in the prepared grammar.
-    request = to_request(structs.replace(fields, json_schema=None, response_format=None), model)
+    request = to_request(
+        structs.replace(fields, json_schema=None, response_format=None, reasoning_budget_tokens=-1), model
+    )
     if prepared.grammar is not None:
         if request.constraint:
             raise RequestError("this server enforces a grammar of its own, so it takes no tools and no JSON format")
         request = replace(request, constraint=model.grammars.lark(prepared.grammar))
     visible = request.visible_ids | prepared.visible_ids
-    request = replace(request, visible_ids=visible, not_end_ids=prepared.not_end_ids, stop=request.stop + prepared.stop)
-    return ChatJob(replace(request.with_tokens(prompt), watch=prepared.watch), prepared)
+    request = replace(request, visible_ids=visible, not_end_ids=prepared.not_end_ids, watch=prepared.watch)
+    budget = budget_of(fields, _asked_variables(conversation, fields), model)
+    if budget is not None or fields.reasoning_control or request.stop:
+        request = replace(request, reasoning=reasoning_rules(fields, budget, prepared, model))
+    else:
+        request = replace(request, stop=prepared.stop)
+    sections = sections_of(conversation.messages, prompt, model.tokenizer.pieces)
+    request = with_first_token(replace(request.with_tokens(prompt), sections=sections), model)
+    return ChatJob(request, prepared, model.tokenizer, caller().account)
 
 
 async def prepare_chat(read: Callable[[], Conversation], fields: ChatFields, model: LoadedModel) -> ChatJob:
@@ -131,70 +144,3 @@ async def prepare_chat(read: Callable[[], Conversation], fields: ChatFields, mod
     conversation = await off_loop(read)
     compiles = bool(conversation.tools) or conversation.schema is not None or fields.compiles_grammar(model)
     return await in_worker(lambda: chat_job(conversation, fields, model), slow=compiles)
-
-
-class ChoiceReader:
-    """Parses one choice, streamed or not."""
-
-    def __init__(self, job: ChatJob) -> None:
-        self.has_calls = False
-        self._parser = job.prepared.parser()
-        self._streamed = job.request.stream
-
-    def read(self, update: Token | Finished) -> list[Delta]:
-        if isinstance(update, Token):
-            deltas = self._parser.feed(update.text)
-        else:
-            deltas = self._parser.feed("" if self._streamed else update.text) + self._parser.finish()
-        self.has_calls = self.has_calls or CallStart in map(type, deltas)
-        return deltas
-
-
-@dataclass
-class Block:
-    """A run of one kind of output: an item of a response, or a content block of a message."""
-
-    index: int
-    kind: Literal["text", "reasoning", "call"]
-    call_id: str = ""
-    name: str = ""
-    pieces: list[str] = field(default_factory=list)
-
-    @property
-    def text(self) -> str:
-        return "".join(self.pieces)
-
-
-class BlockChange(NamedTuple):
-    what: Literal["opened", "grew", "closed"]
-    block: Block
-    text: str = ""
-
-
-class BlockReader(ChoiceReader):
-    def __init__(self, job: ChatJob) -> None:
-        super().__init__(job)
-        self.blocks: list[Block] = []
-
-    def changes(self, update: Token | Finished) -> list[BlockChange]:
-        changes = []
-        for delta in self.read(update):
-            if isinstance(delta, CallStart):
-                changes += self._open(Block(len(self.blocks), "call", delta.id, delta.name))
-                continue
-            if not isinstance(delta, CallArguments):
-                kind: Literal["text", "reasoning"] = "text" if isinstance(delta, Content) else "reasoning"
-                if not self.blocks or self.blocks[-1].kind != kind:
-                    changes += self._open(Block(len(self.blocks), kind))
-            self.blocks[-1].pieces.append(delta.text)
-            changes.append(BlockChange("grew", self.blocks[-1], delta.text))
-        if isinstance(update, Finished):
-            if not self.blocks:  # clients look for a text even in an empty reply
-                changes += self._open(Block(0, "text"))
-            changes.append(BlockChange("closed", self.blocks[-1]))
-        return changes
-
-    def _open(self, block: Block) -> list[BlockChange]:
-        closed = [BlockChange("closed", last) for last in self.blocks[-1:]]
-        self.blocks.append(block)
-        return [*closed, BlockChange("opened", block)]

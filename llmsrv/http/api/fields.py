@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
+from llmsrv.engine.generation import gate_of
 from llmsrv.engine.prompt import Prompt
 from llmsrv.engine.request import Request
 from llmsrv.formats.tokenizer.tokenizer import Tokenizer
@@ -30,6 +31,7 @@ _BIAS_BYTES = 160
 T = TypeVar("T")
 Integer = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Budget = Annotated[int, Meta(ge=-1, le=2**63 - 1)]  # -1 leaves it to the server
 Alternatives = Annotated[int, Meta(ge=0, le=1024)]
 Stops = Annotated[list[Annotated[str, Meta(max_length=1024)]], Meta(max_length=64)]
 Salt = Annotated[str, Meta(max_length=1024)]
@@ -95,6 +97,7 @@ class GenerationFields(SchedulingFields, kw_only=True):
     n: _Choices | None = None
     stop: Annotated[str, Meta(max_length=1024)] | Stops | None = None
     stream: bool = False
+    sse_ping_interval: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
     ignore_eos: bool | None = None
     t_max_predict_ms: float = 0
     n_indent: Count = 0
@@ -112,6 +115,7 @@ class GenerationFields(SchedulingFields, kw_only=True):
     n_discard: Count = 0
 
     # These are refused where they would have an effect.
+    reasoning_budget_tokens: Budget = -1  # but by the chat routes
     lora: list[Any] | None = None
     image_data: list[Any] | None = None
     grammar_lazy: bool = False
@@ -171,13 +175,15 @@ def to_request(fields: GenerationFields, model: LoadedModel) -> Request:
         raise RequestError("`grammar_lazy` is not supported; let the grammar admit the free text, or use `tools`")
     if fields.adaptive_target >= 0:
         raise RequestError("`adaptive_target` is not supported; leave it out, or use `mirostat`")
+    if fields.reasoning_budget_tokens >= 0:
+        raise RequestError("`reasoning_budget_tokens` needs a template to know the reasoning by; use a chat route")
     defaults = model.defaults
     asked = first_given(fields.n_predict, fields.max_completion_tokens, fields.max_tokens, otherwise=-1)
     limits = [limit for limit in (asked, defaults.max_tokens) if limit is not None and limit >= 0]
     keep = first_given(fields.n_keep, otherwise=defaults.keep)
     if keep >= 0 and model.tokenizer.adds_bos:
         keep += 1  # a model goes astray without its BOS
-    return replace(
+    request = replace(
         defaults,
         prompt=fields.empty_prompt(),
         max_tokens=min(limits, default=None),
@@ -197,6 +203,14 @@ def to_request(fields: GenerationFields, model: LoadedModel) -> Request:
         priority=fields.priority,
         report_progress=fields.stream and (fields.return_progress or fields.timings_per_token),
     )
+    return with_first_token(request, model)
+
+
+def with_first_token(request: Request, model: LoadedModel) -> Request:
+    """Refuses a stream whose bans leave it no first token, while that can still be told by a status."""
+    if request.stream and (request.constraint or request.sampling.logit_bias):
+        gate_of(request, model.tokenizer)
+    return request
 
 
 def for_each_choice(request: Request, prompts: list[list[int]], choices: int) -> list[Request]:

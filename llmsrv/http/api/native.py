@@ -6,13 +6,15 @@ from msgspec import Meta, Struct
 from quart import Blueprint, Response
 
 from llmsrv.engine.prompt import check_token_ids
-from llmsrv.engine.request import Finished, Progress, Request, Update
+from llmsrv.engine.request import Finished, Progress, Request, Token, Update
 from llmsrv.http.api.fields import Alternatives, GenerationFields, for_each_choice, to_request
+from llmsrv.http.api.logprobs import TextLogprobs, logprobs_json
 from llmsrv.http.api.prompts import ExtraFile, GivenPrompt, GivenPrompts, encode, encode_each, infill_prompt
-from llmsrv.http.api.reports import Tally, logprobs_json, own_settings_json, slot_json, timings_json
+from llmsrv.http.api.reports import Tally, own_settings_json, slot_json, timings_json
 from llmsrv.http.body import takes
 from llmsrv.http.caller import borrowing, caller, off_loop
-from llmsrv.http.responses import Json, event, event_stream, json_reply, large_reply, size_of, submit, text_reply
+from llmsrv.http.responses import Json, json_reply, large_reply, size_of, submit, text_reply
+from llmsrv.http.streams import EventWriter, event, event_stream
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import RequestError
 
@@ -73,72 +75,84 @@ async def _complete(prompts: list[list[int]], fields: _NativeFields, model: Load
     request = await off_loop(lambda: to_request(fields, model), slow=fields.compiles_grammar(model))
     jobs = for_each_choice(request, prompts, fields.choices)
     settings = await off_loop(lambda: own_settings_json(request))
+    writer = _Writer(jobs, settings, fields, model)
     if prompts == [[]]:
-        return _nothing_to_continue(jobs[0], settings, fields, model)
+        return _nothing_to_continue(writer, stream=fields.stream)
     reply = submit(model, jobs)
-    if not fields.stream:
-        finished = await reply.finished()
-        results = (_result(at, each, jobs[at], settings, fields, model) for at, each in enumerate(finished))
-        size = size_of(*finished) + len(jobs) * caller().body_bytes
-        return await large_reply(lambda: results if len(jobs) > 1 else next(results), size)
-    tallies = [Tally(job, fields) for job in jobs]
+    if fields.stream:
+        return event_stream(reply, writer, fields.sse_ping_interval)
+    finished = await reply.finished()
+    results = (writer.result(index, each) for index, each in enumerate(finished))
+    size = size_of(*finished) + len(jobs) * caller().body_bytes
+    return await large_reply(lambda: results if len(jobs) > 1 else next(results), size)
 
-    def chunk(index: int, text: str, tokens: list[int]) -> Json:
+
+def _nothing_to_continue(writer: "_Writer", *, stream: bool) -> Response:
+    nothing = Finished("limit", "", "", [], [], -1, 0, 0, 0, 0, 0.0, 0.0)
+    result = writer.result(0, nothing) | {"stop_type": "none"}
+    return Response(event(result), content_type="text/event-stream") if stream else json_reply(result)
+
+
+class _Writer(EventWriter):
+    def __init__(self, jobs: list[Request], settings: Json, fields: _NativeFields, model: LoadedModel) -> None:
+        self._jobs, self._settings, self._fields, self._model = jobs, settings, fields, model
+        self._tallies = [Tally(job, fields) for job in jobs]
+        self._logprobs = [TextLogprobs(job, model.tokenizer, caller().account) for job in jobs if job.logprobs]
+
+    def encode(self, index: int, update: Update) -> bytes:
+        if isinstance(update, Finished):
+            return event(self.result(index, update))
+        if isinstance(update, Progress):
+            progress = self._tallies[index].progress(update)
+            return event(self._chunk(index, "", []) | progress) if progress else b""
+        extras = self._tallies[index].token() | self._probabilities(index, update)
+        return event(self._chunk(index, update.text, [update.id]) | extras)
+
+    def held_bytes(self, index: int) -> int:
+        return self._logprobs[index].places.held_bytes if self._logprobs else 0
+
+    def result(self, index: int, finished: Finished) -> Json:
+        job, fields = self._jobs[index], self._fields
+        result = {
+            "index": index,
+            "content": "" if job.stream else finished.text,
+            "tokens": finished.tokens if fields.return_tokens and not job.stream else [],
+            **slot_json(finished),
+            "stop": True,
+            "model": self._model.card.name,
+            "prompt": self._model.tokenizer.decode(job.prompt.tokens),
+            "generation_settings": self._settings,
+            "tokens_predicted": len(finished.tokens),
+            "tokens_evaluated": finished.prompt_tokens,
+            "tokens_cached": finished.held_tokens,
+            "tokens_dropped": finished.dropped_tokens,
+            "has_new_line": "\n" in finished.text,
+            "truncated": finished.reason == "context" or finished.dropped_tokens > 0,
+            "stop_type": "limit" if finished.reason == "context" else finished.reason,
+            "stopping_word": finished.stop_word,
+            "timings": timings_json(finished),
+            **self._probabilities(index, finished),
+        }
+        return _only(result, fields.response_fields) if fields.response_fields else result
+
+    def _chunk(self, index: int, text: str, tokens: list[int]) -> Json:
         return {
             "index": index,
             "content": text,
             "tokens": tokens,
             "stop": False,
             "id_slot": -1,
-            "tokens_predicted": tallies[index].tokens,
-            "tokens_evaluated": len(jobs[index].prompt),
+            "tokens_predicted": self._tallies[index].tokens,
+            "tokens_evaluated": len(self._jobs[index].prompt),
         }
 
-    def encode_update(index: int, update: Update) -> bytes:
-        if isinstance(update, Finished):
-            return event(_result(index, update, jobs[index], settings, fields, model))
-        if isinstance(update, Progress):
-            progress = tallies[index].progress(update)
-            return event(chunk(index, "", []) | progress) if progress else b""
-        extras = tallies[index].token()
-        if update.logprobs:
-            extras["completion_probabilities"] = logprobs_json([update.logprobs], request, model.tokenizer)
-        return event(chunk(index, update.text, [update.id]) | extras)
-
-    return await event_stream(reply, encode_update)
-
-
-def _nothing_to_continue(job: Request, settings: Json, fields: _NativeFields, model: LoadedModel) -> Response:
-    nothing = Finished("limit", "", "", [], [], -1, 0, 0, 0, 0, 0.0, 0.0)
-    result = _result(0, nothing, job, settings, fields, model) | {"stop_type": "none"}
-    return Response(event(result), content_type="text/event-stream") if job.stream else json_reply(result)
-
-
-def _result(
-    index: int, finished: Finished, job: Request, settings: Json, fields: _NativeFields, model: LoadedModel
-) -> Json:
-    result = {
-        "index": index,
-        "content": "" if job.stream else finished.text,
-        "tokens": finished.tokens if fields.return_tokens and not job.stream else [],
-        **slot_json(finished),
-        "stop": True,
-        "model": model.card.name,
-        "prompt": model.tokenizer.decode(job.prompt.tokens),
-        "generation_settings": settings,
-        "tokens_predicted": len(finished.tokens),
-        "tokens_evaluated": finished.prompt_tokens,
-        "tokens_cached": finished.held_tokens,
-        "tokens_dropped": finished.dropped_tokens,
-        "has_new_line": "\n" in finished.text,
-        "truncated": finished.reason == "context" or finished.dropped_tokens > 0,
-        "stop_type": "limit" if finished.reason == "context" else finished.reason,
-        "stopping_word": finished.stop_word,
-        "timings": timings_json(finished),
-    }
-    if job.logprobs and not job.stream:
-        result["completion_probabilities"] = logprobs_json(finished.logprobs, job, model.tokenizer)
-    return _only(result, fields.response_fields) if fields.response_fields else result
+    def _probabilities(self, index: int, update: Token | Finished) -> Json:
+        if not self._logprobs:
+            return {}
+        job, entries = self._jobs[index], self._logprobs[index].entries(update)
+        if job.stream and not entries:
+            return {}
+        return {"completion_probabilities": logprobs_json(entries, job, self._model.tokenizer)}
 
 
 def _only(result: Json, paths: list[str]) -> Json:

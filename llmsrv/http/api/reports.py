@@ -2,14 +2,12 @@
 
 import math
 import time
-from collections.abc import Iterator
 from dataclasses import fields as fields_of
 
 import orjson
 
 from llmsrv.backend.remote import WorkerStatus
-from llmsrv.engine.request import Finished, Logprobs, Progress, Request
-from llmsrv.formats.tokenizer.tokenizer import Tokenizer
+from llmsrv.engine.request import Finished, Progress, Request
 from llmsrv.http.api.fields import RANDOM_SEED, GenerationFields
 from llmsrv.http.responses import Json
 from llmsrv.sampling.settings import Sampling
@@ -67,19 +65,6 @@ def _timings(prompt: Progress, generated: int, generation_seconds: float) -> Jso
         # The first token comes with the prompt, so it took none of the generation's time.
         **rates("predicted", generated, generated - 1, generation_seconds),
     }
-
-
-def logprobs_json(steps: list[Logprobs], job: Request, tokenizer: Tokenizer) -> Iterator[Json]:
-    name = "prob" if job.post_sampling_probs else "logprob"
-
-    def entry(token: int, value: float) -> Json:
-        piece = tokenizer.pieces[token]
-        return {"id": token, "token": piece.decode(errors="replace"), "bytes": list(piece), name: value}
-
-    return (
-        entry(step.token, step.logprob) | {f"top_{name}s": [entry(*other) for other in step.alternatives]}
-        for step in steps
-    )
 
 
 def workers_json(workers: list[WorkerStatus]) -> list[Json]:

@@ -10,7 +10,8 @@ from dataclasses import replace
 from llmsrv.chat.conversation import Content, Reasoning
 from llmsrv.engine.request import Finished, Logprobs, Progress, Token, Update
 from llmsrv.engine.service.reply import Reply
-from llmsrv.http.api.chats import ChatJob, ChoiceReader, prepare_chat
+from llmsrv.http.api.chat_output import ChoiceReader
+from llmsrv.http.api.chats import ChatJob, prepare_chat
 from llmsrv.http.api.openai.chat import ChatCompletion, conversation_of, with_logprobs
 from llmsrv.http.responses import Json, submit
 from llmsrv.http.ui.rendering import GrowingText, Renderer

@@ -18,14 +18,15 @@ from llmsrv.chat.conversation import (
     assemble,
     effort_variables,
 )
-from llmsrv.engine.request import Finished, Logprobs, Progress, Update
+from llmsrv.engine.request import Finished, Progress, Update
 from llmsrv.engine.service.reply import Reply
+from llmsrv.http.api.chat_logprobs import Scored
+from llmsrv.http.api.chat_output import ChoiceReader
 from llmsrv.http.api.chats import (
     MOST_MESSAGES,
     MOST_TOOLS,
     ChatFields,
     ChatJob,
-    ChoiceReader,
     TextPart,
     call_message,
     prepare_chat,
@@ -33,17 +34,21 @@ from llmsrv.http.api.chats import (
     text_of,
 )
 from llmsrv.http.api.fields import Alternatives, Schema, first_given, for_each_choice
+from llmsrv.http.api.logprobs import Entry, logprobs_json
+from llmsrv.http.api.openai.control import note_running
 from llmsrv.http.api.openai.shared import StreamOptions, envelope, extras, finish_reason, last_events, usage
-from llmsrv.http.api.reports import Tally, logprobs_json
+from llmsrv.http.api.reports import Tally
 from llmsrv.http.body import takes
 from llmsrv.http.caller import in_worker
-from llmsrv.http.responses import Json, event, event_stream, large_reply, size_of, submit, text_reply
+from llmsrv.http.responses import Json, large_reply, size_of, submit, text_reply
+from llmsrv.http.streams import EventWriter, event, event_stream
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import RequestError
 
 routes = Blueprint("chat", __name__)
 
 _USUAL_ALTERNATIVES = 20
+_SCORED_FIELDS: dict[type, str] = {Content: "content", Reasoning: "reasoning_content"}
 
 
 class _Called(Struct):
@@ -173,20 +178,28 @@ async def chat_completions(fields: ChatCompletion, model: LoadedModel) -> Respon
     job = with_logprobs(await prepare_chat(lambda: conversation_of(fields), fields, model), fields)
     reply = submit(model, for_each_choice(job.request, [job.request.prompt.tokens], fields.choices))
     if fields.stream:
-        return await event_stream(reply, _Chunks(job, reply, fields, model).encode)
+        chunks = _Chunks(job, reply, fields, model)
+        note_running(chunks.envelope["id"], job.request)
+        return event_stream(reply, chunks, fields.sse_ping_interval)
     results = await reply.finished()
-    choices = (_whole_choice(index, finished, job, model) for index, finished in enumerate(results))
+    choices = (_whole_choice(index, finished, job) for index, finished in enumerate(results))
     totals = {"choices": choices, "usage": usage(results, fields.choices)}
     body = envelope("chatcmpl", "chat.completion", model) | totals | extras(results)
     return await large_reply(lambda: body, size_of(*results) + len(results) * len(job.prepared.repeated))
 
 
-def _logprobs(steps: list[Logprobs], job: ChatJob, model: LoadedModel) -> Json | None:
-    return {"content": logprobs_json(steps, job.request, model.tokenizer)} if steps else None
+def _logprobs(scored: list[Scored], job: ChatJob) -> Json:
+    """Lists the entries under the name of the message's field that their tokens spell."""
+    listed: dict[str, list[Entry]] = {"content": []}
+    for delta, entries in scored:
+        if entries:
+            listed.setdefault(_SCORED_FIELDS.get(type(delta), "tool_calls"), []).extend(entries)
+    return {name: logprobs_json(entries, job.request, job.tokenizer) for name, entries in listed.items()}
 
 
-def _whole_choice(index: int, finished: Finished, job: ChatJob, model: LoadedModel) -> Json:
-    answer = assemble(ChoiceReader(job).read(finished))
+def _whole_choice(index: int, finished: Finished, job: ChatJob) -> Json:
+    scored = ChoiceReader(job).read_scored(finished)
+    answer = assemble(delta for delta, _ in scored)
     message: Json = {"role": "assistant", "content": job.prepared.repeated + answer.content}
     if answer.reasoning:
         message["reasoning_content"] = answer.reasoning
@@ -195,7 +208,7 @@ def _whole_choice(index: int, finished: Finished, job: ChatJob, model: LoadedMod
     return {
         "index": index,
         "finish_reason": finish_reason(finished, has_calls=bool(answer.calls)),
-        "logprobs": _logprobs(finished.logprobs, job, model),
+        "logprobs": None if job.request.logprobs is None else _logprobs(scored, job),
         "message": message,
     }
 
@@ -210,10 +223,10 @@ def _delta_json(delta: Delta) -> Json:
     return {"tool_calls": [{"index": delta.index, "function": {"arguments": delta.text}}]}
 
 
-class _Chunks:
+class _Chunks(EventWriter):
     def __init__(self, job: ChatJob, reply: Reply, fields: ChatCompletion, model: LoadedModel) -> None:
-        self._job, self._reply, self._fields, self._model = job, reply, fields, model
-        self._envelope = envelope("chatcmpl", "chat.completion.chunk", model)
+        self._job, self._reply, self._fields = job, reply, fields
+        self.envelope = envelope("chatcmpl", "chat.completion.chunk", model)
         self._choices: dict[int, tuple[ChoiceReader, Tally]] = {}
 
     def encode(self, index: int, update: Update) -> bytes:
@@ -225,18 +238,24 @@ class _Chunks:
         if isinstance(update, Progress):
             progress = tally.progress(update)
             return event(self._chunk(index, {}) | progress) if progress else b""
-        chunks = [self._chunk(index, _delta_json(delta)) for delta in reader.read(update)]
+        chunks = [self._scored_chunk(index, scored) for scored in reader.read_scored(update)]
         if isinstance(update, Finished):
             return b"".join(map(event, chunks)) + self._ending(index, finish_reason(update, has_calls=reader.has_calls))
-        if update.logprobs:
-            chunks = chunks or [self._chunk(index, {"content": ""})]
-            chunks[-1]["choices"][0]["logprobs"] = _logprobs([update.logprobs], self._job, self._model)
         if (timings := tally.token()) and chunks:
             chunks[-1] |= timings
         return b"".join(map(event, chunks))
 
+    def held_bytes(self, index: int) -> int:
+        return self._choices[index][0].held_bytes if index in self._choices else 0
+
+    def _scored_chunk(self, index: int, scored: Scored) -> Json:
+        chunk = self._chunk(index, _delta_json(scored.delta))
+        if scored.entries:
+            chunk["choices"][0]["logprobs"] = _logprobs([scored], self._job)
+        return chunk
+
     def _chunk(self, index: int, delta: Json, reason: str | None = None) -> Json:
-        return self._envelope | {
+        return self.envelope | {
             "choices": [{"index": index, "finish_reason": reason, "logprobs": None, "delta": delta}]
         }
 

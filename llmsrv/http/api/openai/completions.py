@@ -1,19 +1,23 @@
 """Text completions."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 
 from quart import Blueprint, Response
 
-from llmsrv.engine.request import Finished, Logprobs, Progress, Request, Update
+from llmsrv.engine.request import Finished, Logprobs, Progress, Request, Token, Update
+from llmsrv.engine.service.reply import Reply
 from llmsrv.formats.tokenizer.tokenizer import Tokenizer
 from llmsrv.http.api.fields import Alternatives, GenerationFields, Integer, first_given, for_each_choice, to_request
+from llmsrv.http.api.logprobs import Entry, TextLogprobs
 from llmsrv.http.api.openai.shared import StreamOptions, envelope, extras, finish_reason, last_events, usage
 from llmsrv.http.api.prompts import GivenPrompts, can_infill, encode_each, infill_prompt
 from llmsrv.http.api.reports import Tally
 from llmsrv.http.body import takes
 from llmsrv.http.caller import caller, off_loop
-from llmsrv.http.responses import Json, event, event_stream, large_reply, size_of, submit
+from llmsrv.http.responses import Json, large_reply, size_of, submit
+from llmsrv.http.streams import EventWriter, event, event_stream
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import RequestError
 
@@ -53,41 +57,48 @@ class _Choice:
     def __init__(self, index: int, job: Request, tokenizer: Tokenizer) -> None:
         self._index, self._job, self._tokenizer = index, job, tokenizer
         self._offset = 0
+        self.logprobs = TextLogprobs(job, tokenizer, caller().account)
 
-    def part(self, text: str, steps: list[Logprobs], reason: str | None = None, *, echo: bool = False) -> Json:
-        """Writes one part of a choice.
+    def part(self, text: str, entries: list[Entry], reason: str | None = None) -> Json:
+        return self._part(text, [], entries, reason)
 
-        With `echo`, the text follows the prompt, and the steps start at the prompt's second token.
-        """
-        first = self._job.prompt.tokens[:1] if echo else []
-        return {
-            "index": self._index,
-            "text": self._tokenizer.decode(self._job.prompt.tokens) + text if echo else text,
-            "logprobs": None if self._job.logprobs is None else self._logprobs(first, steps),
-            "finish_reason": reason,
-        }
+    def echoed(
+        self, steps: list[Logprobs], text: str = "", entries: Sequence[Entry] = (), reason: str | None = None
+    ) -> Json:
+        """Writes a part that begins with the prompt. `steps` start at the prompt's second token."""
+        prompt, pieces = self._job.prompt.tokens, self._tokenizer.pieces
+        scored = [*(Entry(step, pieces[step.token]) for step in steps), *entries]
+        return self._part(self._tokenizer.decode(prompt) + text, [pieces[prompt[0]]], scored, reason)
 
-    def _logprobs(self, unscored: list[int], steps: list[Logprobs]) -> Json:
-        tokens = unscored + [step.token for step in steps]
+    def whole(self, finished: Finished, *, echo: bool) -> Json:
+        ending = finished.text, self.logprobs.entries(finished), finish_reason(finished)
+        return self.echoed(finished.prompt_logprobs, *ending) if echo else self.part(*ending)
+
+    def _part(self, text: str, unscored: list[bytes], entries: list[Entry], reason: str | None) -> Json:
+        logprobs = None if self._job.logprobs is None else self._logprobs(unscored, entries)
+        return {"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": reason}
+
+    def _logprobs(self, unscored: list[bytes], entries: list[Entry]) -> Json:
+        shown, pieces = unscored + [entry.piece for entry in entries], self._tokenizer.pieces
         offsets = []
-        for token in tokens:
+        for piece in shown:
             offsets.append(self._offset)
-            self._offset += sum(1 for byte in self._tokenizer.pieces[token] if byte & 0xC0 != 0x80)  # first bytes
+            self._offset += sum(1 for byte in piece if byte & 0xC0 != 0x80)  # first bytes
         nothing = [None] * len(unscored)
-        tops = ({self._name(t): value for t, value in [*step.alternatives, step[:2]]} for step in steps)
+        tops = ({_name(pieces[t]): value for t, value in [*step.alternatives, step[:2]]} for step, _ in entries)
         return {
-            "tokens": [self._name(token) for token in tokens],
-            "token_logprobs": [*nothing, *(step.logprob for step in steps)],
+            "tokens": [_name(piece) for piece in shown],
+            "token_logprobs": [*nothing, *(entry.step.logprob for entry in entries)],
             "top_logprobs": chain(nothing, tops),
             "text_offset": offsets,
         }
 
-    def _name(self, token: int) -> str:
-        piece = self._tokenizer.pieces[token]
-        try:
-            return piece.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+def _name(piece: bytes) -> str:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
 @routes.post("/v1/completions")
@@ -98,35 +109,42 @@ async def completions(fields: TextCompletion, model: LoadedModel) -> Response:
     jobs = await off_loop(lambda: _jobs(fields, model), slow=fields.compiles_grammar(model))
     reply, wrapper = submit(model, jobs), envelope("cmpl", "text_completion", model)
     choices = [_Choice(index, job, model.tokenizer) for index, job in enumerate(jobs)]
-    if not fields.stream:
-        results = await reply.finished()
-        parts = (
-            choice.part(each.text, each.prompt_logprobs + each.logprobs, finish_reason(each), echo=fields.echo)
-            for choice, each in zip(choices, results, strict=True)
-        )
-        body = wrapper | {"choices": parts, "usage": usage(results, fields.choices)} | extras(results)
-        return await large_reply(lambda: body, size_of(*results))
-    tallies = [Tally(job, fields) for job in jobs]
-    unechoed = set(range(len(jobs)) if fields.echo else ())
+    if fields.stream:
+        return event_stream(reply, _Chunks(jobs, choices, reply, wrapper, fields), fields.sse_ping_interval)
+    results = await reply.finished()
+    parts = (choice.whole(each, echo=fields.echo) for choice, each in zip(choices, results, strict=True))
+    body = wrapper | {"choices": parts, "usage": usage(results, fields.choices)} | extras(results)
+    return await large_reply(lambda: body, size_of(*results))
 
-    def encode(index: int, update: Update) -> bytes:
-        choice, tally = choices[index], tallies[index]
-        if index in unechoed and isinstance(update, Progress | Finished) and update.prompt_logprobs is not None:
-            unechoed.remove(index)
-            return event(wrapper | {"choices": [choice.part("", update.prompt_logprobs, echo=True)]}) + encode(
-                index, update
-            )
+
+class _Chunks(EventWriter):
+    def __init__(
+        self, jobs: list[Request], choices: list[_Choice], reply: Reply, wrapper: Json, fields: TextCompletion
+    ) -> None:
+        self._choices, self._reply, self._wrapper, self._fields = choices, reply, wrapper, fields
+        self._tallies = [Tally(job, fields) for job in jobs]
+        self._unechoed = set(range(len(jobs)) if fields.echo else ())
+
+    def encode(self, index: int, update: Update) -> bytes:
+        choice, tally = self._choices[index], self._tallies[index]
+        if index in self._unechoed and not isinstance(update, Token) and update.prompt_logprobs is not None:
+            self._unechoed.remove(index)
+            return event(self._chunk(choice.echoed(update.prompt_logprobs))) + self.encode(index, update)
         if isinstance(update, Progress):
             progress = tally.progress(update)
-            return event(wrapper | {"choices": [choice.part("", [])]} | progress) if progress else b""
-        if not isinstance(update, Finished):
-            part = choice.part(update.text, [update.logprobs] if update.logprobs else [])
-            return event(wrapper | {"choices": [part]} | tally.token())
-        chunk = wrapper | {"choices": [choice.part("", [], finish_reason(update))]}
-        if not reply.done:
+            return event(self._chunk(choice.part("", [])) | progress) if progress else b""
+        entries = choice.logprobs.entries(update)
+        if isinstance(update, Token):
+            return event(self._chunk(choice.part(update.text, entries)) | tally.token())
+        chunk, fields = self._chunk(choice.part("", entries, finish_reason(update))), self._fields
+        if not self._reply.done:
             return event(chunk)
         if not (fields.stream_options and fields.stream_options.include_usage):  # llama-server always sends it
-            chunk["usage"] = usage(reply.results, fields.choices)
-        return last_events(chunk, reply.results, fields.choices, fields.stream_options)
+            chunk["usage"] = usage(self._reply.results, fields.choices)
+        return last_events(chunk, self._reply.results, fields.choices, fields.stream_options)
 
-    return await event_stream(reply, encode)
+    def held_bytes(self, index: int) -> int:
+        return self._choices[index].logprobs.places.held_bytes
+
+    def _chunk(self, part: Json) -> Json:
+        return self._wrapper | {"choices": [part]}

@@ -5,18 +5,20 @@ import time
 from collections.abc import Iterator
 from itertools import count
 
-from llmsrv.engine.request import Finished, Logprobs, Progress, Update
-from llmsrv.http.api.chats import Block, BlockChange, BlockReader, ChatJob
+from llmsrv.engine.request import Finished, Progress, Update
+from llmsrv.http.api.chat_output import Block, BlockChange, BlockReader
+from llmsrv.http.api.chats import ChatJob
+from llmsrv.http.api.logprobs import logprobs_json
 from llmsrv.http.api.openai.shared import extras, finish_reason
-from llmsrv.http.api.reports import logprobs_json
-from llmsrv.http.responses import Json, named_event, named_event_chunks
+from llmsrv.http.responses import Json
+from llmsrv.http.streams import EventWriter, named_event, named_event_chunks
 from llmsrv.runtime.loaded_model import LoadedModel
 
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
 _STREAMED_FIELDS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
 
 
-class ResponseWriter:
+class ResponseWriter(EventWriter):
     def __init__(self, job: ChatJob, echoed: Json, model: LoadedModel) -> None:
         self._job, self._model = job, model
         self._reader = BlockReader(job)
@@ -24,8 +26,6 @@ class ResponseWriter:
         self._numbers = count()
         self._begun = self._cut_short = False
         self._put_off: Iterator[Json] = iter(())
-        self._unsent_logprobs: list[Logprobs] = []
-        self._logprobs: dict[int, list[Logprobs]] = {}  # of each text block
         self._response: Json = echoed | {
             "id": f"resp_{self._id}",
             "object": "response",
@@ -42,7 +42,6 @@ class ResponseWriter:
         }
 
     def whole(self, finished: Finished) -> Json:
-        self._unsent_logprobs = finished.logprobs
         *_, last = self._events(finished)
         response: Json = last["response"]
         return response
@@ -52,32 +51,41 @@ class ResponseWriter:
         for body in self._put_off:
             yield from named_event_chunks(body | {"sequence_number": next(self._numbers)})
 
-    def encode(self, _: int, update: Update) -> bytes:
+    def encode(self, index: int, update: Update) -> bytes:
         if isinstance(update, Finished) and self._job.request.logprobs is not None:
             self._put_off = self._events(update)
             return b""
         return b"".join(map(self._numbered, self._events(update)))
 
+    def keep_alive(self) -> bytes:
+        events = list(self._opening()) or [{"type": "response.in_progress", "response": self._response}]
+        return b"".join(map(self._numbered, events))
+
+    def held_bytes(self, index: int) -> int:
+        return self._reader.held_bytes
+
     def encode_error(self, described: Json) -> bytes:
         problem = {"code": described["type"], "message": described["message"]}
         failed = self._response | {"status": "failed", "error": problem | {"code": "server_error"}}
         error = {"type": "error", **problem, "param": None, "error": described}
-        return self._numbered(error) + self._numbered({"type": "response.failed", "response": failed})
+        events = *self._opening(), error, {"type": "response.failed", "response": failed}
+        return b"".join(map(self._numbered, events))
 
     def _numbered(self, body: Json) -> bytes:
         return named_event(body | {"sequence_number": next(self._numbers)})
 
-    def _events(self, update: Update) -> Iterator[Json]:
+    def _opening(self) -> Iterator[Json]:
         if not self._begun:
             self._begun = True
             yield {"type": "response.created", "response": self._response}
             yield {"type": "response.in_progress", "response": self._response}
+
+    def _events(self, update: Update) -> Iterator[Json]:
+        yield from self._opening()
         if isinstance(update, Progress):
             return
         if isinstance(update, Finished):
             self._cut_short = finish_reason(update) == "length"
-        elif update.logprobs:
-            self._unsent_logprobs.append(update.logprobs)
         for change in self._reader.changes(update):
             yield from self._block_events(change)
         if isinstance(update, Finished):
@@ -94,7 +102,7 @@ class ResponseWriter:
             if block.kind != "call":
                 yield {"type": "response.content_part.added", **within, "part": self._part(block, "")}
         elif change.what == "grew":
-            yield {"type": f"{streamed}.delta", **within, "delta": change.text} | self._new_logprobs(block)
+            yield {"type": f"{streamed}.delta", **within, "delta": change.text} | self._new_logprobs(change)
         else:
             if block.kind == "call":
                 yield {"type": f"{streamed}.done", **within, "name": block.name, "arguments": block.text}
@@ -103,15 +111,13 @@ class ResponseWriter:
                 yield {"type": "response.content_part.done", **within, "part": self._part(block, block.text)}
             yield {"type": "response.output_item.done", **item, "item": self._item(block, done=True)}
 
-    def _new_logprobs(self, block: Block) -> Json:
-        if block.kind != "text":
+    def _new_logprobs(self, change: BlockChange) -> Json:
+        if change.block.kind != "text":
             return {}
-        steps, self._unsent_logprobs = self._unsent_logprobs, []
-        self._logprobs.setdefault(block.index, []).extend(steps)
-        return {"logprobs": logprobs_json(steps, self._job.request, self._model.tokenizer)}
+        return {"logprobs": logprobs_json(change.logprobs, self._job.request, self._model.tokenizer)}
 
     def _all_logprobs(self, block: Block) -> Iterator[Json]:
-        return logprobs_json(self._logprobs.get(block.index, []), self._job.request, self._model.tokenizer)
+        return logprobs_json(block.logprobs, self._job.request, self._model.tokenizer)
 
     def _item_id(self, block: Block) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self._id}{block.index}"

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, to_builtins
 from quart import Blueprint, Response
 
-from llmsrv.chat.conversation import Conversation, Message, Tool, effort_variables
+from llmsrv.chat.conversation import Conversation, Message, Tool
 from llmsrv.chat.history import paragraphs
 from llmsrv.http.api.chats import (
     MOST_MESSAGES,
@@ -23,7 +23,8 @@ from llmsrv.http.api.fields import Alternatives, Count, ResponseFormat, Schema
 from llmsrv.http.api.openai.response_events import ResponseWriter
 from llmsrv.http.body import takes
 from llmsrv.http.caller import caller
-from llmsrv.http.responses import event_stream, large_reply, size_of, submit
+from llmsrv.http.responses import large_reply, size_of, submit
+from llmsrv.http.streams import event_stream
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import RequestError
 
@@ -58,10 +59,6 @@ class _Text(Struct):
     format: ResponseFormat | None = None
 
 
-class _Reasoning(Struct):
-    effort: str | None = None
-
-
 class CreateResponse(ChatFields, kw_only=True):
     input: str | Annotated[list[_Item], Meta(min_length=1, max_length=MOST_MESSAGES)]
     instructions: str | None = None
@@ -70,7 +67,6 @@ class CreateResponse(ChatFields, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] | _NamedTool = "auto"
     parallel_tool_calls: bool = True
     text: _Text | None = None
-    reasoning: _Reasoning | None = None
     top_logprobs: Alternatives = 0
     include: list[str] | None = None
     metadata: dict[str, Any] | None = None
@@ -133,7 +129,6 @@ def _conversation(fields: CreateResponse) -> Conversation:
         named_tool=None if isinstance(choice, str) else choice.name,
         parallel_tool_calls=fields.parallel_tool_calls,
         schema=shape.answer_schema() if shape else None,
-        variables=effort_variables(fields.reasoning.effort if fields.reasoning else None),
     )
 
 
@@ -161,6 +156,6 @@ async def responses(fields: CreateResponse, model: LoadedModel) -> Response:
     }
     reply, writer = submit(model, [request]), ResponseWriter(job._replace(request=request), echoed, model)
     if fields.stream:
-        return await event_stream(reply, writer.encode, writer.encode_error, writer.closing_events())
+        return event_stream(reply, writer, fields.sse_ping_interval)
     (finished,) = await reply.finished()
     return await large_reply(lambda: writer.whole(finished), size_of(finished) + caller().body_bytes)

@@ -8,7 +8,8 @@ from msgspec import Struct
 from llmsrv import __version__
 from llmsrv.engine.request import Finished
 from llmsrv.http.api.reports import slot_json, timings_json
-from llmsrv.http.responses import DONE, Json, event
+from llmsrv.http.responses import Json
+from llmsrv.http.streams import DONE, event
 from llmsrv.runtime.loaded_model import LoadedModel
 
 
