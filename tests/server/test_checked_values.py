@@ -42,7 +42,9 @@ def test_each_choice_gets_a_valid_call_whether_streamed_or_not(tiny):
     whole, streamed = tiny.call(CHAT, **body), [""] * 6
     arguments = [choice["message"]["tool_calls"][0]["function"]["arguments"] for choice in whole["choices"]]
     assert all(len(set(json.loads(each)["a"])) == 2 for each in arguments)
-    assert whole["usage"]["completion_tokens"] == sum(len(each["logprobs"]["content"]) for each in whole["choices"])
+    for choice, text in zip(whole["choices"], arguments, strict=True):  # and not those of a draw that failed
+        spelled = "".join(entry["token"] for entry in choice["logprobs"]["tool_calls"])
+        assert spelled.count("arguments") == 1 and text in spelled.replace(" ", "")
     *chunks, last, _ = tiny.events(CHAT, **body, stream_options={"include_usage": True})
     for (choice,) in (chunk["choices"] for chunk in chunks):
         for call in choice["delta"].get("tool_calls", ()):

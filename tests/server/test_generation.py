@@ -100,7 +100,7 @@ def test_echo_offsets_point_into_the_text(tiny):
 
 def test_chat_logprobs(tiny):
     def steps(**more):
-        reply = tiny.call(CHAT, messages=user("Hi"), max_tokens=2, ignore_eos=True, logprobs=True, **more)
+        reply = tiny.call(CHAT, messages=user("Hi"), max_tokens=2, grammar=force("xyz"), logprobs=True, **more)
         return [len(step["top_logprobs"]) for step in reply["choices"][0]["logprobs"]["content"]]
 
     assert (steps(), steps(top_logprobs=0), steps(top_logprobs=3)) == ([20, 20], [0, 0], [3, 3])
