@@ -32,7 +32,7 @@ NEEDLESS_WITH_VALUE = frozenset(
     --spec-draft-n-cpu-moe -ncmoed --n-cpu-moe-draft --spec-ngram-mod-n-min --spec-ngram-mod-n-max
     --spec-ngram-mod-n-match --spec-ngram-simple-size-n --spec-ngram-simple-size-m --spec-ngram-simple-min-hits
     -lcs --lookup-cache-static -lcd --lookup-cache-dynamic -cms --checkpoint-min-step
-    -lm --load-mode -lzm --lazy-mode --sse-ping-interval
+    -lm --load-mode -lzm --lazy-mode
     """.split()  # noqa: SIM905
 )
 NEEDLESS_WITH_MODE = frozenset(("-fa", "--flash-attn", "-fit", "--fit", "--log-colors"))  # on, off, auto or nothing
@@ -80,7 +80,6 @@ _REFUSED = {
         "llmsrv accepts only the draft tokens that the model would write; leave it out"
     ),
     "--log-prompts-dir": "log prompts with -v and --log-file",
-    "--reasoning-budget-message THINK_BUDGET_MESSAGE": "reasoning has no budget here; leave it out",
     "--tools --tools-runtime -ag --agent TOOLS TOOLS_RUNTIME AGENT": _NO_TOOLS,
     "--mcp-servers-config --mcp-servers-json MCP_SERVERS_CONFIG MCP_SERVERS_JSON": _NO_TOOLS,
     "--ui-mcp-proxy --webui-mcp-proxy UI_MCP_PROXY WEBUI_MCP_PROXY": _NO_TOOLS,

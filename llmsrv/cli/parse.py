@@ -32,6 +32,7 @@ _BY_NAME = {name: flag for flag in _FLAGS for name in f"{flag.names} {flag.off_n
 _BY_VARIABLE = {name: flag for flag in _FLAGS for name in flag.variables} | {
     f"LLAMA_ARG_NO_{flag.env}": flag for flag in _FLAGS if flag.off_names
 }
+_WITH_ESCAPES = ("--reverse-prompt", "--dry-sequence-breaker", "--reasoning-budget-message")
 _SOURCES = ("path", "hf_repo", "hf_file")
 
 
@@ -70,12 +71,12 @@ def parse_settings(arguments: list[str], environment: Mapping[str, str]) -> Sett
 
 
 def _unescape(given: dict[str, Any]) -> None:
-    for field, name in (("stop", "--reverse-prompt"), ("dry_sequence_breakers", "--dry-sequence-breaker")):
-        if field in given:
-            try:
-                given[field] = tuple(map(values.unescaped, given[field]))
-            except ValueError as error:
-                raise StartupError(f"{name}: {error}") from error
+    for flag in (_BY_NAME[name] for name in _WITH_ESCAPES if _BY_NAME[name].field in given):
+        value = given[flag.field]
+        try:
+            given[flag.field] = tuple(map(values.unescaped, value)) if flag.adds else values.unescaped(value)
+        except ValueError as error:
+            raise StartupError(f"{flag.names.split()[-1]}: {error}") from error
 
 
 def _is_overridden(flag: Flag, used: set[Flag]) -> bool:

@@ -89,7 +89,7 @@ def test_a_whole_command_line_of_llama_server():
         ("-c many", "-c: 'many' is not a whole number"),
         ("--temp nan", "--temp"),
         ("-ctk q4_0", "use one of f16, q8_0, f32"),
-        ("--reasoning-budget 100", "only -1"),
+        ("--reasoning-budget -2", "--reasoning-budget"),
         ("--cors-origins example.com", "not an origin"),
         ("--cors-headers a:b", "not a name in HTTP"),
         ("--host ,", "the list is empty"),
@@ -134,6 +134,7 @@ def test_escapes_are_read_unless_they_are_turned_off():
     line = r"-r a\n\"\xc3\xa9\q --dry-sequence-breaker \t"
     escaped, plain = parse(line).model, parse(f"{line} --no-escape").model
     assert (escaped.stop, escaped.sampling.dry_sequence_breakers) == (('a\n"é\\q',), ("\t",))
+    assert parse(r"--reasoning-budget-message \nSo").model.reasoning_budget_message == "\nSo"
     assert (plain.stop, plain.sampling.dry_sequence_breakers) == ((r"a\n\"\xc3\xa9\q",), (r"\t",))
 
 

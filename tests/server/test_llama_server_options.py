@@ -60,8 +60,9 @@ def test_pages_that_only_look_local_are_refused(server, origin):
 
 
 def test_an_unparsed_reply_is_all_content(server):
-    message = server.call(CHAT, messages=user("Go."))["choices"][0]["message"]
-    assert message == {"role": "assistant", "content": "<think>Hm.</think> Call maybe"}
+    (choice,) = server.call(CHAT, messages=user("Go."), logprobs=True)["choices"]
+    assert choice["message"] == {"role": "assistant", "content": "<think>Hm.</think> Call maybe"}
+    assert "".join(entry["token"] for entry in choice["logprobs"]["content"]) == choice["message"]["content"]
 
 
 def test_a_request_beats_the_flag_on_whether_to_continue(server, tiny):
