@@ -78,7 +78,7 @@ class Chat:
         if repeated and (must_call or conversation.schema is not None):
             raise RequestError("a final assistant message cannot be continued under a schema or a forced tool call")
         thinking = bool((self._variables | conversation.variables)["enable_thinking"])
-        rendered = self._render(conversation, offered, continued=continued)
+        rendered = self._render(conversation, tuple(tool for tool in offered if tool.is_listed), continued=continued)
         prompt = unmarked(rendered)
         if repeated:
             opening = Opening.CONTINUING
@@ -182,7 +182,7 @@ def _callable(conversation: Conversation) -> list[Tool]:
 
 def _arguments_schema(tool: Tool) -> Schema:
     """Gives the schema of a tool's arguments. A function that lists its parameters takes no others."""
-    schema: Schema = (tool.parameters or {"properties": {}}) | {"type": "object"}
+    schema: Schema = (tool.enforced or tool.parameters or {"properties": {}}) | {"type": "object"}
     listed, required = schema.get("properties"), schema.get("required", [])
     if not isinstance(listed, dict) or not isinstance(required, list) or schema.keys() & _WAYS_TO_MORE_PROPERTIES:
         return schema

@@ -16,6 +16,8 @@ class Tool:
     name: str
     description: str
     parameters: Schema
+    enforced: Schema | None = None  # what a call is held to, if that is not the `parameters` that the model is shown
+    is_listed: bool = True  # false if a message defines it, so that the template's list leaves it out
 
 
 @dataclass(frozen=True)

@@ -63,11 +63,19 @@ def _parse(data: bytearray, shape: type[T]) -> T:
     body = json_input.load(data)
     if not isinstance(body, dict):
         raise RequestError("the body must be a JSON object")
+    return as_shape({name: _whole(value) for name, value in body.items()}, shape)
+
+
+def as_shape(value: object, shape: type[T], where: str = "") -> T:
+    """Checks the body, or the part of it that is at `where`. A field of its own that is null counts as absent."""
+    if isinstance(value, dict):
+        value = {name: each for name, each in value.items() if each is not None}
     try:
-        return msgspec.convert({name: _whole(value) for name, value in body.items() if value is not None}, shape)
+        return msgspec.convert(value, shape)
     except msgspec.ValidationError as error:
         problem, field = re.fullmatch(r"(.*?)(?: - at `\$\.([^`]*)`)?", str(error), re.DOTALL).groups()  # type: ignore[union-attr]
-        raise RequestError(f"{f'`{field}`' if field else 'the body'} is wrong: {problem[:300]}") from error
+        path = ".".join(filter(None, (where, field)))
+        raise RequestError(f"{f'`{path}`' if path else 'the body'} is wrong: {problem[:300]}") from error
 
 
 def _whole(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Reads a client's JSON within limits, and in pieces, since a parser holds the interpreter for as long as it runs."""
 
+import re
 import time
 from typing import Any, NamedTuple, TypeVar
 
@@ -22,9 +23,17 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 _ANY, _RAW = msgspec.json.Decoder(), msgspec.json.Decoder(msgspec.Raw)
 _MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
+_HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_HALF_A_PAIR = re.compile(rb"%b(?!%b)|%b(?<!%b.{6})" % (_HIGH, _LOW, _LOW, _HIGH))
+_WHOLE_ESCAPES = re.compile(rb"(?:[^\\]++|%b%b|\\.(?=.{10}))*+" % (_HIGH, _LOW), re.DOTALL)
+_MENDED_BYTES = 1 << 16  # at a time
 
 T = TypeVar("T")
 Data = bytes | bytearray
+
+
+class _NotJsonError(RequestError):
+    """A body could not be parsed."""
 
 
 class _Counts(NamedTuple):
@@ -43,14 +52,38 @@ def memory_for(data: Data) -> int:
 
 
 def load(data: Data) -> Any:
-    """Parses JSON that `memory_for` has passed."""
+    """Parses JSON that `memory_for` has passed. Half of a surrogate pair becomes U+FFFD, in `data` too if it can."""
+    try:
+        return _load_strictly(data)
+    except _NotJsonError:
+        mended = data if isinstance(data, bytearray) else bytearray(data)
+        if not _replace_half_pairs(mended):
+            raise
+    return _load_strictly(mended)
+
+
+def _replace_half_pairs(data: bytearray) -> bool:
+    """Replaces what is left of an emoji that a client has cut in two, and says whether there was any."""
+    start = replaced = 0
+    while start < len(data):
+        whole = _WHOLE_ESCAPES.match(data, start, start + _MENDED_BYTES)
+        end = whole.end() if whole and start + _MENDED_BYTES < len(data) else len(data)
+        if b"\xff" in (piece := data[start:end]):  # which is in no UTF-8, so it can hide an escaped backslash below
+            return False
+        mended, count = _HALF_A_PAIR.subn(rb"\\ufffd", piece.replace(b"\\\\", b"\xff"))
+        data[start:end] = mended.replace(b"\xff", b"\\\\")
+        start, replaced = end, replaced + count
+    return replaced > 0
+
+
+def _load_strictly(data: Data) -> Any:
     view = memoryview(data)[3 if data.startswith(b"\xef\xbb\xbf") else 0 :]
     try:
         if len(view) <= _PIECE_BYTES:
             return orjson.loads(view or b"{}")
         return _load(memoryview(_decode(_RAW, view)))
     except (orjson.JSONDecodeError, msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from None
+        raise _NotJsonError(f"the body is not valid JSON: {error}") from None
 
 
 def _load(view: memoryview) -> Any:

@@ -18,6 +18,7 @@ from llmsrv.http.access import Access
 from llmsrv.http.admin import kv, metrics, slots
 from llmsrv.http.api import anthropic, embeddings, info, native, openapi, rerank
 from llmsrv.http.api.openai import chat, completions, responses
+from llmsrv.http.api.openai.response_store import STORE, new_store
 from llmsrv.http.caller import admit
 from llmsrv.http.connections import Connections
 from llmsrv.http.current_model import AWAITED, MODEL, SWITCHES, Switches
@@ -51,6 +52,7 @@ class WebServer:
         app = self._app = Quart("llmsrv", static_folder=None)
         app.config.update(RESPONSE_TIMEOUT=None)
         app.extensions[SWITCHES] = options.switches
+        app.extensions[STORE] = new_store(options.request_memory // 8, options.access.tenants.values())
         several = len(set(options.access.tenants.values())) > 1
         self._memory = RequestMemory(options.request_memory * 3 // 4, several_tenants=several)
         pages = (

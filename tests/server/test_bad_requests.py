@@ -11,7 +11,6 @@ from llmsrv.http.json_input import MOST_DEPTH
 from llmsrv.http.uploads import MOST_BODY_BYTES
 from tests.server.running import CHAT, tokens, user
 
-IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 TOOL = {"type": "function", "function": {"name": "f"}}
 
 
@@ -52,7 +51,7 @@ def test_completion(tiny, wrong, named, stream):
         ({"messages": []}, "`messages`"),
         ({"messages": [{"content": "Hi"}]}, "`role`"),
         ({"messages": [{"role": "user"}]}, "`messages[0]`"),
-        ({"messages": user([IMAGE])}, "`messages[0].content[0]` is an image"),
+        ({"messages": user([7])}, "`messages[0].content[0]`"),
         ({"messages": [{"role": "assistant", "content": "a"}] * 2}, "two assistant"),
         ({"top_logprobs": 2}, "`logprobs`"),
         ({"response_format": {"type": "yaml"}}, "`response_format.type`"),

@@ -46,3 +46,18 @@ def test_writing(value, size):
     chunks = list(json_output.chunks(lazily(value), size))
     assert json.loads(b"".join(chunks)) == json.loads(json_output.dumps(lazily(value))) == value
     assert all(len(chunk) >= size for chunk in chunks[:-1])
+
+
+@QUICK
+@given(st.lists(st.sampled_from(["\ud83e", "\udd89", "\\", "\\ud83e", "u", "é", '"']), max_size=24), st.integers(12, 40))
+def test_half_a_surrogate_pair_is_replaced(pieces, size):
+    text = "".join(pieces)
+    mended = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    with mock.patch.multiple(json_input, _MENDED_BYTES=size, _PIECE_BYTES=size, _PAUSE_SECONDS=0):
+        assert json_input.load(json.dumps({text: [text]}).encode()) == {mended: [mended]}
+
+
+def test_other_faults_remain_beside_half_a_pair():
+    for data in (b'["\\ud83e", ]', b'["\\ud83e\xff"]', b'["\\ud83"]'):
+        with pytest.raises(RequestError, match="not valid JSON"):
+            json_input.load(data)

@@ -78,8 +78,6 @@ def test_responses(openai_sdk):
         2,
     )
     assert len(cut.output[0].content[0].logprobs) == 2
-    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
-        openai_sdk.responses.create(**ask, previous_response_id=final.id)
 
 
 def test_responses_tool_round_trip(openai_sdk):
@@ -140,8 +138,7 @@ def test_a_prefilled_message_is_continued_and_not_repeated(anthropic_sdk, openai
 
 
 def test_errors_have_anthropics_shape(anthropic_sdk):
-    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
     with pytest.raises(anthropic.BadRequestError) as raised:
-        anthropic_sdk.messages.create(model="any", messages=user([image]), max_tokens=1)
+        anthropic_sdk.messages.create(model="any", messages=user([7]), max_tokens=1)
     assert raised.value.body["type"] == "error"
-    assert "`messages[0].content[0]` is an image" in raised.value.body["error"]["message"]
+    assert "`messages[0].content[0]` is wrong" in raised.value.body["error"]["message"]

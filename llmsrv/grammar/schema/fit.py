@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from llmsrv.grammar.schema.grammar_text import NO_VALUE, own_copy
+from llmsrv.grammar.schema.lark_strings import take_grammars
 from llmsrv.grammar.schema.plain_form import plain_form
 from llmsrv.grammar.schema.references import Schema
 from llmsrv.grammar.schema.relax import COARSER_STEPS, coarser, drop_what_no_grammar_holds, loosen_scalars, outline
@@ -28,6 +29,11 @@ def fit_schema(schema: object, problem: Problem, trials: Trials, part_problem: P
     `part_problem` is for a string or number within the schema, if that is written otherwise than the whole.
     """
     given = own_copy(schema)
+    if grammars := take_grammars(given):
+        for grammar in grammars:
+            if found := trials.compile(grammar):
+                raise RequestError(f"its Lark grammar is not valid ({found}); correct it")
+        return Fit(fit_schema(given, problem, trials, part_problem).held, needs_check=True)
     if not problem(given):
         return Fit(given, needs_check=False)
     root = plain_form(given)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from llmsrv.grammar.schema.lark_strings import LARK_KEYWORD
 from llmsrv.grammar.schema.references import Schema, Scope
 from llmsrv.grammar.schema.string_formats import FORMATS
 from llmsrv.grammar.schema.walk import LISTS_OF_SCHEMAS, MAPS_OF_SCHEMAS, ONE_SCHEMA, with_subschemas
@@ -46,7 +47,7 @@ _SHAPES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     **dict.fromkeys(ONE_SCHEMA, ("a schema", lambda value: isinstance(value, dict | bool))),
     **dict.fromkeys((*LISTS_OF_SCHEMAS, "enum"), ("a list", lambda value: isinstance(value, list))),
     **dict.fromkeys(MAPS_OF_SCHEMAS, ("an object", lambda value: isinstance(value, dict))),
-    **dict.fromkeys(("$ref", "pattern", "format"), ("a string", lambda value: isinstance(value, str))),
+    **dict.fromkeys(("$ref", "pattern", "format", LARK_KEYWORD), ("a string", lambda value: isinstance(value, str))),
     "type": (f"among {', '.join(TYPES)}", _is_type),
     "const": ("a value", lambda _: True),
     "multipleOf": ("a number above 0", lambda value: _is_number(value) and value > 0),

@@ -14,6 +14,7 @@ from llguidance import LLMatcher
 from referencing import Registry
 
 from llmsrv.grammar.compiler import byte_trie, new_matcher
+from llmsrv.grammar.schema.lark_strings import LARK_KEYWORD
 from llmsrv.grammar.schema.patterns import for_python
 from llmsrv.grammar.schema.plain_form import plain_form
 from llmsrv.grammar.schema.references import Schema
@@ -88,6 +89,18 @@ def _format(_: Any, name: str, value: Any, schema: Schema) -> _Errors:
             yield ValidationError(name)
 
 
+@lru_cache(8)
+def _lark_matcher(grammar: str) -> LLMatcher:
+    return new_matcher(byte_trie(), grammar)
+
+
+def _lark(_: Any, grammar: str, value: Any, schema: Schema) -> _Errors:
+    if isinstance(value, str):
+        matcher, written = _lark_matcher(grammar).deep_copy(), list(value.encode(errors="replace"))
+        if not (matcher.consume_tokens(written) and matcher.is_accepting()):
+            yield ValidationError(LARK_KEYWORD)
+
+
 def _pattern(_: Any, pattern: str, value: Any, schema: Schema) -> _Errors:
     if isinstance(value, str) and not _compiled(pattern).search(value):
         yield ValidationError(pattern)
@@ -138,6 +151,7 @@ _Validator = validators.extend(  # type: ignore[no-untyped-call]
     {
         "format": _format,
         "pattern": _pattern,
+        LARK_KEYWORD: _lark,
         "patternProperties": _pattern_properties,
         "additionalProperties": _additional_properties,
         "multipleOf": _multiple_of,

@@ -3,35 +3,23 @@
 import secrets
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import compress, groupby
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 import orjson
 from msgspec import Meta, Struct
 from quart import Blueprint, Response
 
-from llmsrv.chat.conversation import Conversation, Message, Tool
+from llmsrv.chat.conversation import Conversation, Message
 from llmsrv.engine.request import Finished, Progress, Update
-from llmsrv.http.api.chats import (
-    MOST_MESSAGES,
-    MOST_TOOLS,
-    Block,
-    BlockReader,
-    ChatFields,
-    ChatJob,
-    TextPart,
-    call_message,
-    encode_chat,
-    prepare_chat,
-    render,
-    text_of,
-    usable_tools,
-)
+from llmsrv.http.api.anthropic_history import ClientTool, Turn, read_tools, read_turns
+from llmsrv.http.api.attribution import without_attribution
+from llmsrv.http.api.chats import MOST_MESSAGES, Block, BlockReader, ChatFields, ChatJob, count_chat, prepare_chat
+from llmsrv.http.api.content import Parts, text_of
 from llmsrv.http.api.fields import Schema, Stops
 from llmsrv.http.api.reports import slot_json, timings_json
+from llmsrv.http.api.toolbox import MOST_DECLARED_TOOLS
 from llmsrv.http.body import takes
-from llmsrv.http.caller import in_worker
 from llmsrv.http.responses import Json, error_reply, event_stream, json_reply, large_reply, named_event, size_of, submit
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import RequestError
@@ -44,43 +32,6 @@ _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "call": ("input_json_delta", "partial_json"),
 }
-
-
-class _Source(Struct):
-    type: str
-    data: str | None = None
-
-
-class _Part(TextPart):
-    source: _Source | str | None = None
-    tool_name: str | None = None
-
-    def checked_text(self, where: str) -> str:
-        if self.type == "document" and isinstance(self.source, _Source) and self.source.type == "text":
-            return self.source.data or ""
-        return self.tool_name or "" if self.type == "tool_reference" else super().checked_text(where)
-
-
-class _ContentBlock(_Part):
-    thinking: str | None = None
-    id: str | None = None
-    name: str | None = None
-    input: Any = None
-    tool_use_id: str | None = None
-    content: str | list[_Part] | None = None
-    is_error: bool | None = None
-
-
-class _Turn(Struct):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[_ContentBlock]
-
-
-class _ClientTool(Struct):
-    name: str = ""
-    type: str | None = None
-    description: str | None = None
-    input_schema: Schema | None = None
 
 
 class _ToolChoice(Struct):
@@ -103,58 +54,28 @@ class _OutputConfig(Struct):
 
 
 class CreateMessage(ChatFields, kw_only=True):
-    messages: Annotated[list[_Turn], Meta(min_length=1, max_length=MOST_MESSAGES)]
-    system: str | list[TextPart] | None = None
+    messages: Annotated[list[Turn], Meta(min_length=1, max_length=MOST_MESSAGES)]
+    system: Parts | None = None
     stop_sequences: Stops | None = None
-    tools: Annotated[list[_ClientTool], Meta(max_length=MOST_TOOLS)] | None = None
+    tools: Annotated[list[ClientTool], Meta(max_length=MOST_DECLARED_TOOLS)] | None = None
     tool_choice: _ToolChoice | None = None
     thinking: _Thinking | None = None
     output_config: _OutputConfig | None = None
     output_format: _OutputFormat | None = None
 
 
-def _turn_messages(role: str, blocks: list[tuple[str, _ContentBlock]]) -> list[Message]:
-    """Turns one turn into messages. Its tool results come first, as messages of their own."""
-    texts, thoughts, calls, results = [], [], [], []
-    for where, block in blocks:
-        if block.type == "tool_result":
-            text = ("Error: " if block.is_error else "") + text_of(block.content, f"{where}.content")
-            results.append({"role": "tool", "content": text, "tool_call_id": block.tool_use_id})
-        elif block.type == "tool_use":
-            if not block.name or role != "assistant":
-                raise RequestError(
-                    f"`{where}` is a tool_use, so it needs a `name` and belongs in an assistant's message"
-                )
-            calls.append(call_message(block.id or "", block.name, orjson.dumps(block.input or {}).decode()))
-        elif block.type == "thinking":
-            thoughts.append(block.thinking or "")
-        elif block.type != "redacted_thinking":
-            texts.append(block.checked_text(where))
-    own = {"role": role, "content": "\n".join(texts), "reasoning_content": "\n".join(thoughts), "tool_calls": calls}
-    return [*results, own] if texts or calls or not results else [*results]
-
-
 def _conversation(fields: CreateMessage) -> Conversation:
-    messages: list[Message] = [{"role": "system", "content": text_of(fields.system, "system")}] if fields.system else []
-    # Anthropic reads neighbours of one role as a single turn.
-    for role, turns in groupby(enumerate(fields.messages), lambda each: each[1].role):
-        blocks = [
-            (f"messages[{place}].content[{at}]", block)
-            for place, turn in turns
-            for at, block in enumerate(
-                [_ContentBlock("text", turn.content)] if isinstance(turn.content, str) else turn.content
-            )
-        ]
-        messages += _turn_messages(role, blocks)
+    toolbox = read_tools(fields.tools or [])
+    messages: list[Message] = [{"role": "system", "content": text_of(fields.system)}] if fields.system else []
+    messages += read_turns(fields.messages, toolbox)
     choice = fields.tool_choice or _ToolChoice("auto")
     if choice.type == "tool" and not choice.name:
         raise RequestError("`tool_choice` has the type tool but no `name`; add it")
-    offered = fields.tools or []
-    tools = compress(offered, usable_tools([tool.type for tool in offered], "custom"))
     shape = (fields.output_config and fields.output_config.format) or fields.output_format
     return Conversation(
-        messages=messages,
-        tools=tuple(Tool(each.name, each.description or "", each.input_schema or {}) for each in tools),
+        messages=without_attribution(messages),
+        tools=toolbox.tools,
+        allowed_tools=toolbox.allowed,
         tool_choice="required" if choice.type in ("any", "tool") else "none" if choice.type == "none" else "auto",
         named_tool=choice.name if choice.type == "tool" else None,
         parallel_tool_calls=not choice.disable_parallel_tool_use,
@@ -167,8 +88,7 @@ def _conversation(fields: CreateMessage) -> Conversation:
 @takes(CreateMessage)
 async def count_tokens(fields: CreateMessage, model: LoadedModel) -> Response:
     """Count the tokens of a chat's whole prompt."""
-    tokens = await in_worker(lambda: encode_chat(render(_conversation(fields), fields, model), model, must_fit=False))
-    return json_reply({"input_tokens": len(tokens)})
+    return json_reply({"input_tokens": await count_chat(lambda: _conversation(fields), fields, model)})
 
 
 @routes.post("/v1/messages")
@@ -188,6 +108,9 @@ async def messages(fields: CreateMessage, model: LoadedModel) -> Response:
 
 
 def _own_error(described: Json) -> Json:
+    if "n_ctx" in described:  # Claude Code compacts its chat on these words, by as much as the numbers say
+        sizes = f"{described['n_prompt_tokens']} tokens > {described['n_ctx'] - 1} maximum"
+        described = described | {"message": f"prompt is too long: {sizes}; {described['message']}"}
     return described | {"type": _ERROR_TYPES.get(described["code"], described["type"])}
 
 

@@ -1,12 +1,10 @@
 """What the three chat dialects share: a conversation becomes a request, and its updates become deltas."""
 
-import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from typing import Annotated, Any, Literal, NamedTuple
 
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, structs
 
 from llmsrv.chat.conversation import (
     CallArguments,
@@ -25,13 +23,9 @@ from llmsrv.http.caller import borrowing, caller, in_worker, off_loop
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import RequestError
 
-log = logging.getLogger(__name__)
-
-MOST_TOOLS = 512
 MOST_MESSAGES = 1 << 16
 
 _RENDERED_COPIES = 16  # of a body, while a template works on it
-_TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 
 
 class ChatFields(GenerationFields, kw_only=True):
@@ -40,43 +34,8 @@ class ChatFields(GenerationFields, kw_only=True):
     thinking_budget_tokens: Integer = -1
 
 
-class TextPart(Struct):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-
-    def checked_text(self, where: str) -> str:
-        if self.type not in _TEXT_TYPES:
-            what = "an image" if "image" in self.type else f"of the type {self.type[:40]!r}"
-            raise RequestError(f"`{where}` is {what}, and llmsrv reads only text; leave it out")
-        text = self.refusal if self.type == "refusal" else self.text
-        if text is None:
-            raise RequestError(f"`{where}` has no `text`; add it")
-        return text
-
-
-def text_of(content: str | Sequence[TextPart] | None, where: str) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    return "\n".join(part.checked_text(f"{where}[{place}]") for place, part in enumerate(content))
-
-
 def call_message(call_id: str, name: str, arguments: str) -> Message:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def usable_tools(kinds: Sequence[str | None], own_kind: str) -> list[bool]:
-    """Says which tools the model is shown. Agents offer their maker's built-in ones too, and work without them."""
-    for kind in set(kinds) - {None, own_kind}:
-        _warn_of_tool(str(kind)[:40])
-    return [kind in (None, own_kind) for kind in kinds]
-
-
-@lru_cache(64)
-def _warn_of_tool(kind: str) -> None:
-    log.warning(
-        "a client offers tools of the type %r; llmsrv has only function tools, so the model is not shown them", kind
-    )
 
 
 class ChatJob(NamedTuple):
@@ -131,6 +90,11 @@ async def prepare_chat(read: Callable[[], Conversation], fields: ChatFields, mod
     conversation = await off_loop(read)
     compiles = bool(conversation.tools) or conversation.schema is not None or fields.compiles_grammar(model)
     return await in_worker(lambda: chat_job(conversation, fields, model), slow=compiles)
+
+
+async def count_chat(read: Callable[[], Conversation], fields: ChatFields, model: LoadedModel) -> int:
+    """Counts the tokens of a chat's whole prompt, even if they would not fit the context."""
+    return await in_worker(lambda: len(encode_chat(render(read(), fields, model), model, must_fit=False)))
 
 
 class ChoiceReader:

@@ -14,7 +14,11 @@ from llmsrv.http.responses import Json, json_reply
 routes = Blueprint("openapi", __name__)
 
 _PLACEHOLDER = re.compile(r"<(?:\w+:)?(\w+)>")
-_PARAMETERS: dict[str, Json] = {"slot": {"type": "integer", "minimum": 0}, "name": {"type": "string"}}
+_PARAMETERS: dict[str, Json] = {
+    "slot": {"type": "integer", "minimum": 0},
+    "name": {"type": "string"},
+    "response_id": {"type": "string"},
+}
 _QUERIES: dict[str, list[Json]] = {
     "slots.act": [
         {"name": "action", "in": "query", "required": True, "schema": {"enum": ["save", "restore", "erase"]}}

@@ -1,43 +1,41 @@
 """Chat completions."""
 
+from collections import defaultdict
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-import orjson
-from msgspec import Meta, Struct
+from msgspec import Meta
 from quart import Blueprint, Response
 
 from llmsrv.chat.conversation import (
-    CallStart,
     Content,
     Conversation,
     Delta,
-    Message,
     Reasoning,
-    Tool,
     assemble,
     effort_variables,
 )
 from llmsrv.engine.request import Finished, Logprobs, Progress, Update
 from llmsrv.engine.service.reply import Reply
+from llmsrv.http.api.attribution import without_attribution
 from llmsrv.http.api.chats import (
     MOST_MESSAGES,
-    MOST_TOOLS,
     ChatFields,
     ChatJob,
     ChoiceReader,
-    TextPart,
-    call_message,
+    count_chat,
     prepare_chat,
     render,
-    text_of,
 )
-from llmsrv.http.api.fields import Alternatives, Schema, first_given, for_each_choice
+from llmsrv.http.api.fields import Alternatives, first_given, for_each_choice
+from llmsrv.http.api.openai.chat_messages import ChatMessage, read_messages
+from llmsrv.http.api.openai.chat_tools import CallWriter, ChatTool, ToolSelection, read_choice, read_tools
 from llmsrv.http.api.openai.shared import StreamOptions, envelope, extras, finish_reason, last_events, usage
 from llmsrv.http.api.reports import Tally, logprobs_json
+from llmsrv.http.api.toolbox import MOST_TOOLS
 from llmsrv.http.body import takes
 from llmsrv.http.caller import in_worker
-from llmsrv.http.responses import Json, event, event_stream, large_reply, size_of, submit, text_reply
+from llmsrv.http.responses import Json, event, event_stream, json_reply, large_reply, size_of, submit, text_reply
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import RequestError
 
@@ -46,52 +44,10 @@ routes = Blueprint("chat", __name__)
 _USUAL_ALTERNATIVES = 20
 
 
-class _Called(Struct):
-    name: str
-    arguments: str | dict[str, Any] | None = None
-
-
-class _Call(Struct):
-    function: _Called
-    id: str | None = None
-
-
-class _Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[TextPart] | None = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_calls: list[_Call] | None = None
-    tool_call_id: str | None = None
-
-
-class _Function(Struct):
-    name: str
-    description: str | None = None
-    parameters: Schema | None = None
-
-
-class _FunctionTool(Struct):
-    function: _Function
-    type: Literal["function"] | None = None
-
-
-class _Allowed(Struct):
-    mode: Literal["auto", "required"]
-    tools: list[_FunctionTool]
-
-
-class _Selection(Struct):
-    type: Literal["function", "allowed_tools"] | None = None
-    function: _Function | None = None
-    allowed_tools: _Allowed | None = None
-
-
 class ChatCompletion(ChatFields, kw_only=True):
-    messages: Annotated[list[_Message], Meta(min_length=1, max_length=MOST_MESSAGES)]
-    tools: Annotated[list[_FunctionTool], Meta(max_length=MOST_TOOLS)] | None = None
-    tool_choice: Literal["auto", "none", "required"] | _Selection = "auto"
+    messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MOST_MESSAGES)]
+    tools: Annotated[list[ChatTool], Meta(max_length=MOST_TOOLS)] | None = None
+    tool_choice: Literal["auto", "none", "required"] | ToolSelection = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     add_generation_prompt: bool = True
@@ -102,43 +58,13 @@ class ChatCompletion(ChatFields, kw_only=True):
     modalities: list[Literal["text"]] | None = None
 
 
-def _message(message: _Message, where: str) -> Message:
-    if message.content is None and message.role not in ("assistant", "tool", "function"):
-        raise RequestError(f"`{where}` has no `content`; add it")
-    calls = [
-        call_message(call.id or "", call.function.name, _arguments_text(call.function.arguments))
-        for call in message.tool_calls or ()
-    ]
-    return {
-        "role": {"developer": "system", "function": "tool"}.get(message.role, message.role),
-        "content": text_of(message.content, f"{where}.content"),
-        "name": message.name,
-        "reasoning_content": message.reasoning_content or message.reasoning,
-        "tool_calls": calls,
-        "tool_call_id": message.tool_call_id,
-    }
-
-
-def _arguments_text(arguments: str | dict[str, Any] | None) -> str:
-    return arguments if isinstance(arguments, str) else orjson.dumps(arguments or {}).decode()
-
-
 def conversation_of(fields: ChatCompletion) -> Conversation:
     if fields.functions:
         raise RequestError("`functions` is OpenAI's retired form; send them as `tools`")
-    functions, choice = [tool.function for tool in fields.tools or ()], fields.tool_choice
-    named = allowed = None
-    if isinstance(choice, _Selection):
-        if choice.allowed_tools:
-            allowed = frozenset(tool.function.name for tool in choice.allowed_tools.tools)
-            choice = choice.allowed_tools.mode
-        elif choice.function:
-            named, choice = choice.function.name, "required"
-        else:
-            raise RequestError("`tool_choice` has neither `function` nor `allowed_tools`; add one")
+    choice, named, allowed = read_choice(fields.tool_choice)
     return Conversation(
-        messages=[_message(message, f"messages[{place}]") for place, message in enumerate(fields.messages)],
-        tools=tuple(Tool(each.name, each.description or "", each.parameters or {}) for each in functions),
+        messages=without_attribution(read_messages(fields.messages)),
+        tools=read_tools(fields.tools or []),
         tool_choice=choice,
         named_tool=named,
         allowed_tools=allowed,
@@ -165,6 +91,15 @@ async def apply_template(fields: ChatCompletion, model: LoadedModel) -> Response
     return await text_reply("prompt", prompt)
 
 
+@routes.post("/v1/chat/completions/input_tokens")
+@routes.post("/chat/completions/input_tokens")
+@takes(ChatCompletion)
+async def input_tokens(fields: ChatCompletion, model: LoadedModel) -> Response:
+    """Count the tokens of a chat's whole prompt."""
+    count = await count_chat(lambda: conversation_of(fields), fields, model)
+    return json_reply({"object": "response.input_tokens", "input_tokens": count})
+
+
 @routes.post("/v1/chat/completions")
 @routes.post("/chat/completions")
 @takes(ChatCompletion)
@@ -175,7 +110,8 @@ async def chat_completions(fields: ChatCompletion, model: LoadedModel) -> Respon
     if fields.stream:
         return await event_stream(reply, _Chunks(job, reply, fields, model).encode)
     results = await reply.finished()
-    choices = (_whole_choice(index, finished, job, model) for index, finished in enumerate(results))
+    calls = CallWriter(fields.tools)
+    choices = (_whole_choice(index, finished, job, calls, model) for index, finished in enumerate(results))
     totals = {"choices": choices, "usage": usage(results, fields.choices)}
     body = envelope("chatcmpl", "chat.completion", model) | totals | extras(results)
     return await large_reply(lambda: body, size_of(*results) + len(results) * len(job.prepared.repeated))
@@ -185,13 +121,13 @@ def _logprobs(steps: list[Logprobs], job: ChatJob, model: LoadedModel) -> Json |
     return {"content": logprobs_json(steps, job.request, model.tokenizer)} if steps else None
 
 
-def _whole_choice(index: int, finished: Finished, job: ChatJob, model: LoadedModel) -> Json:
+def _whole_choice(index: int, finished: Finished, job: ChatJob, calls: CallWriter, model: LoadedModel) -> Json:
     answer = assemble(ChoiceReader(job).read(finished))
     message: Json = {"role": "assistant", "content": job.prepared.repeated + answer.content}
     if answer.reasoning:
         message["reasoning_content"] = answer.reasoning
     if answer.calls:
-        message["tool_calls"] = [call_message(*call) for call in answer.calls]
+        message["tool_calls"] = [calls.whole(call) for call in answer.calls]
     return {
         "index": index,
         "finish_reason": finish_reason(finished, has_calls=bool(answer.calls)),
@@ -200,14 +136,12 @@ def _whole_choice(index: int, finished: Finished, job: ChatJob, model: LoadedMod
     }
 
 
-def _delta_json(delta: Delta) -> Json:
+def _delta_json(delta: Delta, calls: CallWriter) -> Json:
     if isinstance(delta, Content):
         return {"content": delta.text}
     if isinstance(delta, Reasoning):
         return {"reasoning_content": delta.text}
-    if isinstance(delta, CallStart):
-        return {"tool_calls": [{"index": delta.index} | call_message(delta.id, delta.name, "")]}
-    return {"tool_calls": [{"index": delta.index, "function": {"arguments": delta.text}}]}
+    return {"tool_calls": [calls.piece(delta)]}
 
 
 class _Chunks:
@@ -215,6 +149,7 @@ class _Chunks:
         self._job, self._reply, self._fields, self._model = job, reply, fields, model
         self._envelope = envelope("chatcmpl", "chat.completion.chunk", model)
         self._choices: dict[int, tuple[ChoiceReader, Tally]] = {}
+        self._calls: defaultdict[int, CallWriter] = defaultdict(lambda: CallWriter(fields.tools))
 
     def encode(self, index: int, update: Update) -> bytes:
         if index not in self._choices:
@@ -225,7 +160,7 @@ class _Chunks:
         if isinstance(update, Progress):
             progress = tally.progress(update)
             return event(self._chunk(index, {}) | progress) if progress else b""
-        chunks = [self._chunk(index, _delta_json(delta)) for delta in reader.read(update)]
+        chunks = [self._chunk(index, _delta_json(delta, self._calls[index])) for delta in reader.read(update)]
         if isinstance(update, Finished):
             return b"".join(map(event, chunks)) + self._ending(index, finish_reason(update, has_calls=reader.has_calls))
         if update.logprobs:

@@ -5,20 +5,28 @@ import time
 from collections.abc import Iterator
 from itertools import count
 
-from llmsrv.engine.request import Finished, Logprobs, Progress, Update
+from llmsrv.engine.request import Finished, Logprobs, Progress, Token, Update
 from llmsrv.http.api.chats import Block, BlockChange, BlockReader, ChatJob
+from llmsrv.http.api.openai.custom_tools import InputReader
+from llmsrv.http.api.openai.response_history import History
+from llmsrv.http.api.openai.response_tools import ResponseTools, call_item
 from llmsrv.http.api.openai.shared import extras, finish_reason
-from llmsrv.http.api.reports import logprobs_json
+from llmsrv.http.api.reports import Tally, logprobs_json
 from llmsrv.http.responses import Json, named_event, named_event_chunks
 from llmsrv.runtime.loaded_model import LoadedModel
 
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
-_STREAMED_FIELDS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
+_STREAMED_FIELDS = {"text": "output_text", "reasoning": "reasoning_text"}
+_PROGRESS_FIELDS = ("id", "object", "created_at", "model", "status", "output")
 
 
 class ResponseWriter:
-    def __init__(self, job: ChatJob, echoed: Json, model: LoadedModel) -> None:
+    def __init__(
+        self, job: ChatJob, echoed: Json, model: LoadedModel, tools: ResponseTools, history: History, tally: Tally
+    ) -> None:
         self._job, self._model = job, model
+        self._tools, self._history, self._tally = tools, history, tally
+        self._input = InputReader()  # of the latest call
         self._reader = BlockReader(job)
         self._id = secrets.token_hex(16)
         self._numbers = count()
@@ -37,7 +45,6 @@ class ResponseWriter:
             "output": [],
             "temperature": job.request.sampling.temperature,
             "top_p": job.request.sampling.top_p,
-            "store": False,
             "usage": None,
         }
 
@@ -56,7 +63,10 @@ class ResponseWriter:
         if isinstance(update, Finished) and self._job.request.logprobs is not None:
             self._put_off = self._events(update)
             return b""
-        return b"".join(map(self._numbered, self._events(update)))
+        events = list(self._events(update))
+        if isinstance(update, Token) and (timings := self._tally.token()) and events:
+            events[-1] |= timings
+        return b"".join(map(self._numbered, events))
 
     def encode_error(self, described: Json) -> bytes:
         problem = {"code": described["type"], "message": described["message"]}
@@ -73,34 +83,58 @@ class ResponseWriter:
             yield {"type": "response.created", "response": self._response}
             yield {"type": "response.in_progress", "response": self._response}
         if isinstance(update, Progress):
+            if progress := self._tally.progress(update):
+                brief = {name: self._response[name] for name in _PROGRESS_FIELDS}
+                yield {"type": "response.in_progress", "response": brief} | progress
             return
         if isinstance(update, Finished):
             self._cut_short = finish_reason(update) == "length"
         elif update.logprobs:
             self._unsent_logprobs.append(update.logprobs)
         for change in self._reader.changes(update):
-            yield from self._block_events(change)
+            yield from self._call_events(change) if change.block.kind == "call" else self._block_events(change)
         if isinstance(update, Finished):
             response = self._final(update)
-            yield {"type": f"response.{response['status']}", "response": response}
+            if response["store"]:
+                output = [self._item(block, done=True) for block in self._reader.blocks]
+                response["store"] = self._history.store(response | {"output": list(map(_without_logprobs, output))})
+            yield {"type": f"response.{response['status']}", "response": response, "timings": response["timings"]}
+
+    def _call_events(self, change: BlockChange) -> Iterator[Json]:
+        """Streams what a function or a custom tool is given. A built-in tool's action comes only in its last item."""
+        block, target = change.block, self._tools.target_of(change.block.name)
+        place = {"output_index": block.index}
+        within = place | {"item_id": self._item_id(block)}
+        if change.what == "opened":
+            self._input = InputReader()
+            yield {"type": "response.output_item.added", **place, "item": self._item(block, done=False)}
+        elif change.what == "grew":
+            if target.kind == "function":
+                yield {"type": "response.function_call_arguments.delta", **within, "delta": change.text}
+            elif target.kind == "custom" and (text := self._input.feed(change.text)):
+                yield {"type": "response.custom_tool_call_input.delta", **within, "delta": text}
+        else:
+            item = self._item(block, done=True)
+            if target.kind == "function":
+                call = {"name": target.name, "arguments": block.text}
+                yield {"type": "response.function_call_arguments.done", **within, **call}
+            elif target.kind == "custom":
+                yield {"type": "response.custom_tool_call_input.done", **within, "input": item["input"]}
+            yield {"type": "response.output_item.done", **place, "item": item}
 
     def _block_events(self, change: BlockChange) -> Iterator[Json]:
         block = change.block
         item = {"output_index": block.index}
-        within = item | {"item_id": self._item_id(block)} | ({} if block.kind == "call" else {"content_index": 0})
+        within = item | {"item_id": self._item_id(block), "content_index": 0}
         streamed = f"response.{_STREAMED_FIELDS[block.kind]}"
         if change.what == "opened":
             yield {"type": "response.output_item.added", **item, "item": self._item(block, done=False)}
-            if block.kind != "call":
-                yield {"type": "response.content_part.added", **within, "part": self._part(block, "")}
+            yield {"type": "response.content_part.added", **within, "part": self._part(block, "")}
         elif change.what == "grew":
             yield {"type": f"{streamed}.delta", **within, "delta": change.text} | self._new_logprobs(block)
         else:
-            if block.kind == "call":
-                yield {"type": f"{streamed}.done", **within, "name": block.name, "arguments": block.text}
-            else:
-                yield {"type": f"{streamed}.done", **within, "text": block.text, "logprobs": self._all_logprobs(block)}
-                yield {"type": "response.content_part.done", **within, "part": self._part(block, block.text)}
+            yield {"type": f"{streamed}.done", **within, "text": block.text, "logprobs": self._all_logprobs(block)}
+            yield {"type": "response.content_part.done", **within, "part": self._part(block, block.text)}
             yield {"type": "response.output_item.done", **item, "item": self._item(block, done=True)}
 
     def _new_logprobs(self, block: Block) -> Json:
@@ -128,8 +162,8 @@ class ResponseWriter:
             "status": ("incomplete" if cut else "completed") if done else "in_progress",
         }
         if block.kind == "call":
-            call = {"call_id": block.call_id, "name": block.name, "arguments": block.text if done else ""}
-            return {"type": "function_call"} | common | call
+            call = call_item(self._tools.target_of(block.name), block.text if done else "")
+            return call | common | {"call_id": block.call_id}
         content = {"content": [self._part(block, block.text)] if done else []}
         if block.kind == "reasoning":
             return {"type": "reasoning", "summary": [], **common, **content}
@@ -153,3 +187,9 @@ class ResponseWriter:
             },
         }
         return self._response | ending | extras([finished])
+
+
+def _without_logprobs(item: Json) -> Json:
+    if item["type"] != "message":
+        return item
+    return item | {"content": [part | {"logprobs": []} for part in item["content"]]}

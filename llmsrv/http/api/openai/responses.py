@@ -1,57 +1,35 @@
-"""The Responses API: what it takes. It stores nothing, so each request holds its whole conversation."""
+"""The Responses API: its routes, and what they take."""
 
 from dataclasses import replace
-from itertools import compress
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, to_builtins
+import orjson
+from msgspec import Meta, Struct, field, to_builtins
 from quart import Blueprint, Response
+from quart import request as http_request
+from werkzeug.exceptions import NotFound
 
-from llmsrv.chat.conversation import Conversation, Message, Tool, effort_variables
-from llmsrv.chat.history import paragraphs
-from llmsrv.http.api.chats import (
-    MOST_MESSAGES,
-    MOST_TOOLS,
-    ChatFields,
-    TextPart,
-    call_message,
-    prepare_chat,
-    text_of,
-    usable_tools,
-)
-from llmsrv.http.api.fields import Alternatives, Count, ResponseFormat, Schema
+from llmsrv.chat.conversation import Conversation, Message, effort_variables
+from llmsrv.http.api.attribution import without_attribution
+from llmsrv.http.api.chats import MOST_MESSAGES, ChatFields, count_chat, prepare_chat
+from llmsrv.http.api.content import Part
+from llmsrv.http.api.fields import Alternatives, Count, ResponseFormat
 from llmsrv.http.api.openai.response_events import ResponseWriter
-from llmsrv.http.body import takes
-from llmsrv.http.caller import caller
-from llmsrv.http.responses import event_stream, large_reply, size_of, submit
+from llmsrv.http.api.openai.response_history import History
+from llmsrv.http.api.openai.response_items import ItemReader, type_of
+from llmsrv.http.api.openai.response_store import callers_responses
+from llmsrv.http.api.openai.response_tools import Reference, ResponseTools
+from llmsrv.http.api.reports import Tally
+from llmsrv.http.api.toolbox import MOST_DECLARED_TOOLS
+from llmsrv.http.body import as_shape, takes
+from llmsrv.http.caller import caller, off_loop
+from llmsrv.http.responses import event_stream, json_reply, large_reply, size_of, submit
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import RequestError
 
 routes = Blueprint("responses", __name__)
 
-
-class _Item(Struct):
-    type: Literal["message", "function_call", "function_call_output", "reasoning"] | None = None
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[TextPart] | None = None
-    summary: list[TextPart] | None = None
-    call_id: str | None = None
-    name: str | None = None
-    arguments: str | None = None
-    output: str | list[TextPart] | None = None
-
-
-class _Tool(Struct):
-    type: str
-    name: str | None = None
-    description: str | None = None
-    parameters: Schema | None = None
-    strict: bool | None = None
-
-
-class _NamedTool(Struct):
-    type: Literal["function"]
-    name: str
+_NOT_STORED = "no response with this id is stored; it may have made room for newer ones, so create it again"
 
 
 class _Text(Struct):
@@ -62,12 +40,17 @@ class _Reasoning(Struct):
     effort: str | None = None
 
 
+class _Update(Struct):
+    text: _Text | None = None
+    reasoning: _Reasoning | None = None
+
+
 class CreateResponse(ChatFields, kw_only=True):
-    input: str | Annotated[list[_Item], Meta(min_length=1, max_length=MOST_MESSAGES)]
+    input: str | Annotated[list[Part], Meta(max_length=MOST_MESSAGES)] = field(default_factory=list)
     instructions: str | None = None
     max_output_tokens: Count | None = None
-    tools: Annotated[list[_Tool], Meta(max_length=MOST_TOOLS)] | None = None
-    tool_choice: Literal["auto", "none", "required"] | _NamedTool = "auto"
+    tools: Annotated[list[Part], Meta(max_length=MOST_DECLARED_TOOLS)] | None = None
+    tool_choice: Literal["auto", "none", "required"] | Reference = "auto"
     parallel_tool_calls: bool = True
     text: _Text | None = None
     reasoning: _Reasoning | None = None
@@ -75,66 +58,84 @@ class CreateResponse(ChatFields, kw_only=True):
     include: list[str] | None = None
     metadata: dict[str, Any] | None = None
     previous_response_id: str | None = None
+    store: bool = True
     conversation: Any = None
     prompt: Any = None
     background: bool = False
 
 
-def _messages(fields: CreateResponse) -> list[Message]:
-    messages: list[Message] = [{"role": "system", "content": fields.instructions}] if fields.instructions else []
-    if isinstance(fields.input, str):
-        return [*messages, {"role": "user", "content": fields.input}]
-
-    def assistant_turn() -> Message:
-        """Gives the assistant's message that an item belongs to, since a template wants reasoning, text and calls in
-        one.
-        """
-        if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []})
-        return messages[-1]
-
-    for place, item in enumerate(fields.input):
-        where = f"input[{place}]"
-        if item.type == "function_call":
-            if not item.name:
-                raise RequestError(f"`{where}` is a function call with no `name`; add it")
-            assistant_turn()["tool_calls"].append(call_message(item.call_id or "", item.name, item.arguments or "{}"))
-        elif item.type == "function_call_output":
-            output = text_of(item.output, f"{where}.output")
-            messages.append({"role": "tool", "content": output, "tool_call_id": item.call_id})
-        elif item.type == "reasoning":
-            thought = text_of(item.content, f"{where}.content") or text_of(item.summary, f"{where}.summary")
-            turn = assistant_turn()
-            turn["reasoning_content"] = paragraphs(turn["reasoning_content"], thought)
-        elif item.role is None or item.content is None:
-            raise RequestError(f"`{where}` is a message, so it needs `role` and `content`")
-        elif item.role == "assistant":
-            turn = assistant_turn()
-            turn["content"] = paragraphs(turn["content"], text_of(item.content, f"{where}.content"))
-        else:
-            role = "system" if item.role == "developer" else item.role
-            messages.append({"role": role, "content": text_of(item.content, f"{where}.content")})
-    return messages
-
-
-def _conversation(fields: CreateResponse) -> Conversation:
-    for name in ("previous_response_id", "conversation", "prompt", "background"):
+async def _recall(fields: CreateResponse) -> tuple[History, ResponseTools]:
+    """Finds what a request refers to in the store, and names its tools."""
+    for name in ("conversation", "prompt", "background"):
         if getattr(fields, name):
-            raise RequestError(f"`{name}` needs stored state, and llmsrv keeps none; send the whole chat as `input`")
+            raise RequestError(f"`{name}` is not supported; use `previous_response_id`, or send all as `input`")
     if fields.choices > 1:
         raise RequestError("a response has one answer; for `n`, use /v1/chat/completions")
-    choice, shape = fields.tool_choice, fields.text.format if fields.text else None
+    if fields.input == [] and not fields.previous_response_id:
+        raise RequestError("`input` is missing or empty; send a text or at least one item")
+    if isinstance(fields.input, list) and "compaction_trigger" in map(type_of, fields.input[-1:]):
+        raise RequestError("llmsrv does not compact a chat; ask the model for a summary in a message")
+    stored = callers_responses()
+    return await off_loop(
+        lambda: (History(fields.input, fields.previous_response_id, stored), ResponseTools(fields.tools or []))
+    )
+
+
+def _messages(fields: CreateResponse, history: History, tools: ResponseTools) -> list[Message]:
+    """Reads the items, and makes in `fields` and `tools` the changes that they hold."""
+    reader = ItemReader(tools)
+    for item, where in history.items():
+        reader.read(item, where)
+        if type_of(item) == "configuration_update":
+            update = as_shape(item, _Update, where)
+            fields.reasoning, fields.text = update.reasoning or fields.reasoning, update.text or fields.text
+    instructions: list[Message] = [{"role": "system", "content": fields.instructions}] if fields.instructions else []
+    return without_attribution(instructions + reader.messages())
+
+
+def _conversation(fields: CreateResponse, history: History, tools: ResponseTools) -> Conversation:
+    messages = _messages(fields, history, tools)
+    choice, shape = tools.choice(fields.tool_choice), fields.text.format if fields.text else None
     return Conversation(
-        messages=_messages(fields),
-        tools=tuple(
-            Tool(each.name or "", each.description or "", each.parameters or {}) for each in fields.tools or ()
-        ),
-        tool_choice=choice if isinstance(choice, str) else "required",
-        named_tool=None if isinstance(choice, str) else choice.name,
+        messages=messages,
+        tools=tools.toolbox.tools,
+        tool_choice=choice.mode,
+        named_tool=choice.named,
+        allowed_tools=choice.allowed,
         parallel_tool_calls=fields.parallel_tool_calls,
         schema=shape.answer_schema() if shape else None,
         variables=effort_variables(fields.reasoning.effort if fields.reasoning else None),
     )
+
+
+@routes.post("/v1/responses/input_tokens")
+@routes.post("/responses/input_tokens")
+@takes(CreateResponse)
+async def input_tokens(fields: CreateResponse, model: LoadedModel) -> Response:
+    """Count the tokens of a response's whole prompt."""
+    history, tools = await _recall(fields)
+    count = await count_chat(lambda: _conversation(fields, history, tools), fields, model)
+    return json_reply({"object": "response.input_tokens", "input_tokens": count})
+
+
+@routes.get("/v1/responses/<response_id>")
+@routes.get("/responses/<response_id>")
+async def stored_response(response_id: str) -> Response:
+    """Give a stored response again."""
+    if http_request.args.get("stream", "").lower() == "true":
+        raise RequestError("a stored response cannot be streamed again; leave out `stream`")
+    if not (found := callers_responses().get(response_id)):
+        raise NotFound(_NOT_STORED)
+    return await large_reply(lambda: orjson.Fragment(found[1]), len(found[1]))
+
+
+@routes.delete("/v1/responses/<response_id>")
+@routes.delete("/responses/<response_id>")
+async def delete_response(response_id: str) -> Response:
+    """Delete a stored response."""
+    if not callers_responses().delete(response_id):
+        raise NotFound(_NOT_STORED)
+    return json_reply({"id": response_id, "object": "response.deleted", "deleted": True})
 
 
 @routes.post("/v1/responses")
@@ -144,22 +145,26 @@ async def responses(fields: CreateResponse, model: LoadedModel) -> Response:
     """Answer a chat, in the dialect of OpenAI's Responses API."""
     if fields.max_output_tokens is not None:
         fields.max_tokens = fields.max_output_tokens
-    offered = fields.tools or []
-    fields.tools = list(compress(offered, usable_tools([tool.type for tool in offered], "function")))
-    job = await prepare_chat(lambda: _conversation(fields), fields, model)
+    history, tools = await _recall(fields)
+    job = await prepare_chat(lambda: _conversation(fields, history, tools), fields, model)
+    if fields.store:
+        await off_loop(history.prepare_to_store)
     wants_logprobs = fields.top_logprobs or "message.output_text.logprobs" in (fields.include or ())
     logprobs = fields.top_logprobs if wants_logprobs else None
     request = replace(job.request, logprobs=logprobs, post_sampling_probs=False, repeats_logprobs=fields.stream)
     echoed = {
         "instructions": fields.instructions,
         "max_output_tokens": fields.max_output_tokens,
-        "tools": to_builtins(fields.tools or []),
+        "tools": tools.usable,
         "tool_choice": to_builtins(fields.tool_choice),
         "parallel_tool_calls": fields.parallel_tool_calls,
         "text": {"format": to_builtins((fields.text and fields.text.format) or ResponseFormat("text"))},
         "metadata": fields.metadata or {},
+        "previous_response_id": fields.previous_response_id,
+        "store": fields.store,
     }
-    reply, writer = submit(model, [request]), ResponseWriter(job._replace(request=request), echoed, model)
+    writer = ResponseWriter(job._replace(request=request), echoed, model, tools, history, Tally(request, fields))
+    reply = submit(model, [request])
     if fields.stream:
         return await event_stream(reply, writer.encode, writer.encode_error, writer.closing_events())
     (finished,) = await reply.finished()

@@ -1,0 +1,143 @@
+"""Turns any part of a message into text for the model.
+
+A client sends its history again with every request, so one part that was refused would end its session. A part of a
+type that is not known here is therefore shown field by field.
+"""
+
+import base64
+import re
+from typing import Any
+from urllib.parse import unquote_to_bytes
+
+import msgspec
+
+Part = dict[str, Any]
+Parts = str | list[Part | str]
+
+_LONGEST_FILE = 8 << 20  # as it is encoded
+_MEDIA = {"image": "An image", "screenshot": "An image", "audio": "A recording", "video": "A video"}
+_FILES = frozenset({"file", "input_file", "document", "container_upload"})
+_BOOKKEEPING = frozenset({
+    "type", "id", "call_id", "tool_use_id", "caller", "created_by", "cache_control", "prompt_cache_breakpoint",
+    "citations", "annotations", "logprobs", "signature", "fingerprint", "internal_chat_message_metadata_passthrough",
+})  # fmt: skip
+_BYTES_FIELDS = frozenset({"data", "blob", "b64_json", "file_data"})
+_DATA_URL = re.compile(r"data:([\w.+-]{1,60}/[\w.+-]{1,120})?((?:;[\w=.+-]{1,60}){0,4}),")
+_BASE64_START = re.compile(r"[\w+/=-]{64}", re.ASCII)
+_CIPHER_START = re.compile(r"[\w+/=.:-]*", re.ASCII)
+
+
+def placeholder(media_type: str, name: str = "") -> str:
+    """Stands for a picture, a sound or a file that the model cannot take in, and tells the model so."""
+    what = next((words for kind, words in _MEDIA.items() if kind in media_type), "A file")
+    return f"[{what}{f' named {name}' if name else ''} was attached here, but you cannot see it: you read only text.]"
+
+
+def json_text(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def text_of(content: object) -> str:
+    """Gives the text of a string, of a part, or of a list of parts. A tool's bare JSON stays JSON."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    parts = content if isinstance(content, list) else [content]
+    return "\n".join(part if isinstance(part, str) else _part_text(part) for part in parts)
+
+
+def fields_text(value: object) -> str:
+    """Writes JSON as lines of `name: value`, with placeholders for media and without ids or ciphers."""
+    lines: list[str] = []
+    _write(value, "", lines)
+    return "\n".join(lines)
+
+
+def _part_text(part: object) -> str:
+    if not isinstance(part, dict) or not part.keys() & {"type", "text"}:
+        return json_text(part)
+    if (text := _own_text(part)) is not None:
+        return text
+    return "\n".join(filter(None, (f"[{part.get('type', 'text')}]", fields_text(part))))
+
+
+def _own_text(part: Part) -> str | None:
+    """Gives the text of a part whose type says where that is, and otherwise None."""
+    kind = part.get("type", "text")
+    if not isinstance(kind, str):
+        return None
+    if kind.endswith("text") and isinstance(part.get("text"), str):
+        return str(part["text"])
+    if kind == "refusal" and isinstance(part.get("refusal"), str):
+        return str(part["refusal"])
+    if kind.endswith("text") and not any(part[name] for name in part.keys() - _BOOKKEEPING):
+        return ""
+    if kind in _FILES:
+        return _file_text(part)
+    if any(medium in kind for medium in _MEDIA):
+        words = (_string(part, name) for name in ("text", "caption", "transcript"))
+        return "\n".join([placeholder(kind), *filter(None, words)])
+    return None
+
+
+def _write(value: object, name: str, lines: list[str]) -> None:
+    if isinstance(value, list):
+        for place, each in enumerate(value):
+            _write(each, "" if place else name, lines)
+    elif not isinstance(value, dict):
+        if text := _scalar_text(value, name):
+            lines.append(f"{name}: {text}" if name else text)
+    elif "type" in value and (own := _own_text(value)) is not None:
+        lines.append(own)
+    else:
+        if name and value.keys() == {"type"}:  # such as an outcome
+            _write(value["type"], name, lines)
+        for key, each in value.items():
+            if key not in _BOOKKEEPING:
+                _write(each, key, lines)
+
+
+def _scalar_text(value: object, name: str) -> str:
+    if not isinstance(value, str):
+        return "" if value is None else json_text(value)
+    # What Codex's agents tell each other is in such a field, and only OpenAI's server encrypts it.
+    if name.startswith("encrypted_") and _CIPHER_START.fullmatch(value[:256]):
+        return ""
+    if found := _DATA_URL.match(value):
+        return _decoded(value, "") or placeholder(found[1] or "")
+    return placeholder("") if name in _BYTES_FIELDS and _BASE64_START.match(value) else value
+
+
+def _file_text(part: Part) -> str:
+    """Reads OpenAI's file or Anthropic's document, which has text unless it is binary or is kept elsewhere."""
+    inner = part.get("file") or part.get("source")
+    source = inner if isinstance(inner, dict) else part
+    name = _string(part, "title") or _string(source, "filename")
+    if source.get("type") in ("text", "content"):
+        text = text_of(source.get("data") or source.get("content"))
+    else:
+        data, media_type = _string(source, "file_data") or _string(source, "data"), _string(source, "media_type")
+        text = _string(source, "text") or _decoded(data, media_type)
+        if not text:
+            found = _DATA_URL.match(data)
+            name = name or _string(source, "url")[:200] or _string(source, "file_url")[:200]
+            name, text = "", placeholder((found and found[1]) or media_type, name)
+    return "\n".join(filter(None, (name, _string(part, "context"), text)))
+
+
+def _decoded(data: str, media_type: str) -> str:
+    """Gives the text in base64 or in a data URL, or nothing if it holds none."""
+    found = _DATA_URL.match(data)
+    media_type = (found and found[1]) or media_type
+    if len(data) > _LONGEST_FILE or any(kind in media_type for kind in (*_MEDIA, "pdf")):
+        return ""
+    payload = data[found.end() :] if found else data
+    try:
+        text = (unquote_to_bytes(payload) if found and "base64" not in found[2] else base64.b64decode(payload)).decode()
+    except ValueError:
+        return ""
+    return "" if "\0" in text or text.startswith("%PDF") else text
+
+
+def _string(part: Part, name: str) -> str:
+    value = part.get(name)
+    return value if isinstance(value, str) else ""
