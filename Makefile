@@ -23,7 +23,10 @@ ORACLE := build/oracle
 ORACLE_PACKAGES := torch==2.13.0 transformers==5.27.1
 LLMSRV_ORACLE_PYTHON ?= $(CURDIR)/$(ORACLE)/bin/python
 
-.PHONY: run install test test-slow test-oracle test-mlx test-cuda test-cluster test-native test-emulated
+AGENTS := build/agents
+AGENT_PACKAGES := @openai/codex@0.177.3 opencode-linux-x64@1.19.5
+
+.PHONY: run install test test-slow test-oracle test-mlx test-cuda test-cluster test-agents test-native test-emulated
 .PHONY: lint lint-python lint-cpp lint-js format clean
 
 run: $(BUILT)
@@ -48,6 +51,9 @@ test-cuda: $(BUILT) $(VENV)/extra-test
 
 test-cluster: $(BUILT) $(VENV)/extra-test $(VENV)/extra-cluster
 	$(PYTEST) -m cluster $(ARGS)
+
+test-agents: $(BUILT) $(VENV)/extra-test $(AGENTS)/ready
+	$(PYTEST) -m agents tests/agents $(ARGS)
 
 test-native: $(BUILT)
 	$(VENV)/bin/cmake --build build/host --target kernel_test
@@ -114,6 +120,11 @@ $(VENV)/extra-%: pyproject.toml constraints.txt | $(BUILT)
 $(ORACLE)/ready: Makefile | $(VENV)/created
 	$(VENV)/bin/python -m venv $(ORACLE)
 	$(ORACLE)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile $(ORACLE_PACKAGES)
+	@touch $@
+
+# Nothing of these packages runs outside the tests' network namespace.
+$(AGENTS)/ready: Makefile
+	npm install --prefix $(AGENTS) --ignore-scripts --save-exact --no-audit --no-fund --loglevel=error $(AGENT_PACKAGES)
 	@touch $@
 
 node_modules/ready: package.json

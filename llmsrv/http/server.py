@@ -32,6 +32,7 @@ from llmsrv.system.errors import StartupError
 log = logging.getLogger(__name__)
 
 _KEYED = (anthropic, chat, completions, embeddings, kv, metrics, native, openapi, info, rerank, responses, slots)
+_ERROR_REPLIES = {anthropic.routes.name: anthropic.anthropic_error_reply, responses.routes.name: responses.responses_error_reply}
 
 
 @dataclass(frozen=True)
@@ -105,8 +106,7 @@ class WebServer:
             # Other messages may quote the prompt.
             reason = described["message"] if described["code"] in (403, 500, 503) else described["type"]
             log.info("refused %s %.200s with %d: %s", asked.method, asked.path, described["code"], reason)
-        own_shape = asked.blueprint == anthropic.routes.name
-        return (anthropic.anthropic_error_reply if own_shape else error_reply)(described)
+        return _ERROR_REPLIES.get(asked.blueprint or "", error_reply)(described)
 
 
 def _hypercorn_config(options: WebOptions) -> Config:

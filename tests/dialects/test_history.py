@@ -115,7 +115,12 @@ def test_calls_that_openai_ran_come_with_their_results():
         {"type": "code_interpreter_call", "id": "c", "code": "6*7", "outputs": [{"type": "logs", "logs": "42"}]},
         {"type": "image_generation_call", "id": "d", "result": BYTES},
     )
-    assert [each[2] for each in outline(messages[::2])] == ["web_search", "sea__tide", "code_interpreter", "image_generation"]
+    assert [each[2] for each in outline(messages[::2])] == [
+        "web_search",
+        "sea__tide",
+        "code_interpreter",
+        "image_generation",
+    ]
     assert [each["content"][:9] for each in messages[1::2]] == ["completed", "High", "logs: 42", "[An image"]
     assert [each["tool_call_id"] for each in messages[1::2]] == [each["tool_calls"][0]["id"] for each in messages[::2]]
     assert "tides" in messages[0]["tool_calls"][0]["function"]["arguments"]
@@ -160,7 +165,12 @@ def test_a_summary_stands_for_all_before_it():
 
 
 def test_a_system_message_can_be_for_one_turn():
-    turns = [Turn("user", "A"), Turn("system", "Hurry.", "next_user_message"), Turn("assistant", "B"), Turn("user", "C")]
+    turns = [
+        Turn("user", "A"),
+        Turn("system", "Hurry.", "next_user_message"),
+        Turn("assistant", "B"),
+        Turn("user", "C"),
+    ]
     assert [each["content"] for each in read_turns(turns[:2], read_tools([]))] == ["A", "Hurry."]
     assert [each["content"] for each in read_turns(turns, read_tools([]))] == ["A", "B", "C"]
 

@@ -54,16 +54,22 @@ def count(server, **body):
 @pytest.mark.parametrize(
     ("cue", "expected"),
     [
-        ("TIDE", {"type": "function_call", "namespace": "mcp__sea", "name": "tide", "arguments": '{"port": "Brest"}'}),
+        ("TIDE", {"type": "function_call", "namespace": "mcp__sea", "name": "tide", "arguments": '{"port":"Brest"}'}),
         ("PATCH", {"type": "custom_tool_call", "name": "patch", "input": LINES}),
         ("SEARCH", {"type": "tool_search_call", "execution": "client", "arguments": {"query": "tides"}}),
         ("LOCAL", {"type": "local_shell_call", "action": {"type": "exec", "command": ["ls"], "env": {}}}),
-        ("SHELL", {"type": "shell_call", "action": {"commands": ["pwd"], "timeout_ms": None, "max_output_length": None}}),
+        (
+            "SHELL",
+            {"type": "shell_call", "action": {"commands": ["pwd"], "timeout_ms": None, "max_output_length": None}},
+        ),
         ("DELETE", {"type": "apply_patch_call", "operation": {"type": "delete_file", "path": "a"}}),
     ],
 )
 def test_a_call_has_the_shape_of_its_tool_and_is_replayed(server, cue, expected):
-    whole, events = server.call(RESPONSES, input=cue, tools=TOOLS), list(server.events(RESPONSES, input=cue, tools=TOOLS))
+    whole, events = (
+        server.call(RESPONSES, input=cue, tools=TOOLS),
+        list(server.events(RESPONSES, input=cue, tools=TOOLS)),
+    )
     Response.model_validate(whole)
     (call,), (streamed,) = whole["output"], [each["item"] for each in events if each["type"].endswith("item.done")]
     assert expected.items() <= call.items() and expected.items() <= streamed.items()
@@ -122,7 +128,9 @@ def test_no_tenant_reaches_anothers_response(server):
     own, other = server.call(RESPONSES, input="One."), {"X-Api-Key": "lee"}
     path = f"{RESPONSES}/{own['id']}"
     assert server.get(path, headers=other).status_code == server.delete(path, headers=other).status_code == 404
-    assert server.post(RESPONSES, json={"input": "a", "previous_response_id": own["id"]}, headers=other).status_code == 400
+    assert (
+        server.post(RESPONSES, json={"input": "a", "previous_response_id": own["id"]}, headers=other).status_code == 400
+    )
     known, unknown = (
         server.post(f"{RESPONSES}/input_tokens", json={"input": [{"id": name}, *user("a")]}, headers=other).json()
         for name in (own["output"][0]["id"], "msg_0")
@@ -168,3 +176,7 @@ def test_too_long_a_prompt_is_worded_as_each_client_expects(server):
     error = server.post(MESSAGES, json={"messages": user("7" * 9000), "stream": True}).json()["error"]
     assert error["message"].startswith(f"prompt is too long: {error['n_prompt_tokens']} tokens > 8191 maximum")
     assert "exceeds the available context size" in error["message"]
+    ask = {"input": "7" * 9000, "stream": True}
+    plain, codex = (server.post(RESPONSES, json=ask, headers=each) for each in ({}, {"Originator": "codex_exec"}))
+    assert (plain.json()["error"]["code"], codex.json()["error"]["code"]) == (400, "context_length_exceeded")
+    assert plain.status_code == codex.status_code == 400

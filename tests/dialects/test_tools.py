@@ -92,7 +92,7 @@ def test_additional_tools_join_the_list_only_before_the_first_reply():
 
 def test_an_update_changes_what_may_be_called_but_not_the_list():
     tools, changed = ResponseTools([function("a"), function("b")]), {"properties": {"new": {}}}
-    update = {"replace": [function("a", parameters=changed), function("c")]}
+    update = {"replace": [{"definition": function("a", parameters=changed)}, {"definition": function("c")}]}
     listed, _ = after(tools, ANSWER, {"type": "configuration_update", "tools": update})
     assert listed == {"a": True, "b": True, "c": False} and tools.choice("auto").allowed == {"a", "c"}
     assert (tools.toolbox.tools[0].parameters, tools.toolbox.tools[0].enforced) == ({}, changed)

@@ -49,7 +49,9 @@ def test_writing(value, size):
 
 
 @QUICK
-@given(st.lists(st.sampled_from(["\ud83e", "\udd89", "\\", "\\ud83e", "u", "é", '"']), max_size=24), st.integers(12, 40))
+@given(
+    st.lists(st.sampled_from(["\ud83e", "\udd89", "\\", "\\ud83e", "u", "é", '"']), max_size=24), st.integers(12, 40)
+)
 def test_half_a_surrogate_pair_is_replaced(pieces, size):
     text = "".join(pieces)
     mended = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")

@@ -5,7 +5,6 @@ from typing import Literal
 
 import anthropic
 import numpy as np
-import openai
 import pydantic
 import pytest
 

@@ -15,6 +15,8 @@ from llmsrv.http.api.reports import Tally, logprobs_json
 from llmsrv.http.responses import Json, named_event, named_event_chunks
 from llmsrv.runtime.loaded_model import LoadedModel
 
+TOO_LONG = "context_length_exceeded"  # OpenAI's code
+
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
 _STREAMED_FIELDS = {"text": "output_text", "reasoning": "reasoning_text"}
 _PROGRESS_FIELDS = ("id", "object", "created_at", "model", "status", "output")
@@ -70,7 +72,8 @@ class ResponseWriter:
 
     def encode_error(self, described: Json) -> bytes:
         problem = {"code": described["type"], "message": described["message"]}
-        failed = self._response | {"status": "failed", "error": problem | {"code": "server_error"}}
+        code = TOO_LONG if "n_ctx" in described else "server_error"
+        failed = self._response | {"status": "failed", "error": problem | {"code": code}}
         error = {"type": "error", **problem, "param": None, "error": described}
         return self._numbered(error) + self._numbered({"type": "response.failed", "response": failed})
 

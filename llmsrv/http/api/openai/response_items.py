@@ -153,7 +153,7 @@ class ItemReader:
     def _update_tools(self, update: _ToolUpdate, where: str) -> None:
         tools, entries = self._tools, update.add if update.replace is None else update.replace
         references = [as_shape(each["reference"], Reference, where) for each in entries if "reference" in each]
-        added = tools.declare([each for each in entries if "reference" not in each], where)
+        added = tools.declare([each.get("definition", each) for each in entries if "reference" not in each], where)
         notes = [tools.toolbox.load(added)]
         for reference in references:
             added += (found := tools.find(reference))

@@ -14,7 +14,7 @@ from llmsrv.http.api.attribution import without_attribution
 from llmsrv.http.api.chats import MOST_MESSAGES, ChatFields, count_chat, prepare_chat
 from llmsrv.http.api.content import Part
 from llmsrv.http.api.fields import Alternatives, Count, ResponseFormat
-from llmsrv.http.api.openai.response_events import ResponseWriter
+from llmsrv.http.api.openai.response_events import TOO_LONG, ResponseWriter
 from llmsrv.http.api.openai.response_history import History
 from llmsrv.http.api.openai.response_items import ItemReader, type_of
 from llmsrv.http.api.openai.response_store import callers_responses
@@ -23,7 +23,7 @@ from llmsrv.http.api.reports import Tally
 from llmsrv.http.api.toolbox import MOST_DECLARED_TOOLS
 from llmsrv.http.body import as_shape, takes
 from llmsrv.http.caller import caller, off_loop
-from llmsrv.http.responses import event_stream, json_reply, large_reply, size_of, submit
+from llmsrv.http.responses import Json, error_reply, event_stream, json_reply, large_reply, size_of, submit
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import RequestError
 
@@ -62,6 +62,13 @@ class CreateResponse(ChatFields, kw_only=True):
     conversation: Any = None
     prompt: Any = None
     background: bool = False
+
+
+def responses_error_reply(described: Json) -> Response:
+    """Gives Codex, which alone sends `Originator`, the one code by which it knows that its context is full."""
+    if "n_ctx" in described and "Originator" in http_request.headers:
+        return json_reply({"error": described | {"code": TOO_LONG}}, described["code"])
+    return error_reply(described)
 
 
 async def _recall(fields: CreateResponse) -> tuple[History, ResponseTools]:
