@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
+from llmsrv.engine.reasoning import ReasoningWatch
 from llmsrv.grammar.watch import NewWatch
 
 Message = dict[str, Any]
@@ -68,6 +69,10 @@ Delta = Content | Reasoning | CallStart | CallArguments
 class OutputParser(Protocol):
     """Reads one reply. However its text is cut, the deltas add up to the same answer."""
 
+    @property
+    def is_reasoning(self) -> bool:
+        """Tells whether the text so far ends within reasoning: after its opener, and before its closer or a call."""
+
     def feed(self, text: str) -> list[Delta]: ...
 
     def finish(self) -> list[Delta]: ...
@@ -84,6 +89,9 @@ class Prepared:
     stop: tuple[str, ...]  # the end of a turn, if the model has no token for it
     repeated: str  # the text of a final assistant message, which the reply continues
     parser: Callable[[], OutputParser]
+    reasoning_watch: Callable[[], ReasoningWatch]
+    reasoning_end: str  # closes the reasoning, if the model is made to write it
+    inline_reasoning: bool  # the parser puts the reasoning in the content
 
 
 class ToolCall(NamedTuple):

@@ -11,7 +11,7 @@ from tests.chat.cases import published_source
 from tests.cluster.network import Program
 from tests.server.running import COMMAND, serve
 
-CONTEXT = 65536
+CONTEXT = 131072
 TEMPLATE = "Qwen3.5-4B"
 
 
@@ -25,7 +25,9 @@ class Sandbox:
     @contextmanager
     def server(self, script, context=CONTEXT):
         model = write_actor(self.home / "actor.gguf", script, template=published_source(TEMPLATE), context=context)
-        with serve(model, "-c", context, "-np", 2, "-t", 2, command=[*self._inside, *COMMAND]) as server:
+        with serve(
+            model, "-c", context, "-np", 2, "-t", 2, "--sse-ping-interval", 1, command=[*self._inside, *COMMAND]
+        ) as server:
             yield server
 
     def write(self, name, text):
@@ -58,4 +60,6 @@ def sandbox_in(folder: Path):
 
 def prompts_of(server):
     """Gives the length of each prompt that the server has answered, and how much of it came from the cache."""
-    return [(int(read), int(cached)) for read, cached in re.findall(r"prefill of (\d+) tokens \((\d+) cached", server.log)]
+    return [
+        (int(read), int(cached)) for read, cached in re.findall(r"prefill of (\d+) tokens \((\d+) cached", server.log)
+    ]

@@ -44,7 +44,10 @@ def script_of(*steps):
     script = {}
     for number, (cue, name, arguments) in enumerate(steps):
         values = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
-        script[cue] = [f"Step {number}.\n</think>\n\n", f"<tool_call>\n<function={name}>\n{values}</function>\n</tool_call>"]
+        script[cue] = [
+            f"Step {number}.\n</think>\n\n",
+            f"<tool_call>\n<function={name}>\n{values}</function>\n</tool_call>",
+        ]
     return script | {"LOGBOOK": ["That is all.\n</think>\n\n", ANSWER]}
 
 
@@ -58,7 +61,9 @@ def check_session(sandbox, server, output, script):
 
 def run_codex(sandbox, server, *flags):
     mcp = f"[mcp_servers.sea]\ncommand = {json.dumps(sys.executable)}\nargs = {json.dumps([TIDE_SERVER])}\n"
-    sandbox.write(".codex/config.toml", documented("model =", server) + mcp + "startup_timeout_sec = 120\nrequired = true\n")
+    sandbox.write(
+        ".codex/config.toml", documented("model =", server) + mcp + "startup_timeout_sec = 120\nrequired = true\n"
+    )
     (codex,) = PACKAGES.glob("@openai/codex-*/vendor/*/bin/codex")
     return sandbox.run(codex, "exec", "--skip-git-repo-check", "--sandbox", "workspace-write", *flags, TASK)
 

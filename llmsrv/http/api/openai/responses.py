@@ -9,7 +9,7 @@ from quart import Blueprint, Response
 from quart import request as http_request
 from werkzeug.exceptions import NotFound
 
-from llmsrv.chat.conversation import Conversation, Message, effort_variables
+from llmsrv.chat.conversation import Conversation, Message
 from llmsrv.http.api.attribution import without_attribution
 from llmsrv.http.api.chats import MOST_MESSAGES, ChatFields, count_chat, prepare_chat
 from llmsrv.http.api.content import Part
@@ -19,11 +19,13 @@ from llmsrv.http.api.openai.response_history import History
 from llmsrv.http.api.openai.response_items import ItemReader, type_of
 from llmsrv.http.api.openai.response_store import callers_responses
 from llmsrv.http.api.openai.response_tools import Reference, ResponseTools
+from llmsrv.http.api.reasoning import ReasoningOptions
 from llmsrv.http.api.reports import Tally
 from llmsrv.http.api.toolbox import MOST_DECLARED_TOOLS
 from llmsrv.http.body import as_shape, takes
 from llmsrv.http.caller import caller, off_loop
-from llmsrv.http.responses import Json, error_reply, event_stream, json_reply, large_reply, size_of, submit
+from llmsrv.http.responses import Json, error_reply, json_reply, large_reply, size_of, submit
+from llmsrv.http.streams import event_stream
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import RequestError
 
@@ -36,13 +38,9 @@ class _Text(Struct):
     format: ResponseFormat | None = None
 
 
-class _Reasoning(Struct):
-    effort: str | None = None
-
-
 class _Update(Struct):
     text: _Text | None = None
-    reasoning: _Reasoning | None = None
+    reasoning: ReasoningOptions | None = None
 
 
 class CreateResponse(ChatFields, kw_only=True):
@@ -53,7 +51,6 @@ class CreateResponse(ChatFields, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] | Reference = "auto"
     parallel_tool_calls: bool = True
     text: _Text | None = None
-    reasoning: _Reasoning | None = None
     top_logprobs: Alternatives = 0
     include: list[str] | None = None
     metadata: dict[str, Any] | None = None
@@ -111,7 +108,6 @@ def _conversation(fields: CreateResponse, history: History, tools: ResponseTools
         allowed_tools=choice.allowed,
         parallel_tool_calls=fields.parallel_tool_calls,
         schema=shape.answer_schema() if shape else None,
-        variables=effort_variables(fields.reasoning.effort if fields.reasoning else None),
     )
 
 
@@ -173,6 +169,6 @@ async def responses(fields: CreateResponse, model: LoadedModel) -> Response:
     writer = ResponseWriter(job._replace(request=request), echoed, model, tools, history, Tally(request, fields))
     reply = submit(model, [request])
     if fields.stream:
-        return await event_stream(reply, writer.encode, writer.encode_error, writer.closing_events())
+        return event_stream(reply, writer, fields.sse_ping_interval)
     (finished,) = await reply.finished()
     return await large_reply(lambda: writer.whole(finished), size_of(finished) + caller().body_bytes)
