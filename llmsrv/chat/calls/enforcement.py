@@ -43,7 +43,10 @@ def enforce(syntax: Syntax, plan: Plan, special_tokens: Mapping[str, int]) -> En
         try:
             start = syntax.grammar(lark, held)
         except UnenforceableError as error:
-            problem = error
+            problem = str(error)
+            continue
+        except RecursionError:
+            problem = "they are nested too deeply"
             continue
         checks = Checks(
             always=frozenset(name for name, fit in tools.items() if fit.needs_check or syntax.may_misread(fit.held)),

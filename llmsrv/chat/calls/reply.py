@@ -2,7 +2,9 @@
 
 import secrets
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 from llmsrv.chat.calls.plan import Opening, Plan
 from llmsrv.chat.calls.reader import Emit, MalformedError, Reader, Reading
@@ -12,7 +14,10 @@ from llmsrv.chat.conversation import CallArguments, CallStart, Content, Delta, R
 # broken one can still come back as text.
 HELD_ARGUMENTS = 200
 
+CallReaders = Mapping[str, Callable[[], Reading[None]]]  # by the text that opens the calls
+
 _ID_ALPHABET = string.ascii_letters + string.digits
+_LONGEST_REREAD = 256
 
 
 class _Trimmer:
@@ -38,6 +43,15 @@ class _Trimmer:
         self._space.clear()
 
 
+@dataclass
+class _Draft:
+    """The calls within reasoning, which count only if no answer follows it."""
+
+    deltas: list[Delta] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)  # all from the first call on
+    remarks: list[str] = field(default_factory=list)  # the part of that which is not calls
+
+
 class Reply:
     def __init__(self, plan: Plan, id_length: int) -> None:
         self.plan = plan
@@ -48,7 +62,9 @@ class Reply:
         self._reasoning = _Trimmer(lambda text: self._deltas.append(Reasoning(text)))
         self._inline = plan.reasoning_format in ("none", "deepseek-legacy")
         self._trim_start = plan.opening is Opening.ANSWERING or plan.schema is not None
-        self._calls = 0
+        self.calls = 0
+        self._draft: _Draft | None = None
+        self._unkept: list[str] = []  # what an attempt has read since its last whole call
         self._name: str | None = None
         self._held: list[str] | None = []  # None once the call has been announced
         self._held_length = 0
@@ -58,7 +74,7 @@ class Reply:
         return deltas
 
     def close(self) -> None:
-        if not self._calls:
+        if not self.calls:
             self._content.flush()
 
     def content(self, text: str) -> None:
@@ -69,18 +85,63 @@ class Reply:
         elif text:
             self._deltas.append(Content(text))
 
-    def read_thought(self, reader: Reader, closer: str) -> Reading[None]:
+    def read_thought(
+        self, reader: Reader, closer: str, calls: CallReaders | None = None, *, before: str = ""
+    ) -> Reading[None]:
+        """Reads reasoning through its closer, or up to the text `before`.
+
+        Calls within it end it, unless it is closed after all and an answer follows. So they are held until that is known.
+        """
         if self._inline:
             self.content("<think>")
         if self._reasoning.started:
             self._reasoning.add("\n", trim_start=True)
-        self.is_reasoning = True
-        self.is_reasoning = not (yield from reader.until(closer, self._thought))
-        if (yield from reader.skip(closer)) and self._inline:
+        self.is_reasoning, calls, earlier = True, calls or {}, self.calls
+        self._draft = draft = _Draft()
+        markers = tuple(filter(None, (closer, before, *calls)))
+        while (marker := (yield from reader.until_any(markers, self._thought))) in calls:
+            yield from self._read_drafted_calls(reader, marker, calls[marker](), draft)
+        self._draft = None
+        if marker:
+            self.is_reasoning = False
+            yield from reader.skip(closer)
+        if draft.deltas and marker:
+            space = yield from reader.space()
+            is_answered = yield from reader.peek()
+            reader.unread(space)
+            self._thought("".join(draft.texts if is_answered else draft.remarks))
+            draft = _Draft() if is_answered else _Draft(draft.deltas)
+            self.calls = earlier if is_answered else self.calls
+        if self._inline and (marker or draft.deltas):
             self.content("</think>")
         self._trim_start = not self._inline
+        if draft.deltas:
+            self.is_reasoning = False
+            self.content("".join(draft.remarks))
+            self._deltas += draft.deltas
+
+    def _read_drafted_calls(self, reader: Reader, opener: str, calls: Reading[None], draft: _Draft) -> Reading[None]:
+        self.is_reasoning, earlier = False, self.calls
+        with reader.recording() as read, suppress(MalformedError):
+            reader.take(len(opener))
+            yield from calls
+        self.forget_call()
+        text = "".join(read)
+        if self.calls > earlier:
+            draft.texts.append(text)
+            return
+        if len(text) <= _LONGEST_REREAD:  # a mere mention, after which the closer may have been read
+            reader.unread(text[len(opener) :])
+            text = opener
+        self.is_reasoning = True
+        self._thought(text)
 
     def _thought(self, text: str) -> None:
+        if self._draft and self._draft.deltas:
+            self._draft.texts.append(text)
+            self._draft.remarks.append(text)
+            self.is_reasoning = self.is_reasoning or bool(text.strip())
+            return
         if self.plan.reasoning_format != "none":
             self._reasoning.add(text, trim_start=True)
         if self._inline:
@@ -88,46 +149,57 @@ class Reply:
 
     def attempt(self, reader: Reader, calls: Reading[None], consumed: str = "") -> Reading[None]:
         """Runs `calls`. If it fails, what it read since its last whole call, after `consumed`, becomes content."""
-        reader.transcript = transcript = [consumed]
-        try:
-            yield from calls
-        except MalformedError:
-            if self._held is not None:
-                self.content("".join(transcript))
-        reader.transcript = None
+        with reader.recording() as self._unkept:
+            self._unkept.append(consumed)
+            try:
+                yield from calls
+            except MalformedError:
+                if self._held is not None:
+                    self.content("".join(self._unkept))
+        self.forget_call()
+
+    def keep_what_was_read(self) -> None:
+        """Notes that all that the attempt has read so far belongs to whole calls."""
+        self._unkept.clear()
+
+    def forget_call(self) -> None:
         self._name, self._held, self._held_length = None, [], 0
 
     def name_call(self, name: str) -> Schema:
         """Names the tool of the current call, and returns the schema of its arguments."""
-        if name not in self.plan.tools or self._name is not None or (self._calls and not self.plan.parallel):
+        if name not in self.plan.tools or self._name is not None or (self.calls and not self.plan.parallel):
             raise MalformedError
         self._name = name
         return self.plan.tools[name]
 
     def arguments(self, text: str) -> None:
+        deltas = self._call_deltas
         if self._held is not None:
             self._held.append(text)
             self._held_length += len(text)
             if self._held_length > HELD_ARGUMENTS and self._name is not None:
                 self._announce(self._name, self._held)
-        elif text and self._deltas and isinstance(last := self._deltas[-1], CallArguments) and len(last.text) < 4096:
-            self._deltas[-1] = CallArguments(last.index, last.text + text)
+        elif text and deltas and isinstance(last := deltas[-1], CallArguments) and len(last.text) < 4096:
+            deltas[-1] = CallArguments(last.index, last.text + text)
         elif text:
-            self._deltas.append(CallArguments(self._calls - 1, text))
+            deltas.append(CallArguments(self.calls - 1, text))
 
-    def end_call(self, reader: Reader) -> None:
+    def end_call(self) -> None:
         if self._name is None or not self._held_length:
             raise MalformedError
         if self._held is not None:
             self._announce(self._name, self._held)
-        self._name, self._held, self._held_length = None, [], 0
-        if reader.transcript is not None:
-            reader.transcript.clear()
+        self.forget_call()
+        self.keep_what_was_read()
+
+    @property
+    def _call_deltas(self) -> list[Delta]:
+        return self._draft.deltas if self._draft else self._deltas
 
     def _announce(self, name: str, held: list[str]) -> None:
         call_id = "".join(secrets.choice(_ID_ALPHABET) for _ in range(self._id_length))
-        self._deltas += [CallStart(self._calls, call_id, name), CallArguments(self._calls, "".join(held))]
-        self._calls += 1
+        self._call_deltas.extend([CallStart(self.calls, call_id, name), CallArguments(self.calls, "".join(held))])
+        self.calls += 1
         self._held = None
         self._trim_start = True
 

@@ -1,4 +1,4 @@
-"""Takes JSON Schemas apart, for the syntaxes whose arguments are not JSON and so cannot use %json."""
+"""Takes JSON Schemas apart, for the grammars of arguments, which %json would hold to one order and one notation."""
 
 import json
 from collections.abc import Set
@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 from llmsrv.chat.calls.lark import UnenforceableError
 from llmsrv.chat.conversation import Schema
+from llmsrv.grammar.schema.grammar_text import close_objects
 from llmsrv.grammar.schema.plain_form import TYPES
 from llmsrv.grammar.schema.references import is_pointer, target_of
 from llmsrv.grammar.schema.string_formats import FORMAT_PATTERNS
-from llmsrv.grammar.schema.walk import nodes_of
+
+CONTAINERS = frozenset({"array", "object"})
 
 _MOST_STEPS = 500
 _BRANCHING = ("$ref", "anyOf", "oneOf", "allOf")
@@ -52,7 +54,7 @@ def shapes_of(schema: Any, root: Schema) -> list[Schema]:
                 return shapes
             if (current := pending.pop()) is False:
                 continue
-            current = _constraints(current)
+            current = constraints(current)
             if keyword := next((keyword for keyword in _BRANCHING if keyword in current), None):
                 branches = current.pop(keyword)
                 if keyword == "$ref":
@@ -70,7 +72,8 @@ def shapes_of(schema: Any, root: Schema) -> list[Schema]:
     raise UnenforceableError("it has too many alternatives")
 
 
-def _constraints(schema: Any) -> Schema:
+def constraints(schema: Any) -> Schema:
+    """Leaves out the keywords that limit no value, such as descriptions."""
     return {} if schema is True else {key: value for key, value in schema.items() if key in _KEYWORDS}
 
 
@@ -86,7 +89,7 @@ def _merged(first: Schema, branch: Any) -> Schema:
     """Returns a schema for the values that fit both."""
     if branch is False:
         return {"enum": []}
-    second = _constraints(branch)
+    second = constraints(branch)
     merged = first | second
     for key in (first.keys() & second.keys()).difference(_MEMBERS, _BRANCHING):
         if first[key] != second[key]:
@@ -181,12 +184,8 @@ def string_limits(shape: Schema) -> list[str]:
     return limits
 
 
-def standalone(shape: Schema, root: Schema) -> Schema:
-    """Makes a part of `root` a schema of its own, with its references still true."""
-    if '"$ref"' not in json.dumps(shape):
-        return shape
-    part, whole = json.loads(json.dumps([shape, root]))
-    for node in list(nodes_of(whole, part)):
-        if is_pointer(node.get("$ref")):
-            node["$ref"] = "#/$defs/root" + node["$ref"][1:]
-    return {**part, "$defs": {"root": whole}}
+def closed(schema: Schema) -> Schema:
+    """Copies a schema, and makes each part that lists properties an object with no others, as %json has it."""
+    root: Schema = json.loads(json.dumps(schema))
+    close_objects(root)
+    return root

@@ -6,12 +6,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from llmsrv.chat.calls.reader import Emit, MalformedError, Reader, Reading
-from llmsrv.chat.calls.reply import Reply
 
 # Chat templates print these as Python does, so models learn to.
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
-_DEEPEST = 100
+DEEPEST = 100
 _PLAIN = re.compile(r'[^"\\]*')
 _WORD = re.compile(r"[\w.+-]*")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
@@ -19,7 +18,7 @@ _UNICODE_ESCAPE = re.compile(r"\\u[0-9a-fA-F]{4}")
 
 
 class Notation(NamedTuple):
-    quote: str
+    quotes: tuple[str, ...]
     read_string: Callable[[Reader, Emit], Reading[None]]
     read_key: Callable[[Reader, Emit], Reading[None]]
 
@@ -46,13 +45,13 @@ def _read_json_string(reader: Reader, emit: Emit) -> Reading[None]:
             raise MalformedError
 
 
-JSON = Notation('"', _read_json_string, _read_json_string)
+JSON = Notation(('"',), _read_json_string, _read_json_string)
 
 
 def read_value(reader: Reader, emit: Emit, notation: Notation = JSON, depth: int = 0) -> Reading[None]:
     yield from reader.space()
     first = yield from reader.peek()
-    if first in ("{", "[") and depth < _DEEPEST:
+    if first in ("{", "[") and depth < DEEPEST:
         closer = "}" if first == "{" else "]"
         emit(reader.take(1))
         yield from reader.space()
@@ -68,7 +67,7 @@ def read_value(reader: Reader, emit: Emit, notation: Notation = JSON, depth: int
                 emit(",")
         yield from reader.expect(closer)
         emit(closer)
-    elif (yield from reader.sees(notation.quote)):
+    elif (yield from reader.which(notation.quotes)):
         yield from notation.read_string(reader, emit)
     elif scalar := as_scalar((yield from reader.collect(_WORD))):
         emit(scalar)
@@ -87,31 +86,3 @@ def read_object(reader: Reader, emit: Emit, notation: Notation = JSON) -> Readin
     if not (yield from reader.sees("{")):
         raise MalformedError
     yield from read_value(reader, emit, notation)
-
-
-def read_json_call(reader: Reader, reply: Reply) -> Reading[None]:
-    """Reads an object that has a tool's name and its arguments, in either order."""
-    yield from reader.expect("{")
-    has_arguments, more = False, True
-    while more:
-        key = yield from _read_text(reader)
-        yield from reader.expect(":")
-        if key == "name":
-            reply.name_call((yield from _read_text(reader)))
-        elif key in ("arguments", "parameters") and not has_arguments:
-            has_arguments = True
-            yield from read_object(reader, reply.arguments)
-        elif key in ("id", "type"):
-            yield from _read_text(reader)
-        else:
-            raise MalformedError
-        yield from reader.space()
-        more = yield from reader.skip(",")
-    yield from reader.expect("}")
-    reply.end_call(reader)
-
-
-def _read_text(reader: Reader) -> Reading[str]:
-    pieces: list[str] = []
-    yield from _read_json_string(reader, pieces.append)
-    return str(json.loads("".join(pieces)))

@@ -54,7 +54,7 @@ class ReplyWatch:
     def finish(self, *, is_cut: bool) -> list[Value]:
         self._reader.ended = True
         values = self._read()
-        if self._checks.answer is not None and not is_cut and not self._calls.count:
+        if self._checks.answer is not None and not is_cut and not self._calls.calls:
             values.append(Value("the reply", self._checks.answer, "".join(self._answer), self._calls.answer_start or 0))
         return values
 
@@ -83,7 +83,6 @@ class _Calls(Reply):
         self._needs_check = needs_check
         self._pieces: list[str] = []
         self.index = 0  # of the token that is being read
-        self.count = 0
         self.held_from: int | None = None
         self.answer_start: int | None = None
         self.whole: list[tuple[str, str, int]] = []  # the name, the arguments and their first token
@@ -95,6 +94,9 @@ class _Calls(Reply):
     def attempt(self, reader: Reader, calls: Reading[None], consumed: str = "") -> Reading[None]:
         self.note_answer()  # which this is, if it turns out to be no call
         yield from super().attempt(reader, calls, consumed)
+
+    def forget_call(self) -> None:
+        super().forget_call()
         self._pieces, self.held_from = [], None
 
     def arguments(self, text: str) -> None:
@@ -103,10 +105,8 @@ class _Calls(Reply):
         self._pieces.append(text)
         super().arguments(text)
 
-    def end_call(self, reader: Reader) -> None:
-        name = self._name
-        super().end_call(reader)
-        if name is not None and self.held_from is not None:
-            self.whole.append((name, "".join(self._pieces), self.held_from))
-        self._pieces, self.held_from = [], None
-        self.count += 1
+    def end_call(self) -> None:
+        name, pieces, start = self._name, self._pieces, self.held_from
+        super().end_call()
+        if name is not None and start is not None:
+            self.whole.append((name, "".join(pieces), start))

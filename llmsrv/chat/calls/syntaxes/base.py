@@ -1,134 +1,175 @@
-"""The usual reply: reasoning, then text and calls, where a marker opens each call."""
+"""The usual reply: reasoning, then text and calls."""
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import ClassVar, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
 
-from llmsrv.chat.calls.lark import COLON, COMMA, SPACE, TEXT, Lark, either, literal, problem_with
+from llmsrv.chat.calls.arguments.base import Arguments
+from llmsrv.chat.calls.arguments.json_object import JsonObject
+from llmsrv.chat.calls.formats import THINK, Frame, Thoughts
+from llmsrv.chat.calls.lark import MOST_ORDERED, Lark, problem_with
 from llmsrv.chat.calls.plan import Opening, Plan
 from llmsrv.chat.calls.reader import Reader, Reading
-from llmsrv.chat.calls.reply import Reply
-from llmsrv.chat.calls.values import quoted
-from llmsrv.chat.conversation import Message, Schema
+from llmsrv.chat.calls.reply import CallReaders, Reply
+from llmsrv.chat.calls.reply_grammar import Entry, ReplyGrammar
+from llmsrv.chat.calls.rewrites import SHORT_ID, Rewrites
+from llmsrv.chat.conversation import Message, Schema, Tool
+from llmsrv.grammar.schema.walk import nodes_of
 from llmsrv.grammar.trials import Trials
 
 NO_HEAD = re.compile("(?!)")
-
-
-class Thoughts(NamedTuple):
-    opener: str
-    closer: str
-    label: str = ""  # follows the opener
+_ID_LENGTH = 32
 
 
 class Syntax(ABC):
-    """A model family's way to write calls, with its parser and its grammar. Threads may share one."""
+    """A model's way to write reasoning and calls, with its parser and its grammar. Threads may share one."""
 
-    name: ClassVar[str]
-    signature: ClassVar[str]  # a regular expression for how a template writes a call to `probe`
-    opener: ClassVar[str]
-    markers: ClassVar[tuple[str, ...]] = ()  # what else the parser must see, where these are control tokens
-    not_ends: ClassVar[tuple[str, ...]] = ()
-    thoughts: ClassVar[Thoughts] = Thoughts("<think>", "</think>")
-    parallel: ClassVar[bool] = True
-    id_length: ClassVar[int] = 32
+    name: str
+    opener: str
+    parallel: bool
+    arguments: Arguments = JsonObject()
+
+    def __init__(self, frame: Frame | None = None, rewrites: Rewrites | None = None) -> None:
+        self.frame = frame or Frame()
+        self.rewrites = rewrites or Rewrites()
+
+    @property
+    def thoughts(self) -> Thoughts:
+        return self.frame.thoughts
 
     @property
     def reasoning_end(self) -> str:
         """Gives the text that, forced into a reply within its reasoning, closes that and passes the grammar."""
         return self.thoughts.closer
 
+    @property
+    def id_length(self) -> int:
+        return SHORT_ID if self.rewrites.ids == "short" else _ID_LENGTH
+
+    @property
+    def call_texts(self) -> tuple[str, ...]:
+        """Gives the fixed texts of a call, in which there may be control tokens."""
+        return (self.opener,)
+
+    def markers_among(self, tokens: Mapping[str, int]) -> dict[str, int]:
+        """Picks out the control tokens that the parser must see, and that the grammar must name."""
+        texts = "\0".join([*self.thoughts, *self.frame.wrappers, *self.call_texts])
+        return {text: token for text, token in tokens.items() if text.strip() and text in texts}
+
+    def not_ends(self, markers: Collection[str]) -> list[str]:
+        """Picks out the markers that do not end a reply, whatever the vocabulary says. Only an answer's closer may."""
+        return [text for text in markers if text in self.thoughts.closer or text not in self.frame.answer_closers]
+
     def adapt(self, messages: list[Message]) -> list[Message]:
-        return messages
+        return self.rewrites.apply(messages)
 
     def adapt_parameters(self, schema: Schema) -> Schema:
         """Gives a tool's parameters as the template is to see them."""
         return schema
 
+    def instructions(self, tools: Sequence[Tool]) -> str:
+        """Gives the system text that presents the tools, or nothing if the template does that."""
+        return ""
+
     def open_reply(self, prompt: str, *, thinking: bool, has_tools: bool) -> tuple[str, Opening]:
         """Gives the prompt, with its reasoning closed if none is wanted, and the place where it leaves the model."""
-        ending = prompt[-64:].rstrip()
-        if ending.endswith(self.thoughts.opener + self.thoughts.label):
-            return (
-                (prompt, Opening.THINKING) if thinking else (f"{prompt}\n{self.thoughts.closer}\n\n", Opening.ANSWERING)
-            )
-        return prompt, Opening.ANSWERING if ending.endswith(self.thoughts.closer) else Opening.FRESH
+        opener, closer, label = self.thoughts
+        ending = prompt[-1024:].rstrip()
+        if not ending.endswith(opener + label):
+            is_closed = ending.endswith((closer, self.frame.answer_opener or closer))
+            return prompt, Opening.ANSWERING if is_closed else Opening.FRESH
+        if thinking:
+            return prompt, Opening.THINKING
+        has_lines = closer == THINK.closer or prompt.endswith("\n")
+        return prompt + (f"\n{closer}\n\n" if has_lines else closer), Opening.ANSWERING
 
     def read(self, reader: Reader, reply: Reply) -> Reading[None]:
+        opener, closer, label = self.thoughts
+        calls = self.call_readers(reader, reply) if reply.plan.tools else {}
         if reply.plan.opening is Opening.THINKING:
-            yield from reply.read_thought(reader, self.thoughts.closer)
+            yield from reply.read_thought(reader, closer, calls)
         elif reply.plan.opening is Opening.FRESH:
             space = yield from reader.space()
-            if (yield from reader.skip(self.thoughts.opener)):
-                yield from reader.skip(self.thoughts.label)
-                yield from reply.read_thought(reader, self.thoughts.closer)
+            if (yield from reader.skip(opener)):
+                yield from reader.skip(label)
+                yield from reply.read_thought(reader, closer, calls)
             else:
-                reply.content(space)
+                reader.unread(space)
+        if self.frame.answer_opener and reply.plan.opening is not Opening.CONTINUING:
+            yield from reader.skip_phrase(self.frame.answer_opener)
         if reply.plan.tools:
             reply.content((yield from reader.space()))
-            yield from self.read_answer(reader, reply)
-        yield from reader.rest(reply.content)
+            yield from self.read_bare_call(reader, reply)
+        if calls and reply.plan.schema is not None and not (yield from reader.which(self._markers(calls))):
+            calls = {}  # a marker within the answer's JSON is not a call
+        yield from self._read_answer(reader, reply, calls)
 
-    def read_answer(self, reader: Reader, reply: Reply) -> Reading[None]:
-        if reply.plan.schema is not None and not (yield from reader.sees(self.opener)):
-            return  # a marker within the answer's JSON is not a call
-        while (yield from reader.until(self.opener, reply.content)):
-            yield from reply.attempt(reader, self.read_calls(reader, reply), reader.take(len(self.opener)))
+    def call_readers(self, reader: Reader, reply: Reply) -> CallReaders:
+        """Gives each text that may open calls, and the parser of what follows it."""
+        return {}
 
-    @abstractmethod
-    def read_calls(self, reader: Reader, reply: Reply) -> Reading[None]:
-        """Reads what follows one opener."""
+    def read_bare_call(self, reader: Reader, reply: Reply) -> Reading[None]:
+        """Reads a call that starts the answer without an opener, in a syntax that has such calls."""
+        yield from ()
+
+    def _markers(self, calls: CallReaders) -> tuple[str, ...]:
+        return *calls, *self.frame.answer_closers
+
+    def _read_answer(self, reader: Reader, reply: Reply, calls: CallReaders) -> Reading[None]:
+        markers = self._markers(calls)
+        while marker := (yield from reader.until_any(markers, reply.content)):
+            reader.take(len(marker))
+            if marker in calls:
+                yield from reply.attempt(reader, calls[marker](), marker)
+                continue
+            # A closer that is followed by more of the answer is part of that.
+            space = yield from reader.space()
+            is_reopened = self.frame.answer_opener and (yield from reader.skip_phrase(self.frame.answer_opener))
+            if not is_reopened and (yield from reader.peek()) and not (yield from reader.which(markers)):
+                reply.content(marker + space)
 
     def grammar(self, lark: Lark, plan: Plan) -> str | None:
         """Writes the start rule for a plan that has tools or a schema, in which `problem_with` finds nothing."""
         arguments = self.all_arguments(lark, plan)
+        grammar = ReplyGrammar(lark, plan, self.frame, self.entries(lark, arguments, plan.parallel) if arguments else [])
         if plan.must_call or plan.schema is not None:
-            choices = [self.forced_calls(lark, arguments, plan.parallel)] if arguments else []
-            if plan.schema is not None:
-                choices.append(lark.json(plan.schema))
-            body = lark.rule(f"{SPACE} {either(choices)}")
-        else:
-            body = lark.rule(self.free_calls(lark, arguments, plan.parallel))
-        if plan.opening is Opening.THINKING:
-            return f"{lark.through(self.thoughts.closer)} {body}"
-        if plan.opening is Opening.FRESH and plan.may_think:
-            opener = self.thoughts.opener
-            start = lark.marker(opener) if opener in lark.special_tokens else lark.rule(literal(opener), lazy=True)
-            return f"({start} {lark.through(self.thoughts.closer)})? {body}"
-        return body
+            return grammar.with_reasoning(
+                grammar.forced(self.forced_calls(lark, arguments, plan.parallel) if arguments else "")
+            )
+        return grammar.with_reasoning(self.free_calls(grammar, arguments))
 
-    def forced_calls(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
-        call = f"{lark.marker(self.opener)} {lark.rule(self.calls(lark, arguments, parallel))}"
-        return f"({call} {SPACE})+" if parallel else call
-
-    def free_calls(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
-        call = f"{lark.through(self.opener)} {lark.rule(self.calls(lark, arguments, parallel))}"
-        return f"({call})* {TEXT}" if parallel else f"{call} | {TEXT}"
+    def entries(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> list[Entry]:
+        """Writes the grammar of what follows each text that may open calls, given that of each tool's arguments."""
+        return []
 
     @abstractmethod
-    def calls(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
-        """Writes the grammar of what follows one opener, given that of each tool's arguments."""
+    def forced_calls(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
+        """Writes the grammar of an answer that is only calls."""
 
-    def arguments(self, lark: Lark, schema: Schema) -> str:
-        return lark.json(schema)
+    def free_calls(self, grammar: ReplyGrammar, arguments: Mapping[str, str]) -> str:
+        """Writes the grammar of an answer that is any text, and perhaps calls."""
+        return grammar.free()
 
     def problem_with(self, schema: Schema, trials: Trials) -> str:
         """Says why no grammar can hold a tool's arguments to the whole schema, or nothing if one can."""
-        return problem_with(lambda lark: lark.json(schema), trials)
+        # %json judges the schema itself, whose keywords the rules of the arguments take on trust.
+        return problem_with(lambda lark: lark.json(schema), trials) or problem_with(
+            lambda lark: self.arguments.grammar(lark, schema), trials
+        )
 
     def may_misread(self, schema: Schema) -> bool:
         """Tells whether arguments that pass the schema's grammar can be read as a value that does not fit it."""
-        return False
+        if self.arguments.may_misread(schema):
+            return True
+        named = [node.get(key) for node in nodes_of(schema) for key in ("properties", "required", "const")]
+        if sum(len(names) for names in named if isinstance(names, dict | list)) <= MOST_ORDERED:
+            return False
+        self.arguments.grammar(lark := Lark({}), schema)
+        return lark.has_uncounted_members
 
     def held_head(self, plan: Plan) -> re.Pattern[str] | None:
         """Gives a pattern for the start of replies whose call the grammar holds, if the parser also takes others."""
         return None
 
     def all_arguments(self, lark: Lark, plan: Plan) -> dict[str, str]:
-        return {name: lark.rule(self.arguments(lark, schema)) for name, schema in plan.tools.items()}
-
-
-def json_call_head(name: str, key: str) -> str:
-    """Writes the grammar of a call's JSON up to its arguments, in the lexemes that %json would use."""
-    return f'"{{" {literal(quoted("name"))} {COLON} {literal(quoted(name))} {COMMA} {literal(quoted(key))} {COLON}'
+        return {name: lark.rule(self.arguments.grammar(lark, schema)) for name, schema in plan.tools.items()}

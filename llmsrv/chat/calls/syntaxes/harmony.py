@@ -6,40 +6,41 @@
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
-from llmsrv.chat import history
+from llmsrv.chat.calls.formats import Frame, Thoughts
 from llmsrv.chat.calls.lark import SPACE, TEXT, Lark, either, literal
 from llmsrv.chat.calls.plan import Opening, Plan
 from llmsrv.chat.calls.reader import Reader, Reading
 from llmsrv.chat.calls.reply import Reply
-from llmsrv.chat.calls.syntaxes.base import NO_HEAD, Syntax, Thoughts
+from llmsrv.chat.calls.rewrites import Rewrites
+from llmsrv.chat.calls.syntaxes.base import NO_HEAD, Syntax
 from llmsrv.chat.calls.values import read_object
-from llmsrv.chat.conversation import Message, Schema
+from llmsrv.chat.conversation import Schema
 
 _START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
 _FINAL = f"{_CHANNEL}final{_MESSAGE}"
+_HEADER = f"{_START}assistant"
 _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
 
 
 class Harmony(Syntax):
     name = "gpt-oss"
-    signature = r"to=functions\.probe"
     opener = _CHANNEL
-    markers = (_START, _CONSTRAIN, _MESSAGE)
-    not_ends = (_END,)
-    thoughts = Thoughts(_CHANNEL, _END)
     parallel = False  # the token that closes a call ends the reply
+
+    def __init__(self, frame: Frame, rewrites: Rewrites) -> None:
+        rewrites = replace(rewrites, single_calls=True, preambles_as_reasoning=True, reasoning_key="thinking")
+        super().__init__(Frame(Thoughts(_CHANNEL, _END), reasons=True), rewrites)
+
+    @property
+    def call_texts(self) -> tuple[str, ...]:
+        return _START, _CHANNEL, _CONSTRAIN, _MESSAGE
 
     @property
     def reasoning_end(self) -> str:
         # The grammar admits one analysis message. A reply that has no grammar may open another.
-        return f"{_END}{_START}assistant"
-
-    def adapt(self, messages: list[Message]) -> list[Message]:
-        return [
-            message | {"thinking": message["reasoning_content"]} if "reasoning_content" in message else message
-            for message in history.with_single_calls(history.with_preambles_as_reasoning(messages))
-        ]
+        return _END + _HEADER
 
     def adapt_parameters(self, schema: Schema) -> Schema:
         listed = schema.get("properties")
@@ -48,7 +49,7 @@ class Harmony(Syntax):
         return schema | {"properties": {name: _with_text_default(part) for name, part in listed.items()}}
 
     def open_reply(self, prompt: str, *, thinking: bool, has_tools: bool) -> tuple[str, Opening]:
-        if not thinking and not has_tools and prompt.endswith(f"{_START}assistant"):
+        if not thinking and not has_tools and prompt.endswith(_HEADER):
             prompt += _FINAL
         return prompt, Opening.ANSWERING if prompt.endswith(_FINAL) else Opening.FRESH
 
@@ -56,7 +57,7 @@ class Harmony(Syntax):
         if reply.plan.opening is Opening.FRESH:
             yield from self._read_message(reader, reply)
         while (yield from reader.peek()):
-            if (yield from reader.skip(f"{_START}assistant")):
+            if (yield from reader.skip(_HEADER)):
                 yield from self._read_message(reader, reply)
             else:
                 yield from _read_text(reader, reply)
@@ -72,17 +73,14 @@ class Harmony(Syntax):
         elif recipient := _RECIPIENT.search(header):
             yield from reply.attempt(reader, self._read_call(reader, reply, recipient[1]), header)
         elif f"{_CHANNEL}analysis" in header:
-            yield from reply.read_thought(reader, _END)
+            yield from reply.read_thought(reader, _END, before=_HEADER)
         else:
             yield from _read_text(reader, reply)
 
     def _read_call(self, reader: Reader, reply: Reply, name: str) -> Reading[None]:
         reply.name_call(name)
-        yield from self.read_calls(reader, reply)
-
-    def read_calls(self, reader: Reader, reply: Reply) -> Reading[None]:
         yield from read_object(reader, reply.arguments)
-        reply.end_call(reader)
+        reply.end_call()
 
     def held_head(self, plan: Plan) -> re.Pattern[str] | None:
         return None if plan.opening is Opening.FRESH or plan.must_call else NO_HEAD
@@ -103,16 +101,17 @@ class Harmony(Syntax):
 
         steps = [] if plan.opening is Opening.FRESH else [lark.marker(_END), next_header]
         if plan.may_think:
-            steps.append(f"({opened('analysis')} {lark.through(_END)} {next_header})?")
+            analysis = f"({lark.through(_END)} {next_header} | {lark.through(_HEADER)})"
+            steps.append(f"({opened('analysis')} {analysis})?")
         if not plan.must_call and plan.schema is None:
             steps.append(f"({opened('commentary')} {lark.through(_END)} {next_header})?")
-        endings = [self.calls(lark, arguments, plan.parallel)] if arguments else []
+        endings = [self.forced_calls(lark, arguments, plan.parallel)] if arguments else []
         if not plan.must_call:
             endings.append(f"{opened('final')} {answer}")
         return " ".join([*steps, either(endings)])
 
-    def calls(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
-        channel = f'{lark.marker(_CHANNEL)} "commentary"'
+    def forced_calls(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
+        channel = f'{lark.marker(_CHANNEL)} ("commentary" | "analysis")'
         kind = lark.rule(f'(" " {lark.marker(_CONSTRAIN)}? "json")? {lark.marker(_MESSAGE)}')
         choices = []
         for name, rule in arguments.items():

@@ -1,26 +1,16 @@
-"""Reads and enforces the calls of Hermes, Qwen 2.5 and Qwen 3: <tool_call>{"name": "f", "arguments": {}}</tool_call>"""
+"""The calls of Hermes, Qwen 2.5 and Qwen 3: <tool_call>{"name": "f", "arguments": {}}</tool_call>"""
 
-from collections.abc import Mapping
-
-from llmsrv.chat.calls.lark import SPACE, Lark, either
-from llmsrv.chat.calls.reader import Reader, Reading
-from llmsrv.chat.calls.reply import Reply
-from llmsrv.chat.calls.syntaxes.base import Syntax, json_call_head
-from llmsrv.chat.calls.values import read_json_call
+from llmsrv.chat.calls.arguments.json_object import JsonObject
+from llmsrv.chat.calls.formats import CallFormat, Frame, JsonKeys
+from llmsrv.chat.calls.rewrites import Rewrites
+from llmsrv.chat.calls.syntaxes.formatted import Formatted
 
 CLOSER = "</tool_call>"
+HERMES = CallFormat(JsonObject(), call_opener="<tool_call>\n", keys=JsonKeys(), call_closer=f"\n{CLOSER}")
 
 
-class Hermes(Syntax):
+class Hermes(Formatted):
     name = "hermes"
-    signature = r'<tool_call>\s*\{"name": ?"probe"'
-    opener = "<tool_call>"
-    markers = (CLOSER,)
 
-    def read_calls(self, reader: Reader, reply: Reply) -> Reading[None]:
-        yield from read_json_call(reader, reply)
-        yield from reader.skip_closer(CLOSER)
-
-    def calls(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
-        call = either(f"{json_call_head(name, 'arguments')} {rule}" for name, rule in arguments.items())
-        return f'{SPACE} {call} "}}" {SPACE} {lark.marker(CLOSER)}'
+    def __init__(self, frame: Frame | None = None, rewrites: Rewrites | None = None) -> None:
+        super().__init__(self.name, HERMES, frame, rewrites)

@@ -2,49 +2,47 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
-from llmsrv.chat import history
+from llmsrv.chat.calls.arguments.rules import JsonRules
+from llmsrv.chat.calls.formats import Frame, JsonKeys
+from llmsrv.chat.calls.json_calls import json_call_grammar, read_json_call
 from llmsrv.chat.calls.lark import COLON, COMMA, TEXT, Lark, either, literal
 from llmsrv.chat.calls.plan import Plan
 from llmsrv.chat.calls.reader import Reader, Reading
 from llmsrv.chat.calls.reply import Reply
-from llmsrv.chat.calls.syntaxes.base import NO_HEAD, Syntax, json_call_head
-from llmsrv.chat.calls.values import quoted, read_json_call
-from llmsrv.chat.conversation import Message
+from llmsrv.chat.calls.reply_grammar import ReplyGrammar
+from llmsrv.chat.calls.rewrites import Rewrites
+from llmsrv.chat.calls.syntaxes.base import NO_HEAD, Syntax
+from llmsrv.chat.calls.values import quoted
 
+_KEYS = JsonKeys(arguments="parameters")
 _USUAL_HEAD = re.compile(r'(<\|python_tag\|>)?[ \n]*\{[ \n]*"name": ?"[^"\\]*", ?"parameters":')
 
 
 class Llama3(Syntax):
     name = "llama3"
-    signature = r'<\|end_header_id\|>\s*(<\|python_tag\|>)?\{"name": "probe", "parameters"'
     opener = "<|python_tag|>"  # optional
     parallel = False
 
-    def adapt(self, messages: list[Message]) -> list[Message]:
-        return history.with_single_calls(messages)
+    def __init__(self, frame: Frame, rewrites: Rewrites) -> None:
+        super().__init__(frame, replace(rewrites, single_calls=True))
 
-    def read_answer(self, reader: Reader, reply: Reply) -> Reading[None]:
+    def read_bare_call(self, reader: Reader, reply: Reply) -> Reading[None]:
         yield from reader.skip(self.opener)
-        yield from reply.attempt(reader, self.read_calls(reader, reply))
-
-    def read_calls(self, reader: Reader, reply: Reply) -> Reading[None]:
-        return read_json_call(reader, reply)
+        yield from reply.attempt(reader, read_json_call(reader, reply, _KEYS))
 
     def held_head(self, plan: Plan) -> re.Pattern[str] | None:
         if plan.must_call:
             return None
         return _USUAL_HEAD if plan.schema is None else NO_HEAD
 
-    def calls(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
-        return either(f'{json_call_head(name, "parameters")} {rule} "}}"' for name, rule in arguments.items())
-
     def forced_calls(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
-        return f"{lark.marker(self.opener)}? {self.calls(lark, arguments, parallel)}"
+        return f"{lark.marker(self.opener)}? {json_call_grammar(lark, arguments, _KEYS, JsonRules)}"
 
-    def free_calls(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
+    def free_calls(self, grammar: ReplyGrammar, arguments: Mapping[str, str]) -> str:
         # An answer may be JSON too, so it is a call only once it has named a tool and opened its parameters.
-        choices = [TEXT]
+        lark, choices = grammar.lark, [TEXT]
         for name, rule in arguments.items():
             head = rf'{literal(self.opener)}? /\s*\{{\s*"name"/ {COLON} {literal(quoted(name))} {COMMA} /"parameters":/'
             choices.append(f'{lark.rule(head, lazy=True)} " "? {rule} "}}"')

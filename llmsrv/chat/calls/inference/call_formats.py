@@ -1,0 +1,170 @@
+"""Infers a `CallFormat` by comparing how a template writes one call, two calls and a plain answer."""
+
+import json
+import re
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from llmsrv.chat.calls.arguments.json_object import JsonObject
+from llmsrv.chat.calls.arguments.python import PythonCall
+from llmsrv.chat.calls.arguments.tagged import CDATA, Tagged
+from llmsrv.chat.calls.formats import CallFormat, Frame, JsonKeys
+from llmsrv.chat.calls.inference.differences import (
+    LONGEST_PHRASE,
+    NotInferredError,
+    common_end,
+    common_start,
+    cut_at,
+    generalized,
+    tags_in,
+)
+from llmsrv.chat.calls.inference.probes import IDS, KEY, NAME, OTHER_KEY, OTHER_NAME, TEXT, Probes, call, said
+from llmsrv.chat.calls.phrases import ANY, TAG, first_word
+from llmsrv.chat.calls.rewrites import Rewrites
+from llmsrv.chat.conversation import Message
+
+_VALUE, _OTHER_VALUE, _NUMBER = "first_value", "later_value", 73519
+ARGUMENTS = {KEY: _VALUE, OTHER_KEY: _OTHER_VALUE}
+_ID_PART = re.compile(f"({TAG}){ANY}")
+_MOST_BRACES = 8
+
+
+class Turns:
+    """Cuts out of a rendering the part that the model itself would write."""
+
+    def __init__(self, probes: Probes, frame: Frame, rewrites: Rewrites) -> None:
+        self._probes, self._frame, self._rewrites = probes, frame, rewrites
+        self._before, _, after = probes.reply(said(TEXT), rewrites).partition(TEXT)
+        for closer in frame.answer_closers:
+            after = after.removeprefix(closer) if after != closer else after
+        self._after = after
+        self.turn_end = next(iter(tags_in(after)), "")
+
+    def calls(self, message: Message) -> str:
+        """Gives the text of a message that has calls, without its header, any empty reasoning, and the turn's end."""
+        text = self._probes.reply(message, self._rewrites)
+        text = text[len(common_start(text, self._before)) :]
+        first = text.find(NAME)
+        before, closer, _ = text[:first].rpartition(self._frame.thoughts.closer)
+        text = text[len(before + closer) :]
+        ending = common_end(text, self._after)
+        text = text.removesuffix(ending)
+        last = next(reversed(tags_in(text)), "")
+        if self.turn_end not in ending and text.endswith(last) and _ends_turn(last, text):
+            text = text.removesuffix(last)
+        return text
+
+
+def _ends_turn(tag: str, text: str) -> bool:
+    """Tells whether the last tag of some calls ends the turn in place of the usual one, and so closes nothing."""
+    return tag.startswith(("<|", "<\uff5c")) and not re.search("tool|action", tag, re.I) and text.count(tag) == 1
+
+
+class _Found(NamedTuple):
+    """One call in a rendering, from its name or JSON object to the end of its arguments."""
+
+    start: int
+    end: int
+    form: CallFormat
+
+
+def infer_format(turns: Turns, *, parallel: bool) -> CallFormat:
+    """Raises NotInferredError if the calls fit no format."""
+    calls = [call(name, ARGUMENTS) for name in ((NAME, OTHER_NAME) if parallel else (NAME,))]
+    text = turns.calls(said("", *calls))
+    first = _find_call(text, NAME, turns)
+    before = _without_ids(text[: first.start])
+    if not parallel:
+        form = replace(first.form, call_opener=before, call_closer=text[first.end :], parallel=False)
+        return _checked(form, turns)
+    text = text[first.end :]
+    second = _find_call(text, OTHER_NAME, turns)
+    between, after = _without_ids(text[: second.start]), text[second.end :]
+    opener = common_end(before, between)
+    closer = common_start(between.removesuffix(opener), after)
+    form = replace(
+        first.form,
+        section_opener=before.removesuffix(opener),
+        call_opener=opener,
+        after_name=generalized(first.form.after_name, second.form.after_name)[0],
+        call_closer=closer,
+        separator=between.removesuffix(opener).removeprefix(closer),
+        section_closer=after.removeprefix(closer),
+    )
+    return _checked(form, turns)
+
+
+def _without_ids(text: str) -> str:
+    return text.replace(IDS[0], ANY).replace(IDS[1], ANY)
+
+
+def _checked(form: CallFormat, turns: Turns) -> CallFormat:
+    if form.opener == turns.turn_end:
+        form = replace(form, trigger=form.head.rstrip())
+    if (found := _ID_PART.match(form.after_name)) and tags_in(form.after_name[found.end() :]):
+        form = replace(form, call_id=found[0], after_name=form.after_name[found.end() :])
+    if len(form.opener) < 4 or not any(map(str.isalpha, form.opener)):
+        raise NotInferredError("no marker opens its calls")
+    if max(map(len, form.texts)) > LONGEST_PHRASE:
+        raise NotInferredError("the text around its calls is too long")
+    if isinstance(form.arguments, Tagged) and not first_word(form.call_closer):
+        raise NotInferredError("no marker ends its arguments")
+    return form
+
+
+def _find_call(text: str, name: str, turns: Turns) -> _Found:
+    before, rest = cut_at(text, name)
+    start = len(before)
+    for brace in [at for at in range(start - 1, -1, -1) if text[at] == "{"][:_MOST_BRACES]:
+        value, end = _json_at(text, brace)
+        if end > start and (keys := _keys_of(value, name)):
+            return _Found(brace, end, CallFormat(JsonObject("\n" in text[brace:end]), keys=keys))
+    after_name, _ = cut_at(rest, KEY)
+    after_name, brace, _ = after_name.rpartition("{")
+    value, end = _json_at(text, opened := start + len(name + after_name))
+    if brace and value == ARGUMENTS:
+        arguments = JsonObject("\n" in text[opened:end])
+        return _Found(start, end, CallFormat(arguments, after_name=_without_ids(after_name)))
+    if found := re.match(rf"""\({KEY}=(['"]){_VALUE}\1, ?{OTHER_KEY}=\1{_OTHER_VALUE}\1\)""", rest):
+        return _Found(start, start + len(name) + found.end(), CallFormat(PythonCall()))
+    return _find_tagged_call(text, start, name, turns)
+
+
+def _json_at(text: str, start: int) -> tuple[Any, int]:
+    try:
+        return json.JSONDecoder().raw_decode(text, start)
+    except (ValueError, RecursionError):
+        return None, 0
+
+
+def _keys_of(value: dict[str, Any], name: str) -> JsonKeys | None:
+    if value == {name: ARGUMENTS}:
+        return JsonKeys("", "")
+    names = [key for key, part in value.items() if part == name]
+    arguments = [key for key, part in value.items() if part == ARGUMENTS]
+    others = [key for key in value if key not in (*names, *arguments)]
+    if len(names) != 1 or len(arguments) != 1 or len(others) > 1:
+        return None
+    return JsonKeys(names[0], arguments[0], "".join(others), is_id_first=others == list(value)[:1])
+
+
+def _find_tagged_call(text: str, start: int, name: str, turns: Turns) -> _Found:
+    _, head, opener, between, _, rest = cut_at(text[start:], name, KEY, _VALUE, OTHER_KEY, _OTHER_VALUE)
+    key_opener = common_end(head, between)
+    closer = common_start(between.removesuffix(key_opener), rest).rstrip()
+    other_text = turns.calls(said("", call(NAME, {KEY: "<\n", "whole": _NUMBER, "list": ["item"]})))
+    typed_opener, string_type = generalized(opener, cut_at(other_text, "whole", str(_NUMBER))[1])
+    value_opener = typed_opener.rstrip()
+    if not (key_opener.strip() and value_opener and closer):
+        raise NotInferredError("its arguments are not JSON, and have no markers around each")
+    arguments = Tagged(
+        key_opener=key_opener,
+        value_opener=value_opener,
+        value_closer=closer.lstrip(),
+        padding=(typed_opener.removeprefix(value_opener), closer.removesuffix(closer.lstrip())),
+        string_type=string_type,
+        has_python_values="'item'" in other_text,
+        has_cdata=CDATA in other_text,
+    )
+    form = CallFormat(arguments, after_name=_without_ids(head.removesuffix(key_opener)))
+    return _Found(start, len(text) - len(rest) + len(closer), form)
