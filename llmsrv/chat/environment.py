@@ -18,11 +18,12 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-from llmsrv.chat.marking import Marking, Own, printed, with_brackets_restored
+from llmsrv.chat.marking import Marking, Own, TemplateList, printed, with_brackets_restored
 
 # No template can spell these names of filters.
 _CONCAT = "joined with markers"
 _SUM = "added with markers"
+_LIST = "made by the template"
 
 
 def compile_template(source: str, marking: Marking) -> Template:
@@ -53,10 +54,17 @@ class _MarkingEnvironment(ImmutableSandboxedEnvironment):
         self.filters.update(tojson=_to_json, string=_as_text, pprint=_pretty)
         self.filters = {name: _marking_filter(name, function, marking) for name, function in self.filters.items()}
         self.filters[_CONCAT] = lambda parts: self.concat(map(printed, parts))
+        self.filters[_LIST] = TemplateList
         self.filters[_SUM] = pass_context(lambda context, terms: self._sum(context, terms))
 
     def concat(self, pieces: Iterable[str]) -> str:
         return self.marking.join(pieces)
+
+    def is_safe_attribute(self, owner: Any, attribute: str, value: Any) -> bool:
+        # Kimi K2's template keeps a queue of ids.
+        if type(owner) is TemplateList and attribute in ("append", "pop"):
+            return True
+        return super().is_safe_attribute(owner, attribute, value)
 
     def getattr(self, owner: Any, attribute: str) -> Any:
         # Gemma 4's template reads a namespace in a quadratic loop, and the general checks would be most of its time.
@@ -97,6 +105,8 @@ class _OwnText(NodeTransformer):
                 return self._literal(text)
             case nodes.TemplateData(data=text):
                 return nodes.MarkSafeIfAutoescape(self._literal(text))
+            case nodes.List(items=[]):
+                return self._filtered([], _LIST)
             case nodes.Concat():
                 return self._filtered(node.nodes, _CONCAT)
             case nodes.Add():

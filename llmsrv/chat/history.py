@@ -7,9 +7,8 @@ from llmsrv.chat.conversation import Message
 
 
 def normalized(messages: list[Message]) -> list[Message]:
-    """Makes arguments objects, gives results their tool's name, and drops empty keys, since templates test for keys."""
+    """Makes arguments objects, and drops empty keys, since templates test for keys."""
     result: list[Message] = []
-    names: dict[str, str] = {}
     for original in messages:
         message: Message = {key: value for key, value in original.items() if value}
         message.setdefault("content", "")
@@ -17,9 +16,6 @@ def normalized(messages: list[Message]) -> list[Message]:
             message["role"] = "system"
         if "tool_calls" in message:
             message["tool_calls"] = [_normalized_call(call) for call in message["tool_calls"]]
-            names |= {call["id"]: call["function"]["name"] for call in message["tool_calls"]}
-        if message["role"] == "tool" and (name := names.get(message.get("tool_call_id", ""))):
-            message.setdefault("name", name)
         result.append(message)
     return result
 
@@ -50,7 +46,7 @@ def with_system_text(messages: list[Message], text: str) -> list[Message]:
 
 def with_one_system_message(messages: list[Message]) -> list[Message]:
     """Joins the system messages at the start, and makes later ones the user's, in their place."""
-    count = next((place for place, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    count = _leading_system_messages(messages)
     later = [message | {"role": "user"} if message["role"] == "system" else message for message in messages[count:]]
     return joined_runs(messages[:count]) + later
 
@@ -76,20 +72,48 @@ def joined_runs(messages: list[Message]) -> list[Message]:
             runs[-1].append(message)
         else:
             runs.append([message])
-    return [run[-1] | {"content": paragraphs(*(message["content"] for message in run))} for run in runs]
+    return list(map(joined, runs))
 
 
-def with_missing_turns(messages: list[Message], *, after_system: bool) -> list[Message]:
-    """Adds an empty user's turn before a greeting, and an empty assistant's turn after an interrupted call."""
+def joined(run: list[Message]) -> Message:
+    whole = run[-1] | {"content": paragraphs(*(message["content"] for message in run))}
+    if reasoning := paragraphs(*(message.get("reasoning_content", "") for message in run)):
+        whole["reasoning_content"] = reasoning
+    if calls := [call for message in run for call in message.get("tool_calls", ())]:
+        whole["tool_calls"] = calls
+    return whole
+
+
+def with_user_first(messages: list[Message]) -> list[Message]:
+    """Adds an empty user's turn after the leading system messages, unless the user speaks there."""
+    count = _leading_system_messages(messages)
+    if count < len(messages) and messages[count]["role"] == "user":
+        return messages
+    return [*messages[:count], {"role": "user", "content": ""}, *messages[count:]]
+
+
+def with_replies_after_results(messages: list[Message]) -> list[Message]:
+    """Adds an empty assistant's turn wherever the user spoke before the assistant could answer a result."""
     result: list[Message] = []
     for message in messages:
-        before = result[-1]["role"] if result else None
-        if message["role"] == "assistant" and (before is None or (before == "system" and after_system)):
-            result.append({"role": "user", "content": ""})
-        elif message["role"] == "user" and before == "tool":
+        if message["role"] == "user" and result and result[-1]["role"] == "tool":
             result.append({"role": "assistant", "content": ""})
         result.append(message)
     return result
+
+
+def with_spaces_as_empty_replies(messages: list[Message]) -> list[Message]:
+    """Puts a space in each empty assistant's turn but a final one, which the model is to continue."""
+    *earlier, last = messages
+    return [*(message | {"content": " "} if _is_empty_reply(message) else message for message in earlier), last]
+
+
+def _is_empty_reply(message: Message) -> bool:
+    return message["role"] == "assistant" and not message["content"] and "tool_calls" not in message
+
+
+def _leading_system_messages(messages: list[Message]) -> int:
+    return next((place for place, message in enumerate(messages) if message["role"] != "system"), len(messages))
 
 
 def with_single_calls(messages: list[Message]) -> list[Message]:

@@ -40,6 +40,10 @@ class Own(str):
         return own, (str.__str__(self),)
 
 
+class TemplateList(list[Any]):
+    """A list that a template began empty. It holds nothing of a request's at first, so the template may change it."""
+
+
 def no_markers(text: str) -> Iterable[tuple[int, int]]:
     """Stands for the search of a vocabulary that has no markers."""
     return ()
@@ -173,4 +177,4 @@ class Marking:
 
 
 def _is_own(value: Any) -> bool:
-    return type(value) is Own or (type(value) in (list, tuple) and all(map(_is_own, value)))
+    return type(value) is Own or (type(value) in (list, tuple, TemplateList) and all(map(_is_own, value)))

@@ -25,7 +25,12 @@ _JOBS = "llmsrv.chat.template_jobs"
 # There are more helpers than the server has threads that prepare chats, so no chat waits for another's.
 _HELPERS = HelperPool("run the chat template", most=8, most_idle=8, spare_for=_JOBS)
 _CORRECT_IT = "correct it, or give another with --chat-template-file"
+_REFUSED = "the chat template refused these messages"
 _ROLES = {role: own(role) for role in ("system", "user", "assistant", "tool", "function")}
+
+
+class TemplateLimitError(RequestError):
+    """A rendering took too much time or memory."""
 
 
 class ChatTemplate:
@@ -88,11 +93,11 @@ class ChatTemplate:
         try:
             pieces, problem = self._run("render", self._defaults | variables | given)
         except OverLimitError as error:
-            problem = str(error)
+            raise TemplateLimitError(f"{_REFUSED}: {error}") from None
         except RecursionError:  # while they were pickled
             problem = "they are nested too deeply"
         if problem:
-            raise RequestError(f"the chat template refused these messages: {problem}")
+            raise RequestError(f"{_REFUSED}: {problem}")
         return "".join(pieces)
 
     def _run(self, job: str, *arguments: object) -> Any:

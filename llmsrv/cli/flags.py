@@ -174,6 +174,8 @@ _CHAT = (
          "auto splits it off as reasoning_content, none leaves it in, deepseek-legacy does both (auto)", "THINK"),
     Flag("reasoning", "-rea --reasoning", v.truth_or_auto, "MODE",
          "on, off or auto: whether the model is asked to reason (auto)", "REASONING"),
+    _switch("reasoning_preserve", "--reasoning-preserve", "show earlier turns' reasoning, if the template can (on)",
+            "REASONING_PRESERVE", "--no-reasoning-preserve"),
     Flag("reasoning_effort", "--reasoning-effort", str, "LEVEL", "for templates that read it", "REASONING_EFFORT"),
     Flag("reasoning_allowed", "--reasoning-budget", v.reasoning_budget, "N",
          "0 turns reasoning off (-1)", "THINK_BUDGET"),

@@ -41,6 +41,7 @@ def read_defaults(spec: ModelSpec, model: Model) -> Defaults:
             controls,
             reasoning_format=reasoning_format or spec.reasoning_format,
             thinking=spec.reasoning and spec.reasoning_allowed,
+            preserve_reasoning=spec.reasoning_preserve,
             variables=effort | spec.chat_template_kwargs,
         )
 

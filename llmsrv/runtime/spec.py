@@ -65,6 +65,7 @@ class ModelSpec:
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     reasoning_format: ReasoningFormat = "auto"
     reasoning: bool = True
+    reasoning_preserve: bool = True
     reasoning_effort: str = "default"
     reasoning_allowed: bool = True
 

@@ -1,0 +1,92 @@
+"""Writes a conversation's prompt, with its history and its tools rewritten so that the template loses nothing."""
+
+from functools import partial
+from typing import Any
+
+from llmsrv.chat import history
+from llmsrv.chat.calls.syntaxes.generic import Generic
+from llmsrv.chat.conversation import Conversation, Message, Schema, Tool
+from llmsrv.chat.inline_reasoning import InlineReasoning
+from llmsrv.chat.marking import client_text
+from llmsrv.chat.pairing import with_paired_results
+from llmsrv.chat.preambles import Preambles
+from llmsrv.chat.renderer import Renderer
+from llmsrv.chat.samples import TOOLS, USER, offer
+from llmsrv.chat.tools.schema_traits import SchemaTraits
+from llmsrv.chat.tools.shown import shown_tool
+from llmsrv.chat.traits import Traits, for_template
+from llmsrv.chat.turn_traits import TurnTraits, find_turn_traits
+from llmsrv.system.errors import RequestError
+
+
+class Prompter:
+    """Writes one model's prompts, on any thread."""
+
+    def __init__(self, renderer: Renderer, traits: Traits) -> None:
+        self._renderer = renderer
+        self._syntax = traits.syntax
+        self._lists_tools = not isinstance(self._syntax, Generic)
+        self._inline_reasoning = InlineReasoning(renderer.template, traits.sample)
+        self._schemas = SchemaTraits(self._probe_schema)
+        self.turns = self._turns_with_tools = find_turn_traits(self._probe_turns)
+        if self._lists_tools:
+            self._turns_with_tools = find_turn_traits(partial(self._probe_turns, tools=TOOLS))
+
+    def prompt(self, conversation: Conversation, *, continued: bool) -> str:
+        """Renders the prompt with its markers marked. All that a client wrote passes through `client_text`."""
+        try:
+            messages = client_text(history.normalized(conversation.messages))
+            tools = [Tool(*client_text([tool.name, tool.description, tool.parameters])) for tool in conversation.tools]
+            variables = client_text(conversation.variables)
+            if tools and self._lists_tools:
+                variables["tools"] = [for_template(shown_tool(tool, self._schemas), self._syntax) for tool in tools]
+        except RecursionError:
+            raise RequestError("a tool, a call or a template's variable is nested too deeply; flatten it") from None
+        turns = self._turns_with_tools if tools else self.turns
+        messages = with_paired_results(
+            list(map(self._inline_reasoning.mark, messages)),
+            lone_results=turns.lone_results,
+            leave_last_open=not conversation.add_generation_prompt,
+        )
+        preambles = Preambles(turns)
+        messages = self._syntax.adapt(_with_calls_fitted(messages, turns, preambles))
+        if tools and isinstance(self._syntax, Generic):
+            messages = history.with_system_text(messages, self._syntax.instructions(tools))
+        rendered = self._renderer.render(
+            _with_roles_fitted(messages, turns),
+            add_generation_prompt=conversation.add_generation_prompt,
+            continue_final_message=continued,
+            **variables,
+        )
+        return preambles.put_back(rendered)
+
+    def _probe_turns(self, *messages: Message, **options: Any) -> str:
+        return self._renderer.probe_marked(*self._syntax.adapt(list(messages)), **options)
+
+    def _probe_schema(self, parameters: Schema) -> str:
+        return self._renderer.probe(USER, tools=offer(parameters))
+
+
+def _with_calls_fitted(messages: list[Message], turns: TurnTraits, preambles: Preambles) -> list[Message]:
+    if not turns.repeated_roles:
+        messages = history.joined_runs(messages)
+    messages = preambles.moved(messages)
+    return messages if turns.several_calls else history.with_single_calls(messages)
+
+
+def _with_roles_fitted(messages: list[Message], turns: TurnTraits) -> list[Message]:
+    if not turns.later_system_messages:
+        messages = history.with_one_system_message(messages)
+    if not turns.system_role:
+        messages = history.with_system_in_user_turn(messages, last=False)
+    if not turns.repeated_roles:
+        messages = history.joined_runs(messages)
+    if not turns.any_first_turn:
+        messages = history.with_user_first(messages)
+    if not turns.user_after_result:
+        messages = history.with_replies_after_results(messages)
+    if not turns.empty_replies:
+        messages = history.with_spaces_as_empty_replies(messages)
+    if turns.system_role and not turns.system_after_reply and messages[-1]["role"] != "user":
+        return history.with_system_in_user_turn(messages, last=True)
+    return messages

@@ -1,0 +1,1 @@
+"""Shows a model the whole schema of each tool, whatever its template prints."""
