@@ -51,6 +51,7 @@ class Chat:
         self._renderer = Renderer(template, self._variables)
         self._traits = find_traits(self._renderer)
         self._syntax = self._traits.syntax
+        self._markers = self._syntax.markers_among(special_tokens)
         self._prompter = Prompter(self._renderer, self._traits)
 
     @property
@@ -99,24 +100,21 @@ class Chat:
             parallel=conversation.parallel_tool_calls and syntax.parallel and named is None,
             schema=None if must_call else conversation.schema,
             opening=opening,
-            may_think=thinking and self._traits.reasons,
+            may_think=thinking and syntax.frame.reasons,
             reasoning_format=self._reasoning_format,
         )
-        plan, grammar, watch = enforce(syntax, plan, self._special_tokens)
+        plan, grammar, watch = enforce(syntax, plan, self._markers)
         return Prepared(
             prompt=prompt,
             markers=markers,
             grammar=grammar,
             watch=watch,
-            visible_ids=self._ids(syntax.opener, syntax.thoughts.opener, syntax.thoughts.closer, *syntax.markers),
-            not_end_ids=self._ids(*syntax.not_ends),
+            visible_ids=frozenset(self._markers.values()),
+            not_end_ids=frozenset(self._markers[text] for text in syntax.not_ends(self._markers)),
             stop=(CHATML_END,) if self._template.source == CHATML and CHATML_END not in self._special_tokens else (),
             repeated=repeated,
             parser=partial(ReplyParser, syntax.read, plan, syntax.id_length),
         )
-
-    def _ids(self, *markers: str) -> frozenset[int]:
-        return frozenset(self._special_tokens[marker] for marker in markers if marker in self._special_tokens)
 
 
 def _check(conversation: Conversation) -> None:

@@ -50,8 +50,8 @@ class Prompter:
         )
         preambles = Preambles(turns)
         messages = self._syntax.adapt(_with_calls_fitted(messages, turns, preambles))
-        if tools and isinstance(self._syntax, Generic):
-            messages = history.with_system_text(messages, self._syntax.instructions(tools))
+        if tools and (instructions := self._syntax.instructions(tools)):
+            messages = history.with_system_text(messages, instructions)
         rendered = self._renderer.render(
             _with_roles_fitted(messages, turns),
             add_generation_prompt=conversation.add_generation_prompt,

@@ -1,6 +1,7 @@
 """Hands messages and variables to a template in the form that it reads, which is learnt by trying each form."""
 
 import json
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
@@ -16,6 +17,8 @@ from llmsrv.system.errors import RequestError
 _AS_PART = "a part of the content"
 _REASONING_PLACES = ("reasoning_content", "reasoning", "thinking", _AS_PART)
 _ROLES_WITH_PARTS = ((), ("user",), ("user", "assistant"), ("system", "user", "assistant", "tool"))
+# A sample takes milliseconds. Those that take far longer share one allowance, so that no template can hold up start-up.
+_SLOW_SECONDS, _ALL_SLOW_SECONDS = 0.25, 15.0
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Renderer:
         self.template = template
         self.variables = variables
         self._is_too_slow = False
+        self._slow_seconds = 0.0
         self._takes_effort = cache(self._try_effort)
         self.form = Form()
         self._learn_form()
@@ -50,14 +54,18 @@ class Renderer:
         return unmarked(self.probe_marked(*messages, **options))
 
     def _probe(self, messages: Iterable[Message], variables: Variables) -> str:
-        if self._is_too_slow:
+        if self._is_too_slow or self._slow_seconds > _ALL_SLOW_SECONDS:
             return ""
+        started = time.monotonic()
         try:
             return self._render(list(messages), variables)
         except TemplateLimitError:
             self._is_too_slow = True  # each further sample would take seconds too
         except RequestError:
             pass
+        finally:
+            if (seconds := time.monotonic() - started) > _SLOW_SECONDS:
+                self._slow_seconds += seconds
         return ""
 
     def _render(self, messages: list[Message], variables: Variables) -> str:

@@ -13,7 +13,6 @@ from llmsrv.chat.samples import AGAIN, ASSISTANT, CALLER, RESULT, TOOLS, USER
 @dataclass(frozen=True)
 class Traits:
     syntax: Syntax
-    reasons: bool
     preserves_reasoning: bool  # it can show the reasoning of turns before the user's last
     sample: str  # a prompt with a call and its reasoning
 
@@ -27,13 +26,11 @@ def for_template(tool: Tool, syntax: Syntax) -> dict[str, Any]:
 
 
 def find_traits(renderer: Renderer) -> Traits:
-    template, variables = renderer.template, renderer.variables
-    syntax = find_syntax(template, variables)
+    syntax = find_syntax(renderer)
     reasoning = {"reasoning_content": "@reasoning"}
     earlier = syntax.adapt([USER, ASSISTANT | reasoning, AGAIN])
     return Traits(
         syntax=syntax,
-        reasons=syntax.thoughts.closer in template.source,
         preserves_reasoning="@reasoning" in renderer.probe(*earlier, enable_thinking=True, preserve_reasoning=True),
         sample=renderer.probe(*syntax.adapt([USER, CALLER | reasoning, RESULT]), tools=TOOLS),
     )

@@ -31,7 +31,7 @@ class Defaults(NamedTuple):
 
 def read_defaults(spec: ModelSpec, model: Model) -> Defaults:
     tokenizer, template = model.tokenizer, _template(spec, model)
-    controls = {tokenizer.decode([token]): token for token in tokenizer.control_ids}
+    controls = {tokenizer.decode([token]): token for token in tokenizer.control_ids | tokenizer.end_ids}
     effort = effort_variables(None if spec.reasoning_effort == "default" else spec.reasoning_effort)
 
     @cache

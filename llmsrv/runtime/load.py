@@ -97,6 +97,8 @@ def _load_parts(spec: ModelSpec, tenants: Collection[Tenant], on_wait: Callable[
         encodes=bool(model.graph.longest_input),
     )
     _announce(model, placed, settings, kv_format)
+    if model.writes_text and not model.ranker:
+        log.info("chat     tool calls in the %s format", defaults.chat(None).format_name)
     if slot_folder and any(tenant.standing == "apart" for tenant in tenants):
         _warn_of_unowned(slot_folder)
     return _Parts(model, defaults, placed.runner, drafters, settings, slot_folder, disk)

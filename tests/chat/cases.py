@@ -72,7 +72,7 @@ PUBLISHED = {
     "Qwen-Qwen3-0.6B": "hermes",
     "Qwen3-Coder": "qwen-xml",
     "Qwen3.5-4B": "qwen-xml",
-    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": "generic",
+    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": "deepseek-r1",
     "google-gemma-2-2b-it": "generic",
     "google-gemma-4-31B-it": "gemma4",
     "meta-llama-Llama-3.1-8B-Instruct": "llama3",
@@ -135,6 +135,10 @@ def _gemma(value):
     return f'<|"|>{value}<|"|>' if isinstance(value, str) else json.dumps(value)
 
 
+def _deepseek(words):
+    return f"<\uff5ctool {words}\uff5c>".replace(" ", "\u2581")
+
+
 def written(syntax, *calls):
     """Calls as a model of that format writes them."""
 
@@ -153,11 +157,17 @@ def written(syntax, *calls):
                 return dump({"name": name, "arguments": arguments})
             case "gemma4":
                 return f"<|tool_call>call:{name}{_gemma(arguments)}<tool_call|>"
+            case "deepseek-r1":
+                return f"{_deepseek('call begin')}function{_deepseek('sep')}{name}\n```json\n{dump(arguments)}\n```"
             case "gpt-oss":
                 return f"<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{dump(arguments)}"
         return f"<tool_call>\n{dump({'name': name, 'arguments': arguments})}\n</tool_call>"
 
     texts = [one(*call) for call in calls]
+    if syntax == "deepseek-r1":
+        return (
+            _deepseek("calls begin") + "".join(text + _deepseek("call end") for text in texts) + _deepseek("calls end")
+        )
     return f"[TOOL_CALLS][{', '.join(texts)}]" if syntax == "mistral" else "\n".join(texts)
 
 

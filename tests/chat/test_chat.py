@@ -112,11 +112,11 @@ def test_a_prompt_that_opens_reasoning():
 
 def test_control_tokens_that_the_parser_needs():
     harmony = prepare("gpt-oss")
-    assert harmony.not_end_ids == {CONTROLS["<|end|>"]} and harmony.not_end_ids < harmony.visible_ids
+    assert CONTROLS["<|end|>"] in harmony.not_end_ids <= harmony.visible_ids
     for syntax in SIGNATURES:
         text = thought(syntax, "Hm.") + written(syntax, ("write", FILE))
         assert {token for marker, token in CONTROLS.items() if marker in text} <= prepare(syntax).visible_ids
-    assert not prepare("generic").not_end_ids
+    assert CONTROLS["<|end|>"] not in prepare("generic").not_end_ids
 
 
 def test_a_developer_message_is_a_system_message():

@@ -163,7 +163,9 @@ class Lark:
         if len(counted) == 1 and not others:
             return self.rule(counted[0]) if needed else f"{self.rule(counted[0])}?"
         member, rest = self.reserve(), self.reserve()
-        choices = [f"{rule} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, rule in enumerate(map(self.rule, counted))]
+        choices = [
+            f"{rule} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, rule in enumerate(map(self.rule, counted))
+        ]
         self.define(f"{member}::_", " | ".join([*choices, *([f"{self.choice(others)} {rest}::_"] if others else [])]))
         may_end = f" %if is_ones([0:{needed}])" if needed else ""
         may_go_on = "" if others else f" %if not(is_ones([0:{len(counted)}]))"

@@ -139,7 +139,7 @@ class Reader:
         return bool((yield from self.until_any((marker,), emit)))
 
     def until_any(self, markers: tuple[str, ...], emit: Emit) -> Reading[str]:
-        """Emits the text before the first marker, and returns the longest one there. With none, it emits all the rest."""
+        """Emits the text before the first marker, or else all the rest, and returns the longest marker there."""
         pattern = re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)")
         firsts, longest = {marker[0] for marker in markers}, max(map(len, markers), default=0)
         while True:

@@ -90,7 +90,7 @@ class Reply:
     ) -> Reading[None]:
         """Reads reasoning through its closer, or up to the text `before`.
 
-        Calls within it end it, unless it is closed after all and an answer follows. So they are held until that is known.
+        Calls within it end it, unless it is closed after all and an answer follows. They are held until that is known.
         """
         if self._inline:
             self.content("<think>")

@@ -1,7 +1,6 @@
-"""Rewrites the calls and the reasoning in a history into the form in which one template shows them."""
+"""Rewrites the calls in a history into the form that one syntax needs."""
 
 import hashlib
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -16,13 +15,9 @@ Call = dict[str, Any]
 @dataclass(frozen=True)
 class Rewrites:
     ids: Literal["kept", "short", "indexed"] = "kept"
-    text_arguments: bool = False  # the template takes arguments as JSON text, not as an object
     single_calls: bool = False
     preambles_as_reasoning: bool = False  # the template has no place for text before a call
-    reasoning_key: str = "reasoning_content"
-    reasoning_between: tuple[str, str] | None = None  # marked markers, if reasoning goes at the start of the content
     write_calls: Callable[[list[Call]], str] | None = None  # if the template cannot, so that they go in the content
-    tools_place: Literal["tools", "functions", "system"] = "tools"  # a variable, or the system message
 
     def apply(self, messages: list[Message]) -> list[Message]:
         if self.preambles_as_reasoning:
@@ -33,34 +28,13 @@ class Rewrites:
             messages = [_with_short_ids(message) for message in messages]
         elif self.ids == "indexed":
             messages = _with_indexed_ids(messages)
-        return [self._with_calls(self._with_reasoning(message)) for message in messages]
+        return [self._with_written_calls(message) for message in messages]
 
-    def tool_variables(self, tools: list[dict[str, Any]]) -> dict[str, Any]:
-        """Gives the variables in which the template looks for these tools."""
-        if self.tools_place != "functions":
-            return {"tools": tools}
-        functions = json.dumps([tool["function"] for tool in tools], ensure_ascii=False, indent=4)
-        return {"tools": tools, "functions": functions}
-
-    def _with_reasoning(self, message: Message) -> Message:
-        if not (reasoning := message.get("reasoning_content")):
+    def _with_written_calls(self, message: Message) -> Message:
+        if not self.write_calls or "tool_calls" not in message:
             return message
-        if self.reasoning_between:
-            return message | {"content": reasoning.join(self.reasoning_between) + message["content"]}
-        return message | {self.reasoning_key: reasoning}
-
-    def _with_calls(self, message: Message) -> Message:
-        if not (calls := message.get("tool_calls")):
-            return message
-        if self.write_calls:
-            kept = {key: value for key, value in message.items() if key != "tool_calls"}
-            return kept | {"content": message["content"] + self.write_calls(calls)}
-        return message | {"tool_calls": list(map(_with_text_arguments, calls))} if self.text_arguments else message
-
-
-def _with_text_arguments(call: Call) -> Call:
-    function = call["function"]
-    return call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
+        kept = {key: value for key, value in message.items() if key != "tool_calls"}
+        return kept | {"content": message["content"] + self.write_calls(message["tool_calls"])}
 
 
 def _with_short_ids(message: Message) -> Message:

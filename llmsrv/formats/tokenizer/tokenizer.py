@@ -22,7 +22,7 @@ SPM_SPACE = "\u2581"
 END_TOKENS = (
     "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<|end_of_turn|>",
     "<|EOT|>", "<end_of_turn>", "<end_of_utterance>", "<EOT>", "<\uff5cend\u2581of\u2581sentence\uff5c>",
-    "<|call|>", "<|return|>", "<turn|>", "<|tool_response>", "<eos>",
+    "<|call|>", "<|return|>", "<turn|>", "<|tool_response>", "<eos>", "<|calls|>", "<|flush|>",
 )  # fmt: skip
 
 # The markers of fill-in-the-middle prompts, by their role, as model families spell them.

@@ -2,9 +2,10 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from fractions import Fraction
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import groupby
 from typing import Any
 
@@ -18,6 +19,7 @@ from llmsrv.grammar.schema.patterns import for_python
 from llmsrv.grammar.schema.plain_form import plain_form
 from llmsrv.grammar.schema.references import Schema
 from llmsrv.grammar.schema.string_formats import REAL_DAY
+from llmsrv.grammar.schema.walk import nodes_of
 from llmsrv.system.errors import RequestError
 
 _Errors = Iterator[ValidationError]
@@ -37,7 +39,9 @@ def bad_pattern(pattern: str) -> str:
 def fault_in(schema: str, text: str, may_be_cut: bool) -> str:
     """Names a keyword that the JSON value at the start of the text breaks, and where, or nothing if it is valid."""
     try:
-        value, _ = json.JSONDecoder().raw_decode(text.lstrip())
+        value, _ = json.JSONDecoder(object_pairs_hook=partial(_without_repeats, schema)).raw_decode(text.lstrip())
+    except KeyError:
+        return "has a property twice"
     except (ValueError, RecursionError):
         return "" if may_be_cut else "cannot be read as JSON"
     try:
@@ -47,6 +51,15 @@ def fault_in(schema: str, text: str, may_be_cut: bool) -> str:
     except (RequestError, regex.error, re.error) as problem:
         return f"cannot be checked ({problem})"
     return "" if error is None else _described(_most_telling(error))
+
+
+def _without_repeats(schema: str, members: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Makes an object. Raises KeyError if a property that the schema lists comes twice."""
+    if len(value := dict(members)) < len(members):
+        repeated = {name for name, count in Counter(name for name, _ in members).items() if count > 1}
+        if any(repeated & node.get("properties", {}).keys() for node in nodes_of(plain_form(json.loads(schema)))):
+            raise KeyError
+    return value
 
 
 def _most_telling(error: ValidationError) -> ValidationError:

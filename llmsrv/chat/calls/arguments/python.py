@@ -74,7 +74,7 @@ class PythonRules(JsonRules):
         return either([super().other_key(limits, named), single])
 
     def _single_quoted(self, pattern: str) -> str:
-        return self.lark.terminal(f"\"'\" ({pattern}) \"'\"")
+        return self.lark.terminal(f'"\'" ({pattern}) "\'"')
 
 
 class _KeywordRules(PythonRules):

@@ -20,7 +20,6 @@ from llmsrv.chat.calls.inference.differences import (
 )
 from llmsrv.chat.calls.inference.probes import IDS, KEY, NAME, OTHER_KEY, OTHER_NAME, TEXT, Probes, call, said
 from llmsrv.chat.calls.phrases import ANY, TAG, first_word
-from llmsrv.chat.calls.rewrites import Rewrites
 from llmsrv.chat.conversation import Message
 
 _VALUE, _OTHER_VALUE, _NUMBER = "first_value", "later_value", 73519
@@ -32,9 +31,9 @@ _MOST_BRACES = 8
 class Turns:
     """Cuts out of a rendering the part that the model itself would write."""
 
-    def __init__(self, probes: Probes, frame: Frame, rewrites: Rewrites) -> None:
-        self._probes, self._frame, self._rewrites = probes, frame, rewrites
-        self._before, _, after = probes.reply(said(TEXT), rewrites).partition(TEXT)
+    def __init__(self, probes: Probes, frame: Frame) -> None:
+        self._probes, self._frame = probes, frame
+        self._before, _, after = probes.reply(said(TEXT)).partition(TEXT)
         for closer in frame.answer_closers:
             after = after.removeprefix(closer) if after != closer else after
         self._after = after
@@ -42,7 +41,7 @@ class Turns:
 
     def calls(self, message: Message) -> str:
         """Gives the text of a message that has calls, without its header, any empty reasoning, and the turn's end."""
-        text = self._probes.reply(message, self._rewrites)
+        text = self._probes.reply(message)
         text = text[len(common_start(text, self._before)) :]
         first = text.find(NAME)
         before, closer, _ = text[:first].rpartition(self._frame.thoughts.closer)

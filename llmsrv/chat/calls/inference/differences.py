@@ -28,7 +28,7 @@ def tags_in(text: str) -> list[str]:
 
 
 def generalized(first: str, second: str) -> tuple[str, str]:
-    """Gives the phrase that fits both texts, with ANY for the one word in which they may differ, and the first's word."""
+    """Gives a phrase that fits both texts, with ANY for the one word that may differ, and the first's word."""
     if first == second:
         return first, ""
     start = common_start(first, second)

@@ -1,4 +1,4 @@
-"""Infers a template's reasoning markers, the key from which it reads reasoning, and the wrappers of an answer."""
+"""Infers a template's reasoning markers, and the wrappers of an answer."""
 
 from dataclasses import replace
 
@@ -6,9 +6,7 @@ from llmsrv.chat.calls.formats import Frame, Thoughts
 from llmsrv.chat.calls.inference.differences import LONGEST_PHRASE, common_start, tags_in
 from llmsrv.chat.calls.inference.probes import KEY, NAME, TEXT, THOUGHT, Probes, call, said
 from llmsrv.chat.calls.phrases import atoms, is_tag
-from llmsrv.chat.calls.rewrites import Rewrites
 
-_KEYS = ("reasoning_content", "reasoning", "thinking", "thought", "tool_plan")
 # Some templates never write reasoning, and only name its markers. Each frame here follows the text that does.
 _NAMED = {
     "[END FINAL RESPONSE]": Frame(
@@ -22,39 +20,15 @@ _NAMED = {
 }
 
 
-def infer_frame(probes: Probes, rewrites: Rewrites) -> tuple[Frame, Rewrites]:
-    """Gives the frame of a template's replies, and `rewrites` with the place of reasoning added."""
-    prompt = probes.prompt(rewrites)
-    named = next((replace(frame, reasons=True) for text, frame in _NAMED.items() if text in probes.template.source), None)
-    frame = named or Frame()
-    reply, key = _with_reasoning(probes, rewrites)
+def infer_frame(probes: Probes) -> Frame:
+    prompt, source = probes.prompt(), probes.template.source
+    frame = next((replace(frame, reasons=True) for text, frame in _NAMED.items() if text in source), Frame())
+    # Some templates show reasoning only before a call.
+    messages = (said(TEXT, reasoning_content=THOUGHT), said("", call(NAME, {KEY: "a"}), reasoning_content=THOUGHT))
+    reply = next((reply for reply in map(probes.reply, messages) if THOUGHT in reply), "")
     if thoughts := _thoughts_in(reply, prompt):
-        if thoughts != frame.thoughts:
-            frame = Frame(thoughts, reasons=True)
-        if key == "content":
-            mark = probes.template.marking.mark
-            between = (mark(thoughts.opener + thoughts.label), mark(thoughts.closer))
-            rewrites = replace(rewrites, reasoning_between=between)
-        else:
-            rewrites = replace(rewrites, reasoning_key=key)
-    frame = replace(frame, reasons=frame.reasons or thoughts is not None)
-    if not frame.wrappers:
-        frame = _with_wrappers(frame, probes.reply(said(TEXT), rewrites), prompt)
-    return frame, rewrites
-
-
-def _with_reasoning(probes: Probes, rewrites: Rewrites) -> tuple[str, str]:
-    """Gives a rendering that shows reasoning, and the key that held it. Some show it only before a call."""
-    reasoning = {key: f"{THOUGHT} {key} " for key in _KEYS}
-    blocks = [{"type": "thinking", "thinking": f"{THOUGHT} content "}, {"type": "text", "text": TEXT}]
-    with_call = said("", call(NAME, {KEY: "a"}), **reasoning)
-    for message in (said(TEXT, **reasoning), with_call, said() | {"content": blocks}):
-        before, found, after = probes.reply(message, rewrites).partition(f"{THOUGHT} ")
-        key = next((key for key in (*_KEYS, "content") if after.startswith(key)), "")
-        # A template that does not know blocks may print them whole.
-        if found and key and "thinking'" not in before[-16:] and 'thinking"' not in before[-16:]:
-            return before + THOUGHT + after.removeprefix(key), key
-    return "", ""
+        frame = replace(frame, reasons=True) if thoughts == frame.thoughts else Frame(thoughts, reasons=True)
+    return frame if frame.wrappers else _with_wrappers(frame, probes.reply(said(TEXT)), prompt)
 
 
 def _thoughts_in(reply: str, prompt: str) -> Thoughts | None:

@@ -34,10 +34,10 @@ _MINIMAX = "]<]minimax[>["
 _MUSE_NEXT = "<|eom|><|start|>assistant"
 
 # These replies are not laid out as reasoning, text and marked calls.
-OWN_SYNTAXES: dict[str, Callable[[Frame, Rewrites], Syntax]] = {
+OWN_SYNTAXES: dict[str, Callable[[Frame], Syntax]] = {
     r'<\|end_header_id\|>\s*(<\|python_tag\|>)?\{"name": "probe", "parameters"': Llama3,
-    r"to=functions\.probe": Harmony,
-    r">>>probe\n": Functionary,
+    r"to=functions\.probe": lambda frame: Harmony(),
+    r">>>probe\n": lambda frame: Functionary(),
 }
 
 BEYOND_INFERENCE = (
@@ -141,6 +141,12 @@ UNWRITTEN = (
     ),
 )
 
+# What the histories of these formats need, even if their templates take others without complaint.
+REWRITES = {
+    "mistral": Rewrites(ids="short"),
+    "kimi-k2": Rewrites(ids="indexed"),
+    "gemma4": Rewrites(preambles_as_reasoning=True),  # its template would put them after the results
+}
 # The models of these formats sometimes leave out the first marker of a call.
 OPENER_OMITTED = frozenset({"qwen-xml", "kimi-k2"})
 

@@ -1,12 +1,10 @@
 """Renders the small conversations from which a template's syntax is inferred."""
 
-import time
 from typing import Any
 
 from llmsrv.chat.calls.rewrites import Call, Rewrites
 from llmsrv.chat.conversation import Message
-from llmsrv.chat.template import ChatTemplate
-from llmsrv.system.errors import RequestError
+from llmsrv.chat.renderer import Renderer
 
 TEXT, THOUGHT, RESULT, DESCRIPTION = "@text", "@thought", "@result", "@tool"
 NAME, OTHER_NAME = "probe", "second"
@@ -26,8 +24,6 @@ _TOOLS = [
     {"type": "function", "function": {"name": name, "description": DESCRIPTION, "parameters": PARAMETERS}}
     for name in (NAME, OTHER_NAME)
 ]
-# All the renderings of a published template take a fraction of a second, and each is a few thousand characters long.
-_MOST_SECONDS = 10.0
 _LONGEST_PROMPT = 1 << 17
 _LONGEST_REPLY = 1 << 13
 
@@ -42,45 +38,39 @@ def said(text: str = "", *calls: Call, **fields: Any) -> Message:
 
 
 class Probes:
-    """Gives an empty text where the template fails or writes too much, and for everything once time is up."""
+    """Gives an empty text where the template fails, is too slow or writes too much."""
 
-    def __init__(self, template: ChatTemplate, variables: dict[str, Any]) -> None:
-        self.template = template
-        self._variables = variables | {"enable_thinking": True}
-        self._deadline = time.monotonic() + _MOST_SECONDS
+    def __init__(self, renderer: Renderer, rewrites: Rewrites) -> None:
+        self.template, self.rewrites = renderer.template, rewrites
+        self._renderer = renderer
         self._rendered: dict[str, str] = {}
 
-    def offer(self, rewrites: Rewrites) -> str:
+    def offer(self) -> str:
         """Gives the whole prompt for a question."""
-        return self._render([], rewrites, add_generation_prompt=True)
+        return self._render([], add_generation_prompt=True)
 
-    def prompt(self, rewrites: Rewrites) -> str:
+    def prompt(self) -> str:
         """Gives what follows the user's question in a prompt."""
-        return _after_question(self.offer(rewrites))
+        return _after_question(self.offer())
 
-    def reply(self, message: Message, rewrites: Rewrites) -> str:
+    def reply(self, message: Message) -> str:
         """Gives what follows the user's question in a conversation that ends with this message."""
-        return _after_question(self._render([message], rewrites, add_generation_prompt=False))
+        return _after_question(self._render([message], add_generation_prompt=False))
 
-    def exchange(self, message: Message, rewrites: Rewrites) -> str:
+    def exchange(self, message: Message) -> str:
         """Gives the whole prompt that follows this message's calls and their results."""
         results = [
             {"role": "tool", "content": RESULT, "name": each["function"]["name"], "tool_call_id": each["id"]}
             for each in message["tool_calls"]
         ]
-        return self._render([message, *results], rewrites, add_generation_prompt=True)
+        return self._render([message, *results], add_generation_prompt=True)
 
-    def _render(self, messages: list[Message], rewrites: Rewrites, *, add_generation_prompt: bool) -> str:
-        messages = rewrites.apply([{"role": "user", "content": _QUESTION}, *messages])
-        key = repr((messages, rewrites.tools_place, add_generation_prompt))
-        if key not in self._rendered and time.monotonic() < self._deadline:
-            variables = self._variables | rewrites.tool_variables(_TOOLS)
-            try:
-                text = self.template.render(messages, add_generation_prompt=add_generation_prompt, **variables)
-            except RequestError:
-                text = ""
+    def _render(self, messages: list[Message], **options: bool) -> str:
+        messages = self.rewrites.apply([{"role": "user", "content": _QUESTION}, *messages])
+        if (key := repr((messages, options))) not in self._rendered:
+            text = self._renderer.probe(*messages, tools=_TOOLS, enable_thinking=True, **options)
             self._rendered[key] = text if len(text) <= _LONGEST_PROMPT else ""
-        return self._rendered.get(key, "")
+        return self._rendered[key]
 
 
 def _after_question(text: str) -> str:

@@ -25,7 +25,7 @@ _AWKWARD = {
 _TOOLS = dict.fromkeys((NAME, OTHER_NAME), PARAMETERS | {"additionalProperties": False})
 
 
-def check_round_trip(syntax: Syntax, turns: Turns) -> None:
+def check_round_trip(syntax: Syntax, turns: Turns, *, has_preambles: bool) -> None:
     """Raises NotInferredError unless each call parses back to its arguments, and passes the grammar."""
     from llmsrv.grammar.compiler import byte_trie, new_matcher  # a model without calls need not pay for the import
 
@@ -38,7 +38,7 @@ def check_round_trip(syntax: Syntax, turns: Turns) -> None:
     trials: list[tuple[str, list[tuple[str, dict[str, Any]]]]] = [
         ("", [(NAME, _AWKWARD)]),
         ("", [(NAME, {})]),
-        ("" if syntax.rewrites.preambles_as_reasoning else TEXT, [(NAME, ARGUMENTS)]),
+        (TEXT if has_preambles else "", [(NAME, ARGUMENTS)]),
     ]
     if syntax.parallel:
         trials.append(("", [(NAME, ARGUMENTS), (OTHER_NAME, {"whole": 1})]))

@@ -131,7 +131,9 @@ class Syntax(ABC):
     def grammar(self, lark: Lark, plan: Plan) -> str | None:
         """Writes the start rule for a plan that has tools or a schema, in which `problem_with` finds nothing."""
         arguments = self.all_arguments(lark, plan)
-        grammar = ReplyGrammar(lark, plan, self.frame, self.entries(lark, arguments, plan.parallel) if arguments else [])
+        grammar = ReplyGrammar(
+            lark, plan, self.frame, self.entries(lark, arguments, plan.parallel) if arguments else []
+        )
         if plan.must_call or plan.schema is not None:
             return grammar.with_reasoning(
                 grammar.forced(self.forced_calls(lark, arguments, plan.parallel) if arguments else "")

@@ -18,7 +18,7 @@ from llmsrv.chat.conversation import Tool
 
 
 class Formatted(Syntax):
-    """`mark` marks the markers in the format's own texts, where llmsrv adds these to a prompt."""
+    """An `example` of a call is given if the template does not show the tools, so that the system message must."""
 
     def __init__(
         self,
@@ -26,10 +26,11 @@ class Formatted(Syntax):
         form: CallFormat,
         frame: Frame | None = None,
         rewrites: Rewrites | None = None,
-        mark: Callable[[str], str] = str,
+        *,
+        example: str = "",
     ) -> None:
         super().__init__(frame, rewrites)
-        self.name, self.form, self._mark = name, form, mark
+        self.name, self.form, self._example = name, form, example
         self.opener, self.parallel, self.arguments = form.opener, form.parallel, form.arguments
         # Each text that opens calls, and the phrase between it and the first call.
         self._heads = {form.opener: form.head.removeprefix(form.opener)}
@@ -42,13 +43,11 @@ class Formatted(Syntax):
         return self.form.texts
 
     def instructions(self, tools: Sequence[Tool]) -> str:
-        if self.rewrites.tools_place != "system":
+        if not self._example:
             return ""
         listed = [{"name": tool.name, "description": tool.description, "parameters": tool.parameters} for tool in tools]
-        example = {"function": {"name": "tool_name", "arguments": {"parameter": "value"}}}
         lines = [json.dumps(entry, ensure_ascii=False) for entry in listed]
-        call = written_calls(self.form, self._mark, [example])
-        return "\n".join(["You have these tools:", *lines, "", "To call one, write this and stop:", call])
+        return "\n".join(["You have these tools:", *lines, "", "To call one, write this and stop:", self._example])
 
     def call_readers(self, reader: Reader, reply: Reply) -> CallReaders:
         return {opener: partial(self.read_calls, reader, reply, head) for opener, head in self._heads.items()}

@@ -4,16 +4,14 @@ The prompt ends with the first >>>.
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from llmsrv.chat.calls.arguments.json_object import JsonObject
-from llmsrv.chat.calls.formats import CallFormat, Frame
+from llmsrv.chat.calls.formats import CallFormat
 from llmsrv.chat.calls.lark import SPACE, Lark, literal
 from llmsrv.chat.calls.plan import Opening, Plan
 from llmsrv.chat.calls.reader import Reader, Reading
 from llmsrv.chat.calls.reply import Reply
 from llmsrv.chat.calls.reply_grammar import ReplyGrammar
-from llmsrv.chat.calls.rewrites import Rewrites
 from llmsrv.chat.calls.syntaxes.formatted import Formatted
 
 _TO_USER = "all\n"
@@ -21,13 +19,13 @@ _FORMAT = CallFormat(JsonObject(), call_opener=">>>", after_name="\n")
 
 
 class Functionary(Formatted):
-    def __init__(self, frame: Frame, rewrites: Rewrites) -> None:
-        super().__init__("functionary", _FORMAT, Frame(), replace(rewrites, text_arguments=True))
+    def __init__(self) -> None:
+        super().__init__("functionary", _FORMAT)
 
     def read(self, reader: Reader, reply: Reply) -> Reading[None]:
-        if reply.plan.opening is not Opening.CONTINUING and not (yield from reader.skip(_TO_USER)):
-            if (yield from reader.which(tuple(reply.plan.tools))):
-                yield from reply.attempt(reader, self.read_calls(reader, reply, ""))
+        is_addressed = reply.plan.opening is Opening.CONTINUING or (yield from reader.skip(_TO_USER))
+        if not is_addressed and (yield from reader.which(tuple(reply.plan.tools))):
+            yield from reply.attempt(reader, self.read_calls(reader, reply, ""))
         yield from super().read(reader, reply)
 
     def forced_calls(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:

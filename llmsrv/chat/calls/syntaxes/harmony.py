@@ -6,7 +6,6 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 
 from llmsrv.chat.calls.formats import Frame, Thoughts
 from llmsrv.chat.calls.lark import SPACE, TEXT, Lark, either, literal
@@ -29,8 +28,8 @@ class Harmony(Syntax):
     opener = _CHANNEL
     parallel = False  # the token that closes a call ends the reply
 
-    def __init__(self, frame: Frame, rewrites: Rewrites) -> None:
-        rewrites = replace(rewrites, single_calls=True, preambles_as_reasoning=True, reasoning_key="thinking")
+    def __init__(self) -> None:
+        rewrites = Rewrites(single_calls=True, preambles_as_reasoning=True)
         super().__init__(Frame(Thoughts(_CHANNEL, _END), reasons=True), rewrites)
 
     @property

@@ -2,7 +2,6 @@
 
 from llmsrv.chat.calls.arguments.json_object import JsonObject
 from llmsrv.chat.calls.formats import CallFormat, Frame, JsonKeys
-from llmsrv.chat.calls.rewrites import Rewrites
 from llmsrv.chat.calls.syntaxes.formatted import Formatted
 
 CLOSER = "</tool_call>"
@@ -12,5 +11,5 @@ HERMES = CallFormat(JsonObject(), call_opener="<tool_call>\n", keys=JsonKeys(), 
 class Hermes(Formatted):
     name = "hermes"
 
-    def __init__(self, frame: Frame | None = None, rewrites: Rewrites | None = None) -> None:
-        super().__init__(self.name, HERMES, frame, rewrites)
+    def __init__(self, frame: Frame | None = None) -> None:
+        super().__init__(self.name, HERMES, frame)

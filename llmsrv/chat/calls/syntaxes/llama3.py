@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 
 from llmsrv.chat.calls.arguments.rules import JsonRules
 from llmsrv.chat.calls.formats import Frame, JsonKeys
@@ -25,8 +24,8 @@ class Llama3(Syntax):
     opener = "<|python_tag|>"  # optional
     parallel = False
 
-    def __init__(self, frame: Frame, rewrites: Rewrites) -> None:
-        super().__init__(frame, replace(rewrites, single_calls=True))
+    def __init__(self, frame: Frame) -> None:
+        super().__init__(frame, Rewrites(single_calls=True))
 
     def read_bare_call(self, reader: Reader, reply: Reply) -> Reading[None]:
         yield from reader.skip(self.opener)
