@@ -179,6 +179,7 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Writes JSON as transformers does. Jinja's own filter escapes HTML and sorts keys, unlike what models saw."""
+    value = _listed(value)
     text = json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
     return with_brackets_restored(text) if ensure_ascii else text
 

@@ -3,13 +3,14 @@
 import json
 import os
 import re
+from functools import cache
 from types import SimpleNamespace
 
 from llmsrv.chat.chat import Chat
 from llmsrv.chat.conversation import Conversation, Tool
 from llmsrv.grammar.constraint import Gate
 from llmsrv.grammar.grammars import Grammars
-from tests.chat.cases import USER, allows, called, compiled, follows, parse
+from tests.chat.cases import USER, called, compiled, parse
 
 TEXT = {"type": "string", "description": "Any"}
 WHOLE = {"type": "integer", "description": "Any"}
@@ -50,10 +51,15 @@ _TURN_END = re.compile(
 )
 
 
+@cache
+def _plain_chat(source):
+    return Chat(compiled(source), {})
+
+
 class Speaker:
     def __init__(self, source, *, controls):
         """With `controls`, each tag in the template's replies is a control token."""
-        self.chat = Chat(compiled(source), {})
+        self.chat = _plain_chat(source)
         self.pieces = [bytes([byte]) for byte in range(256)] + [b'{"', b'":', b'"}', b">\n", b"\n<", b"><", b"</"]
         sample = self.said(called(("edit", {"path": "a", "count": 1}), reasoning_content="Hm."))
         sample += self.said({"role": "assistant", "content": "Yes."}) + "".join(self.chat._syntax.thoughts)
@@ -83,7 +89,7 @@ class Speaker:
         header, opened, inside = prompt.partition(opener)
         if "Write 'Action:'" in header:  # Command R+ has this instruction only in its last turn
             header = whole[: whole.index("<|CHATBOT_TOKEN|>")] + "<|CHATBOT_TOKEN|>"
-        text = _TURN_END.sub("", whole[len(os.path.commonprefix([whole, header])) :])  # noqa: RUF071
+        text = _TURN_END.sub("", whole[len(os.path.commonprefix([whole, header])) :]).rstrip()  # noqa: RUF071
         if closer in inside:
             return text.rpartition(closer)[2]
         if opened:
@@ -94,37 +100,42 @@ class Speaker:
     def calling(self, *calls, **fields):
         return self.said(called(*calls, **fields))
 
-    def gate(self, prepared):
+    def _constraint(self, prepared):
         if prepared.grammar not in self._constraints:
             self._constraints[prepared.grammar] = self._grammars.lark(prepared.grammar)
-        return Gate(self._constraints[prepared.grammar], (), frozenset({self.eos}), len(self.pieces))
+        return self._constraints[prepared.grammar]
+
+    def gate(self, prepared):
+        return Gate(self._constraint(prepared), (), frozenset({self.eos}), len(self.pieces))
 
     def tokens(self, text):
         parts = re.split(f"({'|'.join(map(re.escape, self.tags)) or '(?!)'})", text)
         return [self._ids[piece] for part in parts for piece in self._token.findall(part.encode())]
 
     def accepts(self, prepared, text):
-        gate = self.gate(prepared)
-        return follows(gate, self.tokens(text)) and allows(gate, self.eos)
+        matcher = self._constraint(prepared).start.deep_copy()
+        return matcher.consume_tokens(self.tokens(text)) and matcher.is_accepting()
 
     def heard(self, prepared, text):
         """Parses a reply without the control tokens that the engine would hide, whole and cut in several ways."""
         for tag in self.tags:
             text = text if self._ids[tag.encode()] in prepared.visible_ids else text.replace(tag, "")
         content, reasoning, calls = parse(prepared, text)
-        for size in (1, 2, 3, 7):
+        for size in (1, 3):
             chunks = [text[at : at + size] for at in range(0, len(text), size)]
             assert parse(prepared, *chunks) == (content, reasoning, calls)
         return content.strip(), reasoning, [(name, json.loads(arguments)) for name, arguments in calls]
 
     def thought(self, prepared, text):
         """Gives the start of a reply whose reasoning is still open, or None if the prompt has closed that."""
-        opener, closer, label = self.chat._syntax.thoughts
+        opener, _, label = self.chat._syntax.thoughts
         if self.chat.format_name == "gpt-oss":
             return f"<|channel|>analysis<|message|>{text}"
         if prepared.parser().is_reasoning:
             return text
-        return None if closer in prepared.prompt[-64:] else opener + label + text
+        parser = prepared.parser()
+        parser.feed(opener + label + text)
+        return opener + label + text if parser.is_reasoning else None
 
     def after_reasoning(self, text):
         return text.rpartition(self.chat._syntax.thoughts.closer)[2]

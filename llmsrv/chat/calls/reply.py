@@ -107,18 +107,19 @@ class Reply:
             yield from reader.skip(closer)
         if draft.deltas and marker:
             space = yield from reader.space()
-            is_answered = yield from reader.peek()
+            if (yield from reader.peek()):
+                self._thought("".join(draft.texts))
+                self.calls, draft = earlier, _Draft()
+            else:
+                self._thought("".join(draft.remarks))
             reader.unread(space)
-            self._thought("".join(draft.texts if is_answered else draft.remarks))
-            draft = _Draft() if is_answered else _Draft(draft.deltas)
-            self.calls = earlier if is_answered else self.calls
+        elif draft.deltas:
+            self.is_reasoning = False
+            reader.unread("".join(draft.remarks))  # to be read as the answer
         if self._inline and (marker or draft.deltas):
             self.content("</think>")
         self._trim_start = not self._inline
-        if draft.deltas:
-            self.is_reasoning = False
-            self.content("".join(draft.remarks))
-            self._deltas += draft.deltas
+        self._deltas += draft.deltas
 
     def _read_drafted_calls(self, reader: Reader, opener: str, calls: Reading[None], draft: _Draft) -> Reading[None]:
         self.is_reasoning, earlier = False, self.calls

@@ -66,7 +66,7 @@ class ReplyGrammar:
         closed = lark.choice([lark.through(closer), *(f"{opened} {lark.marker(closer)}" for opened in at_once)])
         calls = lark.choice(f"{lark.through(entry.opener)} {entry.calls}" for entry in entries)
         later = _repeated([*mentions, calls] if self.plan.parallel else mentions)
-        ending = f"{closed} ({answer} | {SPACE}) | {TEXT if self._is_free else SPACE}"
+        ending = f"{closed} ({answer} | {SPACE}) | {closers(lark, self._frame)} {TEXT if self._is_free else SPACE}"
         return lark.rule(f"{_repeated(mentions)} ({closed} {answer} | {calls} {later} ({ending}))")
 
     def _mention(self, entry: Entry, *others: str) -> str:

@@ -15,6 +15,9 @@ PYTHON_WORDS = {"boolean": '("true" | "false" | "True" | "False")', "null": '("n
 
 _PLAIN_KEY = r'/[^"\\\x00-\x1f\x7f]*/'
 _ESCAPED_KEY = r'/([^"\\\x00-\x1f\x7f]|\\["\\bfnrt])*/'
+# %json admits no \u escape for an ordinary character, though models that learned from such JSON write them.
+_CODE = r"u([0-9a-cA-CefEF]H{3}|[dD][0-7]H{2}|[dD][89abAB]H{2}\\u[dD][c-fC-F]H{2})".replace("H", "[0-9a-fA-F]")
+_STRING = rf'/"([^"\\\x00-\x1f\x7f]|\\["\\\/bfnrt]|\\{_CODE})*"/'
 _INDENT = r"(\n {0,40})?"
 
 
@@ -40,7 +43,7 @@ class JsonRules:
         if key in names:
             return names[key]
         shapes = shapes_of(schema, self.root)
-        if self.has_json_scalars and shapes and not has_reference and all(s["type"] not in CONTAINERS for s in shapes):
+        if self.has_json_scalars and shapes and not has_reference and all(map(_needs_no_rules, shapes)):
             names[key] = self.lark.json(schema)
         else:
             names[key] = self.lark.reserve()
@@ -75,7 +78,7 @@ class JsonRules:
         return self.words.get(shape["type"]) or self.lark.json(_own_keywords(shape))
 
     def string(self, shape: Schema) -> str:
-        return self.lark.json(_own_keywords(shape))
+        return self.lark.terminal(_STRING) if _is_any_string(shape) else self.lark.json(_own_keywords(shape))
 
     def text(self, text: str) -> str:
         return literal(quoted(text))
@@ -144,6 +147,14 @@ class IndentedJsonRules(JsonRules):
     comma = r"/,( |\n {0,40})?/"
     braces = (rf"/\{{{_INDENT}/", rf"/{_INDENT}\}}/")
     brackets = (rf"/\[{_INDENT}/", rf"/{_INDENT}\]/")
+
+
+def _needs_no_rules(shape: Schema) -> bool:
+    return shape["type"] not in CONTAINERS and not _is_any_string(shape)
+
+
+def _is_any_string(shape: Schema) -> bool:
+    return shape["type"] == "string" and not shape.keys() & {"const", "format", "pattern", "minLength", "maxLength"}
 
 
 def _own_keywords(shape: Schema) -> Schema:

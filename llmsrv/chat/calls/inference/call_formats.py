@@ -34,24 +34,35 @@ class Turns:
     def __init__(self, probes: Probes, frame: Frame) -> None:
         self._probes, self._frame = probes, frame
         self._before, _, after = probes.reply(said(TEXT)).partition(TEXT)
-        for closer in frame.answer_closers:
+        self._after = self._unwrapped(after)
+        earlier = self._unwrapped(probes.earlier_reply(said(TEXT)).partition(TEXT)[2])
+        self.turn_end = next(iter(tags_in(self._after) or tags_in(earlier)), "")
+
+    def _unwrapped(self, after: str) -> str:
+        for closer in self._frame.answer_closers:
             after = after.removeprefix(closer) if after != closer else after
-        self._after = after
-        self.turn_end = next(iter(tags_in(after)), "")
+        return after
+
+    def has_preambles(self, opener: str) -> bool:
+        """Tells whether the text of a message comes before its calls, in the same turn."""
+        before, found, _ = self._probes.reply(said(TEXT, call(NAME, ARGUMENTS))).partition(opener)
+        return bool(found) and TEXT in before and not (self.turn_end and self.turn_end in before.partition(TEXT)[2])
 
     def calls(self, message: Message) -> str:
         """Gives the text of a message that has calls, without its header, any empty reasoning, and the turn's end."""
-        text = self._probes.reply(message)
-        text = text[len(common_start(text, self._before)) :]
-        first = text.find(NAME)
-        before, closer, _ = text[:first].rpartition(self._frame.thoughts.closer)
-        text = text[len(before + closer) :]
-        ending = common_end(text, self._after)
-        text = text.removesuffix(ending)
-        last = next(reversed(tags_in(text)), "")
-        if self.turn_end not in ending and text.endswith(last) and _ends_turn(last, text):
-            text = text.removesuffix(last)
-        return text
+        text, thoughts = self._probes.reply(message), self._frame.thoughts
+        header = common_start(text, self._before)
+        if text.startswith(prompt := self._probes.prompt()) and len(prompt) > len(header):
+            header = prompt
+        head, name, rest = text.removeprefix(header).partition(NAME)
+        head = head.rpartition(thoughts.closer)[2].lstrip().removeprefix(thoughts.opener)
+        ending = common_end(rest, self._after)
+        rest = rest.removesuffix(ending)
+        if self.turn_end and self.turn_end in rest:
+            rest = rest.partition(self.turn_end)[0]
+        elif self.turn_end not in ending and (tags := tags_in(rest)) and _ends_turn(tags[-1], rest):
+            rest = rest.removesuffix(tags[-1])
+        return head + name + rest
 
 
 def _ends_turn(tag: str, text: str) -> bool:
@@ -102,6 +113,8 @@ def _checked(form: CallFormat, turns: Turns) -> CallFormat:
         form = replace(form, trigger=form.head.rstrip())
     if (found := _ID_PART.match(form.after_name)) and tags_in(form.after_name[found.end() :]):
         form = replace(form, call_id=found[0], after_name=form.after_name[found.end() :])
+    if form.keys and not form.keys.id and form.has_section:  # some templates show ids only in earlier turns
+        form = replace(form, keys=form.keys._replace(id="id"))
     if len(form.opener) < 4 or not any(map(str.isalpha, form.opener)):
         raise NotInferredError("no marker opens its calls")
     if max(map(len, form.texts)) > LONGEST_PHRASE:

@@ -12,7 +12,7 @@ from llmsrv.chat.calls.inference import known
 from llmsrv.chat.calls.inference.call_formats import ARGUMENTS, Turns, infer_format
 from llmsrv.chat.calls.inference.differences import NotInferredError
 from llmsrv.chat.calls.inference.frames import infer_frame
-from llmsrv.chat.calls.inference.probes import DESCRIPTION, KEY, NAME, OTHER_NAME, RESULT, TEXT, Probes, call, said
+from llmsrv.chat.calls.inference.probes import DESCRIPTION, NAME, OTHER_NAME, RESULT, Probes, call, said
 from llmsrv.chat.calls.inference.round_trip import check_round_trip
 from llmsrv.chat.calls.rewrites import Rewrites
 from llmsrv.chat.calls.syntaxes.base import Syntax
@@ -74,8 +74,7 @@ def _inferred(probes: Probes, frame: Frame) -> Syntax:
     if not probes.exchange(said("", call(NAME, ARGUMENTS, "call_" + "a" * 32))):
         rewrites = Rewrites(ids="short")
     syntax = _formatted(probes, known.name_of(form), form, frame, rewrites)
-    before, found, _ = probes.reply(said(TEXT, _FIRST)).partition(KEY)
-    check_round_trip(syntax, turns, has_preambles=bool(found) and TEXT in before)
+    check_round_trip(syntax, turns)
     return syntax
 
 

@@ -63,8 +63,8 @@ def _with_wrappers(frame: Frame, reply: str, prompt: str) -> Frame:
     before, found, after = reply.partition(TEXT)
     opener, closer, _ = frame.thoughts
     start = before[len(common_start(before, prompt)) :]
-    if opener in before:
-        start = start.rpartition(closer)[2] if closer in start else ""
+    if opener in before + prompt:
+        start = start.rpartition(closer)[2].partition(opener)[0]
     start = start.strip()
     if not found or not tags_in(start) or len(start) > LONGEST_PHRASE or not before.startswith(_opened(prompt, frame)):
         return frame

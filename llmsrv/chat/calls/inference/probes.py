@@ -11,17 +11,14 @@ NAME, OTHER_NAME = "probe", "second"
 KEY, OTHER_KEY = "first_key", "later_key"
 IDS = ("a1b2c3d4e", "f5g6h7i8j")
 
-_TYPES = {KEY: "string", OTHER_KEY: "string", "whole": "integer", "real": "number", "truth": "boolean"}
-_PROPERTIES = {name: {"type": kind, "description": "Any"} for name, kind in _TYPES.items()} | {
-    "nothing": {"type": "null", "description": "Any"},
-    "list": {"type": "array", "description": "Any", "items": {}},
-    "map": {"type": "object", "description": "Any", "additionalProperties": True},
-}
-PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": []}
-
 _QUESTION = "@user"
+_PARAMETERS = {
+    "type": "object",
+    "properties": {key: {"type": "string", "description": "Any"} for key in (KEY, OTHER_KEY)},
+    "required": [],
+}
 _TOOLS = [
-    {"type": "function", "function": {"name": name, "description": DESCRIPTION, "parameters": PARAMETERS}}
+    {"type": "function", "function": {"name": name, "description": DESCRIPTION, "parameters": _PARAMETERS}}
     for name in (NAME, OTHER_NAME)
 ]
 _LONGEST_PROMPT = 1 << 17
@@ -56,6 +53,12 @@ class Probes:
     def reply(self, message: Message) -> str:
         """Gives what follows the user's question in a conversation that ends with this message."""
         return _after_question(self._render([message], add_generation_prompt=False))
+
+    def earlier_reply(self, message: Message) -> str:
+        """Gives the same for a conversation in which the user speaks again."""
+        return _after_question(
+            self._render([message, {"role": "user", "content": "@again"}], add_generation_prompt=False)
+        )
 
     def exchange(self, message: Message) -> str:
         """Gives the whole prompt that follows this message's calls and their results."""

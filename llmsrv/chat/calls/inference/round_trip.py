@@ -5,10 +5,11 @@ from typing import Any
 
 from llmsrv.chat.calls.inference.call_formats import ARGUMENTS, Turns
 from llmsrv.chat.calls.inference.differences import NotInferredError
-from llmsrv.chat.calls.inference.probes import KEY, NAME, OTHER_KEY, OTHER_NAME, PARAMETERS, TEXT, call, said
+from llmsrv.chat.calls.inference.probes import KEY, NAME, OTHER_KEY, OTHER_NAME, TEXT, call, said
 from llmsrv.chat.calls.lark import Lark, UnenforceableError
 from llmsrv.chat.calls.plan import Opening, Plan
 from llmsrv.chat.calls.reply import ReplyParser
+from llmsrv.chat.calls.shapes import type_of
 from llmsrv.chat.calls.syntaxes.base import Syntax
 from llmsrv.chat.conversation import assemble
 
@@ -22,10 +23,11 @@ _AWKWARD = {
     "list": [1, "two", False, None, [], {"k": "v"}],
     "map": {"z": {"y": [0.5]}, "a": ""},
 }
-_TOOLS = dict.fromkeys((NAME, OTHER_NAME), PARAMETERS | {"additionalProperties": False})
+_PROPERTIES = {name: {"type": type_of(value)} for name, value in _AWKWARD.items()}
+_TOOLS = {name: {"type": "object", "properties": _PROPERTIES} for name in (NAME, OTHER_NAME)}
 
 
-def check_round_trip(syntax: Syntax, turns: Turns, *, has_preambles: bool) -> None:
+def check_round_trip(syntax: Syntax, turns: Turns) -> None:
     """Raises NotInferredError unless each call parses back to its arguments, and passes the grammar."""
     from llmsrv.grammar.compiler import byte_trie, new_matcher  # a model without calls need not pay for the import
 
@@ -38,7 +40,7 @@ def check_round_trip(syntax: Syntax, turns: Turns, *, has_preambles: bool) -> No
     trials: list[tuple[str, list[tuple[str, dict[str, Any]]]]] = [
         ("", [(NAME, _AWKWARD)]),
         ("", [(NAME, {})]),
-        (TEXT if has_preambles else "", [(NAME, ARGUMENTS)]),
+        (TEXT if turns.has_preambles(syntax.opener) else "", [(NAME, ARGUMENTS)]),
     ]
     if syntax.parallel:
         trials.append(("", [(NAME, ARGUMENTS), (OTHER_NAME, {"whole": 1})]))

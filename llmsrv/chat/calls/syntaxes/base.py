@@ -76,7 +76,9 @@ class Syntax(ABC):
         opener, closer, label = self.thoughts
         ending = prompt[-1024:].rstrip()
         if not ending.endswith(opener + label):
-            is_closed = ending.endswith((closer, self.frame.answer_opener or closer))
+            # A closer that goes on to the header of the next message is also how the user's message ends.
+            closed = opener + closer if closer[-1].isalpha() else closer
+            is_closed = ending.endswith((closed, self.frame.answer_opener or closed))
             return prompt, Opening.ANSWERING if is_closed else Opening.FRESH
         if thinking:
             return prompt, Opening.THINKING
