@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from llmsrv.chat.calls.enforcement import enforce
+from llmsrv.chat.calls.lark import Lark
 from llmsrv.chat.calls.plan import Opening, Plan
 from llmsrv.chat.calls.reply import ReplyParser
 from llmsrv.chat.calls.syntaxes.generic import Generic
@@ -106,10 +107,16 @@ class Chat:
             reasoning_format=self._reasoning_format,
         )
         plan, grammar, watch = enforce(syntax, plan, self._markers)
+        only_bars_calls = bool(conversation.tools) and not plan.tools and plan.schema is None
+        if only_bars_calls:
+            lark = Lark(self._markers)
+            start = syntax.text_grammar(lark, plan, [tool.name for tool in conversation.tools])
+            grammar = start and lark.source(start)
         return Prepared(
             prompt=prompt,
             markers=markers,
             grammar=grammar,
+            only_bars_calls=only_bars_calls,
             watch=watch,
             visible_ids=frozenset(self._markers.values()),
             not_end_ids=frozenset(self._markers[text] for text in syntax.not_ends(self._markers)),

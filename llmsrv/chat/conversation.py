@@ -81,6 +81,7 @@ class Prepared:
     prompt: str
     markers: Mapping[int, int]  # the start and the end of each marker that the template wrote; any other is text
     grammar: str | None  # in llguidance's Lark
+    only_bars_calls: bool  # the grammar does no more than that, so a client's own may take its place
     watch: NewWatch | None  # finds the values that the grammar does not hold to their whole schema
     visible_ids: frozenset[int]  # control tokens whose text the parser must see
     not_end_ids: frozenset[int]  # tokens that must not end this reply, even if the vocabulary says they do

@@ -10,8 +10,9 @@ from functools import partial, reduce, wraps
 from pprint import pformat
 from typing import Any, ClassVar, NoReturn
 
-from jinja2 import Template, TemplateError, nodes, pass_context
+from jinja2 import Template, TemplateError, nodes, pass_context, pass_eval_context
 from jinja2.ext import Extension, loopcontrols
+from jinja2.filters import do_mark_safe
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -51,7 +52,7 @@ class _MarkingEnvironment(ImmutableSandboxedEnvironment):
             "strftime_now": _strftime_now,
         }
         self.globals.update(functions)
-        self.filters.update(tojson=_to_json, string=_as_text, pprint=_pretty)
+        self.filters.update(tojson=_to_json, string=_as_text, pprint=_pretty, safe=_safe)
         self.filters = {name: _marking_filter(name, function, marking) for name, function in self.filters.items()}
         self.filters[_CONCAT] = lambda parts: self.concat(map(printed, parts))
         self.filters[_LIST] = TemplateList
@@ -165,6 +166,12 @@ def _passed(keywords: Mapping[str, Any]) -> list[Any]:
 
 def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else printed(value)
+
+
+@pass_eval_context
+def _safe(context: nodes.EvalContext, value: Any) -> str:
+    """Does nothing unless the template escapes HTML. Jinja's own filter would have `+` escape a tool's JSON as HTML."""
+    return do_mark_safe(value) if context.autoescape else _as_text(value)
 
 
 def _pretty(value: Any) -> str:

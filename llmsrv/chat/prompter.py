@@ -12,6 +12,7 @@ from llmsrv.chat.pairing import with_paired_results
 from llmsrv.chat.preambles import Preambles
 from llmsrv.chat.renderer import Renderer
 from llmsrv.chat.samples import TOOLS, USER, offer
+from llmsrv.chat.template import TemplateLimitError
 from llmsrv.chat.tools.schema_traits import SchemaTraits
 from llmsrv.chat.tools.shown import shown_tool
 from llmsrv.chat.traits import Traits, for_template
@@ -64,7 +65,13 @@ class Prompter:
         return self._renderer.probe_marked(*self._syntax.adapt(list(messages)), **options)
 
     def _probe_schema(self, parameters: Schema) -> str:
-        return self._renderer.probe(USER, tools=offer(parameters))
+        """Renders a sample for a request. If that goes over a limit, the request fails, and no answer is kept."""
+        try:
+            return self._renderer.render([USER], tools=offer(parameters))
+        except TemplateLimitError:
+            raise
+        except RequestError:
+            return ""
 
 
 def _with_calls_fitted(messages: list[Message], turns: TurnTraits, preambles: Preambles) -> list[Message]:

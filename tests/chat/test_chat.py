@@ -35,8 +35,8 @@ def prepared_by(source, *messages, options=None, **fields):
     "fields, message",
     [
         ({"messages": []}, "empty"),
-        ({"messages": [USER, PREFILL, PREFILL]}, "two assistant"),
-        ({"messages": [USER, called(("weather", OSLO))]}, "add their results"),
+        ({"allowed_tools": frozenset({"launch"}), "tool_choice": "required"}, "allows none"),
+        ({"variables": {"preserve_reasoning": "no"}}, "true or false"),
         ({"messages": [USER, PREFILL], "schema": {}}, "cannot be continued"),
         ({"messages": [USER, PREFILL], "tool_choice": "required"}, "cannot be continued"),
         ({"named_tool": "launch"}, "launch"),
@@ -55,7 +55,6 @@ def test_refusals(fields, message):
 def test_plain_chat_is_the_template_and_nothing_more():
     prepared = prepared_by(TURNS, USER)
     assert (prepared.prompt, prepared.grammar, prepared.repeated) == ("[user]Weather in Oslo?", None, "")
-    assert prepared_by(TURNS, USER, tools=TOOLS, tool_choice="none").prompt == prepared.prompt
 
 
 def test_variables_of_the_request_beat_those_of_the_server():

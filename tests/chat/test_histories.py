@@ -89,6 +89,7 @@ def assert_nothing_is_lost(chat):
         assert messages == before
 
 
+@pytest.mark.slow
 @whole_corpus
 def test_a_published_template_loses_nothing(name):
     assert_nothing_is_lost(chat_for(name))
@@ -119,13 +120,14 @@ def grows_at_its_end(chat, histories):
 
 
 def assert_prompts_grow(chat):
-    regular = [said("system", "Text1Z"), said("user", "Text2Z"), calling("a"), result("a", "Text3Z")]
+    regular = [said("system", "Text1Z"), said("user", "Text2Z"), calling("a", text="Hm."), result("a", "Text3Z")]
     if not grows_at_its_end(chat, [regular, [*regular, said("assistant", "Text4Z"), said("user", "Text5Z")]]):
         pytest.skip("the template rewrites earlier turns by itself")
     for seed in range(SEEDS):
         assert grows_at_its_end(chat, session(seed)), seed
 
 
+@pytest.mark.slow
 @whole_corpus
 def test_a_published_templates_prompts_grow_at_their_end(name):
     assert_prompts_grow(chat_for(name))

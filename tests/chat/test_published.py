@@ -62,6 +62,8 @@ class Recording(ChatTemplate):
     """Keeps what it was last asked, and renders it on a fixed day."""
 
     def render_marked(self, messages, **options):
+        if "date_string" in options:
+            options["date_string"] = "a fixed day"
         self.job = (self.source, [message | {"content": unmarked(message["content"])} for message in messages], options)
         return super().render_marked(messages, strftime_now="a fixed day".format, **options)
 

@@ -111,6 +111,7 @@ def assert_schemas_are_whole(chat):
         assert FACT.findall(shown(chat, schema)) >= FACT.findall(str(schema))
 
 
+@pytest.mark.slow
 @whole_corpus
 def test_a_published_template_shows_every_fact(name):
     assert_schemas_are_whole(chat_for(name))
@@ -122,6 +123,7 @@ def test_a_template_of_signatures_shows_every_fact():
     assert_schemas_are_whole(chat)
 
 
+@pytest.mark.slow
 @whole_corpus
 def test_a_simple_schema_needs_no_note(name):
     parts = {"file_path": {"type": "string", "description": "Where"}, "lines": {"type": "integer", "description": "N"}}

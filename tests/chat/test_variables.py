@@ -23,6 +23,7 @@ def prompt_by(source, *messages, options=None, **variables):
     return chat.prepare(Conversation(list(messages or [USER]), variables=variables)).prompt
 
 
+@pytest.mark.slow
 @whole_corpus
 def test_a_published_template_serves_a_plain_chat(name):
     choices = [{}, {"enable_thinking": False}, {"reasoning_effort": "medium"}, {"reasoning_effort": "xhigh"}]

@@ -53,7 +53,6 @@ def test_completion(tiny, wrong, named, stream):
         ({"messages": [{"content": "Hi"}]}, "`role`"),
         ({"messages": [{"role": "user"}]}, "`messages[0]`"),
         ({"messages": user([IMAGE])}, "`messages[0].content[0]` is an image"),
-        ({"messages": [{"role": "assistant", "content": "a"}] * 2}, "two assistant"),
         ({"top_logprobs": 2}, "`logprobs`"),
         ({"response_format": {"type": "yaml"}}, "`response_format.type`"),
         ({"response_format": {"type": "json_schema"}}, "`schema`"),

@@ -115,6 +115,8 @@ def chat_job(conversation: Conversation, fields: ChatFields, model: LoadedModel)
     """Renders and tokenizes a chat. Call it off the event loop, since a template may take seconds."""
     check_said(conversation, model)
     prepared = render(conversation, fields, model)
+    if prepared.only_bars_calls and (fields.grammar or model.defaults.constraint):
+        prepared = replace(prepared, grammar=None)
     if prepared.grammar is not None and fields.grammar:
         raise RequestError("`grammar` cannot be enforced together with tools or a JSON format; send one of them")
     prompt = kept(encode_chat(prepared, model), model)

@@ -13,6 +13,7 @@ from llmsrv.chat.calls.reader import Reader, Reading
 from llmsrv.chat.calls.reply import CallReaders, Reply
 from llmsrv.chat.calls.reply_grammar import Entry, ReplyGrammar
 from llmsrv.chat.calls.rewrites import SHORT_ID, Rewrites
+from llmsrv.chat.calls.text_only import text_only
 from llmsrv.chat.conversation import Message, Schema, Tool
 from llmsrv.grammar.schema.walk import nodes_of
 from llmsrv.grammar.trials import Trials
@@ -141,6 +142,11 @@ class Syntax(ABC):
                 grammar.forced(self.forced_calls(lark, arguments, plan.parallel) if arguments else "")
             )
         return grammar.with_reasoning(self.free_calls(grammar, arguments))
+
+    def text_grammar(self, lark: Lark, plan: Plan, names: Collection[str]) -> str | None:
+        """Writes the start rule for a plan with no tools and no schema, whose prompt still shows the named tools."""
+        openers = [entry.opener for entry in self.entries(Lark({}), {"any": '""'}, parallel=False)]
+        return text_only(lark, self.frame, openers, names)
 
     def entries(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> list[Entry]:
         """Writes the grammar of what follows each text that may open calls, given that of each tool's arguments."""

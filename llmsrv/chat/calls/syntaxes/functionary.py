@@ -3,7 +3,7 @@
 The prompt ends with the first >>>.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from llmsrv.chat.calls.arguments.json_object import JsonObject
 from llmsrv.chat.calls.formats import CallFormat
@@ -27,6 +27,10 @@ class Functionary(Formatted):
         if not is_addressed and (yield from reader.which(tuple(reply.plan.tools))):
             yield from reply.attempt(reader, self.read_calls(reader, reply, ""))
         yield from super().read(reader, reply)
+
+    def text_grammar(self, lark: Lark, plan: Plan, names: Collection[str]) -> str | None:
+        text = super().text_grammar(lark, plan, names)
+        return text if plan.opening is Opening.CONTINUING else f"{literal(_TO_USER)} {text}"
 
     def forced_calls(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
         call = lark.rule(self.calls(lark, arguments, parallel))

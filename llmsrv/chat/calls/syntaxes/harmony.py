@@ -5,7 +5,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from llmsrv.chat.calls.formats import Frame, Thoughts
 from llmsrv.chat.calls.lark import SPACE, TEXT, Lark, either, literal
@@ -108,6 +108,9 @@ class Harmony(Syntax):
         if not plan.must_call:
             endings.append(f"{opened('final')} {answer}")
         return " ".join([*steps, either(endings)])
+
+    def text_grammar(self, lark: Lark, plan: Plan, names: Collection[str]) -> str | None:
+        return self.grammar(lark, plan) or TEXT  # with no tools, it has no header that names one
 
     def forced_calls(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
         channel = f'{lark.marker(_CHANNEL)} ("commentary" | "analysis")'

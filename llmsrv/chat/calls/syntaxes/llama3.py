@@ -1,7 +1,7 @@
 """Reads and enforces Llama 3.1 to 3.3's calls, which are the whole reply: {"name": "f", "parameters": {"a": 1}}"""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from llmsrv.chat.calls.arguments.rules import JsonRules
 from llmsrv.chat.calls.formats import Frame, JsonKeys
@@ -13,6 +13,7 @@ from llmsrv.chat.calls.reply import Reply
 from llmsrv.chat.calls.reply_grammar import ReplyGrammar
 from llmsrv.chat.calls.rewrites import Rewrites
 from llmsrv.chat.calls.syntaxes.base import NO_HEAD, Syntax
+from llmsrv.chat.calls.text_only import text_only
 from llmsrv.chat.calls.values import quoted
 
 _KEYS = JsonKeys(arguments="parameters")
@@ -35,6 +36,9 @@ class Llama3(Syntax):
         if plan.must_call:
             return None
         return _USUAL_HEAD if plan.schema is None else NO_HEAD
+
+    def text_grammar(self, lark: Lark, plan: Plan, names: Collection[str]) -> str | None:
+        return text_only(lark, self.frame, [self.opener], names, start="{")
 
     def forced_calls(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
         return f"{lark.marker(self.opener)}? {json_call_grammar(lark, arguments, _KEYS, JsonRules)}"
