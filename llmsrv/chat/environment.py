@@ -10,19 +10,21 @@ from functools import partial, reduce, wraps
 from pprint import pformat
 from typing import Any, ClassVar, NoReturn
 
-from jinja2 import Template, TemplateError, nodes, pass_context
+from jinja2 import Template, TemplateError, nodes, pass_context, pass_eval_context
 from jinja2.ext import Extension, loopcontrols
+from jinja2.filters import do_mark_safe
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-from llmsrv.chat.marking import Marking, Own, printed, with_brackets_restored
+from llmsrv.chat.marking import Marking, Own, TemplateList, printed, with_brackets_restored
 
 # No template can spell these names of filters.
 _CONCAT = "joined with markers"
 _SUM = "added with markers"
+_LIST = "made by the template"
 
 
 def compile_template(source: str, marking: Marking) -> Template:
@@ -50,13 +52,20 @@ class _MarkingEnvironment(ImmutableSandboxedEnvironment):
             "strftime_now": _strftime_now,
         }
         self.globals.update(functions)
-        self.filters.update(tojson=_to_json, string=_as_text, pprint=_pretty)
+        self.filters.update(tojson=_to_json, string=_as_text, pprint=_pretty, safe=_safe)
         self.filters = {name: _marking_filter(name, function, marking) for name, function in self.filters.items()}
         self.filters[_CONCAT] = lambda parts: self.concat(map(printed, parts))
+        self.filters[_LIST] = TemplateList
         self.filters[_SUM] = pass_context(lambda context, terms: self._sum(context, terms))
 
     def concat(self, pieces: Iterable[str]) -> str:
         return self.marking.join(pieces)
+
+    def is_safe_attribute(self, owner: Any, attribute: str, value: Any) -> bool:
+        # Kimi K2's template keeps a queue of ids.
+        if type(owner) is TemplateList and attribute in ("append", "pop"):
+            return True
+        return super().is_safe_attribute(owner, attribute, value)
 
     def getattr(self, owner: Any, attribute: str) -> Any:
         # Gemma 4's template reads a namespace in a quadratic loop, and the general checks would be most of its time.
@@ -97,6 +106,8 @@ class _OwnText(NodeTransformer):
                 return self._literal(text)
             case nodes.TemplateData(data=text):
                 return nodes.MarkSafeIfAutoescape(self._literal(text))
+            case nodes.List(items=[]):
+                return self._filtered([], _LIST)
             case nodes.Concat():
                 return self._filtered(node.nodes, _CONCAT)
             case nodes.Add():
@@ -157,6 +168,12 @@ def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else printed(value)
 
 
+@pass_eval_context
+def _safe(context: nodes.EvalContext, value: Any) -> str:
+    """Does nothing unless the template escapes HTML. Jinja's own filter would have `+` escape a tool's JSON as HTML."""
+    return do_mark_safe(value) if context.autoescape else _as_text(value)
+
+
 def _pretty(value: Any) -> str:
     return with_brackets_restored(pformat(value))
 
@@ -169,6 +186,7 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Writes JSON as transformers does. Jinja's own filter escapes HTML and sorts keys, unlike what models saw."""
+    value = _listed(value)
     text = json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
     return with_brackets_restored(text) if ensure_ascii else text
 

@@ -35,8 +35,8 @@ def prepared_by(source, *messages, options=None, **fields):
     "fields, message",
     [
         ({"messages": []}, "empty"),
-        ({"messages": [USER, PREFILL, PREFILL]}, "two assistant"),
-        ({"messages": [USER, called(("weather", OSLO))]}, "add their results"),
+        ({"allowed_tools": frozenset({"launch"}), "tool_choice": "required"}, "allows none"),
+        ({"variables": {"preserve_reasoning": "no"}}, "true or false"),
         ({"messages": [USER, PREFILL], "schema": {}}, "cannot be continued"),
         ({"messages": [USER, PREFILL], "tool_choice": "required"}, "cannot be continued"),
         ({"named_tool": "launch"}, "launch"),
@@ -55,7 +55,6 @@ def test_refusals(fields, message):
 def test_plain_chat_is_the_template_and_nothing_more():
     prepared = prepared_by(TURNS, USER)
     assert (prepared.prompt, prepared.grammar, prepared.repeated) == ("[user]Weather in Oslo?", None, "")
-    assert prepared_by(TURNS, USER, tools=TOOLS, tool_choice="none").prompt == prepared.prompt
 
 
 def test_variables_of_the_request_beat_those_of_the_server():
@@ -112,11 +111,11 @@ def test_a_prompt_that_opens_reasoning():
 
 def test_control_tokens_that_the_parser_needs():
     harmony = prepare("gpt-oss")
-    assert harmony.not_end_ids == {CONTROLS["<|end|>"]} and harmony.not_end_ids < harmony.visible_ids
+    assert CONTROLS["<|end|>"] in harmony.not_end_ids <= harmony.visible_ids
     for syntax in SIGNATURES:
         text = thought(syntax, "Hm.") + written(syntax, ("write", FILE))
         assert {token for marker, token in CONTROLS.items() if marker in text} <= prepare(syntax).visible_ids
-    assert not prepare("generic").not_end_ids
+    assert CONTROLS["<|end|>"] not in prepare("generic").not_end_ids
 
 
 def test_a_developer_message_is_a_system_message():

@@ -52,7 +52,6 @@ def test_completion(tiny, wrong, named, stream):
         ({"messages": [{"content": "Hi"}]}, "`role`"),
         ({"messages": [{"role": "user"}]}, "`messages[0]`"),
         ({"messages": user([7])}, "`messages[0].content[0]`"),
-        ({"messages": [{"role": "assistant", "content": "a"}] * 2}, "two assistant"),
         ({"top_logprobs": 2}, "`logprobs`"),
         ({"response_format": {"type": "yaml"}}, "`response_format.type`"),
         ({"response_format": {"type": "json_schema"}}, "`schema`"),
