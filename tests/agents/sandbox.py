@@ -34,16 +34,16 @@ class Sandbox:
         (path := self.home / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
 
-    def run(self, *words, **variables):
+    def run(self, *words, status=0, **variables):
         """Runs a program in the work folder to its end, and gives its output."""
         env = {"PATH": os.defpath + ":/usr/sbin:/sbin", "HOME": str(self.home), "LANG": "C.UTF-8"} | variables
         there = ["sh", "-c", 'cd "$0" && exec "$@" </dev/null', self.work]
         program = Program([*self._inside, *there, *words], self.home / "output.log", env)
         try:
-            status = program.process.wait(600)
+            ended = program.process.wait(600)
         finally:
             program.stop()
-        assert status == 0, program.log
+        assert ended == status, program.log
         return program.log
 
 

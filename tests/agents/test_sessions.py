@@ -48,7 +48,7 @@ def script_of(*steps):
             f"Step {number}.\n</think>\n\n",
             f"<tool_call>\n<function={name}>\n{values}</function>\n</tool_call>",
         ]
-    return script | {"LOGBOOK": ["That is all.\n</think>\n\n", ANSWER]}
+    return script | {"LOGBOOK" if steps else "": ["That is all.\n</think>\n\n", ANSWER]}
 
 
 def check_session(sandbox, server, output, script):
@@ -59,13 +59,15 @@ def check_session(sandbox, server, output, script):
     assert all(cached > 0.95 * read for read, cached in prompts[1:]) and "refused" not in server.log, server.log
 
 
-def run_codex(sandbox, server, *flags):
+def run_codex(sandbox, server, *flags, status=0):
     mcp = f"[mcp_servers.sea]\ncommand = {json.dumps(sys.executable)}\nargs = {json.dumps([TIDE_SERVER])}\n"
     sandbox.write(
         ".codex/config.toml", documented("model =", server) + mcp + "startup_timeout_sec = 120\nrequired = true\n"
     )
     (codex,) = PACKAGES.glob("@openai/codex-*/vendor/*/bin/codex")
-    return sandbox.run(codex, "exec", "--skip-git-repo-check", "--sandbox", "workspace-write", *flags, TASK)
+    return sandbox.run(
+        codex, "exec", "--skip-git-repo-check", "--sandbox", "workspace-write", *flags, TASK, status=status
+    )
 
 
 def test_codex(sandbox):
@@ -81,12 +83,17 @@ def test_codex(sandbox):
 def test_codex_with_tool_search_and_its_patch_grammar(sandbox):
     script = script_of(
         ("", "tool_search", {"query": "tide"}),
-        ("mcp__sea__tide", "mcp__sea__tide", {"port": "Brest"}),
+        ("ALMANAC", "mcp__sea__tide", {"port": "Brest"}),
         ("HIGH_WATER", "exec_command", {"cmd": "cat notes.txt"}),
         ("SKIPPER", "apply_patch", {"input": PATCH}),
     )
     with sandbox.server(script) as server:
         check_session(sandbox, server, run_codex(sandbox, server, "--model", "gpt-5.5"), script)
+
+
+def test_codex_knows_that_its_context_is_full(sandbox):
+    with sandbox.server(script_of(), context=2048) as server:
+        assert "ran out of room" in run_codex(sandbox, server, status=1)
 
 
 def test_opencode(sandbox):
@@ -107,7 +114,8 @@ def test_claude_code(sandbox):
     if not (claude := os.environ.get("LLMSRV_CLAUDE_CODE")):
         pytest.skip("LLMSRV_CLAUDE_CODE names no program")
     script = script_of(
-        ("", "mcp__sea__tide", {"port": "Brest"}),
+        ("", "ToolSearch", {"query": "select:mcp__sea__tide", "max_results": 1}),
+        ("ALMANAC", "mcp__sea__tide", {"port": "Brest"}),
         ("HIGH_WATER", "Read", {"file_path": sandbox.work / "notes.txt"}),
         ("SKIPPER", "Write", {"file_path": "LOGBOOK.txt", "content": "Noon"}),
     )

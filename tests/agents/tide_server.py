@@ -5,7 +5,7 @@ import sys
 
 TOOL = {
     "name": "tide",
-    "description": "Gives the next high water at a port.",
+    "description": "Gives the next high water at a port, from the ALMANAC.",
     "inputSchema": {"type": "object", "properties": {"port": {"type": "string"}}, "required": ["port"]},
     "annotations": {"readOnlyHint": True},
 }

@@ -3,11 +3,14 @@
 import base64
 import json
 import typing
+from contextlib import suppress
 
 import anthropic.types.beta
 import msgspec
 import openai.types.responses
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from llmsrv.http.api.anthropic_history import ClientTool, Turn, read_tools, read_turns
 from llmsrv.http.api.attribution import without_attribution
@@ -15,6 +18,7 @@ from llmsrv.http.api.content import text_of
 from llmsrv.http.api.openai.chat_messages import ChatMessage, read_messages
 from llmsrv.http.api.openai.response_items import ItemReader
 from llmsrv.http.api.openai.response_tools import ResponseTools
+from llmsrv.system.errors import RequestError
 
 BYTES = base64.b64encode(bytes(range(256))).decode()
 PICTURE = f"data:image/png;base64,{BYTES}"
@@ -29,8 +33,8 @@ def from_items(*items):
 
 
 def from_turns(*turns, toolbox=None):
-    given = [{"role": role, "content": content} for role, content in turns]
-    return read_turns(msgspec.convert(given, list[Turn]), toolbox or read_tools([]))
+    sent = [{"role": role, "content": content} for role, content in turns]
+    return read_turns(msgspec.convert(sent, list[Turn]), toolbox or read_tools([]))
 
 
 def outline(messages):
@@ -190,14 +194,14 @@ def test_anthropics_deferred_tools_load_where_they_are_named():
 
 
 def test_an_assistants_chat_message_in_each_form():
-    given = [
+    sent = [
         {"refusal": "No."},
         {"audio": {"id": "a", "transcript": "Said."}},
         {"function_call": {"name": "old", "arguments": "{}"}},
         {"tool_calls": [{"id": "a", "type": "custom", "custom": {"name": "patch", "input": "+a\n"}}]},
         {"content": [{"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}, "Yes."]},
     ]
-    messages = read_messages([msgspec.convert({"role": "assistant"} | each, ChatMessage) for each in given])
+    messages = read_messages([msgspec.convert({"role": "assistant"} | each, ChatMessage) for each in sent])
     assert [each[1:] for each in outline(messages)] == [("No.",), ("Said.",), ("", "old"), ("", "patch"), ("Yes.",)]
     assert json.loads(messages[3]["tool_calls"][0]["function"]["arguments"]) == {"input": "+a\n"}
     assert messages[4]["reasoning_content"] == "Hm."
@@ -211,3 +215,31 @@ def test_claude_codes_billing_line_is_left_out(fields, joint):
         assert without_attribution([{"role": role, "content": f"{line}{joint}Be brief."}])[0]["content"] == "Be brief."
     quoted = [{"role": "system", "content": f"Explain {line}"}, {"role": "user", "content": line}]
     assert without_attribution([{"role": "system", "content": line}, *quoted]) == quoted
+
+
+NAMES = "content text name call_id arguments input output tools tool source file data action role add replace reference"
+TYPES = """message reasoning function_call custom_tool_call shell_call x_call x_output tool_search_output compaction
+additional_tools configuration_update text document file image tool_use tool_result tool_reference tool_addition
+thinking function custom namespace"""
+
+
+def typed(values):
+    fields = st.dictionaries(st.sampled_from(NAMES.split()), values, max_size=3)
+    return st.builds(lambda kind, rest: {"type": kind} | rest, st.sampled_from(TYPES.split()), fields)
+
+
+SHAPELESS = st.recursive(
+    st.sampled_from([None, True, 7, "", "user", "data:,%ff", []]),
+    lambda inner: st.lists(inner, max_size=2) | typed(inner),
+    max_leaves=6,
+)
+
+
+@pytest.mark.slow
+@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@given(typed(SHAPELESS))
+def test_a_part_of_any_shape_is_read_or_named_as_wrong(part):
+    assert isinstance(text_of([part]), str)
+    for read in (lambda: from_items(part), lambda: from_turns(("assistant", [part]))):
+        with suppress(RequestError):
+            assert all(isinstance(message["content"], str) for message in read())

@@ -180,3 +180,8 @@ def test_too_long_a_prompt_is_worded_as_each_client_expects(server):
     plain, codex = (server.post(RESPONSES, json=ask, headers=each) for each in ({}, {"Originator": "codex_exec"}))
     assert (plain.json()["error"]["code"], codex.json()["error"]["code"]) == (400, "context_length_exceeded")
     assert plain.status_code == codex.status_code == 400
+
+
+def test_many_large_pictures_do_not_end_a_chat(server):
+    picture = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "A" * (1 << 20)}}
+    assert server.call(MESSAGES, messages=user([picture] * 14))["content"][0]["text"] == "High water"

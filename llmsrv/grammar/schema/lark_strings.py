@@ -1,6 +1,6 @@
 """A keyword of llmsrv's own holds a string to a Lark grammar.
 
-No grammar can follow another through the escapes of a JSON string, so the finished value is checked.
+llguidance cannot follow a grammar through the escapes of a JSON string, so the finished value is checked.
 """
 
 from llmsrv.grammar.schema.references import Schema

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Annotated, Any, NamedTuple
 
-from msgspec import Meta, structs
+from msgspec import Meta, json, structs
 
 from llmsrv.chat.conversation import (
     Conversation,
@@ -26,6 +26,7 @@ from llmsrv.system.errors import RequestError
 MOST_MESSAGES = 1 << 16
 
 _RENDERED_COPIES = 16  # of a body, while a template works on it
+_SMALL_BODY_BYTES = 1 << 20
 
 
 class ChatFields(ReasoningFields, kw_only=True):
@@ -55,8 +56,17 @@ def render(conversation: Conversation, fields: ChatFields, model: LoadedModel) -
     direct = fields.grammar or model.defaults.constraint or budget_of(fields, asked, model) == 0
     unthinking = {"enable_thinking": False} if direct else {}
     variables = unthinking | asked
-    with borrowing(_RENDERED_COPIES * caller().body_bytes, "the rendering of its chat", "send less"):
+    with borrowing(
+        _RENDERED_COPIES * _rendered_bytes(conversation, variables), "the rendering of its chat", "send less"
+    ):
         return model.chat(fields.reasoning_format).prepare(replace(conversation, variables=variables))
+
+
+def _rendered_bytes(conversation: Conversation, variables: dict[str, Any]) -> int:
+    """Estimates how much of the body a template gets, which is little where the body is mostly pictures."""
+    if (size := caller().body_bytes) <= _SMALL_BODY_BYTES:
+        return size
+    return min(size, len(json.encode([conversation.messages, conversation.tools, variables])))
 
 
 def check_said(conversation: Conversation, model: LoadedModel) -> None:

@@ -129,7 +129,9 @@ async def stored_response(response_id: str) -> Response:
         raise RequestError("a stored response cannot be streamed again; leave out `stream`")
     if not (found := callers_responses().get(response_id)):
         raise NotFound(_NOT_STORED)
-    return await large_reply(lambda: orjson.Fragment(found[1]), len(found[1]))
+    _, body = found
+    caller().account.charge(2 * len(body), "its reply", "store smaller responses")
+    return await large_reply(lambda: orjson.Fragment(body), len(body))
 
 
 @routes.delete("/v1/responses/<response_id>")
