@@ -134,8 +134,11 @@ def test_a_long_chain_of_references(syntax):
 
 
 def test_tools_too_large_for_one_grammar_are_outlined_and_checked():
-    shape = {"properties": {"a": {"type": "integer"}}, "required": ["a"]}
-    prepared = prepare("hermes", tools=tuple(Tool(f"f{n}", "", shape | {"title": str(n) * 200_000}) for n in range(6)))
+    def shape(n):
+        deep = {"type": "array", "items": {"type": "array", "items": {"const": str(n) * 200_000}}}
+        return {"properties": {"a": {"type": "integer"}, "b": deep}, "required": ["a"]}
+
+    prepared = prepare("hermes", tools=tuple(Tool(f"f{n}", "", shape(n)) for n in range(6)))
     assert accepts(prepared, written("hermes", ("f0", {"a": 1}))) and prepared.watch
     assert not accepts(prepared, written("hermes", ("f0", {})))
 

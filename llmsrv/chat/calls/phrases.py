@@ -40,7 +40,7 @@ def words(phrase: str) -> tuple[Word, ...]:
         if part.isspace() and (not before or not after or before[-1] in f"{_CLOSING}[" or after[0] in f"{_OPENING}]"):
             found += [Word(text, space)] if text else []
             text, space = "", len(part)
-        elif text and ((is_tag(before) and part[0] in _OPENING) or (before in "]}" and is_tag(part))):
+        elif text and ((is_tag(before) and part[0] in _OPENING) or (before in "]}" and (is_tag(part) or part == "`"))):
             found.append(Word(text, space))
             text, space = part, 1
         else:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from llmsrv.chat.calls.formats import Frame, Thoughts
 from llmsrv.chat.calls.inference.differences import LONGEST_PHRASE, common_start, tags_in
+from llmsrv.chat.calls.inference.known import GEMMA_THOUGHTS
 from llmsrv.chat.calls.inference.probes import KEY, NAME, TEXT, THOUGHT, Probes, call, said
 from llmsrv.chat.calls.phrases import atoms, is_tag
 
@@ -16,7 +17,7 @@ _NAMED = {
     "</think>": Frame(),
     "[/THINK]": Frame(Thoughts("[THINK]", "[/THINK]")),
     "<|inner_suffix|>": Frame(Thoughts("<|inner_prefix|>", "<|inner_suffix|>")),
-    "<channel|>": Frame(Thoughts("<|channel>", "<channel|>", "thought")),
+    "<channel|>": Frame(GEMMA_THOUGHTS),
 }
 
 

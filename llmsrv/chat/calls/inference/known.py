@@ -30,6 +30,7 @@ def _deepseek(words: str) -> str:
     return "<\uff5c" + words.replace(" ", "\u2581") + "\uff5c>"
 
 
+GEMMA_THOUGHTS = Thoughts("<|channel>", "<channel|>", "thought")
 _MINIMAX = "]<]minimax[>["
 _MUSE_NEXT = "<|eom|><|start|>assistant"
 
@@ -45,6 +46,8 @@ BEYOND_INFERENCE = (
         "gemma4",
         r"<\|tool_call>call:probe\{",
         CallFormat(GemmaObject(), call_opener="<|tool_call>call:", call_closer="<tool_call|>", trigger="<|tool_call>"),
+        # Its models sometimes end an answer with the markers of empty reasoning.
+        Frame(GEMMA_THOUGHTS, reasons=True, answer_closers=("<|channel>thought\n<channel|>", "<channel|>")),
     ),
     Known(
         "kimi-k3",
