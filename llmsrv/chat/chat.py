@@ -2,16 +2,19 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from llmsrv.chat.calls.enforcement import enforce
+from llmsrv.chat.calls.lark import Lark
 from llmsrv.chat.calls.plan import Opening, Plan
 from llmsrv.chat.calls.reply import ReplyParser
 from llmsrv.chat.calls.syntaxes.generic import Generic
 from llmsrv.chat.conversation import Conversation, Prepared, ReasoningFormat, Schema, Tool
 from llmsrv.chat.marking import as_prompt, unmarked
 from llmsrv.chat.prompter import Prompter
+from llmsrv.chat.reasoning_watch import ParserWatch
 from llmsrv.chat.renderer import Renderer
 from llmsrv.chat.template import CHATML, CHATML_END, ChatTemplate
 from llmsrv.chat.traits import find_traits
@@ -104,16 +107,25 @@ class Chat:
             reasoning_format=self._reasoning_format,
         )
         plan, grammar, watch = enforce(syntax, plan, self._markers)
+        only_bars_calls = bool(conversation.tools) and not plan.tools and plan.schema is None
+        if only_bars_calls:
+            lark = Lark(self._markers)
+            start = syntax.text_grammar(lark, plan, [tool.name for tool in conversation.tools])
+            grammar = start and lark.source(start)
         return Prepared(
             prompt=prompt,
             markers=markers,
             grammar=grammar,
+            only_bars_calls=only_bars_calls,
             watch=watch,
             visible_ids=frozenset(self._markers.values()),
             not_end_ids=frozenset(self._markers[text] for text in syntax.not_ends(self._markers)),
             stop=(CHATML_END,) if self._template.source == CHATML and CHATML_END not in self._special_tokens else (),
             repeated=repeated,
             parser=partial(ReplyParser, syntax.read, plan, syntax.id_length),
+            reasoning_watch=lambda: ParserWatch(ReplyParser(syntax.read, replace(plan, reasoning_format="auto"), 0)),
+            reasoning_end=syntax.reasoning_end,
+            inline_reasoning=self._reasoning_format in ("none", "deepseek-legacy"),
         )
 
 

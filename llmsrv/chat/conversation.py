@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
+from llmsrv.engine.reasoning import ReasoningWatch
 from llmsrv.grammar.watch import NewWatch
 
 Message = dict[str, Any]
@@ -80,12 +81,16 @@ class Prepared:
     prompt: str
     markers: Mapping[int, int]  # the start and the end of each marker that the template wrote; any other is text
     grammar: str | None  # in llguidance's Lark
+    only_bars_calls: bool  # the grammar does no more than that, so a client's own may take its place
     watch: NewWatch | None  # finds the values that the grammar does not hold to their whole schema
     visible_ids: frozenset[int]  # control tokens whose text the parser must see
     not_end_ids: frozenset[int]  # tokens that must not end this reply, even if the vocabulary says they do
     stop: tuple[str, ...]  # the end of a turn, if the model has no token for it
     repeated: str  # the text of a final assistant message, which the reply continues
     parser: Callable[[], OutputParser]
+    reasoning_watch: Callable[[], ReasoningWatch]
+    reasoning_end: str  # closes the reasoning, if the model is made to write it
+    inline_reasoning: bool  # the parser puts the reasoning in the content
 
 
 class ToolCall(NamedTuple):
