@@ -20,7 +20,9 @@ class Preambles:
         traits = self._traits
         if traits.preambles:
             return messages
-        answers = (place for place, each in enumerate(messages) if each["role"] == "assistant" and "tool_calls" not in each)
+        answers = (
+            place for place, each in enumerate(messages) if each["role"] == "assistant" and "tool_calls" not in each
+        )
         last_answer = max(answers, default=-1)
         result: list[Message] = []
         for place, message in enumerate(messages):

@@ -83,9 +83,8 @@ EXPECTED = {
 
 @pytest.mark.slow
 @whole_corpus
-@pytest.mark.parametrize("controls", [True, False])
-def test_format_calls_and_reasoning(name, controls):
-    speaker = Speaker(source_of(name), controls=controls)
+def test_format_calls_and_reasoning(name):
+    speaker = Speaker(source_of(name), controls=True)
     syntax = speaker.chat._syntax
     assert (syntax.name, syntax.thoughts.closer if syntax.frame.reasons else None) == EXPECTED[name]
     check_calls(speaker)

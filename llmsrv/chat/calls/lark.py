@@ -103,7 +103,7 @@ class Lark:
     def _split(self, text: str) -> tuple[str, str]:
         """Gives expressions for the part of a text before its first control token, and for the rest."""
         lead, *rest = self._token.split(text)
-        parts = []
+        parts: list[str] = []
         for token, after in zip(rest[::2], rest[1::2], strict=True):
             parts += f"<[{self.special_tokens[token]}]>", _spelled(after)
         return _spelled(lead), " ".join(filter(None, parts))

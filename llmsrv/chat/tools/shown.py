@@ -58,7 +58,9 @@ def _lists_required(node: Schema, place: Place, traits: SchemaTraits) -> bool:
     names = node["required"]
     if not isinstance(names, list) or not _lists_properties(node, place, traits) or not traits.shows_required(place):
         return False
-    return all(isinstance(name, str) and name in node["properties"] and traits.shown_name(place, name) for name in names)
+    return all(
+        isinstance(name, str) and name in node["properties"] and traits.shown_name(place, name) for name in names
+    )
 
 
 def _split_properties(properties: Schema, place: Place, traits: SchemaTraits) -> tuple[Schema, Schema]:

@@ -132,9 +132,9 @@ def _find_call(text: str, name: str, turns: Turns) -> _Found:
         if end > start and (keys := _keys_of(value, name)):
             return _Found(brace, end, CallFormat(JsonObject("\n" in text[brace:end]), keys=keys))
     after_name, _ = cut_at(rest, KEY)
-    after_name, brace, _ = after_name.rpartition("{")
+    after_name, has_brace, _ = after_name.rpartition("{")
     value, end = _json_at(text, opened := start + len(name + after_name))
-    if brace and value == ARGUMENTS:
+    if has_brace and value == ARGUMENTS:
         arguments = JsonObject("\n" in text[opened:end])
         return _Found(start, end, CallFormat(arguments, after_name=_without_ids(after_name)))
     if found := re.match(rf"""\({KEY}=(['"]){_VALUE}\1, ?{OTHER_KEY}=\1{_OTHER_VALUE}\1\)""", rest):

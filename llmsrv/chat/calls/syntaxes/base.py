@@ -1,5 +1,7 @@
 """The usual reply: reasoning, then text and calls."""
 
+import hashlib
+import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -20,6 +22,7 @@ from llmsrv.grammar.trials import Trials
 
 NO_HEAD = re.compile("(?!)")
 _ID_LENGTH = 32
+_MOST_REMEMBERED = 8192
 
 
 class Syntax(ABC):
@@ -33,6 +36,7 @@ class Syntax(ABC):
     def __init__(self, frame: Frame | None = None, rewrites: Rewrites | None = None) -> None:
         self.frame = frame or Frame()
         self.rewrites = rewrites or Rewrites()
+        self._problems: dict[bytes, str] = {}  # an agent sends the same tools with every request
 
     @property
     def thoughts(self) -> Thoughts:
@@ -162,10 +166,15 @@ class Syntax(ABC):
 
     def problem_with(self, schema: Schema, trials: Trials) -> str:
         """Says why no grammar can hold a tool's arguments to the whole schema, or nothing if one can."""
-        # %json judges the schema itself, whose keywords the rules of the arguments take on trust.
-        return problem_with(lambda lark: lark.json(schema), trials) or problem_with(
-            lambda lark: self.arguments.grammar(lark, schema), trials
-        )
+        digest = hashlib.sha256(json.dumps(schema).encode()).digest()
+        if (problem := self._problems.get(digest)) is None:
+            # %json judges the schema itself, whose keywords the rules of the arguments take on trust.
+            problem = problem_with(lambda lark: lark.json(schema), trials)
+            problem = problem or problem_with(lambda lark: self.arguments.grammar(lark, schema), trials)
+            if len(self._problems) >= _MOST_REMEMBERED:
+                self._problems.clear()
+            self._problems[digest] = problem
+        return problem
 
     def may_misread(self, schema: Schema) -> bool:
         """Tells whether arguments that pass the schema's grammar can be read as a value that does not fit it."""

@@ -88,6 +88,7 @@ class Formatted(Syntax):
     def entries(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> list[Entry]:
         form, entries = self.form, []
         for opener, head in self._heads.items():
+            starts: tuple[str, ...]
             if word := first_word(head):
                 starts, is_spaced = (word,), words(head)[0].space > 0
             elif ANY in head:
