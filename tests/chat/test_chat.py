@@ -73,14 +73,14 @@ def test_a_template_that_always_fails_fails_requests_only():
 
 
 def test_generic_tools_and_history():
-    results = [{"role": "tool", "tool_call_id": f"call_{place}", "content": text} for place, text in enumerate("AB")]
+    results = [{"role": "tool", "tool_call_id": f"call_{n}", "content": text} for n, text in enumerate(["A", "```"])]
     messages = [USER, called(("weather", OSLO), ("weather_now", {})), *results]
     before = copy.deepcopy(messages)
     system, _, rest = prepared_by(TURNS, *messages, tools=TOOLS).prompt.partition("[user]")
     assert system.startswith("[system]") and "Today's weather" in system and '"enum": ["Oslo", "Lima"]' in system
     assert rest == (
         f"Weather in Oslo?[assistant]{written('generic', ('weather', OSLO), ('weather_now', {}))}"
-        "[user]<tool_response>\nA\n</tool_response>\n<tool_response>\nB\n</tool_response>"
+        "[user]The tool weather returned:\n```\nA\n```\nThe tool weather_now returned:\n````\n```\n````"
     )
     assert messages == before
 

@@ -1,6 +1,10 @@
-"""Gives tools to a template without them: the system prompt teaches Hermes's syntax, and the history uses it."""
+"""Gives tools to a template without them: the system prompt teaches Hermes's syntax, and the history uses it.
+
+Small models are sensitive to this wording. Measure any change to it with `benchmarks/tool_calls.py`.
+"""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 
 from llmsrv.chat.calls.lark import Lark
@@ -8,7 +12,7 @@ from llmsrv.chat.calls.syntaxes.hermes import CLOSER, Hermes
 from llmsrv.chat.conversation import Message, Tool
 from llmsrv.chat.marking import marked
 
-_RESULT, _RESULT_END = marked("<tool_response>"), marked("</tool_response>")
+_FENCES = re.compile("`{3,}")
 
 
 class Generic(Hermes):
@@ -16,16 +20,14 @@ class Generic(Hermes):
 
     def instructions(self, tools: Sequence[Tool]) -> str:
         listed = [{"name": tool.name, "description": tool.description, "parameters": tool.parameters} for tool in tools]
-        return "\n".join(
-            [
-                "You can use these tools. The parameters of each are given as a JSON Schema.",
-                *(json.dumps(entry, ensure_ascii=False) for entry in listed),
-                "",
-                "To use one, write its name and arguments as JSON, in this form:",
-                self._written({"name": "the tool's name", "arguments": {"a parameter": "its value"}}),
-                f"Then stop. The result will come back between {_RESULT} and {_RESULT_END}.",
-                "If you need no tool, answer as usual.",
-            ]
+        example = self._written({"name": "tool_name", "arguments": {"argument1": "value1"}})
+        return (
+            "You have access to the following tools:\n"
+            f"{marked('<tools>')}{json.dumps(listed, ensure_ascii=False)}{marked('</tools>')}\n\n"
+            "When the user asks for something that one of these tools does, you MUST call it, in this format and with "
+            f"no other text:\n{example}\n\n"
+            "For everything else, such as facts, explanations, advice, writing and small talk, the tools are useless. "
+            "Then you are a helpful AI assistant, and answer in plain sentences from your own knowledge."
         )
 
     def adapt(self, messages: list[Message]) -> list[Message]:
@@ -33,7 +35,7 @@ class Generic(Hermes):
         answers: list[str] = []
         for place, message in enumerate(messages):
             if message["role"] == "tool":
-                answers.append(f"{_RESULT}\n{message['content']}\n{_RESULT_END}")
+                answers.append(_written_result(message))
                 if place + 1 == len(messages) or messages[place + 1]["role"] != "tool":
                     result.append({"role": "user", "content": "\n".join(answers)})
                     answers = []
@@ -51,3 +53,10 @@ class Generic(Hermes):
 
     def _written(self, call: object) -> str:
         return f"{marked(self.opener)}\n{json.dumps(call, ensure_ascii=False)}\n{marked(CLOSER)}"
+
+
+def _written_result(message: Message) -> str:
+    """Puts a result in a fence that it cannot close. A small model would copy a tag, and make up results of its own."""
+    fence = "`" + max(_FENCES.findall(message["content"]), key=len, default="``")
+    source = f"The tool {message['name']}" if "name" in message else "A tool"
+    return f"{source} returned:\n{fence}\n{message['content']}\n{fence}"
