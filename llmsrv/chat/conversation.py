@@ -17,6 +17,8 @@ class Tool:
     name: str
     description: str
     parameters: Schema
+    enforced: Schema | None = None  # what a call is held to, if that is not the `parameters` that the model is shown
+    is_listed: bool = True  # false if a message defines it, so that the template's list leaves it out
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ class Prepared:
     prompt: str
     markers: Mapping[int, int]  # the start and the end of each marker that the template wrote; any other is text
     grammar: str | None  # in llguidance's Lark
+    only_bars_calls: bool  # the grammar does no more than that, so a client's own may take its place
     watch: NewWatch | None  # finds the values that the grammar does not hold to their whole schema
     visible_ids: frozenset[int]  # control tokens whose text the parser must see
     not_end_ids: frozenset[int]  # tokens that must not end this reply, even if the vocabulary says they do

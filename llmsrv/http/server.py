@@ -18,6 +18,7 @@ from llmsrv.http.access import Access
 from llmsrv.http.admin import kv, metrics, slots
 from llmsrv.http.api import anthropic, embeddings, info, native, openapi, rerank
 from llmsrv.http.api.openai import chat, completions, control, responses
+from llmsrv.http.api.openai.response_store import STORE, new_store
 from llmsrv.http.caller import admit
 from llmsrv.http.connections import Connections
 from llmsrv.http.current_model import AWAITED, MODEL, SWITCHES, Switches
@@ -46,6 +47,10 @@ _KEYED = (
     responses,
     slots,
 )
+_ERROR_REPLIES = {
+    anthropic.routes.name: anthropic.anthropic_error_reply,
+    responses.routes.name: responses.responses_error_reply,
+}
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,7 @@ class WebServer:
         app = self._app = Quart("llmsrv", static_folder=None)
         app.config.update(RESPONSE_TIMEOUT=None)
         app.extensions[SWITCHES] = options.switches
+        app.extensions[STORE] = new_store(options.request_memory // 8, options.access.tenants.values())
         app.extensions[PING_SECONDS] = options.ping_seconds
         several = len(set(options.access.tenants.values())) > 1
         self._memory = RequestMemory(options.request_memory * 3 // 4, several_tenants=several)
@@ -120,8 +126,7 @@ class WebServer:
             # Other messages may quote the prompt.
             reason = described["message"] if described["code"] in (403, 500, 503) else described["type"]
             log.info("refused %s %.200s with %d: %s", asked.method, asked.path, described["code"], reason)
-        own_shape = asked.blueprint == anthropic.routes.name
-        return (anthropic.anthropic_error_reply if own_shape else error_reply)(described)
+        return _ERROR_REPLIES.get(asked.blueprint or "", error_reply)(described)
 
 
 def _hypercorn_config(options: WebOptions) -> Config:

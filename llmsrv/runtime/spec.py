@@ -70,6 +70,7 @@ class ModelSpec:
     skip_chat_parsing: bool = False
     reasoning_format: ReasoningFormat = "auto"
     reasoning: bool = True
+    reasoning_preserve: bool = True
     reasoning_effort: str = "default"
     reasoning_budget: int = -1
     reasoning_budget_message: str = ""

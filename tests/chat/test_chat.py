@@ -35,8 +35,8 @@ def prepared_by(source, *messages, options=None, **fields):
     "fields, message",
     [
         ({"messages": []}, "empty"),
-        ({"messages": [USER, PREFILL, PREFILL]}, "two assistant"),
-        ({"messages": [USER, called(("weather", OSLO))]}, "add their results"),
+        ({"allowed_tools": frozenset({"launch"}), "tool_choice": "required"}, "allows none"),
+        ({"variables": {"preserve_reasoning": "no"}}, "true or false"),
         ({"messages": [USER, PREFILL], "schema": {}}, "cannot be continued"),
         ({"messages": [USER, PREFILL], "tool_choice": "required"}, "cannot be continued"),
         ({"named_tool": "launch"}, "launch"),
@@ -55,7 +55,6 @@ def test_refusals(fields, message):
 def test_plain_chat_is_the_template_and_nothing_more():
     prepared = prepared_by(TURNS, USER)
     assert (prepared.prompt, prepared.grammar, prepared.repeated) == ("[user]Weather in Oslo?", None, "")
-    assert prepared_by(TURNS, USER, tools=TOOLS, tool_choice="none").prompt == prepared.prompt
 
 
 def test_variables_of_the_request_beat_those_of_the_server():
@@ -74,14 +73,14 @@ def test_a_template_that_always_fails_fails_requests_only():
 
 
 def test_generic_tools_and_history():
-    results = [{"role": "tool", "tool_call_id": f"call_{place}", "content": text} for place, text in enumerate("AB")]
+    results = [{"role": "tool", "tool_call_id": f"call_{n}", "content": text} for n, text in enumerate(["A", "```"])]
     messages = [USER, called(("weather", OSLO), ("weather_now", {})), *results]
     before = copy.deepcopy(messages)
     system, _, rest = prepared_by(TURNS, *messages, tools=TOOLS).prompt.partition("[user]")
     assert system.startswith("[system]") and "Today's weather" in system and '"enum": ["Oslo", "Lima"]' in system
     assert rest == (
         f"Weather in Oslo?[assistant]{written('generic', ('weather', OSLO), ('weather_now', {}))}"
-        "[user]<tool_response>\nA\n</tool_response>\n<tool_response>\nB\n</tool_response>"
+        "[user]The tool weather returned:\n```\nA\n```\nThe tool weather_now returned:\n````\n```\n````"
     )
     assert messages == before
 
@@ -112,11 +111,11 @@ def test_a_prompt_that_opens_reasoning():
 
 def test_control_tokens_that_the_parser_needs():
     harmony = prepare("gpt-oss")
-    assert harmony.not_end_ids == {CONTROLS["<|end|>"]} and harmony.not_end_ids < harmony.visible_ids
+    assert CONTROLS["<|end|>"] in harmony.not_end_ids <= harmony.visible_ids
     for syntax in SIGNATURES:
         text = thought(syntax, "Hm.") + written(syntax, ("write", FILE))
         assert {token for marker, token in CONTROLS.items() if marker in text} <= prepare(syntax).visible_ids
-    assert not prepare("generic").not_end_ids
+    assert CONTROLS["<|end|>"] not in prepare("generic").not_end_ids
 
 
 def test_a_developer_message_is_a_system_message():
@@ -134,8 +133,11 @@ def test_a_long_chain_of_references(syntax):
 
 
 def test_tools_too_large_for_one_grammar_are_outlined_and_checked():
-    shape = {"properties": {"a": {"type": "integer"}}, "required": ["a"]}
-    prepared = prepare("hermes", tools=tuple(Tool(f"f{n}", "", shape | {"title": str(n) * 200_000}) for n in range(6)))
+    def shape(n):
+        deep = {"type": "array", "items": {"type": "array", "items": {"const": str(n) * 200_000}}}
+        return {"properties": {"a": {"type": "integer"}, "b": deep}, "required": ["a"]}
+
+    prepared = prepare("hermes", tools=tuple(Tool(f"f{n}", "", shape(n)) for n in range(6)))
     assert accepts(prepared, written("hermes", ("f0", {"a": 1}))) and prepared.watch
     assert not accepts(prepared, written("hermes", ("f0", {})))
 

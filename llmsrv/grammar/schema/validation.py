@@ -2,9 +2,10 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from fractions import Fraction
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import groupby
 from typing import Any
 
@@ -14,10 +15,12 @@ from llguidance import LLMatcher
 from referencing import Registry
 
 from llmsrv.grammar.compiler import byte_trie, new_matcher
+from llmsrv.grammar.schema.lark_strings import LARK_KEYWORD
 from llmsrv.grammar.schema.patterns import for_python
 from llmsrv.grammar.schema.plain_form import plain_form
 from llmsrv.grammar.schema.references import Schema
 from llmsrv.grammar.schema.string_formats import REAL_DAY
+from llmsrv.grammar.schema.walk import nodes_of
 from llmsrv.system.errors import RequestError
 
 _Errors = Iterator[ValidationError]
@@ -37,7 +40,9 @@ def bad_pattern(pattern: str) -> str:
 def fault_in(schema: str, text: str, may_be_cut: bool) -> str:
     """Names a keyword that the JSON value at the start of the text breaks, and where, or nothing if it is valid."""
     try:
-        value, _ = json.JSONDecoder().raw_decode(text.lstrip())
+        value, _ = json.JSONDecoder(object_pairs_hook=partial(_without_repeats, schema)).raw_decode(text.lstrip())
+    except KeyError:
+        return "has a property twice"
     except (ValueError, RecursionError):
         return "" if may_be_cut else "cannot be read as JSON"
     try:
@@ -47,6 +52,15 @@ def fault_in(schema: str, text: str, may_be_cut: bool) -> str:
     except (RequestError, regex.error, re.error) as problem:
         return f"cannot be checked ({problem})"
     return "" if error is None else _described(_most_telling(error))
+
+
+def _without_repeats(schema: str, members: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Makes an object. Raises KeyError if a property that the schema lists comes twice."""
+    if len(value := dict(members)) < len(members):
+        repeated = {name for name, count in Counter(name for name, _ in members).items() if count > 1}
+        if any(repeated & node.get("properties", {}).keys() for node in nodes_of(plain_form(json.loads(schema)))):
+            raise KeyError
+    return value
 
 
 def _most_telling(error: ValidationError) -> ValidationError:
@@ -86,6 +100,18 @@ def _format(_: Any, name: str, value: Any, schema: Schema) -> _Errors:
         written = list(json.dumps(value).encode())
         if _format_matcher(name).deep_copy().try_consume_tokens(written) < len(written):
             yield ValidationError(name)
+
+
+@lru_cache(8)
+def _lark_matcher(grammar: str) -> LLMatcher:
+    return new_matcher(byte_trie(), grammar)
+
+
+def _lark(_: Any, grammar: str, value: Any, schema: Schema) -> _Errors:
+    if isinstance(value, str):
+        matcher, written = _lark_matcher(grammar).deep_copy(), list(value.encode(errors="replace"))
+        if not (matcher.consume_tokens(written) and matcher.is_accepting()):
+            yield ValidationError(LARK_KEYWORD)
 
 
 def _pattern(_: Any, pattern: str, value: Any, schema: Schema) -> _Errors:
@@ -138,6 +164,7 @@ _Validator = validators.extend(  # type: ignore[no-untyped-call]
     {
         "format": _format,
         "pattern": _pattern,
+        LARK_KEYWORD: _lark,
         "patternProperties": _pattern_properties,
         "additionalProperties": _additional_properties,
         "multipleOf": _multiple_of,

@@ -1,12 +1,11 @@
 """What the three chat dialects share: a conversation becomes a request."""
 
-import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Annotated, Any, NamedTuple
 
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, json, structs
 
 from llmsrv.chat.conversation import (
     Conversation,
@@ -26,13 +25,10 @@ from llmsrv.http.caller import borrowing, caller, in_worker, off_loop
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import RequestError
 
-log = logging.getLogger(__name__)
-
-MOST_TOOLS = 512
 MOST_MESSAGES = 1 << 16
 
 _RENDERED_COPIES = 16  # of a body, while a template works on it
-_TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
+_SMALL_BODY_BYTES = 1 << 20
 
 
 class ChatFields(ReasoningFields, kw_only=True):
@@ -40,43 +36,8 @@ class ChatFields(ReasoningFields, kw_only=True):
     reasoning_format: ReasoningFormat | None = None
 
 
-class TextPart(Struct):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-
-    def checked_text(self, where: str) -> str:
-        if self.type not in _TEXT_TYPES:
-            what = "an image" if "image" in self.type else f"of the type {self.type[:40]!r}"
-            raise RequestError(f"`{where}` is {what}, and llmsrv reads only text; leave it out")
-        text = self.refusal if self.type == "refusal" else self.text
-        if text is None:
-            raise RequestError(f"`{where}` has no `text`; add it")
-        return text
-
-
-def text_of(content: str | Sequence[TextPart] | None, where: str) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    return "\n".join(part.checked_text(f"{where}[{place}]") for place, part in enumerate(content))
-
-
 def call_message(call_id: str, name: str, arguments: str) -> Message:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def usable_tools(kinds: Sequence[str | None], own_kind: str) -> list[bool]:
-    """Says which tools the model is shown. Agents offer their maker's built-in ones too, and work without them."""
-    for kind in set(kinds) - {None, own_kind}:
-        _warn_of_tool(str(kind)[:40])
-    return [kind in (None, own_kind) for kind in kinds]
-
-
-@lru_cache(64)
-def _warn_of_tool(kind: str) -> None:
-    log.warning(
-        "a client offers tools of the type %r; llmsrv has only function tools, so the model is not shown them", kind
-    )
 
 
 class ChatJob(NamedTuple):
@@ -99,8 +60,17 @@ def render(conversation: Conversation, fields: ChatFields, model: LoadedModel) -
     variables = unthinking | asked
     if conversation.continues is None and not model.card.prefill_assistant:
         conversation = replace(conversation, continues=False)
-    with borrowing(_RENDERED_COPIES * caller().body_bytes, "the rendering of its chat", "send less"):
+    with borrowing(
+        _RENDERED_COPIES * _rendered_bytes(conversation, variables), "the rendering of its chat", "send less"
+    ):
         return model.chat(fields.reasoning_format).prepare(replace(conversation, variables=variables))
+
+
+def _rendered_bytes(conversation: Conversation, variables: dict[str, Any]) -> int:
+    """Estimates how much of the body a template gets, which is little where the body is mostly pictures."""
+    if (size := caller().body_bytes) <= _SMALL_BODY_BYTES:
+        return size
+    return min(size, len(json.encode([conversation.messages, conversation.tools, variables])))
 
 
 def check_said(conversation: Conversation, model: LoadedModel) -> None:
@@ -118,6 +88,8 @@ def chat_job(conversation: Conversation, fields: ChatFields, model: LoadedModel)
     """Renders and tokenizes a chat. Call it off the event loop, since a template may take seconds."""
     check_said(conversation, model)
     prepared = render(conversation, fields, model)
+    if prepared.only_bars_calls and (fields.grammar or model.defaults.constraint):
+        prepared = replace(prepared, grammar=None)
     if prepared.grammar is not None and fields.grammar:
         raise RequestError("`grammar` cannot be enforced together with tools or a JSON format; send one of them")
     if not model.card.parses_chats:
@@ -149,3 +121,8 @@ async def prepare_chat(read: Callable[[], Conversation], fields: ChatFields, mod
     conversation = await off_loop(read)
     compiles = bool(conversation.tools) or conversation.schema is not None or fields.compiles_grammar(model)
     return await in_worker(lambda: chat_job(conversation, fields, model), slow=compiles)
+
+
+async def count_chat(read: Callable[[], Conversation], fields: ChatFields, model: LoadedModel) -> int:
+    """Counts the tokens of a chat's whole prompt, even if they would not fit the context."""
+    return await in_worker(lambda: len(encode_chat(render(read(), fields, model), model, must_fit=False)))
