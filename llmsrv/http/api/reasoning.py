@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from llmsrv.chat.conversation import Prepared, effort_variables
+from llmsrv.chat.variables import EFFORT_NAMES
 from llmsrv.engine.reasoning import ReasoningRules
 from llmsrv.http.api.fields import Budget, GenerationFields
 from llmsrv.runtime.loaded_model import LoadedModel
@@ -50,7 +51,7 @@ def budget_of(fields: ReasoningFields, variables: dict[str, Any], model: LoadedM
     if usual.budget is not None and not (usual.budget == 0 and variables.get("enable_thinking") is True):
         budgets.append(usual.budget)
     effort = str(variables.get("reasoning_effort", usual.effort))
-    if effort in _EFFORT_BUDGETS and "reasoning_effort" not in model.card.chat_template:
+    if effort in _EFFORT_BUDGETS and not any(name in model.card.chat_template for name in EFFORT_NAMES):
         budgets.append(_EFFORT_BUDGETS[effort])
     return min(budgets, default=None)
 
