@@ -138,6 +138,6 @@ def test_spelling_out_a_control_token_does_not_escape_the_grammar(syntax):
     assert not follows(gate, (lead + written(syntax, ("weather", {}))).encode())
 
 
-def test_a_string_that_is_read_as_a_number_is_checked():
-    schema = {"properties": {"a": {"anyOf": [{"type": "integer", "minimum": 10}, {"type": "string"}]}}}
+def test_a_value_that_fits_under_no_reading_is_checked():
+    schema = {"properties": {"a": {"anyOf": [{"type": "integer", "minimum": 10}, {"type": "string", "minLength": 2}]}}}
     assert faults(calling("qwen-xml", schema), written("qwen-xml", ("f", {"a": 5})))

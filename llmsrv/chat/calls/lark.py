@@ -9,11 +9,14 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from llmsrv.chat.calls.phrases import ANY, ANY_CHARACTER, words
+from llmsrv.chat.calls.string_limits import affordable, string_limits
 from llmsrv.chat.conversation import Schema
 from llmsrv.grammar.grammars import LONGEST_LARK, MOST_LARK_PARTS, lark_problem
 from llmsrv.grammar.trials import Trials
 
 TEXT = "/(?s:.*)/"
+# Any bytes. llguidance knows at once that nothing is outside this, whereas for TEXT it searches every state.
+REST = r"(~/[^\s\S]/)"
 # White space is bounded, since a weak model that may write it for ever often does.
 SPACE = r"/[ \n]{1,4}/?"
 COLON = "/: ?/"
@@ -47,7 +50,7 @@ class Lark:
     def __init__(self, special_tokens: Mapping[str, int]) -> None:
         self.special_tokens = special_tokens
         self.shared_names: dict[tuple[type, str], str] = {}  # of the rules that several tools can use
-        self.has_uncounted_members = False  # some object may repeat a member, or lack a required one
+        self.is_loose = False  # a string may break a limit, or an object may repeat a member or lack a required one
         tokens = sorted(special_tokens, key=len, reverse=True)
         self._token = re.compile(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})")
         self._rules: list[str] = []
@@ -157,7 +160,7 @@ class Lark:
         ordered = [rule for rule, _ in sorted(members, key=lambda member: not member[1])]
         needed = min(sum(required for _, required in members), MOST_ORDERED)
         counted, others = ordered[:MOST_ORDERED], [*ordered[MOST_ORDERED:], *others]
-        self.has_uncounted_members |= len(ordered) > MOST_ORDERED
+        self.is_loose |= len(ordered) > MOST_ORDERED
         if not counted:
             return f"({self.choice(others)} ({comma} {self.choice(others)})*)?" if others else '""'
         if len(counted) == 1 and not others:
@@ -172,9 +175,18 @@ class Lark:
         self.define(f"{rest}::_", f'""{may_end} | {comma} {member}::_{may_go_on}')
         return self.rule(f"{member}::0" if needed else f'{member}::0 | ""')
 
+    def held(self, shape: Schema) -> Schema:
+        """Gives a string's shape with only the limits that the grammar is to hold."""
+        kept = affordable(shape)
+        self.is_loose |= kept != shape
+        return kept
+
+    def limits(self, shape: Schema) -> list[str]:
+        return string_limits(self.held(shape))
+
     def text_without(self, marker: str, limits: Iterable[str]) -> str:
         """Gives a terminal for text that lacks the marker, and matches the expressions in `limits`."""
-        return self.terminal(" & ".join([TEXT, *limits, f"~({TEXT} {literal(marker)} {TEXT})"]))
+        return self.terminal(" & ".join([TEXT, *limits, f"~({TEXT} {literal(marker)} {REST})"]))
 
     def excluding(self, pattern: str, texts: Collection[str]) -> str:
         return self.terminal(f"{pattern} & ~{either(map(literal, sorted(texts)))}" if texts else pattern)

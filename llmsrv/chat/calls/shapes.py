@@ -9,7 +9,6 @@ from llmsrv.chat.conversation import Schema
 from llmsrv.grammar.schema.grammar_text import close_objects
 from llmsrv.grammar.schema.plain_form import TYPES
 from llmsrv.grammar.schema.references import is_pointer, target_of
-from llmsrv.grammar.schema.string_formats import FORMAT_PATTERNS
 
 CONTAINERS = frozenset({"array", "object"})
 
@@ -165,23 +164,6 @@ def members_of(shape: Schema, root: Schema) -> tuple[list[Member], Any]:
         raise UnenforceableError("no value fits it")
     members = [Member(name, schema, name in required) for name, schema in schemas.items() if shapes_of(schema, root)]
     return members, shape.get("additionalProperties", not listed)
-
-
-def string_limits(shape: Schema) -> list[str]:
-    """Gives the regular expressions, in Lark, that a string must all match."""
-    limits = []
-    if known := FORMAT_PATTERNS.get(str(shape.get("format"))):
-        limits.append(f"/{known}/")
-    if shape.keys() & {"minLength", "maxLength"}:
-        limits.append(f"/(?s:.{{{shape.get('minLength', 0)},{shape.get('maxLength', '')}}})/")
-    if pattern := shape.get("pattern"):
-        from llguidance import regex_to_lark  # start-up need not pay for the import
-
-        # A schema's pattern may match anywhere, and Lark's must match the whole.
-        pattern = pattern[1:] if pattern.startswith("^") else f"(?s:.*){pattern}"
-        pattern = pattern[:-1] if pattern.endswith("$") and not pattern.endswith("\\$") else f"{pattern}(?s:.*)"
-        limits.append(f"/(?:{regex_to_lark(pattern, 'dw')})/")
-    return limits
 
 
 def closed(schema: Schema) -> Schema:

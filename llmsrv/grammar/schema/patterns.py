@@ -2,11 +2,11 @@
 
 import re
 
-_ESCAPE = r"\\[pPux]\{[^{}]{1,80}\}|\\k<\w{1,80}>|\\c[A-Za-z]|\\."
+ESCAPE = r"\\[pPux]\{[^{}]{1,80}\}|\\k<\w{1,80}>|\\c[A-Za-z]|\\."
 # `[^]]` is a class with a bracket in it, as Python and Rust have it. Alone, `[^]` is ECMA-262's "any character".
-_CLASS = r"\[\^?+(?:\](?=[^\[\]]*+\]))?+(?:\[:\w+:\]|\\.|[^\]\\])*+\]"
-_PART = re.compile(rf"{_ESCAPE}|{_CLASS}|\(\?<?[=!]|.", re.DOTALL)
-_CLASS_PART = re.compile(rf"-?\\[dDwW]-?|{_ESCAPE}", re.DOTALL)
+CLASS = r"\[\^?+(?:\](?=[^\[\]]*+\]))?+(?:\[:\w+:\]|\\.|[^\]\\])*+\]"
+_PART = re.compile(rf"{ESCAPE}|{CLASS}|\(\?<?[=!]|.", re.DOTALL)
+_CLASS_PART = re.compile(rf"-?\\[dDwW]-?|{ESCAPE}", re.DOTALL)
 _LOOK_AROUND = ("(?=", "(?!", "(?<=", "(?<!")
 _ANY = r"[\s\S]"
 _ASCII_RANGES = {

@@ -3,8 +3,9 @@
 import json
 from typing import Any
 
+from llmsrv.chat.calls.arguments.readings import Readings
 from llmsrv.chat.calls.lark import UnenforceableError
-from llmsrv.chat.calls.reader import Emit, MalformedError, Reader
+from llmsrv.chat.calls.reader import MalformedError, Reader
 from llmsrv.chat.calls.shapes import fits, shapes_of
 from llmsrv.chat.calls.values import JSON, Notation, as_scalar, quoted, read_value
 from llmsrv.chat.conversation import Schema
@@ -22,7 +23,7 @@ def shapes_within(parts: list[Any], root: Schema) -> list[Schema]:
     return shapes or [{"type": kind} for kind in TYPES]
 
 
-def member_shapes(name: str, shapes: list[Schema], root: Schema) -> list[Schema]:
+def member_shapes(name: str | None, shapes: list[Schema], root: Schema) -> list[Schema]:
     parts = [shape.get("properties", {}).get(name, shape.get("additionalProperties", False)) for shape in shapes]
     return shapes_within(parts, root)
 
@@ -37,9 +38,9 @@ class BareValue:
     """Holds a value's text until it can only be a string, or has ended."""
 
     def __init__(
-        self, types: set[str], emit: Emit, *, may_stream: bool, padding: str = "", notation: Notation = JSON
+        self, types: set[str], readings: Readings, *, may_stream: bool, padding: str = "", notation: Notation = JSON
     ) -> None:
-        self._types, self._emit, self._may_stream, self._notation = types, emit, may_stream, notation
+        self._types, self._readings, self._may_stream, self._notation = types, readings, may_stream, notation
         self._held: list[str] | None = []
         self._length = 0
         self._padding = padding  # at the end, it belongs to the closing tag
@@ -56,16 +57,22 @@ class BareValue:
     def close(self) -> None:
         if self._last != self._padding:
             self._pass_on(self._last)
-        self._emit('"' if self._held is None else self._typed("".join(self._held)))
+        if self._held is None:
+            self._readings.add('"')
+            return
+        text = "".join(self._held)
+        typed = self._typed(text)
+        is_also_string = "string" in self._types and typed != quoted(text)
+        self._readings.add_one_of([typed, quoted(text)] if is_also_string else [typed])
 
     def _pass_on(self, text: str) -> None:
         if self._held is None:
-            self._emit(quoted(text)[1:-1])
+            self._readings.add(quoted(text)[1:-1])
             return
         self._held.append(text)
         self._length += len(text)
         if self._may_stream and self._length > _LONGEST_SCALAR:
-            self._emit(quoted("".join(self._held))[:-1])
+            self._readings.add(quoted("".join(self._held))[:-1])
             self._held = None
 
     def _typed(self, text: str) -> str:

@@ -8,15 +8,15 @@ from typing import ClassVar
 
 from llmsrv.chat.calls.arguments.base import Arguments
 from llmsrv.chat.calls.arguments.rules import JsonRules
-from llmsrv.chat.calls.lark import Lark, literal
+from llmsrv.chat.calls.lark import Lark, either, literal
 from llmsrv.chat.calls.reader import Emit, MalformedError, Reader, Reading
-from llmsrv.chat.calls.shapes import string_limits
 from llmsrv.chat.calls.values import Notation, quoted, read_object
 from llmsrv.chat.conversation import Schema
 
 _QUOTE = '<|"|>'
 _BARE_KEY = re.compile(r"[^:{}<\n]*")
-_KEY = r"/[^\s:,{}<]+/"
+_EDGE = r"[^\s\x1c-\x1f:{}<]"  # the parser strips white space
+_KEY = rf"/{_EDGE}([^:{{}}<\n]*{_EDGE})?/"
 
 
 class GemmaObject(Arguments):
@@ -55,7 +55,7 @@ class _Rules(JsonRules):
     has_json_scalars = False
 
     def string(self, shape: Schema) -> str:
-        text = self.lark.text_without(_QUOTE, string_limits(shape))
+        text = self.lark.text_without(_QUOTE, self.lark.limits(shape))
         return f"{self.lark.marker(_QUOTE)} {self.lark.ended(text, _QUOTE)}"
 
     def text(self, text: str) -> str:
@@ -67,4 +67,7 @@ class _Rules(JsonRules):
 
     def other_member(self, limits: list[str], named: set[str], value: str) -> str:
         key = self.lark.excluding(" & ".join([_KEY, *limits]), named)
-        return self.lark.terminal(f'{key} ":"') + f" {value}"
+        bare = self.lark.terminal(f'{key} ":"')
+        text = self.lark.excluding(self.lark.text_without(_QUOTE, limits), named)
+        in_quotes = f'{self.lark.marker(_QUOTE)} {self.lark.ended(text, _QUOTE)} ":"'
+        return f"{either([bare, in_quotes])} {value}"

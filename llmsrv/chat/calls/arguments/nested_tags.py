@@ -9,16 +9,17 @@ from typing import Any
 
 from llmsrv.chat.calls.arguments.bare_values import BareValue, may_be_mistyped, member_shapes, shapes_within
 from llmsrv.chat.calls.arguments.base import Arguments
-from llmsrv.chat.calls.arguments.rules import JsonRules
+from llmsrv.chat.calls.arguments.readings import Readings
+from llmsrv.chat.calls.arguments.rules import NUMBERS, JsonRules
 from llmsrv.chat.calls.lark import Lark, UnenforceableError, literal
 from llmsrv.chat.calls.reader import Emit, MalformedError, Reader, Reading
-from llmsrv.chat.calls.shapes import closed, string_limits
+from llmsrv.chat.calls.shapes import closed
 from llmsrv.chat.calls.values import DEEPEST, quoted
 from llmsrv.chat.conversation import Schema
 from llmsrv.grammar.schema.walk import nodes_of
 
 _NAME = re.compile(r"[^<>/\n]*")
-_OTHER_NAME = r"/[^<>\/\n]+/"
+_OTHER_NAME = r"/[^<>\/\n]*/"
 _EMPTY = {"string": '""', "array": "[]", "object": "{}", "null": "null"}
 
 
@@ -32,42 +33,46 @@ class NestedTags(Arguments):
 
     def read(self, reader: Reader, schema: Schema, emit: Emit, closer: str) -> Reading[None]:
         yield from reader.expect(self.prefix)
-        yield from self._read_container(reader, shapes_within([schema], schema), schema, emit, is_list=False, depth=0)
+        shapes, readings = shapes_within([schema], schema), Readings(schema, emit, self.may_misread)
+        yield from self._read_container(reader, shapes, schema, readings, is_list=False, depth=0)
+        readings.close()
 
     def _read_container(
-        self, reader: Reader, shapes: list[Schema], root: Schema, emit: Emit, *, is_list: bool, depth: int
+        self, reader: Reader, shapes: list[Schema], root: Schema, readings: Readings, *, is_list: bool, depth: int
     ) -> Reading[None]:
         if depth > DEEPEST:
             raise MalformedError
-        emit("[" if is_list else "{")
+        readings.add("[" if is_list else "{")
         count = 0
         while not (yield from reader.sees("</")):
             yield from reader.expect("<")
             name = yield from reader.collect(_NAME)
             yield from reader.expect(">")
-            emit(("," if count else "") + ("" if is_list else f"{quoted(name)}:"))
+            readings.add(("," if count else "") + ("" if is_list else f"{quoted(name)}:"))
             inner = _item_shapes(count, shapes, root) if is_list else member_shapes(name, shapes, root)
-            yield from self._read_value(reader, inner, root, emit, depth)
+            yield from self._read_value(reader, inner, root, readings, depth)
             yield from reader.expect("</")
             yield from reader.collect(_NAME)
             yield from reader.expect(">")
             yield from reader.expect(self.prefix)
             count += 1
-        emit("]" if is_list else "}")
+        readings.add("]" if is_list else "}")
 
-    def _read_value(self, reader: Reader, shapes: list[Schema], root: Schema, emit: Emit, depth: int) -> Reading[None]:
+    def _read_value(
+        self, reader: Reader, shapes: list[Schema], root: Schema, readings: Readings, depth: int
+    ) -> Reading[None]:
         """Reads a value and the prefix of its closing tag."""
         types = {shape["type"] for shape in shapes}
         if not (yield from reader.skip(self.prefix)):
-            value = BareValue(types, emit, may_stream="string" in types)
+            value = BareValue(types, readings, may_stream="string" in types)
             yield from reader.until(self.prefix, value.add)
             yield from reader.expect(self.prefix)
             value.close()
         elif (yield from reader.sees("</")):
-            emit(next((text for kind, text in _EMPTY.items() if kind in types), '""'))
+            readings.add_one_of([text for kind, text in _EMPTY.items() if kind in types] or ['""'])
         else:
             is_list = "array" in types and (yield from reader.sees("<item>"))
-            yield from self._read_container(reader, shapes, root, emit, is_list=is_list, depth=depth + 1)
+            yield from self._read_container(reader, shapes, root, readings, is_list=is_list, depth=depth + 1)
 
     def may_misread(self, schema: Schema) -> bool:
         """Tells whether some value has a choice of types that its text may not settle."""
@@ -75,6 +80,8 @@ class NestedTags(Arguments):
             shapes = shapes_within([node], schema)
             kinds = {shape["type"] for shape in shapes}
             if may_be_mistyped(shapes) or {"array", "object"} <= kinds or (len(shapes) > 1 and "object" in kinds):
+                return True
+            if len(kinds & _EMPTY.keys()) > 1 and any(len(shape) > 1 for shape in shapes):
                 return True
         return False
 
@@ -100,10 +107,16 @@ class _Rules(JsonRules):
         self._prefix_text, self._prefix = prefix, lark.marker(prefix)
 
     def scalar(self, shape: Schema) -> str:
-        return f"{super().scalar(shape)}{'?' if shape['type'] == 'null' else ''} {self._prefix}"
+        """Writes a value and the prefix as one lexeme where it can, since a string's would outlast any less."""
+        kind = shape["type"]
+        if kind in NUMBERS and "const" not in shape and len(shape) > 1:
+            return f"{super().scalar(shape)} {self._prefix}"
+        pattern = NUMBERS[kind] if kind in NUMBERS and len(shape) == 1 else super().scalar(shape)
+        ended = self.lark.ended(pattern, self._prefix_text)
+        return f"({ended} | {self._prefix})" if kind == "null" else ended
 
     def string(self, shape: Schema) -> str:
-        return self.lark.ended(self.lark.text_without(self._prefix_text, string_limits(shape)), self._prefix_text)
+        return self.lark.ended(self.lark.text_without(self._prefix_text, self.lark.limits(shape)), self._prefix_text)
 
     def text(self, text: str) -> str:
         return self.lark.ended(literal(text), self._prefix_text)

@@ -10,11 +10,14 @@ from typing import Any
 
 from llmsrv.chat.calls.arguments.base import Arguments
 from llmsrv.chat.calls.arguments.rules import PYTHON_WORDS, JsonRules
+from llmsrv.chat.calls.automaton import automaton_of
 from llmsrv.chat.calls.lark import Lark, UnenforceableError, either, literal
 from llmsrv.chat.calls.reader import Emit, MalformedError, Reader, Reading
-from llmsrv.chat.calls.shapes import closed, shapes_of, string_limits
+from llmsrv.chat.calls.shapes import closed, shapes_of
+from llmsrv.chat.calls.string_limits import string_limits, whole
 from llmsrv.chat.calls.values import JSON, Notation, quoted, read_value
 from llmsrv.chat.conversation import Schema
+from llmsrv.grammar.schema.string_formats import FORMAT_PATTERNS
 
 _PLAIN = re.compile(r"[^'\\]*")
 _KEYWORD = re.compile(r"[^\s=,()'\"]*")
@@ -23,6 +26,8 @@ _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\", "'": "'", '"': '"'}
 _AFTER_STRING = ",:)]}"
 _SINGLE_QUOTED = r"/'([^'\\]|'*\\(?s:.)|'+[^,:)\]}'\\])*'+/"
 _UNESCAPED = r"/[^'\\]*/"
+_CHARACTER = r"([^\\]|\\[nrt\\'\x22]|\\x[0-9a-f]{2}|\\u[0-9a-cef][0-9a-f]{3})"
+_KEY = r"/([^'\\]|\\[nrt\\']|\\x([0189a][0-9a-f]|7f)|\\u[23f][0-9a-f]{3}|'+[^,:)\]}'\\])*'*/"
 
 
 def _read_string(reader: Reader, emit: Emit) -> Reading[None]:
@@ -55,22 +60,41 @@ def _read_string(reader: Reader, emit: Emit) -> Reading[None]:
 PYTHON = Notation(('"', "'"), _read_string, _read_string)
 
 
+def _spellings(text: str) -> list[str]:
+    """Gives what templates write for a text between single quotes, if that is read back as the text."""
+    escaped = repr(text + "'\"")[1:-4]
+    spellings = [escaped] if "\\U" not in escaped and "\\ud" not in escaped else []
+    if "\\" not in text and not any(f"'{after}" in text for after in _AFTER_STRING):
+        spellings.append(text)
+    return list(dict.fromkeys(spellings))
+
+
 class PythonRules(JsonRules):
     words = PYTHON_WORDS
     has_json_scalars = False
 
     def string(self, shape: Schema) -> str:
-        if not (limits := string_limits(shape)):
-            return either([super().string(shape), self.lark.terminal(_SINGLE_QUOTED)])
-        return either([super().string(shape), self._single_quoted(" & ".join([_UNESCAPED, *limits]))])
+        return either([super().string(shape), self._in_single_quotes(self.lark.held(shape))])
+
+    def _in_single_quotes(self, shape: Schema) -> str:
+        """Writes a string with those of its limits that can be told without undoing its escapes."""
+        automaton = automaton_of(whole(shape["pattern"])) if shape.get("pattern") else None
+        if automaton and automaton.has_any("\\'\n\t"):
+            self.lark.is_loose = True
+        elif automaton or str(shape.get("format")) in FORMAT_PATTERNS:
+            return self._single_quoted(" & ".join([_UNESCAPED, *string_limits(shape)]))
+        if not shape.keys() & {"minLength", "maxLength"}:
+            return self.lark.terminal(_SINGLE_QUOTED)
+        counts = f"{shape.get('minLength', 0)},{shape.get('maxLength', '')}"
+        return self.lark.terminal(f"{_SINGLE_QUOTED} & /'{_CHARACTER}{{{counts}}}'/")
 
     def text(self, text: str) -> str:
-        if set(text) & set("'\\"):
-            return super().text(text)
-        return either([super().text(text), literal(f"'{text}'")])
+        return either([super().text(text), *(literal(f"'{each}'") for each in _spellings(text))])
 
     def other_key(self, limits: list[str], named: set[str]) -> str:
-        single = self._single_quoted(self.lark.excluding(" & ".join([_UNESCAPED, *limits]), named))
+        pattern = " & ".join([_UNESCAPED, *limits]) if limits else _KEY
+        spelled = {each for name in named for each in _spellings(name)}
+        single = self._single_quoted(self.lark.excluding(pattern, spelled))
         return either([super().other_key(limits, named), single])
 
     def _single_quoted(self, pattern: str) -> str:

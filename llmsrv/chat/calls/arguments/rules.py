@@ -7,14 +7,18 @@ import json
 from typing import Any, ClassVar
 
 from llmsrv.chat.calls.lark import COLON, COMMA, Lark, UnenforceableError, either, literal
-from llmsrv.chat.calls.shapes import CONTAINERS, constraints, members_of, refuse_beyond_reach, shapes_of, string_limits
+from llmsrv.chat.calls.shapes import CONTAINERS, constraints, members_of, refuse_beyond_reach, shapes_of
+from llmsrv.chat.calls.string_limits import LIMITS, affordable, string_limits
 from llmsrv.chat.calls.values import quoted
 from llmsrv.chat.conversation import Schema
 
+_INTEGER = "-?(0|[1-9][0-9]*)"
+NUMBERS = {"integer": f"/{_INTEGER}/", "number": rf"/{_INTEGER}(\.[0-9]+)?([eE][+-]?[0-9]+)?/"}
 PYTHON_WORDS = {"boolean": '("true" | "false" | "True" | "False")', "null": '("null" | "None")'}
 
 _PLAIN_KEY = r'/[^"\\\x00-\x1f\x7f]*/'
-_ESCAPED_KEY = r'/([^"\\\x00-\x1f\x7f]|\\["\\bfnrt])*/'
+# A key has \u only for a character that has no other spelling, so that it cannot pass for a listed key.
+_ESCAPED_KEY = r'/([^"\\\x00-\x1f]|\\["\\bfnrt]|\\u00(0[0-7bef]|1[0-9a-f]))*/'
 # %json admits no \u escape for an ordinary character, though models that learned from such JSON write them.
 _CODE = r"u([0-9a-cA-CefEF]H{3}|[dD][0-7]H{2}|[dD][89abAB]H{2}\\u[dD][c-fC-F]H{2})".replace("H", "[0-9a-fA-F]")
 _STRING = rf'/"([^"\\\x00-\x1f\x7f]|\\["\\\/bfnrt]|\\{_CODE})*"/'
@@ -78,6 +82,7 @@ class JsonRules:
         return self.words.get(shape["type"]) or self.lark.json(_own_keywords(shape))
 
     def string(self, shape: Schema) -> str:
+        shape = self.lark.held(shape)
         return self.lark.terminal(_STRING) if _is_any_string(shape) else self.lark.json(_own_keywords(shape))
 
     def text(self, text: str) -> str:
@@ -132,15 +137,21 @@ class JsonRules:
     def _unlisted(self, shape: Schema, others: Any) -> list[str]:
         """Returns the ways to write a member that the shape does not name."""
         named = shape.get("properties", {}).keys() | shape.get("required", [])
-        patterned = [
-            (string_limits({"pattern": key}), part) for key, part in shape.get("patternProperties", {}).items()
-        ]
-        if patterned and (named or not all(limits for limits, _ in patterned)):
+        patterned = shape.get("patternProperties", {})
+        limits = {key: string_limits(affordable({"pattern": key})) for key in patterned}
+        if patterned and (named or not all(limits.values())):
             raise UnenforceableError("this model's syntax cannot apply patternProperties here")
-        kinds = [*patterned, ([f"~{limits[0]}" for limits, _ in patterned], others)]
-        return [
-            self.other_member(limits, named, self.value(part)) for limits, part in kinds if shapes_of(part, self.root)
-        ]
+        ways = []
+        for key, part in patterned.items():
+            if not shapes_of(part, self.root):
+                continue
+            if self.has_json_scalars:  # %json applies a pattern to what escapes stand for
+                ways.append(f"{self.lark.json({'type': 'string', 'pattern': key})} {COLON} {self.value(part)}")
+            else:
+                ways.append(self.other_member(limits[key], named, self.value(part)))
+        if shapes_of(others, self.root):
+            ways.append(self.other_member([f"~{each[0]}" for each in limits.values()], named, self.value(others)))
+        return ways
 
 
 class IndentedJsonRules(JsonRules):
@@ -150,11 +161,11 @@ class IndentedJsonRules(JsonRules):
 
 
 def _needs_no_rules(shape: Schema) -> bool:
-    return shape["type"] not in CONTAINERS and not _is_any_string(shape)
+    return shape["type"] not in CONTAINERS and not _is_any_string(shape) and affordable(shape) == shape
 
 
 def _is_any_string(shape: Schema) -> bool:
-    return shape["type"] == "string" and not shape.keys() & {"const", "format", "pattern", "minLength", "maxLength"}
+    return shape["type"] == "string" and not shape.keys() & {"const", *LIMITS}
 
 
 def _own_keywords(shape: Schema) -> Schema:

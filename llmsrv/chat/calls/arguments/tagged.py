@@ -11,11 +11,12 @@ from typing import Any
 from llmsrv.chat.calls.arguments.bare_values import BareValue, may_be_mistyped, member_shapes, shapes_within
 from llmsrv.chat.calls.arguments.base import Arguments
 from llmsrv.chat.calls.arguments.python import PYTHON, PythonRules
-from llmsrv.chat.calls.arguments.rules import PYTHON_WORDS, JsonRules
-from llmsrv.chat.calls.lark import ANY_WORD, TEXT, Lark, UnenforceableError, either, literal
+from llmsrv.chat.calls.arguments.readings import Readings
+from llmsrv.chat.calls.arguments.rules import NUMBERS, PYTHON_WORDS, JsonRules
+from llmsrv.chat.calls.lark import ANY_WORD, REST, Lark, UnenforceableError, either, literal
 from llmsrv.chat.calls.phrases import ANY
 from llmsrv.chat.calls.reader import Emit, MalformedError, Reader, Reading
-from llmsrv.chat.calls.shapes import CONTAINERS, members_of, refuse_beyond_reach, shapes_of, string_limits
+from llmsrv.chat.calls.shapes import CONTAINERS, members_of, refuse_beyond_reach, shapes_of
 from llmsrv.chat.calls.values import JSON, quoted, read_value
 from llmsrv.chat.conversation import Schema
 
@@ -42,7 +43,8 @@ class Tagged(Arguments):
 
     def read(self, reader: Reader, schema: Schema, emit: Emit, closer: str) -> Reading[None]:
         shapes, key = shapes_within([schema], schema), re.compile(f"{self.key_character}*")
-        emit("{")
+        readings = Readings(schema, emit, self.may_misread)
+        readings.add("{")
         comma = ""
         yield from reader.space()
         while not (yield from reader.sees(closer)):
@@ -52,28 +54,29 @@ class Tagged(Arguments):
             types = {shape["type"] for shape in member_shapes(name, shapes, schema)}
             if said_type and "string" in types:
                 types = {"string"} if said_type == self.string_type else types - {"string"} or types
-            emit(f"{comma}{quoted(name)}:")
-            yield from self._read_value(reader, types, emit)
+            readings.add(f"{comma}{quoted(name)}:")
+            yield from self._read_value(reader, types, readings)
             yield from reader.space()
             comma = ","
-        emit("}")
+        readings.add("}")
+        readings.close()
 
-    def _read_value(self, reader: Reader, types: set[str], emit: Emit) -> Reading[None]:
+    def _read_value(self, reader: Reader, types: set[str], readings: Readings) -> Reading[None]:
         notation = PYTHON if self.has_python_values else JSON
         yield from reader.skip(self.padding[0])
         if self.has_cdata and (yield from reader.skip(CDATA)):
-            value = BareValue({"string"}, emit, may_stream=True)
+            value = BareValue({"string"}, readings, may_stream=True)
             yield from reader.until(_CDATA_END + self.value_closer, value.add)
             yield from reader.expect(_CDATA_END + self.value_closer)
             value.close()
             return
         may_be_container = (yield from reader.peek()) in ("{", "[") and bool(types & CONTAINERS)
         if may_be_container and "string" not in types:
-            yield from read_value(reader, emit, notation)
+            yield from read_value(reader, readings.add, notation)
             yield from reader.expect(self.value_closer)
             return
         may_stream = "string" in types and not may_be_container
-        value = BareValue(types, emit, may_stream=may_stream, padding=self.padding[1], notation=notation)
+        value = BareValue(types, readings, may_stream=may_stream, padding=self.padding[1], notation=notation)
         yield from reader.until(self.value_closer, value.add)
         if not (yield from reader.skip(self.value_closer)):
             raise MalformedError
@@ -96,6 +99,7 @@ class _Rules:
 
     def __init__(self, lark: Lark, root: Schema, tags: Tagged) -> None:
         self._lark, self._root, self._tags = lark, root, tags
+        self._shapes, self._closer = shapes_of(root, root), tags.padding[1] + tags.value_closer
         self._values = (PythonRules if tags.has_python_values else JsonRules)(lark, root)
 
     def parameters(self, shape: Schema) -> str:
@@ -105,21 +109,21 @@ class _Rules:
         if "const" in shape or not all(re.fullmatch(f"{character}+", member.name) for member in members):
             raise UnenforceableError("this model's syntax cannot write these parameters")
         opener = lark.rule(lark.phrase(self._tags.key_opener))
-        named = [(f"{opener} {literal(name)} {self._value(schema)}", required) for name, schema, required in members]
+        named = [(f"{opener} {literal(name)} {self._value(name, part)}", required) for name, part, required in members]
         unnamed = []
         if shapes_of(others, self._root):
             key = lark.excluding(f"/{character}+/", shape.get("properties", {}).keys() | shape.get("required", []))
-            unnamed.append(f"{opener} {key} {self._value(others)}")
+            unnamed.append(f"{opener} {key}? {self._value(None, others)}")
         return lark.any_order(named, unnamed, "")
 
-    def _value(self, schema: Any) -> str:
+    def _value(self, name: str | None, schema: Any) -> str:
         """Writes the grammar of all that follows a key."""
         lark, tags = self._lark, self._tags
         shapes = shapes_of(schema, self._root)
         strings = [shape for shape in shapes if shape["type"] == "string"]
         others = [shape for shape in shapes if shape["type"] != "string"]
         choices = []
-        if any("const" not in shape and not string_limits(shape) for shape in strings):
+        if any("const" not in shape and not lark.limits(shape) for shape in strings):
             choices.append(f"{self._opener(literal(tags.string_type))} {self._any_string()}")
             others = others if tags.string_type else []  # any text at all is such a string
         elif strings:
@@ -127,7 +131,10 @@ class _Rules:
             choices.append(f"{self._opener(literal(tags.string_type))} {self._string(texts)}")
         if others:
             other_type = lark.excluding(ANY_WORD, [tags.string_type]) if tags.string_type else ""
-            choices.append(f"{self._opener(other_type)} {either(map(self._other, others))}")
+            rivals = shapes if len(self._shapes) == 1 else member_shapes(name, self._shapes, self._root)
+            has_text = not tags.string_type and any(each["type"] == "string" and "const" not in each for each in rivals)
+            values = map(self._beside_text if has_text else self._other, others)
+            choices.append(f"{self._opener(other_type)} {either(values)}")
         return lark.choice(choices)
 
     def _opener(self, said_type: str) -> str:
@@ -140,24 +147,41 @@ class _Rules:
         lark, closer = self._lark, self._tags.value_closer
         if not self._tags.has_cdata:
             return lark.through(closer)
-        plain = lark.text_without(closer, [f"~({literal(CDATA)} {TEXT})"])
+        plain = lark.text_without(closer, [f"~({literal(CDATA)} {REST})"])
         wrapped = f"{literal(CDATA)} {lark.text_without(_CDATA_END + closer, [])} {literal(_CDATA_END)}"
-        return either([lark.ended(plain, closer), lark.ended(wrapped, closer)])
+        return either([self._closed(plain, closer), self._closed(wrapped, closer)])
 
     def _limited_string(self, shape: Schema) -> str:
         if "const" not in shape:
-            return self._lark.text_without(self._tags.value_closer, string_limits(shape))
+            return self._lark.text_without(self._tags.value_closer, self._lark.limits(shape))
         refuse_beyond_reach(shape)
         return literal(shape["const"])
 
     def _string(self, texts: str) -> str:
         if self._tags.has_cdata:
-            plain = self._lark.terminal(f"{texts} & ~({literal(CDATA)} {TEXT})")
+            plain = self._lark.terminal(f"{texts} & ~({literal(CDATA)} {REST})")
             texts = either([plain, f"{literal(CDATA)} {texts} {literal(_CDATA_END)}"])
-        return self._lark.ended(texts, self._tags.padding[1] + self._tags.value_closer)
+        return self._closed(texts, self._closer)
 
     def _other(self, shape: Schema) -> str:
-        closer = self._tags.padding[1] + self._tags.value_closer
         if shape["type"] in PYTHON_WORDS and "const" not in shape:
-            return self._lark.ended(PYTHON_WORDS[shape["type"]], closer)
-        return f"{self._values.shape(shape)} {self._lark.marker(closer)}"
+            return self._closed(PYTHON_WORDS[shape["type"]], self._closer)
+        return f"{self._values.shape(shape)} {self._lark.marker(self._closer)}"
+
+    def _beside_text(self, shape: Schema) -> str:
+        """Writes a value where a string may also come. It is one lexeme, since the string's would outlast any less."""
+        kind = shape["type"]
+        self._lark.is_loose |= kind in CONTAINERS or len(shape) > 1
+        if kind in CONTAINERS:
+            bracket = literal("[" if kind == "array" else "{")
+            pattern = f"{bracket} {self._lark.text_without(self._tags.value_closer, [])}"
+        elif "const" in shape:
+            pattern = self._values.scalar(shape)
+        else:
+            pattern = PYTHON_WORDS.get(kind) or NUMBERS[kind]
+        return self._closed(pattern, self._closer)
+
+    def _closed(self, pattern: str, closer: str) -> str:
+        """Writes a value and its closer as a lazy lexeme, like any string, which in a union would otherwise beat it."""
+        ended = self._lark.ended(pattern, closer)
+        return ended if self._lark.has_token(closer) else self._lark.rule(ended, lazy=True)

@@ -15,6 +15,7 @@ from llmsrv.chat.calls.reader import Reader, Reading
 from llmsrv.chat.calls.reply import CallReaders, Reply
 from llmsrv.chat.calls.reply_grammar import Entry, ReplyGrammar
 from llmsrv.chat.calls.rewrites import SHORT_ID, Rewrites
+from llmsrv.chat.calls.string_limits import LIMITS
 from llmsrv.chat.calls.text_only import text_only
 from llmsrv.chat.conversation import Message, Schema, Tool
 from llmsrv.grammar.schema.walk import nodes_of
@@ -180,11 +181,13 @@ class Syntax(ABC):
         """Tells whether arguments that pass the schema's grammar can be read as a value that does not fit it."""
         if self.arguments.may_misread(schema):
             return True
-        named = [node.get(key) for node in nodes_of(schema) for key in ("properties", "required", "const")]
-        if sum(len(names) for names in named if isinstance(names, dict | list)) <= MOST_ORDERED:
+        nodes = list(nodes_of(schema))
+        named = [node.get(key) for node in nodes for key in ("properties", "required", "const")]
+        count = sum(len(names) for names in named if isinstance(names, dict | list))
+        if count <= MOST_ORDERED and not any(node.keys() & LIMITS for node in nodes):
             return False
         self.arguments.grammar(lark := Lark({}), schema)
-        return lark.has_uncounted_members
+        return lark.is_loose
 
     def held_head(self, plan: Plan) -> re.Pattern[str] | None:
         """Gives a pattern for the start of replies whose call the grammar holds, if the parser also takes others."""
