@@ -61,6 +61,7 @@ LIMITS = [
     ({"pattern": "[a-m].{30}$"}, "xa" * 30 + "ax", "x" * 40, False),
     ({"pattern": "^[a-z]+$", "maxLength": 255}, "abc", "a" * 256, True),
     ({"pattern": "[a-m].{6}$", "maxLength": 2000}, "xa" * 10 + "ax", "a" * 2001, False),
+    ({"pattern": r"\p{Lu}\p{Ll}{3}\d$", "maxLength": 60}, "é Éaaa1", "A" * 60 + "aaa1", False),
     ({"format": "uri", "minLength": 1, "maxLength": 2083}, "https://a.b/c?d=1&e=2", "a b", True),
     ({"format": "uri", "pattern": "^https:"}, "https://a.b", "https: b", False),
 ]
@@ -74,7 +75,7 @@ def test_a_limit_on_a_string_is_held_or_checked(way):
         check_passes(speaker, schema, {"a": good})
         prepared, text = call(speaker, schema, {"a": bad})
         assert not speaker.accepts(prepared, text) or faults(prepared, text), limits
-        if way != "python" or "pattern" not in limits:  # a pattern cannot see through its escapes
+        if way != "python" or limits == {"maxLength": 100}:  # its escapes leave more to the check
             assert (prepared.watch is None) == is_held, limits
 
 

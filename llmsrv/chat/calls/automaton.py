@@ -42,7 +42,10 @@ class Automaton:
             raise ValueError(pattern)
         self._ends = whole.last
         self._characters = [(regex.compile(for_python(part), self._flags), bits) for part, bits in self._places.items()]
-        self.states = self._count_states({self._matching(each) for each in {*_SAMPLES, *pattern}})
+        samples = {each: self._matching(each) for each in {*_SAMPLES, *pattern}}
+        self.states = self._count_states(set(samples.values()))
+        has_codes = re.search(r"\\([pPu]|x[^0-7])", pattern)
+        self.is_ascii = not has_codes and all(each.isascii() for each, places in samples.items() if places)
 
     def matches(self, text: str) -> bool:
         state, places = 1, {character: self._matching(character) for character in set(text)}

@@ -5,6 +5,8 @@ take too many states. Compiling a grammar shows neither. Each counted character 
 limits it may have to visit every pair of their states.
 """
 
+import re
+
 from llmsrv.chat.calls.automaton import automaton_of
 from llmsrv.chat.conversation import Schema
 from llmsrv.grammar.schema.string_formats import FORMAT_PATTERNS
@@ -13,6 +15,9 @@ LIMITS = frozenset({"format", "pattern", "minLength", "maxLength"})
 
 _LONGEST = {"minLength": 256, "maxLength": 4096}
 _LONGEST_WITH_FORMAT = _LONGEST | {"minLength": 16}
+# The lexer reads bytes, so to it any character beyond ASCII is several states, and a Unicode class is hundreds.
+_MOST_UNICODE_STATES = 4
+_UNICODE_CLASS = re.compile(r"\\[pP]")
 _MOST_PAIRS = 600  # of a pattern's state and a length
 
 
@@ -20,8 +25,11 @@ def affordable(shape: Schema) -> Schema:
     """Leaves out of a string's shape the limits that a lexer might not be able to follow."""
     kept, longest = dict(shape), _LONGEST
     automaton = automaton_of(whole(shape["pattern"])) if shape.get("pattern") else None
+    if automaton and automaton.states > _MOST_UNICODE_STATES and _UNICODE_CLASS.search(shape["pattern"]):
+        automaton = None
     if automaton:
-        longest = {key: min(most, _MOST_PAIRS // automaton.states) for key, most in longest.items()}
+        pairs = _MOST_PAIRS if automaton.is_ascii else 0
+        longest = {key: min(most, pairs // automaton.states) for key, most in longest.items()}
     elif shape.get("pattern"):
         del kept["pattern"]
     if str(shape.get("format")) in FORMAT_PATTERNS:

@@ -27,6 +27,7 @@ _AFTER_STRING = ",:)]}"
 _SINGLE_QUOTED = r"/'([^'\\]|'*\\(?s:.)|'+[^,:)\]}'\\])*'+/"
 _UNESCAPED = r"/[^'\\]*/"
 _CHARACTER = r"([^\\]|\\[nrt\\'\x22]|\\x[0-9a-f]{2}|\\u[0-9a-cef][0-9a-f]{3})"
+_LONGEST_MINIMUM = 16  # the lexer must search this far to learn that a string can end
 _KEY = r"/([^'\\]|\\[nrt\\']|\\x([0189a][0-9a-f]|7f)|\\u[23f][0-9a-f]{3}|'+[^,:)\]}'\\])*'*/"
 
 
@@ -85,7 +86,9 @@ class PythonRules(JsonRules):
             return self._single_quoted(" & ".join([_UNESCAPED, *string_limits(shape)]))
         if not shape.keys() & {"minLength", "maxLength"}:
             return self.lark.terminal(_SINGLE_QUOTED)
-        counts = f"{shape.get('minLength', 0)},{shape.get('maxLength', '')}"
+        least = shape.get("minLength", 0)
+        self.lark.is_loose |= least > _LONGEST_MINIMUM
+        counts = f"{min(least, _LONGEST_MINIMUM)},{shape.get('maxLength', '')}"
         return self.lark.terminal(f"{_SINGLE_QUOTED} & /'{_CHARACTER}{{{counts}}}'/")
 
     def text(self, text: str) -> str:
