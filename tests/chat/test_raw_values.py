@@ -116,7 +116,9 @@ def test_an_automaton_counts_its_states_and_matches(pattern, states, good, bad):
     assert automaton.states == states and automaton.matches(good) and not automaton.matches(bad)
 
 
-@pytest.mark.parametrize("pattern", [".*a.{20}", "a{5000}", "((){999}){999}", "(" * 3000, "(?=a)", "a)", "[z-a]"])
+@pytest.mark.parametrize(
+    "pattern", [".*a.{20}", ".*a{99}", "a{5000}", "((){999}){999}", "(" * 3000, "(?=a)", "a)", "[z-a]"]
+)
 def test_a_large_or_strange_pattern_has_no_automaton(pattern):
     assert automaton_of(pattern) is None
 

@@ -13,7 +13,8 @@ import regex
 
 from llmsrv.grammar.schema.patterns import CLASS, ESCAPE, for_python
 
-MOST_STATES = 300
+_MOST_STATES = 300
+_MOST_PLACES = 1000  # in all states together, since a state costs as much as it has places
 
 _COUNT = re.compile(r"([*+?]|\{(\d{1,9})(,?)(\d{0,9})\})\??")
 _GROUP = r"\((?:\?(?:[ims-]*[:)]|P?<\w+>))?"
@@ -67,13 +68,14 @@ class Automaton:
         return places
 
     def _count_states(self, characters: set[int]) -> int:
-        seen, pending = {0, 1}, [1]
+        seen, pending, size = {0, 1}, [1], 0
         while pending:
             after = self._after(pending.pop())
             fresh = {after & places for places in characters} - seen
             seen |= fresh
             pending += fresh
-            if len(seen) > MOST_STATES:
+            size += sum(state.bit_count() for state in fresh)
+            if len(seen) > _MOST_STATES or size > _MOST_PLACES:
                 raise ValueError("too many states")
         return len(seen) - 1
 
@@ -112,7 +114,7 @@ class Automaton:
         part = self._ahead()
         self._at += 1
         self._steps += 1
-        if self._steps > _MOST_PARTS or len(self._next) > MOST_STATES or _COUNT.fullmatch(part):
+        if self._steps > _MOST_PARTS or len(self._next) > _MOST_STATES or _COUNT.fullmatch(part):
             raise ValueError(part)
         if part in ("^", "$") or (part.startswith("(") and part.endswith(")")):
             return _Piece()
