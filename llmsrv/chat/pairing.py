@@ -1,6 +1,6 @@
 """Gives each call of a history an id of its own, and one result right after it.
 
-What is done to a turn depends on nothing after the assistant's next reply, so a longer history starts with the same turns.
+Nothing after the assistant's next reply changes a turn, so a longer history starts with the same turns.
 """
 
 import hashlib

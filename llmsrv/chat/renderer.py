@@ -106,7 +106,7 @@ class Renderer:
             # Some templates print a list of parts as it is.
             return "@reasoning" in prompt and ": '@reasoning" not in prompt and ': "@reasoning' not in prompt
 
-        needs = ({}, {"needs_tools": True}, {"needs_functions": True})
+        needs: tuple[dict[str, Any], ...] = ({}, {"needs_tools": True}, {"needs_functions": True})
         plain = [Form(**more, roles_with_parts=roles) for roles in _ROLES_WITH_PARTS for more in needs]
         self._choose(plain, lambda: shows(USER))
         if self.form.roles_with_parts:

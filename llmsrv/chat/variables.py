@@ -45,4 +45,5 @@ def functions_text(tools: list[dict[str, Any]] | None) -> str:
 
 def by_nearness(effort: str) -> list[str]:
     """Orders the levels of effort by their distance from one of them. The higher of two comes first."""
-    return sorted(reversed(EFFORTS), key=lambda other: abs(EFFORTS.index(other) - EFFORTS.index(effort)))
+    distances = {level: place - EFFORTS.index(effort) for place, level in enumerate(EFFORTS)}
+    return sorted(EFFORTS, key=lambda level: (abs(distances[level]), -distances[level]))

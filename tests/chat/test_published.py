@@ -59,12 +59,13 @@ TURN_END = re.compile(
 
 
 class Recording(ChatTemplate):
-    """Keeps what it was last asked, and renders it on a fixed day."""
+    """Keeps what it was last asked, without a preamble's random mark, and renders it on a fixed day."""
 
     def render_marked(self, messages, **options):
         if "date_string" in options:
             options["date_string"] = "a fixed day"
-        self.job = (self.source, [message | {"content": unmarked(message["content"])} for message in messages], options)
+        text = unmarked(json.dumps(messages, ensure_ascii=False))
+        self.job = (self.source, json.loads(re.sub("text[0-9a-f]{16}", "text", text)), options)
         return super().render_marked(messages, strftime_now="a fixed day".format, **options)
 
 

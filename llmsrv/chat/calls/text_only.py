@@ -15,7 +15,7 @@ def text_only(lark: Lark, frame: Frame, openers: Iterable[str], names: Iterable[
     """Matches reasoning and text in which no call opens, and which does not begin with `start`.
 
     No control token can come but those of the frame. A model that is kept from its opener may go on to the call's JSON,
-    or spell the opener a little differently, so neither JSON that names a tool nor an unfinished opener may come either.
+    or end the opener differently, so JSON that names a tool and an unfinished opener are barred too.
     """
     barred = [literal(opener[:-1] if is_tag(opener) else opener) for opener in openers]
     named = either(literal(f'"{name[:_LONGEST_NAME]}') for name in names)

@@ -32,7 +32,7 @@ _VALUES: dict[str, tuple[Any, ...]] = {
 }
 # These are the keywords that a template may print in its own way, each with the values for which it is asked.
 _COMMON = {"description": ("string",), "title": ("string",), "nullable": ("true",), "default": tuple(_VALUES)}
-_NUMERIC = {"enum": ("numbers",)} | dict.fromkeys(("minimum", "maximum"), ("number",))
+_NUMERIC: dict[str, tuple[str, ...]] = {"enum": ("numbers",), "minimum": ("number",), "maximum": ("number",)}
 _KEYWORDS: dict[str, dict[str, tuple[str, ...]]] = {
     "string": {"enum": ("strings",), "examples": ("strings",), "format": ("string",), "pattern": ("string",)}
     | dict.fromkeys(("minLength", "maxLength"), ("number",)),
