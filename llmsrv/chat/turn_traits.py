@@ -95,7 +95,8 @@ def _is_same_turn(empty: str, filled: str) -> bool:
 
 def _call_start(render: Callable[..., str]) -> str:
     name = CALL["function"]["name"]
-    called = render(USER, CALLER, RESULT, CALLER | {"tool_calls": [OTHER_CALL]}, OTHER_RESULT, ASSISTANT, AGAIN)
+    other = _REASONED_CALLER | {"tool_calls": [OTHER_CALL]}
+    called = render(USER, CALLER, RESULT, ASSISTANT, AGAIN, other, OTHER_RESULT)
     before, _, _ = render(USER, ASSISTANT, AGAIN).partition(ASSISTANT["content"])
     if not before or not called.startswith(before):
         return ""

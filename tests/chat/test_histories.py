@@ -75,6 +75,8 @@ def odd_histories():
     yield from ([system, preamble, one, two], [user, preamble], [user, preamble, again], [user, preamble, two, one])
     yield from ([user, preamble, one, two, answer, again], [user, preamble, one, system, two, again])
     yield from ([user, answer, answer | {"content": "Text8Z"}], [user, answer, one], [user, answer, system])
+    reasoned = preamble | {"reasoning_content": "Hm."}
+    yield from ([user, reasoned, one, two], [user, reasoned, one, two, answer | {"reasoning_content": "So."}, again])
     yield [said(role, "") for role in ("system", "user", "assistant", "tool", "user")]
 
 
