@@ -19,7 +19,8 @@ class Generic(Hermes):
     name = "generic"
 
     def instructions(self, tools: Sequence[Tool]) -> str:
-        listed = [{"name": tool.name, "description": tool.description, "parameters": tool.parameters} for tool in tools]
+        each = ({"name": tool.name, "description": tool.description, "parameters": tool.parameters} for tool in tools)
+        listed = [{"type": "function", "function": function} for function in each]
         example = self._written({"name": "tool_name", "arguments": {"argument1": "value1"}})
         return (
             "You have access to the following tools:\n"
