@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +13,6 @@ from llmsrv.chat.calls.syntaxes.generic import Generic
 from llmsrv.chat.conversation import Conversation, Prepared, ReasoningFormat, Schema, Tool
 from llmsrv.chat.marking import as_prompt, unmarked
 from llmsrv.chat.prompter import Prompter
-from llmsrv.chat.reasoning_watch import ParserWatch
 from llmsrv.chat.renderer import Renderer
 from llmsrv.chat.template import CHATML, CHATML_END, ChatTemplate
 from llmsrv.chat.traits import find_traits
@@ -123,7 +121,6 @@ class Chat:
             stop=(CHATML_END,) if self._template.source == CHATML and CHATML_END not in self._special_tokens else (),
             repeated=repeated,
             parser=partial(ReplyParser, syntax.read, plan, syntax.id_length),
-            reasoning_watch=lambda: ParserWatch(ReplyParser(syntax.read, replace(plan, reasoning_format="auto"), 0)),
             reasoning_end=syntax.reasoning_end,
             inline_reasoning=self._reasoning_format in ("none", "deepseek-legacy"),
         )

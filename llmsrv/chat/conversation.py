@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
-from llmsrv.engine.reasoning import ReasoningWatch
 from llmsrv.grammar.watch import NewWatch
 
 Message = dict[str, Any]
@@ -74,6 +73,10 @@ class OutputParser(Protocol):
     def is_reasoning(self) -> bool:
         """Tells whether the text so far ends within reasoning: after its opener, and before its closer or a call."""
 
+    @property
+    def stop_word(self) -> str | None:
+        """Gives the stop string that has ended the answer. No delta follows it."""
+
     def feed(self, text: str) -> list[Delta]: ...
 
     def finish(self) -> list[Delta]: ...
@@ -90,8 +93,7 @@ class Prepared:
     not_end_ids: frozenset[int]  # tokens that must not end this reply, even if the vocabulary says they do
     stop: tuple[str, ...]  # the end of a turn, if the model has no token for it
     repeated: str  # the text of a final assistant message, which the reply continues
-    parser: Callable[[], OutputParser]
-    reasoning_watch: Callable[[], ReasoningWatch]
+    parser: Callable[..., OutputParser]  # takes the stop strings of the answer, if there are any
     reasoning_end: str  # closes the reasoning, if the model is made to write it
     inline_reasoning: bool  # the parser puts the reasoning in the content
 

@@ -1,7 +1,6 @@
 """Hands messages and variables to a template in the form that it reads, which is learnt by trying each form."""
 
 import json
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
@@ -10,7 +9,7 @@ from typing import Any
 from llmsrv.chat.conversation import Message
 from llmsrv.chat.marking import unmarked
 from llmsrv.chat.samples import AGAIN, ASSISTANT, CALLER, RESULT, SYSTEM, TOOLS, USER
-from llmsrv.chat.template import ChatTemplate, TemplateLimitError
+from llmsrv.chat.template import ChatTemplate, TemplateLimitError, helper_time
 from llmsrv.chat.variables import EFFORT_NAMES, EFFORTS, Variables, by_nearness, functions_text, implied_variables
 from llmsrv.system.errors import RequestError
 
@@ -56,7 +55,7 @@ class Renderer:
     def _probe(self, messages: Iterable[Message], variables: Variables) -> str:
         if self._is_too_slow or self._slow_seconds > _ALL_SLOW_SECONDS:
             return ""
-        started = time.monotonic()
+        started = helper_time()
         try:
             return self._render(list(messages), variables)
         except TemplateLimitError:
@@ -64,7 +63,7 @@ class Renderer:
         except RequestError:
             pass
         finally:
-            if (seconds := time.monotonic() - started) > _SLOW_SECONDS:
+            if (seconds := helper_time() - started) > _SLOW_SECONDS:
                 self._slow_seconds += seconds
         return ""
 

@@ -2,6 +2,7 @@
 
 import pickle
 import secrets
+from contextvars import ContextVar
 from typing import Any
 
 from llmsrv.chat.conversation import Message
@@ -27,6 +28,7 @@ _HELPERS = HelperPool("run the chat template", most=8, most_idle=8, spare_for=_J
 _CORRECT_IT = "correct it, or give another with --chat-template-file"
 _REFUSED = "the chat template refused these messages"
 _ROLES = {role: own(role) for role in ("system", "user", "assistant", "tool", "function")}
+_helper_seconds = ContextVar("helper_seconds", default=0.0)
 
 
 class TemplateLimitError(RequestError):
@@ -102,7 +104,14 @@ class ChatTemplate:
 
     def _run(self, job: str, *arguments: object) -> Any:
         arguments = (self.source, self._finder, *arguments)
-        return _HELPERS.run(f"{_JOBS}:{job}", *arguments, seconds=MOST_SECONDS, most_bytes=MOST_BYTES).result
+        result, seconds = _HELPERS.run(f"{_JOBS}:{job}", *arguments, seconds=MOST_SECONDS, most_bytes=MOST_BYTES)
+        _helper_seconds.set(helper_time() + seconds)
+        return result
+
+
+def helper_time() -> float:
+    """Gives the processor time that helpers have spent on this thread's templates, whatever else has run."""
+    return _helper_seconds.get()
 
 
 def _with_own_role(message: Message) -> Message:

@@ -8,6 +8,8 @@ from llmsrv.chat.conversation import Content, Delta, OutputParser
 class VerbatimParser:
     """Passes text on as it is. The usual parser still reads along, to tell where reasoning ends."""
 
+    stop_word = None  # the engine cuts the text
+
     def __init__(self, new_parser: Callable[[], OutputParser]) -> None:
         self._parser = new_parser()
 

@@ -59,8 +59,8 @@ class Generation:
         )
         rules = request.reasoning
         most_tokens = min((limit for limit in (request.max_tokens, room) if limit is not None), default=None)
-        self._reasoning = ReasoningFollower(rules, request.stop, most_tokens) if rules else None
-        self._stream = TextStream(rules.turn_ends if rules else request.stop)
+        self._reasoning = ReasoningFollower(rules, most_tokens) if rules else None
+        self._stream = TextStream(request.stop)
         # Any token may turn out to be forced, and so to need a logit that is not among the best.
         self._wants_all_logits = rules is not None and rules.may_force and request.logprobs is not None
         self._indents = IndentLimit(request.min_indent) if request.min_indent > 0 else None
@@ -159,9 +159,9 @@ class Generation:
 
     def _text_of(self, piece: bytes, *, last: bool = False) -> str:
         text = self._stream.add(piece, last=last)
-        if self._reasoning is None:
-            return text
-        return self._reasoning.add(text, last=last or self._stream.stop_word is not None)
+        if self._reasoning:
+            self._reasoning.add(text, last=last or self._stream.stop_word is not None)
+        return text
 
     def _look_ahead(self) -> None:
         if self._reasoning:

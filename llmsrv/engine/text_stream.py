@@ -6,12 +6,36 @@ import re
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-class TextStream:
+class StopFinder:
+    """Passes text on up to a stop string, and holds back what may be the start of one."""
+
     def __init__(self, stops: tuple[str, ...]) -> None:
         self._stops = tuple(filter(None, stops))
-        self._decoder = _Utf8Decoder("replace")
         self._held = ""
         self.stop_word: str | None = None
+
+    def add(self, text: str, *, last: bool = False) -> str:
+        if not self._stops:
+            return text
+        text, self._held = self._held + text, ""
+        found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found:
+            # The one that ends first, so that the result does not depend on where tokens end.
+            _, at, self.stop_word = min(found)
+            return text[:at]
+        safe = len(text) if last else min(_possible_start(text, stop) for stop in self._stops)
+        self._held = text[safe:]
+        return text[:safe]
+
+
+class TextStream:
+    def __init__(self, stops: tuple[str, ...]) -> None:
+        self._stops = StopFinder(stops)
+        self._decoder = _Utf8Decoder("replace")
+
+    @property
+    def stop_word(self) -> str | None:
+        return self._stops.stop_word
 
     @property
     def is_within_character(self) -> bool:
@@ -19,15 +43,7 @@ class TextStream:
 
     def add(self, piece: bytes, *, last: bool = False) -> str:
         # A character that the token limit cuts in half is dropped, and not shown as a replacement mark.
-        text = self._held + self._decoder.decode(piece)
-        if not self._stops:
-            return text
-        if found := first_stop(text, self._stops):
-            at, self.stop_word = found
-            return text[:at]
-        safe = len(text) if last else possible_stop(text, self._stops)
-        self._held = text[safe:]
-        return text[:safe]
+        return self._stops.add(self._decoder.decode(piece), last=last)
 
 
 class IndentLimit:
@@ -48,17 +64,6 @@ class IndentLimit:
             else:
                 self._indent = 0 if part[2] else None
         return text
-
-
-def first_stop(text: str, stops: tuple[str, ...]) -> tuple[int, str] | None:
-    """Finds the stop string that ends first, so that the result does not depend on where tokens end, and its start."""
-    found = [(at + len(stop), at, stop) for stop in stops if (at := text.find(stop)) >= 0]
-    return min(found)[1:] if found else None
-
-
-def possible_stop(text: str, stops: tuple[str, ...]) -> int:
-    """Gives the first place from which more text could complete a stop string, or else the text's length."""
-    return min(_possible_start(text, stop) for stop in stops)
 
 
 def _possible_start(text: str, stop: str) -> int:

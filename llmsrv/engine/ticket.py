@@ -103,7 +103,8 @@ def check_reply_can_fit(requests: list[Request], context_length: int | None, acc
     """Refuses at once a reply that is sure to outgrow its account. `context_length` is None if the context shifts."""
     size = 0
     for request in requests:
-        if request.ignore_eos and request.keeps_logprobs and not request.stop and not request.constraint:
+        may_stop = request.stop or request.constraint or request.reasoning
+        if request.ignore_eos and request.keeps_logprobs and not may_stop:
             limits = (request.max_tokens, None if context_length is None else context_length - len(request.prompt))
             size += min((limit for limit in limits if limit is not None), default=0) * token_bytes(request)
     account.check_could_hold(size, *_REPLY)

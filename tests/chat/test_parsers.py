@@ -83,7 +83,10 @@ def test_a_short_call_cut_anywhere_is_text_or_whole(syntax):
     assert len(json.dumps(FILE)) < HELD_ARGUMENTS
     for end in range(len(text)):
         content, _, calls = understood(prepared, text[:end])
-        assert (content, calls) in (("", [("write", FILE)]), (text[:end], []))
+        is_header = text.startswith("<|channel|>") and "<|message|>" not in text[:end]  # which is no one's text
+        assert (content, calls) in (("", [("write", FILE)]), (text[:end], [])) or (
+            is_header and (content, calls) == ("", [])
+        )
 
 
 @every_format

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llmsrv.http.api.anthropic_history import ClientTool, Turn, read_tools, read_turns
+from llmsrv.http.api.anthropic.history import ClientTool, Turn, read_tools, read_turns
 from llmsrv.http.api.attribution import without_attribution
 from llmsrv.http.api.content import text_of
 from llmsrv.http.api.openai.chat_messages import ChatMessage, read_messages

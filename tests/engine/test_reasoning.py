@@ -1,14 +1,15 @@
 """Stop strings hold in the answer alone, however the reply is cut, and a budget closes the reasoning."""
 
 import random
+from functools import partial
 
 import pytest
 
 from llmsrv.chat.chat import Chat
-from llmsrv.chat.conversation import Conversation, assemble
+from llmsrv.chat.conversation import Conversation, Tool, assemble
 from llmsrv.chat.template import CHATML, ChatTemplate
 from llmsrv.engine.reasoning import ReasoningFollower, ReasoningRules
-from llmsrv.engine.text_stream import first_stop
+from llmsrv.engine.text_stream import StopFinder
 
 HEADED = (
     "{{ tools | tojson }}{% for m in messages %}{% for c in m.tool_calls or [] %}<|start|>assistant "
@@ -18,9 +19,9 @@ HEADED = (
 )
 
 
-def prepare(source):
-    chat = Chat(ChatTemplate(source, bos_token="", eos_token=""), {})
-    return chat.prepare(Conversation([{"role": "user", "content": "Go."}]))
+def prepare(source, layout="auto", **more):
+    chat = Chat(ChatTemplate(source, bos_token="", eos_token=""), {}, reasoning_format=layout)
+    return chat.prepare(Conversation([{"role": "user", "content": "Go."}], **more))
 
 
 @pytest.fixture(scope="module")
@@ -28,20 +29,18 @@ def fresh():
     return prepare(CHATML)
 
 
-def parsed(prepared, text):
-    parser = prepared.parser()
+def parsed(prepared, text, stops=()):
+    parser = prepared.parser(stops)
     return assemble(parser.feed(text) + parser.finish())
 
 
 def check_stops(prepared, reply, stops, rng):
-    follower = ReasoningFollower(ReasoningRules(prepared.reasoning_watch), stops, None)
-    sent, place = "", 0
+    follower, place = ReasoningFollower(ReasoningRules(partial(prepared.parser, stops)), None), 0
     while place < len(reply) and follower.stop_word is None:
-        piece = reply[place : (place := place + rng.randint(1, 6))]
-        sent += follower.add(piece, last=place >= len(reply))
-    whole, cut = parsed(prepared, reply), parsed(prepared, sent)
-    at, word = first_stop(whole.content, stops) or (None, None)
-    assert (cut.reasoning, cut.content, follower.stop_word) == (whole.reasoning, whole.content[:at], word), reply
+        follower.add(reply[place : (place := place + rng.randint(1, 6))], last=place >= len(reply))
+    whole, cut, plain = parsed(prepared, reply), parsed(prepared, reply[:place], stops), StopFinder(stops)
+    wanted = whole.reasoning, plain.add(whole.content, last=True), plain.stop_word
+    assert (cut.reasoning, cut.content, follower.stop_word) == wanted, reply
 
 
 def test_stops_cut_the_answer_as_if_there_were_no_reasoning(fresh):
@@ -61,13 +60,36 @@ def test_a_header_between_reasoning_and_answer_holds_no_stop(stop):
     check_stops(prepared, reply, (stop,), random.Random(0))
 
 
+@pytest.mark.parametrize("stops", [("\n",), ("Brest", "tool"), ("Wait.!",)])
+def test_a_call_holds_no_stop(stops):
+    prepared = prepare(CHATML, tools=(Tool("tide", "", {"properties": {"port": {}}}),))
+    call = '<tool_call>\n{"name": "tide", "arguments": {"port": "Brest"}}\n</tool_call>'
+    answer = parsed(prepared, f"Wait.\n{call}", stops)
+    assert (answer.content, [each.arguments for each in answer.calls]) == ("Wait.", ['{"port":"Brest"}'])
+    assert parsed(prepared, f"Wait END{call}", ("END",)) == ("Wait ", "", [])
+
+
+def test_reasoning_that_stays_in_the_content_holds_no_stop():
+    reply = "<think>a\nb</think>\n\nc\nd"
+    assert parsed(prepare(CHATML, "none"), reply, ("\n", "think")).content == reply[:-2]
+
+
+def test_a_header_that_the_limit_cuts_is_no_answer():
+    prepared = prepare(HEADED)
+    tokens = ["<|channel|>", "analysis", "<|message|>", "Hm.", "<|end|>", "<|start|>", "assistant", "<|channel|>"]
+    tokens += ["comment", "ary", " to", "=", "functions", ".f", " ", "<|constrain|>", "json"]
+    assert {parsed(prepared, "".join(tokens[:count])).content for count in range(len(tokens) + 1)} == {""}
+    assert parsed(prepared, "<|channel|>final High water").content.endswith("High water")
+
+
 def write(prepared, wanted, most_tokens=None, *, within_character=lambda made: False, **rules):
     """Each character is a token."""
     message = tuple(map(ord, rules.pop("message", "")))
-    rules = ReasoningRules(prepared.reasoning_watch, message=message, closer=tuple(b"</think>"), **rules)
-    follower, text, wanted = ReasoningFollower(rules, (), most_tokens), "", list(wanted)
+    rules = ReasoningRules(prepared.parser, message=message, closer=tuple(b"</think>"), **rules)
+    follower, text, wanted = ReasoningFollower(rules, most_tokens), "", list(wanted)
     while wanted and len(text) != most_tokens:
-        text += follower.add(wanted.pop(0) if follower.forced is None else chr(follower.forced))
+        text += wanted.pop(0) if follower.forced is None else chr(follower.forced)
+        follower.add(text[-1])
         follower.look_ahead(within_character=within_character(len(text)))
     return text
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from llmsrv.chat.calls.outbox import Outbox
 from llmsrv.chat.calls.plan import Opening, Plan
 from llmsrv.chat.calls.reader import Emit, MalformedError, Reader, Reading
-from llmsrv.chat.conversation import CallArguments, CallStart, Content, Delta, Reasoning, Schema
+from llmsrv.chat.conversation import CallArguments, CallStart, Delta, Reasoning, Schema
 
 # A delta cannot be taken back. A call is held until it is whole or its arguments are longer than this, so that a short
 # broken one can still come back as text.
@@ -53,13 +54,13 @@ class _Draft:
 
 
 class Reply:
-    def __init__(self, plan: Plan, id_length: int) -> None:
+    def __init__(self, plan: Plan, id_length: int, stops: tuple[str, ...] = ()) -> None:
         self.plan = plan
         self.is_reasoning = plan.opening is Opening.THINKING
         self._id_length = id_length
-        self._deltas: list[Delta] = []
-        self._content = _Trimmer(lambda text: self._deltas.append(Content(text)))
-        self._reasoning = _Trimmer(lambda text: self._deltas.append(Reasoning(text)))
+        self.outbox = Outbox(stops)
+        self._content = _Trimmer(self.outbox.add_content)
+        self._reasoning = _Trimmer(lambda text: self.outbox.deltas.append(Reasoning(text)))
         self._inline = plan.reasoning_format in ("none", "deepseek-legacy")
         self._trim_start = plan.opening is Opening.ANSWERING or plan.schema is not None
         self.calls = 0
@@ -70,12 +71,12 @@ class Reply:
         self._held_length = 0
 
     def drain(self) -> list[Delta]:
-        deltas, self._deltas = self._deltas, []
-        return deltas
+        return self.outbox.drain()
 
     def close(self) -> None:
         if not self.calls:
             self._content.flush()
+        self.outbox.end_content()
 
     def content(self, text: str) -> None:
         if self.plan.tools or (self._trim_start and not self._content.started):
@@ -83,7 +84,12 @@ class Reply:
             if not self.plan.tools:
                 self._content.flush()
         elif text:
-            self._deltas.append(Content(text))
+            self.outbox.add_content(text)
+
+    def _add_inline(self, text: str) -> None:
+        self.outbox.is_inlining = True
+        self.content(text)
+        self.outbox.is_inlining = False
 
     def read_thought(
         self, reader: Reader, closer: str, calls: CallReaders | None = None, *, before: str = ""
@@ -92,8 +98,9 @@ class Reply:
 
         Calls within it end it, unless it is closed after all and an answer follows. They are held until that is known.
         """
+        self.outbox.end_content()
         if self._inline:
-            self.content("<think>")
+            self._add_inline("<think>")
         if self._reasoning.started:
             self._reasoning.add("\n", trim_start=True)
         self.is_reasoning, calls, earlier = True, calls or {}, self.calls
@@ -117,9 +124,9 @@ class Reply:
             self.is_reasoning = False
             reader.unread("".join(draft.remarks))  # to be read as the answer
         if self._inline and (marker or draft.deltas):
-            self.content("</think>")
+            self._add_inline("</think>")
         self._trim_start = not self._inline
-        self._deltas += draft.deltas
+        self.outbox.deltas += draft.deltas
 
     def _read_drafted_calls(self, reader: Reader, opener: str, calls: Reading[None], draft: _Draft) -> Reading[None]:
         self.is_reasoning, earlier = False, self.calls
@@ -146,7 +153,7 @@ class Reply:
         if self.plan.reasoning_format != "none":
             self._reasoning.add(text, trim_start=True)
         if self._inline:
-            self.content(text)
+            self._add_inline(text)
 
     def attempt(self, reader: Reader, calls: Reading[None], consumed: str = "") -> Reading[None]:
         """Runs `calls`. If it fails, what it read since its last whole call, after `consumed`, becomes content."""
@@ -195,9 +202,10 @@ class Reply:
 
     @property
     def _call_deltas(self) -> list[Delta]:
-        return self._draft.deltas if self._draft else self._deltas
+        return self._draft.deltas if self._draft else self.outbox.deltas
 
     def _announce(self, name: str, held: list[str]) -> None:
+        self.outbox.end_content()
         call_id = "".join(secrets.choice(_ID_ALPHABET) for _ in range(self._id_length))
         self._call_deltas.extend([CallStart(self.calls, call_id, name), CallArguments(self.calls, "".join(held))])
         self.calls += 1
@@ -208,14 +216,20 @@ class Reply:
 class ReplyParser:
     """Drives a syntax's generator with text as it comes."""
 
-    def __init__(self, read: Callable[[Reader, Reply], Reading[None]], plan: Plan, id_length: int) -> None:
+    def __init__(
+        self, read: Callable[[Reader, Reply], Reading[None]], plan: Plan, id_length: int, stops: tuple[str, ...] = ()
+    ) -> None:
         self._reader = Reader()
-        self._reply = Reply(plan, id_length)
+        self._reply = Reply(plan, id_length, stops)
         self._reading = read(self._reader, self._reply)
 
     @property
     def is_reasoning(self) -> bool:
         return self._reply.is_reasoning
+
+    @property
+    def stop_word(self) -> str | None:
+        return self._reply.outbox.stop_word
 
     def feed(self, text: str) -> list[Delta]:
         self._reader.push(text)

@@ -92,8 +92,6 @@ def chat_job(conversation: Conversation, fields: ChatFields, model: LoadedModel)
         prepared = replace(prepared, grammar=None)
     if prepared.grammar is not None and fields.grammar:
         raise RequestError("`grammar` cannot be enforced together with tools or a JSON format; send one of them")
-    if not model.card.parses_chats:
-        prepared = replace(prepared, parser=partial(VerbatimParser, prepared.parser))
     prompt = kept(encode_chat(prepared, model), model)
     # Its schema is in the prepared grammar.
     request = to_request(
@@ -106,10 +104,14 @@ def chat_job(conversation: Conversation, fields: ChatFields, model: LoadedModel)
     visible = request.visible_ids | prepared.visible_ids
     request = replace(request, visible_ids=visible, not_end_ids=prepared.not_end_ids, watch=prepared.watch)
     budget = budget_of(fields, _asked_variables(conversation, fields), model)
-    if budget is not None or fields.reasoning_control or request.stop:
-        request = replace(request, reasoning=reasoning_rules(fields, budget, prepared, model))
+    if model.card.parses_chats:
+        prepared, raw_stops = replace(prepared, parser=partial(prepared.parser, request.stop)), prepared.stop
     else:
-        request = replace(request, stop=prepared.stop)
+        prepared = replace(prepared, parser=partial(VerbatimParser, prepared.parser))
+        raw_stops = prepared.stop + request.stop
+    is_followed = budget is not None or fields.reasoning_control or request.stop
+    rules = reasoning_rules(fields, budget, prepared, model) if is_followed else None
+    request = replace(request, stop=raw_stops, reasoning=rules)
     sections = sections_of(conversation.messages, prompt, model.tokenizer.pieces)
     request = with_first_token(replace(request.with_tokens(prompt), sections=sections), model)
     return ChatJob(request, prepared, model.tokenizer, caller().account)

@@ -64,10 +64,9 @@ def reasoning_rules(
         message = model.reasoning_defaults.message
     encode = model.tokenizer.encode
     return ReasoningRules(
-        prepared.reasoning_watch,
+        prepared.parser,
         budget,
         message=tuple(encode(message, add_special=False, parse_special=False)) if message else (),
         closer=tuple(encode(prepared.reasoning_end, add_special=False, parse_special=True)),
         end_now=threading.Event() if fields.reasoning_control else None,
-        turn_ends=prepared.stop,
     )

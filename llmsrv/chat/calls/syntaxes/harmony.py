@@ -21,6 +21,7 @@ _START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END = "<|start|>", "<|channel|>", "<|co
 _FINAL = f"{_CHANNEL}final{_MESSAGE}"
 _HEADER = f"{_START}assistant"
 _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
+_CUT_HEADER = re.compile(r"( to=[^\s<]*)?(<\|channel\|>\w*( (to?|to=[^\s<]*)?)? ?(<\|constrain\|>)?(j|js|jso|json)?)?")
 
 
 class Harmony(Syntax):
@@ -58,6 +59,8 @@ class Harmony(Syntax):
         while (yield from reader.peek()):
             if (yield from reader.skip(_HEADER)):
                 yield from self._read_message(reader, reply)
+            elif (yield from reader.sees(_START)) and _HEADER.startswith((yield from reader.peek(len(_HEADER)))):
+                reader.take(len(_HEADER))  # the token limit cut it short
             else:
                 yield from _read_text(reader, reply)
 
@@ -68,7 +71,8 @@ class Harmony(Syntax):
         whole = yield from reader.until(_MESSAGE, pieces.append)
         header = "".join(pieces) + reader.take(len(_MESSAGE))
         if not whole:
-            reply.content(header)
+            if not _CUT_HEADER.fullmatch(header):
+                reply.content(header)
         elif recipient := _RECIPIENT.search(header):
             yield from reply.attempt(reader, self._read_call(reader, reply, recipient[1]), header)
         elif f"{_CHANNEL}analysis" in header:

@@ -1,4 +1,4 @@
-"""Anthropic's dialect: messages and count_tokens."""
+"""The Messages API: its routes, what they take, and its events."""
 
 import secrets
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from quart import Blueprint, Response
 
 from llmsrv.chat.conversation import Conversation, Message, effort_variables
 from llmsrv.engine.request import Finished, Progress, Update
-from llmsrv.http.api.anthropic_history import ClientTool, Turn, read_tools, read_turns
+from llmsrv.http.api.anthropic.history import ClientTool, Turn, read_tools, read_turns
 from llmsrv.http.api.attribution import without_attribution
 from llmsrv.http.api.chat_output import Block, BlockReader
 from llmsrv.http.api.chats import MOST_MESSAGES, ChatFields, ChatJob, count_chat, prepare_chat
