@@ -155,7 +155,7 @@ _SPECULATION = (
     Flag("draft_model", "-md --model-draft --spec-draft-model", v.path, "PATH",
          "a small model with the same vocabulary, to draft with too", "MODEL_DRAFT SPEC_DRAFT_MODEL"),
     Flag("draft_hf_repo", "-hfd -hfrd --hf-repo-draft --spec-draft-hf", str, "OWNER/REPO[:QUANT]",
-         "the same, downloaded", "HFD_REPO SPEC_DRAFT_HF_REPO"),
+         "the same, downloaded; -md then names its file", "HFD_REPO SPEC_DRAFT_HF_REPO"),
     Flag("draft_ctx_size", "-cd --ctx-size-draft", v.count(0, 2**30), "N",
          "tokens in its KV pool (as -c, or 16384)", "CTX_SIZE_DRAFT"),
     Flag("draft_gpu_layers", "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl", v.gpu_layers, "N",

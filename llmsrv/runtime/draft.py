@@ -4,9 +4,9 @@ import logging
 
 from llmsrv.backend import PAGE_TOKENS
 from llmsrv.engine.draft.model import DraftModel
-from llmsrv.formats.hub import repositories
 from llmsrv.graph import KvFormat
 from llmsrv.models import Model, load_model
+from llmsrv.runtime.locate import locate_draft
 from llmsrv.runtime.placement.local import Placement, place
 from llmsrv.runtime.spec import ModelSpec
 from llmsrv.system.errors import StartupError
@@ -22,10 +22,12 @@ def load_draft(model: Model, spec: ModelSpec) -> DraftModel | None:
     if not spec.draft_max and (spec.draft_hf_repo or spec.draft_model):
         log.warning("not loading the draft model, since --draft-max is 0")
         return None
-    path = repositories.download(spec.draft_hf_repo) if spec.draft_hf_repo else spec.draft_model
+    path = locate_draft(spec)
     if path is None:
         return None
     draft = load_model(path)
+    if spec.draft_hf_repo and draft.path == model.path:
+        log.warning("-hfd leads to the model itself, which only slows it; llmsrv runs no MTP, EAGLE or DFlash file")
     for each in (model, draft):
         if not each.writes_text:
             raise StartupError(f"{each.name} writes no text, so there is nothing to draft; leave out -md and -hfd")

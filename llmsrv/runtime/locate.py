@@ -1,7 +1,6 @@
 """Finds or downloads the files that a spec names, and maps them."""
 
 import logging
-import os
 from pathlib import Path
 
 from llmsrv.formats.hub import repositories
@@ -20,11 +19,6 @@ def open_model(spec: ModelSpec) -> Model:
 
 
 def _locate(spec: ModelSpec) -> Path:
-    # huggingface_hub reads these when it is imported, which it has not been yet.
-    if spec.offline:
-        os.environ["HF_HUB_OFFLINE"] = "1"
-    if spec.hf_token:
-        os.environ["HF_TOKEN"] = spec.hf_token
     if spec.path:
         if repositories.is_repository(str(spec.path)) and not spec.path.parent.exists():
             raise StartupError(f"there is no such file as {spec.path}; for a model on Hugging Face, use -hf")
@@ -32,4 +26,13 @@ def _locate(spec: ModelSpec) -> Path:
     if spec.hf_repo is None:
         log.info("serving the tiny default model, %s; it is quick but often wrong", DEFAULT_REPO)
         log.info("for a better one, try `llmsrv -hf bartowski/Llama-3.2-3B-Instruct-GGUF` or `llmsrv -m FILE.gguf`")
-    return repositories.download(DEFAULT_REPO if spec.hf_repo is None else spec.hf_repo, spec.hf_file)
+    repo = DEFAULT_REPO if spec.hf_repo is None else spec.hf_repo
+    return repositories.download(repo, spec.hf_file, token=spec.hf_token, offline=spec.offline)
+
+
+def locate_draft(spec: ModelSpec) -> Path | None:
+    """Finds or downloads the draft model. Beside -hfd, -md names a file of that repository."""
+    if not spec.draft_hf_repo:
+        return spec.draft_model
+    file = spec.draft_model.as_posix() if spec.draft_model else None
+    return repositories.download(spec.draft_hf_repo, file, token=spec.hf_token, offline=spec.offline)

@@ -86,7 +86,6 @@ class ModelSpec:
         cluster = self.cluster
         for wrong, message in (
             (self.path and self.hf_repo, "-m and -hf both name a model; give one"),
-            (self.draft_model and self.draft_hf_repo, "-md and -hfd both name a draft model; give one"),
             (self.hf_file and not self.hf_repo, "--hf-file needs --hf-repo"),
             (self.grammar and self.json_schema is not None, "a grammar and a JSON Schema cannot both hold; give one"),
             (

@@ -1,16 +1,13 @@
 import errno
 import shutil
-import threading
 
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from llmsrv.formats.hub.file_choice import choose_files
 from llmsrv.formats.hub.repositories import download
 from llmsrv.system.errors import StartupError
 from tests import tiny
-from tests.formats.mock_hub import MockHub
 
 SHARDS = [f"Q6_K/m-Q6_K-0000{number}-of-00002.gguf" for number in (1, 2)]
 GGUF_FILES = ["README.md", "mmproj-F16.gguf", "m-BF16.gguf", "m-F16.gguf", "m-Q8_0.gguf", "m.q4_k_m.gguf", *SHARDS]
@@ -20,21 +17,9 @@ NOT_NEEDED = ["consolidated.safetensors", "pytorch_model.bin", "onnx/model.onnx"
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
-    server = MockHub()
-    server.repos = {"o/gguf": GGUF_FILES, "o/plain": NEEDED + NOT_NEEDED}
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    for name, value in {
-        "ENDPOINT": server.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        "HF_HUB_DISABLE_TELEMETRY": True,
-    }.items():
-        monkeypatch.setattr(constants, name, value)
-    yield server
-    server.stop()
+def hub(hub):
+    hub.repos = {"o/gguf": GGUF_FILES, "o/plain": NEEDED + NOT_NEEDED}
+    return hub
 
 
 def refusal(repo, file=None):
@@ -76,12 +61,18 @@ def test_default_without_q4_k_m_is_remembered(hub):
     assert (download("o/gguf").name, hub.requests) == ("m[1]-Q8_0.gguf", 0)
 
 
-def test_another_cached_quant_is_not_taken_for_the_default(hub):
-    download("o/gguf:Q8_0")
+def test_another_cached_quant_does_for_the_default_only_without_the_hub(hub, caplog):
+    other = download("o/gguf:BF16")
+    assert download("o/gguf", offline=True) == other
     hub.stop()
-    message = refusal("o/gguf")
-    assert "check the network" in message and "m-Q8_0.gguf" in message
-    assert download("o/gguf:q8_0").name == "m-Q8_0.gguf"
+    assert download("o/gguf") == other and "using the cached" in caplog.text
+    message = refusal("o/gguf:F16")
+    assert "check the network" in message and "m-BF16.gguf" in message
+
+
+def test_another_cached_quant_does_not_keep_the_default_from_being_fetched(hub):
+    download("o/gguf:Q8_0")
+    assert download("o/gguf").name == "m.q4_k_m.gguf"
 
 
 @pytest.mark.parametrize("repo, lost", [("o/gguf:Q6_K", SHARDS[1]), ("o/plain", WEIGHTS[1])])
@@ -166,17 +157,12 @@ def test_cache_that_cannot_be_written(hub, tmp_path):
     assert "HF_HUB_CACHE" in refusal("o/gguf")
 
 
-@pytest.mark.parametrize(
-    "quant, listing, chosen",
-    [
-        ("Q4_0", ["m-Q4_0_4_4.gguf", "model-Q4_0.gguf"], "model-Q4_0.gguf"),
-        ("Q4_K_XL", ["m-Q4_K_M.gguf", "m-UD-Q4_K_XL.gguf"], "m-UD-Q4_K_XL.gguf"),
-        ("Q2_K", ["m-IQ2_K.gguf", "model-Q2_K.gguf"], "model-Q2_K.gguf"),
-        ("", ["imatrix.gguf", "mmproj-Q4_K_M.gguf", "a-long-model-name.gguf"], "a-long-model-name.gguf"),
-    ],
-)
-def test_similar_names_are_told_apart(quant, listing, chosen):
-    assert choose_files("o/r", listing, quant, None) == [chosen]
+def test_a_file_that_is_cached_under_another_commit_needs_no_room(hub):
+    folder = download("o/plain")
+    (folder / "config.json").unlink()
+    hub.claimed_size = 10**18
+    hub.fetched.clear()
+    assert download("o/plain") != folder and hub.fetched == []
 
 
 def test_real_repository():
