@@ -43,3 +43,10 @@ def test_sidecars_alone_are_no_model():
         choose_files(Wanted("o/r"), SIDECARS[:7])
     folder = ["model.safetensors", "config.json", "tokenizer.json"]
     assert choose_files(Wanted("o/r"), SIDECARS[:7] + folder) == folder
+
+
+@pytest.mark.parametrize("numbers", [("00000", "00001", "00002"), ("1", "2"), ("000001", "000002")])
+def test_safetensors_shards_are_found_however_they_are_numbered(numbers):
+    shards = [f"model-{number}-of-{numbers[-1]}.safetensors" for number in numbers]
+    needed = [*shards, "model.safetensors.index.json", "config.json", "tokenizer.json"]
+    assert choose_files(Wanted("o/r"), ["original/model.safetensors", "consolidated.safetensors", *needed]) == needed

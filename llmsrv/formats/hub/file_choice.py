@@ -19,6 +19,7 @@ _SIDECAR = re.compile(
 )
 # llama-server passes over these names too. Case matters, since a NAME-MTP-Q4_K_M.gguf is a whole model.
 _LIKELY_SIDECAR = re.compile(r"(?:imatrix|mtp-|eagle3-|dflash-|dspark-)[^/]*$")
+_SHARD_NUMBER = re.compile(r"\d+(?=-of-\d+\.safetensors$)")
 _REQUIRED_FILES = ("config.json", "tokenizer.json")
 _OPTIONAL_FILES = (
     "generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
@@ -57,6 +58,8 @@ def choose_files(wanted: Wanted, listing: Collection[str]) -> list[str]:
 
     names = shard_names(weights)
     if not is_gguf(weights):
+        if INDEX_FILE in listing and len(names) == 1:
+            names = _oddly_numbered_shards(weights, listing)
         index = [INDEX_FILE] if len(names) > 1 and INDEX_FILE in listing else []
         names += [*index, *_REQUIRED_FILES, *(name for name in _OPTIONAL_FILES if name in listing)]
     if missing := [name for name in names if name not in listing]:
@@ -127,6 +130,12 @@ def _safetensors_in(repo: str, listing: Collection[str]) -> str:
         raise StartupError(f"{repo} has no GGUF or safetensors files; choose a repository that has")
     # Mistral's repositories also hold consolidated.safetensors, whose tensors have other names.
     return min(found, key=lambda name: (name != SINGLE_FILE, not name.startswith("model-"), name))
+
+
+def _oddly_numbered_shards(name: str, listing: Collection[str]) -> list[str]:
+    """Lists the shards of a model that counts them from 0, as gpt-oss does, or with other than five digits."""
+    pattern = _SHARD_NUMBER.sub("", name)
+    return sorted(other for other in listing if _SHARD_NUMBER.sub("", other) == pattern)
 
 
 def _offer(choices: list[str]) -> str:
