@@ -29,6 +29,16 @@ _MAX_ARRAY_ITEMS = 1 << 22  # of all arrays together
 _MAX_HEADER_BYTES = 256 << 20
 _MAX_DIMENSIONS = 4
 
+_TensorEntry = tuple[int, str, gguf.GGMLQuantizationType, tuple[int, ...]]  # offset, name, type and shape
+
+
+class UnknownTypeError(BadFileError):
+    """A tensor's type is not one of GGML's."""
+
+
+class _CutShortError(BadFileError):
+    """A file ends within its header."""
+
 
 class GgufFile(NamedTuple):
     metadata: Fields  # its path is that of the first shard
@@ -58,13 +68,20 @@ def read_gguf(path: Path) -> GgufFile:
     return GgufFile(shards[0].metadata, tensors)
 
 
+def has_whole_header(path: Path) -> bool:
+    """Tells whether the start of a file reaches to the end of its table of tensors."""
+    with map_file(path) as mapping:
+        try:
+            _Header(path, mapping).read()
+        except _CutShortError:
+            return False
+    return True
+
+
 def _read_one(path: Path) -> GgufFile:
     mapping = map_file(path)
     header = _Header(path, mapping)
-    header.check_version()
-    tensor_count, key_count = header.count(_MAX_ENTRIES, "tensors"), header.count(_MAX_ENTRIES, "metadata keys")
-    metadata = Fields(path, {header.string(): header.value(header.number("I")) for _ in range(key_count)})
-    entries = [header.tensor_entry() for _ in range(tensor_count)]
+    metadata, entries = header.read()
 
     alignment = metadata.count("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
     if alignment.bit_count() != 1:
@@ -94,6 +111,12 @@ class _Header:
         self._limit = min(len(mapping), _MAX_HEADER_BYTES)
         self._items_left = _MAX_ARRAY_ITEMS
         self.position = 0
+
+    def read(self) -> tuple[Fields, list[_TensorEntry]]:
+        self.check_version()
+        tensor_count, key_count = self.count(_MAX_ENTRIES, "tensors"), self.count(_MAX_ENTRIES, "metadata keys")
+        metadata = Fields(self._path, {self.string(): self.value(self.number("I")) for _ in range(key_count)})
+        return metadata, [self.tensor_entry() for _ in range(tensor_count)]
 
     def check_version(self) -> None:
         magic = self._mapping[:4]
@@ -126,14 +149,14 @@ class _Header:
         self._items_left -= count
         return self._values(item_kind, count)
 
-    def tensor_entry(self) -> tuple[int, str, gguf.GGMLQuantizationType, tuple[int, ...]]:
+    def tensor_entry(self) -> _TensorEntry:
         name, dimensions = self.string(), self.number("I")
         if dimensions > _MAX_DIMENSIONS:
             raise self._damaged(f"tensor {quote(name)} claims {dimensions:,} dimensions")
         shape, kind, offset = self._numbers("Q", dimensions)[::-1], self.number("I"), self.number("Q")
         if kind not in gguf.GGML_QUANT_SIZES:
             cause = f"tensor {quote(name)} has the unknown type {kind}"
-            raise BadFileError(self._path, cause, "use another quantization, such as Q4_K_M or Q8_0")
+            raise UnknownTypeError(self._path, cause, "use another quantization, such as Q4_K_M or Q8_0")
         return offset, name, gguf.GGMLQuantizationType(kind), shape
 
     def _values(self, kind: int, count: int) -> list[Any]:
@@ -170,7 +193,7 @@ class _Header:
     def _overrun(self, end: int) -> BadFileError:
         if end > _MAX_HEADER_BYTES:
             return self._damaged(f"it claims {end:,} bytes of metadata")
-        return BadFileError(self._path, f"the file is cut short: its {self._limit:,} bytes end within the metadata")
+        return _CutShortError(self._path, f"the file is cut short: its {self._limit:,} bytes end within the metadata")
 
     def _damaged(self, cause: str) -> BadFileError:
         return BadFileError(self._path, f"the file is damaged: {cause}")

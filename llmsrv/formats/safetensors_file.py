@@ -48,6 +48,13 @@ def read_safetensors(folder: Path, chosen: str | None = None) -> dict[str, Weigh
     return tensors
 
 
+def has_whole_header(path: Path) -> bool:
+    """Tells whether the start of a file is enough to read its header, or to refuse it."""
+    with map_file(path) as mapping:
+        data_start = 8 + int.from_bytes(mapping[:8], "little")
+        return data_start <= len(mapping) or data_start > _MAX_HEADER_BYTES
+
+
 def _file_names(folder: Path, chosen: str | None) -> list[str]:
     if (folder / INDEX_FILE).exists():
         index = Fields.from_json(folder / INDEX_FILE)

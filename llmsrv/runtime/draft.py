@@ -1,13 +1,15 @@
 """Loads the draft model, and checks that the two can work together."""
 
 import logging
+from functools import partial
+from pathlib import Path
 
 from llmsrv.backend import PAGE_TOKENS
 from llmsrv.engine.draft.model import DraftModel
 from llmsrv.graph import KvFormat
 from llmsrv.models import Model, load_model
 from llmsrv.runtime.locate import locate_draft
-from llmsrv.runtime.placement.local import Placement, place
+from llmsrv.runtime.placement.local import Placement, check_fit, place
 from llmsrv.runtime.spec import ModelSpec
 from llmsrv.system.errors import StartupError
 
@@ -22,20 +24,17 @@ def load_draft(model: Model, spec: ModelSpec) -> DraftModel | None:
     if not spec.draft_max and (spec.draft_hf_repo or spec.draft_model):
         log.warning("not loading the draft model, since --draft-max is 0")
         return None
-    path = locate_draft(spec)
+    path = locate_draft(spec, partial(_dry_run, model, spec))
     if path is None:
         return None
     draft = load_model(path)
     if spec.draft_hf_repo and draft.path == model.path:
         log.warning("-hfd leads to the model itself, which only slows it; llmsrv runs no MTP, EAGLE or DFlash file")
-    for each in (model, draft):
-        if not each.writes_text:
-            raise StartupError(f"{each.name} writes no text, so there is nothing to draft; leave out -md and -hfd")
     shared_ids = _shared_ids(draft, model)
     placed = place(
         draft.graph,
-        Placement(spec.placement.backend, spec.draft_gpu_layers, spec.draft_devices or spec.placement.devices),
-        ctx_size=spec.draft_ctx_size or spec.ctx_size or _USUAL_POOL_TOKENS,
+        _placement(spec),
+        ctx_size=_pool_tokens(spec),
         context=draft.context_length,
         slots=_USUAL_STREAMS,
         kv_format=KvFormat(),
@@ -48,8 +47,32 @@ def load_draft(model: Model, spec: ModelSpec) -> DraftModel | None:
     return DraftModel(placed.runner, placed.pages, context_length, shared_ids, placed.other_pools)
 
 
+def _dry_run(model: Model, spec: ModelSpec, path: Path) -> None:
+    draft = load_model(path)
+    _shared_ids(draft, model)
+    check_fit(
+        draft.graph,
+        _placement(spec),
+        ctx_size=_pool_tokens(spec),
+        context=draft.context_length,
+        slots=_USUAL_STREAMS,
+        kv_format=KvFormat(),
+    )
+
+
+def _placement(spec: ModelSpec) -> Placement:
+    return Placement(spec.placement.backend, spec.draft_gpu_layers, spec.draft_devices or spec.placement.devices)
+
+
+def _pool_tokens(spec: ModelSpec) -> int:
+    return spec.draft_ctx_size or spec.ctx_size or _USUAL_POOL_TOKENS
+
+
 def _shared_ids(draft: Model, model: Model) -> int:
     """Counts the ids that both have. A family's sizes may differ in padding and in the names of control tokens."""
+    for each in (model, draft):
+        if not each.writes_text:
+            raise StartupError(f"{each.name} writes no text, so there is nothing to draft; leave out -md and -hfd")
     ours, theirs = model.tokenizer, draft.tokenizer
     control_ids = ours.control_ids | theirs.control_ids
     for token, (piece, other) in enumerate(zip(ours.pieces, theirs.pieces, strict=False)):

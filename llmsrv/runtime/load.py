@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 import anyio.to_thread
 
@@ -27,7 +28,7 @@ from llmsrv.runtime.defaults import Defaults, read_defaults
 from llmsrv.runtime.draft import load_draft
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.runtime.locate import open_model
-from llmsrv.runtime.placement.local import Placed, place
+from llmsrv.runtime.placement.local import Placed, check_fit, place
 from llmsrv.runtime.placement.sizing import USUAL_SLOTS, other_bytes
 from llmsrv.runtime.spec import ModelSpec
 from llmsrv.system.errors import StartupError
@@ -67,13 +68,11 @@ async def load(
 
 def _load_parts(spec: ModelSpec, tenants: Collection[Tenant], on_wait: Callable[[str], None]) -> _Parts:
     _check_before_downloading(spec)
-    model = open_model(spec)
-    if (spec.reranking or spec.pooling == "rank") and not model.ranker:
-        flag = "--reranking" if spec.reranking else "--pooling rank"
-        raise StartupError(f"{model.name} has no classifier to rank with; use a reranker, or leave out {flag}")
+    model = open_model(spec, partial(check_model, spec))
+    _check_ranker(spec, model)
     defaults = read_defaults(spec, model)
     kv_format = KvFormat(spec.cache_type_k, spec.cache_type_v)
-    slots = spec.parallel if spec.parallel > 0 else USUAL_SLOTS
+    slots = _slots(spec)
     drafters: list[Drafter] = [LookupDrafter()] if spec.draft_lookup and spec.draft_max else []
     with ExitStack() as on_failure:
         if draft_model := load_draft(model, spec):
@@ -100,6 +99,32 @@ def _load_parts(spec: ModelSpec, tenants: Collection[Tenant], on_wait: Callable[
     if slot_folder and any(tenant.standing == "apart" for tenant in tenants):
         _warn_of_unowned(slot_folder)
     return _Parts(model, defaults, placed.runner, drafters, settings, slot_folder, disk)
+
+
+def check_model(spec: ModelSpec, model: Model) -> None:
+    """Refuses a model that the load would refuse, without reading its weights."""
+    _check_ranker(spec, model)
+    if spec.cluster.workers:  # their devices are not known until they join
+        return
+    check_fit(
+        model.graph,
+        spec.placement,
+        ctx_size=spec.ctx_size,
+        context=model.context_length,
+        slots=_slots(spec),
+        kv_format=KvFormat(spec.cache_type_k, spec.cache_type_v),
+        step_tokens=min(spec.batch_size, spec.ubatch_size),
+    )
+
+
+def _check_ranker(spec: ModelSpec, model: Model) -> None:
+    if (spec.reranking or spec.pooling == "rank") and not model.ranker:
+        flag = "--reranking" if spec.reranking else "--pooling rank"
+        raise StartupError(f"{model.name} has no classifier to rank with; use a reranker, or leave out {flag}")
+
+
+def _slots(spec: ModelSpec) -> int:
+    return spec.parallel if spec.parallel > 0 else USUAL_SLOTS
 
 
 def _check_before_downloading(spec: ModelSpec) -> None:

@@ -5,6 +5,10 @@ class StartupError(Exception):
     """The server cannot start: a bad file, flag or device. Printed without a traceback."""
 
 
+class NoRoomError(StartupError):
+    """A model is too large for the memory or the disk, and a smaller one might not be."""
+
+
 class BackendError(Exception):
     """A backend cannot run this model here. The message is one line that names the cause and the fix."""
 

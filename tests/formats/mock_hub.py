@@ -17,6 +17,7 @@ class MockHub(ThreadingHTTPServer):
         self.repos = {}  # name -> {file name: path}, or a list of files that each hold their own name
         self.gated = set()
         self.claimed_size = None
+        self.sizes_in_info = True
         self.ranges = "honoured"  # or "ignored", or "refused"
         self.storage = None  # another MockHub, to which files are redirected
         self.requests = 0
@@ -57,7 +58,9 @@ class _Handler(BaseHTTPRequestHandler):
         if api and rest.startswith("/tree/"):
             return self._json([{"type": "file", "path": n, "size": s, "oid": _digest(n)} for n, s in sizes.items()])
         if api:
-            siblings = [{"rfilename": name, "size": size} for name, size in sizes.items()]
+            siblings = [
+                {"rfilename": name, "size": size if hub.sizes_in_info else None} for name, size in sizes.items()
+            ]
             return self._json({"id": repo, "sha": commit, "siblings": siblings})
         if repo in hub.gated:
             return self._json({}, 401, {"X-Error-Code": "GatedRepo"})

@@ -12,9 +12,10 @@ from llmsrv.backend.testing.conformance import CASES, MismatchError
 from llmsrv.formats.tokenizer.tokenizer import Tokenizer
 from llmsrv.graph import Floats, Graph, KvFormat
 from llmsrv.kv.block_table import pages_for
+from llmsrv.models import Model
 from llmsrv.runtime.locate import open_model
 from llmsrv.runtime.placement.devices import Placement, Target
-from llmsrv.runtime.placement.local import place
+from llmsrv.runtime.placement.local import check_fit, place
 from llmsrv.runtime.spec import ModelSpec
 from llmsrv.system.errors import StartupError, UnsupportedOpError
 
@@ -31,7 +32,12 @@ _PAGES = range(pages_for(_LONGEST_PROMPT))
 def check_devices(spec: ModelSpec) -> bool:
     if spec.cluster.workers:
         raise StartupError("`llmsrv check` tests this machine's devices; leave out --rpc, and run it on each worker")
-    model = open_model(spec)
+
+    def check_room(model: Model) -> None:
+        tokens = _LONGEST_PROMPT
+        check_fit(model.graph, spec.placement, ctx_size=tokens, context=tokens, slots=1, kv_format=KvFormat())
+
+    model = open_model(spec, check_room)
     return check(model.graph, model.tokenizer, spec.placement, spec.chosen_threads)
 
 

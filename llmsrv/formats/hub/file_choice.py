@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from llmsrv.formats.safetensors_file import INDEX_FILE, SINGLE_FILE
@@ -97,6 +98,21 @@ def plain_models(files: Collection[str]) -> list[str]:
     present = set(files)
     models = (name for name in gguf_models(files) if not _LIKELY_SIDECAR.search(name))
     return [name for name in models if present.issuperset(shard_names(name))]
+
+
+def first_shards(listing: Collection[str]) -> list[str]:
+    """Names each GGUF model of a repository once, if it has all its shards."""
+    present = set(listing)
+    models = {name: shard_names(name) for name in gguf_models(listing)}
+    return [name for name, shards in models.items() if name == shards[0] and present.issuperset(shards)]
+
+
+def weight_files(names: list[str]) -> list[str]:
+    """Keeps the shards, of the files that `choose_files` gave."""
+    first = PurePosixPath(names[0])
+    return [
+        name for name in names if (path := PurePosixPath(name)).suffix == first.suffix and path.parent == first.parent
+    ]
 
 
 def quant_of(name: str) -> str:

@@ -2,19 +2,22 @@
 
 import glob
 import shutil
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 from llmsrv.formats.hub.access import HubAccess
-from llmsrv.system.errors import StartupError
+from llmsrv.formats.shards import shard_names
+from llmsrv.system.errors import NoRoomError
 
 _LISTING_TIMEOUT_SECONDS = 15
+_RANGE_TIMEOUT_SECONDS = 30
 
 
 class RemoteRepository:
     def __init__(self, repo: str, access: HubAccess) -> None:
         """Asks the hub what the repository holds."""
-        from huggingface_hub import HfApi
+        from huggingface_hub import HfApi, RepoFile
         from huggingface_hub.errors import OfflineModeIsEnabled
 
         if access.offline:
@@ -25,12 +28,19 @@ class RemoteRepository:
         self.name = repo
         self.commit = info.sha
         self.sizes = {entry.rfilename: entry.size or 0 for entry in info.siblings or ()}
+        if any(entry.size is None for entry in info.siblings or ()):  # some mirrors give sizes only in the tree
+            tree = api.list_repo_tree(repo, recursive=True, revision=info.sha)
+            self.sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
         self._access = access
         self._options: dict[str, Any] = {
             "endpoint": access.endpoint,
             "token": access.token,
             "cache_dir": access.caches[0],
         }
+
+    def model_size(self, name: str) -> int:
+        """Gives the bytes of a GGUF model, with all its shards."""
+        return sum(self.sizes[shard] for shard in shard_names(name))
 
     def download(self, names: list[str]) -> Path:
         """Fetches those of the files that are not cached, records the listing, and gives the snapshot."""
@@ -39,6 +49,38 @@ class RemoteRepository:
         patterns = [glob.escape(name) for name in names]
         return Path(snapshot_download(self.name, allow_patterns=patterns, **self._options))
 
+    def download_one(self, name: str) -> Path:
+        """Fetches a file, and leaves the cache's main branch at the commit that llama-server would use offline."""
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(self.name, name, revision=self.commit, **self._options))
+
+    def read_range(self, name: str, start: int, stop: int) -> bytes:
+        """Reads part of a file, and hangs up after it. HfFileSystem would read all from a hub that ignores ranges."""
+        from huggingface_hub import get_session, hf_hub_url, hf_raise_for_status
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        url = hf_hub_url(self.name, name, revision=self.commit, endpoint=self._access.endpoint)
+        headers = build_hf_headers(token=self._access.token)
+        headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        size = self.sizes[name]
+        with get_session().stream("GET", url, headers=headers, timeout=_RANGE_TIMEOUT_SECONDS) as response:
+            hf_raise_for_status(response)
+            if response.headers.get("Content-Range") == f"bytes {start}-{stop - 1}/{size}":
+                first = start
+            elif response.status_code == HTTPStatus.OK and response.headers.get("Content-Length") == str(size):
+                first = 0
+            else:
+                raise ValueError(f"the hub sent another part or size of {name!r} than was expected")
+            data = bytearray()
+            for chunk in response.iter_bytes():
+                data += chunk
+                if first + len(data) >= stop:
+                    break
+        if first + len(data) < stop:
+            raise ValueError(f"the hub cut {name!r} short")
+        return bytes(data[start - first : stop - first])
+
     def check_disk_space(self, names: list[str]) -> None:
         cache = self._access.caches[0]
         cache.mkdir(parents=True, exist_ok=True)
@@ -46,7 +88,7 @@ class RemoteRepository:
         if sum(self.sizes[name] for name in names) <= free:
             return
         if (needed := sum(self.sizes[name] for name in names if not self._is_cached(name))) > free:
-            raise StartupError(
+            raise NoRoomError(
                 f"it needs {needed / 1e9:,.2f} GB, but {cache} has {free / 1e9:,.2f} GB free; "
                 f"make room, or set {self._access.cache_variable} to a folder on another disk"
             )

@@ -2,10 +2,12 @@
 
 import logging
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from llmsrv.formats.hub.access import HubAccess
 from llmsrv.formats.hub.cache import CachedRepository, path_to_load
+from llmsrv.formats.hub.dry_run import DryRun, check_before_download
 from llmsrv.formats.hub.failures import detail, explain
 from llmsrv.formats.hub.file_choice import Wanted, choose_files, is_gguf
 from llmsrv.formats.hub.remote import RemoteRepository
@@ -22,8 +24,18 @@ def is_repository(name: str) -> bool:
     return bool(_REPO_NAME.fullmatch(name)) and not is_gguf(name)
 
 
-def download(repo: str, file: str | None = None, *, token: str | None = None, offline: bool = False) -> Path:
-    """Gives the first GGUF shard or the safetensors folder of `owner/repo[:quant]`. `file` overrides the quant."""
+def download(
+    repo: str,
+    file: str | None = None,
+    *,
+    token: str | None = None,
+    offline: bool = False,
+    dry_run: DryRun | None = None,
+) -> Path:
+    """Gives the first GGUF shard or the safetensors folder of `owner/repo[:quant]`. `file` overrides the quant.
+
+    Weights that are not cached are fetched only if `dry_run` accepts a copy of the model without them.
+    """
     name, _, quant = repo.partition(":")
     if not _REPO_NAME.fullmatch(name) or "--" in name or ".." in name or not repo.isprintable():
         raise StartupError(
@@ -33,14 +45,14 @@ def download(repo: str, file: str | None = None, *, token: str | None = None, of
     access = HubAccess.from_environment(token, offline=offline)
     cached = CachedRepository(name, access.caches)
     try:
-        return cached.find(wanted) or _fetch(wanted, access, cached)
+        return cached.find(wanted) or _fetch(wanted, access, cached, dry_run)
     except StartupError:
         raise
     except Exception as error:  # the client lets through errors of its HTTP, Xet and file layers alike
         raise StartupError(f"cannot download {name}: {explain(error, name, access, cached.gguf_files())}") from error
 
 
-def _fetch(wanted: Wanted, access: HubAccess, cached: CachedRepository) -> Path:
+def _fetch(wanted: Wanted, access: HubAccess, cached: CachedRepository, dry_run: DryRun | None) -> Path:
     try:
         remote = RemoteRepository(wanted.repo, access)
     except Exception as error:
@@ -52,12 +64,10 @@ def _fetch(wanted: Wanted, access: HubAccess, cached: CachedRepository) -> Path:
     names = choose_files(wanted, remote.sizes)
     if found := cached.find_chosen(wanted, names):
         if found.is_relative_to(access.caches[0]) and remote.commit in found.parts:
-            remote.download(names)  # only for its record of the listing, with which the next start needs no network
+            with suppress(Exception):  # this only records the listing, so that the next start needs no network
+                remote.download(names)
         return found
-    try:
-        remote.check_disk_space(names)
-    except StartupError as error:
-        raise StartupError(f"cannot download {wanted.repo}: {error}") from error
+    check_before_download(remote, wanted, names, dry_run)
     size = size_text(sum(remote.sizes[name] for name in names))
     log.info("downloading %s of %s (%s) to %s", names[0], wanted.repo, size, access.caches[0])
     snapshot = remote.download(names)

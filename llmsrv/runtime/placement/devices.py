@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ log = logging.getLogger(__name__)
 _HOST_BACKEND = "cpu"
 _HOST_DEVICE = "CPU"
 _NO_DEVICE = "none"
+
+Warn = Callable[..., None]  # takes what `log.warning` takes
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ def host_target() -> Target:
     return Target(backend, backend.devices()[0])
 
 
-def choose_targets(wish: Placement) -> list[Target]:
+def choose_targets(wish: Placement, warn: Warn = log.warning) -> list[Target]:
     """Gives the GPUs in the order of their layers, or else the processor alone."""
     if wish.devices and _NO_DEVICE in wish.devices and len(wish.devices) > 1:
         raise StartupError("--device lists `none` beside a device; give one or the other")
@@ -49,13 +52,13 @@ def choose_targets(wish: Placement) -> list[Target]:
         named = _targets_of(load_backend(wish.backend)) if wish.backend else []
         hosts = [target for target in named if target.is_host]
         if wish.backend and not hosts:
-            log.warning("ignoring --backend %s, since -ngl 0 or --device none asks for the CPU alone", wish.backend)
+            warn("ignoring --backend %s, since -ngl 0 or --device none asks for the CPU alone", wish.backend)
         return hosts or [host_target()]
-    targets = _named_targets(wish.backend, wish.devices) if wish.devices else _all_targets(wish.backend)
+    targets = _named_targets(wish.backend, wish.devices) if wish.devices else _all_targets(wish.backend, warn)
     if targets[0].is_host:
         if flags := [flag for flag, given in (("-ngl", wish.gpu_layers), ("-ts", wish.tensor_split)) if given]:
             reason = "no GPU was chosen" if wish.backend or wish.devices else "no usable GPU was found"
-            log.warning("ignoring %s and running on the CPU, since %s; see --list-devices", " and ".join(flags), reason)
+            warn("ignoring %s and running on the CPU, since %s; see --list-devices", " and ".join(flags), reason)
     elif wish.tensor_split:
         _check_split(wish.tensor_split, targets)
     return targets
@@ -81,7 +84,7 @@ def _targets_of(backend: Backend) -> list[Target]:
     return [Target(backend, device) for device in backend.devices()]
 
 
-def _all_targets(name: str | None) -> list[Target]:
+def _all_targets(name: str | None, warn: Warn) -> list[Target]:
     if name:
         backend = load_backend(name)
         if targets := _targets_of(backend):
@@ -91,7 +94,7 @@ def _all_targets(name: str | None) -> list[Target]:
     targets = _targets_of(default_backend(installed.values()))
     for other, backend in installed.items():
         if backend is not targets[0].backend and backend.unused_hardware:
-            log.warning("this machine has a GPU that the %s backend cannot use: %s", other, backend.problem)
+            warn("this machine has a GPU that the %s backend cannot use: %s", other, backend.problem)
     return targets
 
 

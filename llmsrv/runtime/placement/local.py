@@ -13,11 +13,11 @@ from llmsrv.graph import CacheKind, Graph, KvFormat
 from llmsrv.kv.block_table import pages_for
 from llmsrv.kv.cache import OtherPools
 from llmsrv.runtime.placement import sizing
-from llmsrv.runtime.placement.devices import Placement, Target, choose_targets, device_lines, host_target
-from llmsrv.system.errors import StartupError
+from llmsrv.runtime.placement.devices import Placement, Target, Warn, choose_targets, device_lines, host_target
+from llmsrv.system.errors import NoRoomError, StartupError
 from llmsrv.system.units import layers_text, size_text
 
-__all__ = ["Placed", "Placement", "device_lines", "place"]
+__all__ = ["Placed", "Placement", "check_fit", "device_lines", "place"]
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def place(
     `ctx_size` is the pool's tokens, or 0 to choose them. `context` is the model's context length.
     """
     needs = sizing.OtherNeeds(kv_format.sizes(graph), graph.window, slots, step_tokens)
-    parts = _Planner(graph, wish, kv_format, ctx_size, context, needs).parts()
+    parts = _Planner(graph, wish, kv_format, ctx_size, context, needs, log.warning).parts()
     pages, others = sizing.pools(_memories(parts), ctx_size, context, needs)
     options = RunnerOptions(pages, kv_format, threads, window_pages=others.window_pages, states=others.states)
     runners = [
@@ -63,6 +63,22 @@ def place(
     ]
     lines = [line for part, runner in zip(parts, runners, strict=True) for line in _lines(part, runner, len(parts) > 1)]
     return Placed(_joined(parts, runners), pages, others, tuple(lines), tuple(part.target for part in parts))
+
+
+def check_fit(
+    graph: Graph,
+    wish: Placement,
+    *,
+    ctx_size: int,
+    context: int,
+    slots: int,
+    kv_format: KvFormat,
+    step_tokens: int = 512,
+) -> None:
+    """Refuses what `place` would refuse before it compiles. It reads no weights, and leaves the warnings to `place`."""
+    needs = sizing.OtherNeeds(kv_format.sizes(graph), graph.window, slots, step_tokens)
+    parts = _Planner(graph, wish, kv_format, ctx_size, context, needs, log.debug).parts()
+    sizing.pools(_memories(parts), ctx_size, context, needs)
 
 
 def _joined(parts: list[_Part], runners: list[Runner]) -> Runner:
@@ -76,8 +92,16 @@ class _Planner:
     """Gives the last layers to the GPUs and leaves the first on the processor, as llama-server does."""
 
     def __init__(
-        self, graph: Graph, wish: Placement, kv_format: KvFormat, ctx_size: int, context: int, needs: sizing.OtherNeeds
+        self,
+        graph: Graph,
+        wish: Placement,
+        kv_format: KvFormat,
+        ctx_size: int,
+        context: int,
+        needs: sizing.OtherNeeds,
+        warn: Warn,
     ) -> None:
+        self._warn = warn
         self._needs = needs
         self._graph = graph
         self._wish = wish
@@ -85,7 +109,7 @@ class _Planner:
         self._ctx_size = ctx_size
         self._context = context
         self._layers = len(graph.layers)
-        self._targets = choose_targets(wish)
+        self._targets = choose_targets(wish, warn)
         self._sizes = cache(self._measure)
 
     def parts(self) -> list[_Part]:
@@ -147,16 +171,16 @@ class _Planner:
         fact = f"{count} of {self._layers} layers fit on the GPU with a cache of {tokens} tokens ({free})"
         hint = "use a smaller quantization or -c, or close other programs"
         if not count and (self._wish.backend or self._wish.devices):
-            raise StartupError(f"{fact}; {hint}, or run on the CPU with --device none")
-        log.warning("%s, so the rest run on the slower CPU; to fit more, %s", fact, hint)
+            raise NoRoomError(f"{fact}; {hint}, or run on the CPU with --device none")
+        self._warn("%s, so the rest run on the slower CPU; to fit more, %s", fact, hint)
 
-    def _too_many(self, ranges: list[range], tokens: int) -> StartupError:
+    def _too_many(self, ranges: list[range], tokens: int) -> NoRoomError:
         index, layers = max(
             enumerate(ranges), key=lambda pair: self._load(pair[0], tokens, pair[1].start, pair[1].stop)
         )
         device, need = self._targets[index].device, self._need(index, tokens, layers.start, layers.stop)
         other_hint = ", or change -ts" if self._wish.tensor_split else ""
-        return StartupError(
+        return NoRoomError(
             f"{len(layers)} layers and a cache of {tokens} tokens need {size_text(need)} on {device.name}, which can "
             f"spare {size_text(sizing.usable_gpu_bytes(device))}; use -ngl {self._most_that_fit(tokens)} or less, "
             f"or leave -ngl out to fit what is free{other_hint}"

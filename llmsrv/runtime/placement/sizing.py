@@ -10,7 +10,7 @@ from llmsrv.backend import PAGE_TOKENS, Device
 from llmsrv.graph import CacheKind
 from llmsrv.kv.block_table import pages_for
 from llmsrv.kv.cache import OtherPools
-from llmsrv.system.errors import StartupError
+from llmsrv.system.errors import NoRoomError
 from llmsrv.system.units import size_text
 
 USUAL_SLOTS = 64
@@ -131,12 +131,12 @@ def pool_pages(
     least = min(LEAST_TOKENS, context, asked or context)
     if room < least:
         needed = weight_bytes + WORKING_BYTES + least * cell_bytes
-        raise StartupError(
+        raise NoRoomError(
             f"the model needs {size_text(needed)} of {memory} and {size_text(max(0, free_bytes))} is free; "
             "use a smaller model or quantization, or close other programs"
         )
     if asked > room:
-        raise StartupError(
+        raise NoRoomError(
             f"-c {asked} needs {size_text(asked * cell_bytes)} of {memory} and the model leaves "
             f"{size_text(room * cell_bytes)}; use -c {room} or less, or -ctk q8_0 -ctv q8_0"
         )
