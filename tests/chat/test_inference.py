@@ -81,7 +81,7 @@ def test_a_format_that_does_not_parse_back_gives_way_to_the_generic_one(calls):
 def test_a_slow_template_is_not_probed_to_the_end(monkeypatch):
     slow, calls = compiled(MADE["Python"][1] + " "), []
     clock = iter(range(0, 10**6, 4))
-    monkeypatch.setattr(renderer, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
+    monkeypatch.setattr(renderer, "helper_time", lambda: next(clock))
     monkeypatch.setattr(slow, "render_marked", lambda *messages, **options: calls.append(messages) or "")
     assert Chat(slow, {}).format_name == "generic" and len(calls) < 6
 

@@ -161,7 +161,7 @@ CHECKED = {
     "dependentRequired": ({"a": ["b"]}, '{"b":1}', '{"a":1}'),
     "dependentSchemas": ({"a": {"maxProperties": 1}}, '{"a":1}', '{"a":1,"b":1}'),
     "propertyNames": ({"not": {"const": "a"}}, '{"b":1}', '{"a":1}'),
-    "minProperties": (2, '{"a":1,"b":1}', '{"a":1,"a":1}'),
+    "minProperties": (2, '{"a":1,"b":1}', '{"b":1,"b":1}'),
     "minimum": (2**53 + 1, str(2**53 + 1), str(2**53)),
 }
 

@@ -30,7 +30,9 @@ def test_every_route_but_health_and_models_needs_the_key(keyed):
         for method in methods:
             route = path.removeprefix("/llm")
             reply = keyed.request(
-                method, route.format(slot=0, name="tiny.gguf"), headers={"Authorization": "Bearer on"}
+                method,
+                route.format(slot=0, name="tiny.gguf", response_id="resp_0"),
+                headers={"Authorization": "Bearer on"},
             )
             assert reply.status_code == (200 if route in OPEN else 401), route
     assert keyed.get("/props").json()["error"] == {
