@@ -8,7 +8,7 @@ import pytest
 from llmsrv.models import load_model
 from tests.models.cases import logits_of
 from tests.models.family_cases import CONFIGS
-from tests.models.family_tensors import random_tensors, write_folder
+from tests.models.family_files import folder_tensors, write_folder
 from tests.models.test_families import check_family
 
 
@@ -17,9 +17,9 @@ def test_it_gives_what_both_oracles_gave(float32_gpu, tmp_path, name):
     check_family(name, float32_gpu, tmp_path)
 
 
-def _with_large_activations(config):
+def _with_large_activations(case):
     """The norm before each FFN grows, as in Gemma 3, and so does whatever is added to the residual."""
-    tensors = random_tensors(config)
+    tensors = folder_tensors(case)
     for name in tensors:
         if re.search(r"(post_attention_layernorm|feedforward_layernorm|ln_2|ln_mlp)\.weight$", name):
             tensors[name] = tensors[name] * np.float32(1000)
@@ -32,8 +32,8 @@ def _with_large_activations(config):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_half_precision_follows_the_reference(half_precision_gpu, tmp_path, name, large):
     """The median row is judged, since rounding may send a token to another expert."""
-    tensors = _with_large_activations(CONFIGS[name]) if large else None
-    model = load_model(write_folder(tmp_path, CONFIGS[name], tensors=tensors))
+    tensors = _with_large_activations(name) if large else None
+    model = load_model(write_folder(tmp_path, name, tensors=tensors))
     got, expected = logits_of(model, backend=half_precision_gpu), logits_of(model)
     errors = np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)
     assert np.isfinite(got).all() and np.median(errors) < 0.01

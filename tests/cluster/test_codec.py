@@ -17,8 +17,8 @@ from llmsrv.cluster.graph_codec import pack_ops, unpack_ops
 from llmsrv.cluster.tensors import Tensor
 from llmsrv.graph import CacheKind, Floats
 from llmsrv.models import load_model
-from tests.models.family_cases import CONFIGS, IN_GGUF
-from tests.models.family_gguf import write_file
+from tests.models.family_cases import IN_GGUF
+from tests.models.family_files import write_file
 
 BATCH = Batch(
     [5, 70000, 0],
@@ -75,7 +75,7 @@ def spelled(part):
 
 @pytest.mark.parametrize("name", IN_GGUF)
 def test_a_graph_comes_back_the_same(tmp_path, name):
-    graph = load_model(write_file(tmp_path / "model.gguf", CONFIGS[name], "F32")).graph
+    graph = load_model(write_file(tmp_path / "model.gguf", name, "F32")).graph
     back = unpack_ops(pack_ops(graph), graph.weights().__getitem__)
     assert spelled(back) == spelled(graph)
     assert len(back.weights()) == len(graph.weights())

@@ -7,7 +7,7 @@ import pytest
 
 from tests.cluster.network import WORKERS, client_of, workers_of
 from tests.models.family_cases import CONFIGS
-from tests.models.family_gguf import write_file
+from tests.models.family_files import write_file
 from tests.server.running import bits, serve, together, tokens, wait_for
 from tests.tiny import smol_folder, write_gguf
 
@@ -78,7 +78,7 @@ def test_three_stages_give_the_same_bits_and_share_files_with_one_machine(machin
 
 @pytest.mark.parametrize("name", ["real weights", "qwen35moe"])
 def test_two_stages_give_the_same_bits(machines, tmp_path, name):
-    model = write_file(tmp_path / "model.gguf", CONFIGS[name], "Q8_0") if name in CONFIGS else smol_folder()
+    model = write_file(tmp_path / "model.gguf", name, "Q8_0") if name in CONFIGS else smol_folder()
     with serve(model, "-c", 4096) as alone:
         expected = crowd(alone, 8)
     machines.worker(WORKERS[0], "--mem", 1000)

@@ -18,7 +18,7 @@ from llmsrv.graph import HIDDEN, CacheKind
 from llmsrv.models import LoadOptions, load_model
 from llmsrv_cpu import CpuBackend
 from tests.models.family_cases import CONFIGS
-from tests.models.family_tensors import write_folder
+from tests.models.family_files import write_folder
 from tests.server.running import tokens
 
 OPTIONS = RunnerOptions(4)
@@ -53,7 +53,7 @@ def loaded(graph, layers, cache, model=None):
 @pytest.mark.parametrize("name", CONFIGS)
 @pytest.mark.parametrize("quantize", [None, "q8_0"])
 def test_every_family_travels_layer_by_layer(tmp_path, name, quantize):
-    graph = load_model(write_folder(tmp_path / "model", CONFIGS[name]), LoadOptions(quantize=quantize)).graph
+    graph = load_model(write_folder(tmp_path / "model", name), LoadOptions(quantize=quantize)).graph
     batch, result = Batch(tokens(20, 1), [Span(0, 20, [2, 0])], last_hidden_rows=[19]), None
     expected = CpuBackend().compile(graph, OPTIONS).start(batch).collect()
     for layers in least_ranges(graph):

@@ -1,4 +1,7 @@
-"""A tiny config.json for each family and variant. Windows and original contexts are shorter than the prompt."""
+"""A tiny config.json for each family and variant. Windows and original contexts are shorter than the prompt.
+
+After a change here, record the case again, as docs/internals/adding-a-family.md says.
+"""
 
 from tests import tiny
 from tests.models.cases import LLAMA3_ROPE
@@ -67,8 +70,18 @@ _OLDER = {
     "tie_word_embeddings": True,
 }
 _BERT = {"layer_norm_eps": 1e-5, "type_vocab_size": 2, "num_key_value_heads": None}
+# The converter insists on these keys of the published config.
+_NOMIC = {
+    "n_positions": 8192,
+    "activation_function": "swiglu",
+    "rotary_emb_fraction": 1.0,
+    "rotary_emb_scale_base": None,
+} | dict.fromkeys(
+    ("causal", "prenorm", "qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias", "rotary_emb_interleaved"), False
+)
 
 _CASES = {
+    "mistral": ("mistral", {"head_dim": 32, "sliding_window": None}),
     "llama3": ("llama", {"rope_scaling": LLAMA3_ROPE}),
     "mixtral": ("mixtral", _MIXTRAL),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
@@ -105,11 +118,11 @@ _CASES = {
     ),
     "phi3": ("phi3", _LONGROPE),
     "gpt-oss": ("gpt_oss", _OSS | {"rope_scaling": _YARN}),
-    "falcon-7b": ("falcon", _OLDER | {"multi_query": True}),
+    "falcon-7b": ("falcon", _OLDER | {"multi_query": True, "num_kv_heads": 1}),
     "falcon-40b": ("falcon", _OLDER | {"new_decoder_architecture": True, "num_kv_heads": 2}),
-    "gpt2": ("gpt2", _OLDER),
+    "gpt2": ("gpt2", _OLDER | {"n_ctx": 512}),
     "bert": ("bert", _BERT),
-    "nomic-bert": ("nomic_bert", _BERT),
+    "nomic-bert": ("nomic_bert", _BERT | _NOMIC),
     # GGUF cannot say what sets these apart, or llama.cpp does not heed it.
     "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
     "qwen3moe-unnormed": ("qwen3_moe", _EXPERTS | {"head_dim": 32, "norm_topk_prob": False, "mlp_only_layers": [0]}),
@@ -118,9 +131,15 @@ _CASES = {
 }
 
 CONFIGS = {
-    name: {key: value for key, value in (_USUAL | {"model_type": kind} | own).items() if value is not None}
+    name: {
+        key: value
+        for key, value in (_USUAL | {"model_type": kind} | own).items()
+        if value is not None or key not in _USUAL
+    }
     for name, (kind, own) in _CASES.items()
 }
 SAFETENSORS_ONLY = ("qwen2-window", "qwen3moe-unnormed", "phi3-window", "gpt-oss-smooth")
 IN_GGUF = [name for name in CONFIGS if name not in SAFETENSORS_ONLY]
-ENCODERS = ("bert", "nomic-bert")
+ENCODERS = ("bert", "nomic-bert")  # their last hidden states are compared, in place of log-probabilities
+AUTO_CLASSES = {}  # of transformers, if it is not AutoModelForCausalLM, or AutoModel for an encoder
+CONVERTER_FLAGS = {name: ["--no-mtp"] for name in ("qwen35", "qwen35moe")}  # transformers writes no MTP layers

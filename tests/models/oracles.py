@@ -17,11 +17,16 @@ from tests.models.cases import PROMPT, SAMPLED_ROWS
 PEER = os.environ.get("LLMSRV_PEER_SERVER")
 
 
-def ask_transformers(jobs, folder):
-    """Each job with its results."""
+def run_oracle_script(script, jobs, folder):
+    """Runs a script of this folder in the Python that has torch and transformers."""
     (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
     python = os.environ.get("LLMSRV_ORACLE_PYTHON", sys.executable)
-    subprocess.run([python, Path(__file__).with_name("run_transformers.py"), folder / "jobs.json", folder], check=True)
+    subprocess.run([python, Path(__file__).with_name(script), folder / "jobs.json", folder], check=True)
+
+
+def ask_transformers(jobs, folder):
+    """Each job with its results."""
+    run_oracle_script("run_transformers.py", jobs, folder)
     return {name: {**job, **np.load(folder / f"{name}.npz")} for name, job in jobs.items()}
 
 

@@ -1,8 +1,5 @@
 """Every family against what the two oracles gave; test_family_oracles.py asks them afresh."""
 
-import json
-from pathlib import Path
-
 import gguf
 import numpy as np
 import pytest
@@ -13,26 +10,29 @@ from llmsrv.models import LoadOptions, RopeFlags, load_model
 from llmsrv.system.errors import StartupError
 from llmsrv_cpu import CpuBackend
 from tests import tiny
-from tests.models.cases import log_probabilities, logits_of, sample
+from tests.models.cases import SAMPLED_ROWS, log_probabilities, logits_of
 from tests.models.family_cases import CONFIGS, ENCODERS, IN_GGUF
-from tests.models.family_gguf import write_file
-from tests.models.family_tensors import random_tensors, write_folder
+from tests.models.family_files import file_tensors, folder_tensors, read_record, write_file, write_folder
 
-GOLDEN = {oracle: Path(__file__).with_name(f"golden-{oracle}.json") for oracle in ("transformers", "llama.cpp")}
+TOLERANCES = {"transformers": 1e-3, "llama.cpp": 0.02}
 
 
 def comparable(name, outputs):
     return outputs if name in ENCODERS else log_probabilities(outputs)
 
 
+def sampled(outputs):
+    """Gives the few outputs that a record keeps."""
+    return [round(float(each), 5) for each in outputs[SAMPLED_ROWS, :: outputs.shape[1] // 12].ravel()]
+
+
 def check_family(name, backend, folder):
     """For any backend that computes in float32."""
-    paths = {"transformers": write_folder(folder / "model", CONFIGS[name])}
-    paths |= {"llama.cpp": write_file(folder / "model.gguf", CONFIGS[name])} if name in IN_GGUF else {}
+    paths = {"transformers": write_folder(folder / "model", name)}
+    paths |= {"llama.cpp": write_file(folder / "model.gguf", name)} if name in IN_GGUF else {}
     for oracle, path in paths.items():
-        found = sample(comparable(name, logits_of(load_model(path), backend=backend)))
-        expected = json.loads(GOLDEN[oracle].read_text())[name]
-        np.testing.assert_allclose(found, expected, atol=1e-3 if oracle == "transformers" else 0.02, err_msg=oracle)
+        found = sampled(comparable(name, logits_of(load_model(path), backend=backend)))
+        np.testing.assert_allclose(found, read_record(name)[oracle], atol=TOLERANCES[oracle], err_msg=oracle)
 
 
 def on_cpu(path, options=None):
@@ -44,17 +44,40 @@ def test_the_cpu_gives_what_both_oracles_gave(tmp_path, name):
     check_family(name, CpuBackend(), tmp_path)
 
 
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_config_in_the_older_spelling_gives_the_same_model(tmp_path, name):
+    """transformers rewrites a case's config as it saves it, while many published ones are spelled as the case is."""
+    found = sampled(comparable(name, on_cpu(write_folder(tmp_path, name, config=CONFIGS[name]))))
+    np.testing.assert_allclose(found, read_record(name)["transformers"], atol=TOLERANCES["transformers"])
+
+
 def test_mixtral_with_a_tensor_for_each_expert(tmp_path):
-    merged, apart = (
-        write_file(tmp_path / f"{merge}.gguf", CONFIGS["mixtral"], merge_experts=merge) for merge in (True, False)
+    stacks = {name: values for name, values in file_tensors("mixtral").items() if "_exps" in name}
+    apart = dict.fromkeys(stacks) | {
+        name.replace("_exps", f".{number}"): matrix
+        for name, stack in stacks.items()
+        for number, matrix in enumerate(stack)
+    }
+    assert "blk.1.ffn_down.3.weight" in apart
+    np.testing.assert_array_equal(
+        on_cpu(write_file(tmp_path / "apart.gguf", "mixtral", tensors=apart)),
+        on_cpu(write_file(tmp_path / "merged.gguf", "mixtral")),
     )
-    assert b"blk.1.ffn_down.3.weight" in apart.read_bytes()
-    np.testing.assert_array_equal(on_cpu(apart), on_cpu(merged))
+
+
+def test_a_shared_experts_gate_may_be_a_vector(tmp_path):
+    """Older converters dropped every dimension of 1."""
+    gates = {name: values[0] for name, values in file_tensors("qwen35moe").items() if "gate_inp_shexp" in name}
+    assert gates
+    np.testing.assert_array_equal(
+        on_cpu(write_file(tmp_path / "vector.gguf", "qwen35moe", tensors=gates)),
+        on_cpu(write_file(tmp_path / "matrix.gguf", "qwen35moe")),
+    )
 
 
 def test_gpt_oss_as_published_in_mxfp4(tmp_path):
-    config, kind = CONFIGS["gpt-oss"], gguf.GGMLQuantizationType.MXFP4
-    plain, packed = random_tensors(config), {}
+    config = CONFIGS["gpt-oss"] | {"quantization_config": {"quant_method": "mxfp4"}}
+    plain, packed, kind = folder_tensors("gpt-oss"), {}, gguf.GGMLQuantizationType.MXFP4
     for name in [name for name in plain if name.endswith("_proj")]:
         blocks = gguf.quantize(np.ascontiguousarray(plain[name].swapaxes(1, 2)), kind)
         plain[name] = np.ascontiguousarray(gguf.dequantize(blocks, kind).swapaxes(1, 2))
@@ -62,12 +85,10 @@ def test_gpt_oss_as_published_in_mxfp4(tmp_path):
         codes = np.concatenate([blocks[..., 1:] & 15, blocks[..., 1:] >> 4], axis=-1)
         packed |= {f"{name}_blocks": codes[..., ::2] | codes[..., 1::2] << 4, f"{name}_scales": blocks[..., 0].copy()}
     packed |= {name: values for name, values in plain.items() if not name.endswith("_proj")}
-    model = load_model(
-        write_folder(tmp_path / "packed", config | {"quantization_config": {"quant_method": "mxfp4"}}, tensors=packed)
-    )
+    model = load_model(write_folder(tmp_path / "packed", "gpt-oss", config=config, tensors=packed))
     assert "MXFP4" in {weight.type for weight in model.graph.weights()}
     np.testing.assert_allclose(
-        logits_of(model), logits_of(load_model(write_folder(tmp_path / "plain", config, tensors=plain))), atol=1e-5
+        logits_of(model), logits_of(load_model(write_folder(tmp_path / "plain", "gpt-oss", tensors=plain))), atol=1e-5
     )
 
 
@@ -81,29 +102,34 @@ def test_gpt_oss_as_published_in_mxfp4(tmp_path):
 )
 def test_the_text_model_is_taken_from_one_that_sees_and_hears(tmp_path, name, outer, prefix, other):
     config = CONFIGS[name]
-    tensors = {key.replace("model.", prefix, 1): values for key, values in random_tensors(config).items()}
+    tensors = {key.replace("model.", prefix, 1): values for key, values in folder_tensors(name).items()}
     whole = write_folder(
         tmp_path / "whole",
-        {"model_type": outer, "text_config": config},
+        name,
+        config={"model_type": outer, "text_config": config},
         tensors=tensors | {other: np.ones(3, np.float32)},
     )
-    np.testing.assert_array_equal(on_cpu(whole), on_cpu(write_folder(tmp_path / "text", config)))
+    np.testing.assert_array_equal(on_cpu(whole), on_cpu(write_folder(tmp_path / "text", name)))
 
 
 def test_layers_that_predict_further_tokens_are_left_out(tmp_path):
     more = {
-        "metadata": {"qwen35.block_count": 5, "qwen35.nextn_predict_layers": 1},
+        "metadata": {
+            "qwen35.block_count": 5,
+            "qwen35.nextn_predict_layers": 1,
+            "qwen35.attention.recurrent_layers": [True] * 3 + [False] * 2,
+        },
         "tensors": {"blk.4.nextn.enorm.weight": np.ones(64)},
     }
     np.testing.assert_array_equal(
-        *(on_cpu(write_file(tmp_path / f"{at}.gguf", CONFIGS["qwen35"], **own)) for at, own in enumerate(({}, more)))
+        *(on_cpu(write_file(tmp_path / f"{at}.gguf", "qwen35", **own)) for at, own in enumerate(({}, more)))
     )
 
 
 @pytest.mark.parametrize("name", IN_GGUF)
 def test_a_tensor_left_over_is_refused_by_name(tmp_path, name):
     with pytest.raises(StartupError, match=r"no use for tensor .blk\.1\.gadget\.weight"):
-        load_model(write_file(tmp_path / "model.gguf", CONFIGS[name], tensors={"blk.1.gadget.weight": np.ones(4)}))
+        load_model(write_file(tmp_path / "model.gguf", name, tensors={"blk.1.gadget.weight": np.ones(4)}))
 
 
 @pytest.mark.parametrize(
@@ -121,15 +147,15 @@ def test_a_tensor_left_over_is_refused_by_name(tmp_path, name):
 )
 def test_a_variant_is_refused_by_name(tmp_path, name, change, message):
     with pytest.raises(StartupError, match=message):
-        load_model(write_folder(tmp_path, CONFIGS[name] | change, tensors=random_tensors(CONFIGS[name])))
+        load_model(write_folder(tmp_path, name, config=CONFIGS[name] | change))
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen35moe", "gpt-oss", "gpt2"])
 @pytest.mark.parametrize("kind", ["q8_0", "q4_0"])
 def test_quantize_packs_as_gguf_would(tmp_path, name, kind):
-    folder = write_folder(tmp_path / "model", CONFIGS[name])
+    folder = write_folder(tmp_path / "model", name)
     plain, packed = load_model(folder), load_model(folder, LoadOptions(quantize=kind))
-    file = load_model(write_file(tmp_path / "model.gguf", CONFIGS[name], kind.upper()))
+    file = load_model(write_file(tmp_path / "model.gguf", name, kind.upper()))
     assert CpuBackend().weight_bytes(packed.graph) == CpuBackend().weight_bytes(file.graph)
     np.testing.assert_allclose(logits_of(packed), logits_of(file), atol=1e-3)
     first, second = (fingerprint(model.graph, KvFormat(), "") for model in (plain, packed))
@@ -143,8 +169,8 @@ def test_quantize_is_refused_for_gguf(tmp_path):
 
 def test_longrope_takes_its_short_table_if_no_sequence_can_be_long(tmp_path):
     for path in (
-        write_file(tmp_path / "model.gguf", CONFIGS["phi3"]),
-        write_folder(tmp_path / "model", CONFIGS["phi3"]),
+        write_file(tmp_path / "model.gguf", "phi3"),
+        write_folder(tmp_path / "model", "phi3"),
     ):
         tables = [
             load_model(path, LoadOptions(context=size)).graph.caches[0].rotation.frequencies for size in (32, 33, 0)
@@ -153,10 +179,10 @@ def test_longrope_takes_its_short_table_if_no_sequence_can_be_long(tmp_path):
 
 
 def test_scaling_by_flags_lengthens_the_context(tmp_path):
-    path = write_file(tmp_path / "model.gguf", CONFIGS["qwen2"])
+    path = write_file(tmp_path / "model.gguf", "qwen2")
     assert load_model(path, LoadOptions(RopeFlags("yarn", 4))).context_length == 2048
     with pytest.raises(StartupError, match="gpt2 family has no rope"):
-        load_model(write_file(tmp_path / "gpt2.gguf", CONFIGS["gpt2"]), LoadOptions(RopeFlags("yarn", 4)))
+        load_model(write_file(tmp_path / "gpt2.gguf", "gpt2"), LoadOptions(RopeFlags("yarn", 4)))
 
 
 @pytest.mark.parametrize(
@@ -171,5 +197,5 @@ def test_scaling_by_flags_lengthens_the_context(tmp_path):
     ],
 )
 def test_rope_flags_that_look_like_a_mistake_get_a_warning(tmp_path, flags, said):
-    warnings = load_model(write_file(tmp_path / "model.gguf", CONFIGS["qwen2"]), LoadOptions(flags)).warnings
+    warnings = load_model(write_file(tmp_path / "model.gguf", "qwen2"), LoadOptions(flags)).warnings
     assert [said in each for each in warnings] == [True] * bool(said)

@@ -1,74 +1,102 @@
-"""Every family against transformers, from safetensors, and against llama.cpp, on the very same GGUF file.
+"""Every family, as transformers writes it and llama.cpp's converter converts it, against both of those programs.
 
-LLMSRV_PEER_SERVER names llama-server. LLMSRV_WRITE_GOLDEN=1 rewrites what test_families.py compares with.
+LLMSRV_PEER_SOURCE names llama.cpp's source, and LLMSRV_PEER_SERVER the llama-server that was built from it.
+LLMSRV_WRITE_GOLDEN=1 rewrites the records that test_families.py works from. Only the selected cases are made.
 """
 
 import json
+import os
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from llmsrv.cli.parse import parse_settings
+from llmsrv.formats.gguf_file import read_gguf
 from llmsrv.models import LoadOptions, load_model
 from tests import tiny
 from tests.models import oracles
-from tests.models.cases import PROMPT, SAMPLED_ROWS, logits_of, sample
-from tests.models.family_cases import CONFIGS, ENCODERS, IN_GGUF
-from tests.models.family_gguf import write_file
-from tests.models.family_tensors import write_folder
-from tests.models.test_families import GOLDEN, comparable
+from tests.models.cases import PROMPT, SAMPLED_ROWS, logits_of
+from tests.models.family_cases import AUTO_CLASSES, CONFIGS, CONVERTER_FLAGS, ENCODERS, IN_GGUF
+from tests.models.family_files import file_tensors, read_record, write_file, write_record
+from tests.models.recipes import find_recipes
+from tests.models.seeded_weights import seeded_tensors
+from tests.models.test_families import TOLERANCES, comparable, sampled
+
+SOURCE = os.environ.get("LLMSRV_PEER_SOURCE")
+TOKENIZER = tiny.tokenizer_metadata(tiny.Tiny())
 
 pytestmark = pytest.mark.oracle
 needs_peer = pytest.mark.skipif(not oracles.PEER, reason="LLMSRV_PEER_SERVER names no llama-server")
 
 
 @pytest.fixture(scope="module")
-def by_transformers(tmp_path_factory):
-    root = tmp_path_factory.mktemp("folders")
-    jobs = {
-        name: {
-            "folder": write_folder(root / name, config),
+def made(request, tmp_path_factory):
+    """Gives the folder in which run_converter.py has made the selected cases, all in one process."""
+    root = tmp_path_factory.mktemp("families")
+    names = [item.callspec.params["case"] for item in request.session.items if "made" in item.fixturenames]
+    jobs = [
+        {
+            "folder": tiny.save_folder(root / name, CONFIGS[name], {}, tiny.Tiny()),
+            "auto_class": AUTO_CLASSES.get(name, "AutoModel" if name in ENCODERS else "AutoModelForCausalLM"),
             "tokens": PROMPT,
-            "task": "encode" if name in ENCODERS else "write",
+            "source": SOURCE if name in IN_GGUF else None,
+            "converter_flags": CONVERTER_FLAGS.get(name, []),
+            "tokenizer": TOKENIZER,
         }
-        for name, config in CONFIGS.items()
-    }
-    found = {
-        name: (each["folder"], comparable(name, each["logits"]))
-        for name, each in oracles.ask_transformers(jobs, root).items()
-    }
-    oracles.write_golden(GOLDEN["transformers"], {name: sample(values) for name, (_, values) in found.items()})
-    return found
+        for name in dict.fromkeys(names)
+    ]
+    oracles.run_oracle_script("run_converter.py", jobs, root)
+    return root
 
 
-@pytest.fixture(scope="module")
-def by_llama_cpp(tmp_path_factory):
-    root = tmp_path_factory.mktemp("files")
-    paths = {name: write_file(root / f"{name}.gguf", CONFIGS[name]) for name in IN_GGUF}
-    found = {
-        name: (path, oracles.ask_llama_cpp(path, tiny.VOCAB_SIZE, encoder=name in ENCODERS))
-        for name, path in paths.items()
-    }
-    oracles.write_golden(GOLDEN["llama.cpp"], {name: sample(values) for name, (_, values) in found.items()})
-    return found
+def distance(name, path, expected, rows):
+    return np.abs(comparable(name, logits_of(load_model(path))) - expected)[rows].max()
 
 
-def check(name, oracle, path, expected, rows, most):
-    difference = np.abs(comparable(name, logits_of(load_model(path))) - expected)[rows].max()
-    print(f"{name}: {difference:.1e} from {oracle}")
-    assert difference < most
-    np.testing.assert_allclose(json.loads(GOLDEN[oracle].read_text())[name], sample(expected), atol=most)
+def check_record(name, found):
+    """Checks that the record still says what the oracles do, or else rewrites it."""
+    if os.environ.get("LLMSRV_WRITE_GOLDEN"):
+        assert "gguf" in found or name not in IN_GGUF, "set LLMSRV_PEER_SOURCE and LLMSRV_PEER_SERVER to record"
+        write_record(name, found)
+    record = read_record(name)
+    for key in found.keys() - {"gguf"}:  # recipes are judged by what they rebuild
+        if key in TOLERANCES:
+            np.testing.assert_allclose(record[key], found[key], atol=TOLERANCES[key])
+        else:
+            assert record[key] == found[key]
 
 
-@pytest.mark.parametrize("name", CONFIGS)
-def test_safetensors_match_transformers(by_transformers, name):
-    check(name, "transformers", *by_transformers[name], slice(None), 1e-3)
-
-
-@needs_peer
-@pytest.mark.parametrize("name", IN_GGUF)
-def test_gguf_matches_llama_cpp(by_llama_cpp, name):
-    check(name, "llama.cpp", *by_llama_cpp[name], SAMPLED_ROWS, 0.02)
+@pytest.mark.parametrize("case", CONFIGS)
+def test_a_family_matches_both_oracles(made, case):
+    """Without llama.cpp's source and server, only transformers is asked."""
+    folder, file, error = made / case, made / f"{case}.gguf", made / f"{case}.error"
+    assert not error.exists(), error.read_text()
+    config = json.loads((folder / "config.json").read_text())
+    layout = json.loads(Path(f"{folder}.layout.json").read_text())
+    by_transformers = comparable(case, np.load(f"{folder}.npy"))
+    found = {"config": config, "safetensors": layout, "transformers": sampled(by_transformers)}
+    answers = {"transformers": (folder, by_transformers, slice(None))}
+    converted = {}
+    if file.exists() and oracles.PEER:
+        metadata, weights = read_gguf(file)
+        converted = {key: weight.to_floats() for key, weight in weights.items()}
+        by_llama_cpp = oracles.ask_llama_cpp(file, tiny.VOCAB_SIZE, encoder=case in ENCODERS)
+        found |= {
+            "metadata": {key: value for key, value in metadata.values.items() if key not in TOKENIZER},
+            "gguf": find_recipes(converted, seeded_tensors(layout)),
+            "llama.cpp": sampled(by_llama_cpp),
+        }
+        answers["llama.cpp"] = file, by_llama_cpp, SAMPLED_ROWS
+    check_record(case, found)
+    if converted:
+        rebuilt = file_tensors(case)
+        assert rebuilt.keys() == converted.keys()
+        for key, values in converted.items():
+            np.testing.assert_allclose(rebuilt[key], values, rtol=1e-6, strict=True, err_msg=key)
+    distances = {oracle: distance(case, *answer) for oracle, answer in answers.items()}
+    print(f"{case}:", ", ".join(f"{each:.1e} from {oracle}" for oracle, each in distances.items()))
+    assert all(each < TOLERANCES[oracle] for oracle, each in distances.items())
 
 
 @needs_peer
@@ -87,7 +115,7 @@ def test_gguf_matches_llama_cpp(by_llama_cpp, name):
     ],
 )
 def test_rope_flags_do_what_llama_server_does(tmp_path, name, flags):
-    path = write_file(tmp_path / "model.gguf", CONFIGS[name])
+    path = write_file(tmp_path / "model.gguf", name)
     expected = oracles.ask_llama_cpp(path, tiny.VOCAB_SIZE, *flags.split())[SAMPLED_ROWS]
     plain, flagged = (
         comparable(name, logits_of(load_model(path, LoadOptions(parse_settings(words, {}).model.rope))))[SAMPLED_ROWS]

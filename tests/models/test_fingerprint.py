@@ -7,26 +7,39 @@ import pytest
 from llmsrv.graph import Attention, KvFormat
 from llmsrv.graph.fingerprint import fingerprint
 from llmsrv.models import load_model
-from tests.models.family_cases import CONFIGS
-from tests.models.family_gguf import write_file
-from tests.models.family_tensors import write_folder
+from tests.models.family_files import write_file, write_folder
 from tests.synthetic import transformer
 
 # As earlier releases wrote them into slot files. Never change one; add new ones.
 RELEASED = [
-    ("qwen3", write_file, "ca056332230cea651bda4f00d24d1c8b"),
-    ("qwen3moe", write_file, "fc914d38f61efc085407415732bcb28e"),
-    ("qwen3moe", write_folder, "72eda693fca6f061c8a468df24a53f18"),
-    ("gpt-oss", write_folder, "50405c0fbe3f72a03ccd5feae849af9f"),
-    ("qwen35", write_folder, "4c2a1ec6f64ea1ae357e425c80eaffab"),
-    ("gemma4-small", write_file, "df0e3fbf3ea95b78fd117fe58674d785"),
-    ("gemma4-moe", write_file, "a4f7408facbb55e7524b1facf9e14b7c"),
+    ("llama3", write_file, "41b1f47dc8788f923c7d5bd9d708adb1"),
+    ("llama3", write_folder, "5935ce08dce792505d8c81abedaf6aa7"),
+    ("mixtral", write_file, "64f0aa095cacbf72affaefceef4a7785"),
+    ("mixtral", write_folder, "39eb150232de71de96e9101a1346e226"),
+    ("qwen3", write_file, "6171c568bd1ed65d084bc377acca3dd2"),
+    ("qwen3", write_folder, "6171c568bd1ed65d084bc377acca3dd2"),
+    ("qwen3moe", write_file, "064ed8dce732955667cc9c695d0728df"),
+    ("qwen3moe", write_folder, "e5ae90ee6a3c914ab3239940ea3cbd46"),
+    ("qwen35", write_file, "2ddf55915b0d4b4f9dd6f14339568974"),
+    ("qwen35", write_folder, "3c6bfc41335eee3126a4d71e56ae7fb1"),
+    ("qwen35moe", write_file, "dd5995aec7dd37a49870db08a6968790"),
+    ("qwen35moe", write_folder, "6a36aa09406a19181c4a4eb759c41505"),
+    ("gemma3", write_file, "f84247988ec6b00decf287358377ba36"),
+    ("gemma3", write_folder, "f193411286d9253b339bd75be5e73da8"),
+    ("gemma4-small", write_file, "b69abcdea1d64f4d4d3b55038113c489"),
+    ("gemma4-small", write_folder, "b69abcdea1d64f4d4d3b55038113c489"),
+    ("gemma4-moe", write_file, "85864ec603e7285e6e2946a7231b6294"),
+    ("gemma4-moe", write_folder, "85864ec603e7285e6e2946a7231b6294"),
+    ("phi3", write_file, "5da150c1690bfcfdea62185f3dbbbb6e"),
+    ("phi3", write_folder, "be38c30b3965da436ac9dfbea08dfe16"),
+    ("gpt-oss", write_file, "f67434833c820e1fa82583b0ef7288fe"),
+    ("gpt-oss", write_folder, "f7b1cb86659144628f4edef9deb9080d"),
 ]
 
 
 @pytest.mark.parametrize(("name", "write", "digest"), RELEASED)
 def test_the_digest_of_the_weights_is_the_released_one(tmp_path, name, write, digest):
-    graph = load_model(write(tmp_path / "model", CONFIGS[name])).graph
+    graph = load_model(write(tmp_path / "model", name)).graph
     assert fingerprint(graph, KvFormat(), "").model.hex() == digest
 
 

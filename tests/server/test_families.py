@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from llmsrv.formats.hub import repositories
-from tests.models.family_cases import CONFIGS
-from tests.models.family_gguf import write_file
+from tests.models.family_files import write_file
 from tests.server.running import bits, serve, together, tokens
 
 DOCUMENTS = ["Bananas are yellow.", "Paris is the capital and largest city of France.", "Berlin is in Germany."]
@@ -13,7 +12,7 @@ DOCUMENTS = ["Bananas are yellow.", "Paris is the capital and largest city of Fr
 
 @pytest.mark.parametrize("name", ["qwen35moe", "gemma4-small"])
 def test_turns_and_restored_slots_compute_only_what_is_new(tmp_path, name):
-    model, prompt = write_file(tmp_path / "model.gguf", CONFIGS[name], "Q8_0"), tokens(300, 0)
+    model, prompt = write_file(tmp_path / "model.gguf", name, "Q8_0"), tokens(300, 0)
     with serve(model, "--slot-save-path", tmp_path) as server:
         history = prompt + server.complete(prompt, 40, id_slot=0)["tokens"][:-1]
         server.slot(0, "save", "chat").raise_for_status()
@@ -31,7 +30,7 @@ def test_turns_and_restored_slots_compute_only_what_is_new(tmp_path, name):
 
 
 def test_an_encoder_embeds_without_a_flag_and_writes_no_text(tmp_path):
-    with serve(write_file(tmp_path / "bert.gguf", CONFIGS["bert"]), "--pooling", "mean", "-b", 64) as server:
+    with serve(write_file(tmp_path / "bert.gguf", "bert"), "--pooling", "mean", "-b", 64) as server:
         inputs = [tokens(length, 0) for length in (512, 3, 100, 40, 40)]
         at_once = [each["embedding"] for each in server.call("/v1/embeddings", input=inputs)["data"]]
         assert at_once == [server.call("/v1/embeddings", input=each)["data"][0]["embedding"] for each in inputs]

@@ -90,7 +90,8 @@ class _Qwen35(Decoder):
         if not experts.expert_count(self):
             return self.feed_forward(index)
         names = self.names(index, "ffn_gate_inp_shexp", "mlp.shared_expert_gate")
-        opener = replace(file.floats(names, *file.pick((), (1,)), self.width), shape=(1, self.width))
+        shape = (self.width,) if file.is_vector(names) else (1, self.width)  # older converters drop the 1
+        opener = replace(file.floats(names, *shape), shape=(1, self.width))
         size = file.count("expert_feed_forward_length", "moe_intermediate_size")
         shared = file.count("expert_shared_feed_forward_length", "shared_expert_intermediate_size")
         return (
