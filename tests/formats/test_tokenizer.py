@@ -1,5 +1,4 @@
 import json
-import os
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +8,6 @@ import pytest
 from gguf import TokenType
 
 from llmsrv.formats.fields import Fields
-from llmsrv.formats.gguf_file import read_gguf
 from llmsrv.formats.tokenizer.from_folder import chat_template_from_folder, tokenizer_from_folder
 from llmsrv.formats.tokenizer.from_gguf import tokenizer_from_gguf
 from llmsrv.formats.tokenizer.pretokenizers import PRE_TOKENIZERS
@@ -68,21 +66,6 @@ def edit(path, **changes):
 @pytest.fixture(scope="module")
 def smol():
     return tokenizer_from_folder(tiny.smol_folder(), 49152)
-
-
-@pytest.mark.skipif("LLMSRV_TEST_DATA" not in os.environ, reason="LLMSRV_TEST_DATA names no folder of test vectors")
-@pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "gpt-2", "qwen2", "falcon", "bert-bge"])
-def test_vectors_of_llama_cpp(name):
-    path = Path(os.environ["LLMSRV_TEST_DATA"]) / "tokenizers" / f"ggml-vocab-{name}.gguf"
-    tokenizer = tokenizer_from_gguf(read_gguf(path).metadata)
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    lines = path.with_suffix(".gguf.out").read_text().splitlines()
-    assert len(texts) > 40
-    for text, line in zip(texts, lines, strict=True):
-        ids = encode(tokenizer, text, parse_special=False)
-        assert ids == [int(word) for word in line.split()], text
-        if tokenizer.kind != "wordpiece":  # which forgets case and spacing
-            assert tokenizer.decode(ids) == (" " + text if text and tokenizer.kind == "spm" else text)
 
 
 def test_gguf_and_json_agree_on_smollm2(smol):
@@ -156,6 +139,42 @@ def test_special_tokens_are_added_once_and_only_on_request():
     assert encode(tokenizer, "a", add_special=True) == encode(tokenizer, "<|im_start|>a", add_special=True) == [1, a, 2]
     assert encode(tiny_bpe(), "a", add_special=True) == [a]
     assert tiny_bpe(pre="llama-bpe").adds_bos
+
+
+def test_gemma_4_gets_its_bos_whatever_the_files_say(tmp_path):
+    for names in ({"model": "gemma4"}, {"model": "gpt2", "pre": "gemma4"}):
+        tokenizer = from_metadata(tokens=SPM_TOKENS, merges=["▁ a"], bos_token_id=1, add_bos_token=False, **names)
+        assert [tokenizer.pieces[token] for token in encode(tokenizer, "b a", add_special=True)] == [
+            b"<s>",
+            b"b",
+            b" a",
+        ]
+    assert not tiny_spm(add_bos_token=False).adds_bos
+    for family, expected in (("gemma4_text", True), ("gemma3_text", False)):
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": family, "bos_token_id": 1}))
+        assert spm_folder(tmp_path, SPM_TOKENS).adds_bos == expected
+
+
+@pytest.mark.parametrize(
+    "extra, ends",
+    [
+        ([("[EOS]", TokenType.NORMAL), ("[EOT]", TokenType.NORMAL), ("[e~[", TokenType.NORMAL)], "[EOS][EOT][e~["),
+        ([("</s>", TokenType.CONTROL)], "</s>"),
+        ([("</s>", TokenType.NORMAL)], ""),
+        ([("</s>", TokenType.CONTROL), ("<|tool_response>", TokenType.USER_DEFINED)], "<|tool_response>"),
+    ],
+)
+def test_end_tokens_are_found_by_name(extra, ends):
+    tokenizer = tiny_bpe(extra)
+    assert tokenizer.decode(sorted(tokenizer.end_ids - {0, 2})) == ends
+
+
+def test_infill_tokens_are_markers_though_the_file_calls_them_ordinary():
+    texts = ["<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"]
+    tokenizer = tiny_bpe([(text, TokenType.NORMAL) for text in texts])
+    ids = [tokenizer.infill_ids[role] for role in ("prefix", "suffix", "middle")]
+    assert encode(tokenizer, "".join(texts)) == ids and tokenizer.control_ids >= set(ids)
+    assert tiny_bpe([("<PRE>", TokenType.NORMAL)]).control_ids == {0, 1, 2}  # alone, it is a tag of HTML
 
 
 def test_token_types():

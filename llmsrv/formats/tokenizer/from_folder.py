@@ -14,6 +14,7 @@ from llmsrv.formats.tokenizer.tokenizer import (
     Kind,
     Tokenizer,
     compile_encoder,
+    fills_gaps,
     infill_end_ids,
     named_end_ids,
     named_infill_ids,
@@ -70,7 +71,8 @@ def tokenizer_from_folder(folder: Path, rows: int) -> Tokenizer:
         return vocabulary[name] if name in vocabulary else next(iter(listed_ids(role)), None)
 
     added = encoder.added_tokens
-    named_ends = named_end_ids(vocabulary)
+    special = {index for index, token in added.items() if token.special}
+    named_ends = named_end_ids(vocabulary, special)
     bos_id, eos_id = token_id("bos"), token_id("eos")
     before, after = _frame(encoder)
     if bos_id is None and before:
@@ -79,9 +81,14 @@ def tokenizer_from_folder(folder: Path, rows: int) -> Tokenizer:
         eos_id = after[-1]
     closer = after[-1] if after else eos_id  # which embedders such as Qwen3's do not call their EOS
     infill = named_infill_ids(vocabulary)
-    control = named_ends | {index for index, token in added.items() if token.special}
+    control = named_ends | special
+    if fills_gaps(infill):
+        control |= added.keys() & infill.values()
     ends = {index for index in (eos_id, *listed_ids("eos")) if index is not None}
     ends |= named_ends | infill_end_ids(vocabulary, infill)
+    # Gemma 4 needs its BOS, though its first files say otherwise.
+    is_gemma4 = kind == "spm" and config.get("model_type", str, "").startswith("gemma4")
+    adds_bos = is_gemma4 or settings.get("add_bos_token", bool, bos_id in before)
     return Tokenizer(
         encoder=encoder,
         markers=Markers(encoder, {*control, *ends, *infill.values()}),
@@ -92,7 +99,7 @@ def tokenizer_from_folder(folder: Path, rows: int) -> Tokenizer:
         bos_id=bos_id,
         eos_id=eos_id,
         infill_ids=infill,
-        adds_bos=settings.get("add_bos_token", bool, bos_id in before) and bos_id in range(rows),
+        adds_bos=adds_bos and bos_id in range(rows),
         closing_id=closer if settings.get("add_eos_token", bool, bool(after)) else None,
     )
 

@@ -14,6 +14,7 @@ from llmsrv.formats.tokenizer.tokenizer import (
     Kind,
     Tokenizer,
     compile_encoder,
+    fills_gaps,
     infill_end_ids,
     named_end_ids,
     named_infill_ids,
@@ -21,6 +22,7 @@ from llmsrv.formats.tokenizer.tokenizer import (
 )
 
 _KINDS: dict[str, Kind] = {"llama": "spm", "gpt2": "bpe", "gemma4": "spm", "bert": "wordpiece"}
+_GEMMA4_RULES = ("gemma4", "granite-embed-multi-311m")  # named as pre-tokenizers, but not byte-level
 _OTHER_END_KEYS = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _INFILL_KEYS = {
     "prefix": "prefix",
@@ -43,13 +45,18 @@ def tokenizer_from_gguf(metadata: Fields, rows: int | None = None) -> Tokenizer:
     if model not in _KINDS:
         cause = f"the tokenizer model {quote(model)} is not supported"
         raise BadFileError(metadata.path, cause, f"use a model with one of: {', '.join(_KINDS)}")
+    if model == "gpt2" and metadata.optional("tokenizer.ggml.pre", str) in _GEMMA4_RULES:
+        model = "gemma4"
     kind = _KINDS[model]
     tokens = metadata.get("tokenizer.ggml.tokens", list[str])
     rows = len(tokens) if rows is None else rows
     if not 0 < len(tokens) <= rows:
         raise BadFileError(metadata.path, f"its tokenizer has {len(tokens)} tokens, but its weights have {rows}")
+    types = _per_token(metadata, "token_type", int, len(tokens), _NORMAL)
+    unusual = {index: code for index, code in enumerate(types) if code != _NORMAL}
+    special = _ids_of(unusual, TokenType.CONTROL, TokenType.UNKNOWN)
     if kind == "wordpiece":
-        tokens = list(map(_usual_spelling, tokens))
+        tokens = [_usual_spelling(token, index in special) for index, token in enumerate(tokens)]
     vocabulary = {token: index for index, token in enumerate(tokens) if token}
 
     def token_id(role: str, spm_default: int | None = None, bert_default: int | None = None) -> int | None:
@@ -63,10 +70,10 @@ def tokenizer_from_gguf(metadata: Fields, rows: int | None = None) -> Tokenizer:
             raise metadata.wrong(key, f"below the number of tokens, {len(tokens)}")
         return index
 
-    types = _per_token(metadata, "token_type", int, len(tokens), _NORMAL)
-    unusual = {index: code for index, code in enumerate(types) if code != _NORMAL}
-    named_ends = named_end_ids(vocabulary)
-    control = named_ends | _ids_of(unusual, TokenType.CONTROL, TokenType.UNKNOWN)
+    named_ends, infill = named_end_ids(vocabulary, special), named_infill_ids(vocabulary)
+    control = named_ends | special
+    if fills_gaps(infill):
+        control |= set(infill.values())  # older files mark them as ordinary
     added = {index: tokens[index] for index in sorted(control | _ids_of(unusual, TokenType.USER_DEFINED))}
     unused = dict.fromkeys(_ids_of(unusual, TokenType.UNUSED), "")
 
@@ -74,20 +81,24 @@ def tokenizer_from_gguf(metadata: Fields, rows: int | None = None) -> Tokenizer:
         definition = _wordpiece_definition(metadata, vocabulary, tokens[token_id("unknown", None, 100) or 0])
         adds_bos = True
     elif kind == "spm":
-        definition = _spm_definition(metadata, tokens, vocabulary, control, token_id("unknown", 0))
+        definition = _spm_definition(metadata, model, tokens, vocabulary, control, token_id("unknown", 0))
         adds_bos = True
     else:
         rule = _pre_tokenizer(metadata)
         definition = _bpe_definition(metadata, vocabulary, rule)
         adds_bos = rule.adds_bos
-    flags = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
-    # Phi-3's tokens swallow the white space after them, which GGUF cannot say.
-    is_phi3 = kind == "spm" and metadata.values.get("general.architecture") == "phi3"
+    # Gemma 4 needs its BOS, though its first files say otherwise.
+    adds_bos = metadata.get("tokenizer.ggml.add_bos_token", bool, adds_bos) or model == "gemma4"
+    flags = dict.fromkeys(("single_word", "normalized"), False)
+    # Phi-3's tokens swallow the white space after them, and ModernBERT's mask that before it, which GGUF cannot say.
+    family = metadata.values.get("general.architecture")
+    is_phi3 = kind == "spm" and family == "phi3"
     definition["added_tokens"] = [
         {
             "id": index,
             "content": text,
             "special": index in control,
+            "lstrip": family == "modern-bert" and text == "[MASK]",
             "rstrip": is_phi3 and text not in _PHI3_KEEPS_SPACE,
             **flags,
         }
@@ -101,7 +112,6 @@ def tokenizer_from_gguf(metadata: Fields, rows: int | None = None) -> Tokenizer:
         bos_id = token_id("cls") if bos_id is None else bos_id
         bos_id = token_id("bos", None, 101) if bos_id is None else bos_id
         eos_id = closing_id = token_id("seperator", None, 102)  # as GGUF spells it
-    infill = named_infill_ids(vocabulary)
     infill |= {role: index for key, role in _INFILL_KEYS.items() if (index := token_id(key)) is not None}
     ends = {index for index in (eos_id, *map(token_id, _OTHER_END_KEYS)) if index is not None}
     ends |= named_ends | infill_end_ids(vocabulary, infill)
@@ -115,7 +125,7 @@ def tokenizer_from_gguf(metadata: Fields, rows: int | None = None) -> Tokenizer:
         end_ids=frozenset(ends),
         bos_id=bos_id,
         eos_id=eos_id,
-        adds_bos=metadata.get("tokenizer.ggml.add_bos_token", bool, adds_bos) and bos_id is not None,
+        adds_bos=adds_bos and bos_id is not None,
         closing_id=closing_id,
         infill_ids=infill,
     )
@@ -159,11 +169,11 @@ def _bpe_definition(metadata: Fields, vocabulary: dict[str, int], rule: PreToken
     }
 
 
-def _usual_spelling(token: str) -> str:
+def _usual_spelling(token: str, is_special: bool) -> str:
     """Respells a token for WordPiece, which marks a word's later pieces where GGUF marks its first."""
     if token.startswith(SPM_SPACE):
         return token[1:]
-    return token if token.startswith("[") and token.endswith("]") else f"##{token}"
+    return token if is_special or (token.startswith("[") and token.endswith("]")) else f"##{token}"
 
 
 def _wordpiece_definition(metadata: Fields, vocabulary: dict[str, int], unknown: str) -> dict[str, Any]:
@@ -193,9 +203,14 @@ def _derived_merges(metadata: Fields, vocabulary: dict[str, int], count: int, co
 
 
 def _spm_definition(
-    metadata: Fields, tokens: list[str], vocabulary: dict[str, int], control: set[int], unknown_id: int | None
+    metadata: Fields,
+    model: str,
+    tokens: list[str],
+    vocabulary: dict[str, int],
+    control: set[int],
+    unknown_id: int | None,
 ) -> dict[str, Any]:
-    is_gemma4 = metadata.values["tokenizer.ggml.model"] == "gemma4"
+    is_gemma4 = model == "gemma4"
     merges = (
         metadata.get("tokenizer.ggml.merges", list[str])
         if is_gemma4

@@ -20,6 +20,33 @@ _O200K = (
     rf"|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}"
 )
 _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"
+_UPPER_NOT_HAN, _LOWER_NOT_HAN = (rf"{letters[:-1]}&&[^\p{{Han}}]]" for letters in (_UPPER, _LOWER))
+_KIMI = (
+    rf"[\p{{Han}}]+|{_LEAD}{_UPPER_NOT_HAN}*{_LOWER_NOT_HAN}+{_ENDINGS}?"
+    rf"|{_LEAD}{_UPPER_NOT_HAN}+{_LOWER_NOT_HAN}*{_ENDINGS}?|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}"
+)
+_DEEPSEEK_V3 = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
+    "| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+)
+
+# DeepSeek's first rules. Their "Asian" range takes in every script from U+0800 on.
+_ASIAN = "[\u0800-\u9fa5\uac00-\ud7ff]+"
+_DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, r"\p{N}")
+_CASED_BUT_LEFT_OUT = (
+    "\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2f\ua790-\uab6f"
+    "\U00010570-\U000105bf\U00010d40-\U00010d8f\U00016e40-\U0001dfff"
+)
+_DEEPSEEK_LLM = (
+    r"[\r\n]",
+    rf"\s?[\p{{Lu}}\p{{Ll}}\p{{Lt}}&&[^{_CASED_BUT_LEFT_OUT}]]+",
+    "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    r"\s+$",
+    _ASIAN,
+    r"\p{N}+",
+)
 
 
 class PreTokenizer(NamedTuple):
@@ -31,14 +58,25 @@ class PreTokenizer(NamedTuple):
 PRE_TOKENIZERS: dict[str, PreTokenizer] = {
     name: rule
     for names, rule in (
-        ("llama-bpe llama3 llama-v3 falcon3 pixtral", PreTokenizer((_LLAMA3,), whole_words=True, adds_bos=True)),
-        ("smaug-bpe dbrx", PreTokenizer((_LLAMA3,))),
+        (
+            "llama-bpe llama3 llama-v3 falcon3 pixtral lfm2 midm-2.0",
+            PreTokenizer((_LLAMA3,), whole_words=True, adds_bos=True),
+        ),
+        ("smaug-bpe dbrx chatglm-bpe", PreTokenizer((_LLAMA3,))),
+        ("glm4 glm5", PreTokenizer((_LLAMA3,), whole_words=True)),
+        ("minicpm5", PreTokenizer((r"\p{N}{1,3}", _LLAMA3), whole_words=True)),
         ("tekken", PreTokenizer((_TEKKEN,), whole_words=True, adds_bos=True)),
-        ("smollm starcoder refact", PreTokenizer((r"\p{N}", _GPT2))),
-        ("gpt-2 phi-2 mpt olmo", PreTokenizer((_GPT2,))),
+        ("smollm starcoder refact command-r", PreTokenizer((r"\p{N}", _GPT2))),
+        ("gpt-2 phi-2 mpt olmo granite-docling modern-bert roberta-bpe", PreTokenizer((_GPT2,))),
         ("qwen2 deepseek-r1-qwen", PreTokenizer((_QWEN2,))),
         ("qwen35", PreTokenizer((_QWEN35,))),
-        ("gpt-4o", PreTokenizer((_O200K,))),
+        ("laguna", PreTokenizer((r"\n+", _QWEN2))),
+        ("gpt-4o llama4 minimax-m2 kanana2", PreTokenizer((_O200K,))),
+        ("granite-embed-multi-97m", PreTokenizer((_O200K,), whole_words=True)),
+        ("kimi-k2", PreTokenizer((_KIMI,))),
+        ("deepseek-v3 joyai-llm", PreTokenizer(_DEEPSEEK_V3)),
+        ("deepseek-coder", PreTokenizer(_DEEPSEEK_CODER)),
+        ("deepseek-llm", PreTokenizer(_DEEPSEEK_LLM)),
         ("falcon", PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}"))),
         ("default", PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}"))),
     )

@@ -22,14 +22,17 @@ SPM_SPACE = "\u2581"
 END_TOKENS = (
     "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<|end_of_turn|>",
     "<|EOT|>", "<end_of_turn>", "<end_of_utterance>", "<EOT>", "<\uff5cend\u2581of\u2581sentence\uff5c>",
-    "<|call|>", "<|return|>", "<turn|>", "<|tool_response>", "<eos>",
+    "<|call|>", "<|return|>", "<turn|>", "<|tool_response>", "<eos>", "[EOT]", "[EOS]", "[e~[", "_<EOT>",
 )  # fmt: skip
 
 # The markers of fill-in-the-middle prompts, by their role, as model families spell them.
 _INFILL_TOKENS = {
-    "prefix": ("<|fim_prefix|>", "<fim_prefix>", "<fim-prefix>", "<\uff5cfim\u2581begin\uff5c>", "\u2581<PRE>"),
-    "suffix": ("<|fim_suffix|>", "<fim_suffix>", "<fim-suffix>", "<\uff5cfim\u2581hole\uff5c>", "\u2581<SUF>"),
-    "middle": ("<|fim_middle|>", "<fim_middle>", "<fim-middle>", "<\uff5cfim\u2581end\uff5c>", "\u2581<MID>"),
+    "prefix": ("<|fim_prefix|>", "<fim_prefix>", "<fim-prefix>", "<\uff5cfim\u2581begin\uff5c>", "\u2581<PRE>",
+               "<PRE>", "<|code_prefix|>", "<|prefix|>"),
+    "suffix": ("<|fim_suffix|>", "<fim_suffix>", "<fim-suffix>", "<\uff5cfim\u2581hole\uff5c>", "\u2581<SUF>",
+               "<SUF>", "<|code_suffix|>", "<|suffix|>"),
+    "middle": ("<|fim_middle|>", "<fim_middle>", "<fim-middle>", "<\uff5cfim\u2581end\uff5c>", "\u2581<MID>",
+               "<MID>", "<|code_middle|>", "<|middle|>"),
     "repository": ("<|repo_name|>", "<|fim_repo|>", "<reponame>", "<repo_name>"),
     "file": ("<|file_sep|>", "<file_sep>"),
 }  # fmt: skip
@@ -121,17 +124,25 @@ def named_infill_ids(vocabulary: Mapping[str, int]) -> dict[str, int]:
     return {role: vocabulary[name] for role, names in _INFILL_TOKENS.items() for name in names if name in vocabulary}
 
 
+def fills_gaps(infill_ids: Mapping[str, int]) -> bool:
+    return infill_ids.keys() >= {"prefix", "suffix", "middle"}
+
+
 def infill_end_ids(vocabulary: Mapping[str, int], infill_ids: Mapping[str, int]) -> set[int]:
     """Finds the tokens that end a filled gap. To a model that fills none, these names may mean something else."""
-    if not infill_ids.keys() >= {"prefix", "suffix", "middle"}:
+    if not fills_gaps(infill_ids):
         return set()
     return {vocabulary[name] for name in _INFILL_ENDS if name in vocabulary}
 
 
-def named_end_ids(vocabulary: Mapping[str, int]) -> set[int]:
-    """Finds the end tokens by name. In gpt-oss <|end|> is not one: it closes a message of a reply that goes on."""
-    goes_on = "<|return|>" in vocabulary and "<|call|>" in vocabulary
-    return {vocabulary[name] for name in END_TOKENS if name in vocabulary and not (goes_on and name == "<|end|>")}
+def named_end_ids(vocabulary: Mapping[str, int], special_ids: Collection[int]) -> set[int]:
+    """Finds the end tokens by name. `special_ids` are the tokens that the files mark as special."""
+    names = set(END_TOKENS)
+    if "<|return|>" in vocabulary and "<|call|>" in vocabulary:
+        names.remove("<|end|>")  # in gpt-oss it closes a message of a reply that goes on
+    if vocabulary.get("</s>") in special_ids and "<|tool_response>" not in vocabulary:
+        names.add("</s>")  # to Gemma 4, and where it is not special, it is a tag of HTML
+    return {vocabulary[name] for name in names if name in vocabulary}
 
 
 def compile_encoder(
