@@ -40,6 +40,8 @@ class Ranker:
         second = encode(document, add_special=True, parse_special=False)
         if self.tokenizer.adds_bos:
             second = second[1:]
+        if self.tokenizer.separator_id is not None:
+            first.append(self.tokenizer.separator_id)
         return first + second, len(first) if self.tells_texts_apart else None
 
     def score(self, last_hidden: Floats) -> float:

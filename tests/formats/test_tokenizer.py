@@ -20,8 +20,9 @@ SPM_WORDS = ["▁a", "bc", "ab", "▁abc", "▁", "a", "b", "c", "é"]  # best s
 SPM_TOKENS = ["<unk>", "<s>", "</s>", *SPM_BYTES, *SPM_WORDS]
 
 
-def from_metadata(rows=None, **values):
-    return tokenizer_from_gguf(Fields(Path("m.gguf"), {f"tokenizer.ggml.{k}": v for k, v in values.items()}), rows)
+def from_metadata(rows=None, family="llama", **values):
+    metadata = {"general.architecture": family} | {f"tokenizer.ggml.{key}": value for key, value in values.items()}
+    return tokenizer_from_gguf(Fields(Path("m.gguf"), metadata), rows)
 
 
 def tiny_bpe(extra=(), **values):

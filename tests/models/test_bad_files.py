@@ -173,7 +173,7 @@ def test_bad_config(tmp_path, cause, config):
         ("config.json", "not hold a JSON object", lambda data: b"[]"),
         ("config.json", "not UTF-8", lambda data: data.replace(b"{", b'{"caf\xe9": 1,', 1)),
         ("tokenizer.json", "not a valid tokenizer", lambda data: data[:-9]),
-        ("tokenizer.json", "'Unigram' tokenizer", lambda data: data.replace(b'"BPE"', b'"Unigram"')),
+        ("tokenizer.json", "'WordLevel' tokenizer", lambda data: data.replace(b'"BPE"', b'"WordLevel"')),
         ("tokenizer.json", "has id 4000000000", lambda data: data.replace(b'"~": 129', b'"~": 4000000000')),
         ("tokenizer_config.json", "the file is empty", lambda data: b""),
         ("model.safetensors", "Git LFS pointer", lambda data: b"version https://git-lfs.github.com/spec/v1\n"),

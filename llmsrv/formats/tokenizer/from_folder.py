@@ -1,5 +1,6 @@
 """Builds a tokenizer from a model folder's tokenizer.json and the settings files beside it."""
 
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from tokenizers import AddedToken, CompiledTokenizer
 
 from llmsrv.formats.fields import CORRECT_IT, Fields
 from llmsrv.formats.files import BadFileError, quote, read_text
+from llmsrv.formats.tokenizer.charsmap import check_charsmap
 from llmsrv.formats.tokenizer.markers import Markers, looks_like_marker
 from llmsrv.formats.tokenizer.tokenizer import (
     SPM_SPACE,
@@ -20,6 +22,7 @@ from llmsrv.formats.tokenizer.tokenizer import (
     named_infill_ids,
     spell_pieces,
 )
+from llmsrv.formats.tokenizer.unigram import guarded_pieces
 
 TOKENIZER_FILE = "tokenizer.json"
 
@@ -35,11 +38,22 @@ class _AddedToken(msgspec.Struct):
 
 
 class _Model(msgspec.Struct):
-    vocab: dict[str, int] | list[Any]  # a list in Unigram models
+    vocab: dict[str, int] | list[tuple[str, float]]  # a Unigram model lists its pieces with their scores
     type: str = "BPE"
     byte_level: bool = False
     dropout: float | None = None
     continuing_subword_prefix: str | None = None
+    unk_id: int | None = None
+    byte_fallback: bool = False
+
+
+class _Normalizer(msgspec.Struct):
+    normalizers: list["_Normalizer"] = []
+    precompiled_charsmap: bytes | None = None
+
+    def charsmaps(self) -> list[bytes]:
+        own = [] if self.precompiled_charsmap is None else [self.precompiled_charsmap]
+        return own + [charsmap for step in self.normalizers for charsmap in step.charsmaps()]
 
 
 class _NamedTemplate(msgspec.Struct):
@@ -101,6 +115,7 @@ def tokenizer_from_folder(folder: Path, rows: int) -> Tokenizer:
         infill_ids=infill,
         adds_bos=adds_bos and bos_id in range(rows),
         closing_id=closer if settings.get("add_eos_token", bool, bool(after)) else None,
+        separator_id=_separator(encoder, after),
     )
 
 
@@ -123,22 +138,41 @@ def _read_encoder(path: Path, rows: int) -> tuple[Kind, CompiledTokenizer]:
         parts: dict[str, Any] = msgspec.json.decode(read_text(path), type=dict[str, msgspec.Raw])
         model = msgspec.json.decode(parts.get("model", b"null"), type=_Model)
         added = msgspec.json.decode(parts.get("added_tokens", b"[]"), type=list[_AddedToken])
+        normalizer = msgspec.json.decode(parts.get("normalizer", b"null"))
+        charsmaps = msgspec.convert(normalizer or {}, _Normalizer).charsmaps()
         steps = repr([msgspec.json.decode(parts.get(key, b"null")) for key in ("pre_tokenizer", "decoder")])
     except (ValueError, RecursionError) as error:
         raise BadFileError(path, f"this is not a valid tokenizer ({error})", CORRECT_IT) from error
+    for charsmap in charsmaps:
+        check_charsmap(path, charsmap)
     if model.type == "BPE" and model.continuing_subword_prefix == "##":
         model.type = "WordPiece"  # the oldest files name no type
     kind: Kind = "bpe" if model.byte_level or "ByteLevel" in steps else "spm"
     known = model.type == "BPE" and not model.dropout and (kind == "bpe" or SPM_SPACE in steps)
     if model.type == "WordPiece" and model.continuing_subword_prefix == "##":
         kind, known = "wordpiece", True
-    if not known or isinstance(model.vocab, list):
+    if isinstance(model.vocab, list):
+        kind, known = "unigram", True
+    if not known:
         cause = f"this kind of {quote(model.type)} tokenizer is not supported"
         raise BadFileError(
-            path, cause, "use a model with WordPiece, or byte-level or SentencePiece BPE without dropout"
+            path, cause, "use a model with WordPiece, Unigram, or byte-level or SentencePiece BPE without dropout"
         )
+    if isinstance(model.vocab, list):
+        vocabulary = {text: index for index, (text, _) in enumerate(model.vocab)}
+        markers = {token.content for token in added if token.special or looks_like_marker(token.content)}
+        pieces, guards = guarded_pieces(path, model.vocab, {vocabulary[text] for text in markers & vocabulary.keys()})
+        parts["model"] = {
+            "type": "Unigram",
+            "vocab": pieces,
+            "unk_id": model.unk_id,
+            "byte_fallback": model.byte_fallback,
+        }
+        parts["normalizer"] = {"type": "Sequence", "normalizers": [*filter(None, [normalizer]), *guards]}
+    else:
+        vocabulary = model.vocab
     # The library sizes its tables by the largest id, so one wrong id could take all memory.
-    _check_ids(path, model.vocab, rows)
+    _check_ids(path, vocabulary, rows)
     # A marker is kept as text by a break that normalizing removes, so it must be looked for before. With
     # SentencePiece that would change the spaces around it.
     for token in added:
@@ -147,7 +181,7 @@ def _read_encoder(path: Path, rows: int) -> tuple[Kind, CompiledTokenizer]:
     # Fine-tunes often add a padding token for which the weights have no row.
     parts["added_tokens"] = [token for token in added if token.id < rows]
     parts["truncation"] = parts["padding"] = None
-    return kind, compile_encoder(path, msgspec.json.encode(parts).decode(), kind, model.vocab)
+    return kind, compile_encoder(path, msgspec.json.encode(parts).decode(), kind, vocabulary)
 
 
 def _check_ids(path: Path, vocabulary: dict[str, int], rows: int) -> None:
@@ -157,7 +191,7 @@ def _check_ids(path: Path, vocabulary: dict[str, int], rows: int) -> None:
 
 
 def _added_text(kind: Kind, token: AddedToken) -> str:
-    return token.content.replace(SPM_SPACE, " ") if kind == "spm" and not token.special else token.content
+    return token.content.replace(SPM_SPACE, " ") if kind in ("spm", "unigram") and not token.special else token.content
 
 
 def _token_name(fields: Fields, key: str) -> str | None:
@@ -176,3 +210,14 @@ def _frame(encoder: CompiledTokenizer) -> tuple[list[int], list[int]]:
     bare, framed = (encoder.encode("a", add_special_tokens=framing).ids for framing in (False, True))
     start = next((i for i in range(len(framed)) if framed[i : i + len(bare)] == bare), 0)
     return framed[:start], framed[start + len(bare) :]
+
+
+def _separator(encoder: CompiledTokenizer, after: list[int]) -> int | None:
+    """Finds whether the post-processor closes the first of two texts twice, as RoBERTa's does."""
+    if len(after) != 1:
+        return None
+    try:
+        pair = encoder.encode(("a", "a")).ids
+    except ValueError:
+        return None  # it has no template for a pair
+    return after[0] if (after[0], after[0]) in pairwise(pair) else None

@@ -14,7 +14,7 @@ from llmsrv.formats.files import BadFileError
 from llmsrv.formats.tokenizer import stand_ins
 from llmsrv.formats.tokenizer.markers import Markers, add_break_removal, outside_breaks
 
-Kind = Literal["spm", "bpe", "wordpiece"]
+Kind = Literal["spm", "bpe", "wordpiece", "unigram"]
 
 SPM_SPACE = "\u2581"
 
@@ -71,6 +71,7 @@ class Tokenizer:
     eos_id: int | None
     adds_bos: bool
     closing_id: int | None  # what follows a text, if anything does
+    separator_id: int | None  # what also lies between a pair of texts, after the first one's closing_id
     infill_ids: Mapping[str, int]  # by role: prefix, suffix, middle, repository and file, of those it has
 
     def encode(
@@ -166,7 +167,7 @@ def _add_stand_ins(tokenizer: tokenizers.Tokenizer, kind: Kind, vocabulary: Coll
     if kind == "bpe":
         missing = [byte for byte, token in enumerate(BYTE_ALPHABET) if token not in vocabulary]
         stand_ins.replace_missing_bytes(tokenizer, missing)
-    elif kind == "wordpiece":
+    elif kind in ("wordpiece", "unigram"):
         return  # it has an unknown token, and what its normalizer removes the model never saw in training
     elif getattr(tokenizer.model, "unk_token", None) is None and not all(byte in vocabulary for byte in _SPM_BYTES):
         stand_ins.replace_missing_characters(tokenizer, vocabulary)
@@ -176,7 +177,7 @@ def spell_pieces(kind: Kind, tokens: Sequence[str], literals: Mapping[int, str],
     """Gives each token's raw bytes. `literals` are the tokens that stand for their own text, such as added ones."""
     if kind == "wordpiece":
         pieces = [(token[2:] if token.startswith("##") else f" {token}").encode() if token else b"" for token in tokens]
-    elif kind == "spm":
+    elif kind in ("spm", "unigram"):
         pieces = [_SPM_BYTES.get(token) or token.replace(SPM_SPACE, " ").encode() for token in tokens]
     else:
         table = codecs.charmap_build(BYTE_ALPHABET)

@@ -14,7 +14,7 @@ from llmsrv.system.errors import NotEnabledError
 routes = Blueprint("info", __name__)
 open_routes = Blueprint("open", __name__)  # these need no API key
 
-_VOCABULARY_TYPES = {"spm": 1, "bpe": 2, "wordpiece": 3}
+_VOCABULARY_TYPES = {"spm": 1, "bpe": 2, "wordpiece": 3, "unigram": 4}
 
 
 @open_routes.get("/health")
