@@ -65,6 +65,8 @@ class Program:
         cap: float,
         sinks: Floats | None,
         causal: bool,
+        radius: int | None,
+        position_bias: Floats | None,
         out: Buffer,
         /,
     ) -> None: ...

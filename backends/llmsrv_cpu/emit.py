@@ -129,7 +129,8 @@ class _Emitter:
                 if op.k:
                     program.remember(inputs[1], inputs[2], self._caches[op.cache])
                 scoring = op.heads, op.scale, op.cap or 0, _floats(op.sinks), op.causal
-                program.attend(inputs[0], self._caches[op.cache], *scoring, out)
+                by_distance = op.radius, _floats(op.position_bias)
+                program.attend(inputs[0], self._caches[op.cache], *scoring, *by_distance, out)
             case ops.Act():
                 program.activate(_native.Activation[op.function], inputs[0], inputs[1] if op.up else None, out)
             case ops.Add():

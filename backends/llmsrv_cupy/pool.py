@@ -17,9 +17,13 @@ _CELL_TYPES: tuple[KvType, ...] = ("f32", "f16", "q8_0")
 _BLOCK_BYTES = (128, 64, 34)  # of 32 elements
 
 
-def attention_module(head_size: int, keys: KvType, values: KvType, *, capped: bool = False) -> Module:
+def attention_module(
+    head_size: int, keys: KvType, values: KvType, *, capped: bool = False, by_distance: bool = False
+) -> Module:
     types = f"KEY_TYPE={_CELL_TYPES.index(keys)}", f"VALUE_TYPE={_CELL_TYPES.index(values)}"
-    return Module("attention.cu", (f"HEAD_SIZE={head_size}", *types, f"CAPPED={capped:d}"))
+    return Module(
+        "attention.cu", (f"HEAD_SIZE={head_size}", *types, f"CAPPED={capped:d}", f"BY_DISTANCE={by_distance:d}")
+    )
 
 
 class Rates:
@@ -74,8 +78,10 @@ class Pool:
         first = 2 * self._caches.index(cache)
         return self._stores[first].cells, self._stores[first + 1].cells
 
-    def attention_module(self, head_size: int, *, capped: bool) -> Module:
-        return attention_module(head_size, self._format.keys, self._format.values, capped=capped)
+    def attention_module(self, head_size: int, *, capped: bool, by_distance: bool) -> Module:
+        return attention_module(
+            head_size, self._format.keys, self._format.values, capped=capped, by_distance=by_distance
+        )
 
     def move_table(self, moves: Sequence[Move]) -> Ints:
         """Gives this pool's moves as a table of [moves, 4], which is empty if there is nothing to do."""

@@ -266,7 +266,7 @@ class Program:
             self.patterns.append(pattern)
         index = self.patterns.index(pattern)
         pool, slots = self._pools[cache.kind], SLOTS_PER_ROW * self._capacity
-        module = pool.attention_module(cache.key_size, capped=bool(op.cap))
+        module = pool.attention_module(cache.key_size, capped=bool(op.cap), by_distance=op.scores_by_distance)
         prepare, attend, merge = (gpu.kernel(module, name) for name in ("prepare", "attend", "merge"))
 
         row_bytes = 4 * op.heads * ceil_div(cache.key_size, BLOCK) * BLOCK
@@ -281,6 +281,8 @@ class Program:
         scale, cap = (math.log2(math.e) * each for each in (op.scale, op.cap or 0))
         inputs = *q, *k, *self._rates[fused.k_rotation], *v, op.heads, cache.kv_heads if op.k else 0, scale
         stores, sinks = (queries, *pool.keys_and_values(op.cache)), self._weights.vector(op.sinks)
+        radius = EVERYTHING if op.radius is None else min(op.radius, EVERYTHING)
+        scoring = pattern.window, cap, radius, self._weights.vector(op.position_bias), op.bias_radius
         head_blocks = ceil_div(op.heads + 2 * cache.kv_heads, THREADS // 32)
         item_blocks = ceil_div(8 * gpu.card.multiprocessors, cache.kv_heads)
 
@@ -290,7 +292,7 @@ class Program:
 
         def attend_launcher(table: Pointer, rows: int) -> Launch:
             grid, plan = (cache.kv_heads, item_blocks), table + 4 * Layout(rows).plan(index)
-            return attend.over(grid, *stores, op.heads, pattern.window, cap, table, plan, *partials, threads=128)
+            return attend.over(grid, *stores, op.heads, *scoring, table, plan, *partials, threads=128)
 
         def merge_launcher(table: Pointer, rows: int) -> Launch:
             return merge.over(

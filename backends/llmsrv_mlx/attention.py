@@ -38,7 +38,7 @@ class Attender:
         self, op: Attention, q: mx.array, k: mx.array, v: mx.array, mask: Mask, sinks: mx.array | None
     ) -> mx.array:
         is_half = q.dtype == mx.float16
-        if op.cap or (is_half and not (self._may_fuse and _has_fused_kernel(q, k))):
+        if op.cap or op.position_bias or (is_half and not (self._may_fuse and _has_fused_kernel(q, k))):
             return _in_pieces(op, q, k, v, mask, sinks)
         self.has_fused_in_f16 |= is_half
         return mx.fast.scaled_dot_product_attention(q, k, v, scale=op.scale, mask=mask, sinks=sinks)
@@ -59,7 +59,7 @@ def _in_pieces(op: Attention, q: mx.array, k: mx.array, v: mx.array, mask: Mask,
     if rows <= at_once:
         return _unfused(op, q, k, v, mask, sinks)
     pieces = [slice(first, first + at_once) for first in range(0, rows, at_once)]
-    results = [_unfused(op, q[:, :, own], k, v, None if mask is None else mask[own], sinks) for own in pieces]
+    results = [_unfused(op, q[:, :, own], k, v, None if mask is None else mask[..., own, :], sinks) for own in pieces]
     return mx.concatenate(results, axis=2)
 
 
@@ -74,7 +74,7 @@ def _unfused(
         scores = scaled_product(lambda narrow: narrow @ keys, grouped, F16_MAX * math.sqrt(size))
     scores = capped(scores * op.scale, op.cap).reshape(streams, heads, rows, cells)
     if mask is not None:
-        scores = mx.where(mask, scores, -mx.inf)
+        scores = mx.where(mask, scores, -mx.inf) if mask.dtype == mx.bool_ else scores + mask
     if sinks is not None:
         scores = mx.concatenate([scores, mx.broadcast_to(sinks[:, None, None], (streams, heads, rows, 1))], axis=3)
     weights = mx.softmax(scores, axis=3)[..., :cells].astype(v.dtype)

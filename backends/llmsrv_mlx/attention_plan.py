@@ -17,6 +17,7 @@ _FEW_STREAMS = 2
 _LONG_CELLS = 1024  # an estimate of where copying a stream's cells costs as much as a call of its own
 _MOST_SPREAD = 4  # a masked slice may be this many times longer than what it reads
 _MOST_GATHERED_CELLS = 1 << 15
+_ROWS_BY_DISTANCE = 256
 
 
 class AttentionCall(NamedTuple):
@@ -25,6 +26,7 @@ class AttentionCall(NamedTuple):
     rows: slice | Ints
     cells: slice | Ints  # of one sequence, or [cells, streams] with one row for each stream
     mask: NDArray[np.bool_] | Literal["causal"] | None
+    first_distance: int = 0  # from the first row to the first cell, in a call of plan_by_distance
 
 
 def as_run(numbers: Ints) -> slice | Ints:
@@ -52,6 +54,22 @@ def plan_calls(spans: Sequence[Span], window: int | None, *, causal: bool = True
             crowd.append((row, cells))
         row += span.length
     return [*calls, *map(_gathered, _of_like_length(crowd))]
+
+
+def plan_by_distance(spans: Sequence[Span], radius: int | None) -> list[AttentionCall]:
+    """Plans attention that is not causal in blocks of rows, so that each reads only the cells within its radius."""
+    calls, row = [], 0
+    for span in spans:
+        end = span.position + span.length
+        reach = end if radius is None else radius
+        for start in range(span.position, end, _ROWS_BY_DISTANCE):
+            stop = min(start + _ROWS_BY_DISTANCE, end)
+            first, beyond = max(0, start - reach), min(end, stop + reach)
+            seen = np.abs(np.arange(first, beyond) - np.arange(start, stop)[:, None]) <= reach
+            cells = as_run(cells_of(span.table(CacheKind.FULL), first, beyond))
+            calls.append(AttentionCall(slice(row, row + stop - start), cells, seen, first - start))
+            row += stop - start
+    return calls
 
 
 def row_order(calls: Sequence[AttentionCall]) -> Ints | None:

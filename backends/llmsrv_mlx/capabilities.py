@@ -11,7 +11,7 @@ CAPABILITIES = Capabilities(
         ops.Norm: "x weight epsilon centred bias",
         ops.Linear: "x weight bias cap",
         ops.Rope: "x rotation",
-        ops.Attention: "q k v cache heads scale cap sinks causal",
+        ops.Attention: "q k v cache heads scale cap sinks causal radius position_bias",
         ops.Act: "gate up function",
         ops.Add: "a b",
         ops.Scale: "x weight",

@@ -127,12 +127,13 @@ class Compiler:
             divisor = 2 ** math.ceil(math.log2(of_q.peak / ROOM))
         rescaled = replace(op, scale=op.scale * divisor)
         sinks = _vector(op.sinks.to_floats(), dtype) if op.sinks else None
+        bias = _vector(op.position_bias.to_floats(), mx.float32) if op.position_bias else None
 
         def attend(values: Values, step: Step) -> Sequence[mx.array]:
             if op.k and op.v:
                 step.remember(values[op.k], values[op.v], stores, cache.kind)
             q = values[op.q] if divisor == 1 else values[op.q] / divisor
-            return [step.attend(rescaled, q.astype(dtype), stores, cache.window, sinks)]
+            return [step.attend(rescaled, q.astype(dtype), stores, cache.window, sinks, bias)]
 
         return attend
 

@@ -10,7 +10,7 @@ import numpy as np
 from llmsrv.backend import Batch, Span, cells_of
 from llmsrv.graph import Attention, CacheKind, Rotation
 from llmsrv_mlx.attention import Attender, Mask
-from llmsrv_mlx.attention_plan import as_run, plan_calls, row_order
+from llmsrv_mlx.attention_plan import AttentionCall, as_run, plan_by_distance, plan_calls, row_order
 from llmsrv_mlx.elementwise import RopeTable
 from llmsrv_mlx.pool import Index, Store
 
@@ -19,16 +19,14 @@ class _UploadedCall(NamedTuple):
     rows: Index
     cells: Index
     mask: Mask
+    first_distance: int
 
 
 def _upload(part: Any) -> Any:
     return mx.array(part) if isinstance(part, np.ndarray) else part
 
 
-def _uploaded_calls(
-    spans: Sequence[Span], window: int | None, causal: bool
-) -> tuple[list[_UploadedCall], mx.array | None]:
-    calls = plan_calls(spans, window, causal=causal)
+def _uploaded_calls(calls: Sequence[AttentionCall]) -> tuple[list[_UploadedCall], mx.array | None]:
     return [_UploadedCall(*map(_upload, call)) for call in calls], _upload(row_order(calls))
 
 
@@ -38,7 +36,8 @@ class Step:
         self.selected = mx.array([], mx.int32)  # the rows that SelectRows takes
         self._attender = attender
         self._rope_table = cache(lambda rotation: RopeTable(rotation, batch.row_positions()))
-        self._calls = cache(partial(_uploaded_calls, batch.spans))
+        self._calls = cache(lambda window, causal: _uploaded_calls(plan_calls(batch.spans, window, causal=causal)))
+        self._calls_by_distance = cache(lambda radius: _uploaded_calls(plan_by_distance(batch.spans, radius)))
         self._written = cache(partial(_written_cells, batch.spans))
 
     def with_embeddings(self, x: mx.array) -> mx.array:
@@ -58,9 +57,15 @@ class Step:
             store.put(self._written(kind), store.encode(x))
 
     def attend(
-        self, op: Attention, q: mx.array, stores: tuple[Store, Store], window: int | None, sinks: mx.array | None
+        self,
+        op: Attention,
+        q: mx.array,
+        stores: tuple[Store, Store],
+        window: int | None,
+        sinks: mx.array | None,
+        position_bias: mx.array | None,
     ) -> mx.array:
-        calls, order = self._calls(window, op.causal)
+        calls, order = self._calls_by_distance(op.radius) if op.scores_by_distance else self._calls(window, op.causal)
         heads, results = q.reshape(q.shape[0], op.heads, -1), []
         for call in calls:
             keys, values = (store.decode(store.take(call.cells), q.dtype) for store in stores)
@@ -69,10 +74,20 @@ class Step:
                 queries, keys, values = queries[:, :, None], keys.transpose(1, 2, 0, 3), values.transpose(1, 2, 0, 3)
             else:
                 queries, keys, values = (each[None].transpose(0, 2, 1, 3) for each in (queries, keys, values))
-            seen = self._attender(op, queries, keys, values, call.mask, sinks)
+            mask = call.mask if position_bias is None else _biased_mask(op, call, position_bias)
+            seen = self._attender(op, queries, keys, values, mask, sinks)
             results.append(seen.transpose(0, 2, 1, 3).reshape(-1, q.shape[1]))
         result = mx.concatenate(results)
         return result if order is None else result[order]
+
+
+def _biased_mask(op: Attention, call: _UploadedCall, position_bias: mx.array) -> mx.array:
+    """Gives what is added to the scores, as [heads, rows, cells]."""
+    assert isinstance(call.mask, mx.array)
+    rows, cells = call.mask.shape
+    distances = mx.arange(cells) + call.first_distance - mx.arange(rows)[:, None]
+    places = mx.clip(distances, -op.bias_radius, op.bias_radius) + op.bias_radius
+    return mx.where(call.mask, position_bias.reshape(op.heads, -1)[:, places], -mx.inf)
 
 
 def _written_cells(spans: Sequence[Span], kind: CacheKind) -> Index:

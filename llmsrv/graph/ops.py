@@ -120,6 +120,23 @@ class Attention(Op, inputs=("q", "k", "v"), mixes_tokens=True, reads_batch=False
     cap: float | None = None  # of the scores, as in Linear
     sinks: Weight | None = None  # for each head, the score of one more position whose value is zero
     causal: bool = True  # or else each token sees its whole span
+    radius: int | None = None  # if not causal: a token sees only this many positions on each side
+    # If not causal: a vector of [heads, 2n + 1], added to a score after its cap, by how far the key lies after the
+    # query, from -n to n. A key that is further off counts as that far.
+    position_bias: Weight | None = None
+
+    def __post_init__(self) -> None:
+        if self.scores_by_distance and (self.causal or self.cache.window):
+            raise ValueError("only attention that is not causal, and has no window, takes a radius or a position bias")
+
+    @property
+    def scores_by_distance(self) -> bool:
+        return self.radius is not None or self.position_bias is not None
+
+    @property
+    def bias_radius(self) -> int:
+        """Gives the n of the position bias."""
+        return self.position_bias.columns // self.heads // 2 if self.position_bias else 0
 
     def width(self, widths: Widths) -> int:
         return self.heads * self.cache.value_size

@@ -33,7 +33,8 @@ MODULES = {
         delta_module(128, 4),
     ],
     "attention": [pool.attention_module(*head) for head in _HEADS]
-    + [pool.attention_module(128, "f16", "f16", capped=True)],
+    + [pool.attention_module(128, "f16", "f16", capped=True)]
+    + [pool.attention_module(size, "f16", "f16", by_distance=True) for size in (64, 256)],
     **{kind: [typed_module(file, kind) for file in ("weights.cu", "matvec.cu", "matmul.cu")] for kind in ROW_BYTES},
 }
 _MATRIX_KERNELS = ("matmul.cu", "attention.cu")

@@ -45,7 +45,7 @@ def test_the_digest_of_the_weights_is_the_released_one(tmp_path, name, write, di
 
 def test_every_field_of_an_op_counts_in_the_numerics():
     graph = transformer(layers=1)
-    op = next(op for op in graph.ops() if isinstance(op, Attention))
+    op = replace(next(op for op in graph.ops() if isinstance(op, Attention)), causal=False)
 
     def numerics(**change):
         return fingerprint(replace(graph, head=(replace(op, **change),)), KvFormat(), "").numerics

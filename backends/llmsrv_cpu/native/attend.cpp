@@ -28,11 +28,14 @@ AttendStage::AttendStage(const Buffer& queries, const Buffer& out, const KvPool&
 }
 
 int AttendStage::first_seen(int position) const {
+  if (scoring_.radius) return std::max(0, position - *scoring_.radius);
   return shape_.window ? std::max(0, position + 1 - shape_.window) : 0;
 }
 
 int AttendStage::end_seen(const Span& span, int position) const {
-  return scoring_.causal ? position + 1 : span.position + span.length;
+  const int end = span.position + span.length;
+  if (scoring_.radius) return position + 1 + std::min(*scoring_.radius, end - position - 1);
+  return scoring_.causal ? position + 1 : end;
 }
 
 std::vector<AttendStage::Group> AttendStage::plan(const Batch& batch) const {
@@ -76,6 +79,7 @@ void AttendStage::attend_tile(const StepContext& step, const Group& group, int t
   work.value_type = pool_.value_type();
   work.head_size = shape_.head_size;
   work.cap = scoring_.cap;
+  work.bias_radius = scoring_.bias_radius;
   const int end = end_seen(*group.span, group.position + group.tokens - 1);
   const int pages = std::min(kTilePages, ceil_div(end - start, kPageTokens));
   const std::vector<int>& table = group.span->table(shape_.kind());
@@ -95,6 +99,11 @@ void AttendStage::attend_tile(const StepContext& step, const Group& group, int t
       const int position = group.position + (query + row) / heads_per_kv_;
       work.first[row] = std::clamp(first_seen(position) - start, 0, kTileTokens);
       work.last[row] = std::clamp(end_seen(*group.span, position) - start, 0, kTileTokens);
+      if (scoring_.position_bias) {
+        const int head = group.kv_head * heads_per_kv_ + (query + row) % heads_per_kv_;
+        work.bias[row] = scoring_.position_bias + head * (2 * work.bias_radius + 1) + work.bias_radius;
+        work.own[row] = position - start;
+      }
     }
     step.kernels.attend(work, partials + query * partial_floats(shape_.head_size));
   }

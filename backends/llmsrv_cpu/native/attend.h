@@ -2,6 +2,8 @@
 // Tiles are always merged in rising order, so both ways give the same bits.
 #pragma once
 
+#include <optional>
+
 #include "kv_pool.h"
 #include "stage.h"
 
@@ -17,6 +19,9 @@ struct Scoring {
   float cap = 0;                 // 0 is none
   const float* sinks = nullptr;  // one for each head
   bool causal = true;
+  std::optional<int> radius;             // of what a token sees, if it is not causal
+  const float* position_bias = nullptr;  // [heads][2 * bias_radius + 1]
+  int bias_radius = 0;
 };
 
 class AttendStage final : public Stage {

@@ -31,6 +31,9 @@ struct AttendTile {
   float cap;                                  // of the scores, or 0
   const float* queries;                       // [rows][head_size], already scaled
   int first[kAttendRows], last[kAttendRows];  // row r sees [first, last) of the tile; both never fall with r
+  const float* bias[kAttendRows];             // or null; bias[r][t - own[r]] is added to the score of place t
+  int own[kAttendRows];                       // where the row's own token is, which may be outside the tile
+  int bias_radius;                            // a greater distance counts as this one
   const uint8_t* keys[kTilePages];
   const uint8_t* values[kTilePages];
   const uint8_t* next_keys[kTilePages];  // of the tile that follows; only prefetched

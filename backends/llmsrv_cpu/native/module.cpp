@@ -93,8 +93,11 @@ void norm(Program& program, const Buffer& x, const Vector& weight, float epsilon
 }
 
 void attend(Program& program, const Buffer& q, int cache, int heads, float scale, float cap,
-            const std::optional<Vector>& sinks, bool causal, const Buffer& out) {
-  program.attend(q, cache, {scale, cap, keep(program, sinks, heads), causal}, out);
+            const std::optional<Vector>& sinks, bool causal, std::optional<int> radius,
+            const std::optional<Vector>& position_bias, const Buffer& out) {
+  const int bias_radius = position_bias ? static_cast<int>(position_bias->size()) / heads / 2 : 0;
+  const float* bias = keep(program, position_bias, heads * (2 * bias_radius + 1));
+  program.attend(q, cache, {scale, cap, keep(program, sinks, heads), causal, radius, bias, bias_radius}, out);
 }
 
 void gated_delta(Program& program, const Buffer& x, const Buffer& alpha, const Buffer& beta, int cache, int tap_count,
@@ -224,7 +227,8 @@ void bind_program(const nb::module_& module) {
       .def("add", &Program::add)
       .def("project", project)
       .def("remember", &Program::remember)
-      .def("attend", attend, given, given, given, given, given, nb::arg().none(), given, given)
+      .def("attend", attend, given, given, given, given, given, nb::arg().none(), given, nb::arg().none(),
+           nb::arg().none(), given)
       .def("gated_delta", gated_delta)
       .def("mix_experts", mix_experts, given, given, given, given, given, given, nb::arg().none(), given)
       .def("finish_with_logits", &Program::finish_with_logits)

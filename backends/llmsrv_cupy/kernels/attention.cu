@@ -135,6 +135,18 @@ INLINE void weigh(TileScores& scores, int first, const int (&positions)[2], int 
   }
 }
 
+// Biases one query's scores by how far each key lies after it, and hides the keys beyond its radius.
+INLINE void score_distances(TileScores& scores, int r, int first_distance, int radius, const float* bias,
+                            int bias_radius) {
+#pragma unroll
+  for (int i = 0; i < kTile / 4; ++i) {
+    float& score = scores[i / 2][2 * r + i % 2];
+    const int distance = first_distance + i / 2 * 8 + i % 2;
+    if (bias) score += bias[bias_radius + larger(-bias_radius, smaller(distance, bias_radius))] * 1.44269504F;
+    if (distance < -radius || distance > radius) score = minus_infinity();
+  }
+}
+
 // Folds a chunk's outputs for one of the lane's queries into its partial result.
 INLINE void fold_outputs(const Outputs& outputs, int r, const Fold& fold, bool fresh, float* partial) {
 #pragma unroll
@@ -151,19 +163,27 @@ INLINE void fold_outputs(const Outputs& outputs, int r, const Fold& fold, bool f
 // recorded launch serves every batch.
 KERNEL(kAttendThreads, 2)
 attend(const u8* __restrict__ queries, const u8* __restrict__ keys, const u8* __restrict__ values, int heads,
-       int window, float cap, const int* __restrict__ table, const int* __restrict__ plan, float* __restrict__ partials,
+       int window, float cap, int radius, const float* __restrict__ position_bias, int bias_radius,
+       const int* __restrict__ table, const int* __restrict__ plan, float* __restrict__ partials,
        Mass* __restrict__ partial_masses) {
   __shared__ Words key_words[kKeyWords / 4], value_words[kTile * kValuePitch / 4];
   __shared__ int results[2][kAttendThreads];  // each thread's own, for which a head of 256 has no registers left
+#if BY_DISTANCE
+  __shared__ int own_positions[2][kAttendThreads], own_biases[2][kAttendThreads];  // likewise
+#endif
   u32* key_tile = reinterpret_cast<u32*>(key_words);
   u32* value_tile = reinterpret_cast<u32*>(value_words);
   const int group = heads / gridDim.x;
   for (int index = blockIdx.y; index < plan[0]; index += gridDim.y) {
     const Item item = reinterpret_cast<const Item*>(table + plan[1])[index];
-    const int start = larger(item.first_chunk * kChunk, item.position + item.first_query / group - (window - 1));
-    const int stop =
-        smaller(item.end_chunk * kChunk,
-                larger(item.seen_anyway, item.position + (item.first_query + item.queries - 1) / group) + 1);
+    const int earliest = item.position + item.first_query / group;
+    const int latest = item.position + (item.first_query + item.queries - 1) / group;
+    int start = larger(item.first_chunk * kChunk, earliest - (window - 1));
+    int stop = smaller(item.end_chunk * kChunk, larger(item.seen_anyway, latest) + 1);
+#if BY_DISTANCE
+    start = larger(start, earliest - radius);
+    stop = smaller(stop, latest + radius + 1);
+#endif
     const Context context = {keys, values, table + item.pages, start, stop};
     const bool busy = warp_id() * 16 < item.queries;  // other warps only help to fill tiles
 
@@ -177,6 +197,10 @@ attend(const u8* __restrict__ queries, const u8* __restrict__ keys, const u8* __
       own_queries[r] = queries + (i64(item.row + token) * heads + head) * kQueryBytes;
       positions[r] = larger(item.seen_anyway, item.position + token);
       results[r][threadIdx.x] = own < item.queries ? (item.slot + token * item.slots_per_row) * heads + head : -1;
+#if BY_DISTANCE
+      own_positions[r][threadIdx.x] = item.position + token;
+      own_biases[r][threadIdx.x] = head * (2 * bias_radius + 1);
+#endif
     }
 
     Mass folded[2] = {{minus_infinity(), 0.0F}, {minus_infinity(), 0.0F}};
@@ -196,6 +220,14 @@ attend(const u8* __restrict__ queries, const u8* __restrict__ keys, const u8* __
 #if CAPPED
 #pragma unroll
         for (int i = 0; i < kTile / 2; ++i) scores[i / 4][i % 4] = soft_cap(scores[i / 4][i % 4], cap);
+#endif
+#if BY_DISTANCE
+#pragma unroll
+        for (int r = 0; r < 2; ++r) {
+          const float* bias = position_bias ? position_bias + own_biases[r][threadIdx.x] : nullptr;
+          const int first_distance = tile + lane_id() % 4 * 2 - own_positions[r][threadIdx.x];
+          score_distances(scores, r, first_distance, radius, bias, bias_radius);
+        }
 #endif
         weigh(scores, tile + lane_id() % 4 * 2, positions, window, masses, outputs);
         add_values(scores, value_tile, outputs);

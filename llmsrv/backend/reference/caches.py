@@ -73,7 +73,12 @@ class KeysAndValues:
                 keys, values = (store.read(cells).repeat(group, axis=1) for store in (self._keys, self._values))
             for position in range(span.position, end):
                 seen = slice(max(0, position + 1 - (self._cache.window or end)), position + 1 if op.causal else end)
+                if op.radius is not None:
+                    seen = slice(max(0, position - op.radius), min(end, position + op.radius + 1))
                 scores = capped(np.einsum("hd,thd->ht", next(queries), keys[seen]) * np.float32(op.scale), op.cap)
+                if op.position_bias:
+                    distances = np.clip(np.arange(end)[seen] - position, -op.bias_radius, op.bias_radius)
+                    scores = scores + op.position_bias.to_floats().reshape(op.heads, -1)[:, distances + op.bias_radius]
                 weights = softmax(np.concatenate([scores, sinks], axis=1))[:, : scores.shape[1]]
                 results.append(np.einsum("ht,thd->hd", weights, values[seen]))
         return np.array(results, np.float32).reshape(len(q), -1)

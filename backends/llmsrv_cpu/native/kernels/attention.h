@@ -75,11 +75,18 @@ __attribute__((noinline)) void score_pages(const AttendTile& tile, int first_pag
   }
 }
 
-// Turns scores[first, last) into weights, and writes the greatest score and the sum of weights.
-LLMSRV_INLINE void weigh(float* scores, int first, int last, float cap, float* totals) {
+// Turns the scores that a row sees into weights, and writes the greatest score and the sum of weights.
+LLMSRV_INLINE void weigh(const AttendTile& tile, int row, float* scores, float* totals) {
+  const int first = tile.first[row];
+  const int last = tile.last[row];
+  const float cap = tile.cap;
   const int start = first - first % kLanes;
   const int end = round_up(last, kLanes);
   for (int t = start; cap > 0 && t < end; t += kLanes) store_f32(scores + t, soft_cap(load_f32(scores + t), cap));
+  if (const float* bias = tile.bias[row]) {
+    const int radius = tile.bias_radius;
+    for (int t = first; t < last; ++t) scores[t] += bias[greater(-radius, lesser(t - tile.own[row], radius))];
+  }
   for (int t = start; t < first; ++t) scores[t] = -kInfinity;
   for (int t = last; t < end; ++t) scores[t] = -kInfinity;
   Vec greatest = splat(-kInfinity);
@@ -164,7 +171,7 @@ void attend(const AttendTile& tile, float* partials) {
   for (int row = 0; row < tile.rows; ++row) {
     float* totals = partials + (row + 1) * stride - kLanes;
     totals[0] = -kInfinity;
-    if (tile.first[row] < tile.last[row]) weigh(scores[row], tile.first[row], tile.last[row], tile.cap, totals);
+    if (tile.first[row] < tile.last[row]) weigh(tile, row, scores[row], totals);
   }
   with_kv_type(tile.value_type, [&](auto type) LLMSRV_LAMBDA { sum_values<decltype(type)::value>(tile, scores, partials); });
 }

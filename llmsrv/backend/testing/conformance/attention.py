@@ -122,6 +122,17 @@ def attention_of_an_encoder(trial: Trial) -> None:
     trial.same_hidden(runners, Batch(spans=spans, inputs={HIDDEN: trial.normal(601, graph.width)}), 5e-5)
 
 
+@cases.add(["radius", "bias", "both"])
+def attention_by_distance(trial: Trial, which: str) -> None:
+    radius = {"radius": 5, "both": 140}.get(which)
+    bias = None if which == "radius" else Weight.from_floats("bias", trial.normal(1, 4 * 2 * 40 + 4)[0])
+    graph = replace(attention_graph(4, 2, 32, causal=False, radius=radius, position_bias=bias), longest_input=600)
+    runners = trial.both(graph)
+    _poison(runners[0], graph, F16_KV)
+    spans = [Span(0, 30, TABLE[:5]), Span(0, 1, TABLE[5:6]), Span(0, 530, TABLE[6:])]
+    trial.same_hidden(runners, Batch(spans=spans, inputs={HIDDEN: trial.normal(561, graph.width)}), 5e-5)
+
+
 @cases.add()
 def windows_have_a_pool_of_their_own(trial: Trial) -> None:
     graph = attention_graph(4, 2, 32, 20)
