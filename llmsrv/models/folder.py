@@ -9,6 +9,7 @@ import msgspec
 
 from llmsrv.formats.fields import CORRECT_IT, Fields
 from llmsrv.formats.files import BadFileError, quote, read_text
+from llmsrv.formats.safetensors_file import read_safetensors
 from llmsrv.graph import Weight
 
 Pooling = Literal["none", "mean", "cls", "last"]
@@ -24,12 +25,13 @@ _ALIASES = {
     "hidden_act": ("hidden_activation", "activation_function", "activation"),
     "num_experts": ("num_local_experts",),
     "num_experts_per_tok": ("top_k_experts",),
-    "rope_theta": ("rotary_emb_base",),
+    "rope_theta": ("rotary_emb_base", "global_rope_theta"),
+    "rope_local_base_freq": ("local_rope_theta",),
 }
 _NOT_TEXT = re.compile(r"(model\.)?(visual|vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.")
 _RENAMES = (
     (re.compile(r"^(model\.language_model|language_model\.model)\.|^(?=(embed_tokens|layers|norm)\.)"), "model."),
-    (re.compile(r"^(language_model|transformer|bert|nomic_bert)\."), ""),
+    (re.compile(r"^(language_model|transformer|bert|nomic_bert|roberta|mpnet)\."), ""),
     (re.compile(r"LayerNorm\.gamma$"), "LayerNorm.weight"),
     (re.compile(r"LayerNorm\.beta$"), "LayerNorm.bias"),
 )
@@ -45,6 +47,10 @@ _POOLINGS: dict[str, Pooling] = {
 class _Module(msgspec.Struct):
     path: str
     type: str
+
+    @property
+    def kind(self) -> str:
+        return self.type.rpartition(".")[2]
 
 
 def text_settings(config: Fields, defaults: Mapping[str, Any]) -> Fields:
@@ -66,16 +72,42 @@ def text_tensors(tensors: dict[str, Weight]) -> dict[str, Weight]:
     return {usual(name): weight for name, weight in tensors.items() if not _NOT_TEXT.match(name)}
 
 
-def read_pooling(folder: Path) -> Pooling:
-    """Reads the pooling from the files of sentence-transformers, if it has them."""
+def _read_modules(folder: Path) -> list[_Module]:
+    """Reads the steps that sentence-transformers takes, if the folder has its files."""
     listing = folder / "modules.json"
     try:
         modules = msgspec.json.decode(read_text(listing), type=list[_Module]) if listing.exists() else []
     except (ValueError, RecursionError) as error:
         raise BadFileError(listing, f"this is not a list of modules ({error})", CORRECT_IT) from error
-    kinds = {module.type.rpartition(".")[2]: module.path for module in modules}
-    if others := kinds.keys() - {"Transformer", "Pooling", "Normalize"}:
+    kinds = [module.kind for module in modules]
+    if others := set(kinds) - {"Transformer", "Pooling", "Dense", "Normalize"}:
         raise BadFileError(listing, f"the module {quote(min(others))} is not supported", "use another model")
+    if "Normalize" in kinds and "Dense" in kinds[kinds.index("Normalize") :]:
+        raise BadFileError(listing, "a Dense module after Normalize is not supported", "use another model")
+    return modules
+
+
+def dense_tensors(folder: Path) -> dict[str, Weight]:
+    """Maps the dense layers of sentence-transformers, under GGUF's names for them: dense_2, dense_3 and so on."""
+    tensors: dict[str, Weight] = {}
+    paths = [folder / Path(module.path).name for module in _read_modules(folder) if module.kind == "Dense"]
+    for number, path in enumerate(paths, 2):
+        config = Fields.from_json(path / "config.json")
+        function = config.get("activation_function", str, "Tanh").rpartition(".")[2]
+        if function != "Identity":
+            raise BadFileError(
+                config.path, f"a Dense module with {quote(function)} is not supported", "use another model"
+            )
+        if config.get("use_residual", bool, False):
+            raise BadFileError(config.path, "a Dense module with a residual is not supported", "use another model")
+        for name, weight in read_safetensors(path).items():
+            tensors[f"dense_{number}.{name.removeprefix('linear.')}"] = weight
+    return tensors
+
+
+def read_pooling(folder: Path) -> Pooling:
+    """Reads the pooling from the files of sentence-transformers, if it has them."""
+    kinds = {module.kind: module.path for module in _read_modules(folder)}
     pooling = Fields.from_json(folder / Path(kinds.get("Pooling", "1_Pooling")).name / "config.json", optional=True)
     modes = [
         key.removeprefix("pooling_mode_")

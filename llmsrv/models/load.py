@@ -16,7 +16,7 @@ from llmsrv.formats.tokenizer.tokenizer import Tokenizer
 from llmsrv.graph import Graph
 from llmsrv.models.checkpoint import Checkpoint
 from llmsrv.models.families.registry import Family, find_family
-from llmsrv.models.folder import Pooling, read_pooling, text_settings, text_tensors
+from llmsrv.models.folder import Pooling, dense_tensors, read_pooling, text_settings, text_tensors
 from llmsrv.models.options import LoadOptions, RopeFlags
 from llmsrv.models.ranker import Ranker, read_ranker
 from llmsrv.models.sampling_keys import SamplingKey, sampling_from_folder, sampling_from_gguf
@@ -85,7 +85,7 @@ def _load_folder(folder: Path, options: LoadOptions, chosen: str | None = None) 
         method = config.values.get(key) and config.section(key).get("quant_method", str, "an unnamed method")
         if method and (name, method) != ("gpt_oss", "mxfp4"):
             raise BadFileError(config.path, f"weights quantized by {quote(method)} are not supported", USE_UNQUANTIZED)
-    tensors = text_tensors(read_safetensors(folder, chosen))
+    tensors = text_tensors(read_safetensors(folder, chosen)) | dense_tensors(folder)
     file = Checkpoint(folder, name, text_settings(config, family.defaults), tensors, options, is_gguf=False)
     model = _build(_folder_name(folder), family, file, partial(tokenizer_from_folder, folder))
     template, sampling = chat_template_from_folder(folder), sampling_from_folder(folder)

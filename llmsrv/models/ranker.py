@@ -1,4 +1,4 @@
-"""A reranker's last step: from the last hidden state of one token to how well a document answers a query."""
+"""A reranker's last step: from a pooled last hidden state to how well a document answers a query."""
 
 import re
 from dataclasses import dataclass
@@ -6,24 +6,27 @@ from typing import Literal
 
 import numpy as np
 
+from llmsrv.backend.reference.functions import activate
 from llmsrv.formats.tokenizer.tokenizer import Tokenizer
-from llmsrv.graph import Floats, Graph, Rows
+from llmsrv.graph import Floats, Graph, Norm, Rows
 from llmsrv.models.checkpoint import Checkpoint, Names
 
-_POOLER = ("cls", "pooler.dense")
-_CLASSIFIER = ("cls.output", "classifier")
+_NORM = ("cls.norm", "head.norm")
+_GGUF_POOLINGS = {1: "mean", 2: "cls"}
 
+_Pooling = Literal["cls", "mean", "last"]
 _Affine = tuple[Floats, Floats]
 
 
 @dataclass(frozen=True, eq=False)
 class Ranker:
-    pooling: Literal["cls", "last"]
+    pooling: _Pooling
     tokenizer: Tokenizer
     template: str | None  # with {query} and {document}
     tells_texts_apart: bool
     pooler: _Affine | None
     classifier: _Affine
+    norm: Norm | None = None  # ModernBERT's pooler ends in GELU and this layer norm, where others end in tanh
 
     def prompt(self, query: str, document: str) -> tuple[list[int], int | None]:
         """Gives the tokens, and where the document starts if the model has token types."""
@@ -47,15 +50,49 @@ class Ranker:
     def score(self, last_hidden: Floats) -> float:
         """Gives an encoder's first logit, or the chance of yes from a decoder's two logits, which are yes and no."""
         if self.pooler:
-            last_hidden = np.tanh(_apply(self.pooler, last_hidden))
+            pooled = _apply(self.pooler, last_hidden)
+            last_hidden = _layer_norm(self.norm, activate("gelu", pooled, None)) if self.norm else np.tanh(pooled)
         logits = _apply(self.classifier, last_hidden)
-        return float(logits[0] if self.pooling == "cls" else np.exp(logits[0] - np.logaddexp.reduce(logits)))
+        return float(np.exp(logits[0] - np.logaddexp.reduce(logits)) if self.pooling == "last" else logits[0])
 
 
 def _apply(affine: _Affine, x: Floats) -> Floats:
     """Applies a matrix and a bias without a matmul, whose order of summing depends on the library's threads."""
     y: Floats = (affine[0] * x).sum(axis=1) + affine[1]
     return y
+
+
+def _layer_norm(norm: Norm, x: Floats) -> Floats:
+    y: Floats = (x - x.mean()) / np.sqrt(x.var() + norm.epsilon) * norm.weight.to_floats()
+    return y + norm.bias.to_floats() if norm.bias else y
+
+
+def _head_names(file: Checkpoint) -> tuple[Names, Names]:
+    """Gives the names of the pooler and the classifier, which RoBERTa, ModernBERT and BERT each spell their own way."""
+    if file.has(classifier := ("cls.output", "classifier.out_proj")):
+        return ("cls", "classifier.dense"), classifier
+    return ("cls", "head.dense" if file.has(_NORM) else "pooler.dense"), ("cls.output", "classifier")
+
+
+def _read_pooling(file: Checkpoint, graph: Graph) -> _Pooling:
+    if not graph.longest_input:
+        return "last"
+    if not file.has(_NORM):
+        return "cls"
+    # Where ModernBERT's files do not say, llama.cpp takes the mean, and transformers the first token.
+    key = file.key("classifier.pooling_type", "classifier_pooling")
+    name = _GGUF_POOLINGS.get(file.settings.get(key, int, 1)) if file.is_gguf else file.settings.get(key, str, "cls")
+    if name not in _GGUF_POOLINGS.values():
+        raise file.settings.wrong(key, file.pick("1 or 2", "mean or cls"))
+    return "mean" if name == "mean" else "cls"
+
+
+def _read_norm(file: Checkpoint, width: int) -> Norm | None:
+    if not file.has(_NORM):
+        return None
+    file.expect("classifier_activation", "gelu")
+    epsilon = file.positive("attention.layer_norm_epsilon", "norm_eps")
+    return Norm("normed", "pooled", file.vector(_NORM, width), epsilon, centred=True, bias=file.bias(_NORM, width))
 
 
 def read_ranker(file: Checkpoint, graph: Graph, tokenizer: Tokenizer) -> Ranker | None:
@@ -66,16 +103,20 @@ def read_ranker(file: Checkpoint, graph: Graph, tokenizer: Tokenizer) -> Ranker 
         bias = file.bias(names, len(weight))
         return weight, bias.to_floats() if bias else np.zeros(len(weight), np.float32)
 
-    if not file.has(_CLASSIFIER):
-        file.ignore(r"pooler\.dense\..*")  # embeddings are taken before it
+    pooler, classifier = _head_names(file)
+    file.ignore(r"pooler\.dense\..*")  # only BERT's classifier reads it; embeddings are taken before it
+    if not file.has(classifier):
+        if file.has(_NORM):
+            file.ignore(r"(cls|cls\.norm|head\.dense|head\.norm)\.(weight|bias)")  # which fill in masked words
         return None
     return Ranker(
-        pooling="cls" if graph.longest_input else "last",
+        pooling=_read_pooling(file, graph),
         tokenizer=tokenizer,
         template=file.settings.optional("tokenizer.chat_template.rerank", str),
         tells_texts_apart=any(
             isinstance(op, Rows) and op.by == "token_type" and op.table.rows > 1 for op in graph.embed
         ),
-        pooler=affine(_POOLER, graph.last_hidden_width) if file.has(_POOLER) else None,
-        classifier=affine(_CLASSIFIER, None),
+        pooler=affine(pooler, graph.last_hidden_width) if file.has(pooler) else None,
+        classifier=affine(classifier, None),
+        norm=_read_norm(file, graph.last_hidden_width),
     )

@@ -9,12 +9,18 @@ from llmsrv.models import load_model
 from tests.models.cases import logits_of
 from tests.models.family_cases import CONFIGS
 from tests.models.family_files import folder_tensors, write_folder
+from tests.models.head_cases import DENSE
 from tests.models.test_families import check_family
+from tests.models.test_heads import check_head
 
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_it_gives_what_both_oracles_gave(float32_gpu, tmp_path, name):
     check_family(name, float32_gpu, tmp_path)
+
+
+def test_dense_layers_give_what_both_oracles_gave(float32_gpu, tmp_path):
+    check_head(DENSE, float32_gpu, tmp_path)
 
 
 def _with_large_activations(case):

@@ -79,6 +79,16 @@ _NOMIC = {
 } | dict.fromkeys(
     ("causal", "prenorm", "qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias", "rotary_emb_interleaved"), False
 )
+_MODERN_BERT = dict.fromkeys(("num_key_value_heads", "rms_norm_eps", "rope_theta")) | {
+    "num_hidden_layers": 4,
+    "layer_norm_eps": 1e-5,
+    "local_attention": 14,
+    "global_attn_every_n_layers": 3,
+    "global_rope_theta": 20000.0,
+    "local_rope_theta": 500.0,
+    "cls_token_id": tiny.BOS_ID,
+    "sep_token_id": tiny.EOS_ID,
+}
 
 _CASES = {
     "mistral": ("mistral", {"head_dim": 32, "sliding_window": None}),
@@ -123,6 +133,15 @@ _CASES = {
     "gpt2": ("gpt2", _OLDER | {"n_ctx": 512}),
     "bert": ("bert", _BERT),
     "nomic-bert": ("nomic_bert", _BERT | _NOMIC),
+    "xlm-roberta": ("xlm-roberta", _BERT | {"type_vocab_size": 1, "pad_token_id": 1}),
+    "mpnet": ("mpnet", {"layer_norm_eps": 1e-5, "num_key_value_heads": None, "pad_token_id": 1}),
+    "modern-bert": ("modernbert", _MODERN_BERT),
+    "gemma-embedding": (
+        "gemma3_text",
+        _WINDOWED
+        | {"num_hidden_layers": 6, "sliding_window": 14, "rope_local_base_freq": 500.0}
+        | {"use_bidirectional_attention": True},
+    ),
     # GGUF cannot say what sets these apart, or llama.cpp does not heed it.
     "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
     "qwen3moe-unnormed": ("qwen3_moe", _EXPERTS | {"head_dim": 32, "norm_topk_prob": False, "mlp_only_layers": [0]}),
@@ -138,8 +157,9 @@ CONFIGS = {
     }
     for name, (kind, own) in _CASES.items()
 }
-SAFETENSORS_ONLY = ("qwen2-window", "qwen3moe-unnormed", "phi3-window", "gpt-oss-smooth")
+SAFETENSORS_ONLY = ("mpnet", "qwen2-window", "qwen3moe-unnormed", "phi3-window", "gpt-oss-smooth")
 IN_GGUF = [name for name in CONFIGS if name not in SAFETENSORS_ONLY]
-ENCODERS = ("bert", "nomic-bert")  # their last hidden states are compared, in place of log-probabilities
+# Their last hidden states are compared, in place of log-probabilities.
+ENCODERS = ("bert", "nomic-bert", "xlm-roberta", "mpnet", "modern-bert", "gemma-embedding")
 AUTO_CLASSES = {}  # of transformers, if it is not AutoModelForCausalLM, or AutoModel for an encoder
 CONVERTER_FLAGS = {name: ["--no-mtp"] for name in ("qwen35", "qwen35moe")}  # transformers writes no MTP layers

@@ -136,7 +136,7 @@ def test_a_tensor_left_over_is_refused_by_name(tmp_path, name):
     "name, change, message",
     [
         ("falcon-7b", {"alibi": True}, "alibi"),
-        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gpt-oss", {"swiglu_limit": 9.0}, "swiglu_limit"),
         ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ("mixtral", {"num_experts_per_tok": 5}, "using 5 of 4 experts"),

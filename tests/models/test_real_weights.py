@@ -14,9 +14,12 @@ pytestmark = pytest.mark.oracle
 
 QUERY = "Which tower opened in Paris in 1889?"
 TEXT = "La tour Eiffel's 330 métres were unmatched till 1930 — 世界一! " * 3
+AWKWARD = "\ufb01ve  \uff21\u2462 x\x01y\nПривет, мир. नमस्ते 😀 \U00013000 e\u0301 "  # noqa: RUF001
 JOBS = {
     "gpt2": ("openai-community/gpt2", "write", [TEXT]),
     "embedder": ("sentence-transformers/all-MiniLM-L6-v2", "encode", [TEXT]),
+    "multilingual": ("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", "encode", [TEXT + AWKWARD]),
+    "mpnet": ("sentence-transformers/all-mpnet-base-v2", "encode", [TEXT * 3]),
     "reranker": ("cross-encoder/ms-marco-MiniLM-L6-v2", "rank", [QUERY, TEXT]),
 }
 
@@ -49,12 +52,13 @@ def test_gpt2(answers):
     assert difference < 2e-3
 
 
-def test_the_embedder(answers):
-    model, tokens, expected = answers["embedder"]
-    assert (model.tokenizer.encode(TEXT, add_special=True, parse_special=True), model.pooling) == (tokens, "mean")
+@pytest.mark.parametrize("name", ["embedder", "multilingual", "mpnet"])
+def test_an_embedder(answers, name):
+    (model, tokens, expected), (text,) = answers[name], JOBS[name][2]
+    assert (model.tokenizer.encode(text, add_special=True, parse_special=True), model.pooling) == (tokens, "mean")
     ours, theirs = (each.mean(axis=0, dtype=np.float64) for each in (states(model, tokens), expected))
     cosine = ours @ theirs / np.linalg.norm(ours) / np.linalg.norm(theirs)
-    print(f"embedder: the cosine is {cosine:.8f}")
+    print(f"{name}: the cosine is {cosine:.8f}")
     assert cosine > 0.99999
 
 

@@ -1,16 +1,18 @@
-"""BERT and Nomic's BERT with rope: encoders, for embeddings and reranking."""
+"""BERT, RoBERTa, XLM-RoBERTa and Nomic's BERT with rope: encoders, for embeddings and reranking."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
-from llmsrv.graph import INPUT, Add, Graph, Linear, Op, Ops, Rows
-from llmsrv.models.checkpoint import Checkpoint
+from llmsrv.graph import INPUT, Add, Graph, Linear, Op, Ops, Rows, Weight
+from llmsrv.models.checkpoint import Checkpoint, Names
 from llmsrv.models.decoder import LayerNormDecoder
+from llmsrv.models.encoder import encoder_graph
 from llmsrv.models.rope import read_rope
 
 _NOMIC_NAMES = {"gate": "fc12", "up": "fc11", "down": "fc2"}
 
 
-class _Encoder(LayerNormDecoder):
+class Bert(LayerNormDecoder):
     layer_prefix = "encoder.layer"
 
     def normed_after(self, index: int, attention_ops: Iterable[Op], ffn_ops: Ops, norms: tuple[str, str]) -> Ops:
@@ -27,33 +29,44 @@ class _Encoder(LayerNormDecoder):
         names = self.names(index, "attn_qkv", name)
         return self.split(self.file.linear("qkv", INPUT, names, sum(self.heads.widths), self.width), self.heads.widths)
 
-    def encoder(self, layer: Callable[[int], Ops], norm: str, *, places: bool) -> Graph:
+    def encoder(self, layer: Callable[[int], Ops], norm: str, *, first_position: int | None) -> Graph:
+        """Assembles the graph. `first_position` is the first token's row in any table of positions."""
         file, width = self.file, self.width
         file.expect("is_decoder", False)
         file.expect("causal", False)
-        file.ignore(r"embeddings\.position_ids|cls\.(predictions|seq_relationship)\..*")
+        file.ignore(r"embeddings\.position_ids|(cls\.predictions|cls\.seq_relationship|lm_head)\..*")
         table = file.weight(("token_embd", "embeddings.word_embeddings"), None, width)
         embed: list[Op] = [Rows("embedded", table)]
         if file.has(kinds := ("token_types", "embeddings.token_type_embeddings")):
-            embed += Rows("kind", file.unpacked(kinds, None, width), by="token_type"), Add("typed", "embedded", "kind")
-        if places:
+            embed += Rows("kind", self._token_types(kinds), by="token_type"), Add("typed", "embedded", "kind")
+        if first_position is not None:
             rows = file.unpacked(("position_embd", "embeddings.position_embeddings"), file.context_length, width)
+            if not 0 <= first_position < rows.rows:
+                raise file.unsupported(f"starting at position {first_position} of {rows.rows}")
+            if first_position:
+                rows = rows.take(range(first_position, rows.rows))
+                file.context_length = rows.rows
             embed += Rows("place", rows, by="position"), Add("placed", embed[-1].out, "place")
         embed.append(self.norm("normed", embed[-1].out, ("token_embd_norm", norm)))
-        layers = tuple(map(layer, range(self.layer_count)))
-        # Its logits are never asked for, but what the head's last Linear reads is the embedding.
-        return Graph(width, tuple(embed), layers, (Linear("logits", INPUT, table),), longest_input=file.context_length)
+        return encoder_graph(file, table, tuple(embed), tuple(map(layer, range(self.layer_count))))
+
+    def _token_types(self, names: Names) -> Weight:
+        if self.file.is_vector(names):  # GGUF may drop the dimension of RoBERTa's one type
+            return replace(self.file.vector(names, self.width), shape=(1, self.width))
+        return self.file.unpacked(names, None, self.width)
 
 
-class _Nomic(_Encoder):
+class _Nomic(Bert):
     layer_prefix = "encoder.layers"
     usual_activation = "silu"
 
 
 def build(file: Checkpoint) -> Graph:
-    model = _Encoder(file)
+    model = Bert(file)
     file.expect("position_embedding_type", "absolute")
     width = model.width
+    # RoBERTa's positions start after the padding token's id. The converter to GGUF cuts the rows before that off.
+    first_position = 0 if file.family == "bert" else file.settings.get("pad_token_id", int, 1) + 1
 
     def projection(index: int, name: str) -> Linear:
         return file.linear(
@@ -69,7 +82,7 @@ def build(file: Checkpoint) -> Graph:
         norms = "attention.output.LayerNorm", "output.LayerNorm"
         return model.normed_after(index, (*qkv, *attention, out), ffn_ops, norms)
 
-    return model.encoder(layer, "embeddings.LayerNorm", places=True)
+    return model.encoder(layer, "embeddings.LayerNorm", first_position=first_position)
 
 
 def build_nomic(file: Checkpoint) -> Graph:
@@ -86,4 +99,4 @@ def build_nomic(file: Checkpoint) -> Graph:
         attention_ops = *model.fused(index, "attn.Wqkv"), *attention, out
         return model.normed_after(index, attention_ops, ffn_ops, ("norm1", "norm2"))
 
-    return model.encoder(layer, "emb_ln", places=False)
+    return model.encoder(layer, "emb_ln", first_position=None)

@@ -7,7 +7,21 @@ from llmsrv.formats.fields import Fields
 from llmsrv.formats.files import BadFileError, quote
 from llmsrv.graph import Graph
 from llmsrv.models.checkpoint import Checkpoint
-from llmsrv.models.families import bert, falcon, gemma, gemma4, gpt2, gpt_oss, llama, phi3, qwen, qwen35
+from llmsrv.models.families import (
+    bert,
+    falcon,
+    gemma,
+    gemma4,
+    gemma_embedding,
+    gpt2,
+    gpt_oss,
+    llama,
+    modern_bert,
+    mpnet,
+    phi3,
+    qwen,
+    qwen35,
+)
 
 
 class Family(NamedTuple):
@@ -26,6 +40,8 @@ _GEMMA = _TIED | {
 }
 _GEMMA2 = _GEMMA | {"query_pre_attn_scalar": 256, "sliding_window": 4096}
 _TWO_ROPES = {"rope_theta": 1e6, "rope_local_base_freq": 1e4}
+_MODERN_BERT = {"rope_theta": 160000, "rope_local_base_freq": 1e4, "local_attention": 128, "norm_eps": 1e-5}
+_GEMMA_EMBEDDING = Family(gemma_embedding.build, "gemma-embedding", "", _GEMMA2 | _TWO_ROPES)
 
 FAMILIES = (
     Family(llama.build, "llama", "llama mistral"),
@@ -51,8 +67,11 @@ FAMILIES = (
     Family(gpt_oss.build, "gpt-oss", "gpt_oss", {"rope_theta": 150000, "rms_norm_eps": 1e-5, "sliding_window": 128}),
     Family(falcon.build, "falcon", "falcon", _TIED | {"max_position_embeddings": 2048}),
     Family(gpt2.build, "gpt2", "gpt2", _TIED),
-    Family(bert.build, "bert", "bert"),
+    Family(bert.build, "bert", "bert roberta xlm-roberta"),
     Family(bert.build_nomic, "nomic-bert", "nomic_bert", {"rope_theta": 1000}),
+    Family(mpnet.build, "", "mpnet"),
+    Family(modern_bert.build, "modern-bert", "modernbert", _MODERN_BERT),
+    _GEMMA_EMBEDDING,
 )
 
 
@@ -65,6 +84,8 @@ def find_family(settings: Fields, *, is_gguf: bool) -> tuple[str, Family]:
     }
     if name == "clip":
         raise BadFileError(settings.path, "this is an image or audio projector", "give the model's main file")
+    if name == "gemma3_text" and settings.values.get("use_bidirectional_attention") is True:
+        return name, _GEMMA_EMBEDDING
     if name not in known:
         hint = f"use a model of one of these: {', '.join(sorted(known))}"
         raise BadFileError(settings.path, f"the model family {quote(name)} is not supported", hint)
