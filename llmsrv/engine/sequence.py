@@ -43,6 +43,8 @@ class Summary(NamedTuple):
     has_new_line: bool
     seconds: float  # from the first token to the last
     discard: int
+    cached: int  # of its prompt's tokens
+    prompt_tokens: int
 
 
 class Sequence:
@@ -73,6 +75,7 @@ class Sequence:
         self.block_table: BlockTable | None = None
         self.dropped = 0  # by shifts so far; a replay starts from 0 and drops the same tokens again
         self.cached = 0  # prompt tokens that it had when it first computed
+        self.parted_at: int | None = None  # where its prompt left a cached one that goes on
         self.awaits: tuple[Sequence, int] | None = None  # another sequence that is computing its prefix, and how far
         self.last_step = 0  # 0 until it has been in one
         self.failures = 0  # failed steps since its last token
@@ -202,7 +205,9 @@ class Sequence:
             post_sampling_probs=asked.post_sampling_probs,
         )
         has_new_line, seconds = self.begun and self.generation.has_new_line, self.last_token_at - self.first_token_at
-        return Summary(self.id, settings, self.made, has_new_line, seconds, self.discard)
+        return Summary(
+            self.id, settings, self.made, has_new_line, seconds, self.discard, self.cached, len(asked.prompt)
+        )
 
     def finished(self) -> Finished:
         assert self.slot

@@ -3,7 +3,7 @@
 import logging
 import socket
 import ssl
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -17,12 +17,14 @@ from llmsrv.http import uploads
 from llmsrv.http.access import Access
 from llmsrv.http.admin import kv, metrics, slots
 from llmsrv.http.api import anthropic, embeddings, info, native, openapi, rerank
-from llmsrv.http.api.openai import chat, completions, responses
+from llmsrv.http.api.openai import chat, completions, control, responses
+from llmsrv.http.api.openai.response_store import STORE, new_store
 from llmsrv.http.caller import admit
 from llmsrv.http.connections import Connections
 from llmsrv.http.current_model import AWAITED, MODEL, SWITCHES, Switches
 from llmsrv.http.responses import describe_error, error_reply
 from llmsrv.http.slow_clients import Paced
+from llmsrv.http.streams import PING_SECONDS
 from llmsrv.http.ui import routes as ui
 from llmsrv.http.ui.connection import MOST_MESSAGE_CHARACTERS
 from llmsrv.runtime.loaded_model import LoadedModel
@@ -30,7 +32,25 @@ from llmsrv.system.errors import StartupError
 
 log = logging.getLogger(__name__)
 
-_KEYED = (anthropic, chat, completions, embeddings, kv, metrics, native, openapi, info, rerank, responses, slots)
+_KEYED = (
+    anthropic,
+    chat,
+    completions,
+    control,
+    embeddings,
+    kv,
+    metrics,
+    native,
+    openapi,
+    info,
+    rerank,
+    responses,
+    slots,
+)
+_ERROR_REPLIES = {
+    anthropic.routes.name: anthropic.anthropic_error_reply,
+    responses.routes.name: responses.responses_error_reply,
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +59,7 @@ class WebOptions:
     request_memory: int  # in bytes; a quarter is for bodies that are still arriving
     prefix: str
     timeout: int  # seconds for a body to arrive, and for a client to take each write
+    ping_seconds: int  # of silence in a stream; 0 or less is for ever
     switches: Switches
     static_folder: Path | None  # served in place of the bundled page
     certificate: tuple[Path, Path] | None  # and its private key
@@ -51,6 +72,8 @@ class WebServer:
         app = self._app = Quart("llmsrv", static_folder=None)
         app.config.update(RESPONSE_TIMEOUT=None)
         app.extensions[SWITCHES] = options.switches
+        app.extensions[STORE] = new_store(options.request_memory // 8, options.access.tenants.values())
+        app.extensions[PING_SECONDS] = options.ping_seconds
         several = len(set(options.access.tenants.values())) > 1
         self._memory = RequestMemory(options.request_memory * 3 // 4, several_tenants=several)
         pages = (
@@ -74,10 +97,10 @@ class WebServer:
         """Starts to serve a model. Until then the API answers 503."""
         self._app.extensions[MODEL] = model
 
-    async def serve(self, listener: socket.socket, until: Callable[[], Awaitable[object]]) -> None:
-        """Takes over the socket. Once `until` returns, it stops listening and waits for open connections."""
+    async def serve(self, listeners: Sequence[socket.socket], until: Callable[[], Awaitable[object]]) -> None:
+        """Takes over the sockets. Once `until` returns, it stops listening and waits for open connections."""
         app = Paced(self._app, self._options.timeout, uploads.Uploads(self._options.request_memory // 4))
-        await Connections(app, self._config).serve(listener, until)
+        await Connections(app, self._config).serve(listeners, until)
 
     async def _admit_request(self) -> None:
         self._options.access.check_origin(request.headers)
@@ -94,7 +117,7 @@ class WebServer:
         cast(dict[str, uploads.Claim], websocket.scope)[uploads.SCOPE_KEY].tenant = tenant.name
 
     async def _allow_origin(self, response: Response) -> Response:
-        response.headers.update(self._options.access.cors_headers(request.headers))
+        response.headers.update(self._options.access.cors.reply_headers(request.headers))
         return response
 
     async def _explain(self, error: Exception) -> Response:
@@ -103,8 +126,7 @@ class WebServer:
             # Other messages may quote the prompt.
             reason = described["message"] if described["code"] in (403, 500, 503) else described["type"]
             log.info("refused %s %.200s with %d: %s", asked.method, asked.path, described["code"], reason)
-        own_shape = asked.blueprint == anthropic.routes.name
-        return (anthropic.anthropic_error_reply if own_shape else error_reply)(described)
+        return _ERROR_REPLIES.get(asked.blueprint or "", error_reply)(described)
 
 
 def _hypercorn_config(options: WebOptions) -> Config:

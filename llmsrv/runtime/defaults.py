@@ -16,10 +16,16 @@ from llmsrv.grammar.grammars import Grammars
 from llmsrv.models import Model
 from llmsrv.runtime.model_sampling import model_sampling, suppressed_tokens
 from llmsrv.runtime.spec import ModelSpec
-from llmsrv.sampling.checks import check_sampling
+from llmsrv.sampling.checks import check_sampling, check_target_is_used
 from llmsrv.system.errors import RequestError, StartupError
 
 log = logging.getLogger(__name__)
+
+
+class ReasoningDefaults(NamedTuple):
+    budget: int | None
+    message: str
+    effort: str
 
 
 class Defaults(NamedTuple):
@@ -27,11 +33,12 @@ class Defaults(NamedTuple):
     chat: Callable[[ReasoningFormat | None], Chat]
     grammars: Grammars
     request: Request
+    reasoning: ReasoningDefaults
 
 
 def read_defaults(spec: ModelSpec, model: Model) -> Defaults:
     tokenizer, template = model.tokenizer, _template(spec, model)
-    controls = {tokenizer.decode([token]): token for token in tokenizer.control_ids}
+    controls = {tokenizer.decode([token]): token for token in tokenizer.control_ids | tokenizer.end_ids}
     effort = effort_variables(None if spec.reasoning_effort == "default" else spec.reasoning_effort)
 
     @cache
@@ -40,7 +47,8 @@ def read_defaults(spec: ModelSpec, model: Model) -> Defaults:
             template,
             controls,
             reasoning_format=reasoning_format or spec.reasoning_format,
-            thinking=spec.reasoning and spec.reasoning_allowed,
+            thinking=spec.reasoning,
+            preserve_reasoning=spec.reasoning_preserve,
             variables=effort | spec.chat_template_kwargs,
         )
 
@@ -48,15 +56,17 @@ def read_defaults(spec: ModelSpec, model: Model) -> Defaults:
     grammars = Grammars(tokenizer)
     if model.writes_text and not model.ranker:
         grammars.index_vocabulary()
+    sampling = model_sampling(model.sampling, spec.sampling, spec.sampling_given)
     try:
         check_sampling(spec.sampling, len(tokenizer.pieces))
+        check_target_is_used(sampling)
         constraint = _constraint(spec, grammars)
     except RequestError as error:
         raise StartupError(f"a flag is wrong: {error}") from error
     request = Request(
         prompt=Prompt([]),
         max_tokens=spec.predict if spec.predict >= 0 else None,
-        sampling=model_sampling(model.sampling, spec.sampling, spec.sampling_given),
+        sampling=sampling,
         suppressed_ids=suppressed_tokens(model.sampling, len(tokenizer.pieces)),
         stop=spec.stop,
         ignore_eos=spec.ignore_eos,
@@ -65,7 +75,9 @@ def read_defaults(spec: ModelSpec, model: Model) -> Defaults:
         constraint=constraint,
         visible_ids=tokenizer.control_ids | tokenizer.end_ids if spec.special else frozenset(),
     )
-    return Defaults(template, chat, grammars, request)
+    budget = spec.reasoning_budget if spec.reasoning_budget >= 0 else None
+    reasoning = ReasoningDefaults(budget, spec.reasoning_budget_message, spec.reasoning_effort)
+    return Defaults(template, chat, grammars, request, reasoning)
 
 
 def _constraint(spec: ModelSpec, grammars: Grammars) -> Constraint | None:

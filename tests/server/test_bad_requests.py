@@ -11,7 +11,6 @@ from llmsrv.http.json_input import MOST_DEPTH
 from llmsrv.http.uploads import MOST_BODY_BYTES
 from tests.server.running import CHAT, tokens, user
 
-IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 TOOL = {"type": "function", "function": {"name": "f"}}
 
 
@@ -52,15 +51,14 @@ def test_completion(tiny, wrong, named, stream):
         ({"messages": []}, "`messages`"),
         ({"messages": [{"content": "Hi"}]}, "`role`"),
         ({"messages": [{"role": "user"}]}, "`messages[0]`"),
-        ({"messages": user([IMAGE])}, "`messages[0].content[0]` is an image"),
-        ({"messages": [{"role": "assistant", "content": "a"}] * 2}, "two assistant"),
+        ({"messages": user([7])}, "`messages[0].content[0]`"),
         ({"top_logprobs": 2}, "`logprobs`"),
         ({"response_format": {"type": "yaml"}}, "`response_format.type`"),
         ({"response_format": {"type": "json_schema"}}, "`schema`"),
         ({"tool_choice": "required"}, "`tools`"),
         ({"tools": [TOOL], "grammar": 'root ::= "a"'}, "`grammar`"),
         ({"chat_template_kwargs": {"enable_thinking": "false"}}, "enable_thinking"),
-        ({"thinking_budget_tokens": 2}, "`thinking_budget_tokens`"),
+        ({"thinking_budget_tokens": -2}, "`thinking_budget_tokens`"),
         ({"response_format": {"type": "json_object"}, "json_schema": {}}, "send one"),
         ({"functions": [{"name": "f"}]}, "`tools`"),
         ({"modalities": ["audio"]}, "`modalities[0]`"),

@@ -2,14 +2,12 @@
 
 import math
 import time
-from collections.abc import Iterator
 from dataclasses import fields as fields_of
 
 import orjson
 
 from llmsrv.backend.remote import WorkerStatus
-from llmsrv.engine.request import Finished, Logprobs, Progress, Request
-from llmsrv.formats.tokenizer.tokenizer import Tokenizer
+from llmsrv.engine.request import Finished, Progress, Request
 from llmsrv.http.api.fields import RANDOM_SEED, GenerationFields
 from llmsrv.http.responses import Json
 from llmsrv.sampling.settings import Sampling
@@ -69,19 +67,6 @@ def _timings(prompt: Progress, generated: int, generation_seconds: float) -> Jso
     }
 
 
-def logprobs_json(steps: list[Logprobs], job: Request, tokenizer: Tokenizer) -> Iterator[Json]:
-    name = "prob" if job.post_sampling_probs else "logprob"
-
-    def entry(token: int, value: float) -> Json:
-        piece = tokenizer.pieces[token]
-        return {"id": token, "token": piece.decode(errors="replace"), "bytes": list(piece), name: value}
-
-    return (
-        entry(step.token, step.logprob) | {f"top_{name}s": [entry(*other) for other in step.alternatives]}
-        for step in steps
-    )
-
-
 def workers_json(workers: list[WorkerStatus]) -> list[Json]:
     return [
         {
@@ -116,7 +101,10 @@ class Tally:
         self._prompt, self._prompt_done_at = progress, time.perf_counter()
         counts = {"total": self._total, "cache": progress.cached, "processed": progress.done}
         timed = counts | {"time_ms": round(1000 * progress.seconds)}
-        return {"prompt_progress": timed} if self._fields.return_progress else None
+        if not self._fields.return_progress:
+            return None
+        timings = {"timings": _timings(progress, 0, 0.0)} if self._fields.timings_per_token else {}
+        return {"prompt_progress": timed} | timings
 
     def token(self) -> Json:
         """Gives what to add to a token's chunk."""

@@ -1,100 +1,64 @@
 """Chat completions."""
 
+from collections import defaultdict
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-import orjson
-from msgspec import Meta, Struct
+from msgspec import Meta
 from quart import Blueprint, Response
 
 from llmsrv.chat.conversation import (
-    CallStart,
     Content,
     Conversation,
     Delta,
-    Message,
     Reasoning,
-    Tool,
     assemble,
     effort_variables,
 )
-from llmsrv.engine.request import Finished, Logprobs, Progress, Update
+from llmsrv.engine.request import Finished, Progress, Update
 from llmsrv.engine.service.reply import Reply
+from llmsrv.http.api.attribution import without_attribution
+from llmsrv.http.api.chat_logprobs import Scored
+from llmsrv.http.api.chat_output import ChoiceReader
 from llmsrv.http.api.chats import (
     MOST_MESSAGES,
-    MOST_TOOLS,
     ChatFields,
     ChatJob,
-    ChoiceReader,
-    TextPart,
-    call_message,
+    count_chat,
     prepare_chat,
     render,
-    text_of,
 )
-from llmsrv.http.api.fields import Alternatives, Schema, first_given, for_each_choice
+from llmsrv.http.api.fields import Alternatives, first_given, for_each_choice
+from llmsrv.http.api.logprobs import Entry, logprobs_json
+from llmsrv.http.api.native import verbose_json
+from llmsrv.http.api.openai.chat_messages import ChatMessage, read_messages
+from llmsrv.http.api.openai.chat_tools import CallWriter, ChatTool, ToolSelection, read_choice, read_tools
+from llmsrv.http.api.openai.control import note_running
 from llmsrv.http.api.openai.shared import StreamOptions, envelope, extras, finish_reason, last_events, usage
-from llmsrv.http.api.reports import Tally, logprobs_json
+from llmsrv.http.api.reports import Tally
+from llmsrv.http.api.toolbox import MOST_TOOLS
 from llmsrv.http.body import takes
 from llmsrv.http.caller import in_worker
-from llmsrv.http.responses import Json, event, event_stream, large_reply, size_of, submit, text_reply
+from llmsrv.http.responses import Json, json_reply, large_reply, size_of, submit, text_reply
+from llmsrv.http.streams import EventWriter, event, event_stream
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import RequestError
 
 routes = Blueprint("chat", __name__)
 
 _USUAL_ALTERNATIVES = 20
-
-
-class _Called(Struct):
-    name: str
-    arguments: str | dict[str, Any] | None = None
-
-
-class _Call(Struct):
-    function: _Called
-    id: str | None = None
-
-
-class _Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[TextPart] | None = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_calls: list[_Call] | None = None
-    tool_call_id: str | None = None
-
-
-class _Function(Struct):
-    name: str
-    description: str | None = None
-    parameters: Schema | None = None
-
-
-class _FunctionTool(Struct):
-    function: _Function
-    type: Literal["function"] | None = None
-
-
-class _Allowed(Struct):
-    mode: Literal["auto", "required"]
-    tools: list[_FunctionTool]
-
-
-class _Selection(Struct):
-    type: Literal["function", "allowed_tools"] | None = None
-    function: _Function | None = None
-    allowed_tools: _Allowed | None = None
+_SCORED_FIELDS: dict[type, str] = {Content: "content", Reasoning: "reasoning_content"}
 
 
 class ChatCompletion(ChatFields, kw_only=True):
-    messages: Annotated[list[_Message], Meta(min_length=1, max_length=MOST_MESSAGES)]
-    tools: Annotated[list[_FunctionTool], Meta(max_length=MOST_TOOLS)] | None = None
-    tool_choice: Literal["auto", "none", "required"] | _Selection = "auto"
+    messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MOST_MESSAGES)]
+    tools: Annotated[list[ChatTool], Meta(max_length=MOST_TOOLS)] | None = None
+    tool_choice: Literal["auto", "none", "required"] | ToolSelection = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | Literal["content"] | None = None
+    echo: bool = True  # a stream starts with the message that it continues
     logprobs: bool = False
     top_logprobs: Alternatives | None = None
     stream_options: StreamOptions | None = None
@@ -102,49 +66,22 @@ class ChatCompletion(ChatFields, kw_only=True):
     modalities: list[Literal["text"]] | None = None
 
 
-def _message(message: _Message, where: str) -> Message:
-    if message.content is None and message.role not in ("assistant", "tool", "function"):
-        raise RequestError(f"`{where}` has no `content`; add it")
-    calls = [
-        call_message(call.id or "", call.function.name, _arguments_text(call.function.arguments))
-        for call in message.tool_calls or ()
-    ]
-    return {
-        "role": {"developer": "system", "function": "tool"}.get(message.role, message.role),
-        "content": text_of(message.content, f"{where}.content"),
-        "name": message.name,
-        "reasoning_content": message.reasoning_content or message.reasoning,
-        "tool_calls": calls,
-        "tool_call_id": message.tool_call_id,
-    }
-
-
-def _arguments_text(arguments: str | dict[str, Any] | None) -> str:
-    return arguments if isinstance(arguments, str) else orjson.dumps(arguments or {}).decode()
-
-
 def conversation_of(fields: ChatCompletion) -> Conversation:
+    if fields.continue_final_message and fields.add_generation_prompt:
+        raise RequestError("`continue_final_message` and `add_generation_prompt` cannot both be true; send one")
     if fields.functions:
         raise RequestError("`functions` is OpenAI's retired form; send them as `tools`")
-    functions, choice = [tool.function for tool in fields.tools or ()], fields.tool_choice
-    named = allowed = None
-    if isinstance(choice, _Selection):
-        if choice.allowed_tools:
-            allowed = frozenset(tool.function.name for tool in choice.allowed_tools.tools)
-            choice = choice.allowed_tools.mode
-        elif choice.function:
-            named, choice = choice.function.name, "required"
-        else:
-            raise RequestError("`tool_choice` has neither `function` nor `allowed_tools`; add one")
+    choice, named, allowed = read_choice(fields.tool_choice)
     return Conversation(
-        messages=[_message(message, f"messages[{place}]") for place, message in enumerate(fields.messages)],
-        tools=tuple(Tool(each.name, each.description or "", each.parameters or {}) for each in functions),
+        messages=without_attribution(read_messages(fields.messages)),
+        tools=read_tools(fields.tools or []),
         tool_choice=choice,
         named_tool=named,
         allowed_tools=allowed,
         parallel_tool_calls=fields.parallel_tool_calls,
         variables=effort_variables(fields.reasoning_effort),
-        add_generation_prompt=fields.add_generation_prompt,
+        add_generation_prompt=fields.add_generation_prompt is not False,
+        continues=None if fields.continue_final_message is None else bool(fields.continue_final_message),
     )
 
 
@@ -165,6 +102,15 @@ async def apply_template(fields: ChatCompletion, model: LoadedModel) -> Response
     return await text_reply("prompt", prompt)
 
 
+@routes.post("/v1/chat/completions/input_tokens")
+@routes.post("/chat/completions/input_tokens")
+@takes(ChatCompletion)
+async def input_tokens(fields: ChatCompletion, model: LoadedModel) -> Response:
+    """Count the tokens of a chat's whole prompt."""
+    count = await count_chat(lambda: conversation_of(fields), fields, model)
+    return json_reply({"object": "response.input_tokens", "input_tokens": count})
+
+
 @routes.post("/v1/chat/completions")
 @routes.post("/chat/completions")
 @takes(ChatCompletion)
@@ -173,70 +119,88 @@ async def chat_completions(fields: ChatCompletion, model: LoadedModel) -> Respon
     job = with_logprobs(await prepare_chat(lambda: conversation_of(fields), fields, model), fields)
     reply = submit(model, for_each_choice(job.request, [job.request.prompt.tokens], fields.choices))
     if fields.stream:
-        return await event_stream(reply, _Chunks(job, reply, fields, model).encode)
+        chunks = _Chunks(job, reply, fields, model)
+        note_running(chunks.envelope["id"], job.request)
+        return event_stream(reply, chunks, fields.sse_ping_interval)
     results = await reply.finished()
-    choices = (_whole_choice(index, finished, job, model) for index, finished in enumerate(results))
+    calls = CallWriter(fields.tools)
+    choices = (_whole_choice(index, finished, job, calls) for index, finished in enumerate(results))
     totals = {"choices": choices, "usage": usage(results, fields.choices)}
     body = envelope("chatcmpl", "chat.completion", model) | totals | extras(results)
-    return await large_reply(lambda: body, size_of(*results) + len(results) * len(job.prepared.repeated))
+    return await large_reply(
+        lambda: body | verbose_json(results[0], job.request, fields, model),
+        size_of(*results) + len(results) * len(job.prepared.repeated),
+    )
 
 
-def _logprobs(steps: list[Logprobs], job: ChatJob, model: LoadedModel) -> Json | None:
-    return {"content": logprobs_json(steps, job.request, model.tokenizer)} if steps else None
+def _logprobs(scored: list[Scored], job: ChatJob) -> Json:
+    """Lists the entries under the name of the message's field that their tokens spell."""
+    listed: dict[str, list[Entry]] = {"content": []}
+    for delta, entries in scored:
+        if entries:
+            listed.setdefault(_SCORED_FIELDS.get(type(delta), "tool_calls"), []).extend(entries)
+    return {name: logprobs_json(entries, job.request, job.tokenizer) for name, entries in listed.items()}
 
 
-def _whole_choice(index: int, finished: Finished, job: ChatJob, model: LoadedModel) -> Json:
-    answer = assemble(ChoiceReader(job).read(finished))
+def _whole_choice(index: int, finished: Finished, job: ChatJob, calls: CallWriter) -> Json:
+    scored = ChoiceReader(job).read_scored(finished)
+    answer = assemble(delta for delta, _ in scored)
     message: Json = {"role": "assistant", "content": job.prepared.repeated + answer.content}
     if answer.reasoning:
         message["reasoning_content"] = answer.reasoning
     if answer.calls:
-        message["tool_calls"] = [call_message(*call) for call in answer.calls]
+        message["tool_calls"] = [calls.whole(call) for call in answer.calls]
     return {
         "index": index,
         "finish_reason": finish_reason(finished, has_calls=bool(answer.calls)),
-        "logprobs": _logprobs(finished.logprobs, job, model),
+        "logprobs": None if job.request.logprobs is None else _logprobs(scored, job),
         "message": message,
     }
 
 
-def _delta_json(delta: Delta) -> Json:
+def _delta_json(delta: Delta, calls: CallWriter) -> Json:
     if isinstance(delta, Content):
         return {"content": delta.text}
     if isinstance(delta, Reasoning):
         return {"reasoning_content": delta.text}
-    if isinstance(delta, CallStart):
-        return {"tool_calls": [{"index": delta.index} | call_message(delta.id, delta.name, "")]}
-    return {"tool_calls": [{"index": delta.index, "function": {"arguments": delta.text}}]}
+    return {"tool_calls": [calls.piece(delta)]}
 
 
-class _Chunks:
+class _Chunks(EventWriter):
     def __init__(self, job: ChatJob, reply: Reply, fields: ChatCompletion, model: LoadedModel) -> None:
         self._job, self._reply, self._fields, self._model = job, reply, fields, model
-        self._envelope = envelope("chatcmpl", "chat.completion.chunk", model)
+        self.envelope = envelope("chatcmpl", "chat.completion.chunk", model)
         self._choices: dict[int, tuple[ChoiceReader, Tally]] = {}
+        self._calls: defaultdict[int, CallWriter] = defaultdict(lambda: CallWriter(fields.tools))
 
     def encode(self, index: int, update: Update) -> bytes:
         if index not in self._choices:
             self._choices[index] = ChoiceReader(self._job), Tally(self._job.request, self._fields)
-            opening = self._chunk(index, {"role": "assistant", "content": self._job.prepared.repeated or None})
+            repeated = self._job.prepared.repeated if self._fields.echo else ""
+            opening = self._chunk(index, {"role": "assistant", "content": repeated or None})
             return event(opening) + self.encode(index, update)
         reader, tally = self._choices[index]
         if isinstance(update, Progress):
             progress = tally.progress(update)
             return event(self._chunk(index, {}) | progress) if progress else b""
-        chunks = [self._chunk(index, _delta_json(delta)) for delta in reader.read(update)]
+        chunks = [self._scored_chunk(index, scored) for scored in reader.read_scored(update)]
         if isinstance(update, Finished):
             return b"".join(map(event, chunks)) + self._ending(index, finish_reason(update, has_calls=reader.has_calls))
-        if update.logprobs:
-            chunks = chunks or [self._chunk(index, {"content": ""})]
-            chunks[-1]["choices"][0]["logprobs"] = _logprobs([update.logprobs], self._job, self._model)
         if (timings := tally.token()) and chunks:
             chunks[-1] |= timings
         return b"".join(map(event, chunks))
 
+    def held_bytes(self, index: int) -> int:
+        return self._choices[index][0].held_bytes if index in self._choices else 0
+
+    def _scored_chunk(self, index: int, scored: Scored) -> Json:
+        chunk = self._chunk(index, _delta_json(scored.delta, self._calls[index]))
+        if scored.entries:
+            chunk["choices"][0]["logprobs"] = _logprobs([scored], self._job)
+        return chunk
+
     def _chunk(self, index: int, delta: Json, reason: str | None = None) -> Json:
-        return self._envelope | {
+        return self.envelope | {
             "choices": [{"index": index, "finish_reason": reason, "logprobs": None, "delta": delta}]
         }
 
@@ -244,4 +208,5 @@ class _Chunks:
         chunk, fields = self._chunk(index, {}, reason), self._fields
         if not self._reply.done:
             return event(chunk)
+        chunk |= verbose_json(self._reply.results[0], self._job.request, fields, self._model)
         return last_events(chunk, self._reply.results, fields.choices, fields.stream_options)
