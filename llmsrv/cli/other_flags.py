@@ -66,7 +66,6 @@ _REFUSED = {
     "--video-fps --video-timestamp-interval --video-ffmpeg-dir": _ONLY_TEXT,
     "VIDEO_FPS VIDEO_TIMESTAMP_INTERVAL VIDEO_FFMPEG_DIR": _ONLY_TEXT,
     "--vision-gemma-4b-default --vision-gemma-12b-default": "llmsrv reads only text; name the model with -hf",
-    "--embd-gemma-default": "llmsrv cannot run EmbeddingGemma; name another embedder with -hf",
     "-cl --cache-list": "run `hf cache ls`",
     "-mu --model-url -dr --docker-repo MODEL_URL DOCKER_REPO": "download the file and give -m, or use -hf",
     "--models-dir --models-preset --models-max --models-autoload": _ONE_MODEL,

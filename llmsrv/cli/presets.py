@@ -8,6 +8,7 @@ def _coder(size: str) -> str:
 _GPT_OSS = "--port 8013 --temp 1 --top-p 1 --top-k 0 --min-p 0.01"
 
 PRESETS = {
+    "--embd-gemma-default": "-hf ggml-org/embeddinggemma-300M-qat-q4_0-GGUF:Q4_0 --port 8011",
     "--fim-qwen-1.5b-default": f"-hf {_coder('1.5B')} --port 8012",
     "--fim-qwen-3b-default": f"-hf {_coder('3B')} --port 8012",
     "--fim-qwen-7b-default": f"-hf {_coder('7B')} --port 8012",
