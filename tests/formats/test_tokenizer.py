@@ -160,6 +160,7 @@ def test_gemma_4_gets_its_bos_whatever_the_files_say(tmp_path):
     "extra, ends",
     [
         ([("[EOS]", TokenType.NORMAL), ("[EOT]", TokenType.NORMAL), ("[e~[", TokenType.NORMAL)], "[EOS][EOT][e~["),
+        ([(text, TokenType.CONTROL) for text in ("<|end|>", "<|flush|>", "<|calls|>")], "<|flush|><|calls|>"),
         ([("</s>", TokenType.CONTROL)], "</s>"),
         ([("</s>", TokenType.NORMAL)], ""),
         ([("</s>", TokenType.CONTROL), ("<|tool_response>", TokenType.USER_DEFINED)], "<|tool_response>"),

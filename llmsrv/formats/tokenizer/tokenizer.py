@@ -140,8 +140,8 @@ def infill_end_ids(vocabulary: Mapping[str, int], infill_ids: Mapping[str, int])
 def named_end_ids(vocabulary: Mapping[str, int], special_ids: Collection[int]) -> set[int]:
     """Finds the end tokens by name. `special_ids` are the tokens that the files mark as special."""
     names = set(END_TOKENS)
-    if "<|return|>" in vocabulary and "<|call|>" in vocabulary:
-        names.remove("<|end|>")  # in gpt-oss it closes a message of a reply that goes on
+    if any(pair <= vocabulary.keys() for pair in ({"<|return|>", "<|call|>"}, {"<|flush|>", "<|calls|>"})):
+        names.remove("<|end|>")  # in gpt-oss and Solar Open it closes a message of a reply that goes on
     if vocabulary.get("</s>") in special_ids and "<|tool_response>" not in vocabulary:
         names.add("</s>")  # to Gemma 4, and where it is not special, it is a tag of HTML
     return {vocabulary[name] for name in names if name in vocabulary}
