@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 from llmsrv.formats.hub import repositories
+from llmsrv.models import load_model
+from tests.models.cases import logits_of
 from tests.models.family_files import write_file
+from tests.models.head_cases import write_whole_folder
 from tests.server.running import bits, serve, together, tokens
 
 DOCUMENTS = ["Bananas are yellow.", "Paris is the capital and largest city of France.", "Berlin is in Germany."]
@@ -39,6 +42,25 @@ def test_an_encoder_embeds_without_a_flag_and_writes_no_text(tmp_path):
         assert server.get("/v1/models").json()["models"][0]["capabilities"] == ["embedding"]
         assert "writes no text" in server.refusal("/completion", 501, prompt="Hello")
         assert "no classifier" in server.refusal("/v1/rerank", 501, query="a", documents=["b"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mpnet", "gemma-embedding-dense"])
+def test_attention_by_distance_gives_the_same_bits_in_any_company(tmp_path, name):
+    with serve(write_whole_folder(tmp_path / "model", name), "--pooling", "mean", "-b", 64) as server:
+        inputs = [tokens(length, 0) for length in (510, 1, 100, 40, 300)]
+        at_once = [each["embedding"] for each in server.call("/v1/embeddings", input=inputs)["data"]]
+        assert at_once == [server.call("/v1/embeddings", input=each)["data"][0]["embedding"] for each in inputs]
+
+
+@pytest.mark.slow
+def test_a_reranker_may_classify_the_mean(tmp_path):
+    path = write_file(tmp_path / "model.gguf", "modern-bert-mean-reranker")
+    ranker = (model := load_model(path)).ranker
+    expected = ranker.score(logits_of(model, ranker.prompt("Paris?", DOCUMENTS[1])[0]).mean(axis=0))
+    with serve(path) as server:
+        (result,) = server.call("/v1/rerank", query="Paris?", documents=DOCUMENTS[1:2])["results"]
+    assert result["relevance_score"] == pytest.approx(expected, abs=5e-3)
 
 
 @pytest.mark.slow
