@@ -50,6 +50,9 @@ class Prompter:
             lone_results=turns.lone_results,
             leave_last_open=not conversation.add_generation_prompt,
         )
+        opens_reply = conversation.add_generation_prompt and not continued
+        if opens_reply and messages[-1]["role"] == "assistant" and not turns.reply_after_reply:
+            messages.append({"role": "user", "content": ""})
         preambles = Preambles(turns)
         messages = self._syntax.adapt(_with_calls_fitted(messages, turns, preambles))
         if tools and (instructions := self._syntax.instructions(tools)):

@@ -23,6 +23,7 @@ class TurnTraits:
     repeated_roles: bool
     any_first_turn: bool  # the user need not speak first, or at all
     user_after_result: bool
+    reply_after_reply: bool  # it can open a new reply right after one
     empty_replies: bool
     several_calls: bool
     lone_results: bool
@@ -72,6 +73,7 @@ def find_turn_traits(render: Callable[..., str]) -> TurnTraits:
         and shows(CALLER, RESULT) == shows(USER, CALLER, RESULT)
         and (opens_reply(SYSTEM) or not shows_system(USER)),
         user_after_result=shows(USER, CALLER, RESULT, AGAIN),
+        reply_after_reply=bool(cue) and opens_reply(USER, ASSISTANT),
         empty_replies=_is_same_turn(render(USER, ASSISTANT | {"content": ""}, AGAIN), render(USER, ASSISTANT, AGAIN)),
         several_calls=shows(USER, CALLER | {"tool_calls": [CALL, OTHER_CALL]}, RESULT, OTHER_RESULT),
         lone_results=ends_as_a_result(USER, CALLER, RESULT, _LONE_RESULT)

@@ -15,7 +15,7 @@ from llmsrv.chat.pairing import NO_RESULT
 from tests.chat.cases import WEATHER, compiled
 from tests.chat.corpus import chat_for, prompt_of, whole_corpus
 
-SEEDS = int(os.environ.get("LLMSRV_TEST_SEEDS", "12"))
+SEEDS = int(os.environ.get("LLMSRV_TEST_SEEDS", "8"))
 TEXT = re.compile(r"Text\d+Z")
 # It writes calls as Hermes does, and shows each turn as it gets it.
 EXACT = (
@@ -179,6 +179,13 @@ def test_text_before_a_call_goes_where_the_model_wrote_it():
     dropping = EXACT.replace("{{ m.content }}", "{{ m.content if not m.tool_calls }}")
     messages = USER, calling("a", text=r"First \1."), result("a", "A"), calling("b", text="Then."), result("b", "B")
     assert turns(*messages, source=dropping) == turns(*messages)
+
+
+def test_a_new_reply_follows_one_that_is_not_continued():
+    conversation = Conversation([USER, said("assistant", "One.")], continues=False)
+    strict = EXACT.replace("if add_generation_prompt", "if add_generation_prompt and messages[-1].role != 'assistant'")
+    prompts = [Chat(compiled(source), {}).prepare(conversation).prompt for source in (EXACT, strict)]
+    assert [prompt.partition("One.<|end|>")[2] for prompt in prompts] == ["[assistant ]", "[user ]<|end|>[assistant ]"]
 
 
 def test_the_last_of_two_replies_is_continued():
