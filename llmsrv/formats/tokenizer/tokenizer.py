@@ -14,7 +14,7 @@ from llmsrv.formats.files import BadFileError
 from llmsrv.formats.tokenizer import stand_ins
 from llmsrv.formats.tokenizer.markers import Markers, add_break_removal, outside_breaks
 
-Kind = Literal["spm", "bpe", "wordpiece"]
+Kind = Literal["spm", "bpe", "wordpiece", "unigram"]
 
 SPM_SPACE = "\u2581"
 
@@ -23,13 +23,17 @@ END_TOKENS = (
     "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<|end_of_turn|>",
     "<|EOT|>", "<end_of_turn>", "<end_of_utterance>", "<EOT>", "<\uff5cend\u2581of\u2581sentence\uff5c>",
     "<|call|>", "<|return|>", "<turn|>", "<|tool_response>", "<eos>", "<|calls|>", "<|flush|>",
+    "[EOT]", "[EOS]", "[e~[", "_<EOT>",
 )  # fmt: skip
 
 # The markers of fill-in-the-middle prompts, by their role, as model families spell them.
 _INFILL_TOKENS = {
-    "prefix": ("<|fim_prefix|>", "<fim_prefix>", "<fim-prefix>", "<\uff5cfim\u2581begin\uff5c>", "\u2581<PRE>"),
-    "suffix": ("<|fim_suffix|>", "<fim_suffix>", "<fim-suffix>", "<\uff5cfim\u2581hole\uff5c>", "\u2581<SUF>"),
-    "middle": ("<|fim_middle|>", "<fim_middle>", "<fim-middle>", "<\uff5cfim\u2581end\uff5c>", "\u2581<MID>"),
+    "prefix": ("<|fim_prefix|>", "<fim_prefix>", "<fim-prefix>", "<\uff5cfim\u2581begin\uff5c>", "\u2581<PRE>",
+               "<PRE>", "<|code_prefix|>", "<|prefix|>"),
+    "suffix": ("<|fim_suffix|>", "<fim_suffix>", "<fim-suffix>", "<\uff5cfim\u2581hole\uff5c>", "\u2581<SUF>",
+               "<SUF>", "<|code_suffix|>", "<|suffix|>"),
+    "middle": ("<|fim_middle|>", "<fim_middle>", "<fim-middle>", "<\uff5cfim\u2581end\uff5c>", "\u2581<MID>",
+               "<MID>", "<|code_middle|>", "<|middle|>"),
     "repository": ("<|repo_name|>", "<|fim_repo|>", "<reponame>", "<repo_name>"),
     "file": ("<|file_sep|>", "<file_sep>"),
 }  # fmt: skip
@@ -68,6 +72,7 @@ class Tokenizer:
     eos_id: int | None
     adds_bos: bool
     closing_id: int | None  # what follows a text, if anything does
+    separator_id: int | None  # what also lies between a pair of texts, after the first one's closing_id
     infill_ids: Mapping[str, int]  # by role: prefix, suffix, middle, repository and file, of those it has
 
     def encode(
@@ -121,17 +126,25 @@ def named_infill_ids(vocabulary: Mapping[str, int]) -> dict[str, int]:
     return {role: vocabulary[name] for role, names in _INFILL_TOKENS.items() for name in names if name in vocabulary}
 
 
+def fills_gaps(infill_ids: Mapping[str, int]) -> bool:
+    return infill_ids.keys() >= {"prefix", "suffix", "middle"}
+
+
 def infill_end_ids(vocabulary: Mapping[str, int], infill_ids: Mapping[str, int]) -> set[int]:
     """Finds the tokens that end a filled gap. To a model that fills none, these names may mean something else."""
-    if not infill_ids.keys() >= {"prefix", "suffix", "middle"}:
+    if not fills_gaps(infill_ids):
         return set()
     return {vocabulary[name] for name in _INFILL_ENDS if name in vocabulary}
 
 
-def named_end_ids(vocabulary: Mapping[str, int]) -> set[int]:
-    """Finds the end tokens by name. In gpt-oss <|end|> is not one: it closes a message of a reply that goes on."""
-    goes_on = "<|return|>" in vocabulary and "<|call|>" in vocabulary
-    return {vocabulary[name] for name in END_TOKENS if name in vocabulary and not (goes_on and name == "<|end|>")}
+def named_end_ids(vocabulary: Mapping[str, int], special_ids: Collection[int]) -> set[int]:
+    """Finds the end tokens by name. `special_ids` are the tokens that the files mark as special."""
+    names = set(END_TOKENS)
+    if any(pair <= vocabulary.keys() for pair in ({"<|return|>", "<|call|>"}, {"<|flush|>", "<|calls|>"})):
+        names.remove("<|end|>")  # in gpt-oss and Solar Open it closes a message of a reply that goes on
+    if vocabulary.get("</s>") in special_ids and "<|tool_response>" not in vocabulary:
+        names.add("</s>")  # to Gemma 4, and where it is not special, it is a tag of HTML
+    return {vocabulary[name] for name in names if name in vocabulary}
 
 
 def compile_encoder(
@@ -155,7 +168,7 @@ def _add_stand_ins(tokenizer: tokenizers.Tokenizer, kind: Kind, vocabulary: Coll
     if kind == "bpe":
         missing = [byte for byte, token in enumerate(BYTE_ALPHABET) if token not in vocabulary]
         stand_ins.replace_missing_bytes(tokenizer, missing)
-    elif kind == "wordpiece":
+    elif kind in ("wordpiece", "unigram"):
         return  # it has an unknown token, and what its normalizer removes the model never saw in training
     elif getattr(tokenizer.model, "unk_token", None) is None and not all(byte in vocabulary for byte in _SPM_BYTES):
         stand_ins.replace_missing_characters(tokenizer, vocabulary)
@@ -165,7 +178,7 @@ def spell_pieces(kind: Kind, tokens: Sequence[str], literals: Mapping[int, str],
     """Gives each token's raw bytes. `literals` are the tokens that stand for their own text, such as added ones."""
     if kind == "wordpiece":
         pieces = [(token[2:] if token.startswith("##") else f" {token}").encode() if token else b"" for token in tokens]
-    elif kind == "spm":
+    elif kind in ("spm", "unigram"):
         pieces = [_SPM_BYTES.get(token) or token.replace(SPM_SPACE, " ").encode() for token in tokens]
     else:
         table = codecs.charmap_build(BYTE_ALPHABET)
