@@ -4,7 +4,8 @@ import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TypeVar
 
 from llmsrv.chat.calls.arguments.base import Arguments
 from llmsrv.chat.calls.arguments.json_object import JsonObject
@@ -25,6 +26,8 @@ NO_HEAD = re.compile("(?!)")
 _ID_LENGTH = 32
 _MOST_REMEMBERED = 8192
 
+_Fact = TypeVar("_Fact")
+
 
 class Syntax(ABC):
     """A model's way to write reasoning and calls, with its parser and its grammar. Threads may share one."""
@@ -38,6 +41,7 @@ class Syntax(ABC):
         self.frame = frame or Frame()
         self.rewrites = rewrites or Rewrites()
         self._problems: dict[bytes, str] = {}  # an agent sends the same tools with every request
+        self._misreadings: dict[bytes, bool] = {}
 
     @property
     def thoughts(self) -> Thoughts:
@@ -167,18 +171,19 @@ class Syntax(ABC):
 
     def problem_with(self, schema: Schema, trials: Trials) -> str:
         """Says why no grammar can hold a tool's arguments to the whole schema, or nothing if one can."""
-        digest = hashlib.sha256(json.dumps(schema).encode()).digest()
-        if (problem := self._problems.get(digest)) is None:
+
+        def problem() -> str:
             # %json judges the schema itself, whose keywords the rules of the arguments take on trust.
-            problem = problem_with(lambda lark: lark.json(schema), trials)
-            problem = problem or problem_with(lambda lark: self.arguments.grammar(lark, schema), trials)
-            if len(self._problems) >= _MOST_REMEMBERED:
-                self._problems.clear()
-            self._problems[digest] = problem
-        return problem
+            found = problem_with(lambda lark: lark.json(schema), trials)
+            return found or problem_with(lambda lark: self.arguments.grammar(lark, schema), trials)
+
+        return _remembered(self._problems, schema, problem)
 
     def may_misread(self, schema: Schema) -> bool:
         """Tells whether arguments that pass the schema's grammar can be read as a value that does not fit it."""
+        return _remembered(self._misreadings, schema, lambda: self._may_misread(schema))
+
+    def _may_misread(self, schema: Schema) -> bool:
         if self.arguments.may_misread(schema):
             return True
         nodes = list(nodes_of(schema))
@@ -195,3 +200,12 @@ class Syntax(ABC):
 
     def all_arguments(self, lark: Lark, plan: Plan) -> dict[str, str]:
         return {name: lark.rule(self.arguments.grammar(lark, schema)) for name, schema in plan.tools.items()}
+
+
+def _remembered(known: dict[bytes, _Fact], schema: Schema, work_out: Callable[[], _Fact]) -> _Fact:
+    digest = hashlib.sha256(json.dumps(schema).encode()).digest()
+    if (fact := known.get(digest)) is None:
+        if len(known) >= _MOST_REMEMBERED:
+            known.clear()
+        fact = known[digest] = work_out()
+    return fact
