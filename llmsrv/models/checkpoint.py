@@ -79,7 +79,7 @@ class Checkpoint:
         return BadFileError(self.settings.path, f"{what} is not supported", "use another model")
 
     def expect(self, key: str, *allowed: object) -> None:
-        """Refuses a config.json that has any other value for a key."""
+        """Refuses a file that has any other value for a key."""
         if key in self.settings and self.settings.values[key] not in allowed:
             raise self.unsupported(f"{key} {quote(self.settings.values[key])}")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from llmsrv.formats.files import quote
+from llmsrv.formats.files import BadFileError, quote
 from llmsrv.graph import (
     INPUT,
     Act,
@@ -85,6 +85,17 @@ class Decoder:
 
     def names(self, layer: int, gguf: str, hugging_face: str) -> Names:
         return f"blk.{layer}.{gguf}", f"{self.layer_prefix}.{layer}.{hugging_face}"
+
+    def leave_out_mtp_layers(self) -> None:
+        """Ignores the layers for multi-token prediction, since the model is whole without them. GGUF counts them."""
+        file = self.file
+        count = file.count_or_zero("nextn_predict_layers", "")
+        if count and (count >= min(self.layer_count, 16) or not file.has(self.names(0, "attn_norm", ""))):
+            raise BadFileError(file.path, "this file has only prediction layers", "give the model's main file")
+        self.layer_count -= count
+        file.ignore(
+            "|".join([r"(model\.)?mtp\..*", *(rf"blk\.{self.layer_count + each}\..*" for each in range(count))])
+        )
 
     def window(self, default: int | None = None) -> int | None:
         """Reads the sliding window. Gives None if there is none, or if it is as long as the context."""

@@ -94,6 +94,8 @@ def _load_folder(folder: Path, options: LoadOptions, chosen: str | None = None) 
 
 def _build(name: str, family: Family, file: Checkpoint, read_tokenizer: Callable[[int], Tokenizer]) -> Model:
     graph = family.build(file)
+    if not graph.longest_input:  # some embedders are a decoder's family with attention both ways
+        file.expect(file.key("attention.causal", "is_causal"), True)
     if file.options.rope != RopeFlags() and not file.has_rope:
         raise StartupError(f"the {file.family} family has no rope; leave out the --rope and --yarn flags")
     tokenizer = read_tokenizer(graph.logits.weight.rows)

@@ -153,6 +153,8 @@ def _from_gguf(file: Checkpoint, head_size: int, local: bool) -> _Rope:
         for name in ("freqs", "factors_long", "factors_short")
         if file.has((f"rope_{name}", ""))
     }
+    # scaling.yarn_attn_factor is left unread, as in llama.cpp. The converter fills it from either of two keys of
+    # config.json, of which one is YaRN's whole magnitude, and the other a factor that transformers does not apply.
     return replace(
         rope,
         kind=kind,
@@ -161,7 +163,6 @@ def _from_gguf(file: Checkpoint, head_size: int, local: bool) -> _Rope:
             "freqs", tables.get("factors_long" if _is_long(file, rope.original) else "factors_short", 1)
         ),
         gain=settings.positive(f"{key}.scaling.attn_factor", 1),
-        yarn_magnitude=settings.optional(f"{key}.scaling.yarn_attn_factor", float),
         beta_fast=settings.positive(f"{key}.scaling.yarn_beta_fast", rope.beta_fast),
         beta_slow=settings.positive(f"{key}.scaling.yarn_beta_slow", rope.beta_slow),
     )

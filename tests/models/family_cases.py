@@ -83,13 +83,17 @@ _NOMIC = {
 _CASES = {
     "mistral": ("mistral", {"head_dim": 32, "sliding_window": None}),
     "llama3": ("llama", {"rope_scaling": LLAMA3_ROPE}),
+    "qwen2-fused": ("qwen2", {}),
     "mixtral": ("mixtral", _MIXTRAL),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "qwen2-yarn": ("qwen2", {"rope_scaling": _YARN}),
     "qwen3": ("qwen3", {"head_dim": 32}),
+    # As DeepSeek's distilled Qwen3 is published. Both oracles ignore its attn_factor, which the converter copies.
+    "qwen3-yarn": ("qwen3", {"head_dim": 32, "rope_scaling": _YARN | {"attn_factor": 0.8782}}),
     "qwen3moe": ("qwen3_moe", _EXPERTS | {"head_dim": 32, "norm_topk_prob": True}),
     "qwen35": ("qwen3_5_text", _HYBRID),
     "qwen35moe": ("qwen3_5_moe_text", _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 64}),
+    "qwen35moe-fused": ("qwen3_5_moe_text", _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 64}),
     "gemma": ("gemma", _GEMMA | {"hidden_act": "gelu"}),
     "gemma2": ("gemma2", _WINDOWED | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 8.0}),
     "gemma3": (
@@ -116,6 +120,7 @@ _CASES = {
         "gemma4_text",
         _GEMMA4 | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 32},
     ),
+    "phi4": ("phi3", {"original_max_position_embeddings": 512, "tie_word_embeddings": True}),
     "phi3": ("phi3", _LONGROPE),
     "gpt-oss": ("gpt_oss", _OSS | {"rope_scaling": _YARN}),
     "falcon-7b": ("falcon", _OLDER | {"multi_query": True, "num_kv_heads": 1}),
@@ -143,3 +148,5 @@ IN_GGUF = [name for name in CONFIGS if name not in SAFETENSORS_ONLY]
 ENCODERS = ("bert", "nomic-bert")  # their last hidden states are compared, in place of log-probabilities
 AUTO_CLASSES = {}  # of transformers, if it is not AutoModelForCausalLM, or AutoModel for an encoder
 CONVERTER_FLAGS = {name: ["--no-mtp"] for name in ("qwen35", "qwen35moe")}  # transformers writes no MTP layers
+CONVERTER_FLAGS["qwen2-fused"] = ["--fuse-qkv"]
+CONVERTER_FLAGS["qwen35moe-fused"] = ["--no-mtp", "--fuse-qkv", "--fuse-gate-up-exps"]

@@ -126,6 +126,19 @@ def test_layers_that_predict_further_tokens_are_left_out(tmp_path):
     )
 
 
+def test_a_file_of_prediction_layers_alone_is_refused_as_such(tmp_path):
+    """The converter's --mtp counts the model's own layers, and leaves their tensors out."""
+    metadata = {"qwen35.block_count": 5, "qwen35.nextn_predict_layers": 1}
+    tensors = {name: None for name in file_tensors("qwen35") if name.startswith("blk.")}
+    with pytest.raises(StartupError, match=r"only prediction layers.*main file"):
+        load_model(write_file(tmp_path / "mtp.gguf", "qwen35", metadata=metadata, tensors=tensors))
+
+
+def test_a_decoder_that_attends_both_ways_is_refused(tmp_path):
+    with pytest.raises(StartupError, match=r"qwen3\.attention\.causal"):
+        load_model(write_file(tmp_path / "model.gguf", "qwen3", metadata={"qwen3.attention.causal": False}))
+
+
 @pytest.mark.parametrize("name", IN_GGUF)
 def test_a_tensor_left_over_is_refused_by_name(tmp_path, name):
     with pytest.raises(StartupError, match=r"no use for tensor .blk\.1\.gadget\.weight"):
@@ -137,6 +150,7 @@ def test_a_tensor_left_over_is_refused_by_name(tmp_path, name):
     [
         ("falcon-7b", {"alibi": True}, "alibi"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("qwen3", {"is_causal": False}, "is_causal"),
         ("gpt-oss", {"swiglu_limit": 9.0}, "swiglu_limit"),
         ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ("mixtral", {"num_experts_per_tok": 5}, "using 5 of 4 experts"),

@@ -106,12 +106,7 @@ class _Qwen35(Decoder):
 
 def build(file: Checkpoint) -> Graph:
     model = _Qwen35(file)
-    # The last layers are for multi-token prediction, and the model is whole without them.
-    mtp_layers = file.count_or_zero("nextn_predict_layers", "")
-    if mtp_layers >= min(model.layer_count, 16):
-        raise file.unsupported("a file of prediction layers alone")
-    model.layer_count -= mtp_layers
-    file.ignore("|".join([r"mtp\..*", *(rf"blk\.{model.layer_count + each}\..*" for each in range(mtp_layers))]))
+    model.leave_out_mtp_layers()
     period = file.count("full_attention_interval", "full_attention_interval", 4)
     recurrent = model.kinds(lambda index: (index + 1) % period > 0, "attention.recurrent_layers", "linear_attention")
     rope = read_rope(file, model.heads.size)  # for text, its three axes of position are one
