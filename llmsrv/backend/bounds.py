@@ -14,7 +14,8 @@ class Bounds:
         self._inputs = graph.inputs
         self._cells = [options.cells(kind) for kind in CacheKind]
         self._cell_bytes = options.kv_format.sizes(graph)
-        self._tables = [(op.by, op.table.rows) for op in graph.embed if isinstance(op, Rows)]
+        self._tables = sorted({(op.by, op.table.rows) for op in graph.ops() if isinstance(op, Rows)})
+        self._takes_tokens = any(isinstance(op, Rows) for op in graph.embed)
         self._logits = next((op.weight.rows for op in reversed(graph.head) if isinstance(op, Linear)), graph.width)
 
     def check(self, batch: Batch) -> list[int]:
@@ -58,7 +59,7 @@ class Bounds:
         for name, width in self._inputs.items() if rows else ():
             if name not in batch.inputs or batch.inputs[name].shape != (rows, width):
                 raise ValueError(f"the input {name!r} is missing, or does not match the spans")
-        if self._tables:
+        if self._takes_tokens:
             self._check_embeddings(batch, rows)
             if len(batch.tokens) != rows or len(batch.token_types) not in (0, rows):
                 raise ValueError("the tokens do not match the spans")

@@ -23,8 +23,8 @@ from llmsrv.graph import (
     Scale,
     Weight,
 )
-from llmsrv.models.checkpoint import Checkpoint, Names, outputs_of, reworked
-from llmsrv.models.rope import ScaledRope
+from llmsrv.models.checkpoint import Checkpoint, Names, constant, outputs_of, reworked
+from llmsrv.models.rope import ScaledRope, halves_from_pairs
 
 _EMBEDDING = ("token_embd", "model.embed_tokens")
 _OUTPUT = ("output", "lm_head")
@@ -113,6 +113,15 @@ class Decoder:
             raise file.settings.wrong(key, f"{kind} or full_attention for each of {self.layer_count} layers")
         return [each in (True, kind) for each in listed]
 
+    def switches(self, key: str, usual: Callable[[int], bool]) -> list[bool]:
+        """Says for each layer whether its number in a list of config.json is other than 0."""
+        if key not in self.file.settings:
+            return [usual(layer) for layer in range(min(self.layer_count, 1 << 16))]
+        listed = self.file.settings.get(key, list[float])
+        if len(listed) < self.layer_count:
+            raise self.file.settings.wrong(key, f"a number for each of {self.layer_count} layers")
+        return [each != 0 for each in listed]
+
     def sliding(self, period: int) -> list[bool]:
         """Says for each layer whether it has a sliding window. By default, all but the last of each period do."""
         key = self.file.key("attention.sliding_window_pattern", "sliding_window_pattern")
@@ -141,6 +150,14 @@ class Decoder:
             file.linear(name, "x", self.names(layer, f"attn_{name}", f"self_attn.{name}_proj"), width, self.width)
             for name, width in zip("qkv", widths, strict=False)
         ]
+
+    def permuted_qkv(self, layer: int, rope: ScaledRope | None) -> list[Linear]:
+        """Reads q, k and v of a family whose converter puts the two dimensions that turn together side by side."""
+        q, k, v = self.qkv(layer)
+        if self.file.is_gguf and rope:
+            q = outputs_of(q, "q", halves_from_pairs(rope.rotation, self.heads.count))
+            k = outputs_of(k, "k", halves_from_pairs(rope.rotation, self.heads.kv_count))
+        return [q, k, v]
 
     def head_norms(self, layer: int, size: int, which: str = "qk") -> list[Norm]:
         """Reads the norms of each head, which give q_normed and k_normed."""
@@ -208,6 +225,25 @@ class Decoder:
             Add("output", "middle", ffn_ops[-1].out),
         )
 
+    def sandwich(
+        self, layer: int, x: str, attention_ops: Iterable[Op], ffn_ops: Ops, epsilon: float | None = None
+    ) -> Ops:
+        """Assembles a layer like `residuals`, with a norm after each half too, which may have its own epsilon."""
+
+        def after(out: str, x: str, names: Names) -> Norm:
+            return replace(self.norm(out, x, names), epsilon=epsilon or self.epsilon)
+
+        return (
+            self.norm("x", x, self.names(layer, "attn_norm", "input_layernorm")),
+            *attention_ops,
+            after("o_normed", "o", self.names(layer, "post_attention_norm", "post_attention_layernorm")),
+            Add("middle", x, "o_normed"),
+            self.norm("y", "middle", self.names(layer, "ffn_norm", "pre_feedforward_layernorm")),
+            *ffn_ops,
+            after("fed", ffn_ops[-1].out, self.names(layer, "post_ffw_norm", "post_feedforward_layernorm")),
+            Add("output", "middle", "fed"),
+        )
+
     def tables(self, embedding: Names = _EMBEDDING) -> tuple[Weight, Linear]:
         """Reads the embeddings, and the head's Linear of x. Tied ones are stored once, under either name."""
         file = self.file
@@ -225,6 +261,12 @@ class Decoder:
         table, logits = self.tables()
         head = self.norm("x", INPUT, ("output_norm", "model.norm")), logits
         return Graph(self.width, (Rows("embedded", table),), tuple(map(layer, range(self.layer_count))), head)
+
+
+def with_logits_scaled(graph: Graph, factor: float, cap: float | None = None) -> Graph:
+    """Multiplies the logits by a factor before their cap. A head must end in its Linear, so it scales the input."""
+    scale = Scale("x_scaled", graph.logits.x, constant(factor))
+    return replace(graph, head=(*graph.head[:-1], scale, replace(graph.logits, x=scale.out, cap=cap)))
 
 
 class LayerNormDecoder(Decoder):

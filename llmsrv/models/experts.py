@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from llmsrv.formats.files import BadFileError
 from llmsrv.graph import Activation, Affine, Expert, ExpertFfn, Linear, Ops, Route, Weight
-from llmsrv.models.checkpoint import NOT_THIS_FAMILY, Names, reworked
+from llmsrv.models.checkpoint import NOT_THIS_FAMILY, Names, reworked, transposed
 from llmsrv.models.decoder import Decoder
 
 _MIXTRAL_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
@@ -21,9 +21,13 @@ def router(model: Decoder, layer: int, name: str, x: str = "y") -> Linear:
     return Linear("scores", x, file.unpacked(names, count, model.width), file.bias(names, count))
 
 
-def read_experts(model: Decoder, layer: int, module: str, size: int) -> list[Expert]:
+def read_experts(
+    model: Decoder, layer: int, module: str, size: int, *, may_be_transposed: bool = False
+) -> list[Expert]:
     """Reads a layer's experts. `module` is Hugging Face's name for all of them."""
     file, count = model.file, expert_count(model)
+    if may_be_transposed and (found := _transposed_experts(model, layer, module, size)):
+        return found
 
     def stack(part: str, rows: int, columns: int) -> Weight | None:
         names, suffix = model.names(layer, f"ffn_{part}_exps", f"{module}.{part}_proj"), file.pick("weight", "")
@@ -55,6 +59,24 @@ def read_experts(model: Decoder, layer: int, module: str, size: int) -> list[Exp
             affines("down", model.width, size),
         )
     )
+
+
+def _transposed_experts(model: Decoder, layer: int, module: str, size: int) -> list[Expert]:
+    """Reads stacks of [experts, inputs, outputs] from safetensors. Gives none if the file has another layout."""
+    file, count, width = model.file, expert_count(model), model.width
+    names = [model.names(layer, "", f"{module}.{part}_proj") for part in ("gate_up", "down")]
+    if not file.has(names[0], ""):
+        return []
+    both, down = (file.floats(each, count, None, None, part="") for each in names)
+    if (both.shape[1:], down.shape[1:]) != ((width, 2 * size), (size, width)):
+        return []
+
+    def expert(number: int) -> Expert:
+        gate_up = file.packed(transposed(both, number))
+        gate, up = (Affine(gate_up.take(range(start, start + size))) for start in (0, size))
+        return Expert(gate, up, Affine(file.packed(transposed(down, number))))
+
+    return list(map(expert, range(count)))
 
 
 def split_biases(model: Decoder, names: Names, part: str, size: int, columns: slice = slice(None)) -> list[Weight]:

@@ -26,7 +26,7 @@ _ALIASES = {
     "num_experts_per_tok": ("top_k_experts",),
     "rope_theta": ("rotary_emb_base",),
 }
-_NOT_TEXT = re.compile(r"(model\.)?(visual|vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.")
+_NOT_TEXT = re.compile(r"(model\.)?(visual|vision_\w+|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.")
 _RENAMES = (
     (re.compile(r"^(model\.language_model|language_model\.model)\.|^(?=(embed_tokens|layers|norm)\.)"), "model."),
     (re.compile(r"^(language_model|transformer|bert|nomic_bert)\."), ""),

@@ -35,6 +35,8 @@ class _Rope:
     divisors: _Table | float = 1  # of each frequency
     gain: float = 1
     yarn_magnitude: float | None = None  # None follows from the factor
+    mscale: float = 1  # and then from these two weights of its logarithm, above and below the line
+    mscale_all_dim: float = 0
     kept: float = 1  # how much of the fast dimensions YaRN leaves unscaled
     beta_fast: float = 32
     beta_slow: float = 1
@@ -80,11 +82,12 @@ def _table(rope: _Rope) -> tuple[_Table, float]:
         low, high = np.floor(low), np.ceil(high)
     low, high = max(low, 0), min(high, rope.rope_dims - 1)
     kept = rope.kept * (1 - np.clip((np.arange(rope.rope_dims // 2) - low) / max(high - low, 1e-3), 0, 1))
-    magnitude = rope.yarn_magnitude or _yarn_magnitude(rope.factor)
+    usual = _yarn_magnitude(rope.factor, rope.mscale) / _yarn_magnitude(rope.factor, rope.mscale_all_dim)
+    magnitude = rope.yarn_magnitude or usual
     return _unscaled(rope) / rope.divisors * (kept + (1 - kept) / rope.factor), rope.gain * magnitude
 
 
-def _yarn_magnitude(factor: float, weight: float = 1) -> float:
+def _yarn_magnitude(factor: float, weight: float) -> float:
     return 1 + 0.1 * weight * math.log(max(1, factor))
 
 
@@ -163,6 +166,7 @@ def _from_gguf(file: Checkpoint, head_size: int, local: bool) -> _Rope:
             "freqs", tables.get("factors_long" if _is_long(file, rope.original) else "factors_short", 1)
         ),
         gain=settings.positive(f"{key}.scaling.attn_factor", 1),
+        mscale_all_dim=file.positive_or_none("rope.scaling.yarn_log_multiplier", "") or 0,
         beta_fast=settings.positive(f"{key}.scaling.yarn_beta_fast", rope.beta_fast),
         beta_slow=settings.positive(f"{key}.scaling.yarn_beta_slow", rope.beta_slow),
     )
@@ -187,7 +191,7 @@ def _from_config(file: Checkpoint, head_size: int, local: bool) -> _Rope:
         original=own.count(original, config.count(original, file.context_length)),
     )
     match "longrope" if "long_factor" in own else kind:
-        case "default":
+        case "default" | "mrope":  # for text, the three axes of position are one
             return rope
         case "linear":
             return replace(rope, factor=own.positive("factor"))
@@ -215,16 +219,13 @@ def _llama3(rope: _Rope, own: Fields) -> _Table:
 
 
 def _yarn(rope: _Rope, own: Fields, factor: float) -> _Rope:
-    magnitude = own.optional("attention_factor", float)
-    if not magnitude and own.values.get("mscale") and own.values.get("mscale_all_dim"):
-        magnitude = _yarn_magnitude(factor, own.positive("mscale")) / _yarn_magnitude(
-            factor, own.positive("mscale_all_dim")
-        )
+    if own.values.get("mscale") and own.values.get("mscale_all_dim"):
+        rope = replace(rope, mscale=own.positive("mscale"), mscale_all_dim=own.positive("mscale_all_dim"))
     return replace(
         rope,
         kind="yarn",
         factor=factor,
-        yarn_magnitude=magnitude,
+        yarn_magnitude=own.optional("attention_factor", float),
         beta_fast=own.positive("beta_fast", rope.beta_fast),
         beta_slow=own.positive("beta_slow", rope.beta_slow),
         whole_dimensions=own.get("truncate", bool, True),

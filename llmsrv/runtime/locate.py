@@ -31,5 +31,5 @@ def _locate(spec: ModelSpec) -> Path:
         return spec.path
     if spec.hf_repo is None:
         log.info("serving the tiny default model, %s; it is quick but often wrong", DEFAULT_REPO)
-        log.info("for a better one, try `llmsrv -hf bartowski/Llama-3.2-3B-Instruct-GGUF` or `llmsrv -m FILE.gguf`")
+        log.info("for a better one, try `llmsrv -hf HuggingFaceTB/SmolLM2-1.7B-Instruct` or `llmsrv -m FILE.gguf`")
     return repositories.download(DEFAULT_REPO if spec.hf_repo is None else spec.hf_repo, spec.hf_file)

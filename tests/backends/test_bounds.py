@@ -5,7 +5,7 @@ import pytest
 
 from llmsrv.backend import Batch, LogitsRequest, Move, RunnerOptions, Span
 from llmsrv.backend.bounds import Bounds
-from llmsrv.graph import HIDDEN, CacheKind
+from llmsrv.graph import HIDDEN, CacheKind, Graph, Rows, Weight
 from llmsrv_cpu import CpuBackend
 from tests.synthetic import transformer
 
@@ -59,3 +59,12 @@ def test_a_later_range_needs_hidden_states_and_learns_how_far_a_batch_reaches():
 def test_bad_cells_are_refused(cells, width):
     with pytest.raises(ValueError, match=r"outside|match"):
         Bounds(GRAPH, RunnerOptions(4)).check_cells(np.int32(cells), CacheKind.FULL, np.zeros((1, width), np.uint8))
+
+
+def test_a_position_is_checked_against_a_table_inside_a_layer():
+    table = Weight.from_floats("table", np.ones((8, 1)))
+    bounds = Bounds(Graph(1, (), ((Rows("y", table, "position"),),), ()), RunnerOptions(1))
+    inputs = {HIDDEN: np.ones((1, 1), np.float32)}
+    bounds.check(Batch([], [Span(7, 1, [0])], inputs=inputs))
+    with pytest.raises(ValueError, match="position lies outside"):
+        bounds.check(Batch([], [Span(8, 1, [0])], inputs=inputs))

@@ -25,15 +25,24 @@ def _with_large_activations(case):
             tensors[name] = tensors[name] * np.float32(1000)
         if re.search(r"(o_proj|out_proj|attn\.c_proj|\.dense|post_feedforward_layernorm)\.weight$", name):
             tensors[name] = tensors[name] * np.float32(1e5 if tensors[name].ndim == 2 else 100)
+        if re.search(r"mlp\.(shared_expert_)?gate\.weight$", name):  # or one rounding would switch a whole expert
+            tensors[name] = tensors[name] / np.float32(1000)
     return tensors
+
+
+def _with_all_experts_used(config):
+    if "text_config" in config:
+        return config | {"text_config": _with_all_experts_used(config["text_config"])}
+    count = next((config[key] for key in ("num_experts", "num_local_experts") if key in config), None)
+    return config | {"num_experts_per_tok": count} if count else config
 
 
 @pytest.mark.parametrize("large", [False, True], ids=["usual", "beyond-f16"])
 @pytest.mark.parametrize("name", CONFIGS)
 def test_half_precision_follows_the_reference(half_precision_gpu, tmp_path, name, large):
-    """The median row is judged, since rounding may send a token to another expert."""
+    """Every expert is used, since rounding may send a token to another, and a recurrent state carries that on."""
     tensors = _with_large_activations(name) if large else None
-    model = load_model(write_folder(tmp_path, name, tensors=tensors))
+    model = load_model(write_folder(tmp_path, name, config=_with_all_experts_used(CONFIGS[name]), tensors=tensors))
     got, expected = logits_of(model, backend=half_precision_gpu), logits_of(model)
     errors = np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)
     assert np.isfinite(got).all() and np.median(errors) < 0.01

@@ -79,6 +79,38 @@ _NOMIC = {
 } | dict.fromkeys(
     ("causal", "prenorm", "qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias", "rotary_emb_interleaved"), False
 )
+_MINISTRAL = {
+    "head_dim": 32,
+    "rope_theta": None,
+    "rope_parameters": _YARN
+    | {"type": "yarn", "rope_theta": 1e6, "factor": 64.0, "original_max_position_embeddings": 8}
+    | {"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+}
+_GRANITE = {"embedding_multiplier": 3.0, "logits_scaling": 2.0, "residual_multiplier": 0.4, "attention_multiplier": 0.1}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 2}
+_QWEN_TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "depth": 1,
+    "num_heads": 2,
+    "patch_size": 2,
+    "out_hidden_size": 64,
+}
+_QWEN3_TOWER = _QWEN_TOWER | {"num_position_embeddings": 4, "deepstack_visual_indexes": [0]}
+_QWEN3_VL = {
+    "head_dim": 32,
+    "rope_scaling": {"rope_type": "default", "mrope_section": [6, 5, 5], "mrope_interleaved": True},
+}
+_UNIFIED = {key: value for key, value in _GEMMA4.items() if key != "hidden_size_per_layer_input"}
+_UNIFIED["moe_intermediate_size"] = None  # the converter insists on the key
+_MUSE = {
+    "head_dim": 32,
+    "num_hidden_layers": 4,
+    "sliding_window": 7,
+    "qk_scale_factor": 1.7,
+    "output_multiplier": 1.9,
+    "final_logit_softcapping": 8.0,
+}
 
 _CASES = {
     "mistral": ("mistral", {"head_dim": 32, "sliding_window": None}),
@@ -94,6 +126,22 @@ _CASES = {
     "qwen35": ("qwen3_5_text", _HYBRID),
     "qwen35moe": ("qwen3_5_moe_text", _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 64}),
     "qwen35moe-fused": ("qwen3_5_moe_text", _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 64}),
+    "qwen3next": (
+        "qwen3_next",
+        _HYBRID
+        | _EXPERTS
+        | {"shared_expert_intermediate_size": 64, "rope_parameters": None, "partial_rotary_factor": 0.25},
+    ),
+    "qwen2vl": (
+        "qwen2_5_vl",
+        {
+            "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]},
+            "vision_config": _QWEN_TOWER | {"fullatt_block_indexes": [0]},
+        },
+    ),
+    "ministral3": ("ministral3", _MINISTRAL),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4}),
+    "granite": ("granite", _GRANITE),
     "gemma": ("gemma", _GEMMA | {"hidden_act": "gelu"}),
     "gemma2": ("gemma2", _WINDOWED | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 8.0}),
     "gemma3": (
@@ -134,19 +182,65 @@ _CASES = {
     "phi3-window": ("phi3", {"sliding_window": 7}),
     "gpt-oss-smooth": ("gpt_oss", _OSS | {"rope_scaling": _YARN | {"truncate": False}}),
 }
+# The whole model's type and settings, and then those of its text_config.
+_MULTIMODAL = {
+    "qwen3vl": ("qwen3_vl", {"vision_config": _QWEN3_TOWER, "tie_word_embeddings": True}, "qwen3_vl_text", _QWEN3_VL),
+    "qwen3vlmoe": (
+        "qwen3_vl_moe",
+        {"vision_config": _QWEN3_TOWER},
+        "qwen3_vl_moe_text",
+        _QWEN3_VL | _EXPERTS | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96},
+    ),
+    "mistral3": (
+        "mistral3",
+        {
+            "vision_config": _TOWER | {"model_type": "pixtral", "head_dim": 8, "image_size": 8},
+            "tie_word_embeddings": False,
+            "image_token_index": 0,
+        },
+        "mistral",
+        {"head_dim": 32, "sliding_window": None},
+    ),
+    "gemma4-unified": (
+        "gemma4_unified",
+        {
+            "vision_config": {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 4, "output_proj_dims": 16},
+            "audio_config": {"audio_embed_dim": 16},
+        },
+        "gemma4_unified_text",
+        _UNIFIED | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
+    "muse-glimmer": (
+        "muse_glimmer",
+        {
+            "vision_config": _TOWER | {"pos_emb_height": 2, "pos_emb_width": 2},
+            "out_hidden_size": 64,
+            "projector_hidden_size": 16,
+        },
+        "muse_glimmer_text",
+        _MUSE,
+    ),
+}
 
-CONFIGS = {
-    name: {
-        key: value
-        for key, value in (_USUAL | {"model_type": kind} | own).items()
-        if value is not None or key not in _USUAL
-    }
-    for name, (kind, own) in _CASES.items()
+
+def _config(kind, own):
+    """A None removes one of the usual keys."""
+    merged = _USUAL | {"model_type": kind} | own
+    return {key: value for key, value in merged.items() if value is not None or key not in _USUAL}
+
+
+CONFIGS = {name: _config(*case) for name, case in _CASES.items()} | {
+    name: {"model_type": kind, "text_config": _config(*text)} | own for name, (kind, own, *text) in _MULTIMODAL.items()
 }
 SAFETENSORS_ONLY = ("qwen2-window", "qwen3moe-unnormed", "phi3-window", "gpt-oss-smooth")
 IN_GGUF = [name for name in CONFIGS if name not in SAFETENSORS_ONLY]
 ENCODERS = ("bert", "nomic-bert")  # their last hidden states are compared, in place of log-probabilities
-AUTO_CLASSES = {}  # of transformers, if it is not AutoModelForCausalLM, or AutoModel for an encoder
-CONVERTER_FLAGS = {name: ["--no-mtp"] for name in ("qwen35", "qwen35moe")}  # transformers writes no MTP layers
+# The class of transformers, if it is not AutoModelForCausalLM, or AutoModel for an encoder.
+AUTO_CLASSES = dict.fromkeys(["qwen2vl", *_MULTIMODAL], "AutoModelForImageTextToText")
+CONVERTER_FLAGS = {
+    name: ["--no-mtp"] for name in ("qwen35", "qwen35moe", "qwen3next")
+}  # transformers writes no MTP layers
 CONVERTER_FLAGS["qwen2-fused"] = ["--fuse-qkv"]
 CONVERTER_FLAGS["qwen35moe-fused"] = ["--no-mtp", "--fuse-qkv", "--fuse-gate-up-exps"]
+# Tensors that the converter expects transposed from how transformers now saves them. transformers reads both.
+TRANSPOSED = {"qwen3vlmoe": ["experts.gate_up_proj", "experts.down_proj"]}

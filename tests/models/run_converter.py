@@ -28,6 +28,9 @@ def write_and_run(folder, job):
         name: {"shape": list(values.shape)} | ({"mean": 1} if (values == 1).all() and "bias" not in name else {})
         for name, values in sorted(load_file(weights).items())
     }
+    for name, each in layout.items():
+        if name.endswith(tuple(job["transposed"])):
+            each["shape"][-2:] = each["shape"][:-3:-1]
     save_file(seeded_tensors(layout), weights, {"format": "pt"})
     Path(f"{folder}.layout.json").write_text(json.dumps(layout))
     model, report = auto.from_pretrained(

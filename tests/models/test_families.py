@@ -75,6 +75,37 @@ def test_a_shared_experts_gate_may_be_a_vector(tmp_path):
     )
 
 
+def test_qwen3_next_with_the_fused_projection_of_early_files(tmp_path):
+    fused = {f"blk.{layer}.{name}.weight": None for layer in range(3) for name in ("attn_qkv", "attn_gate")}
+    stored = folder_tensors("qwen3next")
+    for layer in range(3):
+        fused[f"blk.{layer}.ssm_in.weight"] = stored[f"model.layers.{layer}.linear_attn.in_proj_qkvz.weight"]
+    np.testing.assert_array_equal(
+        on_cpu(write_file(tmp_path / "early.gguf", "qwen3next", tensors=fused)),
+        on_cpu(write_file(tmp_path / "model.gguf", "qwen3next")),
+    )
+
+
+def test_qwen3_vls_experts_load_in_either_layout(tmp_path):
+    tensors = folder_tensors("qwen3vlmoe")
+    turned = {name: np.ascontiguousarray(each.swapaxes(1, 2)) for name, each in tensors.items() if ".experts." in name}
+    assert turned
+    np.testing.assert_array_equal(
+        on_cpu(write_folder(tmp_path / "turned", "qwen3vlmoe", tensors=tensors | turned)),
+        on_cpu(write_folder(tmp_path / "model", "qwen3vlmoe")),
+    )
+
+
+def test_ministrals_queries_grow_to_the_end_of_a_context_that_a_flag_lengthens(tmp_path):
+    path = write_file(tmp_path / "model.gguf", "ministral3")
+    usual, longer = (load_model(path, LoadOptions(flags)) for flags in (RopeFlags(), RopeFlags(rope_scale=128)))
+    first, second = (fingerprint(model.graph, KvFormat(), "") for model in (usual, longer))
+    assert first.model == second.model and first.numerics != second.numerics
+    tokens = [7] * longer.context_length
+    assert len(tokens) == 2 * usual.context_length
+    assert np.isfinite(logits_of(longer, tokens, CpuBackend())).all()
+
+
 def test_gpt_oss_as_published_in_mxfp4(tmp_path):
     config = CONFIGS["gpt-oss"] | {"quantization_config": {"quant_method": "mxfp4"}}
     plain, packed, kind = folder_tensors("gpt-oss"), {}, gguf.GGMLQuantizationType.MXFP4
@@ -151,6 +182,9 @@ def test_a_tensor_left_over_is_refused_by_name(tmp_path, name):
         ("falcon-7b", {"alibi": True}, "alibi"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("qwen3", {"is_causal": False}, "is_causal"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
+        ("smollm3", {"use_sliding_window": True}, "use_sliding_window"),
+        ("mistral3", {"text_config": CONFIGS["mistral3"]["text_config"] | {"model_type": "mistral4"}}, "mistral4"),
         ("gpt-oss", {"swiglu_limit": 9.0}, "swiglu_limit"),
         ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ("mixtral", {"num_experts_per_tok": 5}, "using 5 of 4 experts"),

@@ -34,6 +34,20 @@ RELEASED = [
     ("phi3", write_folder, "be38c30b3965da436ac9dfbea08dfe16"),
     ("gpt-oss", write_file, "f67434833c820e1fa82583b0ef7288fe"),
     ("gpt-oss", write_folder, "f7b1cb86659144628f4edef9deb9080d"),
+    ("qwen3next", write_file, "e2e87e795d53f9a17985370cb0a42b38"),
+    ("qwen3next", write_folder, "0f1f13acbba15c0132999638c67aebc0"),
+    ("qwen2vl", write_file, "b47896847a9785c4d32e189479ab6a33"),
+    ("qwen2vl", write_folder, "b47896847a9785c4d32e189479ab6a33"),
+    ("qwen3vlmoe", write_file, "865d7f4d6f71cfbb5c8e0ee1cbf90d52"),
+    ("qwen3vlmoe", write_folder, "8a3fc2d439b313dc449b352fcd942185"),
+    ("ministral3", write_file, "3b4d79585ff7cceab99d5e90e0119073"),
+    ("ministral3", write_folder, "3c74424fd2fb93ed89df53feeeceac23"),
+    ("smollm3", write_file, "6dc280ac34593d38e4e5c6bdd36cd9e7"),
+    ("smollm3", write_folder, "30007fac424edd24545b683902fde6fb"),
+    ("granite", write_file, "fce6627efe2d7f0f1e1634d071d8dc73"),
+    ("granite", write_folder, "642cd956395aa28bd6dbb85037408ba6"),
+    ("muse-glimmer", write_file, "0284fd10a095cea5b049e02b11a81f9e"),
+    ("muse-glimmer", write_folder, "527cd2391abb9beac5410a1a1eaed943"),
 ]
 
 

@@ -1,9 +1,9 @@
 """Gemma; Gemma 2, with windows, caps and norms after each block; and Gemma 3, with norms of each head."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 
-from llmsrv.graph import INPUT, Activation, Add, Graph, Op, Ops, Scale
+from llmsrv.graph import INPUT, Activation, Graph, Ops, Scale
 from llmsrv.models.checkpoint import Checkpoint, constant
 from llmsrv.models.decoder import Decoder
 from llmsrv.models.rope import read_rope
@@ -19,19 +19,6 @@ class Gemma(Decoder):
     def read_activation(self) -> Activation:
         activation = super().read_activation()
         return "gelu_tanh" if activation == "gelu" else activation  # which the first configs meant
-
-    def sandwich(self, index: int, x: str, attention_ops: Iterable[Op], ffn_ops: Ops) -> Ops:
-        """Assembles a layer like `residuals`, with a norm after each half too."""
-        return (
-            self.norm("x", x, self.names(index, "attn_norm", "input_layernorm")),
-            *attention_ops,
-            self.norm("o_normed", "o", self.names(index, "post_attention_norm", "post_attention_layernorm")),
-            Add("middle", x, "o_normed"),
-            self.norm("y", "middle", self.names(index, "ffn_norm", "pre_feedforward_layernorm")),
-            *ffn_ops,
-            self.norm("fed", ffn_ops[-1].out, self.names(index, "post_ffw_norm", "post_feedforward_layernorm")),
-            Add("output", "middle", "fed"),
-        )
 
     def graph(self, layer: Callable[[int], Ops]) -> Graph:
         file, graph = self.file, super().graph(layer)

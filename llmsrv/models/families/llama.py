@@ -2,11 +2,11 @@
 
 from llmsrv.graph import Graph, Ops
 from llmsrv.models import experts
-from llmsrv.models.checkpoint import Checkpoint, outputs_of
+from llmsrv.models.checkpoint import Checkpoint
 from llmsrv.models.decoder import Decoder
-from llmsrv.models.rope import halves_from_pairs, read_rope
+from llmsrv.models.rope import read_rope
 
-_MISTRAL_WINDOW = 4096  # what transformers assumes when config.json does not say
+MISTRAL_WINDOW = 4096  # what transformers assumes when config.json does not say
 
 
 def build(file: Checkpoint) -> Graph:
@@ -15,7 +15,7 @@ def build(file: Checkpoint) -> Graph:
     window = (
         None
         if file.family == "llama" and not file.is_gguf
-        else model.window(_MISTRAL_WINDOW if file.family == "mistral" else None)
+        else model.window(MISTRAL_WINDOW if file.family == "mistral" else None)
     )
     sliding = model.kinds(lambda _: True, "attention.sliding_window_pattern", "sliding_attention")
 
@@ -28,11 +28,8 @@ def build(file: Checkpoint) -> Graph:
         return scores, *experts.mixture(model, experts.read_experts(model, index, f"{module}.experts", size))
 
     def layer(index: int) -> Ops:
-        q, k, v = model.qkv(index)
-        if file.is_gguf:
-            q = outputs_of(q, "q", halves_from_pairs(rope.rotation, model.heads.count))
-            k = outputs_of(k, "k", halves_from_pairs(rope.rotation, model.heads.kv_count))
         attention = model.attend(index, rope, window if sliding[index] else None)
-        return model.residuals(index, (q, k, v, *attention, model.project_out(index)), feed_forward(index))
+        attention_ops = *model.permuted_qkv(index, rope), *attention, model.project_out(index)
+        return model.residuals(index, attention_ops, feed_forward(index))
 
     return model.graph(layer)

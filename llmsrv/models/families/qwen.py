@@ -1,4 +1,4 @@
-"""Qwen2, Qwen2.5 and QwQ; Qwen3, which norms each head; and Qwen3's mixtures of experts."""
+"""Qwen2, Qwen2.5 and QwQ; Qwen3, which norms each head; Qwen3's mixtures of experts; and their VL models' text."""
 
 from llmsrv.graph import Graph, Ops
 from llmsrv.models import experts
@@ -20,12 +20,11 @@ def build(file: Checkpoint) -> Graph:
         scores = experts.router(model, index, "mlp.gate")
         size = file.count("expert_feed_forward_length", "moe_intermediate_size")
         renormalized = file.settings.get("norm_topk_prob", bool, file.is_gguf)
-        return scores, *experts.mixture(
-            model, experts.read_experts(model, index, "mlp.experts", size), renormalized=renormalized
-        )
+        own = experts.read_experts(model, index, "mlp.experts", size, may_be_transposed=file.family == "qwen3_vl_moe")
+        return scores, *experts.mixture(model, own, renormalized=renormalized)
 
     def layer(index: int) -> Ops:
-        norms = [] if file.family == "qwen2" else model.head_norms(index, model.heads.size)
+        norms = [] if file.family.startswith("qwen2") else model.head_norms(index, model.heads.size)
         inputs = ("q_normed", "k_normed", "v") if norms else ("q", "k", "v")
         attention = model.attend(index, rope, window if sliding[index] else None, inputs=inputs)
         attention_ops = *model.qkv(index), *norms, *attention, model.project_out(index)

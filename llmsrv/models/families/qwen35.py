@@ -1,6 +1,7 @@
-"""Qwen3.5, dense or with experts: most layers are gated delta nets, and the rest have gated attention."""
+"""Qwen3.5 and Qwen3-Next: most layers are gated delta nets, and the rest have gated attention."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from llmsrv.graph import (
     DeltaHeads,
     DeltaScan,
     Graph,
+    Ints,
     Linear,
     Ops,
     StateCache,
@@ -23,6 +25,8 @@ from llmsrv.models.rope import ScaledRope, read_rope
 
 class _Qwen35(Decoder):
     norms_add_one = True
+    converter_tiles_heads = True
+    renormalized = True
 
     def attention(self, index: int, rope: ScaledRope) -> Ops:
         heads = self.heads
@@ -41,11 +45,26 @@ class _Qwen35(Decoder):
         )
         return self.residuals(index, attention_ops, self.ffn_ops(index), "post_attention_norm")
 
-    def delta_net(self, index: int) -> Ops:
-        def names(gguf: str, hugging_face: str) -> Names:
-            return self.names(index, gguf, f"linear_attn.{hugging_face}")
+    def delta_names(self, index: int, gguf: str, hugging_face: str) -> Names:
+        return self.names(index, gguf, f"linear_attn.{hugging_face}")
 
-        file, width = self.file, self.width
+    def delta_linear(self, index: int, out: str, names: Names, outputs: int) -> Linear:
+        return self.file.linear(out, "x", self.delta_names(index, *names), outputs, self.width)
+
+    def delta_inputs(self, index: int, shape: DeltaHeads) -> Ops:
+        return (
+            self.delta_linear(index, "qkv", ("attn_qkv", "in_proj_qkv"), shape.channels),
+            self.delta_linear(index, "z", ("attn_gate", "in_proj_z"), shape.value_heads * shape.value_size),
+        )
+
+    def delta_gates(self, index: int, shape: DeltaHeads) -> Ops:
+        return (
+            self.delta_linear(index, "alpha", ("ssm_alpha", "in_proj_a"), shape.value_heads),
+            self.delta_linear(index, "beta", ("ssm_beta", "in_proj_b"), shape.value_heads),
+        )
+
+    def delta_net(self, index: int) -> Ops:
+        file, width, names = self.file, self.width, partial(self.delta_names, index)
         heads = file.count("ssm.time_step_rank", "linear_num_value_heads")
         shape = DeltaHeads(
             key_heads=file.count("ssm.group_count", "linear_num_key_heads"),
@@ -59,10 +78,8 @@ class _Qwen35(Decoder):
         kernel = file.floats(names("ssm_conv1d", "conv1d"), shape.channels, *file.pick((), (1,)), taps)
         rates = file.vector(names("ssm_a", "A_log"), heads, part="")
         attention_ops = (
-            file.linear("qkv", "x", names("attn_qkv", "in_proj_qkv"), shape.channels, width),
-            file.linear("z", "x", names("attn_gate", "in_proj_z"), heads * shape.value_size, width),
-            file.linear("alpha", "x", names("ssm_alpha", "in_proj_a"), heads, width),
-            file.linear("beta", "x", names("ssm_beta", "in_proj_b"), heads, width),
+            *self.delta_inputs(index, shape),
+            *self.delta_gates(index, shape),
             CausalConv(
                 *("convolved", "qkv"),
                 cache=StateCache(f"conv.{index}", (taps - 1) * shape.channels),
@@ -77,7 +94,7 @@ class _Qwen35(Decoder):
                 rates=rates if file.is_gguf else reworked(rates, heads, lambda logs: -np.exp(logs)),
                 alpha_bias=file.vector(names("ssm_dt.bias", "dt_bias"), heads, part=""),
                 epsilon=file.pick(self.epsilon, 1e-6),
-                tiled=file.is_gguf,
+                tiled=file.is_gguf and self.converter_tiles_heads,
             ),
             file.norm("normed", "recalled", names("ssm_norm", "norm"), shape.value_size, self.epsilon),
             Act("opened", "z", "normed"),
@@ -87,7 +104,7 @@ class _Qwen35(Decoder):
 
     def ffn_ops(self, index: int) -> Ops:
         file = self.file
-        if not experts.expert_count(self):
+        if not file.has(self.names(index, "ffn_gate_inp", "mlp.gate")):
             return self.feed_forward(index)
         names = self.names(index, "ffn_gate_inp_shexp", "mlp.shared_expert_gate")
         shape = (self.width,) if file.is_vector(names) else (1, self.width)  # older converters drop the 1
@@ -98,14 +115,45 @@ class _Qwen35(Decoder):
             experts.router(self, index, "mlp.gate"),
             Linear("opener", "y", opener),
             *self.gated(lambda part: self.names(index, f"ffn_{part}_shexp", f"mlp.shared_expert.{part}_proj"), shared),
-            *experts.mixture(self, experts.read_experts(self, index, "mlp.experts", size)),
+            *experts.mixture(
+                self, experts.read_experts(self, index, "mlp.experts", size), renormalized=self.renormalized
+            ),
             Act("shared", "opener", "down", "sigmoid"),
             Add("fed", "mixed", "shared"),
         )
 
 
+class _Qwen3Next(_Qwen35):
+    """Reads the earlier layout, in which the projections of a delta net are fused, and grouped by key head."""
+
+    converter_tiles_heads = False
+
+    def __init__(self, file: Checkpoint) -> None:
+        super().__init__(file)
+        self.renormalized = file.settings.get("norm_topk_prob", bool, True)
+
+    def delta_inputs(self, index: int, shape: DeltaHeads) -> Ops:
+        names, values = ("ssm_in", "in_proj_qkvz"), shape.value_heads * shape.value_size
+        if self.file.is_gguf and not self.file.has(self.delta_names(index, *names)):  # only early files have it
+            return super().delta_inputs(index, shape)
+        fused = self.delta_linear(index, "qkvz", names, shape.channels + values)
+        q, k, v, z = _ungrouped(shape.key_heads, shape.key_size, shape.key_size, *[values // shape.key_heads] * 2)
+        return outputs_of(fused, "qkv", np.concatenate([q, k, v])), outputs_of(fused, "z", z)
+
+    def delta_gates(self, index: int, shape: DeltaHeads) -> Ops:
+        fused = self.delta_linear(index, "ba", ("ssm_ba", "in_proj_ba"), 2 * shape.value_heads)
+        beta, alpha = _ungrouped(shape.key_heads, *[shape.value_heads // shape.key_heads] * 2)
+        return outputs_of(fused, "alpha", alpha), outputs_of(fused, "beta", beta)
+
+
+def _ungrouped(groups: int, *sizes: int) -> list[Ints]:
+    """Gives the rows of each part of a matrix that has, for one group after another, so many rows of every part."""
+    rows = np.arange(groups * sum(sizes), dtype=np.int32).reshape(groups, -1)
+    return [part.ravel() for part in np.split(rows, np.cumsum(sizes[:-1]), axis=1)]
+
+
 def build(file: Checkpoint) -> Graph:
-    model = _Qwen35(file)
+    model = _Qwen3Next(file) if file.family.endswith("next") else _Qwen35(file)
     model.leave_out_mtp_layers()
     period = file.count("full_attention_interval", "full_attention_interval", 4)
     recurrent = model.kinds(lambda index: (index + 1) % period > 0, "attention.recurrent_layers", "linear_attention")

@@ -7,7 +7,22 @@ from llmsrv.formats.fields import Fields
 from llmsrv.formats.files import BadFileError, quote
 from llmsrv.graph import Graph
 from llmsrv.models.checkpoint import Checkpoint
-from llmsrv.models.families import bert, falcon, gemma, gemma4, gpt2, gpt_oss, llama, phi3, qwen, qwen35
+from llmsrv.models.families import (
+    bert,
+    falcon,
+    gemma,
+    gemma4,
+    gpt2,
+    gpt_oss,
+    granite,
+    llama,
+    mistral3,
+    muse_glimmer,
+    phi3,
+    qwen,
+    qwen35,
+    smollm3,
+)
 
 
 class Family(NamedTuple):
@@ -26,16 +41,32 @@ _GEMMA = _TIED | {
 }
 _GEMMA2 = _GEMMA | {"query_pre_attn_scalar": 256, "sliding_window": 4096}
 _TWO_ROPES = {"rope_theta": 1e6, "rope_local_base_freq": 1e4}
+_MISTRAL3 = {"rms_norm_eps": 1e-5, "head_dim": 128}
+_MUSE_GLIMMER = {
+    "head_dim": 128,
+    "rms_norm_eps": 1e-5,
+    "sliding_window": 2048,
+    "final_logit_softcapping": 20,
+    "qk_scale_factor": 3.87,
+    "output_multiplier": 26**-0.5,
+}
 
 FAMILIES = (
     Family(llama.build, "llama", "llama mistral"),
     Family(llama.build, "", "mixtral", {"rope_theta": 1e6, "rms_norm_eps": 1e-5}),
+    Family(mistral3.build, "mistral3", "mistral3", _TIED | _MISTRAL3),
+    Family(mistral3.build, "", "ministral3", _MISTRAL3),
+    Family(smollm3.build, "smollm3", "smollm3", _TIED | {"rope_theta": 2e6}),
+    Family(granite.build, "granite", "granite", {"attention_multiplier": 1}),
     Family(qwen.build, "qwen2 qwen3moe", "qwen2 qwen3_moe"),
     Family(qwen.build, "qwen3", "qwen3", {"head_dim": 128}),
+    Family(qwen.build, "qwen2vl", "qwen2_5_vl", {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "max_window_layers": 80}),
+    Family(qwen.build, "qwen3vl", "qwen3_vl", {"rope_theta": 5e5, "head_dim": 128}),
+    Family(qwen.build, "qwen3vlmoe", "qwen3_vl_moe", {"rope_theta": 5e5, "norm_topk_prob": True}),
     Family(
         qwen35.build,
-        "qwen35 qwen35moe",
-        "qwen3_5 qwen3_5_text qwen3_5_moe qwen3_5_moe_text",
+        "qwen35 qwen35moe qwen3next",
+        "qwen3_5 qwen3_5_text qwen3_5_moe qwen3_5_moe_text qwen3_next",
         {"partial_rotary_factor": 0.25},
     ),
     Family(gemma.build_first, "gemma", "gemma", _GEMMA),
@@ -47,6 +78,8 @@ FAMILIES = (
         "gemma4 gemma4_text",
         _GEMMA | _TWO_ROPES | {"sliding_window": 512, "hidden_size_per_layer_input": 256},
     ),
+    Family(gemma4.build, "", "gemma4_unified gemma4_unified_text", _GEMMA | _TWO_ROPES | {"sliding_window": 1024}),
+    Family(muse_glimmer.build, "muse-glimmer", "muse_glimmer", _MUSE_GLIMMER),
     Family(phi3.build, "phi3", "phi3", {"rms_norm_eps": 1e-5}),
     Family(gpt_oss.build, "gpt-oss", "gpt_oss", {"rope_theta": 150000, "rms_norm_eps": 1e-5, "sliding_window": 128}),
     Family(falcon.build, "falcon", "falcon", _TIED | {"max_position_embeddings": 2048}),
