@@ -90,6 +90,10 @@ class Program:
         function: Activation,
         renormalized: bool,
         gains: Floats | None,
+        sigmoid: bool,
+        bias: Floats | None,
+        groups: int,
+        used_groups: int,
         out: Buffer,
         /,
     ) -> None: ...

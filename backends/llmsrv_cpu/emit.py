@@ -97,8 +97,9 @@ class _Emitter:
             case MixtureOfExperts(route, ffn):
                 experts = [tuple(map(self._affine, expert)) for expert in ffn.experts]
                 routing = route.used, _native.Activation[ffn.function], route.renormalized, _floats(route.gains)
+                sigmoid = route.gating == "sigmoid", _floats(route.bias), route.groups, route.used_groups
                 x, scores = map(self._read, op.reads)
-                self._program.mix_experts(x, scores, experts, *routing, self._result_of(ffn))
+                self._program.mix_experts(x, scores, experts, *routing, *sigmoid, self._result_of(ffn))
             case GatedDeltaNet(conv, scan):
                 x, alpha, beta = map(self._read, op.reads)
                 vectors = conv.weight.to_floats(), scan.rates.to_floats(), scan.alpha_bias.to_floats()

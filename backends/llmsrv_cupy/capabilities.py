@@ -3,9 +3,10 @@
 from llmsrv.graph import AttentionCache, Rotation, StateCache, ops
 from llmsrv.graph.passes import Capabilities, GatedDeltaNet, MixtureOfExperts, RopeAttention
 
-FUNCTIONS = ("silu", "gelu", "gelu_tanh", "sigmoid", "clamped_swiglu")  # in the order of kernels/rowwise.cu
+FUNCTIONS = ("silu", "gelu", "gelu_tanh", "sigmoid", "clamped_swiglu", "softplus")  # in the order of kernels/rowwise.cu
 _MOST_HEAD_SIZE = 512  # as in kernels/cells.cuh
 _MOST_EXPERTS = 1024  # as in kernels/experts.cu
+_MOST_GROUPS = 32  # of experts: one for each lane of a warp
 
 
 def _beyond_limits(op: ops.Op) -> str | None:
@@ -14,6 +15,8 @@ def _beyond_limits(op: ops.Op) -> str | None:
             return f"heads of {op.cache.key_size} dimensions, as it takes up to {_MOST_HEAD_SIZE}"
         case ops.ExpertFfn() if len(op.experts) > _MOST_EXPERTS:
             return f"{len(op.experts)} experts, as it takes up to {_MOST_EXPERTS}"
+        case ops.Route() if op.groups > _MOST_GROUPS:
+            return f"{op.groups} groups of experts, as it takes up to {_MOST_GROUPS}"
         case ops.DeltaScan() if op.heads.key_size % 32 or op.heads.value_size % 32:
             return "recurrent heads, whose sizes are not multiples of 32"
     return None
@@ -32,7 +35,7 @@ CAPABILITIES = Capabilities(
         ops.Scale: "x weight",
         ops.Columns: "x start count",
         ops.Join: "a b",
-        ops.Route: "scores used renormalized gains",
+        ops.Route: "scores used renormalized gains gating bias groups used_groups",
         ops.ExpertFfn: "x routes experts function",
         ops.CausalConv: "x cache weight taps",
         ops.DeltaScan: "x alpha beta cache heads rates alpha_bias epsilon tiled",
@@ -41,7 +44,7 @@ CAPABILITIES = Capabilities(
         AttentionCache: "name kv_heads key_size value_size rotation window",
         StateCache: "name floats",
     },
-    choices={"by": ("token", "position", "token_type"), "function": FUNCTIONS},
+    choices={"by": ("token", "position", "token_type"), "function": FUNCTIONS, "gating": ("softmax", "sigmoid")},
     limits=_beyond_limits,
     fuses=(RopeAttention, MixtureOfExperts, GatedDeltaNet),
     only_fused=(ops.Route, ops.ExpertFfn, ops.CausalConv, ops.DeltaScan),

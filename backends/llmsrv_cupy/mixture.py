@@ -40,7 +40,7 @@ def launchers(
     forms = [input_form(stack.matrix.kind, gpu.target) for stack in (gate, up, down)]
     inputs = {form: take(form.staged_bytes(most, x.width)) for form in dict.fromkeys(forms[:2])}
     staged = take(forms[2].staged_bytes(most, size))
-    route, sort, gather, combine = (gpu.kernel(MODULE, name) for name in ("route", "sort_choices", "gather", "combine"))
+    sort, gather, combine = (gpu.kernel(MODULE, name) for name in ("sort_choices", "gather", "combine"))
     activate, stage = gpu.kernel(ROWWISE, "activate"), gpu.kernel(ROWWISE, "stage_rows")
 
     def gathering(form: int, target: Pointer, rows: int) -> Launch:
@@ -53,7 +53,10 @@ def launchers(
         steps = matrix.size // ALIGNMENT, matrix.padded_rows
         return lambda rows: kernel.over((tiles(rows), matrix.strips), *head, tile_experts, *steps, target)
 
-    routing = *scores.view, count, used, op.route.renormalized, weights.vector(op.route.gains), chosen, shares
+    is_sigmoid = op.route.gating == "sigmoid"
+    route = gpu.kernel(MODULE, "route_by_sigmoid" if is_sigmoid else "route")
+    groups = (weights.vector(op.route.bias), op.route.groups, op.route.used_groups) if is_sigmoid else ()
+    routing = *scores.view, count, used, op.route.renormalized, weights.vector(op.route.gains), *groups, chosen, shares
     return [
         lambda rows: route.over((rows,), *routing, threads=32),
         lambda rows: sort.over((1,), chosen, rows * used, used, count, tiles(rows), places, sources, tile_experts),

@@ -169,7 +169,7 @@ class Program:
     def _activate(self, op: ops.Act) -> None:
         gate, up = self.values[op.gate], self.values[op.up] if op.up else Value(0)
         width = max(gate.width, up.width)
-        how = 1 if gate.width == width else 0, *up.view, FUNCTIONS.index(op.function)
+        how = width // gate.width, *up.view, FUNCTIONS.index(op.function)
         self._over_rows(
             self._gpu.kernel(ROWWISE, "activate"), width, *gate.view, width, *how, self._dense(op.out, width)
         )

@@ -17,7 +17,7 @@ CAPABILITIES = Capabilities(
         ops.Scale: "x weight",
         ops.Columns: "x start count",
         ops.Join: "a b",
-        ops.Route: "scores used renormalized gains",
+        ops.Route: "scores used renormalized gains gating bias groups used_groups",
         ops.ExpertFfn: "x routes experts function",
         ops.CausalConv: "x cache weight taps",
         ops.DeltaScan: "x alpha beta cache heads rates alpha_bias epsilon tiled",
@@ -28,7 +28,8 @@ CAPABILITIES = Capabilities(
     },
     choices={
         "by": ("token", "position", "token_type"),
-        "function": ("silu", "gelu", "gelu_tanh", "sigmoid", "clamped_swiglu"),  # as in elementwise.py
+        "function": ("silu", "gelu", "gelu_tanh", "sigmoid", "clamped_swiglu", "softplus"),  # as in elementwise.py
+        "gating": ("softmax", "sigmoid"),
     },
     fuses=(MixtureOfExperts, GatedDeltaNet),
     only_fused=(ops.Route, ops.ExpertFfn, ops.CausalConv, ops.DeltaScan),

@@ -49,13 +49,24 @@ def _clamped_swiglu(gate: mx.array, up: mx.array) -> mx.array:
     return gate * mx.sigmoid(SWIGLU_SLOPE * gate) * (mx.clip(up, -SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
 
 
+@_in_f32
+def _softplus_times(gate: mx.array, up: mx.array) -> mx.array:
+    return (mx.maximum(gate, 0) + mx.log1p(mx.exp(-mx.abs(gate)))) * up
+
+
 ACTIVATIONS: dict[Activation, Binary] = {
     "silu": _silu_times,
     "gelu": _gelu_times,
     "gelu_tanh": _gelu_tanh_times,
     "sigmoid": _sigmoid_times,
     "clamped_swiglu": _clamped_swiglu,
+    "softplus": _softplus_times,
 }
+
+
+def as_wide_as(gate: mx.array, up: mx.array) -> mx.array:
+    """Repeats each column of a gate for the run of columns that it serves, unless broadcasting does that."""
+    return mx.repeat(gate, up.shape[-1] // gate.shape[-1], axis=-1) if 1 < gate.shape[-1] < up.shape[-1] else gate
 
 
 def capped(x: mx.array, cap: float | None) -> mx.array:

@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from llmsrv.graph import Affine, Floats
+from llmsrv.graph.ops import LEAST_ROUTED_WEIGHT
 from llmsrv.graph.passes import MixtureOfExperts
 from llmsrv_mlx.elementwise import ACTIVATIONS
 from llmsrv_mlx.matrix import Matrix
@@ -33,14 +34,28 @@ class Mixture:
         self._route, self._activation = op.route, ACTIVATIONS[op.ffn.function]
         self._gate, self._up, self._down = map(stack, zip(*op.ffn.experts, strict=True), (of_x, of_x, UNBOUNDED))
         self._gains = upload(op.route.gains.to_floats()) if op.route.gains else None
+        self._bias = upload(op.route.bias.to_floats()) if op.route.bias else None
+
+    def _by_softmax(self, scores: mx.array) -> tuple[mx.array, mx.array]:
+        chosen = mx.argsort(-scores, axis=1)[:, : self._route.used]
+        if self._route.renormalized:
+            return chosen, mx.softmax(mx.take_along_axis(scores, chosen, axis=1), axis=1)
+        return chosen, mx.take_along_axis(mx.softmax(scores, axis=1), chosen, axis=1)
+
+    def _by_sigmoid(self, scores: mx.array) -> tuple[mx.array, mx.array]:
+        op, weights = self._route, mx.sigmoid(scores)
+        ranks = weights if self._bias is None else weights + self._bias
+        if op.groups > 1:
+            grouped = ranks.reshape(ranks.shape[0], op.groups, -1)
+            places = mx.argsort(mx.argsort(-mx.sort(grouped, axis=2)[..., -2:].sum(axis=2), axis=1), axis=1)
+            ranks = mx.where(places[..., None] < op.used_groups, grouped, -mx.inf).reshape(ranks.shape)
+        chosen = mx.argsort(-ranks, axis=1)[:, : op.used]
+        shares = mx.take_along_axis(weights, chosen, axis=1)
+        return chosen, shares / (shares.sum(axis=1, keepdims=True) + LEAST_ROUTED_WEIGHT) if op.renormalized else shares
 
     def __call__(self, x: mx.array, scores: mx.array) -> mx.array:
-        op, scores = self._route, scores.astype(mx.float32)
-        chosen = mx.argsort(-scores, axis=1)[:, : op.used]
-        if op.renormalized:
-            shares = mx.softmax(mx.take_along_axis(scores, chosen, axis=1), axis=1)
-        else:
-            shares = mx.take_along_axis(mx.softmax(scores, axis=1), chosen, axis=1)
+        op = self._route
+        chosen, shares = (self._by_sigmoid if op.gating == "sigmoid" else self._by_softmax)(scores.astype(mx.float32))
         if self._gains is not None:
             shares = shares * self._gains[chosen]
         order = mx.argsort(chosen.flatten())

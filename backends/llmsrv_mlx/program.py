@@ -12,7 +12,7 @@ import numpy as np
 
 from llmsrv.graph import Affine, Attention, AttentionCache, Floats, Linear, Norm, Weight, ops
 from llmsrv.graph.passes import GatedDeltaNet, Instruction, Matmul, MixtureOfExperts, ReadInput, ReplaceRows, SelectRows
-from llmsrv_mlx.elementwise import ACTIVATIONS, capped
+from llmsrv_mlx.elementwise import ACTIVATIONS, as_wide_as, capped
 from llmsrv_mlx.experts import Mixture, bias_of
 from llmsrv_mlx.matrix import Matrix
 from llmsrv_mlx.narrowing import ROOM, Bound
@@ -74,8 +74,10 @@ class Compiler:
             case Attention():
                 return self._attention(op, bounds[op.q])
             case ops.Act():
-                function, one = ACTIVATIONS[op.function], _vector(np.ones(1, np.float32))
-                return lambda values, step: [function(values[op.gate], values[op.up] if op.up else one)]
+                function, one, up = ACTIVATIONS[op.function], _vector(np.ones(1, np.float32)), op.up
+                if up is None:
+                    return lambda values, step: [function(values[op.gate], one)]
+                return lambda values, step: [function(as_wide_as(values[op.gate], values[up]), values[up])]
             case ops.Add():
                 return lambda values, step: [values[op.a].astype(mx.float32) + values[op.b]]
             case ops.Scale():

@@ -15,8 +15,9 @@ from llmsrv.graph.weights import Weight
 INPUT = "input"
 
 # "clamped_swiglu" is gpt-oss's: it clamps both of its inputs, and adds 1 to the second.
-Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid", "clamped_swiglu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid", "clamped_swiglu", "softplus"]
 SWIGLU_LIMIT, SWIGLU_SLOPE = 7.0, 1.702
+LEAST_ROUTED_WEIGHT = 1e-20  # is added to a sum of sigmoids before dividing by it, since all of them may be 0
 
 Widths = Mapping[str, int]  # of values, by name
 
@@ -127,7 +128,7 @@ class Attention(Op, inputs=("q", "k", "v"), mixes_tokens=True, reads_batch=False
 
 @dataclass(frozen=True)
 class Act(Op, inputs=("gate", "up"), mixes_tokens=False, reads_batch=False):
-    """Gives function(gate) * up. A gate of width 1 serves every column."""
+    """Gives function(gate) * up. If the gate is narrower, each of its columns serves a run of up's, such as a head."""
 
     gate: str
     up: str | None
@@ -180,15 +181,24 @@ class Join(Op, inputs=("a", "b"), mixes_tokens=False, reads_batch=False):
 
 @dataclass(frozen=True)
 class Route(Op, inputs=("scores",), mixes_tokens=False, reads_batch=False):
-    """Chooses the `used` experts with the best scores, ties by lower number, and weights them by a softmax.
+    """Chooses the `used` experts with the best scores, ties by lower number, and weights them.
 
     A row of the result has the experts' numbers, best first, and then their weights.
     """
 
     scores: str
     used: int
-    renormalized: bool = True  # the softmax is over the chosen scores, and not over all
+    renormalized: bool = True  # the weights of the chosen experts sum to 1, before their gains
     gains: Weight | None = None  # one more factor for each expert
+    gating: Literal["softmax", "sigmoid"] = "softmax"  # turns scores into weights
+    # The rest is for sigmoid gating only.
+    bias: Weight | None = None  # is added to each sigmoid for choosing, but not for weighting
+    groups: int = 1  # runs of experts, of one length. Each is judged by the sum of its two best
+    used_groups: int = 1  # the experts are chosen from the best so many groups, ties by lower number
+
+    def __post_init__(self) -> None:
+        if self.gating != "sigmoid" and (self.bias or self.groups > 1):
+            raise ValueError("only sigmoid gating has a bias or groups")
 
     def width(self, widths: Widths) -> int:
         return 2 * self.used

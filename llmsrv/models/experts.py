@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from llmsrv.formats.files import BadFileError
 from llmsrv.graph import Activation, Affine, Expert, ExpertFfn, Linear, Ops, Route, Weight
-from llmsrv.models.checkpoint import NOT_THIS_FAMILY, Names, reworked, transposed
+from llmsrv.models.checkpoint import NOT_THIS_FAMILY, Names, constant, reworked, transposed
 from llmsrv.models.decoder import Decoder
 
 _MIXTRAL_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
+_GGUF_SIGMOID = 2  # as expert_gating_func
 
 
 def expert_count(model: Decoder) -> int:
@@ -79,6 +80,11 @@ def _transposed_experts(model: Decoder, layer: int, module: str, size: int) -> l
     return list(map(expert, range(count)))
 
 
+def shared_expert(model: Decoder, layer: int, module: str, size: int) -> Ops:
+    """Reads the FFN that every token goes through, which ends in "down"."""
+    return model.gated(lambda part: model.names(layer, f"ffn_{part}_shexp", f"{module}.{part}_proj"), size)
+
+
 def split_biases(model: Decoder, names: Names, part: str, size: int, columns: slice = slice(None)) -> list[Weight]:
     whole = model.file.floats(names, expert_count(model), size, part=part)
     kept = len(range(size)[columns])
@@ -98,8 +104,33 @@ def mixture(
     gains: Weight | None = None,
 ) -> Ops:
     """Routes x by "scores" through the experts, and gives "mixed"."""
-    used = model.file.count("expert_used_count", "num_experts_per_tok")
-    if used > len(experts):
-        raise model.file.unsupported(f"using {used} of {len(experts)} experts")
-    route = Route("routes", "scores", used, renormalized, gains)
+    route = Route("routes", "scores", _used_count(model, len(experts)), renormalized, gains)
     return route, ExpertFfn("mixed", x, "routes", tuple(experts), function or model.activation)
+
+
+def sigmoid_mixture(model: Decoder, layer: int, experts: Sequence[Expert], bias_name: str) -> Ops:
+    """Routes y by the sigmoids of "scores", and gives "mixed". `bias_name` is Hugging Face's, within the layer."""
+    file, count = model.file, len(experts)
+    file.expect(file.key("expert_gating_func", "scoring_func"), file.pick(_GGUF_SIGMOID, "sigmoid"))
+    groups = file.count_or_zero("expert_group_count", "n_group") or 1
+    used_groups = file.count("expert_group_used_count", "topk_group") if groups > 1 else 1
+    if count % groups or used_groups > groups or (groups > 1 and count < 2 * groups):
+        raise file.unsupported(f"using {used_groups} of {groups} groups of {count} experts")
+    scale = file.positive_or_none("expert_weights_scale", "routed_scaling_factor")
+    route = Route(
+        *("routes", "scores", _used_count(model, count // groups * used_groups)),
+        renormalized=file.settings.get(file.key("expert_weights_norm", "norm_topk_prob"), bool, True),
+        gains=constant(*[scale] * count) if scale else None,
+        gating="sigmoid",
+        bias=file.vector(model.names(layer, "exp_probs_b.bias", bias_name), count, part=""),
+        groups=groups,
+        used_groups=used_groups,
+    )
+    return route, ExpertFfn("mixed", "y", "routes", tuple(experts), model.activation)
+
+
+def _used_count(model: Decoder, among: int) -> int:
+    used = model.file.count("expert_used_count", "num_experts_per_tok")
+    if used > among:
+        raise model.file.unsupported(f"using {used} of {among} experts")
+    return used

@@ -22,7 +22,9 @@ _ALIASES = {
     "max_position_embeddings": ("max_trained_positions", "n_positions"),
     "layer_norm_eps": ("layer_norm_epsilon",),
     "hidden_act": ("hidden_activation", "activation_function", "activation"),
-    "num_experts": ("num_local_experts",),
+    "num_experts": ("num_local_experts", "n_routed_experts"),
+    "routed_scaling_factor": ("moe_routed_scaling_factor",),
+    "num_nextn_predict_layers": ("num_mtp_layers",),
     "num_experts_per_tok": ("top_k_experts",),
     "rope_theta": ("rotary_emb_base",),
 }

@@ -181,7 +181,8 @@ def _from_config(file: Checkpoint, head_size: int, local: bool) -> _Rope:
             raise file.unsupported("rope that differs between layers")
         own = own.section("sliding_attention" if local else "full_attention")
     kind = own.get("rope_type", str, own.get("type", str, "default"))
-    share = own.positive("partial_rotary_factor", config.positive("partial_rotary_factor", 1))
+    usual_share = config.count("rotary_dim", head_size) / head_size
+    share = own.positive("partial_rotary_factor", config.positive("partial_rotary_factor", usual_share))
     original = "original_max_position_embeddings"
     rope = _Rope(
         base=own.positive(

@@ -111,6 +111,22 @@ _MUSE = {
     "output_multiplier": 1.9,
     "final_logit_softcapping": 8.0,
 }
+_GLM = {
+    "head_dim": 32,
+    "attention_bias": True,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "routed_scaling_factor": 1.8,
+    "num_nextn_predict_layers": 0,
+}
+_LAGUNA = _EXPERTS | {
+    "head_dim": 32,
+    "rope_theta": None,
+    "shared_expert_intermediate_size": 64,
+    "moe_routed_scaling_factor": 2.5,
+}
+_LAGUNA_ROPE = {_GLOBAL: _YARN | {"rope_theta": 20000.0, "partial_rotary_factor": 0.5}}
 
 _CASES = {
     "mistral": ("mistral", {"head_dim": 32, "sliding_window": None}),
@@ -142,6 +158,22 @@ _CASES = {
     "ministral3": ("ministral3", _MINISTRAL),
     "smollm3": ("smollm3", {"num_hidden_layers": 4}),
     "granite": ("granite", _GRANITE),
+    "glm4moe": ("glm4_moe", _GLM),
+    "glm4moe-groups": (
+        "glm4_moe",
+        _GLM | {"use_qk_norm": True, "n_group": 4, "topk_group": 2, "norm_topk_prob": False},
+    ),
+    "minimax-m2": ("minimax_m2", _MIXTRAL | {"head_dim": 32, "rotary_dim": 16, "scoring_func": "sigmoid"}),
+    "laguna": (
+        "laguna",
+        _LAGUNA
+        | {"sliding_window": 7, "layer_types": [_GLOBAL, _LOCAL], "num_attention_heads_per_layer": [4, 6]}
+        | {"rope_parameters": _LAGUNA_ROPE | {_LOCAL: {"rope_type": "default", "rope_theta": 500.0}}},
+    ),
+    "laguna-full": (
+        "laguna",
+        _LAGUNA | {"sliding_window": 0, "gating": "per-element", "rope_parameters": _LAGUNA_ROPE},
+    ),
     "gemma": ("gemma", _GEMMA | {"hidden_act": "gelu"}),
     "gemma2": ("gemma2", _WINDOWED | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 8.0}),
     "gemma3": (

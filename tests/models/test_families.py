@@ -157,6 +157,15 @@ def test_layers_that_predict_further_tokens_are_left_out(tmp_path):
     )
 
 
+def test_glms_prediction_layer_is_left_out_of_both_formats(tmp_path):
+    metadata, ones = {"glm4moe.block_count": 3, "glm4moe.nextn_predict_layers": 1}, np.ones(64, np.float32)
+    file = write_file(tmp_path / "model.gguf", "glm4moe", metadata=metadata, tensors={"blk.2.nextn.enorm.weight": ones})
+    config = CONFIGS["glm4moe"] | {"num_nextn_predict_layers": 1}
+    tensors = folder_tensors("glm4moe") | {"model.layers.2.enorm.weight": ones}
+    for path in (file, write_folder(tmp_path / "model", "glm4moe", config=config, tensors=tensors)):
+        assert len(load_model(path).graph.layers) == 2
+
+
 def test_a_file_of_prediction_layers_alone_is_refused_as_such(tmp_path):
     """The converter's --mtp counts the model's own layers, and leaves their tensors out."""
     metadata = {"qwen35.block_count": 5, "qwen35.nextn_predict_layers": 1}
@@ -185,6 +194,9 @@ def test_a_tensor_left_over_is_refused_by_name(tmp_path, name):
         ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
         ("smollm3", {"use_sliding_window": True}, "use_sliding_window"),
         ("mistral3", {"text_config": CONFIGS["mistral3"]["text_config"] | {"model_type": "mistral4"}}, "mistral4"),
+        ("glm4moe", {"n_group": 3, "topk_group": 1}, "1 of 3 groups of 8 experts"),
+        ("glm4moe", {"n_group": 4, "topk_group": 1}, "using 3 of 2 experts"),
+        ("minimax-m2", {"scoring_func": "softmax"}, "scoring_func"),
         ("gpt-oss", {"swiglu_limit": 9.0}, "swiglu_limit"),
         ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ("mixtral", {"num_experts_per_tok": 5}, "using 5 of 4 experts"),

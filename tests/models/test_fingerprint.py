@@ -48,6 +48,12 @@ RELEASED = [
     ("granite", write_folder, "642cd956395aa28bd6dbb85037408ba6"),
     ("muse-glimmer", write_file, "0284fd10a095cea5b049e02b11a81f9e"),
     ("muse-glimmer", write_folder, "527cd2391abb9beac5410a1a1eaed943"),
+    ("glm4moe", write_file, "7272be4856ad0b59da70a68266696f7a"),
+    ("glm4moe", write_folder, "8c04b4d16ae8e710a8772f2036dbb666"),
+    ("minimax-m2", write_file, "4c467b0de62236b9b0abe7ca83c5dd64"),
+    ("minimax-m2", write_folder, "e74210ad37e2827a4ecd391be1b4e62a"),
+    ("laguna", write_file, "7146f8c9b9d09515104d04465040e4f2"),
+    ("laguna", write_folder, "4627a440f52b7e78338e63f30614e806"),
 ]
 
 

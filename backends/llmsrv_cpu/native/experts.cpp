@@ -2,11 +2,39 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 namespace llmsrv {
 namespace {
 
+constexpr float kLowest = -std::numeric_limits<float>::infinity();
+constexpr double kLeastRoutedWeight = 1e-20;  // as in ops.py
+
+double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
 bool takes_floats(const Affine& affine) { return !form_of(affine.matrix->type).quantized(); }
+
+// Gives -inf to the experts of each group that is not among the best, by the sum of its two best.
+void keep_best_groups(std::span<float> ranks, int groups, int used_groups) {
+  const size_t size = ranks.size() / groups;
+  std::vector<float> sums(groups);
+  for (int group = 0; group < groups; ++group) {
+    float first = kLowest;
+    float second = kLowest;
+    for (const float rank : ranks.subspan(group * size, size)) {
+      second = std::max(second, std::min(first, rank));
+      first = std::max(first, rank);
+    }
+    sums[group] = first + second;
+  }
+  for (int group = 0; group < groups; ++group) {
+    int better = 0;
+    for (int other = 0; other < groups; ++other) {
+      if (sums[other] > sums[group] || (sums[other] == sums[group] && other < group)) ++better;
+    }
+    if (better >= used_groups) std::ranges::fill(ranks.subspan(group * size, size), kLowest);
+  }
+}
 
 }  // namespace
 
@@ -29,6 +57,7 @@ ExpertStage::ExpertStage(const Kernels& kernels, const Buffer& x, const Buffer& 
           experts, [](const Expert& each) { return takes_floats(each.gate) || takes_floats(each.up); })) {
   require(std::ssize(experts) == scores.width() && routing.used > 0 && routing.used <= scores.width(),
           "the scores do not fit the experts");
+  require(routing.groups > 0 && scores.width() % routing.groups == 0, "the groups do not fit the experts");
   for (const Expert& expert : experts) {
     ups_.push_back({expert.up, expert.gate, nullptr, &hidden_, takes_floats(expert.down), routing.function});
     downs_.push_back({expert.down, {}, nullptr, &results_, true});
@@ -37,16 +66,37 @@ ExpertStage::ExpertStage(const Kernels& kernels, const Buffer& x, const Buffer& 
   }
 }
 
+void ExpertStage::find_best(std::span<const float> ranks, std::span<Choice> best) {
+  const int used = static_cast<int>(best.size());
+  for (int expert = 0; expert < std::ssize(ranks); ++expert) {
+    int at = std::min(expert, used);
+    for (; at > 0 && ranks[expert] > ranks[best[at - 1].expert]; --at) {
+      if (at < used) best[at] = best[at - 1];
+    }
+    if (at < used) best[at].expert = expert;
+  }
+}
+
+void ExpertStage::choose_by_sigmoid(const float* scores, std::span<Choice> best) const {
+  std::vector<float> ranks(scores_.width());
+  for (int expert = 0; expert < scores_.width(); ++expert) {
+    ranks[expert] = static_cast<float>(sigmoid(scores[expert])) + (routing_.bias ? routing_.bias[expert] : 0);
+  }
+  if (routing_.groups > 1) keep_best_groups(ranks, routing_.groups, routing_.used_groups);
+  find_best(ranks, best);
+  double total = kLeastRoutedWeight;
+  for (const Choice& choice : best) total += sigmoid(scores[choice.expert]);
+  for (Choice& choice : best) {
+    const double gain = routing_.gains ? routing_.gains[choice.expert] : 1;
+    choice.share = static_cast<float>(sigmoid(scores[choice.expert]) / (routing_.renormalized ? total : 1) * gain);
+  }
+}
+
 void ExpertStage::choose(int row) {
   const float* scores = scores_.row(row);
   Choice* best = &choices_[static_cast<size_t>(row) * routing_.used];
-  for (int expert = 0; expert < scores_.width(); ++expert) {
-    int at = std::min(expert, routing_.used);
-    for (; at > 0 && scores[expert] > scores[best[at - 1].expert]; --at) {
-      if (at < routing_.used) best[at] = best[at - 1];
-    }
-    if (at < routing_.used) best[at].expert = expert;
-  }
+  if (routing_.sigmoid) return choose_by_sigmoid(scores, std::span(best, routing_.used));
+  find_best(std::span(scores, scores_.width()), std::span(best, routing_.used));
   const auto weight = [&](int expert) { return std::exp(double{scores[expert]} - scores[best->expert]); };
   double total = 0;
   for (int at = 0; at < (routing_.renormalized ? routing_.used : scores_.width()); ++at) {

@@ -15,7 +15,11 @@ struct Routing {
   int used;
   Activation function;
   bool renormalized;
-  const float* gains;  // or nullptr
+  const float* gains;    // or nullptr
+  bool sigmoid = false;  // or else softmax. The rest is for sigmoid only
+  const float* bias = nullptr;
+  int groups = 1;
+  int used_groups = 1;
 };
 
 // One for all layers, since they run in turn.
@@ -48,6 +52,8 @@ class ExpertStage final : public Stage {
   };
 
   void choose(int row);
+  void choose_by_sigmoid(const float* scores, std::span<Choice> best) const;
+  static void find_best(std::span<const float> ranks, std::span<Choice> best);
   [[nodiscard]] std::vector<Piece> sort_by_expert(const Kernels& kernels);
   static void project(const StepContext& step, const std::vector<Piece>& pieces, const Buffer& input,
                       const std::vector<Projection>& projections, int lead);

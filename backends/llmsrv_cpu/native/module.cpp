@@ -106,14 +106,18 @@ void gated_delta(Program& program, const Buffer& x, const Buffer& alpha, const B
 }
 
 void mix_experts(Program& program, const Buffer& x, const Buffer& scores, const std::vector<ExpertTuple>& tuples,
-                 int used, Activation function, bool renormalized, const std::optional<Vector>& gains,
-                 const Buffer& out) {
+                 int used, Activation function, bool renormalized, const std::optional<Vector>& gains, bool sigmoid,
+                 const std::optional<Vector>& bias, int groups, int used_groups, const Buffer& out) {
   std::vector<Expert> experts;
   experts.reserve(tuples.size());
   for (const auto& [gate, up, down] : tuples) {
     experts.push_back({affine(program, gate), affine(program, up), affine(program, down)});
   }
-  program.mix_experts(x, scores, experts, {used, function, renormalized, keep(program, gains, scores.width())}, out);
+  const Routing routing{used,         function,
+                        renormalized, keep(program, gains, scores.width()),
+                        sigmoid,      keep(program, bias, scores.width()),
+                        groups,       used_groups};
+  program.mix_experts(x, scores, experts, routing, out);
 }
 
 nb::object to_numpy(std::vector<float>&& values) {
@@ -185,7 +189,7 @@ void bind_types(const nb::module_& module) {
                         {"F32",  "F16",   "BF16",  "Q8_0",    "Q4_0",   "Q4_1",   "Q5_0",    "Q5_1",
                          "Q4_K", "Q5_K",  "Q6_K",  "Q2_K",    "Q3_K",   "IQ4_NL", "IQ4_XS",  "MXFP4",
                          "",     "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S",  "IQ3_XXS", "IQ3_S"});
-  bind_enum<Activation>(module, "Activation", {"silu", "gelu", "gelu_tanh", "sigmoid", "clamped_swiglu"});
+  bind_enum<Activation>(module, "Activation", {"silu", "gelu", "gelu_tanh", "sigmoid", "clamped_swiglu", "softplus"});
   bind_enum<Lookup>(module, "Lookup", {"token", "position", "token_type"});
   bind_enum<KvType>(module, "KvType", {"F32", "F16", "Q8_0"});
   nb::class_<Buffer>(module, "Buffer").def_prop_ro("width", &Buffer::width);
@@ -226,7 +230,8 @@ void bind_program(const nb::module_& module) {
       .def("remember", &Program::remember)
       .def("attend", attend, given, given, given, given, given, nb::arg().none(), given, given)
       .def("gated_delta", gated_delta)
-      .def("mix_experts", mix_experts, given, given, given, given, given, given, nb::arg().none(), given)
+      .def("mix_experts", mix_experts, given, given, given, given, given, given, nb::arg().none(), given,
+           nb::arg().none(), given, given, given)
       .def("finish_with_logits", &Program::finish_with_logits)
       .def("finish_with_outputs", &Program::finish_with_outputs)
       .def("step", step, nb::arg("tokens"), nb::arg("spans"), nb::arg("logits_requests"), nb::arg("moves"),

@@ -141,10 +141,14 @@ void Program::rope(const Buffer& x, const Rotation& rotation, int head_size, con
 
 void Program::activate(Activation function, const Buffer& gate, const Buffer* up, const Buffer& out) {
   require_alike(up ? *up : gate, out);
-  const bool spread = gate.width() == 1;
-  if (!spread) require_alike(gate, out);
-  write_rows(out, [function, &gate, up, &out, spread](const StepContext& step, int row, float* to) {
-    if (spread) std::fill_n(to, out.width(), *gate.row(row));
+  require(out.width() % gate.width() == 0, "a gate does not fit its output");
+  const int run = out.width() / gate.width();  // of columns that share one of the gate's
+  if (run == 1) require_alike(gate, out);
+  write_rows(out, [function, &gate, up, &out, run](const StepContext& step, int row, float* to) {
+    const bool spread = run > 1;
+    for (int column = 0; spread && column < gate.width(); ++column) {
+      std::fill_n(to + static_cast<size_t>(column) * run, run, gate.row(row)[column]);
+    }
     step.kernels.activate(function, spread ? to : gate.row(row), up ? up->row(row) : nullptr, out.stride(), to);
     std::fill(to + out.width(), to + out.stride(), 0.0F);
   });

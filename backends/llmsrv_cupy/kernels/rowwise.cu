@@ -62,14 +62,14 @@ head_norm(const float* __restrict__ x, int stride, int width, const float* __res
   }
 }
 
-enum Function { kSilu, kGelu, kGeluTanh, kSigmoid, kClampedSwiglu };
+enum Function { kSilu, kGelu, kGeluTanh, kSigmoid, kClampedSwiglu, kSoftplus };
 
 // A `gate_step` of 0 makes one gate serve every column. `up` may be missing.
 KERNEL(kThreads, 4)
-activate(const float* gate, int gate_stride, int width, int gate_step, const float* up, int up_stride, int function,
+activate(const float* gate, int gate_stride, int width, int gate_run, const float* up, int up_stride, int function,
          float* __restrict__ out) {
   if (own_column() >= width) return;
-  float x = gate[i64(blockIdx.x) * gate_stride + own_column() * gate_step];
+  float x = gate[i64(blockIdx.x) * gate_stride + own_column() / gate_run];
   float other = up ? up[own_element(up_stride)] : 1.0F;
   if (function == kSilu) {
     x = silu(x);
@@ -79,6 +79,8 @@ activate(const float* gate, int gate_stride, int width, int gate_step, const flo
     x *= sigmoid(x * fmaf(x * x, 0.0713548163F, 1.59576912F));
   } else if (function == kSigmoid) {
     x = sigmoid(x);
+  } else if (function == kSoftplus) {
+    x = fmaxf(x, 0.0F) + log1pf(expf(-fabsf(x)));
   } else {
     x = smaller(x, 7.0F);
     x *= sigmoid(1.702F * x);

@@ -20,6 +20,7 @@ def sigmoid(x: Floats) -> Floats:
 
 def activate(function: Activation, gate: Floats, up: Floats | None = None) -> Floats:
     other = np.ones_like(gate) if up is None else up
+    gate = np.repeat(gate, other.shape[-1] // gate.shape[-1], axis=-1)
     match function:
         case "silu":
             opened = gate * sigmoid(gate)
@@ -32,6 +33,8 @@ def activate(function: Activation, gate: Floats, up: Floats | None = None) -> Fl
         case "clamped_swiglu":
             gate, other = np.minimum(gate, SWIGLU_LIMIT), np.clip(other, -SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
             opened = gate * sigmoid(np.float32(SWIGLU_SLOPE) * gate)
+        case "softplus":
+            opened = np.logaddexp(np.float32(0), gate)
         case _:
             assert_never(function)
     return np.asarray(opened * other, np.float32)

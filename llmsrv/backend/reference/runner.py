@@ -5,7 +5,7 @@ import numpy as np
 from llmsrv.backend.batch import Batch, LogitsRequest, Scores, StepResult
 from llmsrv.backend.protocols import Device, FinishedStep, RunnerOptions
 from llmsrv.backend.reference.caches import KeysAndValues, RecurrentStates
-from llmsrv.backend.reference.functions import activate, capped, rotate, softmax
+from llmsrv.backend.reference.functions import activate, capped, rotate, sigmoid, softmax
 from llmsrv.graph import HIDDEN, INPUT, CacheKind, Graph, Ops, ops
 from llmsrv.graph.weights import Bytes, Floats, Ints
 from llmsrv.system.errors import BackendError
@@ -146,11 +146,18 @@ class ReferenceRunner:
         return (y + self._floats[op.bias] if op.bias else y).reshape(x.shape)
 
     def _route(self, op: ops.Route, scores: Floats) -> Floats:
-        chosen = np.argsort(-scores, axis=1, kind="stable")[:, : op.used]
-        if op.renormalized:
-            shares = softmax(np.take_along_axis(scores, chosen, axis=1))
+        if op.gating == "sigmoid":
+            weights = sigmoid(scores)
+            chosen = _best(_in_best_groups(op, weights + self._floats[op.bias] if op.bias else weights), op.used)
+            shares = np.take_along_axis(weights, chosen, axis=1)
+            if op.renormalized:
+                shares = shares / (shares.sum(axis=1, keepdims=True) + np.float32(ops.LEAST_ROUTED_WEIGHT))
         else:
-            shares = np.take_along_axis(softmax(scores), chosen, axis=1)
+            chosen = _best(scores, op.used)
+            if op.renormalized:
+                shares = softmax(np.take_along_axis(scores, chosen, axis=1))
+            else:
+                shares = np.take_along_axis(softmax(scores), chosen, axis=1)
         if op.gains:
             shares = shares * self._floats[op.gains][chosen]
         return np.concatenate([chosen.astype(np.float32), shares], axis=1)
@@ -163,6 +170,19 @@ class ReferenceRunner:
                 hidden = activate(op.function, self._affine(gate, token), self._affine(up, token))
                 total += self._affine(down, hidden) * share
         return out
+
+
+def _best(scores: Floats, count: int) -> Ints:
+    """Gives the columns of each row's highest scores, ties by lower number."""
+    return np.argsort(-scores, axis=1, kind="stable")[:, :count].astype(np.int32)
+
+
+def _in_best_groups(op: ops.Route, ranks: Floats) -> Floats:
+    """Gives -inf to the experts of every group that is not used."""
+    grouped = ranks.reshape(len(ranks), op.groups, ranks.shape[1] // op.groups)
+    is_used = np.zeros(grouped.shape[:2], bool)
+    np.put_along_axis(is_used, _best(np.sort(grouped)[..., -2:].sum(axis=2), op.used_groups), True, axis=1)
+    return np.where(is_used[..., None], grouped, np.float32(-np.inf)).reshape(ranks.shape)
 
 
 def score_row(logits: Floats, request: LogitsRequest) -> Scores:

@@ -114,7 +114,7 @@ class _Qwen35(Decoder):
         return (
             experts.router(self, index, "mlp.gate"),
             Linear("opener", "y", opener),
-            *self.gated(lambda part: self.names(index, f"ffn_{part}_shexp", f"mlp.shared_expert.{part}_proj"), shared),
+            *experts.shared_expert(self, index, "mlp.shared_expert", shared),
             *experts.mixture(
                 self, experts.read_experts(self, index, "mlp.experts", size), renormalized=self.renormalized
             ),

@@ -12,10 +12,13 @@ from llmsrv.models.families import (
     falcon,
     gemma,
     gemma4,
+    glm4_moe,
     gpt2,
     gpt_oss,
     granite,
+    laguna,
     llama,
+    minimax_m2,
     mistral3,
     muse_glimmer,
     phi3,
@@ -50,6 +53,7 @@ _MUSE_GLIMMER = {
     "qk_scale_factor": 3.87,
     "output_multiplier": 26**-0.5,
 }
+_GLM4_MOE = {"rms_norm_eps": 1e-5, "partial_rotary_factor": 0.5, "first_k_dense_replace": 1, "n_shared_experts": 1}
 
 FAMILIES = (
     Family(llama.build, "llama", "llama mistral"),
@@ -80,6 +84,9 @@ FAMILIES = (
     ),
     Family(gemma4.build, "", "gemma4_unified gemma4_unified_text", _GEMMA | _TWO_ROPES | {"sliding_window": 1024}),
     Family(muse_glimmer.build, "muse-glimmer", "muse_glimmer", _MUSE_GLIMMER),
+    Family(glm4_moe.build, "glm4moe", "glm4_moe", _GLM4_MOE),
+    Family(minimax_m2.build, "minimax-m2", "minimax_m2", {"head_dim": 128, "rope_theta": 5e6}),
+    Family(laguna.build, "laguna", "laguna", {"head_dim": 128, "sliding_window": 512, "rope_local_base_freq": 1e4}),
     Family(phi3.build, "phi3", "phi3", {"rms_norm_eps": 1e-5}),
     Family(gpt_oss.build, "gpt-oss", "gpt_oss", {"rope_theta": 150000, "rms_norm_eps": 1e-5, "sliding_window": 128}),
     Family(falcon.build, "falcon", "falcon", _TIED | {"max_position_embeddings": 2048}),

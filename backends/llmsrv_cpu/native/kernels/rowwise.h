@@ -77,6 +77,16 @@ LLMSRV_INLINE Vec gelu(Vec x) {
   return max(splat(0), x) - abs(x) * splat(0.5F) * series * t * exp(-(z * z));
 }
 
+// ln(1 + e) is 2 atanh(z) for z = e / (2 + e). Here z is at most 1/3, so seven terms of its series are within 2e-8.
+LLMSRV_INLINE Vec softplus(Vec x) {
+  const Vec e = exp(-abs(x));
+  const Vec z = e / (splat(2) + e);
+  Vec series = splat(2.0F / 13);
+  for (const float term : {2.0F / 11, 2.0F / 9, 2.0F / 7, 2.0F / 5, 2.0F / 3, 2.0F})
+    series = fma(series, z * z, splat(term));
+  return fma(series, z, max(splat(0), x));
+}
+
 void activate(Activation function, const float* gate, const float* up, int count, float* out) {
   constexpr float kLimit = 7;
   for (int i = 0; i < count; i += kLanes) {
@@ -87,6 +97,7 @@ void activate(Activation function, const float* gate, const float* up, int count
       case Activation::Gelu: x = gelu(x); break;
       case Activation::GeluTanh: x = times_sigmoid(x, x * fma(x * x, splat(0.0713548163F), splat(1.59576912F))); break;
       case Activation::Sigmoid: x = times_sigmoid(splat(1), x); break;
+      case Activation::Softplus: x = softplus(x); break;
       case Activation::ClampedSwiglu:
         x = min(splat(kLimit), x);
         x = times_sigmoid(x, x * splat(1.702F));

@@ -112,6 +112,15 @@ def small_ops(trial: Trial) -> None:
     trial.same_hidden(trial.both(one_layer(60, *ops)), rows(trial.normal(9, 60)))
 
 
+@cases.add([(1, 60), (5, 60), (60, 60)])
+def softplus_gate(trial: Trial, heads: int, width: int) -> None:
+    """Gives a gate of one column for each head, with values far to both sides of 0."""
+    ops = Columns("gate", INPUT, 0, heads), Columns("up", INPUT, heads, width), Act("y", "gate", "up", "softplus")
+    x = trial.normal(9, heads + width)
+    x[:, :heads] *= np.geomspace(0.1, 100, 9, dtype=np.float32)[:, None]
+    trial.same_hidden(trial.both(one_layer(heads + width, *ops)), rows(x))
+
+
 @cases.add([(64, 64), (100, 100), (64, 16)])
 def rope(trial: Trial, size: int, rope_dims: int) -> None:
     runners = trial.both(one_layer(3 * size, Rope("y", INPUT, rotation(size, rope_dims))))

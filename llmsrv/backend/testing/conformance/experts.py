@@ -31,3 +31,18 @@ def mixture_of_experts(
         x = trial.normal(tokens, width + count)
         x[:, width:] = np.round(x[:, width:])
         trial.same_hidden(runners, rows(x), 5e-5 if kind.startswith("F") else 0.15)
+
+
+@cases.add([(5, 2, 1, 1, False), (40, 8, 1, 1, True), (48, 4, 8, 3, True), (64, 2, 32, 1, True)])
+def sigmoid_routing(trial: Trial, count: int, used: int, groups: int, used_groups: int, biased: bool) -> None:
+    """Without a bias the scores have many ties. With one, the best experts are often not those that weigh the most."""
+    bias, gains = (vector(trial.rng, count), vector(trial.rng, count)) if biased else (None, None)
+    route = Route("routes", "scores", used, biased, gains, "sigmoid", bias, groups, used_groups)
+    mixture = route, ExpertFfn("y", "x", "routes", experts(trial.rng, count, 32, 32, "F32"))
+    runners = trial.both(
+        one_layer(32 + count, Columns("x", INPUT, 0, 32), Columns("scores", INPUT, 32, count), *mixture)
+    )
+    for tokens in (1, 19):
+        x = trial.normal(tokens, 32 + count)
+        x[:, 32:] = np.round(x[:, 32:])
+        trial.same_hidden(runners, rows(x), 5e-5)
