@@ -23,12 +23,14 @@ _ALIASES = {
     "max_position_embeddings": ("max_trained_positions", "n_positions"),
     "layer_norm_eps": ("layer_norm_epsilon",),
     "hidden_act": ("hidden_activation", "activation_function", "activation"),
-    "num_experts": ("num_local_experts",),
+    "num_experts": ("num_local_experts", "n_routed_experts"),
+    "routed_scaling_factor": ("moe_routed_scaling_factor",),
+    "num_nextn_predict_layers": ("num_mtp_layers",),
     "num_experts_per_tok": ("top_k_experts",),
     "rope_theta": ("rotary_emb_base", "global_rope_theta"),
     "rope_local_base_freq": ("local_rope_theta",),
 }
-_NOT_TEXT = re.compile(r"(model\.)?(visual|vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.")
+_NOT_TEXT = re.compile(r"(model\.)?(visual|vision_\w+|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.")
 _RENAMES = (
     (re.compile(r"^(model\.language_model|language_model\.model)\.|^(?=(embed_tokens|layers|norm)\.)"), "model."),
     (re.compile(r"^(language_model|transformer|bert|nomic_bert|roberta|mpnet)\."), ""),

@@ -62,7 +62,7 @@ def _locate(spec: ModelSpec, dry_run: DryRun) -> Path:
         return spec.path
     if spec.hf_repo is None:
         log.info("serving the tiny default model, %s; it is quick but often wrong", DEFAULT_REPO)
-        log.info("for a better one, try `llmsrv -hf bartowski/Llama-3.2-3B-Instruct-GGUF` or `llmsrv -m FILE.gguf`")
+        log.info("for a better one, try `llmsrv -hf HuggingFaceTB/SmolLM2-1.7B-Instruct` or `llmsrv -m FILE.gguf`")
     repo = DEFAULT_REPO if spec.hf_repo is None else spec.hf_repo
     return repositories.download(repo, spec.hf_file, token=spec.hf_token, offline=spec.offline, dry_run=dry_run)
 

@@ -89,17 +89,101 @@ _MODERN_BERT = dict.fromkeys(("num_key_value_heads", "rms_norm_eps", "rope_theta
     "cls_token_id": tiny.BOS_ID,
     "sep_token_id": tiny.EOS_ID,
 }
+_MINISTRAL = {
+    "head_dim": 32,
+    "rope_theta": None,
+    "rope_parameters": _YARN
+    | {"type": "yarn", "rope_theta": 1e6, "factor": 64.0, "original_max_position_embeddings": 8}
+    | {"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+}
+_GRANITE = {"embedding_multiplier": 3.0, "logits_scaling": 2.0, "residual_multiplier": 0.4, "attention_multiplier": 0.1}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 2}
+_QWEN_TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "depth": 1,
+    "num_heads": 2,
+    "patch_size": 2,
+    "out_hidden_size": 64,
+}
+_QWEN3_TOWER = _QWEN_TOWER | {"num_position_embeddings": 4, "deepstack_visual_indexes": [0]}
+_QWEN3_VL = {
+    "head_dim": 32,
+    "rope_scaling": {"rope_type": "default", "mrope_section": [6, 5, 5], "mrope_interleaved": True},
+}
+_UNIFIED = {key: value for key, value in _GEMMA4.items() if key != "hidden_size_per_layer_input"}
+_UNIFIED["moe_intermediate_size"] = None  # the converter insists on the key
+_MUSE = {
+    "head_dim": 32,
+    "num_hidden_layers": 4,
+    "sliding_window": 7,
+    "qk_scale_factor": 1.7,
+    "output_multiplier": 1.9,
+    "final_logit_softcapping": 8.0,
+}
+_GLM = {
+    "head_dim": 32,
+    "attention_bias": True,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "routed_scaling_factor": 1.8,
+    "num_nextn_predict_layers": 0,
+}
+_LAGUNA = _EXPERTS | {
+    "head_dim": 32,
+    "rope_theta": None,
+    "shared_expert_intermediate_size": 64,
+    "moe_routed_scaling_factor": 2.5,
+}
+_LAGUNA_ROPE = {_GLOBAL: _YARN | {"rope_theta": 20000.0, "partial_rotary_factor": 0.5}}
 
 _CASES = {
     "mistral": ("mistral", {"head_dim": 32, "sliding_window": None}),
     "llama3": ("llama", {"rope_scaling": LLAMA3_ROPE}),
+    "qwen2-fused": ("qwen2", {}),
     "mixtral": ("mixtral", _MIXTRAL),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "qwen2-yarn": ("qwen2", {"rope_scaling": _YARN}),
     "qwen3": ("qwen3", {"head_dim": 32}),
+    # As DeepSeek's distilled Qwen3 is published. Both oracles ignore its attn_factor, which the converter copies.
+    "qwen3-yarn": ("qwen3", {"head_dim": 32, "rope_scaling": _YARN | {"attn_factor": 0.8782}}),
     "qwen3moe": ("qwen3_moe", _EXPERTS | {"head_dim": 32, "norm_topk_prob": True}),
     "qwen35": ("qwen3_5_text", _HYBRID),
     "qwen35moe": ("qwen3_5_moe_text", _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 64}),
+    "qwen35moe-fused": ("qwen3_5_moe_text", _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 64}),
+    "qwen3next": (
+        "qwen3_next",
+        _HYBRID
+        | _EXPERTS
+        | {"shared_expert_intermediate_size": 64, "rope_parameters": None, "partial_rotary_factor": 0.25},
+    ),
+    "qwen2vl": (
+        "qwen2_5_vl",
+        {
+            "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]},
+            "vision_config": _QWEN_TOWER | {"fullatt_block_indexes": [0]},
+        },
+    ),
+    "ministral3": ("ministral3", _MINISTRAL),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4}),
+    "granite": ("granite", _GRANITE),
+    "glm4moe": ("glm4_moe", _GLM),
+    "glm4moe-groups": (
+        "glm4_moe",
+        _GLM | {"use_qk_norm": True, "n_group": 4, "topk_group": 2, "norm_topk_prob": False},
+    ),
+    "minimax-m2": ("minimax_m2", _MIXTRAL | {"head_dim": 32, "rotary_dim": 16, "scoring_func": "sigmoid"}),
+    "laguna": (
+        "laguna",
+        _LAGUNA
+        | {"sliding_window": 7, "layer_types": [_GLOBAL, _LOCAL], "num_attention_heads_per_layer": [4, 6]}
+        | {"rope_parameters": _LAGUNA_ROPE | {_LOCAL: {"rope_type": "default", "rope_theta": 500.0}}},
+    ),
+    "laguna-full": (
+        "laguna",
+        _LAGUNA | {"sliding_window": 0, "gating": "per-element", "rope_parameters": _LAGUNA_ROPE},
+    ),
     "gemma": ("gemma", _GEMMA | {"hidden_act": "gelu"}),
     "gemma2": ("gemma2", _WINDOWED | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 8.0}),
     "gemma3": (
@@ -126,6 +210,7 @@ _CASES = {
         "gemma4_text",
         _GEMMA4 | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 32},
     ),
+    "phi4": ("phi3", {"original_max_position_embeddings": 512, "tie_word_embeddings": True}),
     "phi3": ("phi3", _LONGROPE),
     "gpt-oss": ("gpt_oss", _OSS | {"rope_scaling": _YARN}),
     "falcon-7b": ("falcon", _OLDER | {"multi_query": True, "num_kv_heads": 1}),
@@ -148,18 +233,65 @@ _CASES = {
     "phi3-window": ("phi3", {"sliding_window": 7}),
     "gpt-oss-smooth": ("gpt_oss", _OSS | {"rope_scaling": _YARN | {"truncate": False}}),
 }
+# The whole model's type and settings, and then those of its text_config.
+_MULTIMODAL = {
+    "qwen3vl": ("qwen3_vl", {"vision_config": _QWEN3_TOWER, "tie_word_embeddings": True}, "qwen3_vl_text", _QWEN3_VL),
+    "qwen3vlmoe": (
+        "qwen3_vl_moe",
+        {"vision_config": _QWEN3_TOWER},
+        "qwen3_vl_moe_text",
+        _QWEN3_VL | _EXPERTS | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96},
+    ),
+    "mistral3": (
+        "mistral3",
+        {
+            "vision_config": _TOWER | {"model_type": "pixtral", "head_dim": 8, "image_size": 8},
+            "tie_word_embeddings": False,
+            "image_token_index": 0,
+        },
+        "mistral",
+        {"head_dim": 32, "sliding_window": None},
+    ),
+    "gemma4-unified": (
+        "gemma4_unified",
+        {
+            "vision_config": {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 4, "output_proj_dims": 16},
+            "audio_config": {"audio_embed_dim": 16},
+        },
+        "gemma4_unified_text",
+        _UNIFIED | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
+    "muse-glimmer": (
+        "muse_glimmer",
+        {
+            "vision_config": _TOWER | {"pos_emb_height": 2, "pos_emb_width": 2},
+            "out_hidden_size": 64,
+            "projector_hidden_size": 16,
+        },
+        "muse_glimmer_text",
+        _MUSE,
+    ),
+}
 
-CONFIGS = {
-    name: {
-        key: value
-        for key, value in (_USUAL | {"model_type": kind} | own).items()
-        if value is not None or key not in _USUAL
-    }
-    for name, (kind, own) in _CASES.items()
+
+def _config(kind, own):
+    """A None removes one of the usual keys."""
+    merged = _USUAL | {"model_type": kind} | own
+    return {key: value for key, value in merged.items() if value is not None or key not in _USUAL}
+
+
+CONFIGS = {name: _config(*case) for name, case in _CASES.items()} | {
+    name: {"model_type": kind, "text_config": _config(*text)} | own for name, (kind, own, *text) in _MULTIMODAL.items()
 }
 SAFETENSORS_ONLY = ("mpnet", "qwen2-window", "qwen3moe-unnormed", "phi3-window", "gpt-oss-smooth")
 IN_GGUF = [name for name in CONFIGS if name not in SAFETENSORS_ONLY]
 # Their last hidden states are compared, in place of log-probabilities.
 ENCODERS = ("bert", "nomic-bert", "xlm-roberta", "mpnet", "modern-bert", "gemma-embedding")
-AUTO_CLASSES = {}  # of transformers, if it is not AutoModelForCausalLM, or AutoModel for an encoder
-CONVERTER_FLAGS = {name: ["--no-mtp"] for name in ("qwen35", "qwen35moe")}  # transformers writes no MTP layers
+# The class of transformers, if it is not AutoModelForCausalLM, or AutoModel for an encoder.
+AUTO_CLASSES = dict.fromkeys(["qwen2vl", *_MULTIMODAL], "AutoModelForImageTextToText")
+# transformers writes no MTP layers.
+CONVERTER_FLAGS = {name: ["--no-mtp"] for name in ("qwen35", "qwen35moe", "qwen3next")}
+CONVERTER_FLAGS["qwen2-fused"] = ["--fuse-qkv"]
+CONVERTER_FLAGS["qwen35moe-fused"] = ["--no-mtp", "--fuse-qkv", "--fuse-gate-up-exps"]
+# Tensors that the converter expects transposed from how transformers now saves them. transformers reads both.
+TRANSPOSED = {"qwen3vlmoe": ["experts.gate_up_proj", "experts.down_proj"]}
