@@ -64,7 +64,7 @@ head_norm(const float* __restrict__ x, int stride, int width, const float* __res
 
 enum Function { kSilu, kGelu, kGeluTanh, kSigmoid, kClampedSwiglu, kSoftplus };
 
-// A `gate_step` of 0 makes one gate serve every column. `up` may be missing.
+// Each gate serves `gate_run` columns. `up` may be missing.
 KERNEL(kThreads, 4)
 activate(const float* gate, int gate_stride, int width, int gate_run, const float* up, int up_stride, int function,
          float* __restrict__ out) {
