@@ -20,6 +20,7 @@ from hypothesis.stateful import (
 
 from llmsrv.engine.prompt import Prompt
 from llmsrv.engine.queue import SlotTask
+from llmsrv.engine.reasoning import ReasoningRules
 from llmsrv.engine.request import Finished, Request
 from llmsrv.engine.snapshot import take_page_map
 from llmsrv.kv.index import common_length
@@ -28,15 +29,28 @@ from llmsrv.kv.store.disk_tier import DiskTier
 from llmsrv.kv.store.slot_folder import SlotFolder
 from llmsrv.kv.tenants import ANYONE, Tenant
 from llmsrv.system.errors import ServerError
-from tests.engine.rig import GRAPHS, VOCABULARY_SIZE, Rig, ask, bits, fingerprint_of, picture, prompt_of
+from tests.engine.rig import GRAPHS, VOCABULARY_SIZE, Letters, Rig, ask, bits, fingerprint_of, picture, prompt_of
 
 SLOTS = 4
+CLOSER = 7
 slots = st.integers(0, SLOTS - 1)
 names = st.sampled_from("ab")
 heats = st.sampled_from([0, 1.5])
 TENANTS = ANYONE, Tenant("ann", "apart")
 tenants = st.sampled_from(TENANTS)
 seen = Counter()
+
+
+class Reasoner:
+    """A parser to which a reply is reasoning up to the text of CLOSER."""
+
+    is_reasoning, stop_word = True, None
+
+    def feed(self, text):
+        self.is_reasoning &= Letters.pieces[CLOSER].decode() not in text
+
+    def finish(self):
+        pass
 
 
 class Machine(RuleBasedStateMachine):
@@ -82,6 +96,8 @@ class Machine(RuleBasedStateMachine):
     def submit(self, stem, share, tail, count, slot, keep, discard, reuse, heat):
         prompt = (prompt_of(int(share * self.context_length), stem) + tail)[: self.context_length - 1]
         request = ask(prompt, count, len(self.jobs), heat, slot=slot, keep=keep, discard=discard, reuse_cache=reuse)
+        if tail:
+            request = replace(request, reasoning=ReasoningRules(Reasoner, 3 * tail[0], tuple(tail), (CLOSER,)))
         self.jobs.append(self.rig.submit(request))
 
     @rule(
