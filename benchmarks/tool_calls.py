@@ -72,7 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags, such as --quantize, go to the server.")
     parser.add_argument("model")
     parser.add_argument("--set", choices=_SETS, default="tuning", help="tune a prompt on the tuning set only")
-    parser.add_argument("--tokens", type=int, default=48, help="the most in one reply")
+    parser.add_argument("--tokens", type=int, default=64, help="the most in one reply")
     options, flags = parser.parse_known_args()
     with serve(options.model, "-t", -1, "-c", 2048, "-np", 1, *flags) as server:
         counts = measure(server, _SETS[options.set], options.tokens)

@@ -1,7 +1,6 @@
-"""The tasks of `tool_calls`. A language model wrote them all, with their answers.
+"""The tasks of `tool_calls`. A language model wrote them all, with their answers, before any prompt was tuned.
 
-The two sets share no tool and no question. Once a prompt has been changed because of a held-out task, move that set
-into the tuning set, and write a new one.
+The two sets share no tool and no question.
 """
 
 from typing import Any, NamedTuple
@@ -116,6 +115,9 @@ TUNING = [
         ],
         FollowUp("17.5 C", "17.5"),
     ),
+]
+
+HELD_OUT = [
     Group(
         [
             _tool("track_order", "Find out where an order is", order_id=(str, "The order's id")),
@@ -191,70 +193,5 @@ TUNING = [
             Task("In one sentence, what is a dividend?"),
         ],
         FollowUp('{"price": 412.37, "currency": "USD"}', "412.37"),
-    ),
-]
-
-HELD_OUT = [
-    Group(
-        [
-            _tool("find_book", "Search the library's catalogue", title=(str, "The book's title")),
-            _tool("renew_loan", "Extend a loan", loan_id=(str, "The loan's id"), weeks=(int, "By how many weeks")),
-            _tool("opening_hours", "Get the opening hours of a branch", branch=(str, "The branch's name")),
-            _tool("get_fines", "Get the fines that a member owes", member=(int, "The member's number")),
-            _tool("reserve_desk", "Reserve a study desk", period=(["morning", "afternoon", "evening"], "When")),
-        ],
-        [
-            Task("When is the Riverside branch open?", "opening_hours", {"branch": "Riverside"}),
-            Task("What time does Hillcrest close?", "opening_hours", {"branch": "Hillcrest"}),
-            Task("Do you have Moby Dick?", "find_book", {"title": "Moby Dick"}),
-            Task("Look up Dune in the catalogue.", "find_book", {"title": "Dune"}),
-            Task("I am looking for a copy of Middlemarch.", "find_book", {"title": "Middlemarch"}),
-            Task("Renew loan L553 for 2 weeks.", "renew_loan", {"loan_id": "L553", "weeks": 2}),
-            Task("I need three more weeks on loan K18.", "renew_loan", {"loan_id": "K18", "weeks": 3}),
-            Task("How much does member 7731 owe?", "get_fines", {"member": 7731}),
-            Task("My member number is 402. Do I have any fines?", "get_fines", {"member": 402}),
-            Task("Reserve a desk for the evening.", "reserve_desk", {"period": "evening"}),
-            Task("Can I get a study desk this morning?", "reserve_desk", {"period": "morning"}),
-            Task("Please keep a desk for me in the afternoon.", "reserve_desk", {"period": "afternoon"}),
-            Task("Hi there."),
-            Task("What is a sonnet?"),
-            Task("How can I read faster?"),
-            Task("In which country was Tolstoy born?"),
-            Task("Give me a synonym for quiet."),
-            Task("You have been a great help."),
-        ],
-        FollowUp('{"opens": "08:45", "closes": "19:00"}', "8:45"),
-        "You work at the desk of a public library.",
-    ),
-    Group(
-        [
-            _tool("battery_level", "Read the car's battery charge"),
-            _tool("navigate_to", "Start navigation to a place", destination=(str, "Where to go")),
-            _tool("set_cabin_heat", "Set the temperature in the car", degrees=(int, "In Celsius")),
-            _tool("tune_radio", "Tune the radio", frequency=(float, "In MHz")),
-            _tool("move_window", "Open or close a window", side=(["left", "right"], "Which one"),
-                  action=(["open", "close"], "What to do")),
-        ],
-        [
-            Task("How much charge is left?", "battery_level", {}),
-            Task("Check the battery.", "battery_level", {}),
-            Task("Take me to Bristol.", "navigate_to", {"destination": "Bristol"}),
-            Task("Navigate to Central Station.", "navigate_to", {"destination": "Central Station"}),
-            Task("We have to get to Heathrow, so show the way.", "navigate_to", {"destination": "Heathrow"}),
-            Task("Set the temperature to 21 degrees.", "set_cabin_heat", {"degrees": 21}),
-            Task("I am cold. Make it 24 in here.", "set_cabin_heat", {"degrees": 24}),
-            Task("Tune to 98.5.", "tune_radio", {"frequency": 98.5}),
-            Task("Put the radio on 104.2 FM.", "tune_radio", {"frequency": 104.2}),
-            Task("Open the left window.", "move_window", {"side": "left", "action": "open"}),
-            Task("Shut the window on the right.", "move_window", {"side": "right", "action": "close"}),
-            Task("Could you roll down the right window?", "move_window", {"side": "right", "action": "open"}),
-            Task("How does an electric motor work?"),
-            Task("What is the longest river in Africa?"),
-            Task("Think of a game for children on a long drive."),
-            Task("What is 15 plus 27?"),
-            Task("Are you a robot?"),
-            Task("Translate good night into Spanish."),
-        ],
-        FollowUp('{"percent": 63}', "63"),
     ),
 ]

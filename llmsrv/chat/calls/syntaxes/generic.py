@@ -28,8 +28,7 @@ class Generic(Hermes):
             "When the user asks for something that one of these tools does, you MUST call it, in this format and with "
             f"no other text:\n{example}\n\n"
             "For everything else, such as facts, explanations, advice, writing and small talk, the tools are useless. "
-            "Then you are a helpful AI assistant, and answer in plain sentences from your own knowledge. "
-            "For example:\nWho painted the Mona Lisa? Leonardo da Vinci painted it.\nRecommend a film. Try Casablanca."
+            "Then you are a helpful AI assistant, and answer in plain sentences from your own knowledge."
         )
 
     def adapt(self, messages: list[Message]) -> list[Message]:
