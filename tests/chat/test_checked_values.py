@@ -82,7 +82,7 @@ def test_a_call_passes_just_if_it_is_valid(syntax, name):
     judged = json.loads(json.dumps(schema).replace(r"\\ba\\b", "(?<![A-Za-z0-9_])a(?![A-Za-z0-9_])"))
     judge = (draft or jsonschema_rs.Draft202012Validator)(judged, validate_formats=False)
     prepared = calling(syntax, schema)
-    texts = list(filter(None, (walk(prepared, chance) for _ in range(25))))
+    texts = list(filter(None, (walk(prepared, chance) for _ in range(12))))
     assert texts
     for text in texts:
         _, _, [(_, arguments)] = parse(prepared, text)

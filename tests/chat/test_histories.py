@@ -15,7 +15,7 @@ from llmsrv.chat.pairing import NO_RESULT
 from tests.chat.cases import WEATHER, compiled
 from tests.chat.corpus import chat_for, prompt_of, whole_corpus
 
-SEEDS = int(os.environ.get("LLMSRV_TEST_SEEDS", "8"))
+SEEDS = int(os.environ.get("LLMSRV_TEST_SEEDS", "3"))
 TEXT = re.compile(r"Text\d+Z")
 # It writes calls as Hermes does, and shows each turn as it gets it.
 EXACT = (

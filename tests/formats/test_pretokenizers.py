@@ -69,7 +69,10 @@ def test_it_gives_what_llama_cpp_gave(name):
 
 
 @pytest.mark.oracle
-@pytest.mark.skipif(not oracles.PEER, reason="LLMSRV_PEER_SERVER names no llama-server")
+@pytest.mark.skipif(
+    not (oracles.PEER and os.environ.get("LLMSRV_PEER_SOURCE")),
+    reason="set LLMSRV_PEER_SOURCE, and LLMSRV_PEER_SERVER to a build of it; packaged builds lack the newer rules",
+)
 @pytest.mark.parametrize("name", PRE_TOKENIZERS)
 def test_it_matches_llama_cpp(tmp_path, name):
     rows = len(_TOKENS) - tiny.VOCAB_SIZE
