@@ -24,9 +24,8 @@ def stream(server, seed, on_token=lambda count: None):
     body = {"n_predict": LENGTH, "temperature": 1.2, "seed": seed, "ignore_eos": True, "n_probs": 2}
     for event in server.events("/completion", prompt=tokens(30 + seed, seed), **body):
         assert "error" not in event, event
-        if not event["stop"]:
-            found += event.get("completion_probabilities", [])
-        on_token(len(found))
+        found += event.get("completion_probabilities", [])
+        on_token(event["tokens_predicted"])
     assert len(found) == LENGTH
     return found
 
