@@ -37,7 +37,7 @@ class Watched(NamedTuple):
 
 def _tokens(server: Server) -> Iterator[int]:
     for event in server.events("/completion", prompt="Hello", seed=1, n_probs=2, ignore_eos=True):
-        yield xxhash.xxh64_intdigest(repr(event["completion_probabilities"]).encode())
+        yield xxhash.xxh64_intdigest(repr([event["tokens"], event.get("completion_probabilities")]).encode())
 
 
 def _longest_wait(events: Iterator[object], done: Callable[[], bool]) -> float:

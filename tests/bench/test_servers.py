@@ -111,6 +111,7 @@ def test_refusals_give_the_servers_reason(bench, server):
     assert long.status == 1 and "exceeds the available context size" in long.out
 
 
+@pytest.mark.slow
 def test_it_starts_and_stops_a_real_llmsrv(bench, model):
     before = psutil.Process().children()
     command = shlex.join([*COMMAND, "-m", str(model), "-t", "1", "--port", "{port}", "--api-key", KEY])

@@ -24,6 +24,7 @@ def refusal(*flags):
     return line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "said"),
     [

@@ -50,6 +50,7 @@ def loaded(graph, layers, cache, model=None):
     return stage
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CONFIGS)
 @pytest.mark.parametrize("quantize", [None, "q8_0"])
 def test_every_family_travels_layer_by_layer(tmp_path, name, quantize):

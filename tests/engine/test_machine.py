@@ -299,7 +299,6 @@ class MachineWithStepsInFlight(Machine):
     ("examples", "machine"),
     [
         (12, Machine),
-        (12, MachineWithStepsInFlight),
         *(
             pytest.param(50, machine, marks=pytest.mark.slow)
             for machine in (Machine, MachineWithWindowsAndStates, MachineWithStepsInFlight)
