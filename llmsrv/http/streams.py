@@ -20,6 +20,7 @@ DONE = b"data: [DONE]\n\n"
 _COMMENT = b":\n\n"
 _MOST_DIRECT_ALTERNATIVES = 20
 _MOST_GATHERED_BYTES = 1 << 16
+_MOST_GATHERING_SECONDS = 0.02
 
 
 def event(body: Json) -> bytes:
@@ -78,7 +79,7 @@ class _Stream:
         """Writes a token straight to the socket, if that is quick."""
         if token.logprobs and (
             len(token.logprobs.alternatives) > _MOST_DIRECT_ALTERNATIVES
-            or self._writer.held_bytes(index) > INLINE_BYTES
+            or self._settled_bytes(index, token) > INLINE_BYTES
         ):
             return False
         if not direct_write.is_clear():
@@ -93,7 +94,7 @@ class _Stream:
         try:
             while not reply.done:
                 # A reader that fell behind gets few writes for all it missed.
-                if pending and (not reply.has_more_ready or len(pending) > _MOST_GATHERED_BYTES):
+                if pending and not self._may_gather(pending):
                     for chunk in sliced(pending):
                         yield chunk
                     pending, self._written_at = b"", time.monotonic()
@@ -108,6 +109,14 @@ class _Stream:
         for chunk in sliced(pending):
             yield chunk
 
+    def _may_gather(self, pending: bytes) -> bool:
+        is_recent = time.monotonic() - self._written_at < _MOST_GATHERING_SECONDS
+        return self._reply.has_more_ready and len(pending) <= _MOST_GATHERED_BYTES and is_recent
+
+    def _settled_bytes(self, index: int, update: Update) -> int:
+        """Estimates what an update may let go of. A token with no text settles nothing."""
+        return 0 if isinstance(update, Token) and not update.text else self._writer.held_bytes(index)
+
     async def _following(self) -> bytes:
         """Waits for the next update and writes it, or writes a keep-alive if one is due first."""
         while self._ping_seconds > 0 and not self._reply.has_more_ready:
@@ -117,5 +126,5 @@ class _Stream:
         index, update = await self._reply.next()
         if isinstance(update, Token) and not update.logprobs:
             return self._writer.encode(index, update)
-        size = size_of(update) + self._writer.held_bytes(index)
+        size = size_of(update) + self._settled_bytes(index, update)
         return await off_loop(lambda: self._writer.encode(index, update), size=size)
