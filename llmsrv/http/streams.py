@@ -19,6 +19,7 @@ DONE = b"data: [DONE]\n\n"
 
 _COMMENT = b":\n\n"
 _MOST_DIRECT_ALTERNATIVES = 20
+_MOST_INLINE_HELD_BYTES = 1 << 18  # a few milliseconds of work
 _MOST_GATHERED_BYTES = 1 << 16
 _MOST_GATHERING_SECONDS = 0.02
 
@@ -114,8 +115,9 @@ class _Stream:
         return self._reply.has_more_ready and len(pending) <= _MOST_GATHERED_BYTES and is_recent
 
     def _settled_bytes(self, index: int, update: Update) -> int:
-        """Estimates what an update may let go of. A token with no text settles nothing."""
-        return 0 if isinstance(update, Token) and not update.text else self._writer.held_bytes(index)
+        """Estimates what an update may let go of, if that is worth the wait for a thread."""
+        held = 0 if isinstance(update, Token) and not update.text else self._writer.held_bytes(index)
+        return held if held > _MOST_INLINE_HELD_BYTES else 0
 
     async def _following(self) -> bytes:
         """Waits for the next update and writes it, or writes a keep-alive if one is due first."""
