@@ -10,7 +10,7 @@ from quart import Response, current_app, request
 from llmsrv.engine.request import Token, Update
 from llmsrv.engine.service.reply import Reply
 from llmsrv.http import json_output
-from llmsrv.http.caller import INLINE_BYTES, in_worker, off_loop
+from llmsrv.http.caller import in_worker, off_loop
 from llmsrv.http.direct_write import SCOPE_KEY, DirectWrite
 from llmsrv.http.responses import CHUNK_BYTES, Json, describe_error, size_of, sliced
 
@@ -79,8 +79,7 @@ class _Stream:
     def take(self, direct_write: DirectWrite, index: int, token: Token) -> bool:
         """Writes a token straight to the socket, if that is quick."""
         if token.logprobs and (
-            len(token.logprobs.alternatives) > _MOST_DIRECT_ALTERNATIVES
-            or self._settled_bytes(index, token) > INLINE_BYTES
+            len(token.logprobs.alternatives) > _MOST_DIRECT_ALTERNATIVES or self._settled_bytes(index, token)
         ):
             return False
         if not direct_write.is_clear():
