@@ -313,5 +313,5 @@ def _check_state(cache: StateCache, floats: int) -> None:
 
 
 def op_classes() -> list[type[Op]]:
-    """Lists the ops of this file."""
-    return [each for each in Op.__subclasses__() if each.__module__ == __name__]
+    """Lists the ops of the modules beside this one, all of which the package imports."""
+    return [each for each in Op.__subclasses__() if each.__module__.rpartition(".")[0] == __package__]
