@@ -7,6 +7,7 @@ A name is a model and a weight type. Any type but F16 is made from the F16 file,
 smol  SmolLM2-135M-Instruct, with its real weights.
 b1    Llama 3.2 1B's layer shapes, with seeded random weights and SmolLM2's vocabulary, for speed only. Its rows are
       multiples of 256, so K-quants apply to every matrix, which is not so for SmolLM2's 576.
+latent  The first 5 layers of GLM-4.7-Flash, with 16 experts, made in the same way.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from typing import Any
 import gguf
 import numpy as np
 
+from benchmarks import latent_shape
 from benchmarks.model_writer import write_model
 from llmsrv.formats.safetensors_file import read_safetensors
 from llmsrv.system.errors import StartupError
@@ -131,7 +133,22 @@ def _write_b1(path: Path) -> None:
     _write_f16(path, _B1, shapes, values)
 
 
-_WRITERS = {"smol": _write_smol, "b1": _write_b1}
+def _write_latent(path: Path) -> None:
+    rng, shapes = np.random.default_rng(0), latent_shape.shapes(_B1["vocab_size"])
+    types = {name: "F32" if len(shape) == 1 or "gate_inp" in name else "F16" for name, shape in shapes.items()}
+
+    def values(name: str) -> np.ndarray:
+        if name.endswith("norm.weight"):
+            return np.ones(shapes[name], np.float32)
+        floats = rng.standard_normal(shapes[name], np.float32) * 0.02
+        return floats if types[name] == "F32" else floats.astype(np.float16)
+
+    settings = {f"deepseek2.{key}": value for key, value in latent_shape.SETTINGS.items()}
+    tensors = [(name, types[name], shape) for name, shape in shapes.items()]
+    write_model(path, "deepseek2", {"general.name": path.stem} | settings | _vocabulary(), tensors, map(values, shapes))
+
+
+_WRITERS = {"smol": _write_smol, "b1": _write_b1, "latent": _write_latent}
 
 
 def make(name: str, folder: Path, quantize: str | Path | None) -> Path:

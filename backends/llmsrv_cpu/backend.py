@@ -72,6 +72,8 @@ class CpuRunner:
                 cache.key_size,
                 cache.window or 0,
                 list(cache.rotation.frequencies if cache.rotation else []),
+                cache.value_size,
+                cache.is_latent,
             )
             for cache in graph.caches
         ]

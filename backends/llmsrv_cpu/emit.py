@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 
 from llmsrv.backend import BackendError
-from llmsrv.graph import FLOAT_TYPES, Affine, Bytes, Floats, Graph, Linear, Weight, ops
+from llmsrv.graph import FLOAT_TYPES, Affine, Bytes, Floats, Graph, HeadLinear, Linear, Weight, ops
 from llmsrv.graph.passes import (
     GatedDeltaNet,
     Instruction,
@@ -124,11 +124,13 @@ class _Emitter:
                 program.look_up(self._matrix(op.table), _native.Lookup[op.by], out)
             case ops.Norm():
                 program.norm(inputs[0], op.weight.to_floats(), op.epsilon, op.centred, _floats(op.bias), out)
+            case HeadLinear():
+                program.head_linear(inputs[0], [self._matrix(weight) for weight in op.weights], op.kept, out)
             case ops.Rope():
                 program.rope(inputs[0], op.rotation.frequencies.tolist(), op.rotation.head_size, out)
             case ops.Attention():
                 if op.k:
-                    program.remember(inputs[1], inputs[2], self._caches[op.cache])
+                    program.remember(inputs[1], inputs[2] if op.v else None, self._caches[op.cache])
                 scoring = op.heads, op.scale, op.cap or 0, _floats(op.sinks), op.causal
                 by_distance = op.radius, _floats(op.position_bias)
                 program.attend(inputs[0], self._caches[op.cache], *scoring, *by_distance, out)

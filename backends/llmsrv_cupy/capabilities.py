@@ -1,18 +1,21 @@
 """What the CUDA backend can run and fuse."""
 
-from llmsrv.graph import AttentionCache, Rotation, StateCache, ops
+from llmsrv.graph import AttentionCache, HeadLinear, Rotation, StateCache, ops
 from llmsrv.graph.passes import Capabilities, GatedDeltaNet, MixtureOfExperts, RopeAttention
 
 FUNCTIONS = ("silu", "gelu", "gelu_tanh", "sigmoid", "clamped_swiglu", "softplus")  # in the order of kernels/rowwise.cu
-_MOST_HEAD_SIZE = 512  # as in kernels/cells.cuh
+_MOST_KEY_SIZE = 640  # as in kernels/cells.cuh
+_MOST_VALUE_SIZE = 512  # so that tiles of keys and of values fit shared memory together
 _MOST_EXPERTS = 1024  # as in kernels/experts.cu
 _MOST_GROUPS = 32  # of experts: one for each lane of a warp
 
 
 def _beyond_limits(op: ops.Op) -> str | None:
     match op:
-        case ops.Attention() if op.cache.key_size > _MOST_HEAD_SIZE:
-            return f"heads of {op.cache.key_size} dimensions, as it takes up to {_MOST_HEAD_SIZE}"
+        case ops.Attention() if op.cache.value_size > _MOST_VALUE_SIZE:
+            return f"heads of {op.cache.value_size} dimensions, as it takes up to {_MOST_VALUE_SIZE}"
+        case ops.Attention() if op.cache.key_size > _MOST_KEY_SIZE:
+            return f"keys of {op.cache.key_size} dimensions, as it takes up to {_MOST_KEY_SIZE}"
         case ops.ExpertFfn() if len(op.experts) > _MOST_EXPERTS:
             return f"{len(op.experts)} experts, as it takes up to {_MOST_EXPERTS}"
         case ops.Route() if op.groups > _MOST_GROUPS:
@@ -28,6 +31,7 @@ CAPABILITIES = Capabilities(
         ops.Rows: "table by",
         ops.Norm: "x weight epsilon centred bias",
         ops.Linear: "x weight bias cap",
+        HeadLinear: "x weights kept",
         ops.Rope: "x rotation",
         ops.Attention: "q k v cache heads scale cap sinks causal radius position_bias",
         ops.Act: "gate up function",
@@ -41,7 +45,7 @@ CAPABILITIES = Capabilities(
         ops.DeltaScan: "x alpha beta cache heads rates alpha_bias epsilon tiled",
         ops.DeltaHeads: "key_heads value_heads key_size value_size",
         Rotation: "frequencies head_size",
-        AttentionCache: "name kv_heads key_size value_size rotation window",
+        AttentionCache: "name kv_heads key_size value_size rotation window is_latent",
         StateCache: "name floats",
     },
     choices={"by": ("token", "position", "token_type"), "function": FUNCTIONS, "gating": ("softmax", "sigmoid")},

@@ -1,4 +1,4 @@
-"""A KV pool on the device, for one kind of cache: a store of keys and one of values for each of its layers."""
+"""A KV pool on the device, for one kind of cache: each layer's store of keys, and mostly one of values."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,23 +7,37 @@ from typing import NamedTuple
 import numpy as np
 
 from llmsrv.backend import Move, RunnerOptions
-from llmsrv.graph import AttentionCache, Bytes, CacheKind, Graph, Ints, KvType, Rotation
+from llmsrv.graph import AttentionCache, Bytes, CacheKind, Graph, Ints, KvFormat, KvType, Rotation
 from llmsrv_cupy.device import NULL, Gpu, Launch, Pointer
 from llmsrv_cupy.sources import Module
-from llmsrv_cupy.weights import aligned
+from llmsrv_cupy.weights import BLOCK, aligned, ceil_div
 
 MODULE = Module("pool.cu")
 _CELL_TYPES: tuple[KvType, ...] = ("f32", "f16", "q8_0")
 _BLOCK_BYTES = (128, 64, 34)  # of 32 elements
+_MOST_SLICE = 256  # dimensions of a value, whose sums must fit the registers
+
+
+def value_slices(cache: AttentionCache) -> tuple[int, int]:
+    """Gives how many blocks of threads share a value's dimensions, and how many each takes, with padding."""
+    count = ceil_div(cache.value_size, _MOST_SLICE) if cache.is_latent else 1
+    return count, ceil_div(cache.value_size, count * BLOCK) * BLOCK
 
 
 def attention_module(
-    head_size: int, keys: KvType, values: KvType, *, capped: bool = False, by_distance: bool = False
+    cache: AttentionCache, kv_format: KvFormat, *, capped: bool = False, by_distance: bool = False
 ) -> Module:
-    types = f"KEY_TYPE={_CELL_TYPES.index(keys)}", f"VALUE_TYPE={_CELL_TYPES.index(values)}"
-    return Module(
-        "attention.cu", (f"HEAD_SIZE={head_size}", *types, f"CAPPED={capped:d}", f"BY_DISTANCE={by_distance:d}")
-    )
+    defines = {
+        "HEAD_SIZE": cache.key_size,
+        "VALUE_SIZE": cache.value_size,
+        "LATENT": cache.is_latent,
+        "VALUE_SLICES": value_slices(cache)[0],
+        "KEY_TYPE": _CELL_TYPES.index(kv_format.keys),
+        "VALUE_TYPE": _CELL_TYPES.index(kv_format.keys if cache.is_latent else kv_format.values),
+        "CAPPED": capped,
+        "BY_DISTANCE": by_distance,
+    }
+    return Module("attention.cu", tuple(f"{name}={value:d}" for name, value in defines.items()))
 
 
 class Rates:
@@ -59,13 +73,18 @@ class Pool:
         self._format = options.kv_format
         self.cell_bytes = options.kv_format.cell_bytes(graph, kind)
         self._kind = kind
-        self._caches = [cache for cache in graph.caches if cache.kind is kind]
-        stores, offset = [], 0
-        for cache in self._caches:
-            for encoding, rotation in ((self._format.keys, cache.rotation), (self._format.values, None)):
+        self._first_stores: dict[AttentionCache, int] = {}
+        stores: list[_Store] = []
+        offset = 0
+        for cache in (cache for cache in graph.caches if cache.kind is kind):
+            self._first_stores[cache] = len(stores)
+            parts = [(self._format.keys, cache.key_size, cache.rotation)]
+            if not cache.is_latent:
+                parts.append((self._format.values, cache.value_size, None))
+            for encoding, head_size, rotation in parts:
                 code = _CELL_TYPES.index(encoding)
-                size = cache.key_size * _BLOCK_BYTES[code] // 32
-                stores.append(_Store(NULL, *rates[rotation], code, cache.kv_heads, cache.key_size, size, offset))
+                size = head_size * _BLOCK_BYTES[code] // 32
+                stores.append(_Store(NULL, *rates[rotation], code, cache.kv_heads, head_size, size, offset))
                 offset += cache.kv_heads * size
         sizes = [aligned(options.cells(kind) * store.heads * store.head_bytes) for store in stores]
         base = gpu.allocate(sum(sizes))
@@ -75,13 +94,12 @@ class Pool:
             self._move, self._transfer = gpu.kernel(MODULE, "move_cells"), gpu.kernel(MODULE, "transfer_cells")
 
     def keys_and_values(self, cache: AttentionCache) -> tuple[Pointer, Pointer]:
-        first = 2 * self._caches.index(cache)
-        return self._stores[first].cells, self._stores[first + 1].cells
+        """Gives the addresses of a cache's stores, which are one and the same if it is latent."""
+        first = self._first_stores[cache]
+        return self._stores[first].cells, self._stores[first if cache.is_latent else first + 1].cells
 
-    def attention_module(self, head_size: int, *, capped: bool, by_distance: bool) -> Module:
-        return attention_module(
-            head_size, self._format.keys, self._format.values, capped=capped, by_distance=by_distance
-        )
+    def attention_module(self, cache: AttentionCache, *, capped: bool, by_distance: bool) -> Module:
+        return attention_module(cache, self._format, capped=capped, by_distance=by_distance)
 
     def move_table(self, moves: Sequence[Move]) -> Ints:
         """Gives this pool's moves as a table of [moves, 4], which is empty if there is nothing to do."""

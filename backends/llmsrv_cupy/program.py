@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from llmsrv.graph import Graph, Norm, Rows, ops
+from llmsrv.graph import Graph, HeadLinear, Norm, Rows, ops
 from llmsrv.graph.passes import (
     GatedDeltaNet,
     Instruction,
@@ -17,12 +17,12 @@ from llmsrv.graph.passes import (
     RopeAttention,
     SelectRows,
 )
-from llmsrv_cupy import mixture
+from llmsrv_cupy import head_linear, mixture
 from llmsrv_cupy.buffers import Buffers, Value
 from llmsrv_cupy.capabilities import FUNCTIONS
 from llmsrv_cupy.device import NULL, THREADS, Gpu, Kernel, Launch, Pointer
 from llmsrv_cupy.micro_batches import EVERYTHING, SLOTS_PER_ROW, Layout, Pattern, micro_batch_rows
-from llmsrv_cupy.pool import Pool, Rates
+from llmsrv_cupy.pool import Pool, Rates, value_slices
 from llmsrv_cupy.scores import OUTPUT_ROWS
 from llmsrv_cupy.sources import ROWWISE
 from llmsrv_cupy.states import States, delta_module
@@ -110,6 +110,8 @@ class Program:
                 self._side_by_side(op.out, Value(op.count, x.floats + 4 * op.start, x.stride))
             case ops.Join():
                 self._side_by_side(op.out, self.values[op.a], self.values[op.b])
+            case HeadLinear():
+                self._head_linear(op)
             case MixtureOfExperts():
                 self._experts(op)
             case GatedDeltaNet():
@@ -186,6 +188,12 @@ class Program:
         how = self._weights[op.weight], self._weights.vector(op.bias), size, op.centred, float(op.epsilon)
         kernel, out = self._gpu.kernel(ROWWISE, "head_norm"), self._dense(op.out, x.width)
         self._over_rows(kernel, 32 * (x.width // size), *x.view, x.width, *how, out)
+
+    def _head_linear(self, op: HeadLinear) -> None:
+        out, take = self._dense(op.out, op.width({})), partial(self._buffers.take, holders=["heads"])
+        for each in head_linear.launchers(self._gpu, self._weights, op, self.values[op.x], out, self._capacity, take):
+            self._launchers.append(partial(_without_table, each))
+        self._buffers.release("heads")
 
     def _experts(self, op: MixtureOfExperts) -> None:
         x, take = self.values[op.ffn.x], partial(self._buffers.take, holders=["experts"])
@@ -266,13 +274,14 @@ class Program:
             self.patterns.append(pattern)
         index = self.patterns.index(pattern)
         pool, slots = self._pools[cache.kind], SLOTS_PER_ROW * self._capacity
-        module = pool.attention_module(cache.key_size, capped=bool(op.cap), by_distance=op.scores_by_distance)
+        module = pool.attention_module(cache, capped=bool(op.cap), by_distance=op.scores_by_distance)
         prepare, attend, merge = (gpu.kernel(module, name) for name in ("prepare", "attend", "merge"))
 
-        row_bytes = 4 * op.heads * ceil_div(cache.key_size, BLOCK) * BLOCK
-        sizes = self._capacity * (row_bytes + op.heads * _QUERY_FACTOR_BYTES), slots * row_bytes, slots * op.heads * 8
-        queries, *partials = (self._buffers.take(size, ["attention"]) for size in sizes)
-        width = op.heads * cache.key_size
+        slices, slice_size = value_slices(cache)
+        query_bytes = 4 * ceil_div(cache.key_size, BLOCK) * BLOCK + _QUERY_FACTOR_BYTES
+        sizes = self._capacity * query_bytes, slots * 4 * slices * slice_size, slots * 8
+        queries, *partials = (self._buffers.take(op.heads * size, ["attention"]) for size in sizes)
+        width = op.heads * cache.value_size
         out = self._fused_output(op.out, width)
         self._buffers.release("attention")
 
@@ -284,14 +293,14 @@ class Program:
         radius = EVERYTHING if op.radius is None else min(op.radius, EVERYTHING)
         scoring = pattern.window, cap, radius, self._weights.vector(op.position_bias), op.bias_radius
         head_blocks = ceil_div(op.heads + 2 * cache.kv_heads, THREADS // 32)
-        item_blocks = ceil_div(8 * gpu.card.multiprocessors, cache.kv_heads)
+        item_blocks = ceil_div(8 * gpu.card.multiprocessors, cache.kv_heads * slices)
 
         def prepare_launcher(table: Pointer, rows: int) -> Launch:
             places = table + 4 * Layout(rows).positions, table + 4 * Layout(rows).cells(cache.kind)
             return prepare.over((rows, head_blocks), *inputs, *places, *stores)
 
         def attend_launcher(table: Pointer, rows: int) -> Launch:
-            grid, plan = (cache.kv_heads, item_blocks), table + 4 * Layout(rows).plan(index)
+            grid, plan = (cache.kv_heads * slices, item_blocks), table + 4 * Layout(rows).plan(index)
             return attend.over(grid, *stores, op.heads, *scoring, table, plan, *partials, threads=128)
 
         def merge_launcher(table: Pointer, rows: int) -> Launch:

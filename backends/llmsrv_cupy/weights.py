@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 
 from llmsrv.backend import BackendError
-from llmsrv.graph import FLOAT_TYPES, Affine, ExpertFfn, Floats, Linear, Op, Rows, Weight
+from llmsrv.graph import FLOAT_TYPES, Affine, ExpertFfn, Floats, HeadLinear, Linear, Op, Rows, Weight
 from llmsrv.graph.passes import Lowered, Matmul, MixtureOfExperts
 from llmsrv_cupy.device import NULL, THREADS, Gpu, Pointer
 from llmsrv_cupy.sources import Module, Target
@@ -131,13 +131,17 @@ class _Bias:
 
 @dataclass(frozen=True)
 class Stack:
-    """Holds one of the three matrices of every expert, end to end."""
+    """Holds one of the three matrices of every expert, or every head's matrix, end to end."""
 
     affines: tuple[Affine, ...]
 
     @classmethod
     def all_of(cls, op: ExpertFfn) -> list["Stack"]:
         return [cls(affines) for affines in zip(*op.experts, strict=True)]
+
+    @classmethod
+    def of_heads(cls, op: HeadLinear) -> "Stack":
+        return cls(tuple(map(Affine, op.weights)))
 
     @property
     def matrix(self) -> Matrix:
@@ -165,6 +169,9 @@ def _sizes(lowered: Lowered) -> dict[_Item, int]:
             if isinstance(op, Matmul) and any(linear.bias for linear in op.linears):
                 sizes[_Bias(matrix, op.linears)] = aligned(4 * matrix.padded_rows)
             continue
+        if isinstance(op, HeadLinear):
+            stack = Stack.of_heads(op)
+            sizes[stack] = len(op.weights) * stack.matrix.size
         for stack in Stack.all_of(op.ffn) if isinstance(op, MixtureOfExperts) else ():
             sizes[stack] = len(stack.affines) * stack.matrix.size
             if any(affine.bias for affine in stack.affines):

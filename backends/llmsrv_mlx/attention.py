@@ -38,7 +38,8 @@ class Attender:
         self, op: Attention, q: mx.array, k: mx.array, v: mx.array, mask: Mask, sinks: mx.array | None
     ) -> mx.array:
         is_half = q.dtype == mx.float16
-        if op.cap or op.position_bias or (is_half and not (self._may_fuse and _has_fused_kernel(q, k))):
+        is_unusual = op.cap or op.position_bias or op.cache.value_size != op.cache.key_size
+        if is_unusual or (is_half and not (self._may_fuse and _has_fused_kernel(q, k))):
             return _in_pieces(op, q, k, v, mask, sinks)
         self.has_fused_in_f16 |= is_half
         return mx.fast.scaled_dot_product_attention(q, k, v, scale=op.scale, mask=mask, sinks=sinks)
@@ -78,4 +79,4 @@ def _unfused(
     if sinks is not None:
         scores = mx.concatenate([scores, mx.broadcast_to(sinks[:, None, None], (streams, heads, rows, 1))], axis=3)
     weights = mx.softmax(scores, axis=3)[..., :cells].astype(v.dtype)
-    return (weights.reshape(streams, kv_heads, -1, cells) @ v).reshape(q.shape)
+    return (weights.reshape(streams, kv_heads, -1, cells) @ v).reshape(streams, heads, rows, -1)

@@ -1,6 +1,6 @@
 """What the MLX backend can run and fuse. It works without MLX, and leaves elementwise fusing to it."""
 
-from llmsrv.graph import AttentionCache, Rotation, StateCache, ops
+from llmsrv.graph import AttentionCache, HeadLinear, Rotation, StateCache, ops
 from llmsrv.graph.passes import Capabilities, GatedDeltaNet, MixtureOfExperts
 from llmsrv_mlx.repack import form_of
 
@@ -10,6 +10,7 @@ CAPABILITIES = Capabilities(
         ops.Rows: "table by",
         ops.Norm: "x weight epsilon centred bias",
         ops.Linear: "x weight bias cap",
+        HeadLinear: "x weights kept",
         ops.Rope: "x rotation",
         ops.Attention: "q k v cache heads scale cap sinks causal radius position_bias",
         ops.Act: "gate up function",
@@ -23,7 +24,7 @@ CAPABILITIES = Capabilities(
         ops.DeltaScan: "x alpha beta cache heads rates alpha_bias epsilon tiled",
         ops.DeltaHeads: "key_heads value_heads key_size value_size",
         Rotation: "frequencies head_size",
-        AttentionCache: "name kv_heads key_size value_size rotation window",
+        AttentionCache: "name kv_heads key_size value_size rotation window is_latent",
         StateCache: "name floats",
     },
     choices={

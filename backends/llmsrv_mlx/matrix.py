@@ -39,7 +39,7 @@ class Matrix:
         return self._in_range(self._product, x, of_x)
 
     def stacked(self, count: int) -> None:
-        """Makes it `count` matrices, for `each_times`."""
+        """Makes it `count` matrices, for `each_times`, or for `times` with that many matrices of inputs."""
         self._parts = [part.reshape(count, -1, part.shape[1]) for part in self._parts]
         mx.eval(self._parts)
 
@@ -84,7 +84,7 @@ class Matrix:
     def _product(self, x: mx.array) -> mx.array:
         mode, bits = self._form
         if mode == "dense":
-            return x @ self._parts[0].T
+            return x @ self._parts[0].swapaxes(-2, -1)
         codes, scales, *biases = self._parts
         return mx.quantized_matmul(x, codes, scales, biases[0] if biases else None, True, GROUP, bits, mode)
 

@@ -12,7 +12,7 @@ import mlx.core as mx
 import numpy as np
 
 from llmsrv.backend import PAGE_TOKENS, Move, RunnerOptions
-from llmsrv.graph import AttentionCache, Bytes, CacheKind, Graph, Ints, KvType
+from llmsrv.graph import AttentionCache, Bytes, CacheKind, Graph, Ints, KvFormat, KvType
 from llmsrv_mlx.elementwise import RopeTable, clipped, finite, scaled
 
 Index = slice | mx.array
@@ -27,13 +27,14 @@ class Store:
 
     Attention multiplies a masked cell's value by zero, and a NaN there would reach another sequence, so values are
     kept finite. A masked key is selected away; it keeps its NaN, so that the fault shows in its own sequence.
+    A latent cache has only a store of keys, which are its values too, and so are kept finite.
     """
 
     def __init__(self, cache: AttentionCache, kind: KvType, *, is_keys: bool) -> None:
         self.rotation = cache.rotation if is_keys else None
         size = cache.key_size if is_keys else cache.value_size
         self._heads = (cache.kv_heads, size)
-        self._tame = clipped if is_keys else finite
+        self._tame = clipped if is_keys and not cache.is_latent else finite
         self._quantized = kind == "q8_0"
         blocks = (cache.kv_heads, size // _BLOCK)
         self._layout: list[tuple[tuple[int, ...], mx.Dtype]] = (
@@ -87,17 +88,17 @@ class Store:
         return [mx.array(blocks[..., 2:].view(np.int8)), self._tame(mx.array(blocks[..., :2].view(np.float16)))]
 
 
+def _stores_of(cache: AttentionCache, kv_format: KvFormat) -> tuple[Store, ...]:
+    keys = Store(cache, kv_format.keys, is_keys=True)
+    return (keys,) if cache.is_latent else (keys, Store(cache, kv_format.values, is_keys=False))
+
+
 class Pool:
     """Holds the stores of one kind of cache. MLX commits memory at once, so they grow when touched, and shrink."""
 
     def __init__(self, graph: Graph, options: RunnerOptions, kind: CacheKind) -> None:
-        keys, values = options.kv_format.keys, options.kv_format.values
-        self.caches = {
-            cache: (Store(cache, keys, is_keys=True), Store(cache, values, is_keys=False))
-            for cache in graph.caches
-            if cache.kind is kind
-        }
-        self._stores = [store for pair in self.caches.values() for store in pair]
+        self.caches = {cache: _stores_of(cache, options.kv_format) for cache in graph.caches if cache.kind is kind}
+        self._stores = [store for own in self.caches.values() for store in own]
         self._most_pages = options.cells(kind) // PAGE_TOKENS
         self._pages = 0
 

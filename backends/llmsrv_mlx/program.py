@@ -10,7 +10,7 @@ from itertools import accumulate
 import mlx.core as mx
 import numpy as np
 
-from llmsrv.graph import Affine, Attention, AttentionCache, Floats, Linear, Norm, Weight, ops
+from llmsrv.graph import Affine, Attention, AttentionCache, Floats, HeadLinear, Linear, Norm, Weight, ops
 from llmsrv.graph.passes import GatedDeltaNet, Instruction, Matmul, MixtureOfExperts, ReadInput, ReplaceRows, SelectRows
 from llmsrv_mlx.elementwise import ACTIVATIONS, as_wide_as, capped
 from llmsrv_mlx.experts import Mixture, bias_of
@@ -31,7 +31,7 @@ _MOST_QUERY_DIVISOR = 64  # a larger one would cost small queries their digits, 
 class Compiler:
     def __init__(
         self,
-        stores: Mapping[AttentionCache, tuple[Store, Store]],
+        stores: Mapping[AttentionCache, tuple[Store, ...]],
         states: StatePool,
         dtype: mx.Dtype,
         workers: Executor,
@@ -68,6 +68,8 @@ class Compiler:
                 return self._norm(op, bounds)
             case Matmul():
                 return self._linears(op.linears, bounds)
+            case HeadLinear():
+                return self._head_linear(op, bounds)
             case ops.Rope():
                 bounds[op.out] = bounds[op.x]._replace(peak=bounds[op.x].peak * math.sqrt(2))
                 return lambda values, step: [step.rotate(values[op.x], op.rotation)]
@@ -132,8 +134,8 @@ class Compiler:
         bias = _vector(op.position_bias.to_floats(), mx.float32) if op.position_bias else None
 
         def attend(values: Values, step: Step) -> Sequence[mx.array]:
-            if op.k and op.v:
-                step.remember(values[op.k], values[op.v], stores, cache.kind)
+            if op.k:
+                step.remember([values[name] for name in (op.k, op.v) if name], stores, cache.kind)
             q = values[op.q] if divisor == 1 else values[op.q] / divisor
             return [step.attend(rescaled, q.astype(dtype), stores, cache.window, sinks, bias)]
 
@@ -152,6 +154,21 @@ class Compiler:
             y = matrix.times(values[source], of_x)
             y = capped(y if bias is None else y + bias, cap)
             return list(mx.split(y, cuts, axis=1)) if cuts else [y]
+
+        return project
+
+    def _head_linear(self, op: HeadLinear, bounds: Bounds) -> Compiled:
+        matrices, peak = Matrix(op.weights, self._dtype, self._workers), bounds[op.x].peak
+        matrices.stacked(len(op.weights))
+        of_head = Bound(peak, peak)
+        peak = max(peak, matrices.bound(of_head).peak)
+        bounds[op.out] = Bound(peak, peak)
+
+        def project(values: Values, step: Step) -> Sequence[mx.array]:
+            x = values[op.x]
+            heads = x.reshape(x.shape[0], len(op.weights), op.kept + op.weights[0].columns)
+            y = matrices.times(heads[..., op.kept :].swapaxes(0, 1), of_head).swapaxes(0, 1)
+            return [mx.flatten(mx.concatenate([heads[..., : op.kept], y], axis=2) if op.kept else y, 1)]
 
         return project
 

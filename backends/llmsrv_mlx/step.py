@@ -52,15 +52,15 @@ class Step:
     def rotate(self, x: mx.array, rotation: Rotation) -> mx.array:
         return self._rope_table(rotation)(x)
 
-    def remember(self, k: mx.array, v: mx.array, stores: tuple[Store, Store], kind: CacheKind) -> None:
-        for store, x in zip(stores, (k, v), strict=True):
+    def remember(self, parts: Sequence[mx.array], stores: tuple[Store, ...], kind: CacheKind) -> None:
+        for store, x in zip(stores, parts, strict=True):
             store.put(self._written(kind), store.encode(x))
 
     def attend(
         self,
         op: Attention,
         q: mx.array,
-        stores: tuple[Store, Store],
+        stores: tuple[Store, ...],
         window: int | None,
         sinks: mx.array | None,
         position_bias: mx.array | None,
@@ -68,7 +68,8 @@ class Step:
         calls, order = self._calls_by_distance(op.radius) if op.scores_by_distance else self._calls(window, op.causal)
         heads, results = q.reshape(q.shape[0], op.heads, -1), []
         for call in calls:
-            keys, values = (store.decode(store.take(call.cells), q.dtype) for store in stores)
+            keys, *others = (store.decode(store.take(call.cells), q.dtype) for store in stores)
+            values = keys[..., -op.cache.value_size :] if op.cache.is_latent else others[0]
             queries = heads[call.rows]
             if keys.ndim == 4:  # [cells, streams, heads, size], and one query for each stream
                 queries, keys, values = queries[:, :, None], keys.transpose(1, 2, 0, 3), values.transpose(1, 2, 0, 3)
@@ -76,7 +77,7 @@ class Step:
                 queries, keys, values = (each[None].transpose(0, 2, 1, 3) for each in (queries, keys, values))
             mask = call.mask if position_bias is None else _biased_mask(op, call, position_bias)
             seen = self._attender(op, queries, keys, values, mask, sinks)
-            results.append(seen.transpose(0, 2, 1, 3).reshape(-1, q.shape[1]))
+            results.append(seen.transpose(0, 2, 1, 3).reshape(-1, op.heads * op.cache.value_size))
         result = mx.concatenate(results)
         return result if order is None else result[order]
 

@@ -2,6 +2,7 @@
 
 from llmsrv.graph.caches import AttentionCache, Cache, CacheKind, Rotation, StateCache
 from llmsrv.graph.graph import HIDDEN, Graph
+from llmsrv.graph.head_linear import HeadLinear
 from llmsrv.graph.kv_format import KvFormat, KvType
 from llmsrv.graph.ops import (
     INPUT,
@@ -49,6 +50,7 @@ __all__ = [
     "ExpertFfn",
     "Floats",
     "Graph",
+    "HeadLinear",
     "Ints",
     "Join",
     "KvFormat",

@@ -5,7 +5,7 @@ from typing import Literal
 
 import gguf
 
-from llmsrv.graph.caches import CacheKind
+from llmsrv.graph.caches import AttentionCache, CacheKind
 from llmsrv.graph.graph import Graph
 from llmsrv.system.errors import BackendError
 
@@ -21,15 +21,21 @@ class KvFormat:
         """Gives the size of one cell in the neutral layout."""
         if kind is CacheKind.STATE:
             return 4 * sum(cache.floats for cache in graph.recurrent)
-        return sum(
-            cache.kv_heads * (_head_bytes(self.keys, cache.key_size) + _head_bytes(self.values, cache.value_size))
-            for cache in graph.caches
-            if cache.kind is kind
-        )
+        return sum(cache.kv_heads * self._bytes_of_a_head(cache) for cache in graph.caches if cache.kind is kind)
 
     def sizes(self, graph: Graph) -> tuple[int, ...]:
         """Gives `cell_bytes` for each kind."""
         return tuple(self.cell_bytes(graph, kind) for kind in CacheKind)
+
+    def _bytes_of_a_head(self, cache: AttentionCache) -> int:
+        if not cache.is_latent:
+            return _head_bytes(self.keys, cache.key_size) + _head_bytes(self.values, cache.value_size)
+        if self.values not in (self.keys, KvFormat.values):
+            raise BackendError(
+                f"this model's values are a part of its keys, so -ctv {self.values} needs -ctk {self.values} too"
+            )
+        _head_bytes(self.keys, cache.value_size)  # for its refusal, since a value must start at a block
+        return _head_bytes(self.keys, cache.key_size)
 
 
 def _head_bytes(encoding: KvType, size: int) -> int:

@@ -114,7 +114,7 @@ class Attention(Op, inputs=("q", "k", "v"), mixes_tokens=True, reads_batch=False
 
     q: str
     k: str | None
-    v: str | None
+    v: str | None  # a latent cache takes none
     cache: AttentionCache
     heads: int
     scale: float

@@ -23,6 +23,7 @@ _Table = NDArray[np.float64]
 class ScaledRope(NamedTuple):
     rotation: Rotation
     magnitude: float  # by which the rope dimensions of both queries and keys grow
+    score_factor: float = 1  # by which YaRN multiplies whole scores, in latent attention only
 
 
 @dataclass(frozen=True)
@@ -37,17 +38,25 @@ class _Rope:
     yarn_magnitude: float | None = None  # None follows from the factor
     mscale: float = 1  # and then from these two weights of its logarithm, above and below the line
     mscale_all_dim: float = 0
+    score_mscale: float = 0  # the same kind of weight, for latent attention's whole scores
     kept: float = 1  # how much of the fast dimensions YaRN leaves unscaled
     beta_fast: float = 32
     beta_slow: float = 1
     whole_dimensions: bool = True  # YaRN's ramp starts and ends at them
 
 
-def read_rope(file: Checkpoint, head_size: int, *, local: bool = False) -> ScaledRope:
-    """Reads a model's rope. `local` asks for the one that some families give windowed layers, which ignores flags."""
+def read_rope(file: Checkpoint, head_size: int, *, local: bool = False, latent: bool = False) -> ScaledRope:
+    """Reads a model's rope. `local` asks for the one that some families give windowed layers, which ignores flags.
+
+    With `latent`, `head_size` counts only the dimensions that have rope.
+    """
     # A damaged setting may overflow; the check below reports it.
     with np.errstate(all="ignore"):
-        rope = (_from_gguf if file.is_gguf else _from_config)(file, head_size, local)
+        rope = _from_gguf(file, head_size, local) if file.is_gguf else _from_config(file, head_size, local, latent)
+        if latent and file.is_gguf and rope.mscale_all_dim:
+            # These families' files hold a tenth of mscale_all_dim, and no mscale, which their models set equal to it.
+            weight = 10 * rope.mscale_all_dim
+            rope = replace(rope, mscale=weight, mscale_all_dim=weight, score_mscale=weight)
         if not local:
             rope = _with_flags(file, rope)
             file.warnings.update(_doubts(file.options.rope, rope, file.context_length))
@@ -57,7 +66,8 @@ def read_rope(file: Checkpoint, head_size: int, *, local: bool = False) -> Scale
     if rope.kind == "yarn" or file.options.rope.rope_scale > 0:
         file.context_length = max(file.context_length, int(min(_MOST_CONTEXT, rope.original * rope.factor)))
     file.has_rope = True
-    return ScaledRope(Rotation(frequencies, head_size), magnitude)
+    score_factor = _yarn_magnitude(rope.factor, rope.score_mscale) ** 2 if latent and rope.kind == "yarn" else 1
+    return ScaledRope(Rotation(frequencies, head_size), magnitude, score_factor)
 
 
 def halves_from_pairs(rotation: Rotation, heads: int) -> Ints:
@@ -172,7 +182,7 @@ def _from_gguf(file: Checkpoint, head_size: int, local: bool) -> _Rope:
     )
 
 
-def _from_config(file: Checkpoint, head_size: int, local: bool) -> _Rope:
+def _from_config(file: Checkpoint, head_size: int, local: bool, latent: bool) -> _Rope:
     config = file.settings
     file.ignore(r".*\.rotary_emb\.inv_freq")  # older checkpoints store the unscaled table
     own = config.section("rope_scaling" if config.values.get("rope_scaling") and not local else "rope_parameters")
@@ -183,6 +193,8 @@ def _from_config(file: Checkpoint, head_size: int, local: bool) -> _Rope:
     kind = own.get("rope_type", str, own.get("type", str, "default"))
     usual_share = config.count("rotary_dim", head_size) / head_size
     share = own.positive("partial_rotary_factor", config.positive("partial_rotary_factor", usual_share))
+    if latent:
+        share = 1  # Mistral's share is of the whole query
     original = "original_max_position_embeddings"
     rope = _Rope(
         base=own.positive(
@@ -222,6 +234,8 @@ def _llama3(rope: _Rope, own: Fields) -> _Table:
 def _yarn(rope: _Rope, own: Fields, factor: float) -> _Rope:
     if own.values.get("mscale") and own.values.get("mscale_all_dim"):
         rope = replace(rope, mscale=own.positive("mscale"), mscale_all_dim=own.positive("mscale_all_dim"))
+    if own.values.get("mscale_all_dim"):
+        rope = replace(rope, score_mscale=own.positive("mscale_all_dim"))
     return replace(
         rope,
         kind="yarn",

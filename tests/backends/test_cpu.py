@@ -51,6 +51,14 @@ def test_attention_bits_ignore_chunks_threads_and_pages(cpu, kv, window):
     assert np.array_equal(alone, logits_in_chunks(cpu, graph, lengths, threads=5, company=True, kv=kv))
 
 
+@pytest.mark.parametrize(("kind", "kv"), [("F16", "f16"), ("Q8_0", "q8_0")])
+def test_latent_attention_ignores_chunks_threads_and_company(cpu, kind, kv):
+    graph = hybrid("latent", kind=kind)
+    alone = logits_in_chunks(cpu, graph, [1] * 300, threads=1, kv=kv)
+    assert np.array_equal(alone, logits_in_chunks(cpu, graph, [300], threads=2, kv=kv))
+    assert np.array_equal(alone, logits_in_chunks(cpu, graph, [17, 1, 232, 9, 1, 40], threads=5, company=True, kv=kv))
+
+
 @pytest.mark.parametrize("kind", ["F16", "Q8_0"])
 def test_states_and_experts_ignore_chunks_threads_and_company(cpu, kind):
     graph = hybrid("recurrent experts window borrower experts", kind=kind)

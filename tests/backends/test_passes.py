@@ -101,7 +101,6 @@ def test_an_ops_inputs_are_its_fields_that_name_values(kind):
         ((Route("r", INPUT, 1), ExpertFfn("y", INPUT, "r", experts(RNG, 32, 32, 1), "mish")), "ExpertFfn .*'mish'"),
         ((Route("y", INPUT, 2),), "Route without"),
         ((CausalConv("y", INPUT, StateCache("s", 32), vector(RNG, 64), 2),), "CausalConv without"),
-        ((Attention("y", INPUT, INPUT, INPUT, AttentionCache("kv", 1, 32, 64, None), 1, 1),), "Attention .*value_size"),
     ],
 )
 def test_what_a_backend_lacks_is_named(name, block, words):

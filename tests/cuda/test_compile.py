@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from llmsrv.backend.testing.synthetic import WEIGHT_TYPES
-from llmsrv.graph import FLOAT_TYPES
-from llmsrv_cupy import mixture, pool, scores, sources
+from llmsrv.graph import FLOAT_TYPES, AttentionCache, KvFormat
+from llmsrv_cupy import head_linear, mixture, pool, scores, sources
 from llmsrv_cupy.sources import Target
 from llmsrv_cupy.states import delta_module
 from llmsrv_cupy.weights import REQUANTIZED, ROW_BYTES, typed_module
@@ -24,17 +24,25 @@ _HEADS = [
     (100, "f16", "f16"),
     *((size, kind, kind) for size in (128, 256) for kind in ("f16", "q8_0", "f32")),
 ]
+_LATENT = AttentionCache("kv", 1, 576, 512, None, is_latent=True)
+
+
+def _attention(size, keys="f16", values="f16", **scoring):
+    return pool.attention_module(AttentionCache("kv", 1, size, size, None), KvFormat(keys, values), **scoring)
+
+
 MODULES = {
     "common": [
         sources.ROWWISE,
         pool.MODULE,
         scores.MODULE,
         mixture.MODULE,
+        head_linear.MODULE,
         delta_module(128, 4),
     ],
-    "attention": [pool.attention_module(*head) for head in _HEADS]
-    + [pool.attention_module(128, "f16", "f16", capped=True)]
-    + [pool.attention_module(size, "f16", "f16", by_distance=True) for size in (64, 256)],
+    "attention": [_attention(*head) for head in _HEADS]
+    + [_attention(128, capped=True), pool.attention_module(_LATENT, KvFormat())]
+    + [_attention(size, by_distance=True) for size in (64, 256)],
     **{kind: [typed_module(file, kind) for file in ("weights.cu", "matvec.cu", "matmul.cu")] for kind in ROW_BYTES},
 }
 _MATRIX_KERNELS = ("matmul.cu", "attention.cu")

@@ -8,7 +8,7 @@ import pytest
 from llmsrv.backend import Batch, LogitsRequest, RunnerOptions, Span
 from llmsrv.backend.reference.runner import ReferenceBackend
 from llmsrv.backend.testing.conformance.trial import hidden, one_layer, rows
-from llmsrv.backend.testing.synthetic import matrix, transformer, vector
+from llmsrv.backend.testing.synthetic import hybrid, matrix, transformer, vector
 from llmsrv.graph import HIDDEN, INPUT, Act, Add, KvFormat, Linear
 from llmsrv_cupy.weights import ROW_BYTES
 from tests.cuda.emulated import EmulatedCupy, emulated_backend
@@ -100,9 +100,9 @@ def test_attention_bits_hold_when_slots_for_partial_results_run_out(gpu):
     assert np.array_equal(crowd, np.tile(alone, (8, 1)))
 
 
-@pytest.mark.parametrize("kind", ["F16", "Q8_0"])
+@pytest.mark.parametrize("kind", ["F16", "Q8_0", "latent"])
 def test_scores_of_a_model_ignore_chunks_and_batch_mates(any_gpu, kind):
-    graph = transformer(kind=kind)
+    graph = hybrid("latent", kind="Q8_0") if kind == "latent" else transformer(kind=kind)
 
     def scores(lengths, company):
         runner, found, position = any_gpu.compile(graph, RunnerOptions(8)), [], 0

@@ -137,6 +137,26 @@ _LAGUNA = _EXPERTS | {
     "moe_routed_scaling_factor": 2.5,
 }
 _LAGUNA_ROPE = {_GLOBAL: _YARN | {"rope_theta": 20000.0, "partial_rotary_factor": 0.5}}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 64,
+    "q_lora_rank": 96,
+    "qk_rope_head_dim": 32,
+    "qk_nope_head_dim": 64,
+    "v_head_dim": 48,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "first_k_dense_replace": 1,
+    "n_group": 1,
+    "topk_group": 1,
+}
+_DEEPSEEK3 = _LATENT | {
+    "scoring_func": "sigmoid",
+    "num_nextn_predict_layers": 0,
+    "rope_scaling": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+}
+_MISTRAL4 = _LATENT | {"first_k_dense_replace": 0, "rope_theta": None, "rope_parameters": _MINISTRAL["rope_parameters"]}
 
 _CASES = {
     "mistral": ("mistral", {"head_dim": 32, "sliding_window": None}),
@@ -173,6 +193,12 @@ _CASES = {
         "glm4_moe",
         _GLM | {"use_qk_norm": True, "n_group": 4, "topk_group": 2, "norm_topk_prob": False},
     ),
+    "deepseek2-lite": (
+        "deepseek_v2",
+        _LATENT | {"q_lora_rank": None, "rope_scaling": _YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}},
+    ),
+    "deepseek3": ("deepseek_v3", _DEEPSEEK3 | {"n_group": 4, "topk_group": 2}),
+    "glm4moe-lite": ("glm4_moe_lite", _LATENT | {"scoring_func": "sigmoid", "num_nextn_predict_layers": 0}),
     "minimax-m2": ("minimax_m2", _MIXTRAL | {"head_dim": 32, "rotary_dim": 16, "scoring_func": "sigmoid"}),
     "laguna": (
         "laguna",
@@ -230,6 +256,13 @@ _CASES = {
     # GGUF cannot say what sets these apart, or llama.cpp does not heed it.
     "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
     "qwen3moe-unnormed": ("qwen3_moe", _EXPERTS | {"head_dim": 32, "norm_topk_prob": False, "mlp_only_layers": [0]}),
+    "mistral4-growth": ("mistral4", _MISTRAL4),
+    "deepseek3-halves": (
+        "deepseek_v3",
+        _DEEPSEEK3
+        | {"rope_interleave": False, "attention_bias": True, "norm_topk_prob": False}
+        | {"rope_scaling": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.5}},
+    ),
     "phi3-window": ("phi3", {"sliding_window": 7}),
     "gpt-oss-smooth": ("gpt_oss", _OSS | {"rope_scaling": _YARN | {"truncate": False}}),
 }
@@ -251,6 +284,24 @@ _MULTIMODAL = {
         },
         "mistral",
         {"head_dim": 32, "sliding_window": None},
+    ),
+    # The converter drops the growth of queries, so here it starts beyond the prompt.
+    "mistral4": (
+        "mistral3",
+        {
+            "vision_config": _TOWER | {"model_type": "pixtral", "head_dim": 8, "image_size": 8},
+            "tie_word_embeddings": False,
+            "image_token_index": 0,
+        },
+        "mistral4",
+        _MISTRAL4
+        | {"rope_parameters": _MINISTRAL["rope_parameters"] | {"factor": 4.0, "original_max_position_embeddings": 128}},
+    ),
+    "kimi-k25": (
+        "kimi_k25",
+        {"vision_config": _TOWER | {"pos_emb_height": 2, "pos_emb_width": 2}, "tie_word_embeddings": False},
+        "kimi_k2",
+        _DEEPSEEK3,
     ),
     "gemma4-unified": (
         "gemma4_unified",
@@ -284,6 +335,7 @@ CONFIGS = {name: _config(*case) for name, case in _CASES.items()} | {
     name: {"model_type": kind, "text_config": _config(*text)} | own for name, (kind, own, *text) in _MULTIMODAL.items()
 }
 SAFETENSORS_ONLY = ("mpnet", "qwen2-window", "qwen3moe-unnormed", "phi3-window", "gpt-oss-smooth")
+SAFETENSORS_ONLY += ("mistral4-growth", "deepseek3-halves")
 IN_GGUF = [name for name in CONFIGS if name not in SAFETENSORS_ONLY]
 # Their last hidden states are compared, in place of log-probabilities.
 ENCODERS = ("bert", "nomic-bert", "xlm-roberta", "mpnet", "modern-bert", "gemma-embedding")

@@ -31,10 +31,11 @@ def ask_transformers(jobs, folder):
 
 
 @contextmanager
-def llama_server(path, *flags):
+def llama_server(path, *flags, quiet=True):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    exact = "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-np", "1", "-t", "1", "--no-warmup", "--log-disable"
+    exact = "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-np", "1", "-t", "1", "--no-warmup"
+    flags = (*flags, "--log-disable") if quiet else flags
     process = subprocess.Popen([PEER, "-m", path, "--port", str(port), *exact, *flags], stderr=subprocess.DEVNULL)
     try:
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False) as client:

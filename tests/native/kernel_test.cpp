@@ -93,7 +93,7 @@ void build(Program& program, WeightType type, const Rotation& rotation) {
   program.rope(q, rotation, kHeadSize, rope_q);
   program.rope(k, rotation, kHeadSize, rope_k);
   const bool hybrid = type > WeightType::Q6_K;
-  program.remember(rope_k, v, 0);
+  program.remember(rope_k, &v, 0);
   program.attend(rope_q, 0, {0.125F, hybrid ? 5.0F : 0.0F, nullptr, true, std::nullopt}, seen);
   if (hybrid) {
     const Buffer &rates = buffer(kState.value_heads), &recalled = buffer(kWidth / 2), &both = buffer(kWidth),

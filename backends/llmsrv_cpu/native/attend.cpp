@@ -8,6 +8,7 @@ namespace {
 
 constexpr int kGroupQueries = 48;  // enough to pay for reading a tile, few enough to stay in cache
 constexpr size_t kGroupsPerThread = 4;
+constexpr size_t kMostSplitFloats = size_t{64} << 20;  // of partials, beyond which a latent cache's heads are split
 
 }  // namespace
 
@@ -22,8 +23,10 @@ AttendStage::AttendStage(const Buffer& queries, const Buffer& out, const KvPool&
       scratch_(scratch),
       heads_per_kv_(queries.width() / (shape_.kv_heads * shape_.head_size)),
       group_tokens_(std::max(1, kGroupQueries / std::max(1, heads_per_kv_))),
-      group_floats_(static_cast<size_t>(group_tokens_) * heads_per_kv_ * partial_floats(shape_.head_size)) {
-  require(queries.width() % (shape_.kv_heads * shape_.head_size) == 0 && out.width() == queries.width(),
+      group_floats_(static_cast<size_t>(group_tokens_) * heads_per_kv_ *
+                    partial_floats(std::max(shape_.head_size, shape_.value_size))) {
+  require(queries.width() % (shape_.kv_heads * shape_.head_size) == 0 &&
+              out.width() == heads_per_kv_ * shape_.kv_heads * shape_.value_size,
           "the query heads do not divide among the KV heads");
 }
 
@@ -38,7 +41,7 @@ int AttendStage::end_seen(const Span& span, int position) const {
   return scoring_.causal ? position + 1 : end;
 }
 
-std::vector<AttendStage::Group> AttendStage::plan(const Batch& batch) const {
+std::vector<AttendStage::Group> AttendStage::plan(const Batch& batch, int most_queries) const {
   std::vector<Group> groups;
   int row = 0;
   int tasks = 0;
@@ -49,8 +52,13 @@ std::vector<AttendStage::Group> AttendStage::plan(const Batch& batch) const {
         const int tokens = std::min(group_tokens_, span.length - offset);
         const int first_tile = first_seen(position) / kTileTokens;
         const int end_tile = ceil_div(end_seen(span, position + tokens - 1), kTileTokens);
-        groups.push_back({&span, row + offset, position, tokens, kv_head, first_tile, end_tile, tasks});
-        tasks += end_tile - first_tile;
+        const int queries = tokens * heads_per_kv_;
+        const int at_once = ceil_div(queries, ceil_div(queries, most_queries));
+        for (int first = 0; first < queries; first += at_once) {
+          groups.push_back({&span, row + offset, position, tokens, kv_head, first_tile, end_tile, tasks, first,
+                            std::min(at_once, queries - first)});
+          tasks += end_tile - first_tile;
+        }
       }
     }
     row += span.length;
@@ -58,14 +66,33 @@ std::vector<AttendStage::Group> AttendStage::plan(const Batch& batch) const {
   return groups;
 }
 
-float* AttendStage::head_of(const Buffer& buffer, const Group& group, int query) const {
-  const int head = group.kv_head * heads_per_kv_ + query % heads_per_kv_;
-  return buffer.row(group.row + query / heads_per_kv_) + head * shape_.head_size;
+int AttendStage::count_tasks(const std::vector<Group>& groups) {
+  return groups.back().first_task + groups.back().end_tile - groups.back().first_tile;
+}
+
+size_t AttendStage::task_floats(const std::vector<Group>& groups) const {
+  return static_cast<size_t>(std::ranges::max(groups, {}, &Group::queries).queries) * partial_floats(shape_.value_size);
+}
+
+// Splitting by tile is better, since each tile is then read once, but tiles may be too few, or their partials too
+// large.
+bool AttendStage::splits_heads(const std::vector<Group>& groups, size_t enough) const {
+  if (!shape_.is_latent || groups.size() >= enough) return false;
+  const size_t tasks = count_tasks(groups);
+  return tasks < enough || tasks * task_floats(groups) > kMostSplitFloats;
+}
+
+int AttendStage::head_number(const Group& group, int query) const {
+  return group.kv_head * heads_per_kv_ + (group.first_query + query) % heads_per_kv_;
+}
+
+float* AttendStage::head_of(const Buffer& buffer, int size, const Group& group, int query) const {
+  return buffer.row(group.row + (group.first_query + query) / heads_per_kv_) + head_number(group, query) * size;
 }
 
 void AttendStage::gather_queries(const Group& group, float* queries) const {
-  for (int query = 0; query < group.tokens * heads_per_kv_; ++query) {
-    const float* head = head_of(queries_, group, query);
+  for (int query = 0; query < group.queries; ++query) {
+    const float* head = head_of(queries_, shape_.head_size, group, query);
     queries =
         std::transform(head, head + shape_.head_size, queries, [scale = scoring_.scale](float x) { return x * scale; });
   }
@@ -76,8 +103,11 @@ void AttendStage::attend_tile(const StepContext& step, const Group& group, int t
   const int start = tile * kTileTokens;
   AttendTile work{};
   work.key_type = pool_.key_type();
-  work.value_type = pool_.value_type();
+  work.value_type = pool_.row_type(layer_);
   work.head_size = shape_.head_size;
+  work.value_size = shape_.value_size;
+  work.row_stride = pool_.row_stride(layer_);
+  work.is_latent = shape_.is_latent;
   work.cap = scoring_.cap;
   work.bias_radius = scoring_.bias_radius;
   const int end = end_seen(*group.span, group.position + group.tokens - 1);
@@ -88,54 +118,56 @@ void AttendStage::attend_tile(const StepContext& step, const Group& group, int t
     work.keys[index] = pool_.keys(page, layer_, group.kv_head);
     work.values[index] = pool_.values(page, layer_, group.kv_head);
     const int next = std::min((tile + 1) * kTilePages + index, (end - 1) / kPageTokens);
-    work.next_keys[index] = pool_.keys(table[next], layer_, group.kv_head);
+    // A latent tile is so large that the next one would push it out of the cache between two passes.
+    work.next_keys[index] = shape_.is_latent ? work.values[index] : pool_.keys(table[next], layer_, group.kv_head);
   }
-  const int count = group.tokens * heads_per_kv_;
+  const int count = group.queries;
   const int rows_at_once = ceil_div(count, ceil_div(count, kAttendRows));
   for (int query = 0; query < count; query += rows_at_once) {
     work.rows = std::min(rows_at_once, count - query);
     work.queries = queries + query * shape_.head_size;
     for (int row = 0; row < work.rows; ++row) {
-      const int position = group.position + (query + row) / heads_per_kv_;
+      const int position = group.position + (group.first_query + query + row) / heads_per_kv_;
       work.first[row] = std::clamp(first_seen(position) - start, 0, kTileTokens);
       work.last[row] = std::clamp(end_seen(*group.span, position) - start, 0, kTileTokens);
       if (scoring_.position_bias) {
-        const int head = group.kv_head * heads_per_kv_ + (query + row) % heads_per_kv_;
+        const int head = head_number(group, query + row);
         work.bias[row] = scoring_.position_bias + head * (2 * work.bias_radius + 1) + work.bias_radius;
         work.own[row] = position - start;
       }
     }
-    step.kernels.attend(work, partials + query * partial_floats(shape_.head_size));
+    step.kernels.attend(work, partials + query * partial_floats(shape_.value_size));
   }
 }
 
 void AttendStage::merge_tile(const Kernels& kernels, const Group& group, const float* partials, float* running) const {
-  const int stride = partial_floats(shape_.head_size);
-  for (int query = 0; query < group.tokens * heads_per_kv_; ++query) {
-    kernels.merge(partials + query * stride, shape_.head_size, running + query * stride);
+  const int stride = partial_floats(shape_.value_size);
+  for (int query = 0; query < group.queries; ++query) {
+    kernels.merge(partials + query * stride, shape_.value_size, running + query * stride);
   }
 }
 
 void AttendStage::write_out(const Group& group, const float* running) const {
-  const int stride = partial_floats(shape_.head_size);
-  for (int query = 0; query < group.tokens * heads_per_kv_; ++query, running += stride) {
+  const int stride = partial_floats(shape_.value_size);
+  for (int query = 0; query < group.queries; ++query, running += stride) {
     float total = running[stride - kLanes + 1];
     if (scoring_.sinks) {
-      const double sink = scoring_.sinks[group.kv_head * heads_per_kv_ + query % heads_per_kv_];
+      const double sink = scoring_.sinks[head_number(group, query)];
       total += static_cast<float>(std::exp(std::min(sink - running[stride - kLanes], 80.0)));
     }
     const float inverse = 1.0F / total;
-    std::transform(running, running + shape_.head_size, head_of(out_, group, query),
+    std::transform(running, running + shape_.value_size, head_of(out_, shape_.value_size, group, query),
                    [inverse](float x) { return x * inverse; });
   }
 }
 
 void AttendStage::run(const StepContext& step) {
-  const std::vector<Group> groups = plan(step.batch);
-  const int tasks = groups.back().first_task + groups.back().end_tile - groups.back().first_tile;
+  const size_t enough = step.threads.size() > 1 ? kGroupsPerThread * step.threads.size() : 1;
+  std::vector<Group> groups = plan(step.batch, group_tokens_ * heads_per_kv_);
+  if (splits_heads(groups, enough)) groups = plan(step.batch, kAttendRows);
+  const int tasks = count_tasks(groups);
   scratch_.per_thread.reserve(sizeof(float) * 3 * group_floats_ * step.threads.size());
-  const bool too_few = step.threads.size() > 1 && groups.size() < kGroupsPerThread * step.threads.size();
-  if (too_few && tasks > std::ssize(groups)) return run_split(step, groups, tasks);
+  if (groups.size() < enough && tasks > std::ssize(groups)) return run_split(step, groups, tasks);
   run_whole(step, groups);
 }
 
@@ -156,10 +188,9 @@ void AttendStage::run_whole(const StepContext& step, const std::vector<Group>& g
 }
 
 void AttendStage::run_split(const StepContext& step, const std::vector<Group>& groups, int tasks) {
-  const int most_tokens = std::ranges::max(groups, {}, &Group::tokens).tokens;
-  const size_t task_floats = group_floats_ / group_tokens_ * most_tokens;
-  scratch_.per_tile.reserve(sizeof(float) * task_floats * tasks);
-  const auto partials = [&](int task) { return scratch_.per_tile.data<float>() + task_floats * task; };
+  const size_t floats = task_floats(groups);
+  scratch_.per_tile.reserve(sizeof(float) * floats * tasks);
+  const auto partials = [&](int task) { return scratch_.per_tile.data<float>() + floats * task; };
   std::vector<std::atomic<int>> finished(groups.size());
 
   step.threads.run(tasks, [&](int task, int thread) {

@@ -1,4 +1,5 @@
 // Shares attention out by sequence, KV head and block of queries, and by tile of context when those are too few.
+// A latent cache has one KV head for all queries, so even the heads of one token may be shared out.
 // Tiles are always merged in rising order, so both ways give the same bits.
 #pragma once
 
@@ -31,18 +32,23 @@ class AttendStage final : public Stage {
   void run(const StepContext& step) override;
 
  private:
-  // Consecutive tokens of one sequence, with every query head that shares one KV head.
+  // Consecutive tokens of one sequence, with the query heads that share one KV head.
   struct Group {
     const Span* span;
     int row, position, tokens, kv_head;
     int first_tile, end_tile;
-    int first_task;  // when split by tile
+    int first_task;            // when split by tile
+    int first_query, queries;  // that it takes, of those numbered token * heads_per_kv_ + head
   };
 
-  [[nodiscard]] std::vector<Group> plan(const Batch& batch) const;
+  [[nodiscard]] std::vector<Group> plan(const Batch& batch, int most_queries) const;
+  [[nodiscard]] static int count_tasks(const std::vector<Group>& groups);
+  [[nodiscard]] size_t task_floats(const std::vector<Group>& groups) const;
+  [[nodiscard]] bool splits_heads(const std::vector<Group>& groups, size_t enough) const;
+  [[nodiscard]] int head_number(const Group& group, int query) const;
   [[nodiscard]] int first_seen(int position) const;
   [[nodiscard]] int end_seen(const Span& span, int position) const;
-  [[nodiscard]] float* head_of(const Buffer& buffer, const Group& group, int query) const;
+  [[nodiscard]] float* head_of(const Buffer& buffer, int size, const Group& group, int query) const;
   void gather_queries(const Group& group, float* queries) const;
   void attend_tile(const StepContext& step, const Group& group, int tile, const float* queries, float* partials) const;
   void merge_tile(const Kernels& kernels, const Group& group, const float* partials, float* running) const;

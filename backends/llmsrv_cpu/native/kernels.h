@@ -19,14 +19,16 @@ struct MatmulInput {
   int lead = kUsualLead;  // how many bytes prefetching runs ahead, if one pass over the weights serves all the tokens
 };
 
-// Unnormalized attention of one query: head_size weighted sums padded to whole vectors, then the greatest score
+// Unnormalized attention of one query: value_size weighted sums padded to whole vectors, then the greatest score
 // and the sum of weights. A greatest score of -inf means that no position is in it yet.
-constexpr int partial_floats(int head_size) { return round_up(head_size, kLanes) + kLanes; }
+constexpr int partial_floats(int value_size) { return round_up(value_size, kLanes) + kLanes; }
 
 // Up to kAttendRows queries of one KV head against one tile.
 struct AttendTile {
   KvType key_type, value_type;
-  int head_size;
+  int head_size, value_size;
+  int row_stride;  // in bytes, from one token's value to the next
+  bool is_latent;  // keys are not transposed, but lie in the rows that end with the values
   int rows;
   float cap;                                  // of the scores, or 0
   const float* queries;                       // [rows][head_size], already scaled
@@ -69,7 +71,7 @@ struct Kernels {
   void (*encode_kv)(KvType type, const float* x, int size, uint8_t* row);  // any size the type admits
   void (*decode_kv)(KvType type, const uint8_t* row, int size, float* x);
   void (*attend)(const AttendTile& tile, float* partials);
-  void (*merge)(const float* partial, int head_size, float* running);
+  void (*merge)(const float* partial, int value_size, float* running);
 
   void (*convolve)(const float* const* inputs, const float* const* weights, int taps, int count,
                    float* out);  // and SiLU

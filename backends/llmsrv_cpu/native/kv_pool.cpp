@@ -25,21 +25,31 @@ void transfer_lane(uint8_t* page, int lane, Byte* row, int count) {
   }
 }
 
+bool can_hold(const CacheShape& shape, KvType key_type, KvType row_type) {
+  const auto fits = [&](KvType type, int size) {
+    const int unit = shape.is_latent ? kLanes : 1;
+    return size > 0 && size <= kMostHeadSize && size % (type == KvType::Q8_0 ? kBlockColumns : unit) == 0;
+  };
+  return fits(key_type, shape.head_size) && fits(row_type, shape.value_size) &&
+         2 * shape.rotation.pairs() <= shape.head_size && (!shape.is_latent || shape.value_size <= shape.head_size);
+}
+
 }  // namespace
 
 KvPool::KvPool(const Kernels& kernels, std::vector<CacheShape> shapes, int pages, KvType key_type, KvType value_type)
-    : kernels_(kernels), pages_(pages), key_type_(key_type), value_type_(value_type) {
-  const int unit = key_type == KvType::Q8_0 || value_type == KvType::Q8_0 ? kBlockColumns : 1;
+    : kernels_(kernels), pages_(pages), key_type_(key_type) {
   for (CacheShape& shape : shapes) {
     const int size = shape.head_size;
-    if (size > kMostHeadSize || size % unit || 2 * shape.rotation.pairs() > size) {
-      throw std::invalid_argument("the cache cannot hold heads of this size");
-    }
-    const Layer& layer =
-        layers_.emplace_back(Layer{std::move(shape), kv_row_bytes(key_type, size), kv_row_bytes(value_type, size),
-                                   kv_row_bytes(value_type, round_up(size, kLanes)), page_bytes_, cell_bytes_});
+    const KvType row_type = shape.is_latent ? key_type : value_type;
+    if (!can_hold(shape, key_type, row_type)) throw std::invalid_argument("the cache cannot hold heads of this size");
+    const int row_size = shape.is_latent ? size : shape.value_size;
+    const int key_bytes = shape.is_latent ? 0 : kv_row_bytes(key_type, size);
+    const int value_start = kv_row_bytes(row_type, row_size - shape.value_size);
+    const Layer& layer = layers_.emplace_back(
+        Layer{std::move(shape), row_type, key_bytes, kv_row_bytes(row_type, row_size),
+              kv_row_bytes(row_type, round_up(row_size, kLanes)), value_start, page_bytes_, cell_bytes_});
     page_bytes_ += layer.shape.kv_heads * layer.head_bytes();
-    cell_bytes_ += static_cast<size_t>(layer.shape.kv_heads) * (layer.key_bytes + layer.value_bytes);
+    cell_bytes_ += static_cast<size_t>(layer.shape.kv_heads) * (layer.key_bytes + layer.row_bytes);
   }
   // An odd number of 4 KiB units, or one head's pages would all compete for the same few cache sets.
   page_bytes_ = ((page_bytes_ + 4095) / 4096 | 1) * 4096;
@@ -48,6 +58,7 @@ KvPool::KvPool(const Kernels& kernels, std::vector<CacheShape> shapes, int pages
 
 template <bool ToPage, class Byte>
 void KvPool::transfer_key(int layer, int head, int cell, Byte* row) {
+  if (layers_[layer].shape.is_latent) return transfer<ToPage>(row_of(layer, head, cell), row, layers_[layer].row_bytes);
   uint8_t* page = keys(cell / kPageTokens, layer, head);
   const int lane = cell % kPageTokens;
   const int size = layers_[layer].shape.head_size;
@@ -62,8 +73,8 @@ void KvPool::transfer_key(int layer, int head, int cell, Byte* row) {
   }
 }
 
-uint8_t* KvPool::value_row(int layer, int head, int cell) const {
-  return values(cell / kPageTokens, layer, head) + cell % kPageTokens * layers_[layer].value_stride;
+uint8_t* KvPool::row_of(int layer, int head, int cell) const {
+  return rows(cell / kPageTokens, layer, head) + cell % kPageTokens * layers_[layer].row_stride;
 }
 
 void KvPool::write(int layer, int cell, const float* k, const float* v) {
@@ -72,7 +83,8 @@ void KvPool::write(int layer, int cell, const float* k, const float* v) {
   for (int head = 0; head < shape.kv_heads; ++head) {
     kernels_.encode_kv(key_type_, k + head * shape.head_size, shape.head_size, row);
     transfer_key<true>(layer, head, cell, row);
-    kernels_.encode_kv(value_type_, v + head * shape.head_size, shape.head_size, value_row(layer, head, cell));
+    if (shape.is_latent) continue;
+    kernels_.encode_kv(row_type(layer), v + head * shape.value_size, shape.value_size, row_of(layer, head, cell));
   }
 }
 
@@ -100,7 +112,8 @@ void KvPool::move_layer(int layer, const Move& move) {
         kernels_.encode_kv(key_type_, key, shape.head_size, row);
       }
       transfer_key<true>(layer, head, target, row);
-      std::memmove(value_row(layer, head, target), value_row(layer, head, source), layers_[layer].value_bytes);
+      if (shape.is_latent) continue;
+      std::memmove(row_of(layer, head, target), row_of(layer, head, source), layers_[layer].row_bytes);
     }
     ++done;
   }
@@ -126,11 +139,11 @@ void KvPool::transfer_cells(ThreadPool& threads, std::span<const int> cells, Byt
       const Layer& layer = layers_[index];
       for (int i = task * kPageTokens; i < std::min(count, (task + 1) * kPageTokens); ++i) {
         Byte* row = data + i * cell_bytes_ + layer.cell_offset;
-        for (int head = 0; head < layer.shape.kv_heads; ++head, row += layer.key_bytes) {
+        for (int head = 0; layer.key_bytes && head < layer.shape.kv_heads; ++head, row += layer.key_bytes) {
           transfer_key<ToPage>(index, head, cells[i], row);
         }
-        for (int head = 0; head < layer.shape.kv_heads; ++head, row += layer.value_bytes) {
-          transfer<ToPage>(value_row(index, head, cells[i]), row, layer.value_bytes);
+        for (int head = 0; head < layer.shape.kv_heads; ++head, row += layer.row_bytes) {
+          transfer<ToPage>(row_of(index, head, cells[i]), row, layer.row_bytes);
         }
       }
     }

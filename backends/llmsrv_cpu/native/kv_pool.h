@@ -18,6 +18,8 @@ struct CacheShape {
   int kv_heads, head_size;
   int window;         // 0 is unlimited
   Rotation rotation;  // without frequencies, keys have no rope
+  int value_size = head_size;
+  bool is_latent = false;  // a value is the end of its key, and is not stored again
 
   [[nodiscard]] CacheKind kind() const { return window ? CacheKind::Window : CacheKind::Full; }
 };
@@ -28,7 +30,8 @@ class KvPool {
 
   [[nodiscard]] int pages() const { return pages_; }
   [[nodiscard]] KvType key_type() const { return key_type_; }
-  [[nodiscard]] KvType value_type() const { return value_type_; }
+  [[nodiscard]] KvType row_type(int layer) const { return layers_[layer].row_type; }
+  [[nodiscard]] int row_stride(int layer) const { return layers_[layer].row_stride; }
   [[nodiscard]] const CacheShape& shape(int layer) const { return layers_.at(layer).shape; }
   [[nodiscard]] size_t cell_bytes() const { return cell_bytes_; }
 
@@ -36,7 +39,7 @@ class KvPool {
     return memory_.data() + page * page_bytes_ + layers_[layer].page_offset + head * layers_[layer].head_bytes();
   }
   [[nodiscard]] uint8_t* values(int page, int layer, int head) const {
-    return keys(page, layer, head) + kPageTokens * layers_[layer].key_bytes;
+    return rows(page, layer, head) + layers_[layer].value_start;
   }
 
   void write(int layer, int cell, const float* k, const float* v);
@@ -48,16 +51,22 @@ class KvPool {
  private:
   struct Layer {
     CacheShape shape;
-    int key_bytes, value_bytes, value_stride;  // of one head of one token
+    KvType row_type;  // of what is kept in rows: values, or a latent cache's keys
+    // Of one head of one token.
+    int key_bytes;  // that are transposed
+    int row_bytes, row_stride, value_start;
     size_t page_offset, cell_offset;
 
-    [[nodiscard]] size_t head_bytes() const { return round_up(kPageTokens * (key_bytes + value_stride), kVectorBytes); }
+    [[nodiscard]] size_t head_bytes() const { return round_up(kPageTokens * (key_bytes + row_stride), kVectorBytes); }
   };
 
   // Copies one head's key between its row and its lane of the page.
   template <bool ToPage, class Byte>
   void transfer_key(int layer, int head, int cell, Byte* row);
-  [[nodiscard]] uint8_t* value_row(int layer, int head, int cell) const;
+  [[nodiscard]] uint8_t* rows(int page, int layer, int head) const {
+    return keys(page, layer, head) + kPageTokens * layers_[layer].key_bytes;
+  }
+  [[nodiscard]] uint8_t* row_of(int layer, int head, int cell) const;
   void move_layer(int layer, const Move& move);
   template <bool ToPage, class Byte>
   void transfer_cells(ThreadPool& threads, std::span<const int> cells, Byte* data);
@@ -66,7 +75,7 @@ class KvPool {
   const Kernels& kernels_;
   std::vector<Layer> layers_;
   int pages_;
-  KvType key_type_, value_type_;
+  KvType key_type_;
   size_t page_bytes_ = 0, cell_bytes_ = 0;
   Region memory_;
 };

@@ -168,6 +168,7 @@ constexpr int kQ8BlockBytes = 2 + kBlockColumns;
 
 // A page holds, for each layer and KV head, 16 tokens' keys and then their values. Values are rows in GGUF's
 // encoding, padded to whole vectors. Keys are transposed element by element, so that each lane owns one token.
+// A latent cache has only rows, which are whole keys, and whose ends are the values.
 constexpr int kv_row_bytes(KvType type, int size) {
   if (type == KvType::Q8_0) return size / kBlockColumns * kQ8BlockBytes;
   return size * (type == KvType::F32 ? 4 : 2);

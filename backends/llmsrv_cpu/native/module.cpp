@@ -21,7 +21,7 @@ using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu
 using Vector = Array<const float, 1>;
 using Cells = Array<const int, 1>;
 
-using CacheTuple = std::tuple<int, int, int, std::vector<double>>;
+using CacheTuple = std::tuple<int, int, int, std::vector<double>, int, bool>;
 using StateTuple = std::tuple<int, int, int, int, int>;
 using AffineTuple = std::pair<const Matrix*, std::optional<Vector>>;
 using ExpertTuple = std::tuple<AffineTuple, AffineTuple, AffineTuple>;
@@ -59,8 +59,8 @@ void construct(Program* program, const std::string& instruction_set, int threads
                const std::vector<StateTuple>& recurrent, std::tuple<int, int, int> sizes, KvType key_type,
                KvType value_type) {
   CachePlan plan{{}, {}, std::get<0>(sizes), std::get<1>(sizes), std::get<2>(sizes), key_type, value_type};
-  for (const auto& [kv_heads, head_size, window, frequencies] : caches) {
-    plan.attention.push_back({kv_heads, head_size, window, {frequencies}});
+  for (const auto& [kv_heads, head_size, window, frequencies, value_size, is_latent] : caches) {
+    plan.attention.push_back({kv_heads, head_size, window, {frequencies}, value_size, is_latent});
   }
   for (const auto& [key_heads, value_heads, key_size, value_size, taps] : recurrent) {
     plan.recurrent.push_back({key_heads, value_heads, key_size, value_size, taps});
@@ -230,7 +230,8 @@ void bind_program(const nb::module_& module) {
       .def("join", &Program::join)
       .def("add", &Program::add)
       .def("project", project)
-      .def("remember", &Program::remember)
+      .def("head_linear", &Program::head_linear)
+      .def("remember", &Program::remember, given, nb::arg().none(), given)
       .def("attend", attend, given, given, given, given, given, nb::arg().none(), given, nb::arg().none(),
            nb::arg().none(), given)
       .def("gated_delta", gated_delta)

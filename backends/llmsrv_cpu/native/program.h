@@ -47,7 +47,8 @@ class Program {
   void join(const Buffer& a, const Buffer& b, const Buffer& out);
   void add(const Buffer& a, const Buffer& b, const Buffer& out);
   void project(const Buffer& x, std::vector<Projection> projections);
-  void remember(const Buffer& k, const Buffer& v, int cache);
+  void head_linear(const Buffer& x, const std::vector<const Matrix*>& matrices, int kept, const Buffer& out);
+  void remember(const Buffer& k, const Buffer* v, int cache);  // a latent cache takes no values
   void attend(const Buffer& q, int cache, Scoring scoring, const Buffer& out);
   void gated_delta(const Buffer& x, const Buffer& alpha, const Buffer& beta, int cache, DeltaWeights weights,
                    const Buffer& out);
@@ -91,6 +92,7 @@ class Program {
   std::map<WeightType, std::vector<uint8_t>> lattices_;
   std::deque<Buffer> buffers_;
   std::deque<RopeTable> rope_tables_;
+  std::map<int, Buffer> head_inputs_;  // by width, for all layers
   AttendScratch attend_scratch_;
   ExpertScratch expert_scratch_;
   std::vector<std::unique_ptr<Stage>> stages_;

@@ -1,6 +1,7 @@
 // The half of Program that turns ops into stages.
 #include <algorithm>
 
+#include "head_linear.h"
 #include "lattice.h"
 #include "program.h"
 
@@ -187,14 +188,21 @@ void Program::project(const Buffer& x, std::vector<Projection> projections) {
   add_stage(std::make_unique<ProjectStage>(x, std::move(projections), threads_));
 }
 
-void Program::remember(const Buffer& k, const Buffer& v, int cache) {
+void Program::head_linear(const Buffer& x, const std::vector<const Matrix*>& matrices, int kept, const Buffer& out) {
+  const int columns = matrices.at(0)->columns;
+  Buffer& inputs = head_inputs_.try_emplace(columns, kernels_, columns, true, false).first->second;
+  add_head_stage(std::make_unique<HeadLinearStage>(x, matrices, kept, out, inputs), out);
+}
+
+void Program::remember(const Buffer& k, const Buffer* v, int cache) {
   const auto [pool, layer] = caches_.locate(cache);
   const CacheShape& shape = pool->shape(layer);
-  require_alike(k, v);
+  require(shape.is_latent ? !v : v && !v->selected() && v->width() == shape.kv_heads * shape.value_size,
+          "values do not fit their cache");
   require(!k.selected() && k.width() == shape.kv_heads * shape.head_size, "keys do not fit their cache");
-  add_row_op(false, [&k, &v, pool = pool, layer = layer, kind = static_cast<size_t>(shape.kind())](
+  add_row_op(false, [&k, v, pool = pool, layer = layer, kind = static_cast<size_t>(shape.kind())](
                         const StepContext& step, int row) {
-    pool->write(layer, step.cells[kind][row], k.row(row), v.row(row));
+    pool->write(layer, step.cells[kind][row], k.row(row), v ? v->row(row) : nullptr);
   });
 }
 

@@ -7,6 +7,7 @@
 #include "staged.cuh"
 
 constexpr int kChunk = 256;
+constexpr int kPartialFloats = kValueSlices * kSliceSize;
 
 // Up to 64 queries of one span that share a KV head, and the chunks they attend.
 // A span's queries are numbered token * group + head within the group.
@@ -73,11 +74,19 @@ prepare(const float* q, int q_stride, const double* q_rates, int q_pairs, const 
     const auto read = [&](int i) { return k[row * k_stride + head * kHeadSize + i]; };
     const auto key = [&](int i) { return with_rope(read, i, k_rates, k_pairs, position); };
     encode_head(KEY_TYPE, key, kHeadSize, keys + (cell * kv_heads + head) * head_bytes(KEY_TYPE, kHeadSize));
-  } else if ((head -= kv_heads) < kv_heads) {
-    const auto read = [&](int i) { return v[row * v_stride + head * kHeadSize + i]; };
-    encode_head(VALUE_TYPE, read, kHeadSize, values + (cell * kv_heads + head) * head_bytes(VALUE_TYPE, kHeadSize));
+  } else if (!kLatent && (head -= kv_heads) < kv_heads) {
+    const auto read = [&](int i) { return v[row * v_stride + head * kValueSize + i]; };
+    encode_head(VALUE_TYPE, read, kValueSize, values + (cell * kv_heads + head) * head_bytes(VALUE_TYPE, kValueSize));
   }
 }
+
+// A latent cache has one KV head, and its blocks differ in their slice of the values instead.
+INLINE int kv_head_count() { return kLatent ? 1 : gridDim.x; }
+INLINE int own_kv_head() { return kLatent ? 0 : blockIdx.x; }
+INLINE int slice_start() { return kLatent ? blockIdx.x * kSliceSize : 0; }
+
+INLINE int key_bytes() { return head_bytes(KEY_TYPE, kHeadSize); }
+INLINE int value_bytes() { return head_bytes(VALUE_TYPE, kStoredValueSize); }
 
 // The positions that an item reads, for the block's KV head.
 struct Context {
@@ -85,26 +94,29 @@ struct Context {
   const int* pages;
   int start, stop;
 
-  INLINE const u8* head_at(const u8* cells, int type, int position) const {
+  INLINE const u8* head_at(const u8* cells, int bytes, int position) const {
     if (position < start || position >= stop) return nullptr;
     const i64 cell = pages[position / kPageTokens] * kPageTokens + position % kPageTokens;
-    return cells + (cell * gridDim.x + blockIdx.x) * head_bytes(type, kHeadSize);
+    return cells + (cell * kv_head_count() + own_kv_head()) * bytes;
   }
 
   INLINE void fill(int tile, u32* key_tile, u32* value_tile) const {
-    constexpr int kUnroll = kPadded > 128 ? 1 : 4;
+    constexpr int kUnroll = kWidest > 128 ? 1 : 4;
 #pragma unroll kUnroll
-    for (int unit = threadIdx.x; unit < kTile * kPadded / 8; unit += kAttendThreads) {
-      const int row = unit / (kPadded / 8), first = unit % (kPadded / 8) * 8;
-      fill_key(head_at(keys, KEY_TYPE, tile + row), first, row, key_tile);
-      fill_eight<VALUE_TYPE>(head_at(values, VALUE_TYPE, tile + row), first, value_tile + row * kValuePitch);
+    for (int unit = threadIdx.x; unit < kTile * kWidest / 8; unit += kAttendThreads) {
+      const int row = unit / (kWidest / 8), first = unit % (kWidest / 8) * 8;
+      if (kPadded == kWidest || first < kPadded) fill_key(head_at(keys, key_bytes(), tile + row), first, row, key_tile);
+      if (kSliceSize < kWidest && first >= kSliceSize) continue;
+      fill_eight<VALUE_TYPE, kStoredValueSize>(head_at(values, value_bytes(), tile + row),
+                                               kStoredValueSize - kValueSize + slice_start() + first,
+                                               value_tile + row * kValuePitch, first);
     }
   }
 
   INLINE void prefetch_tile(int tile) const {
-    const int row = threadIdx.x / 2, type = threadIdx.x % 2 ? VALUE_TYPE : KEY_TYPE;
-    const u8* head = row < kTile ? head_at(threadIdx.x % 2 ? values : keys, type, tile + row) : nullptr;
-    for (int at = 0; head && at < head_bytes(type, kHeadSize); at += kLineBytes) prefetch(head + at);
+    const int row = threadIdx.x / 2, bytes = threadIdx.x % 2 ? value_bytes() : key_bytes();
+    const u8* head = row < kTile ? head_at(threadIdx.x % 2 ? values : keys, bytes, tile + row) : nullptr;
+    for (int at = 0; head && at < bytes; at += kLineBytes) prefetch(head + at);
   }
 };
 
@@ -131,7 +143,7 @@ INLINE void weigh(TileScores& scores, int first, const int (&positions)[2], int 
       masses[r].total += score;
     }
 #pragma unroll
-    for (int i = 0; i < 8 * kHeadBlocks; ++i) outputs[i / 8][i % 4][2 * r + i / 4 % 2] *= factor;
+    for (int i = 0; i < 8 * kValueBlocks; ++i) outputs[i / 8][i % 4][2 * r + i / 4 % 2] *= factor;
   }
 }
 
@@ -150,7 +162,7 @@ INLINE void score_distances(TileScores& scores, int r, int first_distance, int r
 // Folds a chunk's outputs for one of the lane's queries into its partial result.
 INLINE void fold_outputs(const Outputs& outputs, int r, const Fold& fold, bool fresh, float* partial) {
 #pragma unroll
-  for (int part = 0; part < 2 * kHeadBlocks; ++part) {
+  for (int part = 0; part < 2 * kValueBlocks; ++part) {
     float* at = partial + part / 2 * kBlock + lane_id() % 4 * 8 + part % 2 * 4;
     Floats sum = fresh ? Floats{} : load<Floats>(at);
 #pragma unroll
@@ -159,7 +171,7 @@ INLINE void fold_outputs(const Outputs& outputs, int r, const Fold& fold, bool f
   }
 }
 
-// Grid: [KV head][any]. `plan` has the number of items and where they start in `table`; it is read here so that one
+// Grid: [KV head, or slice][any]. `plan` has the number of items and where they start in `table`; it is read here so that one
 // recorded launch serves every batch.
 KERNEL(kAttendThreads, 2)
 attend(const u8* __restrict__ queries, const u8* __restrict__ keys, const u8* __restrict__ values, int heads,
@@ -173,7 +185,7 @@ attend(const u8* __restrict__ queries, const u8* __restrict__ keys, const u8* __
 #endif
   u32* key_tile = reinterpret_cast<u32*>(key_words);
   u32* value_tile = reinterpret_cast<u32*>(value_words);
-  const int group = heads / gridDim.x;
+  const int group = heads / kv_head_count();
   for (int index = blockIdx.y; index < plan[0]; index += gridDim.y) {
     const Item item = reinterpret_cast<const Item*>(table + plan[1])[index];
     const int earliest = item.position + item.first_query / group;
@@ -193,7 +205,7 @@ attend(const u8* __restrict__ queries, const u8* __restrict__ keys, const u8* __
     for (int r = 0; r < 2; ++r) {
       const int own = warp_id() * 16 + lane_id() / 4 + 8 * r;
       const int query = item.first_query + smaller(own, item.queries - 1);
-      const int token = query / group, head = blockIdx.x * group + query % group;
+      const int token = query / group, head = own_kv_head() * group + query % group;
       own_queries[r] = queries + (i64(item.row + token) * heads + head) * kQueryBytes;
       positions[r] = larger(item.seen_anyway, item.position + token);
       results[r][threadIdx.x] = own < item.queries ? (item.slot + token * item.slots_per_row) * heads + head : -1;
@@ -236,8 +248,8 @@ attend(const u8* __restrict__ queries, const u8* __restrict__ keys, const u8* __
       for (int r = 0; r < 2; ++r) {
         const Fold fold(folded[r], {masses[r].peak, lanes_sum<4>(masses[r].total)});
         if (results[r][threadIdx.x] < 0) continue;
-        fold_outputs(outputs, r, fold, fresh, partials + i64(results[r][threadIdx.x]) * kPadded);
-        if (lane_id() % 4 == 0) partial_masses[results[r][threadIdx.x]] = folded[r];
+        fold_outputs(outputs, r, fold, fresh, partials + i64(results[r][threadIdx.x]) * kPartialFloats + slice_start());
+        if (lane_id() % 4 == 0 && slice_start() == 0) partial_masses[results[r][threadIdx.x]] = folded[r];
       }
       fresh = false;
     } while (tile < stop);
@@ -248,7 +260,7 @@ attend(const u8* __restrict__ queries, const u8* __restrict__ keys, const u8* __
 KERNEL(kThreads, 4)
 merge(const float* __restrict__ partials, const Mass* __restrict__ partial_masses, const int* __restrict__ slots,
       int heads, const float* __restrict__ sinks, float* __restrict__ out, int form, u8* __restrict__ staged) {
-  const int width = heads * kHeadSize, blocks = ceil_div(width, kBlock);
+  const int width = heads * kValueSize, blocks = ceil_div(width, kBlock);
   const int column = blockIdx.y * kThreads + threadIdx.x;
   if (column >= blocks * kBlock) return;
   float value = 0.0F;
@@ -257,10 +269,10 @@ merge(const float* __restrict__ partials, const Mass* __restrict__ partial_masse
     const int end = slots[blockIdx.x + 1];
 #pragma unroll 4
     for (int slot = slots[blockIdx.x]; slot < end; ++slot) {
-      const i64 result = i64(slot) * heads + column / kHeadSize;
-      value = Fold(mass, partial_masses[result])(value, partials[result * kPadded + column % kHeadSize]);
+      const i64 result = i64(slot) * heads + column / kValueSize;
+      value = Fold(mass, partial_masses[result])(value, partials[result * kPartialFloats + column % kValueSize]);
     }
-    if (sinks) value = Fold(mass, {sinks[column / kHeadSize] * 1.44269504F, 1.0F})(value, 0.0F);
+    if (sinks) value = Fold(mass, {sinks[column / kValueSize] * 1.44269504F, 1.0F})(value, 0.0F);
     if (mass.total != 0.0F) value /= mass.total;
     if (out) out[i64(blockIdx.x) * width + column] = value;
   }

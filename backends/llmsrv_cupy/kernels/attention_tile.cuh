@@ -1,4 +1,4 @@
-// One tile of attention, for the shape that HEAD_SIZE, KEY_TYPE and VALUE_TYPE name.
+// One tile of attention, for the shape that HEAD_SIZE, VALUE_SIZE, KEY_TYPE and VALUE_TYPE name.
 //
 // A warp has 16 queries. With g = lane / 4 and t = lane % 4, a lane holds queries g and g + 8. Of every 8 positions
 // it scores 2t and 2t + 1, and of every 32 dimensions it sums 8t to 8t + 7. Arrays of four are ordered as in mma.cuh.
@@ -14,35 +14,43 @@ static_assert(kCellF32 == 0, "HALF_TILES says so");
 constexpr int kHeadSize = HEAD_SIZE;
 constexpr int kHeadBlocks = (kHeadSize + kBlock - 1) / kBlock;
 constexpr int kPadded = kHeadBlocks * kBlock;
+constexpr int kValueSize = VALUE_SIZE;
+// The end of a latent cache's key is its value. That is too long for registers, so each block sums one slice of it.
+constexpr bool kLatent = LATENT;
+constexpr int kValueSlices = VALUE_SLICES;
+constexpr int kValueBlocks = (kValueSize + kValueSlices * kBlock - 1) / (kValueSlices * kBlock);  // of one slice
+constexpr int kSliceSize = kValueBlocks * kBlock;
+constexpr int kStoredValueSize = kLatent ? kHeadSize : kValueSize;
+constexpr int kWidest = kPadded > kSliceSize ? kPadded : kSliceSize;
 // A query's values are followed by the factor that they were divided by, and padding that keeps the next aligned.
 constexpr int kQueryFactor = 4 * kPadded;
 constexpr int kQueryBytes = kQueryFactor + 16;
 constexpr int kAttendThreads = 4 * kWarp;
 // In positions. Tiles must fit 48 KiB of shared memory, and the sums of a large head leave few registers for scores.
-constexpr int kTile = kPadded > 256 && !HALF_TILES ? 8 : kPadded > 128 ? 16 : HALF_TILES ? 64 : 32;
+constexpr int kTile = kWidest > 256 && !HALF_TILES ? 8 : kWidest > 128 ? 16 : HALF_TILES ? 64 : 32;
 // In words. The padding spreads the lanes of one read over the banks.
 constexpr int kKeyPitch = HALF_TILES ? (kPadded / 2) | 16 : kPadded + 4;
-constexpr int kValuePitch = HALF_TILES ? kPadded / 2 + 4 : kPadded + 4;
+constexpr int kValuePitch = HALF_TILES ? kSliceSize / 2 + 4 : kSliceSize + 4;
 // Scores magnify a key's rounding, so 8-bit keys stay codes, which halves hold exactly. Their scales follow the tile.
 constexpr bool kKeyCodes = HALF_TILES && KEY_TYPE == kCellQ8_0;
 constexpr int kKeyScales = kTile * kKeyPitch;
 constexpr int kKeyWords = kKeyScales + (kKeyCodes ? kHeadBlocks * kTile : 0);
 
 using TileScores = float[kTile / 8][4];
-using Outputs = float[kHeadBlocks][4][4];  // [block][j][2 * query + e] is dimension 32 * block + 8t + 4e + j
+using Outputs = float[kValueBlocks][4][4];  // [block][j][2 * query + e] is dimension 32 * block + 8t + 4e + j
 
 INLINE float code_at(const u8* block, int index) { return i8(load<u16>(block + 2 + index / 2 * 2) >> index % 2 * 8); }
 
-template <int Type>
+template <int Type, int Size>
 INLINE void read_eight(const u8* head, int first, float (&values)[8]) {
   if constexpr (Type == kCellQ8_0) {
     const u8* block = head + first / kBlock * kQ8Bytes;
     const float scale = from_half(load<u16>(block));
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[i] = scale * code_at(block + first % kBlock, i);
-  } else if constexpr (kHeadSize % 8 != 0) {
+  } else if constexpr (Size % 8 != 0) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values[i] = first + i < kHeadSize ? decode_element(Type, head, first + i) : 0.0F;
+    for (int i = 0; i < 8; ++i) values[i] = first + i < Size ? decode_element(Type, head, first + i) : 0.0F;
   } else if constexpr (Type == kCellF16) {
     const auto words = load<Words>(head + 2 * first);
 #pragma unroll
@@ -54,24 +62,24 @@ INLINE void read_eight(const u8* head, int first, float (&values)[8]) {
   }
 }
 
-// Copies eight elements into a row of a tile. Without a head they are zero: an unwritten cell may hold NaN.
-template <int Type>
-INLINE void fill_eight(const u8* head, int first, u32* row) {
-  const bool present = head && first < kHeadSize;
-  if constexpr (HALF_TILES && Type == kCellF16 && kHeadSize % 8 == 0) {
-    store(row + first / 2, present ? load<Words>(head + 2 * first) : Words{});
+// Copies eight elements to a column of a tile. Without a head they are zero: an unwritten cell may hold NaN.
+template <int Type, int Size>
+INLINE void fill_eight(const u8* head, int first, u32* row, int column) {
+  const bool present = head && first < Size;
+  if constexpr (HALF_TILES && Type == kCellF16 && Size % 8 == 0) {
+    store(row + column / 2, present ? load<Words>(head + 2 * first) : Words{});
   } else {
     float v[8] = {};
-    if (present) read_eight<Type>(head, first, v);
+    if (present) read_eight<Type, Size>(head, first, v);
     if constexpr (HALF_TILES) {
       Words words;
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         words.at[i] = pack_halves(within_half_range(v[2 * i]), within_half_range(v[2 * i + 1]));
-      store(row + first / 2, words);
+      store(row + column / 2, words);
     } else {
-      store(row + first, Floats{{v[0], v[1], v[2], v[3]}});
-      store(row + first + 4, Floats{{v[4], v[5], v[6], v[7]}});
+      store(row + column, Floats{{v[0], v[1], v[2], v[3]}});
+      store(row + column + 4, Floats{{v[4], v[5], v[6], v[7]}});
     }
   }
 }
@@ -89,7 +97,7 @@ INLINE void fill_key(const u8* head, int first, int row, u32* keys) {
     store(keys + row * kKeyPitch + first / 2, words);
     if (first % kBlock == 0) store(keys + kKeyScales + first / kBlock * kTile + row, scale);
   } else {
-    fill_eight<KEY_TYPE>(head, first, keys + row * kKeyPitch);
+    fill_eight<KEY_TYPE, kHeadSize>(head, first, keys + row * kKeyPitch, first);
   }
 }
 
@@ -147,7 +155,7 @@ INLINE void add_values(const TileScores& weights, const u32* values, Outputs& ou
       low[i / 2][i % 2] = pack_halves(pair[0] - from_half(rounded), pair[1] - from_half(rounded >> 16));
     }
 #pragma unroll
-    for (int block = 0; block < kHeadBlocks; ++block) {
+    for (int block = 0; block < kValueBlocks; ++block) {
       Vec<u32, 2> rows[4];  // dimensions 4g to 4g + 3 of the lane's four positions
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -199,7 +207,7 @@ INLINE void add_values(const TileScores& weights, const u32* values, Outputs& ou
                                from_lane(weights[own / 2][2 + own % 2], lane_id() - t + holder)};
       const u32* row = values + (own / 2 * 8 + 2 * holder + own % 2) * kValuePitch + 8 * t;
 #pragma unroll
-      for (int part = 0; part < 2 * kHeadBlocks; ++part) {
+      for (int part = 0; part < 2 * kValueBlocks; ++part) {
         const auto value = load<Floats>(row + part / 2 * kBlock + part % 2 * 4);
 #pragma unroll
         for (int i = 0; i < 8; ++i) {

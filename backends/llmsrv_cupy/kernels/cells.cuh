@@ -6,7 +6,7 @@
 enum CellType { kCellF32, kCellF16, kCellQ8_0 };
 
 constexpr int kPageTokens = 16;
-constexpr int kMostHeadSize = 512;
+constexpr int kMostHeadSize = 640;
 constexpr int kQ8Bytes = 2 + kBlock;
 
 INLINE int head_bytes(int type, int size) {

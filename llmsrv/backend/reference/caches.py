@@ -44,23 +44,32 @@ class KeysAndValues:
         self.kind = cache.kind
         self._cache = cache
         self._keys = _Store(cache.kv_heads, cache.key_size, options.kv_format.keys, options.cells(cache.kind))
-        self._values = _Store(cache.kv_heads, cache.value_size, options.kv_format.values, options.cells(cache.kind))
-        self.planes = [self._keys.encoded, self._values.encoded]
+        self._values: _Store | None = None
+        if not cache.is_latent:
+            self._values = _Store(cache.kv_heads, cache.value_size, options.kv_format.values, options.cells(cache.kind))
+        self.planes = [store.encoded for store in (self._keys, self._values) if store]
 
     def move(self, move: Move) -> None:
         for offset in range(move.length):
             source, target = (np.array([cell + offset], np.int32) for cell in (move.source, move.target))
-            self._values.encoded[target] = self._values.encoded[source]
+            if self._values:
+                self._values.encoded[target] = self._values.encoded[source]
             if move.position_delta and self._cache.rotation:
                 keys = self._keys.read(source).reshape(1, -1)
                 self._keys.write(target, rotate(keys, np.array([move.position_delta]), self._cache.rotation))
             else:
                 self._keys.encoded[target] = self._keys.encoded[source]
 
-    def write(self, k: Floats, v: Floats, batch: Batch) -> None:
+    def write(self, k: Floats, v: Floats | None, batch: Batch) -> None:
         cells = [cells_of(span.table(self.kind), span.position, span.position + span.length) for span in batch.spans]
         self._keys.write(np.concatenate(cells), k)
-        self._values.write(np.concatenate(cells), v)
+        if self._values:
+            assert v is not None
+            self._values.write(np.concatenate(cells), v)
+
+    def _read(self, cells: Ints) -> tuple[Floats, Floats]:
+        keys = self._keys.read(cells)
+        return keys, self._values.read(cells) if self._values else keys[..., -self._cache.value_size :]
 
     def attend(self, op: Attention, q: Floats, batch: Batch) -> Floats:
         results, queries = [], iter(q.reshape(len(q), op.heads, -1))
@@ -70,7 +79,7 @@ class KeysAndValues:
             end = span.position + span.length
             cells = cells_of(span.table(self.kind), 0, end)
             with np.errstate(invalid="ignore"):  # what lies before a window may be anything
-                keys, values = (store.read(cells).repeat(group, axis=1) for store in (self._keys, self._values))
+                keys, values = (each.repeat(group, axis=1) for each in self._read(cells))
             for position in range(span.position, end):
                 seen = slice(max(0, position + 1 - (self._cache.window or end)), position + 1 if op.causal else end)
                 if op.radius is not None:

@@ -6,7 +6,7 @@ from llmsrv.backend.batch import Batch, LogitsRequest, Scores, StepResult
 from llmsrv.backend.protocols import Device, FinishedStep, RunnerOptions
 from llmsrv.backend.reference.caches import KeysAndValues, RecurrentStates
 from llmsrv.backend.reference.functions import activate, capped, rotate, sigmoid, softmax
-from llmsrv.graph import HIDDEN, INPUT, CacheKind, Graph, Ops, ops
+from llmsrv.graph import HIDDEN, INPUT, CacheKind, Graph, HeadLinear, Ops, ops
 from llmsrv.graph.weights import Bytes, Floats, Ints
 from llmsrv.system.errors import BackendError
 from llmsrv.system.limits import host_memory
@@ -103,11 +103,13 @@ class ReferenceRunner:
                 out = self._norm(op, values[op.x])
             case ops.Linear():
                 out = capped(self._affine(ops.Affine(op.weight, op.bias), values[op.x]), op.cap)
+            case HeadLinear():
+                out = self._head_linear(op, values[op.x])
             case ops.Rope():
                 out = rotate(values[op.x], batch.row_positions(), op.rotation)
             case ops.Attention():
-                if op.k and op.v:
-                    self._kv[op.cache].write(values[op.k], values[op.v], batch)
+                if op.k:
+                    self._kv[op.cache].write(values[op.k], values[op.v] if op.v else None, batch)
                 out = self._kv[op.cache].attend(op, values[op.q], batch)
             case ops.Act():
                 out = activate(op.function, values[op.gate], values[op.up] if op.up else None)
@@ -136,6 +138,12 @@ class ReferenceRunner:
     def _affine(self, affine: ops.Affine, x: Floats) -> Floats:
         y: Floats = x @ self._floats[affine.weight].T
         return y + self._floats[affine.bias] if affine.bias else y
+
+    def _head_linear(self, op: HeadLinear, x: Floats) -> Floats:
+        parts = []
+        for head, weight in zip(np.split(x, len(op.weights), axis=1), op.weights, strict=True):
+            parts += head[:, : op.kept], head[:, op.kept :] @ self._floats[weight].T
+        return np.concatenate(parts, axis=1)
 
     def _norm(self, op: ops.Norm, x: Floats) -> Floats:
         heads = x.reshape(-1, op.weight.columns)

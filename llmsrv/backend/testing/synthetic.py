@@ -14,6 +14,7 @@ from llmsrv.graph import (
     AttentionCache,
     DeltaHeads,
     Graph,
+    HeadLinear,
     Linear,
     Norm,
     Ops,
@@ -161,14 +162,34 @@ def delta_net(
     )
 
 
+def latent_layer(rng: np.random.Generator, name: str, width: int, kind: str = "F32") -> Ops:
+    """Makes latent attention with 7 heads, whose keys have 32 dimensions with rope and a latent of 64."""
+    heads, rope = 7, rotation(96, 32)
+    cache = AttentionCache(name, 1, 96, 64, rope, is_latent=True)
+    return (
+        Norm("h", INPUT, vector(rng, width), 1e-5),
+        Linear("q", "h", matrix(rng, heads * 64, width, kind)),
+        Linear("k", "h", matrix(rng, 96, width, kind)),
+        HeadLinear("q_latent", "q", tuple(matrix(rng, 64, 32, kind) for _ in range(heads)), kept=32),
+        Rope("rope_q", "q_latent", rope),
+        Rope("rope_k", "k", rope),
+        Attention("seen", "rope_q", "rope_k", None, cache, heads, 0.125),
+        HeadLinear("values", "seen", tuple(matrix(rng, 32, 64, kind) for _ in range(heads))),
+        Linear("mixed", "values", matrix(rng, width, heads * 32, kind)),
+        Add("out", INPUT, "mixed"),
+    )
+
+
 def hybrid(layers: str, *, kind: str = "F32", window: int = 20) -> Graph:
-    """Makes a layer for each word: full, window, recurrent, experts, or borrower, which shares the last KV cache."""
+    """Makes a layer for each word: full, window, latent, recurrent, experts, or borrower, which shares a cache."""
     rng, plain = np.random.default_rng(1), transformer(kind=kind, layers=len(layers.split()))
     caches: list[AttentionCache] = []
 
     def layer(word: str, usual: Ops, cache: AttentionCache) -> Ops:
         if word == "recurrent":
             return delta_net(rng, cache.name, DeltaHeads(1, 2, 32, 32), plain.width, kind)
+        if word == "latent":
+            return latent_layer(rng, cache.name, plain.width, kind)
         if word == "experts":
             return (
                 Linear("scores", INPUT, matrix(rng, 5, plain.width)),

@@ -64,6 +64,8 @@ class _NamedTemplate(msgspec.Struct):
 def tokenizer_from_folder(folder: Path, rows: int) -> Tokenizer:
     """Builds a folder's tokenizer, for a model that gives `rows` logits."""
     path = folder / TOKENIZER_FILE
+    if not path.exists() and (folder / "tiktoken.model").exists():
+        raise BadFileError(path, "there is no such file, and tiktoken.model is not supported", "use a GGUF build")
     if not path.exists():
         raise BadFileError(path, "there is no such file", "download it with the model, or use a GGUF build")
     settings, special_names, generation, config = (

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
-from llmsrv.graph.ops import Attention, Op
+from llmsrv.graph.ops import Op
 from llmsrv.graph.passes.instructions import Instruction
 from llmsrv.graph.weights import Weight
 from llmsrv.system.errors import BackendError, UnsupportedOpError
@@ -20,7 +20,6 @@ class Capabilities:
     ops: Mapping[type, str]
     choices: Mapping[str, Collection[str]]  # the values that it knows, for each field that chooses a variant by name
     limits: Callable[[Op], str | None] = lambda op: None  # names what else it cannot run in an op, such as a size
-    any_value_size: bool = False  # attention's values may differ in size from its keys
 
     fuses: Collection[type] = ()  # which of RopeAttention, MixtureOfExperts and GatedDeltaNet it has
     only_fused: Collection[type[Op]] = ()  # the ops that it runs only as a part of those
@@ -56,8 +55,6 @@ class Capabilities:
                 yield f"{name} with {field.name}={value!r}"
             elif is_dataclass(value) and not isinstance(value, Weight):
                 yield from self._lacking(value)
-        if isinstance(part, Attention) and part.cache.value_size != part.cache.key_size and not self.any_value_size:
-            yield f"{name} with value_size={part.cache.value_size} and key_size={part.cache.key_size}"
 
     def _refusal(self, lacking: str) -> BackendError:
         hint = "try another --backend; `reference` runs everything, slowly"

@@ -9,6 +9,7 @@ from llmsrv.graph import Graph
 from llmsrv.models.checkpoint import Checkpoint
 from llmsrv.models.families import (
     bert,
+    deepseek2,
     falcon,
     gemma,
     gemma4,
@@ -59,6 +60,8 @@ _MUSE_GLIMMER = {
     "output_multiplier": 26**-0.5,
 }
 _GLM4_MOE = {"rms_norm_eps": 1e-5, "partial_rotary_factor": 0.5, "first_k_dense_replace": 1, "n_shared_experts": 1}
+_DEEPSEEK3 = {"n_shared_experts": 1, "norm_topk_prob": True, "num_nextn_predict_layers": 1}
+_MISTRAL4 = Family(deepseek2.build, "mistral4", "mistral4", {"n_shared_experts": 1, "norm_topk_prob": True})
 
 FAMILIES = (
     Family(llama.build, "llama", "llama mistral"),
@@ -90,6 +93,15 @@ FAMILIES = (
     Family(gemma4.build, "", "gemma4_unified gemma4_unified_text", _GEMMA | _TWO_ROPES | {"sliding_window": 1024}),
     Family(muse_glimmer.build, "muse-glimmer", "muse_glimmer", _MUSE_GLIMMER),
     Family(glm4_moe.build, "glm4moe", "glm4_moe", _GLM4_MOE),
+    Family(deepseek2.build, "deepseek2", "deepseek_v2", {"n_shared_experts": 2, "topk_method": "greedy"}),
+    Family(
+        deepseek2.build,
+        "",
+        "deepseek_v3 kimi_k2 kimi_k25",
+        _DEEPSEEK3 | {"routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4},
+    ),
+    Family(deepseek2.build, "", "glm4_moe_lite", _DEEPSEEK3 | {"routed_scaling_factor": 1.8, "rms_norm_eps": 1e-5}),
+    _MISTRAL4,
     Family(minimax_m2.build, "minimax-m2", "minimax_m2", {"head_dim": 128, "rope_theta": 5e6}),
     Family(laguna.build, "laguna", "laguna", {"head_dim": 128, "sliding_window": 512, "rope_local_base_freq": 1e4}),
     Family(phi3.build, "phi3", "phi3", {"rms_norm_eps": 1e-5}),
@@ -115,6 +127,8 @@ def find_family(settings: Fields, *, is_gguf: bool) -> tuple[str, Family]:
         raise BadFileError(settings.path, "this is an image or audio projector", "give the model's main file")
     if name == "gemma3_text" and settings.values.get("use_bidirectional_attention") is True:
         return name, _GEMMA_EMBEDDING
+    if name == "mistral3" and not is_gguf and settings.section("text_config").values.get("model_type") == "mistral4":
+        return "mistral4", _MISTRAL4
     if name not in known:
         hint = f"use a model of one of these: {', '.join(sorted(known))}"
         raise BadFileError(settings.path, f"the model family {quote(name)} is not supported", hint)

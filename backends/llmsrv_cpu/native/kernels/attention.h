@@ -75,6 +75,43 @@ __attribute__((noinline)) void score_pages(const AttendTile& tile, int first_pag
   }
 }
 
+// Scores keys that lie in rows. Each lane sums every sixteenth dimension, and the lanes are then summed.
+template <KvType Type, int Rows>
+__attribute__((noinline)) void score_rows(const AttendTile& tile, int first, int last, TileScores& scores) {
+  constexpr int kTokens = vectors_for(Rows);
+  constexpr int kLeadTokens = 4;
+  const int size = tile.head_size;
+  const float* queries = tile.queries;
+  const auto key_at = [&](int t) LLMSRV_LAMBDA {
+    const unsigned own = lesser(t, last - 1);
+    return tile.keys[own / kPageTokens] + own % kPageTokens * tile.row_stride;
+  };
+  for (int t = first; t < last; t += kTokens) {
+    const uint8_t* keys[kTokens];
+    const uint8_t* ahead[kTokens];
+    repeat<kTokens>([&](int k) LLMSRV_LAMBDA {
+      keys[k] = key_at(t + k);
+      ahead[k] = key_at(t + k + kLeadTokens);
+    });
+    Vec sums[Rows][kTokens] = {};
+    for (int d = 0; d < size; d += kLanes) {
+      Vec key[kTokens];
+      repeat<kTokens>([&](int k) LLMSRV_LAMBDA {
+        __builtin_prefetch(ahead[k] + kv_row_bytes(Type, d), 0, 3);
+        key[k] = load_value<Type>(keys[k], d);
+      });
+      repeat<Rows>([&](int row) LLMSRV_LAMBDA {
+        const Vec query = load_f32(queries + row * size + d);
+        repeat<kTokens>([&](int k) LLMSRV_LAMBDA { sums[row][k] = fma(query, key[k], sums[row][k]); });
+      });
+    }
+    repeat<kTokens>([&](int k) LLMSRV_LAMBDA {
+      if (t + k >= last) return;
+      repeat<Rows>([&](int row) LLMSRV_LAMBDA { scores[row][t + k] = sum_lanes(sums[row][k]); });
+    });
+  }
+}
+
 // Turns the scores that a row sees into weights, and writes the greatest score and the sum of weights.
 LLMSRV_INLINE void weigh(const AttendTile& tile, int row, float* scores, float* totals) {
   const int first = tile.first[row];
@@ -105,8 +142,8 @@ LLMSRV_INLINE void weigh(const AttendTile& tile, int row, float* scores, float* 
 template <KvType Type, int Rows, int Vectors>
 __attribute__((noinline)) void add_dimensions(const AttendTile& tile, const float* weights, int first, int last, int d,
                                               float* partials) {
-  const int stride = partial_floats(tile.head_size);
-  const int row_bytes = kv_row_bytes(Type, round_up(tile.head_size, kLanes));
+  const int stride = partial_floats(tile.value_size);
+  const int row_bytes = tile.row_stride;
   Vec sums[Rows][Vectors];
   repeat_grid<Rows, Vectors>(
       [&](int row, int v) LLMSRV_LAMBDA { sums[row][v] = load_f32(partials + row * stride + d + v * kLanes); });
@@ -134,16 +171,16 @@ void add_values(const AttendTile& tile, const float* weights, int first, int las
   constexpr int kVectors = vectors_for(Rows);
   if (first >= last) return;
   int d = 0;
-  for (; d + kVectors * kLanes <= tile.head_size; d += kVectors * kLanes) {
+  for (; d + kVectors * kLanes <= tile.value_size; d += kVectors * kLanes) {
     add_dimensions<Type, Rows, kVectors>(tile, weights, first, last, d, partials);
   }
-  for (; d < tile.head_size; d += kLanes) add_dimensions<Type, Rows, 1>(tile, weights, first, last, d, partials);
+  for (; d < tile.value_size; d += kLanes) add_dimensions<Type, Rows, 1>(tile, weights, first, last, d, partials);
 }
 
 // The positions that all rows see are done together. Each row still adds its own in rising order.
 template <KvType Type>
 void sum_values(const AttendTile& tile, const TileScores& weights, float* partials) {
-  const int stride = partial_floats(tile.head_size);
+  const int stride = partial_floats(tile.value_size);
   const int shared_first = tile.first[tile.rows - 1];
   const int shared_last = greater(shared_first, tile.last[0]);
   for (int row = 0; row < tile.rows; ++row) {
@@ -159,12 +196,15 @@ void sum_values(const AttendTile& tile, const TileScores& weights, float* partia
 }
 
 void attend(const AttendTile& tile, float* partials) {
-  const int stride = partial_floats(tile.head_size);
+  const int stride = partial_floats(tile.value_size);
   alignas(kVectorBytes) TileScores scores;
   with_kv_type(tile.key_type, [&](auto type) LLMSRV_LAMBDA {
     with_count<kAttendRows>(tile.rows, [&](auto rows) LLMSRV_LAMBDA {
-      score_pages<decltype(type)::value, decltype(rows)::value>(
-          tile, tile.first[0] / kPageTokens, ceil_div(tile.last[tile.rows - 1], kPageTokens), scores);
+      constexpr KvType kType = decltype(type)::value;
+      constexpr int kRows = decltype(rows)::value;
+      const int last = tile.last[kRows - 1];
+      if (tile.is_latent) return score_rows<kType, kRows>(tile, tile.first[0], last, scores);
+      score_pages<kType, kRows>(tile, tile.first[0] / kPageTokens, ceil_div(last, kPageTokens), scores);
     });
   });
   for (int i = 0; i < tile.rows * stride; i += kLanes) store_f32(partials + i, splat(0));
@@ -176,8 +216,8 @@ void attend(const AttendTile& tile, float* partials) {
   with_kv_type(tile.value_type, [&](auto type) LLMSRV_LAMBDA { sum_values<decltype(type)::value>(tile, scores, partials); });
 }
 
-void merge(const float* partial, int head_size, float* running) {
-  const int totals = round_up(head_size, kLanes);
+void merge(const float* partial, int value_size, float* running) {
+  const int totals = round_up(value_size, kLanes);
   if (partial[totals] == -kInfinity) return;
   if (running[totals] == -kInfinity) {
     for (int i = 0; i <= totals; i += kLanes) store_f32(running + i, load_f32(partial + i));

@@ -5,6 +5,7 @@ from llmsrv.backend.testing.conformance import (
     attention,
     batch_inputs,
     experts,
+    latent,
     overflow,
     recurrent,
     whole_models,
@@ -14,6 +15,7 @@ from llmsrv.backend.testing.conformance.trial import Case, MismatchError, Trial
 CASES: list[Case] = [
     *arithmetic.cases,
     *attention.cases,
+    *latent.cases,
     *experts.cases,
     *recurrent.cases,
     *batch_inputs.cases,
