@@ -98,6 +98,11 @@ _MINISTRAL = {
 }
 _GRANITE = {"embedding_multiplier": 3.0, "logits_scaling": 2.0, "residual_multiplier": 0.4, "attention_multiplier": 0.1}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 2}
+_PIXTRAL = {
+    "vision_config": _TOWER | {"model_type": "pixtral", "head_dim": 8, "image_size": 8},
+    "tie_word_embeddings": False,
+    "image_token_index": 0,
+}
 _QWEN_TOWER = {
     "hidden_size": 16,
     "intermediate_size": 16,
@@ -256,7 +261,6 @@ _CASES = {
     # GGUF cannot say what sets these apart, or llama.cpp does not heed it.
     "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
     "qwen3moe-unnormed": ("qwen3_moe", _EXPERTS | {"head_dim": 32, "norm_topk_prob": False, "mlp_only_layers": [0]}),
-    "mistral4-growth": ("mistral4", _MISTRAL4),
     "deepseek3-halves": (
         "deepseek_v3",
         _DEEPSEEK3
@@ -277,29 +281,23 @@ _MULTIMODAL = {
     ),
     "mistral3": (
         "mistral3",
-        {
-            "vision_config": _TOWER | {"model_type": "pixtral", "head_dim": 8, "image_size": 8},
-            "tie_word_embeddings": False,
-            "image_token_index": 0,
-        },
+        _PIXTRAL,
         "mistral",
         {"head_dim": 32, "sliding_window": None},
     ),
     # The converter drops the growth of queries, so here it starts beyond the prompt.
     "mistral4": (
         "mistral3",
-        {
-            "vision_config": _TOWER | {"model_type": "pixtral", "head_dim": 8, "image_size": 8},
-            "tie_word_embeddings": False,
-            "image_token_index": 0,
-        },
+        _PIXTRAL,
         "mistral4",
         _MISTRAL4
         | {"rope_parameters": _MINISTRAL["rope_parameters"] | {"factor": 4.0, "original_max_position_embeddings": 128}},
     ),
+    "mistral4-growth": ("mistral3", _PIXTRAL, "mistral4", _MISTRAL4),
     "kimi-k25": (
         "kimi_k25",
-        {"vision_config": _TOWER | {"pos_emb_height": 2, "pos_emb_width": 2}, "tie_word_embeddings": False},
+        {"vision_config": _TOWER | {"pos_emb_height": 2, "pos_emb_width": 2}, "tie_word_embeddings": False}
+        | {"architectures": ["KimiK25ForConditionalGeneration"]},
         "kimi_k2",
         _DEEPSEEK3,
     ),
@@ -345,5 +343,7 @@ AUTO_CLASSES = dict.fromkeys(["qwen2vl", *_MULTIMODAL], "AutoModelForImageTextTo
 CONVERTER_FLAGS = {name: ["--no-mtp"] for name in ("qwen35", "qwen35moe", "qwen3next")}
 CONVERTER_FLAGS["qwen2-fused"] = ["--fuse-qkv"]
 CONVERTER_FLAGS["qwen35moe-fused"] = ["--no-mtp", "--fuse-qkv", "--fuse-gate-up-exps"]
+# llama.cpp knows a model without a query LoRA only by its number of layers.
+PEER_FLAGS = {"deepseek2-lite": ["--override-kv", "deepseek2.attention.q_lora_rank=int:0"]}
 # Tensors that the converter expects transposed from how transformers now saves them. transformers reads both.
 TRANSPOSED = {"qwen3vlmoe": ["experts.gate_up_proj", "experts.down_proj"]}

@@ -21,13 +21,19 @@ from seeded_weights import seeded_tensors
 
 def write_and_run(folder, job):
     auto = getattr(transformers, job["auto_class"])
+    config = folder / "config.json"
+    published = json.loads(config.read_text()).get("architectures")
     auto.from_config(transformers.AutoConfig.from_pretrained(folder)).save_pretrained(folder)
+    if published:  # the converter knows some classes only by their publishers' names
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": published}))
     weights = folder / "model.safetensors"
     # A norm that starts at 1 stays near 1. Those of some families start at 0, and have 1 added when they are used.
     layout = {
         name: {"shape": list(values.shape)} | ({"mean": 1} if (values == 1).all() and "bias" not in name else {})
         for name, values in sorted(load_file(weights).items())
     }
+    # transformers saves Kimi K2.5's layers under the name of its tower's, unlike the published files.
+    layout = {name.replace("language_model.model.blocks.", "language_model.model.layers."): layout[name] for name in layout}
     for name, each in layout.items():
         if name.endswith(tuple(job["transposed"])):
             each["shape"][-2:] = each["shape"][:-3:-1]

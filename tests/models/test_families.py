@@ -193,7 +193,7 @@ def test_a_tensor_left_over_is_refused_by_name(tmp_path, name):
         ("qwen3", {"is_causal": False}, "is_causal"),
         ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
         ("smollm3", {"use_sliding_window": True}, "use_sliding_window"),
-        ("mistral3", {"text_config": CONFIGS["mistral3"]["text_config"] | {"model_type": "mistral4"}}, "mistral4"),
+        ("mistral3", {"text_config": CONFIGS["mistral3"]["text_config"] | {"model_type": "qwen2"}}, "qwen2"),
         ("glm4moe", {"n_group": 3, "topk_group": 1}, "1 of 3 groups of 8 experts"),
         ("glm4moe", {"n_group": 4, "topk_group": 1}, "using 3 of 2 experts"),
         ("minimax-m2", {"scoring_func": "softmax"}, "scoring_func"),

@@ -17,7 +17,7 @@ from llmsrv.models import LoadOptions, load_model
 from tests import tiny
 from tests.models import oracles
 from tests.models.cases import PROMPT, SAMPLED_ROWS, logits_of
-from tests.models.family_cases import AUTO_CLASSES, CONFIGS, CONVERTER_FLAGS, ENCODERS, IN_GGUF, TRANSPOSED
+from tests.models.family_cases import AUTO_CLASSES, CONFIGS, CONVERTER_FLAGS, ENCODERS, IN_GGUF, PEER_FLAGS, TRANSPOSED
 from tests.models.family_files import file_tensors, read_record, write_file, write_record
 from tests.models.recipes import find_recipes
 from tests.models.seeded_weights import seeded_tensors
@@ -82,7 +82,7 @@ def test_a_family_matches_both_oracles(made, case):
     if file.exists() and oracles.PEER:
         metadata, weights = read_gguf(file)
         converted = {key: weight.to_floats() for key, weight in weights.items()}
-        by_llama_cpp = oracles.ask_llama_cpp(file, tiny.VOCAB_SIZE, encoder=case in ENCODERS)
+        by_llama_cpp = oracles.ask_llama_cpp(file, tiny.VOCAB_SIZE, *PEER_FLAGS.get(case, []), encoder=case in ENCODERS)
         found |= {
             "metadata": {key: value for key, value in metadata.values.items() if key not in TOKENIZER},
             "gguf": find_recipes(converted, seeded_tensors(layout)),

@@ -12,7 +12,7 @@ from llmsrv.system.errors import StartupError
 from tests import tiny
 from tests.models import oracles
 from tests.models.cases import SAMPLED_ROWS, log_probabilities, logits_of
-from tests.models.family_cases import CONFIGS
+from tests.models.family_cases import CONFIGS, PEER_FLAGS
 from tests.models.family_files import file_tensors, folder_tensors, read_record, write_file, write_folder
 from tests.models.test_families import TOLERANCES, on_cpu, sampled
 from tests.models.test_family_oracles import SOURCE
@@ -76,19 +76,16 @@ def test_the_first_files_have_keys_and_values_in_one_matrix(tmp_path):
 
 def test_a_file_may_say_that_queries_grow(tmp_path):
     found = sampled(log_probabilities(on_cpu(write_file(tmp_path / "model.gguf", "mistral4", metadata=GROWTH))))
-    stored = {name.removeprefix("language_model."): values for name, values in folder_tensors("mistral4").items()}
-    tensors = {name: stored[name] for name in read_record("mistral4-growth")["safetensors"]}
-    expected = sampled(log_probabilities(on_cpu(write_folder(tmp_path / "model", "mistral4-growth", tensors=tensors))))
-    np.testing.assert_allclose(found, expected, atol=TOLERANCES["transformers"])
+    np.testing.assert_allclose(found, read_record("mistral4-growth")["transformers"], atol=TOLERANCES["transformers"])
 
 
 @pytest.mark.oracle
 @needs_peer
-@pytest.mark.parametrize("which", ["unsplit", "growth"])
-def test_those_files_give_what_llama_cpp_does(tmp_path, which):
+@pytest.mark.parametrize(("which", "flags"), [("unsplit", PEER_FLAGS["deepseek2-lite"]), ("growth", [])])
+def test_those_files_give_what_llama_cpp_does(tmp_path, which, flags):
     path = tmp_path / "model.gguf"
     path = write_unsplit(path) if which == "unsplit" else write_file(path, "mistral4", metadata=GROWTH)
-    expected = oracles.ask_llama_cpp(path, tiny.VOCAB_SIZE)
+    expected = oracles.ask_llama_cpp(path, tiny.VOCAB_SIZE, *flags)
     distance = np.abs(log_probabilities(logits_of(load_model(path))) - expected)[SAMPLED_ROWS].max()
     print(f"{which}: {distance:.1e} from llama.cpp")
     assert distance < TOLERANCES["llama.cpp"]

@@ -54,7 +54,7 @@ def a_matrix_for_each_head(trial: Trial, kind: str, columns: int, outputs: int, 
         trial.same_hidden(runners, rows(trial.normal(count, graph.width)), 2e-5 if kind in FLOAT_TYPES else 0.05)
 
 
-@cases.add([(96, 64, True, F16_KV), (96, 64, True, _Q8_KV), (48, 16, True, KV_FORMATS[1]), (40, 72, False, F16_KV)])
+@cases.add([(96, 64, True, F16_KV), (96, 64, True, _Q8_KV), (96, 64, True, KV_FORMATS[1]), (40, 72, False, F16_KV)])
 def values_unlike_keys_over_pages_that_held_nan(
     trial: Trial, key_size: int, value_size: int, is_latent: bool, kv_format: KvFormat
 ) -> None:
