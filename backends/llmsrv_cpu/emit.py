@@ -40,6 +40,13 @@ def delta_nets(lowered: Lowered) -> list[GatedDeltaNet]:
     return [op for op in lowered.body if isinstance(op, GatedDeltaNet)]
 
 
+def _to_pack(weight: Weight, first_row: int, rows: Bytes) -> Bytes:
+    """Gives rows as `pack` takes them: as in the file, but with its factor after each row of NVFP4."""
+    if weight.type != "NVFP4":
+        return rows
+    return np.hstack([rows, weight.row_factors(slice(first_row, first_row + len(rows))).view(np.uint8)])
+
+
 @cache
 def _lattice(kind: str) -> Bytes:
     """Gives the points that the codes of an IQ1, IQ2 or IQ3 type name, from the gguf package. Other types have none."""
@@ -180,5 +187,5 @@ class _Emitter:
             matrix = self._program.new_matrix(packed_type(weight), weight.rows, weight.columns, _lattice(weight.type))
             self._matrices[weight] = matrix
             for first_row, rows in weight.chunks(_native.STRIP_ROWS):
-                self._program.pack(matrix, first_row, rows)
+                self._program.pack(matrix, first_row, _to_pack(weight, first_row, rows))
         return self._matrices[weight]

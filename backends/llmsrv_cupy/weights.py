@@ -31,7 +31,10 @@ ROW_BYTES = {
     "Q6_K": 210,
 }
 # These have no kernels here, and are rounded to Q8_0 as they load.
-REQUANTIZED = ("Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
+REQUANTIZED = (
+    *("Q2_K", "Q3_K", "NVFP4", "IQ4_NL", "IQ4_XS"),
+    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"),
+)
 ALIGNMENT = 256
 
 

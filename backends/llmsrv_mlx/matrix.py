@@ -60,18 +60,18 @@ class Matrix:
         shapes = layout(self._form, self._columns, np.float16 if is_half else np.float32)
         parts = tuple(np.empty((sum(weight.rows for weight in weights), length), kind) for length, kind in shapes)
 
-        def fill(kind: str, first: int, rows: Bytes) -> float:
-            repacked = repack(kind, rows)
+        def fill(weight: Weight, start: int, first: int, rows: Bytes) -> float:
+            repacked = repack(weight.type, rows, weight.row_factors(slice(first, first + len(rows))))
             with np.errstate(over="ignore"):  # the length shows it
                 for part, values in zip(parts, repacked, strict=True):
-                    part[first : first + len(rows)] = values
+                    part[start + first :][: len(rows)] = values
                 return longest_row(self._form, repacked) if is_half else math.inf
 
         start, piece, longest = 0, max(1, _PIECE_WEIGHTS // self._columns), 0.0
         for weight in weights:
             for first, rows in weight.chunks():
                 pieces = range(0, len(rows), piece)
-                for job in [workers.submit(fill, weight.type, start + first + at, rows[at:][:piece]) for at in pieces]:
+                for job in [workers.submit(fill, weight, start, first + at, rows[at:][:piece]) for at in pieces]:
                     longest = max(longest, job.result())
             start += weight.rows
         return parts, longest

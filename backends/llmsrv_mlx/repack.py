@@ -163,8 +163,8 @@ def packed_bytes(weight: Weight, float_bytes: int) -> int:
     return weight.rows * sum(length * np.dtype(kind).itemsize for length, kind in parts)
 
 
-def repack(kind: str, rows: Bytes) -> Parts:
-    """Turns some encoded rows of a matrix into parts with as many rows."""
+def repack(kind: str, rows: Bytes, factors: Floats | float = 1.0) -> Parts:
+    """Turns some encoded rows of a matrix into parts with as many rows. `factors` are those of NVFP4's rows."""
     encoding = gguf.GGMLQuantizationType[kind]
     if kind == "F16":
         return (rows.view(np.float16),)
@@ -175,5 +175,5 @@ def repack(kind: str, rows: Bytes) -> Parts:
         parts = _requantize_q6_k(blocks)
     else:
         values = gguf.dequantize(rows, encoding)
-        parts = (values,) if kind in _DENSE else _requantize(values)
+        parts = (values,) if kind in _DENSE else _requantize(values * factors)
     return tuple(part.reshape(len(rows), -1) for part in parts)

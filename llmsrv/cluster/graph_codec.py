@@ -27,6 +27,7 @@ class _Outline(NamedTuple):
     shape: tuple[int, ...]
     row_list: Ints | None
     row_range: range | None
+    factors: tuple[float, ...]
 
 
 class _WeightNumber(msgspec.Struct, tag=True, array_like=True):
@@ -84,13 +85,15 @@ def unpack_ops(packed: bytes, bytes_of: Callable[[int], Weight] | None = None) -
 def _outline(weight: Weight) -> _Outline:
     order = None if weight.recode else weight.row_order
     if isinstance(order, np.ndarray):
-        return _Outline(weight.name, weight.type, weight.shape, order.astype(np.int32, copy=False), None)
-    return _Outline(weight.name, weight.type, weight.shape, None, order)
+        rows = order.astype(np.int32, copy=False)
+        return _Outline(weight.name, weight.type, weight.shape, rows, None, weight.factors)
+    return _Outline(weight.name, weight.type, weight.shape, None, order, weight.factors)
 
 
 def _filled(outline: _Outline, source: Weight) -> Weight:
     order = outline.row_range if outline.row_list is None else outline.row_list
-    return replace(source, name=outline.name, type=outline.type, shape=outline.shape, row_order=order)
+    named = replace(source, name=outline.name, type=outline.type, shape=outline.shape)
+    return replace(named, row_order=order, factors=outline.factors)
 
 
 @cache

@@ -35,7 +35,7 @@ def fingerprint(graph: Graph, kv_format: KvFormat, runner_numerics: str, stored:
 
     def spell(part: object) -> object:
         if isinstance(part, Weight):
-            return digests[id(part.data)], part.type, part.shape, spell(part.row_order)
+            return digests[id(part.data)], part.type, part.shape, spell(part.row_order), part.factors
         if isinstance(part, np.ndarray):
             return xxhash.xxh3_128_digest(part.tobytes())
         if is_dataclass(part):

@@ -39,6 +39,7 @@ class Weight:
     origin: Origin | None = None
     row_order: Ints | range | None = None  # row i is stored row row_order[i]
     recode: Callable[[Index], Bytes] | None = None  # makes the stored rows from `data`, if they are not there as such
+    factors: tuple[float, ...] = (1.0,)  # NVFP4 only: each multiplies the values of an equal run of rows
 
     @classmethod
     def from_floats(cls, name: str, values: NDArray[np.floating]) -> "Weight":
@@ -64,12 +65,20 @@ class Weight:
 
     def take(self, rows: Ints | range) -> "Weight":
         """Gives a matrix of these rows, which stay in their file."""
-        order = self.row_order
+        order, factors = self.row_order, self.factors
+        if len(factors) > 1:
+            each = self.row_factors(np.asarray(rows, np.int32))[:, 0]
+            factors = tuple((each[:1] if (each == each[0]).all() else each).tolist())
         if isinstance(order, range) and isinstance(rows, range):
             rows = order[_as_slice(rows)]
         elif order is not None:
             rows = np.asarray(order, np.int32)[rows]
-        return replace(self, shape=(len(rows), self.columns), row_order=rows)
+        return replace(self, shape=(len(rows), self.columns), row_order=rows, factors=factors)
+
+    def row_factors(self, rows: Index) -> Floats:
+        """Gives the factor of each of these rows, as a column."""
+        numbers = np.arange(*rows.indices(self.rows)) if isinstance(rows, slice) else rows
+        return np.array(self.factors, np.float32)[numbers // (self.rows // len(self.factors)), None]
 
     def encoded(self, rows: Index) -> Bytes:
         order = self.row_order
@@ -88,8 +97,10 @@ class Weight:
 
     def to_floats(self, rows: Index | None = None) -> Floats:
         """Decodes the whole weight in its shape, or only the given rows."""
-        encoded = self.encoded(slice(0, self.rows) if rows is None else rows)
-        values = np.array(gguf.dequantize(encoded, gguf.GGMLQuantizationType[self.type]), np.float32)
+        wanted = slice(0, self.rows) if rows is None else rows
+        values = np.array(gguf.dequantize(self.encoded(wanted), gguf.GGMLQuantizationType[self.type]), np.float32)
+        if self.type == "NVFP4":
+            values *= self.row_factors(wanted)
         return values.reshape(self.shape) if rows is None else values
 
     def converted(self, kind: str) -> "Weight":
@@ -98,7 +109,7 @@ class Weight:
         def recode(rows: Index) -> Bytes:
             return np.asarray(gguf.quantize(self.to_floats(rows), gguf.GGMLQuantizationType[kind])).view(np.uint8)
 
-        return replace(self, type=kind, row_order=None, recode=recode)
+        return replace(self, type=kind, row_order=None, recode=recode, factors=(1.0,))
 
     def _release(self) -> None:
         if self.origin is not None:

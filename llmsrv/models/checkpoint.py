@@ -3,6 +3,7 @@
 Wherever the two formats differ in a name, a method takes both: GGUF's first, then Hugging Face's.
 """
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -100,7 +101,7 @@ class Checkpoint:
             cause = f"tensor {name} is {' x '.join(map(str, weight.shape))}, but the settings make it {expected}"
             raise BadFileError(self.path, cause, NOT_THIS_FAMILY)
         self._unused.discard(name)
-        return weight
+        return self._with_factors(names, weight) if weight.type == "NVFP4" else weight
 
     def floats(self, names: Names, *shape: int | None, part: str = "weight") -> Weight:
         weight = self.stored(names, *shape, part=part)
@@ -154,6 +155,14 @@ class Checkpoint:
             others = f" and {len(self._unused) - 1} more" if len(self._unused) > 1 else ""
             cause = f"the {self.family} family has no use for tensor {quote(min(self._unused))}{others}"
             raise BadFileError(self.path, cause, NOT_THIS_FAMILY)
+
+    def _with_factors(self, names: Names, weight: Weight) -> Weight:
+        """Adds the scale that NVFP4 has for a whole matrix, or for each in a stack. A file leaves out a scale of 1."""
+        self._unused.discard(self._name(names, "input_scale"))  # it is for rounding activations to 4 bits
+        if not self.has(names, "scale"):
+            return weight
+        scales = self.vector(names, math.prod(weight.shape[:-2]), "scale")
+        return replace(weight, factors=tuple(scales.to_floats().tolist()))
 
     def _name(self, names: Names, part: str) -> str:
         return f"{self.pick(*names)}.{part}" if part else self.pick(*names)

@@ -37,7 +37,7 @@ def source(tmp_path_factory):
     return model, tiny.save_gguf(folder / "imatrix.gguf", {"general.architecture": "imatrix"} | about, importance)
 
 
-@pytest.mark.parametrize("kind", WEIGHT_TYPES)
+@pytest.mark.parametrize("kind", [kind for kind in WEIGHT_TYPES if kind != "NVFP4"])  # only the converter writes that
 def test_the_cpu_kernels_decode_what_gguf_decodes(source, tmp_path, kind):
     path, (model, importance) = tmp_path / "quantized.gguf", source
     words = "--imatrix", importance, "--tensor-type", f"ffn_down={kind}", model, path, "Q8_0", "1"

@@ -48,13 +48,15 @@ Matrix& random_matrix(Program& program, std::mt19937& random, WeightType type, i
   const size_t row_bytes = source_row_bytes(type, kWidth);
   std::vector<uint8_t> bytes(rows * row_bytes);
   std::ranges::generate(bytes, [&] { return static_cast<uint8_t>(random()); });
-  const size_t unit = source_block(type).bytes;
+  const size_t unit = type == WeightType::NVFP4 ? row_bytes : source_block(type).bytes;
   for (size_t at = 0; at < bytes.size(); at += unit) {
     const auto tame = [&](size_t top_byte, int keep, int set) {
       bytes[at + top_byte] = (bytes[at + top_byte] & keep) | set;
     };
     if (type == WeightType::F32 || type == WeightType::BF16) {
       tame(unit - 1, 0x80, 0x3C);
+    } else if (type == WeightType::NVFP4) {
+      tame(unit - 1, 0x80, 0x38);
     } else if (type == WeightType::MXFP4) {
       tame(0, 1, 120);
     } else {

@@ -17,7 +17,7 @@ constexpr int round_up(int n, int unit) { return ceil_div(n, unit) * unit; }
 
 // clang-format off
 enum class WeightType : uint8_t {
-  F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, Q2_K, Q3_K, IQ4_NL, IQ4_XS, MXFP4,
+  F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, Q2_K, Q3_K, IQ4_NL, IQ4_XS, MXFP4, NVFP4,
   Widened,  // a strip of one of the following, which stay as they are in the file until they are used
   IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S,
 };
@@ -33,17 +33,19 @@ struct SourceBlock {
 };
 
 constexpr SourceBlock source_block(WeightType type) {
-  constexpr int kBytes[] = {4,   2,  2,   34, 18, 20, 22, 24, 144, 176, 210, 84,
-                            110, 18, 136, 17, 0,  50, 56, 66, 74,  82,  98,  110};
+  constexpr int kBytes[] = {4,  2,   2,  34, 18, 20, 22, 24, 144, 176, 210, 84, 110,
+                            18, 136, 17, 36, 0,  50, 56, 66, 74,  82,  98,  110};
   const bool short_block = type <= WeightType::Q5_1 || type == WeightType::IQ4_NL || type == WeightType::MXFP4;
-  const int columns = short_block ? kBlockColumns : kSuperColumns;
+  const int columns = short_block ? kBlockColumns : type == WeightType::NVFP4 ? 2 * kBlockColumns : kSuperColumns;
   return {type <= WeightType::BF16 ? 1 : columns, kBytes[static_cast<int>(type)]};
 }
 
 // The length of a row in the file, or 0 if the type cannot have that many columns.
+// A row of NVFP4 is followed by a float, which is the scale of its whole tensor.
 constexpr size_t source_row_bytes(WeightType type, int columns) {
   const SourceBlock block = source_block(type);
-  return columns % block.columns ? 0 : static_cast<size_t>(columns / block.columns) * block.bytes;
+  if (columns % block.columns) return 0;
+  return static_cast<size_t>(columns / block.columns) * block.bytes + (type == WeightType::NVFP4 ? sizeof(float) : 0);
 }
 
 // What a group's header holds. Each entry is an array with one element per row of the panel.
@@ -55,7 +57,12 @@ enum class Scaling : uint8_t {
   SuperMin,        // 8 blocks: f16 scale, f16 minimum, then a u8 factor of both for each block
   SuperHalves,     // 8 blocks: f16 scale, padding, then an i8 factor for each half block
   SuperHalvesMin,  // 8 blocks: f16 scale, f16 to subtract, then a 4-bit factor of both for each half block
+  FloatHalves,     // up to 8 blocks: f32 scale, then an 8-bit float for each half block (see kByteFloatShift)
 };
+
+// An 8-bit float is signed. Shifted up by this much and added to the bits of 1.0F, it gives the bits of its value.
+constexpr int kByteFloatShift = 20;
+constexpr int32_t kBitsOfOne = 127 << 23;
 
 // What a code stands for: itself, or an entry of a table.
 enum class Codebook : uint8_t { None, NonLinear, Float4 };
@@ -77,6 +84,7 @@ struct Form {
     return scaling == Scaling::BlockMin || scaling == Scaling::SuperMin;
   }
   [[nodiscard]] constexpr bool is_super() const { return scaling >= Scaling::Super; }
+  [[nodiscard]] constexpr bool has_whole_groups() const { return is_super() && scaling != Scaling::FloatHalves; }
   [[nodiscard]] constexpr bool has_halves() const { return scaling >= Scaling::SuperHalves; }
   [[nodiscard]] constexpr int low_bits() const { return bits < 4 ? 2 : 4; }
   // How wide its unpacked codes count for a Dot: 8 is signed, and a half block must end a run of 16-bit sums.
@@ -121,6 +129,7 @@ constexpr Form form_of(WeightType type) {
     case WeightType::IQ4_NL: return {4, Scaling::Block, 0, Codebook::NonLinear};
     case WeightType::IQ4_XS: return {4, Scaling::Super, 0, Codebook::NonLinear};
     case WeightType::MXFP4: return {4, Scaling::Block, 12, Codebook::Float4};
+    case WeightType::NVFP4: return {4, Scaling::FloatHalves, 12, Codebook::Float4};
     default: return {8, Scaling::SuperHalves, 64};
   }
 }

@@ -189,9 +189,9 @@ void bind_enum(const nb::module_& module, const char* title, std::initializer_li
 
 void bind_types(const nb::module_& module) {
   bind_enum<WeightType>(module, "WeightType",
-                        {"F32",  "F16",   "BF16",  "Q8_0",    "Q4_0",   "Q4_1",   "Q5_0",    "Q5_1",
-                         "Q4_K", "Q5_K",  "Q6_K",  "Q2_K",    "Q3_K",   "IQ4_NL", "IQ4_XS",  "MXFP4",
-                         "",     "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S",  "IQ3_XXS", "IQ3_S"});
+                        {"F32",   "F16",   "BF16",    "Q8_0",   "Q4_0",   "Q4_1",    "Q5_0",  "Q5_1",  "Q4_K",
+                         "Q5_K",  "Q6_K",  "Q2_K",    "Q3_K",   "IQ4_NL", "IQ4_XS",  "MXFP4", "NVFP4", "",
+                         "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S",  "IQ3_XXS", "IQ3_S"});
   bind_enum<Activation>(module, "Activation", {"silu", "gelu", "gelu_tanh", "sigmoid", "clamped_swiglu", "softplus"});
   bind_enum<Lookup>(module, "Lookup", {"token", "position", "token_type"});
   bind_enum<KvType>(module, "KvType", {"F32", "F16", "Q8_0"});

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
 
 namespace llmsrv {
@@ -20,6 +21,13 @@ uint32_t word(const uint8_t* from, int index) {
 // Bits `shift` and up of each of a word's four bytes.
 uint32_t field(uint32_t bytes, int shift, int bits) { return bytes >> shift & ((1U << bits) - 1) * kEachByte; }
 
+// Half of an NVFP4 scale, since the table's entries are doubled. It has 4 bits of exponent and 3 of mantissa.
+float nvfp4_scale(uint8_t code) {
+  const int exponent = code >> 3 & 15, mantissa = code & 7;
+  if (code == 0x7F) return 0;  // not a number, which llama.cpp reads as 0 too
+  return static_cast<float>(exponent ? (8 + mantissa) << (exponent - 1) : mantissa) / 1024;
+}
+
 // The codes of block `index` within one block of the file.
 template <WeightType Type>
 Codes read_codes(const uint8_t* source, int index) {
@@ -35,6 +43,10 @@ Codes read_codes(const uint8_t* source, int index) {
     } else if constexpr (kForm.bits < 4) {
       codes[step] = field(word(source + (kForm.bits == 2 ? 16 : 32) + index / 4 * 32, step), index % 4 * 2, 2);
       if (kForm.bits == 3) codes[step] |= field(word(source, step), index, 1) << 2;
+    } else if constexpr (Type == WeightType::NVFP4) {
+      const int run = index % 2 * 2 + step / 4;
+      const bool is_zero = nvfp4_scale(source[run]) == 0;  // which an 8-bit float cannot be
+      codes[step] = is_zero ? 0 : field(word(source + 4 + 8 * run, step % 2), step % 4 / 2 * 4, 4);
     } else if constexpr (Type == WeightType::IQ4_XS) {
       codes[step] = field(word(source + 8 + 16 * index, step % 4), step / 4 * 4, 4);
     } else if constexpr (kForm.is_super()) {
@@ -79,6 +91,11 @@ void write_scales(const uint8_t* source, int index, uint8_t* header, int lane) {
     // Half of a power of two, since the table's entries are doubled.
     const auto bf16 = static_cast<uint16_t>(source[0] < 2 ? 0x20 << source[0] : (source[0] - 1) << 7);
     std::memcpy(header + 2 * (index * kLanes + lane), &bf16, 2);
+  } else if constexpr (Type == WeightType::NVFP4) {
+    for (int which = 0; which < 2; ++which) {
+      const float scale = nvfp4_scale(source[index % 2 * 2 + which]);
+      set_factor(which, (std::bit_cast<int32_t>(scale) - kBitsOfOne) >> kByteFloatShift);
+    }
   } else if constexpr (kForm.scaling == Scaling::Block) {
     copy_half(index, 0);
   } else if constexpr (Type == WeightType::IQ4_XS) {
@@ -129,6 +146,8 @@ void pack_rows(const uint8_t* source, int rows, int columns, uint8_t* strip) {
         if constexpr (kForm.quantized()) {
           const int index = column / kBlockColumns % kForm.group_blocks();
           write_scales<Type>(from, index, group, lane);
+          if constexpr (Type == WeightType::NVFP4)
+            std::memcpy(group + sizeof(float) * lane, source + (row + 1) * row_bytes - sizeof(float), sizeof(float));
           write_codes<kForm.bits, kForm.low_bits()>(
               read_codes<Type>(from, index), group + kForm.header_bytes() + index * kForm.block_bytes() + 4 * lane);
         } else {
@@ -146,7 +165,7 @@ void pack_strip(const Matrix& matrix, int strip, const uint8_t* source, int rows
     std::copy_n(source, rows * source_row_bytes(matrix.type, matrix.columns), matrix.strip(strip));
     return;
   }
-  with_weight_type<WeightType::F32, WeightType::MXFP4>(matrix.type, [&](auto type) {
+  with_weight_type<WeightType::F32, WeightType::NVFP4>(matrix.type, [&](auto type) {
     pack_rows<decltype(type)::value>(source, rows, matrix.columns, matrix.strip(strip));
   });
 }

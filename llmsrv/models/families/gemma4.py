@@ -73,9 +73,9 @@ class _Gemma4(Gemma):
             return dense
         steering = file.vector(self.names(index, "ffn_gate_inp", "router"), self.width, "scale")
         size = file.count("expert_feed_forward_length", "moe_intermediate_size")
-        gains = file.vector(
-            self.names(index, "ffn_down_exps.scale", "router.per_expert_scale"), experts.expert_count(self), ""
-        )
+        sparse, gains = experts.read_experts(self, index, "experts", size), None
+        if sparse[0].down.weight.type != "NVFP4":  # whose own scales have the gains in them, under the same name
+            gains = file.vector(self.names(index, "ffn_down_exps.scale", "router.per_expert_scale"), len(sparse), "")
         return (
             *dense,
             self.norm("dense", "down", self.names(index, "post_ffw_norm_1", "post_feedforward_layernorm_1")),
@@ -84,7 +84,7 @@ class _Gemma4(Gemma):
             ),
             experts.router(self, index, "router.proj", "steered"),
             self.norm("z", "middle", self.names(index, "pre_ffw_norm_2", "pre_feedforward_layernorm_2")),
-            *experts.mixture(self, experts.read_experts(self, index, "experts", size), "z", gains=gains),
+            *experts.mixture(self, sparse, "z", gains=gains),
             self.norm("sparse", "mixed", self.names(index, "post_ffw_norm_2", "post_feedforward_layernorm_2")),
             Add("both", "dense", "sparse"),
         )

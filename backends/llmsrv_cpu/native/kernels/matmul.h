@@ -102,7 +102,7 @@ __attribute__((noinline)) void quantized_stream(const uint8_t* group, int blocks
   constexpr Form kForm = form_of(Type);
   Vec sums[2][1][1] = {};
   for (int first = 0; first < blocks; first += kForm.group_blocks()) {
-    const int count = kForm.is_super() ? kForm.group_blocks() : lesser(kForm.group_blocks(), blocks - first);
+    const int count = kForm.has_whole_groups() ? kForm.group_blocks() : lesser(kForm.group_blocks(), blocks - first);
     repeat<2>([&](int p) LLMSRV_LAMBDA {
       prefetch<kForm.header_bytes()>(group + lead);
 #pragma GCC unroll 1

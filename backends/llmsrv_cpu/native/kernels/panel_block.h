@@ -62,8 +62,13 @@ struct PanelBlock {
     return LLMSRV_EACH(reg_to_float(reg_load_i8(factors(part) + r * kRegLanes) >> shift & 15));
   }
 
+  [[nodiscard]] LLMSRV_INLINE Vec byte_floats(int part) const {
+    return LLMSRV_EACH((RegF)(((RegU)reg_load_i8(factors(part) + r * kRegLanes) << kByteFloatShift) + kBitsOfOne));
+  }
+
   [[nodiscard]] LLMSRV_INLINE Vec scale(int part) const {
     if constexpr (kHasExcess) return load_f16(header) * nibbles(part, 0);
+    if constexpr (kForm.scaling == Scaling::FloatHalves) return load_f32(header) * byte_floats(part);
     if constexpr (kForm.is_super()) return load_f16(header) * load_i8(factors(part));
     const uint8_t* own = header + index * kHalfVectorBytes;
     return kForm.codebook == Codebook::Float4 ? load_bf16(own) : load_f16(own);
