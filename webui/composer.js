@@ -1,74 +1,95 @@
 // Runs the box that people type in, with its draft, its attachments and the context meter.
 
+import { readAttachment } from "./attachments.js";
+import { complain } from "./dialogs.js";
 import { byId, fitHeight, h, isSendKey, setText, tool } from "./dom.js";
-import { whole } from "./figures.js";
-import { onChosen, readText } from "./files.js";
+import * as drafts from "./drafts.js";
+import { counted, whole } from "./figures.js";
+import { onChosen } from "./files.js";
 import { thisTab } from "./local.js";
 import { fileLabel } from "./message.js";
 
-const MOST_FILE_BYTES = 4 << 20;
 const input = byId("input");
+const reading = new Set(); // each has the `draft` that waits for it, and a `label`
 let draftName = null;
-let files = [];
+
+const files = () => drafts.attachedTo(draftName);
+const beingRead = () => [...reading].filter(({ draft }) => draft === draftName);
 
 export const showProblem = (text) => setText(byId("composer-problem"), text);
 
 function textChanged() {
   thisTab.set(`draft.${draftName}`, input.value || null);
-  byId("send").ariaDisabled = String(!input.value.trim() && !files.length);
+  byId("send").ariaDisabled = String(!input.value.trim() && !files().length);
   fitHeight(input);
 }
 
-function setFiles(chosen) {
-  files = chosen;
-  thisTab.set(`files.${draftName}`, files.length ? files : null);
-  const chips = files.map((file) => {
+function drawFiles() {
+  const chips = files().map((file) => {
     const remove = tool("close", `Remove ${file.name}`, () => {
-      setFiles(files.filter((other) => other !== file));
+      drafts.detach(draftName, [file]);
+      drawFiles();
       input.focus();
     });
     return h("span", { class: "file" }, fileLabel(file), remove);
   });
-  byId("attached").replaceChildren(...chips);
+  const waiting = beingRead().map(({ label }) => h("span", { class: "file" }, h("bdi", {}, `Reading ${label}…`)));
+  byId("attached").replaceChildren(...chips, ...waiting);
   textChanged();
 }
 
-async function attach(chosen) {
-  const problems = [];
-  for (const file of chosen) {
-    try {
-      const text = await readText(file, MOST_FILE_BYTES);
-      setFiles([...files, { name: file.name, text }]);
-    } catch (error) {
-      problems.push(`“${file.name}” ${error.message}`);
-    }
-  }
-  showProblem(problems.join(" "));
+/** Does work that changes the open draft's attachments. Until it ends, the draft is not sent without them. */
+async function whileReading(label, work) {
+  const job = { draft: draftName, label };
+  reading.add(job);
+  drawFiles();
+  const problem = await work(job).finally(() => reading.delete(job));
+  if (job.draft === draftName) showProblem(problem);
+  else if (problem) complain(new Error(problem));
+  drawFiles();
+}
+
+function attach(chosen) {
   input.focus();
+  return whileReading(chosen.length === 1 ? chosen[0].name : counted(chosen.length, "file"), async (job) => {
+    const problems = [];
+    for (const file of chosen) {
+      try {
+        const attachment = await readAttachment(file);
+        await drafts.attach(job.draft, attachment).catch(complain);
+      } catch (error) {
+        problems.push(`“${file.name}” ${error.message}`);
+      }
+    }
+    return problems.join(" ");
+  });
 }
 
 /** Opens a chat's draft. Each chat has its own, which outlasts a reload. */
 export function openDraft(name) {
   draftName = name;
   input.value = thisTab.get(`draft.${name}`) ?? "";
-  setFiles(thisTab.get(`files.${name}`) ?? []);
   showProblem("");
+  if (drafts.isRestored(name)) return drawFiles();
+  whileReading("attachments", async () => {
+    const gone = await drafts.restore(name);
+    return gone ? `The browser has not kept ${counted(gone, "attachment")} of this draft. Attach again.` : "";
+  });
 }
 
 /** Moves a draft to another chat, when its own is gone. */
 export function moveDraft(from, to) {
-  const [texts, lists] = ["draft", "files"].map((kind) => [to, from].map((name) => thisTab.get(`${kind}.${name}`)));
+  const texts = [to, from].map((name) => thisTab.get(`draft.${name}`));
   thisTab.set(`draft.${to}`, texts.filter(Boolean).join("\n\n") || null);
-  thisTab.set(
-    `files.${to}`,
-    lists.flatMap((list) => list ?? []),
-  );
-  for (const kind of ["draft", "files"]) thisTab.set(`${kind}.${from}`, null);
+  thisTab.set(`draft.${from}`, null);
+  drafts.move(from, to);
+  for (const job of reading) if (job.draft === from) job.draft = to;
 }
 
 export function clearDraft() {
   input.value = "";
-  setFiles([]);
+  drafts.detach(draftName, files());
+  drawFiles();
 }
 
 export function showBusy(busy) {
@@ -94,7 +115,8 @@ export function showContext(used, contextLength) {
 export function startComposer({ send, stop, editLast }) {
   function submit(event) {
     event.preventDefault();
-    if (input.value.trim() || files.length) showProblem(send(input.value, files) ?? "");
+    if (beingRead().length) showProblem("Not sent: an attachment is still being read. Send again when it is.");
+    else if (input.value.trim() || files().length) showProblem(send(input.value, files()) ?? "");
   }
   function takeFiles(event, transfer) {
     if (!transfer?.files.length) return;

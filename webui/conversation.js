@@ -17,11 +17,12 @@ function quoted({ name, text }) {
   return `File: ${name}\n${fence}\n${text.replace(/\n$/, "")}\n${fence}`;
 }
 
-const forModel = ({ role, content, reasoning, files = [] }) => ({
-  role,
-  content: [...files.map(quoted), content].filter(Boolean).join("\n\n"),
-  reasoning_content: reasoning || undefined,
-});
+function forModel({ role, content, reasoning, files = [] }) {
+  const text = [...files.filter(({ image }) => !image).map(quoted), content].filter(Boolean).join("\n\n");
+  const images = files.flatMap(({ image }) => (image ? [{ type: "image_url", image_url: { url: image } }] : []));
+  const parts = text ? [...images, { type: "text", text }] : images;
+  return { role, content: images.length ? parts : text, reasoning_content: reasoning || undefined };
+}
 
 export class Conversation {
   record = { id: newId(), title: "", created: Date.now(), updated: Date.now() };

@@ -3,11 +3,15 @@
 import { h } from "./dom.js";
 import { size } from "./figures.js";
 
+export async function readBytes(file) {
+  const unreadable = () => Promise.reject(new Error("cannot be read. Choose a file, not a folder."));
+  return new Uint8Array(await file.arrayBuffer().catch(unreadable));
+}
+
 /** Reads a file as text. An error's message is worded to follow the file's name. */
 export async function readText(file, mostBytes) {
   if (file.size > mostBytes) throw new Error(`is ${size(file.size)}, and the limit is ${size(mostBytes)}. Split it.`);
-  const unreadable = () => Promise.reject(new Error("cannot be read. Choose a file, not a folder."));
-  const bytes = new Uint8Array(await file.arrayBuffer().catch(unreadable));
+  const bytes = await readBytes(file);
   const encoding = { "255,254": "utf-16le", "254,255": "utf-16be" }[bytes.subarray(0, 2).join()] ?? "utf-8";
   const notText = new Error("is not text in UTF-8. Save it as that, or choose another file.");
   let text;
@@ -16,7 +20,7 @@ export async function readText(file, mostBytes) {
   } catch {
     throw notText;
   }
-  if (text.includes("\0") || text.startsWith("%PDF-")) throw notText;
+  if (text.includes("\0")) throw notText;
   return text.replace(/\r\n?/g, "\n");
 }
 

@@ -1,6 +1,6 @@
 // Defines the format of stored and exported chats, which docs/webui.md describes.
 
-export const VERSION = 1;
+export const VERSION = 2; // version 1 is the same, but has no images
 const NAME = "llmsrv-chats";
 
 const isText = (value) => typeof value === "string";
@@ -14,6 +14,8 @@ const oneOf =
   (value) =>
     values.includes(value);
 const optional = (test) => (value) => value == null || test(value);
+const isImage = (value) => isText(value) && /^data:image\/(png|jpeg|gif|webp|bmp);base64,/.test(value);
+const isAttachment = (file) => isText(file?.name) && ("image" in file ? isImage(file.image) : isText(file.text));
 const isChance = (value) => Array.isArray(value) && isText(value[0]) && isAmount(value[1]);
 
 const CHAT = {
@@ -31,7 +33,7 @@ const MESSAGE = {
   created: isTime,
   content: isText,
   reasoning: optional(isText),
-  files: optional(listOf((file) => isText(file?.name) && isText(file.text))),
+  files: optional(listOf(isAttachment)),
   model: optional(isText),
   ending: optional(oneOf("eos", "word", "limit", "window", "stopped", "edited")),
   stats: optional((stats) => isObject(stats) && Object.values(stats).every(isAmount)),
@@ -91,7 +93,7 @@ export function parseExport(text) {
   }
   if (file?.format !== NAME) throw new Error("is not an export of llmsrv's chats. Choose a file that Export wrote.");
   if (file.version > VERSION) throw new Error(`has format ${file.version}, from a newer llmsrv. Update this one.`);
-  if (file.version !== VERSION) throw damaged("it", "has a wrong “version”");
+  if (![1, VERSION].includes(file.version)) throw damaged("it", "has a wrong “version”");
   if (!Array.isArray(file.chats)) throw damaged("it", "has no “chats”");
   return file.chats.map(checkedChat);
 }

@@ -15,13 +15,21 @@ const ENDINGS = {
 };
 const MOST_PREVIEWED = 20_000;
 
-export const fileLabel = ({ name, text }) => [
-  icon("file"),
-  h("bdi", {}, name),
-  h("small", {}, size(new Blob([text]).size)),
-];
+export const fileLabel = ({ name, text, image }) =>
+  image
+    ? [h("img", { src: image, alt: "" }), h("bdi", {}, name)]
+    : [icon("file"), h("bdi", {}, name), h("small", {}, size(new Blob([text]).size))];
+
+/** Shows an image small, and at the thread's width after a click. */
+function picture({ name, image }) {
+  const toggle = () => (frame.ariaPressed = String(frame.ariaPressed === "false"));
+  const attributes = { class: "picture", type: "button", title: name, "aria-pressed": "false", onclick: toggle };
+  const frame = h("button", attributes, h("img", { src: image, alt: name }));
+  return frame;
+}
 
 function attachment(file) {
+  if (file.image) return picture(file);
   const shown = file.text.length > MOST_PREVIEWED ? `${file.text.slice(0, MOST_PREVIEWED)}\n…` : file.text;
   return h("details", {}, h("summary", { class: "file" }, fileLabel(file)), h("pre", { tabindex: 0 }, shown));
 }

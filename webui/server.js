@@ -5,7 +5,7 @@ import { lasting, thisTab } from "./local.js";
 
 const PROTOCOL = "llmsrv.page.1";
 const KEY = `key.${new URL(".", location.href).pathname}`; // servers behind one proxy share this storage
-const MOST_BYTES = 8 << 20;
+const MOST_BYTES = 32 << 20;
 const SILENCE_MS = 35_000; // the server speaks every ten seconds
 const LONGEST_PAUSE_MS = 4000;
 
@@ -18,7 +18,8 @@ export class Refusal extends Error {
 }
 
 const lost = () => new Refusal({ message: "the connection to the server was lost" });
-const keyBytes = (key) => [...new TextEncoder().encode(key)];
+const encoded = (text) => new TextEncoder().encode(text);
+const keyBytes = (key) => [...encoded(key)];
 const wellFormed = (_, value) => (typeof value === "string" ? (value.toWellFormed?.() ?? value) : value);
 
 /** Fires "change" with each new `state`: connecting, loading, locked, unknown, blocked, offline or ready. */
@@ -90,16 +91,16 @@ class Server extends EventTarget {
   /** Starts a job. `onNews` gets its updates, and `done` its result. */
   start(verb, body, onNews) {
     const id = ++this.#lastJob;
-    const text = `${id} ${verb} ${JSON.stringify(body, wellFormed)}`;
+    const bytes = encoded(`${id} ${verb} ${JSON.stringify(body, wellFormed)}`);
     const done = new Promise((resolve, reject) => {
       if (this.state !== "ready" || !this.#socket) throw lost();
-      if (text.length > MOST_BYTES / 3 && new Blob([text]).size > MOST_BYTES) {
-        throw new Refusal({ message: "this chat is over 8 MiB, which the server does not take; start a new one" });
+      if (bytes.length > MOST_BYTES) {
+        throw new Refusal({ message: "this chat is over 32 MiB, which the server does not take; start a new one" });
       }
       this.#jobs.set(id, { resolve, reject, onNews });
-      this.#socket.send(text);
+      this.#socket.send(bytes);
     });
-    return { done, stop: () => this.#jobs.has(id) && this.#socket.send(`${id} stop {}`) };
+    return { done, stop: () => this.#jobs.has(id) && this.#socket.send(encoded(`${id} stop {}`)) };
   }
 
   #open() {

@@ -3,6 +3,7 @@
 
 import { VERSION } from "./format.js";
 
+const UNSENT_MS = 30 * 24 * 3600 * 1000; // then the attachments of a draft are deleted, since its tab may be gone
 const otherTabs = new BroadcastChannel("llmsrv.chats");
 const listeners = [];
 let opening = null;
@@ -25,12 +26,18 @@ const result = (request) =>
 
 async function open() {
   const request = indexedDB.open("llmsrv", VERSION);
-  request.onupgradeneeded = () => {
-    request.result.createObjectStore("chats", { keyPath: "id" });
-    request.result.createObjectStore("messages", { keyPath: ["chat", "id"] });
+  request.onupgradeneeded = ({ oldVersion }) => {
+    if (oldVersion < 1) {
+      request.result.createObjectStore("chats", { keyPath: "id" });
+      request.result.createObjectStore("messages", { keyPath: ["chat", "id"] });
+    }
+    request.result.createObjectStore("unsent", { keyPath: "id" }).createIndex("saved", "saved");
   };
   const database = await result(request);
   database.onversionchange = () => database.close();
+  const unsent = database.transaction("unsent", "readwrite").objectStore("unsent");
+  const expired = unsent.index("saved").getAllKeys(IDBKeyRange.upperBound(Date.now() - UNSENT_MS));
+  expired.onsuccess = () => expired.result.forEach((id) => unsent.delete(id));
   return database;
 }
 
@@ -39,14 +46,14 @@ const PROBLEMS = {
   QuotaExceededError: "The browser's storage is full, so chats are not saved. Export some, then delete them.",
 };
 
-async function transact(mode, work) {
+async function transact(mode, work, names = ["chats", "messages"]) {
   try {
-    const transaction = (await (opening ??= open())).transaction(["chats", "messages"], mode);
+    const transaction = (await (opening ??= open())).transaction(names, mode);
     const ended = new Promise((resolve, reject) => {
       transaction.oncomplete = resolve;
       transaction.onabort = () => reject(transaction.error);
     });
-    return (await Promise.all([work(transaction.objectStore("chats"), transaction.objectStore("messages")), ended]))[0];
+    return (await Promise.all([work(...names.map((name) => transaction.objectStore(name))), ended]))[0];
   } catch (error) {
     opening = null;
     const usual = "The browser refuses to store chats, so they end with this tab. Allow this site to keep data.";
@@ -93,6 +100,17 @@ export async function remove(id) {
   changed(id);
 }
 
+export const saveUnsent = (id, file) =>
+  transact("readwrite", (unsent) => unsent.put({ id, file, saved: Date.now() }), ["unsent"]);
+
+export async function loadUnsent(ids) {
+  const found = await transact("readonly", (unsent) => Promise.all(ids.map((id) => result(unsent.get(id)))), ["unsent"]);
+  return found.filter(Boolean);
+}
+
+export const removeUnsent = (ids) =>
+  transact("readwrite", (unsent) => ids.forEach((id) => unsent.delete(id)), ["unsent"]);
+
 /** Adds the chats and messages that are missing, all or none, and returns how many chats gained something. */
 export async function merge(imported) {
   const gained = await transact("readwrite", async (chats, messages) => {
@@ -122,7 +140,10 @@ export async function search(query) {
   for (const { id } of await list()) {
     const chat = await load(id);
     if (!chat) continue;
-    const texts = chat.messages.flatMap(({ content, files = [] }) => [content, ...files.flatMap(Object.values)]);
+    const texts = chat.messages.flatMap(({ content, files = [] }) => [
+      content,
+      ...files.flatMap(({ name, text }) => [name, text ?? ""]),
+    ]);
     if (!words.every((word) => word.test(chat.record.title) || texts.some((text) => word.test(text)))) continue;
     const text = texts.find((each) => words[0].test(each)) ?? "";
     const start = Math.max(0, text.search(words[0]) - 12);

@@ -10,6 +10,7 @@ import ssl
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from io import StringIO
 from typing import Any, cast
 
 import h2.exceptions
@@ -134,8 +135,9 @@ class Connection(TCPServer):
 
     @staticmethod
     def unfinished_message(send: ASGISendCallable) -> int:
-        """Counts the characters that have arrived of a WebSocket's next message."""
-        return int(_stream(send).buffer.length)
+        """Counts the bytes that hold what has arrived of a WebSocket's next message. A character takes four."""
+        buffer = _stream(send).buffer
+        return int(buffer.length) * (4 if isinstance(buffer.value, StringIO) else 1)
 
     async def protocol_send(self, event: Event) -> None:
         if not (self._ended and isinstance(event, Updated)):  # which would wait for another request

@@ -27,7 +27,6 @@ from llmsrv.http.responses import describe_error, error_reply
 from llmsrv.http.slow_clients import Paced
 from llmsrv.http.streams import PING_SECONDS
 from llmsrv.http.ui import routes as ui
-from llmsrv.http.ui.connection import MOST_MESSAGE_CHARACTERS
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import StartupError
 
@@ -135,7 +134,7 @@ def _hypercorn_config(options: WebOptions) -> Config:
     config.keep_alive_timeout = 75
     config.keep_alive_max_requests = 2**31
     config.h2_max_concurrent_streams = 990  # its tree of priorities holds 1,000
-    config.websocket_max_message_size = MOST_MESSAGE_CHARACTERS
+    config.websocket_max_message_size = uploads.MOST_BODY_BYTES
     config.errorlog = logging.getLogger("hypercorn.error")
     if options.certificate:
         config.certfile, config.keyfile = map(str, options.certificate)

@@ -20,7 +20,6 @@ from llmsrv.http.connections import Connection
 from llmsrv.http.uploads import Claim, Upload, Uploads
 
 _LATE_BODY_SECONDS = 2
-_MESSAGE_CHARACTER_BYTES = 4  # in the buffer of an unfinished WebSocket message
 
 
 class _StalledError(Exception):
@@ -132,7 +131,7 @@ class Paced:
         claim = cast(dict[str, Claim], scope)[uploads.SCOPE_KEY] = Claim(connection.abort)
 
         def measure() -> None:
-            self._budget.resize(claim, _MESSAGE_CHARACTER_BYTES * connection.unfinished_message(send))
+            self._budget.resize(claim, connection.unfinished_message(send))
 
         connection.watchers.add(measure)
         try:

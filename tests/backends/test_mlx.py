@@ -170,7 +170,8 @@ def random_blocks(kind):
 
 @on_mlx
 @pytest.mark.parametrize(
-    "kind", ["MXFP4", "NVFP4", "Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ1_M", "TQ2_0"]
+    "kind",
+    ["MXFP4", "NVFP4", "Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ1_M", "TQ2_0"],
 )
 def test_further_types_are_exact_or_within_8_bits(kind):
     trial, weight = Trial(MlxBackend("f32")), random_blocks(kind)

@@ -29,13 +29,16 @@ def write(path, case, *, as_floats=False, stretch=1):
     metadata = read_record(case)["metadata"] | tiny.tokenizer_metadata(tiny.Tiny())
     metadata[f"{metadata['general.architecture']}.expert_feed_forward_length"] = EXPERT_SIZE
     plain = {name: np.ascontiguousarray(values, np.float32) for name, values in file_tensors(case).items()}
+    for name in [name for name in plain if "gate_up" in name]:  # the converter keeps NVFP4's apart
+        gate, up = np.split(plain.pop(name), 2, axis=1)
+        plain |= {name.replace("gate_up", "gate"): gate, name.replace("gate_up", "up"): up}
     encoded = {name: (F32, values) for name, values in plain.items()}
     for name, values in plain.items():
         if not name.endswith(("_exps.weight", "attn_q.weight")):
             continue
         stem, (*stack, rows, columns) = name.removesuffix(".weight"), values.shape
         if stack:
-            rows, columns = (rows, EXPERT_SIZE) if "down" in name else (rows * EXPERT_SIZE // 32, columns)
+            rows, columns = (rows, EXPERT_SIZE) if "down" in name else (EXPERT_SIZE, columns)
         count = stack[0] if stack else 1
         blocks = matrix(rng, count * rows, columns, "NVFP4").data.reshape(*stack, rows, -1)
         scales = (stretch * rng.uniform(1e-4, 6e-4, count)).astype(np.float32)

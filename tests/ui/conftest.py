@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests.server.running import serve
@@ -35,6 +37,19 @@ def profile(browser):
     yield context
     context.close()
     assert [each for each in problems if not any(part in each for part in context.allowed)] == []
+
+
+@pytest.fixture
+def sent(profile):
+    """The chat requests of the tabs opened after this."""
+    requests = []
+
+    def note(frame):
+        _, verb, body = frame.decode().split(" ", 2)
+        requests.extend([json.loads(body)] * (verb == "chat"))
+
+    profile.on("page", lambda page: page.on("websocket", lambda socket: socket.on("framesent", note)))
+    return requests
 
 
 @pytest.fixture

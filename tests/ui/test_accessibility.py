@@ -23,7 +23,7 @@ def test_no_serious_finding_and_no_sideways_scroll(tab, server, scheme, width):
     page = tab.page
     page.emulate_media(color_scheme=scheme, reduced_motion="reduce")
     page.set_viewport_size({"width": width, "height": 1400})
-    tab.choose("Attach text files", f"{'long' * 30}.txt", b"text")
+    tab.choose("Attach files", f"{'long' * 30}.txt", b"text")
     tab.exchange("Show me", REPLY)
     tab.button("Colour tokens by probability").click()
     tab.exchange("And colours", "Hello")

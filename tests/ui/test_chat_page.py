@@ -1,6 +1,5 @@
 """Chatting, in Chromium."""
 
-import json
 import re
 
 import pytest
@@ -11,19 +10,6 @@ from tests.server.running import serve, wait_for
 pytestmark = pytest.mark.slow
 
 RICH = "# Title\n\n| a | b |\n|---|---|\n| 1 | 2 |\n\n```python\nif a < b:\n\tpass\n```\n\nSo $x^2$."
-
-
-@pytest.fixture
-def sent(profile):
-    """The chat requests of the tabs opened after this."""
-    requests = []
-
-    def note(frame):
-        _, verb, body = frame.split(" ", 2)
-        requests.extend([json.loads(body)] * (verb == "chat"))
-
-    profile.on("page", lambda page: page.on("websocket", lambda socket: socket.on("framesent", note)))
-    return requests
 
 
 def clipboard(tab):
@@ -101,7 +87,7 @@ def test_edits_and_regenerations_are_branches(sent, tab):
 
 def test_markup_in_a_reply_a_message_or_a_file_name_stays_text(tab):
     markup = "<img src=x onerror=alert(1)><script>alert(1)</script>"
-    tab.choose("Attach text files", "<img src=x>.txt", markup.encode())
+    tab.choose("Attach files", "<img src=x>.txt", markup.encode())
     tab.exchange(markup, f"{markup} [a](javascript:alert(1)) ![b](https://example.com/b.png)")
     expect(tab.texts).to_have_text(f"{markup} [a](javascript:alert(1)) Image: b")
     expect(tab.questions).to_have_text(markup)
@@ -120,9 +106,13 @@ def test_settings_and_attachments_reach_the_server(sent, tab):
     tab.page.get_by_label("Top K").fill("3")
     tab.page.get_by_label("Theme").select_option("Dark")
     tab.page.keyboard.press("Escape")
-    tab.choose("Attach text files", "picture.png", b"\x89PNG\r\n\x1a\n\0")
-    expect(tab.page.locator("#composer-problem")).to_contain_text("“picture.png” is not text")
-    tab.choose("Attach text files", "a.md", "\ufeffGröße\r\n```\r\n".encode("utf-16-le"))
+    tab.choose("Attach files", "picture.png", b"\x89PNG\r\n\x1a\n\0")
+    expect(tab.page.locator("#composer-problem")).to_contain_text(
+        "“picture.png” is an image, and this model cannot see"
+    )
+    tab.choose("Attach files", "program", b"\x7fELF\0")
+    expect(tab.page.locator("#composer-problem")).to_contain_text("“program” is not text")
+    tab.choose("Attach files", "a.md", "\ufeffGröße\r\n```\r\n".encode("utf-16-le"))
     expect(tab.button("Remove a.md")).to_be_visible()
     tab.reload()
     expect(tab.page.locator("html")).to_have_css("color-scheme", "dark")

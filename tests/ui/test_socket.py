@@ -29,7 +29,7 @@ def answers(socket):
 
 
 def ask(socket, verb, **body):
-    socket.send(f"1 {verb} {json.dumps(body)}")
+    socket.send(f"1 {verb} {json.dumps(body)}".encode())
     return answers(socket)
 
 
@@ -80,12 +80,12 @@ def test_streamed_blocks_add_up_to_the_whole_and_tokens_to_the_text(socket):
 
 def test_stopping_and_hanging_up_free_the_slot(server):
     with socket_of(server) as socket:
-        socket.send(f"1 chat {json.dumps(ENDLESS)}")
+        socket.send(f"1 chat {json.dumps(ENDLESS)}".encode())
         wait_for(server.busy)
-        socket.send("1 stop {}")
+        socket.send(b"1 stop {}")
         assert answers(socket)[-1]["done"] == {"ending": "stopped"}
         wait_for(lambda: not server.busy())
-        socket.send(f"2 chat {json.dumps(ENDLESS)}")
+        socket.send(f"2 chat {json.dumps(ENDLESS)}".encode())
         wait_for(server.busy)
     wait_for(lambda: not server.busy())
 
@@ -110,16 +110,17 @@ def test_fitting_drops_the_fewest_whole_turns_that_leave_room(socket):
         (f"1 chat {json.dumps(ENDLESS | {'top_p': 7})}", "top_p"),
         (f"1 chat {json.dumps(ENDLESS | {'n': 2})}", "one reply"),
         (f"1 render {json.dumps({'texts': ['a'] * 17})}", "texts"),
+        ('1 pdf {"data": "JVBERi0xLjQK"}', "the PDF is damaged"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_bad_request_is_explained_and_the_socket_goes_on(socket, message, cause):
-    socket.send(message)
+    socket.send(message.encode())
     assert cause in answers(socket)[-1]["error"]["message"]
     assert ask(socket, "render", texts=["a"])[0]["done"] == {"html": ["<p>a</p>\n"]}
 
 
-@pytest.mark.parametrize("message", ["hello", b"1 chat {}", b"", "1 dance {}"])
+@pytest.mark.parametrize("message", [b"hello", "1 chat {}", b"", b"1 dance {}"])
 def test_what_is_not_the_protocol_closes_the_socket_with_a_reason(socket, message):
     socket.send(message)
     with pytest.raises(ConnectionClosed, match="a number, a verb and JSON"):

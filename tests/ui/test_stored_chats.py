@@ -11,7 +11,17 @@ from tests.server.running import wait_for
 
 pytestmark = pytest.mark.slow
 
-GOLDEN = (Path(__file__).parent / "golden-export-1.json").read_text(encoding="utf-8")
+GOLDEN_1, GOLDEN = (Path(__file__).with_name(f"golden-export-{each}.json").read_text("utf-8") for each in (1, 2))
+
+STORE_AS_VERSION_1 = """({ messages, ...record }) => new Promise((resolve) => {
+  const request = indexedDB.open("llmsrv", 1);
+  request.onupgradeneeded = () => {
+    request.result.createObjectStore("chats", { keyPath: "id" }).put(record);
+    const stored = request.result.createObjectStore("messages", { keyPath: ["chat", "id"] });
+    for (const message of messages) stored.put({ ...message, chat: record.id });
+  };
+  request.onsuccess = () => resolve(request.result.close());
+})"""
 
 
 def load(tab, content):
@@ -23,9 +33,26 @@ def delete_chat(tab):
     tab.confirm("Delete")
 
 
-def test_format_1_is_read_shown_and_written_back_unchanged(tab):
+def test_what_version_1_stored_or_exported_opens_whole(profile, visit, server):
+    profile.allowed.append("404")  # the browser's own request for an icon
+    migrated = json.loads(GOLDEN_1) | {"version": 2}
+    tab = visit(f"{server.url}/ui/icon.svg")
+    tab.page.evaluate(STORE_AS_VERSION_1, migrated["chats"][0])
+    tab.page.goto(server.url)
+    tab.ready().chats.click()
+    expect(tab.texts).to_have_text(["It holds 16 tokens.", "不客气"])
+    assert json.loads(tab.export()) == migrated
+    delete_chat(tab)
+    expect(tab.chats).to_have_count(0)
+    load(tab, GOLDEN_1.encode())
+    expect(tab.chats).to_have_count(1)
+    assert json.loads(tab.export()) == migrated
+
+
+def test_an_export_is_read_shown_and_written_back_unchanged(tab):
     load(tab, GOLDEN.encode())
     tab.chats.click()
+    expect(tab.page.get_by_role("img", name="page.png")).to_have_js_property("naturalWidth", 6)
     expect(tab.texts).to_have_text(["It holds 16 tokens.", "不客气"])
     assert json.loads(tab.export("Export this chat")) == json.loads(GOLDEN)
     delete_chat(tab)
@@ -58,7 +85,8 @@ def test_a_bad_import_names_its_fault_and_changes_nothing(tab):
     for content, cause in (
         (GOLDEN[:200], "is not JSON"),
         ("null", "is not an export"),
-        (GOLDEN.replace('"version": 1', '"version": 2'), "newer llmsrv"),
+        (GOLDEN.replace('"version": 2', '"version": 3'), "newer llmsrv"),
+        (GOLDEN.replace("data:image/png;base64,", "/ui/icon.svg?"), "message 1 of chat 1 has a wrong “files”"),
         (GOLDEN.replace('"parent": "c"', '"parent": "e"'), "message 4 of chat 1 answers no earlier message"),
         (GOLDEN.replace('"Small",\n', "7,\n"), "message 2 of chat 1 has a wrong “content”"),
     ):

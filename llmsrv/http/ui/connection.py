@@ -1,6 +1,7 @@
 """One tab's WebSocket, which unlike a fetch does not count toward a browser's six connections.
 
-The page sends `NUMBER VERB JSON`. Each answer is a JSON object with that `id`; the last has `done` or `error`.
+The page sends `NUMBER VERB JSON`, as bytes, since text would take four times the memory while it arrives.
+Each answer is a JSON object with that `id`; the last has `done` or `error`.
 """
 
 import asyncio
@@ -20,6 +21,7 @@ from llmsrv.http.caller import admit, caller, in_worker
 from llmsrv.http.current_model import current_model
 from llmsrv.http.responses import Json, describe_error
 from llmsrv.http.ui.fitting import turns_to_drop
+from llmsrv.http.ui.pdf import pdf_text
 from llmsrv.http.ui.rendering import Renderer
 from llmsrv.http.ui.replies import stream_reply, tick_seconds
 from llmsrv.runtime.loaded_model import LoadedModel
@@ -27,9 +29,8 @@ from llmsrv.system.errors import UnavailableError
 
 PROTOCOL = "llmsrv.page.1"
 MOST_JOBS = 32
-MOST_MESSAGE_CHARACTERS = 8 << 20
 
-_HEAD = re.compile(r"([0-9]{1,9}) (chat|fit|render|stop) ")
+_HEAD = re.compile(rb"([0-9]{1,9}) (chat|fit|pdf|render|stop) ")
 _SEND_SECONDS, _REFUSAL_SECONDS = 60, 0.2
 _BEAT_SECONDS = 10  # keeps proxies from closing a quiet socket, and lets the page notice a dead one
 _GOING_AWAY, _BAD_DATA = 1001, 1003
@@ -37,6 +38,10 @@ _GOING_AWAY, _BAD_DATA = 1001, 1003
 
 class _Texts(Struct):
     texts: Annotated[list[str], Meta(max_length=16)]
+
+
+class _Pdf(Struct):
+    data: bytes
 
 
 async def converse() -> None:
@@ -67,9 +72,9 @@ class _Connection:
     async def _listen(self) -> tuple[int, str]:
         while True:
             message = await websocket.receive()
-            if not isinstance(message, str) or not (head := _HEAD.match(message)):
-                return _BAD_DATA, "a message must be text: a number, a verb and JSON; reload the page"
-            number, verb = int(head[1]), head[2]
+            if not isinstance(message, bytes) or not (head := _HEAD.match(message)):
+                return _BAD_DATA, "a message must be bytes: a number, a verb and JSON; reload the page"
+            number, verb = int(head[1]), head[2].decode()
             if verb == "stop":
                 if number in self._jobs:
                     self._jobs[number][1].set()
@@ -82,7 +87,7 @@ class _Connection:
                 if self._stalled:
                     return _GOING_AWAY, "the page stopped reading"
             else:
-                stop, body = asyncio.Event(), bytearray(message, "utf-8")
+                stop, body = asyncio.Event(), bytearray(message)
                 del body[: head.end()]
                 self._jobs[number] = asyncio.create_task(self._job(number, verb, body, stop)), stop
             del message, head  # which may be large, and the next may be long in coming
@@ -112,6 +117,9 @@ class _Connection:
         if verb == "render":
             texts = (await take_body(body, _Texts)).texts
             return {"html": [await self._renderer.whole(text) for text in texts]}
+        if verb == "pdf":
+            data = (await take_body(body, _Pdf)).data
+            return {"text": await in_worker(lambda: pdf_text(data), slow=True)}
         fields = await take_body(body, ChatCompletion)
         if verb == "chat":
             tick = tick_seconds(websocket.remote_addr, self._model.card.contended_cores)
