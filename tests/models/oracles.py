@@ -31,11 +31,13 @@ def ask_transformers(jobs, folder):
 
 
 @contextmanager
-def llama_server(path, *flags):
+def llama_server(path, *flags, program=PEER, exact=True):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    exact = "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-np", "1", "-t", "1", "--no-warmup", "--log-disable"
-    process = subprocess.Popen([PEER, "-m", path, "--port", str(port), *exact, *flags], stderr=subprocess.DEVNULL)
+    if exact:
+        flags = "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-np", "1", "-t", "1", *flags
+    words = program, "-m", path, "--port", str(port), "--no-warmup", "--log-disable", *flags
+    process = subprocess.Popen(words, stderr=subprocess.DEVNULL)
     try:
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False) as client:
             while not _is_ready(client):

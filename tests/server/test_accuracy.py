@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks.divergence import divergence
 from benchmarks.make_models import make
 from llmsrv.models import load_model
 from tests.models.cases import log_probabilities, logits_of
@@ -31,14 +32,6 @@ MOST_DIVERGENCE = {"F16": 1e-4, "Q8_0": 4e-3, "Q4_0": 4e-3, "Q4_K_M": 5e-3}  # t
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("models")
-
-
-def divergence(expected, top):
-    """Gives the KL divergence over the served top tokens, with all other tokens as one more outcome."""
-    sides = expected[[each["id"] for each in top]], [each["logprob"] for each in top]
-    p, q = (np.exp(np.array(side, np.float64)) for side in sides)
-    p, q = (np.append(side, max(1 - side.sum(), 1e-6)) for side in (p, q))
-    return np.sum(p * np.log(p / q) - p + q)
 
 
 @pytest.mark.parametrize("weight_type", MOST_DIVERGENCE)
