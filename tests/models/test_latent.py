@@ -53,8 +53,8 @@ def test_a_token_takes_the_bytes_that_it_does_in_llama_cpp(tmp_path, kind):
 @pytest.mark.parametrize("kind", LLAMA_CPP_CELL_BYTES)
 def test_llama_cpp_still_takes_those_bytes(tmp_path, kind):
     path, log, tokens = write_file(tmp_path / "model.gguf", "deepseek3"), tmp_path / "log", 1 << 16
-    flags = f"-c {tokens} -ctk {kind} -ctv {kind} -fa on --log-file {log} -lv 4"
-    with oracles.llama_server(path, *flags.split(), quiet=False):
+    flags = f"-c {tokens} -ctk {kind} -ctv {kind} -fa on"
+    with oracles.llama_server(path, *flags.split(), log=log):
         mebibytes = re.findall(r"llama_kv_cache: size = +([\d.]+) MiB", log.read_text())[-1]
     assert float(mebibytes) * (1 << 20) / tokens == LLAMA_CPP_CELL_BYTES[kind]
 
