@@ -9,7 +9,7 @@ from llmsrv.backend import BackendError, RunnerOptions
 from llmsrv.backend.reference.runner import ReferenceBackend
 from llmsrv.backend.testing.conformance.trial import one_layer
 from llmsrv.backend.testing.synthetic import experts
-from llmsrv.graph import INPUT, Act, Attention, AttentionCache, CausalConv, ExpertFfn, Op, Route, StateCache, ops
+from llmsrv.graph import INPUT, Act, AttentionCache, CausalConv, ExpertFfn, Op, Route, StateCache, ops
 from llmsrv.graph.passes import Matmul, lower
 from llmsrv_cpu import CpuBackend
 from llmsrv_cpu.capabilities import CAPABILITIES as CPU

@@ -33,7 +33,9 @@ def write_and_run(folder, job):
         for name, values in sorted(load_file(weights).items())
     }
     # transformers saves Kimi K2.5's layers under the name of its tower's, unlike the published files.
-    layout = {name.replace("language_model.model.blocks.", "language_model.model.layers."): layout[name] for name in layout}
+    layout = {
+        name.replace("language_model.model.blocks.", "language_model.model.layers."): layout[name] for name in layout
+    }
     for name, each in layout.items():
         if name.endswith(tuple(job["transposed"])):
             each["shape"][-2:] = each["shape"][:-3:-1]

@@ -171,8 +171,8 @@ INLINE void fold_outputs(const Outputs& outputs, int r, const Fold& fold, bool f
   }
 }
 
-// Grid: [KV head, or slice][any]. `plan` has the number of items and where they start in `table`; it is read here so that one
-// recorded launch serves every batch.
+// Grid: [KV head, or slice][any]. `plan` has the number of items and where they start in `table`; it is read here so
+// that one recorded launch serves every batch.
 KERNEL(kAttendThreads, 2)
 attend(const u8* __restrict__ queries, const u8* __restrict__ keys, const u8* __restrict__ values, int heads,
        int window, float cap, int radius, const float* __restrict__ position_bias, int bias_radius,

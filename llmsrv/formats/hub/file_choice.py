@@ -65,7 +65,9 @@ def choose_files(wanted: Wanted, listing: Collection[str]) -> list[str]:
         index = [INDEX_FILE] if len(names) > 1 and INDEX_FILE in listing else []
         names += [*index, *_REQUIRED_FILES, *(name for name in _OPTIONAL_FILES if name in listing)]
         if "tokenizer.json" not in listing and "tiktoken.model" in listing:
-            raise StartupError(f"{repo} has only tiktoken.model as its tokenizer, which is not supported; use a GGUF build")
+            raise StartupError(
+                f"{repo} has only tiktoken.model as its tokenizer, which is not supported; use a GGUF build"
+            )
     if missing := [name for name in names if name not in listing]:
         raise StartupError(f"{repo} lacks {missing[0]!r}, which the model needs; choose another quant or repository")
     return names
