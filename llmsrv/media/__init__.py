@@ -1,0 +1,1 @@
+"""Images: reading their files, and resizing and tiling them for a tower."""
