@@ -1,0 +1,119 @@
+"""Decodes, turns, flattens, resizes and cuts an image with Pillow. Only helper processes import this."""
+
+import warnings
+from collections.abc import Callable
+from io import BytesIO
+
+from PIL import ExifTags, Image, ImageFile
+from PIL.BmpImagePlugin import BmpImageFile
+from PIL.GifImagePlugin import GifImageFile
+from PIL.Image import Resampling, Transpose
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
+from PIL.WebPImagePlugin import WebPImageFile
+
+from llmsrv.media.header import Header
+from llmsrv.media.limits import MOST_PIXELS
+from llmsrv.media.processor import ImageProcessor, Plan
+from llmsrv.media.sizes import Size
+
+# Each reads the first frame. A phone's MPO is a JPEG with more frames after it.
+_READERS: dict[str, Callable[[BytesIO], ImageFile.ImageFile]] = {
+    "PNG": PngImageFile,
+    "JPEG": JpegImageFile,
+    "WebP": WebPImageFile,
+    "GIF": GifImageFile,
+    "BMP": BmpImageFile,
+}
+_TURNS = {
+    2: Transpose.FLIP_LEFT_RIGHT,
+    3: Transpose.ROTATE_180,
+    4: Transpose.FLIP_TOP_BOTTOM,
+    5: Transpose.TRANSPOSE,
+    6: Transpose.ROTATE_270,
+    7: Transpose.TRANSVERSE,
+    8: Transpose.ROTATE_90,
+}
+_SIDEWAYS = (5, 6, 7, 8)  # the upright image's rows are the file's columns
+_FROM_THE_END = (3, 4, 7, 8)  # and its top is the file's last row or column
+_STRIP_PIXELS = 1 << 20
+_MOST_WHOLE_JPEG_PIXELS = 1 << 24
+
+
+def decode(file: bytes, header: Header, processor: ImageProcessor) -> tuple[Plan, list[bytes]] | None:
+    """Gives the plan for the upright image and each tile's RGB bytes, or None if the file is damaged."""
+    resample = Resampling[processor.filter_name]
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of odd metadata, which they would quote in the log
+            plan, image = _at_first_width(file, header, processor, resample)
+    except (MemoryError, RecursionError):
+        raise
+    except Exception:  # Pillow's parsers fail in many ways
+        return None
+    for size in plan.steps:
+        image = image.resize(size, resample)
+    if not (side := plan.tile_side):
+        return plan, [image.tobytes()]
+    corners = [(left, top) for top in range(0, image.height, side) for left in range(0, image.width, side)]
+    squares = [image.crop((left, top, left + side, top + side)).tobytes() for left, top in corners]
+    return plan, [*squares, image.resize((side, side), resample).tobytes()]
+
+
+def _at_first_width(
+    file: bytes, header: Header, processor: ImageProcessor, resample: Resampling
+) -> tuple[Plan, Image.Image]:
+    """Gives the upright RGB image at the width of the plan's first step, and still at its own height.
+
+    Pillow resizes the width first anyway, so the pixels come out the same. Going by strips saves three whole copies.
+    """
+    source = _READERS[header.format](BytesIO(file))
+    if source.width * source.height > MOST_PIXELS:  # a GIF's frame may be larger than its header says
+        raise ValueError("the size is not the declared one")
+    if header.format == "PNG":
+        source.load()  # its EXIF may follow the pixels
+    orientation = _orientation(source)
+    is_sideways = orientation in _SIDEWAYS
+    plan = processor.plan(Size(source.height, source.width) if is_sideways else Size(*source.size))
+    width, height = plan.steps[0]
+    if header.pixels > _MOST_WHOLE_JPEG_PIXELS:  # libjpeg can decode at a half, a quarter or an eighth of the size
+        source.draft(None, (height, width) if is_sideways else (width, height))
+    row_length, rows = (source.height, source.width) if is_sideways else source.size
+    result = Image.new("RGB", (width, rows))
+    step = max(_STRIP_PIXELS // max(row_length, width), 1)
+    for top in range(0, rows, step):
+        strip = _on_white(_upright_rows(source, orientation, top, min(top + step, rows)))
+        result.paste(strip.resize((width, strip.height), resample), (0, top))
+    source.close()
+    return plan, result
+
+
+def _orientation(source: Image.Image) -> int:
+    try:
+        found = source.getexif().get(ExifTags.Base.Orientation)
+    except Exception:  # viewers too show an image whose metadata is broken
+        return 1
+    return found if isinstance(found, int) else 1
+
+
+def _upright_rows(source: Image.Image, orientation: int, start: int, stop: int) -> Image.Image:
+    is_sideways = orientation in _SIDEWAYS
+    if orientation in _FROM_THE_END:
+        rows = source.width if is_sideways else source.height
+        start, stop = rows - stop, rows - start
+    strip = source.crop((start, 0, stop, source.height) if is_sideways else (0, start, source.width, stop))
+    return strip.transpose(_TURNS[orientation]) if orientation in _TURNS else strip
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):
+        image = _in_eight_bits(image)
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+
+
+def _in_eight_bits(grey: Image.Image) -> Image.Image:
+    """Scales 16-bit grey, which Pillow's own conversion would clip, and makes its transparent level white."""
+    clear = grey.info.pop("transparency", None)
+    levels = [255 if level == clear else (level + 128) // 257 for level in range(1 << 16)]
+    return grey.convert("I").point(levels, "L")
