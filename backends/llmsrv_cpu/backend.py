@@ -65,7 +65,8 @@ class CpuRunner:
         self.description = f"CPU, {instruction_set} kernels, {counted(threads, 'thread')}"
         self.numerics = f"cpu/{KERNEL_VERSION}/{_SAME_BITS.get(instruction_set, instruction_set)}"
         self._cell_bytes = options.kv_format.sizes(graph)
-        self._inputs, self._outputs = graph.inputs, graph.outputs
+        self._inputs, self._outputs = graph.part(0).inputs, [part.outputs for part in graph.parts()]
+        self._placeholder = graph.placeholder
         caches = [
             (
                 cache.kv_heads,
@@ -83,7 +84,7 @@ class CpuRunner:
 
     def start(self, batch: Batch) -> FinishedStep:
         scores, flat, last_hidden = self._program.step(
-            batch.tokens,
+            batch.with_placeholder(self._placeholder).tokens,
             batch.spans,
             batch.logits_requests,
             batch.moves,
@@ -93,9 +94,12 @@ class CpuRunner:
             batch.positions,
             batch.embedding_rows,
             batch.embeddings,
+            batch.yx_positions,
+            batch.part,
         )
         # A step without rows gives none.
-        outputs = {name: rows.reshape(-1, self._outputs[name]) for name, rows in zip(self._outputs, flat, strict=False)}
+        widths = self._outputs[batch.part]
+        outputs = {name: rows.reshape(-1, widths[name]) for name, rows in zip(widths, flat, strict=False)}
         if last_hidden is not None:
             last_hidden = last_hidden.reshape(len(batch.last_hidden_rows), -1)
         return FinishedStep(StepResult([Scores(*row) for row in scores], outputs, last_hidden))

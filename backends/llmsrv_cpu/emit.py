@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 
 from llmsrv.backend import BackendError
-from llmsrv.graph import FLOAT_TYPES, Affine, Bytes, Floats, Graph, Linear, Weight, ops
+from llmsrv.graph import FLOAT_TYPES, Affine, Bytes, Clamp, Deepstack, Floats, Graph, Linear, Weight, WriteKv, ops
 from llmsrv.graph.passes import (
     GatedDeltaNet,
     Instruction,
@@ -82,12 +82,14 @@ class _Emitter:
         lowered = self._lowered
         for op in lowered.instructions:
             self._emit(op)
+            if op.writes[0] in lowered.part_results:
+                self._program.finish_with_outputs([self._read(op.writes[0])])
             for name in lowered.dead_after(op):
                 shape, buffer = self._live.pop(name)
                 self._spare[shape].append(buffer)
         if lowered.tail:
             self._program.finish_with_logits(self._read(lowered.logits), self._read(lowered.last_hidden))
-        else:
+        elif lowered.outputs:
             self._program.finish_with_outputs([self._read(name) for name in lowered.outputs.values()])
 
     def _emit(self, op: Instruction) -> None:
@@ -125,13 +127,13 @@ class _Emitter:
             case ops.Norm():
                 program.norm(inputs[0], op.weight.to_floats(), op.epsilon, op.centred, _floats(op.bias), out)
             case ops.Rope():
-                program.rope(inputs[0], op.rotation.frequencies.tolist(), op.rotation.head_size, out)
+                program.rope(inputs[0], op.rotation.frequencies.tolist(), op.rotation.axes, op.rotation.head_size, out)
             case ops.Attention():
                 if op.k:
                     program.remember(inputs[1], inputs[2], self._caches[op.cache])
                 scoring = op.heads, op.scale, op.cap or 0, _floats(op.sinks), op.causal
                 by_distance = op.radius, _floats(op.position_bias)
-                program.attend(inputs[0], self._caches[op.cache], *scoring, *by_distance, out)
+                program.attend(inputs[0], self._caches[op.cache], *scoring, *by_distance, op.images_both_ways, out)
             case ops.Act():
                 program.activate(_native.Activation[op.function], inputs[0], inputs[1] if op.up else None, out)
             case ops.Add():
@@ -142,6 +144,13 @@ class _Emitter:
                 program.columns(inputs[0], op.start, out)
             case ops.Join():
                 program.join(inputs[0], inputs[1], out)
+            case Deepstack():
+                program.add_embeddings(inputs[0], op.start, out)
+            case WriteKv():
+                program.remember(inputs[1], inputs[2], self._caches[op.cache])
+                program.columns(inputs[0], 0, out)
+            case Clamp():
+                program.clamp(inputs[0], op.low, op.high, out)
             case _:
                 raise NotImplementedError(f"capabilities.py lists {type(op).__name__}, but emit.py has no case for it")
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from llmsrv.backend import PAGE_TOKENS, Batch, Span
-from llmsrv.graph import CacheKind, Graph, Ints
+from llmsrv.graph import Attention, CacheKind, Graph, Ints
 from llmsrv_cupy.weights import ceil_div
 
 MICRO_BATCH_ROWS = 512
@@ -29,6 +29,7 @@ class Pattern(NamedTuple):
     group: int  # query heads for each KV head
     window: int
     causal: bool = True
+    images_both_ways: bool = False
 
     @property
     def kind(self) -> CacheKind:
@@ -45,9 +46,9 @@ def padded(rows: int) -> int:
     return 1 << (rows - 1).bit_length() if rows <= 32 else ceil_div(rows, 32) * 32
 
 
-def micro_batch_rows(graph: Graph) -> int:
-    """Gives the most rows of a micro-batch, which an encoder's whole input must fit."""
-    return max(MICRO_BATCH_ROWS, padded(graph.longest_input or 1))
+def micro_batch_rows(graph: Graph, longest_image: int) -> int:
+    """Gives the most rows of a micro-batch, which an encoder's whole input must fit, and so must a whole image."""
+    return max(MICRO_BATCH_ROWS, padded(max(1, graph.longest_input, longest_image if graph.needs_whole_images else 0)))
 
 
 class Layout(NamedTuple):
@@ -57,39 +58,44 @@ class Layout(NamedTuple):
 
     @property
     def positions(self) -> int:
+        """Locates the rows' own positions, which those by y and by x follow."""
         return self.rows
 
     @property
     def token_types(self) -> int:
-        return 2 * self.rows
+        return 4 * self.rows
 
     @property
     def cache_indices(self) -> int:
-        return 3 * self.rows
+        return 5 * self.rows
 
     def cells(self, kind: CacheKind) -> int:
-        return (4 + kind) * self.rows
+        return (6 + kind) * self.rows
 
     @property
     def visits(self) -> int:
         """Locates each row's Visit, which is three words; see kernels/delta.cu."""
-        return 6 * self.rows
+        return 8 * self.rows
 
     def plan(self, pattern: int) -> int:
         """Locates the number of attention items, and where they are."""
-        return 9 * self.rows + pattern * (self.rows + 3)
+        return 11 * self.rows + pattern * (self.rows + 3)
 
     def slots(self, pattern: int) -> int:
         return self.plan(pattern) + 2
 
 
 class Planner:
-    def __init__(self, patterns: Sequence[Pattern], pages: int, graph: Graph) -> None:
+    def __init__(self, patterns: Sequence[Pattern], pages: int, graph: Graph, rows: int) -> None:
         self._patterns = patterns
-        self._kinds = sorted({pattern.kind for pattern in patterns})
+        self._kinds = sorted({cache.kind for cache in graph.caches})
         self._page_words = max(4 * pages, 1 << 16)  # sequences share pages, so their tables may outgrow the pool
-        self._rows = micro_batch_rows(graph)
-        self._keeps_spans_whole = bool(graph.longest_input)
+        self._rows = rows
+        self._sees_whole_spans = [  # for each part
+            any(isinstance(op, Attention) and op.k and not op.causal for op in part.ops()) for part in graph.parts()
+        ]
+        self._has_whole_images = graph.needs_whole_images
+        self._reads_both_ways = not all(pattern.causal for pattern in patterns)
         self._is_recurrent = bool(graph.recurrent)
 
     @property
@@ -99,29 +105,35 @@ class Planner:
 
     def micro_batches(self, batch: Batch) -> list[MicroBatch]:
         found, first = [], 0
-        for spans in self._cut(batch.spans):
+        for spans in self._cut(batch.spans, self._sees_whole_spans[batch.part]):
             own = slice(first, first + sum(span.length for span in spans))
             found.append(MicroBatch(first, own.stop - first, self._table(spans, batch, own)))
             first = own.stop
         return found
 
-    def _cut(self, spans: Sequence[Span]) -> Iterator[list[Span]]:
+    def _cut(self, spans: Sequence[Span], keep_whole: bool) -> Iterator[list[Span]]:
         """Yields the spans of each micro-batch, with only the pages that attention needs."""
         taken: list[Span] = []
         rows = words = 0
         for span in spans:
-            if self._patterns and span.position + span.length > self._page_words * PAGE_TOKENS:
+            if self._kinds and span.reach > self._page_words * PAGE_TOKENS:
                 raise ValueError("a span reaches outside the pool")
-            if self._keeps_spans_whole and span.length > self._rows:
-                raise ValueError("a span is longer than the model takes")
+            images = span.images if self._has_whole_images else ()
+            unbroken = [(span.position, span.position + span.length)] if keep_whole else images
+            if any(stop - start > self._rows for start, stop in unbroken):
+                raise ValueError("a span or an image is longer than the model takes")
+            seen = span.reach if self._reads_both_ways else 0
             done = 0
             while left := span.length - done:
-                count = min(left, self._rows - rows)
-                needed = ceil_div(span.position + done + count, PAGE_TOKENS) if self._patterns else 0
-                if count and words + needed <= self._page_words and (count == left or not self._keeps_spans_whole):
+                first = span.position + done
+                end = first + min(left, self._rows - rows)
+                end = next((start for start, stop in unbroken if start < end < stop), end)
+                count, needed = end - first, ceil_div(max(end, seen), PAGE_TOKENS) if self._kinds else 0
+                if count and words + needed <= self._page_words:
                     saves = [(after - done, state) for after, state in span.saves if done < after <= done + count]
                     tables = span.pages[:needed], span.window_pages and span.window_pages[:needed]
-                    taken.append(Span(span.position + done, count, *tables, span.state, saves))
+                    own_images = [image for image in images if first <= image[0] < end]
+                    taken.append(Span(first, count, *tables, span.state, saves, own_images, seen))
                     done, rows, words = done + count, rows + count, words + needed
                 else:
                     yield taken
@@ -136,9 +148,13 @@ class Planner:
         layout = Layout(padded(rows))
         fixed = np.zeros(layout.plan(len(self._patterns)), np.int32)
         indices = starts[span_of_row] + offsets
+        positions = batch.positions[own] if len(batch.positions) else indices
+        y, x = (positions, positions) if batch.yx_positions is None else batch.yx_positions[own].T
         for start, words in (
             (0, batch.tokens[own]),
-            (layout.positions, batch.positions[own] if len(batch.positions) else indices),
+            (layout.positions, positions),
+            (layout.positions + layout.rows, y),
+            (layout.positions + 2 * layout.rows, x),
             (layout.token_types, batch.token_types[own]),
             (layout.cache_indices, indices),
         ):
@@ -157,9 +173,7 @@ class Planner:
             tables[kind] = first_pages + sum(map(len, parts))
             parts.append(pages)
         for index, pattern in enumerate(self._patterns):
-            items, slot_ends = _attention_items(
-                pattern, starts, lengths, tables[pattern.kind], SLOTS_PER_ROW * self._rows
-            )
+            items, slot_ends = _attention_items(pattern, spans, tables[pattern.kind], SLOTS_PER_ROW * self._rows)
             fixed[layout.plan(index) : layout.slots(index)] = len(items), sum(map(len, parts))
             ends = fixed[layout.slots(index) + 1 : layout.plan(index + 1)]
             ends[:rows], ends[rows:] = slot_ends, slot_ends[-1]
@@ -182,14 +196,27 @@ def _spread(counts: Ints) -> tuple[Ints, Ints]:
     return runs, np.arange(len(runs), dtype=np.int32) - (counts.cumsum() - counts)[runs]
 
 
-def _attention_items(pattern: Pattern, starts: Ints, lengths: Ints, pages: Ints, most_slots: int) -> tuple[Ints, Ints]:
+def _runs(pattern: Pattern, spans: list[Span]) -> Iterator[tuple[int, int, int, int]]:
+    """Yields the rows that attend alike: their span's index, start and length, and the last position that all see."""
+    for index, span in enumerate(spans):
+        if not pattern.causal:
+            yield index, span.position, span.length, span.reach - 1
+        elif pattern.images_both_ways and span.images:
+            for piece in span.pieces():
+                yield index, piece.position, piece.length, piece.reach - 1 if piece.images else 0
+        else:
+            yield index, span.position, span.length, 0
+
+
+def _attention_items(pattern: Pattern, spans: list[Span], pages: Ints, most_slots: int) -> tuple[Ints, Ints]:
     """Gives the attention items, and where each row's slots end.
 
     A short span gets a block for each chunk of its context, as far as slots last. Chunks must be folded first to
     last, so only the first block can take more than one.
     """
+    owners, starts, lengths, seen_anyway = np.array(list(_runs(pattern, spans))).T
     low = np.maximum(starts + 1 - pattern.window, 0) // _CHUNK
-    end = (starts + lengths - 1) // _CHUNK + 1
+    end = np.maximum(starts + lengths - 1, seen_anyway) // _CHUNK + 1
     short = lengths <= _SHORT_SPAN
     share = 1 + (most_slots - lengths.sum()) // max(1, lengths[short].sum())
     parts = np.where(short, np.minimum(end - low, share), 1)
@@ -198,13 +225,12 @@ def _attention_items(pattern: Pattern, starts: Ints, lengths: Ints, pages: Ints,
     tile, part = np.divmod(place, parts[span])
     first_query, end_chunk = tile * _ITEM_QUERIES, (end - parts + 1)[span] + part
     slots = parts * lengths
-    seen_anyway = np.zeros_like(starts) if pattern.causal else starts + lengths - 1
     fields = (
         (lengths.cumsum() - lengths)[span],
         starts[span],
         first_query,
         np.minimum(queries[span] - first_query, _ITEM_QUERIES),
-        pages[span],
+        pages[owners][span],
         np.where(part, end_chunk - 1, low[span]),
         end_chunk,
         (slots.cumsum() - slots)[span] + part,

@@ -27,7 +27,7 @@ def attention_module(
 
 
 class Rates:
-    """Keeps each rotation's frequencies on the device, in revolutions."""
+    """Keeps each rotation's frequencies on the device, in revolutions, and after them the axis of each."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -36,7 +36,9 @@ class Rates:
     def __getitem__(self, rotation: Rotation | None) -> tuple[Pointer, int]:
         """Gives their address and number."""
         if rotation and rotation not in self._known:
-            self._known[rotation] = self._gpu.constant(rotation.frequencies / math.tau), len(rotation.frequencies)
+            pairs = len(rotation.frequencies)
+            table = np.concatenate([rotation.frequencies / math.tau, rotation.axes or np.zeros(pairs)])
+            self._known[rotation] = self._gpu.constant(table), pairs
         return self._known[rotation]
 
 

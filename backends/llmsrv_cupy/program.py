@@ -4,8 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
-from llmsrv.graph import Graph, Norm, Rows, ops
+from llmsrv.graph import Clamp, Deepstack, Norm, Rows, WriteKv, ops
 from llmsrv.graph.passes import (
     GatedDeltaNet,
     Instruction,
@@ -21,7 +22,7 @@ from llmsrv_cupy import mixture
 from llmsrv_cupy.buffers import Buffers, Value
 from llmsrv_cupy.capabilities import FUNCTIONS
 from llmsrv_cupy.device import NULL, THREADS, Gpu, Kernel, Launch, Pointer
-from llmsrv_cupy.micro_batches import EVERYTHING, SLOTS_PER_ROW, Layout, Pattern, micro_batch_rows
+from llmsrv_cupy.micro_batches import EVERYTHING, SLOTS_PER_ROW, Layout, Pattern
 from llmsrv_cupy.pool import Pool, Rates
 from llmsrv_cupy.scores import OUTPUT_ROWS
 from llmsrv_cupy.sources import ROWWISE
@@ -33,13 +34,21 @@ Launcher = Callable[[Pointer, int], Launch]  # from the table and the padded num
 _QUERY_FACTOR_BYTES = 16  # after each head of the queries, as in attention_tile.cuh
 
 
+class Inlet(NamedTuple):
+    """Names a place between two launches at which the runner puts a batch's embeddings into a value."""
+
+    launches: int  # that come before it
+    value: Value
+    added_from: int | None  # the first of the embeddings' columns, if they are added and do not replace
+
+
 class Program:
-    """Holds the launchers of four stretches, which run in this order: `embed`, `layers`, `last_hidden` and `logits`."""
+    """Holds the launchers of three stretches, which run in this order: one of `parts`, `last_hidden` and `logits`."""
 
     def __init__(
         self,
         gpu: Gpu,
-        graph: Graph,
+        rows: int,
         lowered: Lowered,
         weights: Weights,
         pools: Sequence[Pool],
@@ -49,7 +58,7 @@ class Program:
         self._gpu, self._weights, self._pools, self._states, self._rates = gpu, weights, pools, states, rates
         self._lowered = lowered
         self._buffers = Buffers(gpu)
-        self._capacity = micro_batch_rows(graph)
+        self._capacity = rows
         self._launchers: list[Launcher] = []
         self.patterns: list[Pattern] = []
         self.values: dict[str, Value] = {}
@@ -59,10 +68,8 @@ class Program:
             if isinstance(op, Matmul):
                 self._forms[op.x].append(input_form(Matrix.of(op).kind, gpu.target))
 
-        self.embedded: Value | None = None
-        cut = next((index + 1 for index, op in enumerate(lowered.body) if isinstance(op, ReplaceRows)), 0)
-        self.embed = self._emit_all(lowered.body[:cut])
-        self.layers = self._emit_all(lowered.body[cut:])
+        self.inlets: list[Inlet] = []
+        self.parts = [self._emit_all(part) for part in lowered.parts]
         self._capacity = OUTPUT_ROWS
         self.last_hidden = self._emit_all(lowered.tail[:-1])
         self.logits = self._emit_all(lowered.tail[-1:])
@@ -79,10 +86,12 @@ class Program:
         match op:
             case ReadInput():
                 self._dense(op.out, op.columns)
-            case ReplaceRows():  # the runner copies embeddings into it, between the first two stretches
-                x = self.values[op.x]
-                self.embedded = self.values[op.out] = Value(x.width, x.floats, x.stride)
-                self._buffers.share(op.x, op.out)
+            case ReplaceRows() | Deepstack():
+                self._inlet(op)
+            case WriteKv():
+                self._write_kv(op)
+            case Clamp():
+                self._rowwise("clamp_rows", op.x, op.out, lambda table, rows: (float(op.low), float(op.high)))
             case Matmul():
                 self._project(op)
             case RopeAttention():
@@ -122,6 +131,17 @@ class Program:
     def _dense(self, name: str, width: int) -> Pointer:
         self.values[name] = Value(width, self._buffers.take(4 * self._capacity * width, [name]), width)
         return self.values[name].floats
+
+    def _inlet(self, op: ReplaceRows | Deepstack) -> None:
+        """Changes x in place if nothing else reads it, so that a step without embeddings launches nothing for it."""
+        x = self.values[op.x]
+        if op.x in self._lowered.dead_after(op):
+            self.values[op.out] = Value(x.width, x.floats, x.stride)
+            self._buffers.share(op.x, op.out)
+        else:
+            self._side_by_side(op.out, x)
+        start = op.start if isinstance(op, Deepstack) else None
+        self.inlets.append(Inlet(len(self._launchers), self.values[op.out], start))
 
     def _new_form(self, name: str, form: Form) -> Pointer:
         value = self.values[name]
@@ -257,11 +277,24 @@ class Program:
         if cap := op.linears[0].cap:
             self._over_rows(self._gpu.kernel(ROWWISE, "cap_in_place"), matrix.outputs, out, matrix.outputs, float(cap))
 
+    def _write_kv(self, op: WriteKv) -> None:
+        """Runs attention's first kernel, with no heads of queries."""
+        cache, pool, no_rope = op.cache, self._pools[op.cache.kind], self._rates[None]
+        prepare = self._gpu.kernel(pool.attention_module(cache.key_size, capped=False, by_distance=False), "prepare")
+        inputs = NULL, 0, *no_rope, *self.values[op.k].view, *no_rope, *self.values[op.v].view, 0, cache.kv_heads, 0.0
+        stores, head_blocks = (NULL, *pool.keys_and_values(cache)), ceil_div(2 * cache.kv_heads, THREADS // 32)
+
+        def launcher(table: Pointer, rows: int) -> Launch:
+            places = table + 4 * Layout(rows).positions, table + 4 * Layout(rows).cells(cache.kind)
+            return prepare.over((rows, head_blocks), *inputs, *places, *stores)
+
+        self._launchers.append(launcher)
+        self._side_by_side(op.out, self.values[op.x])
+
     def _attend(self, fused: RopeAttention) -> None:
         op, cache, gpu = fused.attention, fused.attention.cache, self._gpu
-        pattern = Pattern(
-            op.heads // cache.kv_heads, min(cache.window, EVERYTHING - 1) if cache.window else EVERYTHING, op.causal
-        )
+        window = min(cache.window, EVERYTHING - 1) if cache.window else EVERYTHING
+        pattern = Pattern(op.heads // cache.kv_heads, window, op.causal, op.images_both_ways)
         if pattern not in self.patterns:
             self.patterns.append(pattern)
         index = self.patterns.index(pattern)

@@ -2,23 +2,26 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from llmsrv.backend import Batch, RunnerOptions, Scores
 from llmsrv.backend.bounds import Bounds
-from llmsrv.graph import Bytes, CacheKind, Floats, Graph, Ints
+from llmsrv.graph import HIDDEN, Bytes, CacheKind, Floats, Graph, Ints
 from llmsrv.graph.passes import ReadInput, lower
 from llmsrv_cupy.buffers import Value
 from llmsrv_cupy.capabilities import CAPABILITIES
-from llmsrv_cupy.device import Gpu, Pointer
+from llmsrv_cupy.device import THREADS, Gpu, Pointer
 from llmsrv_cupy.micro_batches import MicroBatch, Planner, micro_batch_rows, padded
 from llmsrv_cupy.pool import Pool, Rates
-from llmsrv_cupy.program import Launcher, Program
+from llmsrv_cupy.program import Inlet, Launcher, Program
 from llmsrv_cupy.scores import OUTPUT_ROWS, Question, Scorer, row_table
+from llmsrv_cupy.sources import ROWWISE
 from llmsrv_cupy.states import States
 from llmsrv_cupy.step import Mailboxes, Step
-from llmsrv_cupy.weights import Weights
+from llmsrv_cupy.weights import Weights, ceil_div
 
 # Raise this with any change to a kernel's bits, so that stored KV is recomputed and not mixed with new.
 KERNEL_VERSION = 2
@@ -40,6 +43,17 @@ class _Stretch:
         return self._recorded[rows]
 
 
+class _Part(NamedTuple):
+    inputs: dict[str, Value]
+    body: _Stretch
+    outputs: dict[str, Value]
+
+    @property
+    def crossing(self) -> int:
+        """Gives how many floats go to the device and back for each row."""
+        return sum(value.width for value in (*self.inputs.values(), *self.outputs.values()))
+
+
 class CupyRunner:
     max_in_flight = 1
 
@@ -51,35 +65,46 @@ class CupyRunner:
         weights = Weights(gpu, lowered)
         self._pools = [Pool(gpu, graph, options, rates, kind) for kind in (CacheKind.FULL, CacheKind.WINDOW)]
         self._states = States(gpu, graph, options.states)
-        program = Program(gpu, graph, lowered, weights, self._pools, self._states, rates)
+        rows = micro_batch_rows(graph, options.longest_image)
+        program = Program(gpu, rows, lowered, weights, self._pools, self._states, rates)
         values = program.values
-        self._inputs = {op.name: values[op.out] for op in lowered.body if isinstance(op, ReadInput)}
-        self._outputs = {name: values[value] for name, value in lowered.outputs.items()}
         self._logits = values[lowered.logits] if graph.head else Value(0)
         self._last_hidden = values[lowered.last_hidden] if graph.head else Value(0)
 
         self._bounds = Bounds(graph, options)
-        self._planner = Planner(program.patterns, options.pages, graph)
+        self._planner = Planner(program.patterns, options.pages, graph, rows)
         self._scorer = Scorer(gpu, self._logits.floats, self._logits.width) if graph.head else None
         words = max(self._planner.table_words, 4 * _MOVES_AT_ONCE, Scorer.table_words(self._logits.width))
         self._table = gpu.allocate(4 * words)
         scoring = [self._scorer.survey, self._scorer.choose] if self._scorer else []
-        self._embedded = program.embedded
-        self._embed, self._layers = (_Stretch(gpu, self._table, each) for each in (program.embed, program.layers))
-        self._body = _Stretch(gpu, self._table, [*program.embed, *program.layers])
+        results = [{HIDDEN: result} for result in lowered.part_results] or [lowered.outputs]
+        self._parts = [
+            _Part(
+                {op.name: values[op.out] for op in instructions if isinstance(op, ReadInput)},
+                _Stretch(gpu, self._table, launchers),
+                {name: values[value] for name, value in outputs.items()},
+            )
+            for instructions, launchers, outputs in zip(lowered.parts, program.parts, results, strict=True)
+        ]
+        self._placeholder, self._inlets = graph.placeholder, program.inlets
+        ends = pairwise([0, *(inlet.launches for inlet in program.inlets), len(program.parts[0])])
+        self._between_inlets = [_Stretch(gpu, self._table, program.parts[0][start:stop]) for start, stop in ends]
+        self._add_in_place = gpu.kernel(ROWWISE, "add_in_place")
         self._to_last_hidden = _Stretch(gpu, self._table, program.last_hidden)
         self._to_scores = _Stretch(gpu, self._table, [*program.last_hidden, *program.logits, *scoring])
-        crossing = max(2 * graph.width, sum(value.width for value in (*self._inputs.values(), *self._outputs.values())))
-        self._mailboxes = Mailboxes(gpu, (1 << 20) + 4 * micro_batch_rows(graph) * crossing)
+        crossing = max(2 * graph.width, *(part.crossing for part in self._parts))
+        self._mailboxes = Mailboxes(gpu, (1 << 20) + 4 * rows * crossing)
 
         # The weights go last, so that a lack of memory or of a compiler shows before the long wait.
         row_bytes = (4 * weight.columns for weight in graph.weights())
-        size = max([_SCRATCH_BYTES, *(pool.cell_bytes + 4 for pool in self._pools), *row_bytes])
+        added = (4 * rows * inlet.value.width for inlet in self._inlets if inlet.added_from is not None)
+        size = max([_SCRATCH_BYTES, *(pool.cell_bytes + 4 for pool in self._pools), *row_bytes, *added])
         self._scratch = gpu.allocate(size), size
         weights.load(*self._scratch)
 
     def start(self, batch: Batch) -> Step:
         self._bounds.check(batch)
+        batch = batch.with_placeholder(self._placeholder)
         self._gpu.use()
         step = Step(self._gpu, self._mailboxes)
         for pool in self._pools if batch.moves else ():
@@ -113,13 +138,13 @@ class CupyRunner:
 
     def close(self) -> None:
         self._gpu.close()
-        del self._embed, self._layers, self._body, self._to_last_hidden, self._to_scores  # with their recorded graphs
+        del self._parts, self._between_inlets, self._to_last_hidden, self._to_scores  # with their recorded graphs
 
     def _compute(self, step: Step, batch: Batch, micro_batches: list[MicroBatch]) -> None:
-        rows, result = sum(each.rows for each in micro_batches), step.result
+        rows, result, part = sum(each.rows for each in micro_batches), step.result, self._parts[batch.part]
         wanted = [request.row for request in batch.logits_requests]
         if not self._scorer:
-            result.outputs = {name: np.empty((rows, value.width), np.float32) for name, value in self._outputs.items()}
+            result.outputs = {name: np.empty((rows, value.width), np.float32) for name, value in part.outputs.items()}
         else:
             result.scores = [Scores([], [], None, [], [], 0.0)] * len(wanted)
             if batch.last_hidden_rows:
@@ -128,10 +153,10 @@ class CupyRunner:
         for each in micro_batches:
             own = slice(each.first, each.first + each.rows)
             step.send(self._table, each.table)
-            for name, value in self._inputs.items():
+            for name, value in part.inputs.items():
                 step.send(value.floats, np.asarray(batch.inputs[name][own], np.float32))
             self._run_body(step, batch, each)
-            for name, value in self._outputs.items():
+            for name, value in part.outputs.items():
                 _fetch_rows(step, value, each.rows, result.outputs[name], own)
             if self._scorer:
                 for indices in _groups(wanted, each):
@@ -143,16 +168,29 @@ class CupyRunner:
                     _fetch_rows(step, self._last_hidden, len(indices), result.last_hidden, indices)
 
     def _run_body(self, step: Step, batch: Batch, within: MicroBatch) -> None:
-        embedded, indices = self._embedded, _indices_within(batch.embedding_rows, within)
-        if embedded is None or batch.embeddings is None or not indices:
-            step.run(self._body.for_rows(within.rows))
+        indices = _indices_within(batch.embedding_rows, within)
+        if not self._inlets or batch.embeddings is None or not indices:
+            step.run(self._parts[batch.part].body.for_rows(within.rows))
             return
-        step.run(self._embed.for_rows(within.rows))
         rows = np.array([batch.embedding_rows[index] - within.first for index in indices])
         cuts = np.flatnonzero(np.diff(rows) != 1) + 1  # each run of consecutive rows is one copy
-        for run, own in zip(np.split(rows, cuts), np.split(np.array(indices), cuts), strict=True):
-            step.send(embedded.floats + 4 * int(run[0]) * embedded.width, np.asarray(batch.embeddings[own], np.float32))
-        step.run(self._layers.for_rows(within.rows))
+        runs = list(zip(np.split(rows, cuts), np.split(batch.embeddings[indices], cuts), strict=True))
+        step.run(self._between_inlets[0].for_rows(within.rows))
+        for inlet, stretch in zip(self._inlets, self._between_inlets[1:], strict=True):
+            for run, embeddings in runs:
+                self._let_in(step, inlet, int(run[0]), embeddings)
+            step.run(stretch.for_rows(within.rows))
+
+    def _let_in(self, step: Step, inlet: Inlet, first_row: int, embeddings: Floats) -> None:
+        width, start, scratch = inlet.value.width, inlet.added_from or 0, self._scratch[0]
+        target = inlet.value.floats + 4 * first_row * width
+        own = np.asarray(embeddings[:, start : start + width], np.float32)
+        if inlet.added_from is None:
+            step.send(target, own)
+            return
+        step.send(scratch, own)
+        grid = len(own), ceil_div(width, THREADS)
+        step.run(partial(self._gpu.launch, self._add_in_place.over(grid, target, width, scratch)))
 
     def _score(self, step: Step, scorer: Scorer, batch: Batch, indices: list[int], first_row: int) -> None:
         logits, scores = self._logits, step.result.scores

@@ -36,18 +36,23 @@ def as_run(numbers: Ints) -> slice | Ints:
     return slice(first, first + count) if is_run else numbers
 
 
-def plan_calls(spans: Sequence[Span], window: int | None, *, causal: bool = True) -> list[AttentionCall]:
+def plan_calls(
+    spans: Sequence[Span], window: int | None, *, causal: bool = True, images_both_ways: bool = False
+) -> list[AttentionCall]:
+    if causal and images_both_ways:
+        spans = [piece for span in spans for piece in (span.pieces() if span.images else [span])]
     calls: list[AttentionCall] = []
     crowd: list[tuple[int, Ints]] = []
     few, row = sum(span.length == 1 for span in spans) <= _FEW_STREAMS, 0
     for span in spans:
         first = max(0, span.position + 1 - window) if window else 0
         table = span.table(CacheKind.WINDOW if window else CacheKind.FULL)
-        cells, rows = cells_of(table, first, span.position + span.length), slice(row, row + span.length)
-        if span.length > 1:
-            calls.append(
-                AttentionCall(rows, as_run(cells), _prompt_mask(span.length, len(cells), window) if causal else None)
-            )
+        end = span.position + span.length if causal else span.reach
+        cells, rows = cells_of(table, first, end), slice(row, row + span.length)
+        if span.length > 1 and causal and not (images_both_ways and span.images):
+            calls.append(AttentionCall(rows, as_run(cells), _prompt_mask(span.length, len(cells), window)))
+        elif span.length > 1:
+            calls.append(AttentionCall(rows, as_run(cells), _both_ways_mask(span, first, end, window)))
         elif (few or len(cells) >= _LONG_CELLS) and (call := _sliced(rows, cells)):
             calls.append(call)
         else:
@@ -60,10 +65,10 @@ def plan_by_distance(spans: Sequence[Span], radius: int | None) -> list[Attentio
     """Plans attention that is not causal in blocks of rows, so that each reads only the cells within its radius."""
     calls, row = [], 0
     for span in spans:
-        end = span.position + span.length
+        end = span.reach
         reach = end if radius is None else radius
-        for start in range(span.position, end, _ROWS_BY_DISTANCE):
-            stop = min(start + _ROWS_BY_DISTANCE, end)
+        for start in range(span.position, span.position + span.length, _ROWS_BY_DISTANCE):
+            stop = min(start + _ROWS_BY_DISTANCE, span.position + span.length)
             first, beyond = max(0, start - reach), min(end, stop + reach)
             seen = np.abs(np.arange(first, beyond) - np.arange(start, stop)[:, None]) <= reach
             cells = as_run(cells_of(span.table(CacheKind.FULL), first, beyond))
@@ -83,6 +88,13 @@ def _prompt_mask(rows: int, cells: int, window: int | None) -> NDArray[np.bool_]
         return "causal"
     behind = np.arange(cells - rows, cells)[:, None] - np.arange(cells)
     return (behind >= 0) & (behind < window)
+
+
+def _both_ways_mask(span: Span, first: int, end: int, window: int | None) -> NDArray[np.bool_] | None:
+    """Hides only the cells that lie before each row's window."""
+    if not window or span.position + span.length - first <= window:
+        return None
+    return np.arange(span.position, span.position + span.length)[:, None] - np.arange(first, end) < window
 
 
 def _sliced(rows: slice, cells: Ints) -> AttentionCall | None:

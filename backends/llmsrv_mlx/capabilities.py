@@ -1,6 +1,6 @@
 """What the MLX backend can run and fuse. It works without MLX, and leaves elementwise fusing to it."""
 
-from llmsrv.graph import AttentionCache, Rotation, StateCache, ops
+from llmsrv.graph import AttentionCache, Clamp, Deepstack, Rotation, StateCache, WriteKv, ops
 from llmsrv.graph.passes import Capabilities, GatedDeltaNet, MixtureOfExperts
 from llmsrv_mlx.repack import form_of
 
@@ -11,18 +11,21 @@ CAPABILITIES = Capabilities(
         ops.Norm: "x weight epsilon centred bias",
         ops.Linear: "x weight bias cap",
         ops.Rope: "x rotation",
-        ops.Attention: "q k v cache heads scale cap sinks causal radius position_bias",
+        ops.Attention: "q k v cache heads scale cap sinks causal radius position_bias images_both_ways",
         ops.Act: "gate up function",
         ops.Add: "a b",
         ops.Scale: "x weight",
         ops.Columns: "x start count",
         ops.Join: "a b",
+        Deepstack: "x start",
+        WriteKv: "x k v cache",
+        Clamp: "x low high",
         ops.Route: "scores used renormalized gains gating bias groups used_groups",
         ops.ExpertFfn: "x routes experts function",
         ops.CausalConv: "x cache weight taps",
         ops.DeltaScan: "x alpha beta cache heads rates alpha_bias epsilon tiled",
         ops.DeltaHeads: "key_heads value_heads key_size value_size",
-        Rotation: "frequencies head_size",
+        Rotation: "frequencies head_size axes",
         AttentionCache: "name kv_heads key_size value_size rotation window",
         StateCache: "name floats",
     },

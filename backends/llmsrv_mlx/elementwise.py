@@ -94,7 +94,7 @@ def _mixed(first: mx.array, of_first: mx.array, second: mx.array, of_second: mx.
 
 
 class RopeTable:
-    """Applies rope, with one position for each row.
+    """Applies rope, with one position for each row, or one on each axis.
 
     mx.fast.rope works out its angles in f32, which is off by 0.01 at position 130,000. These come from the host in
     f64, once for all layers, and still take one kernel.
@@ -102,7 +102,7 @@ class RopeTable:
 
     def __init__(self, rotation: Rotation, positions: NDArray[np.integer]) -> None:
         self._head_size, self._half = rotation.head_size, len(rotation.frequencies)
-        angles = np.outer(positions, rotation.frequencies)[:, None]
+        angles = rotation.angles(positions)[:, None]
         cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
         self._of_first, self._of_second = (mx.array(np.stack(pair, axis=2)) for pair in ((cos, sin), (-sin, cos)))
 

@@ -10,7 +10,7 @@ from itertools import accumulate
 import mlx.core as mx
 import numpy as np
 
-from llmsrv.graph import Affine, Attention, AttentionCache, Floats, Linear, Norm, Weight, ops
+from llmsrv.graph import Affine, Attention, AttentionCache, Clamp, Deepstack, Floats, Linear, Norm, Weight, WriteKv, ops
 from llmsrv.graph.passes import GatedDeltaNet, Instruction, Matmul, MixtureOfExperts, ReadInput, ReplaceRows, SelectRows
 from llmsrv_mlx.elementwise import ACTIVATIONS, as_wide_as, capped
 from llmsrv_mlx.experts import Mixture, bias_of
@@ -58,6 +58,12 @@ class Compiler:
                 return lambda values, step: [mx.array(step.batch.inputs[op.name])]
             case ReplaceRows():
                 return lambda values, step: [step.with_embeddings(values[op.x])]
+            case Deepstack():
+                return lambda values, step: [step.plus_embeddings(values[op.x], op.start)]
+            case WriteKv():
+                return self._write_kv(op)
+            case Clamp():
+                return lambda values, step: [mx.clip(values[op.x].astype(mx.float32), op.low, op.high)]
             case SelectRows():
                 bounds[op.out] = bounds[op.x]
                 return lambda values, step: [values[op.x][step.selected]]
@@ -138,6 +144,15 @@ class Compiler:
             return [step.attend(rescaled, q.astype(dtype), stores, cache.window, sinks, bias)]
 
         return attend
+
+    def _write_kv(self, op: WriteKv) -> Compiled:
+        stores = self._stores[op.cache]
+
+        def write(values: Values, step: Step) -> Sequence[mx.array]:
+            step.remember(values[op.k], values[op.v], stores, op.cache.kind)
+            return [values[op.x]]
+
+        return write
 
     def _linears(self, run: Sequence[Linear], bounds: Bounds) -> Compiled:
         matrix, source, cap = self._matrix(*(op.weight for op in run)), run[0].x, run[0].cap

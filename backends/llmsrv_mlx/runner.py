@@ -10,7 +10,7 @@ import numpy as np
 
 from llmsrv.backend import BackendError, Batch, Device, LogitsRequest, RunnerOptions, Scores, StepResult
 from llmsrv.backend.bounds import Bounds
-from llmsrv.graph import Bytes, CacheKind, Graph, Ints
+from llmsrv.graph import HIDDEN, Bytes, CacheKind, Graph, Ints
 from llmsrv.graph.passes import lower
 from llmsrv.system.limits import usable_cores
 from llmsrv_mlx.attention import Attender
@@ -35,6 +35,8 @@ class MlxRunner:
         self.numerics = f"mlx/{KERNEL_VERSION}/{version('mlx')}/{device.description}/{precision}"
         dtype = mx.float16 if half_precision else mx.float32
         self._lowered = lowered = lower(graph, CAPABILITIES)
+        self._results = [{HIDDEN: result} for result in lowered.part_results] or [lowered.outputs]
+        self._placeholder = graph.placeholder
         self._attender = Attender()
         self._bounds = Bounds(graph, options)
         self._full, windowed = Pool(graph, options, CacheKind.FULL), Pool(graph, options, CacheKind.WINDOW)
@@ -43,7 +45,7 @@ class MlxRunner:
         prepare()
         with ThreadPoolExecutor(options.threads or usable_cores()) as workers:
             compiler = Compiler(self._full.caches | windowed.caches, states, dtype, workers)
-            self._body = compiler.function(lowered.body)
+            self._parts = [compiler.function(part) for part in lowered.parts]
             self._to_last_hidden = compiler.function(lowered.tail[:-1])
             self._to_logits = compiler.function(lowered.tail[-1:])
 
@@ -54,7 +56,7 @@ class MlxRunner:
                 pool.reserve(reach[kind])
                 if moves := [move for move in batch.moves if move.kind == kind]:
                     pool.move(moves)
-            pending = self._build(batch) if batch.spans else _Pending(self)
+            pending = self._build(batch.with_placeholder(self._placeholder)) if batch.spans else _Pending(self)
             mx.async_eval(pending.arrays(), self._planes())  # type: ignore[no-untyped-call, unused-ignore]
         return pending
 
@@ -73,7 +75,7 @@ class MlxRunner:
         mx.synchronize()
         for pool in self._pools:
             pool.clear()
-        del self._body, self._to_last_hidden, self._to_logits  # which hold the weights
+        del self._parts, self._to_last_hidden, self._to_logits  # which hold the weights
         mx.clear_cache()
 
     def _planes(self) -> list[mx.array]:
@@ -104,9 +106,10 @@ class MlxRunner:
     def _build(self, batch: Batch) -> "_Pending":
         lowered, step, pending = self._lowered, Step(batch, self._attender), _Pending(self)
         values: Values = {}
-        self._body(values, step)
+        self._parts[batch.part](values, step)
         if not lowered.tail:
-            pending.outputs = {name: values[value].astype(mx.float32) for name, value in lowered.outputs.items()}
+            results = self._results[batch.part]
+            pending.outputs = {name: values[value].astype(mx.float32) for name, value in results.items()}
             return pending
         if requests := batch.logits_requests:
             step.selected = mx.array([request.row for request in requests])

@@ -35,8 +35,8 @@ class Step:
         self.batch = batch
         self.selected = mx.array([], mx.int32)  # the rows that SelectRows takes
         self._attender = attender
-        self._rope_table = cache(lambda rotation: RopeTable(rotation, batch.row_positions()))
-        self._calls = cache(lambda window, causal: _uploaded_calls(plan_calls(batch.spans, window, causal=causal)))
+        self._rope_table = cache(lambda rotation: RopeTable(rotation, batch.rope_positions()))
+        self._calls = cache(lambda window, **how: _uploaded_calls(plan_calls(batch.spans, window, **how)))
         self._calls_by_distance = cache(lambda radius: _uploaded_calls(plan_by_distance(batch.spans, radius)))
         self._written = cache(partial(_written_cells, batch.spans))
 
@@ -47,7 +47,16 @@ class Step:
             return x
         sources = np.arange(x.shape[0], dtype=np.int32)
         sources[list(self.batch.embedding_rows)] = x.shape[0] + np.arange(len(given))
-        return mx.concatenate([x.astype(mx.float32), mx.array(given)])[mx.array(sources)]
+        return mx.concatenate([x.astype(mx.float32), mx.array(given[:, : x.shape[1]])])[mx.array(sources)]
+
+    def plus_embeddings(self, x: mx.array, start: int) -> mx.array:
+        """Adds the columns of the batch's embeddings from `start` on to their rows."""
+        given = self.batch.embeddings
+        if given is None or not len(given):
+            return x
+        added = np.zeros(x.shape, np.float32)
+        added[list(self.batch.embedding_rows)] = given[:, start : start + x.shape[1]]
+        return x + mx.array(added)
 
     def rotate(self, x: mx.array, rotation: Rotation) -> mx.array:
         return self._rope_table(rotation)(x)
@@ -65,7 +74,10 @@ class Step:
         sinks: mx.array | None,
         position_bias: mx.array | None,
     ) -> mx.array:
-        calls, order = self._calls_by_distance(op.radius) if op.scores_by_distance else self._calls(window, op.causal)
+        if op.scores_by_distance:
+            calls, order = self._calls_by_distance(op.radius)
+        else:
+            calls, order = self._calls(window, causal=op.causal, images_both_ways=op.images_both_ways)
         heads, results = q.reshape(q.shape[0], op.heads, -1), []
         for call in calls:
             keys, values = (store.decode(store.take(call.cells), q.dtype) for store in stores)

@@ -1,7 +1,8 @@
 """One step's work and its result, as plain data that can cross a process boundary."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,30 @@ class Span(NamedTuple):
     window_pages: Sequence[int] | None = None  # for layers with a window, if not the same; older entries are unread
     state: int = 0  # the cell of its recurrent state, which is updated in place, and cleared at position 0
     saves: Sequence[tuple[int, int]] = ()  # rising: after this many tokens, the state is copied to this cell
+    images: Sequence[
+        tuple[int, int]
+    ] = ()  # rising: the cache indices at which each of its whole images starts and ends
+    seen: int = 0  # attention that is not causal sees this many cache indices, which other steps may have written
+
+    @property
+    def reach(self) -> int:
+        """Gives how many cache indices, from the first on, attention may read for it."""
+        return max(self.position + self.length, self.seen)
+
+    def pieces(self) -> list["Span"]:
+        """Cuts it, for attention alone, into runs of text and single images."""
+        ends = sorted({self.position, *(end for image in self.images for end in image), self.position + self.length})
+        images = set(self.images)
+        return [
+            Span(
+                start,
+                stop - start,
+                self.pages,
+                self.window_pages,
+                images=[(start, stop)] if (start, stop) in images else (),
+            )
+            for start, stop in pairwise(ends)
+        ]
 
     def table(self, kind: CacheKind) -> Sequence[int]:
         return self.pages if kind is CacheKind.FULL or self.window_pages is None else self.window_pages
@@ -71,7 +96,9 @@ class Batch:
     token_types: Sequence[int] = ()  # for each row, which text of a pair it is from; empty is all 0
     positions: Sequence[int] = ()  # for each row, what rope and learned positions see; empty is the cache indices
     embedding_rows: Sequence[int] = ()  # distinct rows, whose tokens are placeholders from the vocabulary
-    embeddings: Floats | None = None  # [embedding rows, graph.width], which replace what the embed block gives them
+    embeddings: Floats | None = None  # [embedding rows, graph.embedding_width], which replace their tokens' own
+    yx_positions: Ints | None = None  # [rows, 2], for a rotation's axes 1 and 2; None is the positions
+    part: int = 0  # which one runs, if the graph has parts
 
     def cache_indices(self) -> Ints:
         """Gives each row's index in its sequence's cache, which masks and windows go by."""
@@ -80,6 +107,18 @@ class Batch:
     def row_positions(self) -> Ints:
         """Gives each row's position, whether or not `positions` is set."""
         return np.asarray(self.positions, np.int32) if len(self.positions) else self.cache_indices()
+
+    def rope_positions(self) -> Ints:
+        """Gives each row's position on all three axes, or once if there are no others."""
+        own = self.row_positions()
+        return own if self.yx_positions is None else np.column_stack([own, self.yx_positions])
+
+    def with_placeholder(self, token: int | None) -> "Batch":
+        """Gives the batch with this token, unless it is None, in each row that has an embedding."""
+        if token is None or not len(self.embedding_rows):
+            return self
+        rows = set(self.embedding_rows)
+        return replace(self, tokens=[token if row in rows else own for row, own in enumerate(self.tokens)])
 
     def indices(self, by: str) -> Ints:
         """Gives what a Rows op looks up for each row."""

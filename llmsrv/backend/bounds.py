@@ -10,8 +10,9 @@ class Bounds:
     """Knows what a runner of this graph can be asked. The checks raise ValueError."""
 
     def __init__(self, graph: Graph, options: RunnerOptions) -> None:
-        self._width = graph.width
-        self._inputs = graph.inputs
+        self._embedding_width = graph.embedding_width
+        self._is_whole = bool(graph.embed and graph.head)  # a segment reads only some columns of the embeddings
+        self._inputs = [part.inputs for part in graph.parts()]
         self._cells = [options.cells(kind) for kind in CacheKind]
         self._cell_bytes = options.kv_format.sizes(graph)
         self._tables = sorted({(op.by, op.table.rows) for op in graph.ops() if isinstance(op, Rows)})
@@ -56,13 +57,20 @@ class Bounds:
     def _check_input(self, batch: Batch, rows: int) -> None:
         if len(batch.positions) not in (0, rows) or not all(0 <= position < 2**31 for position in batch.positions):
             raise ValueError("the positions do not match the spans, or one lies outside the model")
-        for name, width in self._inputs.items() if rows else ():
+        yx = batch.yx_positions
+        if yx is not None and (yx.shape != (rows, 2) or (yx < 0).any()):
+            raise ValueError("the positions by y and x do not match the spans, or one lies outside the model")
+        if not 0 <= batch.part < len(self._inputs):
+            raise ValueError("a part lies outside the graph")
+        for span in batch.spans:
+            _check_images(span)
+        for name, width in self._inputs[batch.part].items() if rows else ():
             if name not in batch.inputs or batch.inputs[name].shape != (rows, width):
                 raise ValueError(f"the input {name!r} is missing, or does not match the spans")
-        if self._takes_tokens:
+        if self._embedding_width:
             self._check_embeddings(batch, rows)
-            if len(batch.tokens) != rows or len(batch.token_types) not in (0, rows):
-                raise ValueError("the tokens do not match the spans")
+        if self._takes_tokens and (len(batch.tokens) != rows or len(batch.token_types) not in (0, rows)):
+            raise ValueError("the tokens do not match the spans")
         for by, size in self._tables if rows else ():
             indices = batch.indices(by)
             if not 0 <= indices.min() <= indices.max() < size:
@@ -74,9 +82,18 @@ class Bounds:
         given = batch.embedding_rows
         if len({row for row in given if 0 <= row < rows}) < len(given):
             raise ValueError("an embedding's row lies outside the batch, or is given twice")
-        shape = (0, self._width) if batch.embeddings is None else batch.embeddings.shape
-        if shape != (len(given), self._width):
+        needed = self._embedding_width
+        shape = (0, needed) if batch.embeddings is None else batch.embeddings.shape
+        if shape[:-1] != (len(given),) or shape[1] < needed or (self._is_whole and shape[1] > needed):
             raise ValueError("the embeddings do not match their rows")
+
+
+def _check_images(span: Span) -> None:
+    done = span.position
+    for start, stop in span.images:
+        if not done <= start < stop <= span.position + span.length:
+            raise ValueError("an image lies outside its span, or is out of order")
+        done = stop
 
 
 def _reach(span: Span, kind: CacheKind) -> int:
@@ -85,7 +102,7 @@ def _reach(span: Span, kind: CacheKind) -> int:
         if min(states) < 0 or counts != sorted(set(counts)) or counts[-1] > span.length:
             raise ValueError("a state lies outside the pool, or is saved out of order")
         return max(states) + 1
-    end, pages = span.position + span.length, span.table(kind)
+    end, pages = span.reach, span.table(kind)
     if span.position < 0 or span.length < 1 or end > len(pages) * PAGE_TOKENS:
         raise ValueError("a span is empty or runs past its page table")
     used = pages[: -(-end // PAGE_TOKENS)]

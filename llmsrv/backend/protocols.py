@@ -31,6 +31,7 @@ class RunnerOptions:
     device: str | None = None  # the name of one of the backend's devices; None is the first
     window_pages: int | None = None  # None is as many as `pages`
     states: int = 1
+    longest_image: int = 0  # in tokens, if images must be whole and may have more than 512
 
     def cells(self, kind: CacheKind) -> int:
         windowed = self.pages if self.window_pages is None else self.window_pages

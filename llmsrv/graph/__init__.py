@@ -2,6 +2,7 @@
 
 from llmsrv.graph.caches import AttentionCache, Cache, CacheKind, Rotation, StateCache
 from llmsrv.graph.graph import HIDDEN, Graph
+from llmsrv.graph.image_ops import Clamp, Deepstack, WriteKv
 from llmsrv.graph.kv_format import KvFormat, KvType
 from llmsrv.graph.ops import (
     INPUT,
@@ -42,7 +43,9 @@ __all__ = [
     "Cache",
     "CacheKind",
     "CausalConv",
+    "Clamp",
     "Columns",
+    "Deepstack",
     "DeltaHeads",
     "DeltaScan",
     "Expert",
@@ -65,4 +68,5 @@ __all__ = [
     "Scale",
     "StateCache",
     "Weight",
+    "WriteKv",
 ]

@@ -1,10 +1,13 @@
 """What ops remember between steps. An op names its cache in a field called `cache`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 import numpy as np
 from numpy.typing import NDArray
+
+# The metadata of a field that changes nothing for text. The fingerprint leaves it out, and `image_digest` has it.
+FOR_IMAGES = {"for_images": True}
 
 
 class CacheKind(IntEnum):
@@ -21,6 +24,18 @@ class Rotation:
 
     frequencies: NDArray[np.float64]
     head_size: int
+    # For each frequency, the position that it goes by: 0 is the row's own, 1 its y and 2 its x. Empty is all 0.
+    axes: tuple[int, ...] = field(default=(), metadata=FOR_IMAGES)
+
+    def __post_init__(self) -> None:
+        if len(self.axes) not in (0, len(self.frequencies)) or not set(self.axes) <= {0, 1, 2}:
+            raise ValueError("a rotation needs an axis of 0, 1 or 2 for each frequency, or no axes")
+
+    def angles(self, positions: NDArray[np.integer]) -> NDArray[np.float64]:
+        """Gives [rows, frequencies] from positions of [rows, 3], or of [rows] if they are alike on all axes."""
+        if positions.ndim == 1:
+            return np.outer(positions, self.frequencies)
+        return positions[:, list(self.axes or [0])] * self.frequencies
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,14 @@
 """What stored KV depends on."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
 
 import numpy as np
 import xxhash
 
+from llmsrv.graph.caches import FOR_IMAGES
 from llmsrv.graph.graph import Graph
+from llmsrv.graph.image_ops import Deepstack
 from llmsrv.graph.kv_format import KvFormat
 from llmsrv.graph.weights import Weight
 
@@ -24,7 +27,7 @@ class Fingerprint:
 
 
 def fingerprint(graph: Graph, kv_format: KvFormat, runner_numerics: str, stored: Graph | None = None) -> Fingerprint:
-    """Digests the stored tensors alone for `model`, and those with every field of the graph for `numerics`.
+    """Digests the stored tensors alone for `model`, and those with all that bears on text for `numerics`.
 
     It reads every stored tensor once, however many weights are cut from it. If settings were overridden, `stored` is
     the graph without that: a few small weights are made from settings, and must not make it another model.
@@ -39,13 +42,33 @@ def fingerprint(graph: Graph, kv_format: KvFormat, runner_numerics: str, stored:
         if isinstance(part, np.ndarray):
             return xxhash.xxh3_128_digest(part.tobytes())
         if is_dataclass(part):
-            return type(part).__name__, [(field.name, spell(getattr(part, field.name))) for field in fields(part)]
-        return [spell(each) for each in part] if isinstance(part, tuple) else part
+            names = [field.name for field in fields(part) if field.metadata != FOR_IMAGES]
+            return type(part).__name__, [(name, spell(getattr(part, name))) for name in names]
+        return [spell(each) for each in part if not isinstance(each, Deepstack)] if isinstance(part, tuple) else part
 
     # Slot files outlive releases, so the model's part must never depend on names or on how the graph is built.
     model = xxhash.xxh3_128_digest(b"".join(sorted(digests[key] for key in named)))
     numerics = xxhash.xxh3_128_digest(repr(spell((graph, kv_format, runner_numerics))).encode())
     return Fingerprint(model, numerics, *kv_format.sizes(graph))
+
+
+def image_digest(graph: Graph) -> bytes:
+    """Digests what the fingerprint leaves out since it bears only on images. It belongs in their cache keys."""
+    return xxhash.xxh3_128_digest(repr(list(_image_settings(graph))).encode())
+
+
+def _image_settings(part: object) -> Iterator[object]:
+    if isinstance(part, Deepstack):
+        yield part.start
+    elif isinstance(part, tuple):
+        for each in part:
+            yield from _image_settings(each)
+    elif is_dataclass(part) and not isinstance(part, Weight):
+        for field in fields(part):
+            if field.metadata == FOR_IMAGES:
+                yield getattr(part, field.name)
+            else:
+                yield from _image_settings(getattr(part, field.name))
 
 
 def _stored_bytes_digest(weight: Weight) -> bytes:

@@ -1,11 +1,12 @@
 """A model as data: its blocks of ops, and the facts that follow from them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from llmsrv.graph.caches import AttentionCache, Cache, StateCache
-from llmsrv.graph.ops import INPUT, Attention, Linear, Op, Ops, Widths
+from llmsrv.graph.caches import FOR_IMAGES, AttentionCache, Cache, StateCache
+from llmsrv.graph.image_ops import Deepstack
+from llmsrv.graph.ops import INPUT, Attention, Linear, Op, Ops, Rope, Rows, Widths
 from llmsrv.graph.weights import Weight
 
 HIDDEN = "hidden"  # the name of the one value that crosses a boundary between layers
@@ -29,6 +30,28 @@ class Graph:
     longest_input: int = 0  # of an encoder, which reads each input as one span and writes no text
     cut_inputs: tuple[Port, ...] = ()  # if it starts inside a layer: what the rest of that layer reads
     cut_outputs: tuple[Port, ...] = ()  # if it ends inside a layer: what the next segment reads
+    # The value of `embed` whose rows a batch's embeddings replace, if it is not the block's result.
+    replaced_value: str | None = field(default=None, metadata=FOR_IMAGES)
+    placeholder: int | None = field(default=None, metadata=FOR_IMAGES)  # the token that those rows then look up
+    # Of a tower: each of its layers is then a part, which takes an input of this width, and a step runs only one.
+    part_widths: tuple[int, ...] = field(default=(), metadata=FOR_IMAGES)
+
+    def __post_init__(self) -> None:
+        if self.part_widths and (self.embed or self.head or len(self.part_widths) != len(self.layers)):
+            raise ValueError("a graph of parts has a width for each layer, and no embed block or head")
+        if self.part_widths and any(isinstance(op, Rows | Deepstack) for op in self.ops()):
+            raise ValueError("a part takes only its input, and no tokens or embeddings")
+
+    def part(self, index: int) -> "Graph":
+        """Gives what a step with this `Batch.part` runs, which is everything unless the graph has parts."""
+        if not 0 <= index < max(1, len(self.part_widths)):
+            raise ValueError("a part lies outside the graph")
+        if not self.part_widths:
+            return self
+        return replace(self, width=self.part_widths[index], layers=(self.layers[index],), part_widths=())
+
+    def parts(self) -> list["Graph"]:
+        return [self.part(index) for index in range(max(1, len(self.part_widths)))]
 
     @property
     def inputs(self) -> dict[str, int]:
@@ -82,6 +105,22 @@ class Graph:
         return self.logits.weight.columns
 
     @property
+    def embedding_width(self) -> int:
+        """Gives how many columns of a batch's embeddings it reads."""
+        replaced = widths_in(self.embed, {})[self.replaced_value or self.embed[-1].out] if self.embed else 0
+        return max([replaced, *(op.start + self.width for op in self.ops() if isinstance(op, Deepstack))])
+
+    @property
+    def has_rope_axes(self) -> bool:
+        """Says whether the rows of an image need positions by y and x."""
+        return any(op.rotation.axes for op in self.ops() if isinstance(op, Rope))
+
+    @property
+    def needs_whole_images(self) -> bool:
+        """Says whether an image's tokens see each other, so that one span must hold them all."""
+        return any(op.images_both_ways for op in self.ops() if isinstance(op, Attention))
+
+    @property
     def caches(self) -> list[AttentionCache]:
         """Lists the caches of keys and values in the order of the neutral layout, which is that of their first use."""
         return [cache for cache in self._all_caches() if isinstance(cache, AttentionCache)]
@@ -113,7 +152,10 @@ class Graph:
         return list(dict.fromkeys(weight for op in self.ops() for weight in _weights_in(tuple(vars(op).values()))))
 
     def check_caches(self) -> None:
-        """Raises ValueError unless each cache has a name of its own and one writer, which comes before its readers."""
+        """Raises ValueError unless each cache has a name of its own and one writer, which comes before its readers.
+
+        In a graph of parts, several ops may write a cache in turn.
+        """
         written: dict[str, Cache] = {}
         for op in self.ops():
             if (cache := cache_of(op)) is None:
@@ -121,7 +163,7 @@ class Graph:
             if isinstance(op, Attention) and op.k is None:
                 if written.get(cache.name) != cache:
                     raise ValueError(f"an op reads the cache {cache.name!r}, which no op before it writes")
-            elif cache.name in written:
+            elif cache.name in written and not (self.part_widths and written[cache.name] == cache):
                 raise ValueError(f"two ops write a cache named {cache.name!r}; give each a name of its own")
             else:
                 written[cache.name] = cache

@@ -6,10 +6,10 @@ Values are named by strings that are local to a block of ops and assigned once. 
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-from llmsrv.graph.caches import AttentionCache, Rotation, StateCache
+from llmsrv.graph.caches import FOR_IMAGES, AttentionCache, Rotation, StateCache
 from llmsrv.graph.weights import Weight
 
 INPUT = "input"
@@ -120,11 +120,13 @@ class Attention(Op, inputs=("q", "k", "v"), mixes_tokens=True, reads_batch=False
     scale: float
     cap: float | None = None  # of the scores, as in Linear
     sinks: Weight | None = None  # for each head, the score of one more position whose value is zero
-    causal: bool = True  # or else each token sees its whole span
+    causal: bool = True  # or else each token sees its whole span, or as far as `Span.seen` says
     radius: int | None = None  # if not causal: a token sees only this many positions on each side
     # If not causal: a vector of [heads, 2n + 1], added to a score after its cap, by how far the key lies after the
     # query, from -n to n. A key that is further off counts as that far.
     position_bias: Weight | None = None
+    # If causal: an image's tokens see all of that image, though no further back than the window.
+    images_both_ways: bool = field(default=False, metadata=FOR_IMAGES)
 
     def __post_init__(self) -> None:
         if self.scores_by_distance and (self.causal or self.cache.window):

@@ -178,6 +178,7 @@ class Decoder:
         cap: float | None = None,
         sinks: Weight | None = None,
         causal: bool = True,
+        images_both_ways: bool = False,
     ) -> Ops:
         """Applies rope, attends over the layer's cache, and gives "attended". Without k and v, it only reads."""
         heads, (q, k, v) = heads or self.heads, inputs
@@ -195,7 +196,8 @@ class Decoder:
             q, k = "q_rope", k and "k_rope"
         cached_rope = rope.rotation if rope else None
         cache = AttentionCache(f"kv.{layer}", heads.kv_count, heads.size, heads.size, cached_rope, window)
-        return *ops, Attention("attended", q, k, v, cache, heads.count, scale, cap, sinks, causal)
+        attention = Attention("attended", q, k, v, cache, heads.count, scale, cap, sinks, causal)
+        return *ops, replace(attention, images_both_ways=images_both_ways)
 
     def project_out(self, layer: int, x: str = "attended", heads: Heads | None = None) -> Linear:
         names = self.names(layer, "attn_output", "self_attn.o_proj")

@@ -57,7 +57,7 @@ class _Module(msgspec.Struct):
 
 def text_settings(config: Fields, defaults: Mapping[str, Any]) -> Fields:
     """Gives the text model's settings, with transformers' defaults for the keys that the file leaves out."""
-    outer = {key: value for key, value in config.values.items() if key == "tie_word_embeddings"}
+    outer = {key: value for key, value in config.values.items() if key in ("tie_word_embeddings", "vision_config")}
     values = dict(config.section("text_config").values) | outer if "text_config" in config else dict(config.values)
     for name, others in _ALIASES.items():
         if found := [values[key] for key in (name, *others) if values.get(key) is not None]:

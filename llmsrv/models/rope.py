@@ -60,6 +60,26 @@ def read_rope(file: Checkpoint, head_size: int, *, local: bool = False) -> Scale
     return ScaledRope(Rotation(frequencies, head_size), magnitude)
 
 
+def with_axes(file: Checkpoint, rope: ScaledRope, usual: list[int], *, interleaved: bool) -> ScaledRope:
+    """Shares the frequencies out among a token's position, y and x, as Qwen's models do for images.
+
+    Each axis has a run of them, or else the three take turns for as long as y and x have any left.
+    """
+    settings, key = file.settings, file.key("rope.dimension_sections", "mrope_section")
+    if not file.is_gguf:
+        settings = settings.section("rope_scaling" if settings.values.get("rope_scaling") else "rope_parameters")
+    sections = settings.get(key, list[int], usual)
+    if len(sections) < 3 or min(sections) < 0 or max(sections) > 4096 or any(sections[3:]):
+        raise settings.wrong(key, "how many frequencies each of three axes has")
+    pairs = range(len(rope.rotation.frequencies))
+    if interleaved:
+        axes = tuple(pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in pairs)
+    else:
+        runs = [axis for axis in range(3) for _ in range(sections[axis])] or [0]
+        axes = tuple(runs[pair % len(runs)] for pair in pairs)
+    return rope._replace(rotation=replace(rope.rotation, axes=axes))
+
+
 def halves_from_pairs(rotation: Rotation, heads: int) -> Ints:
     """Gives the row order that takes dimensions 2i and 2i + 1 of each head to i and i + half, as Rope pairs them."""
     rope_dims = 2 * len(rotation.frequencies)
@@ -192,7 +212,7 @@ def _from_config(file: Checkpoint, head_size: int, local: bool) -> _Rope:
         original=own.count(original, config.count(original, file.context_length)),
     )
     match "longrope" if "long_factor" in own else kind:
-        case "default" | "mrope":  # for text, the three axes of position are one
+        case "default" | "mrope":  # `with_axes` reads its sections
             return rope
         case "linear":
             return replace(rope, factor=own.positive("factor"))

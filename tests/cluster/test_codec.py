@@ -22,13 +22,15 @@ from tests.models.family_files import write_file
 
 BATCH = Batch(
     [5, 70000, 0],
-    [Span(30, 3, [4, 2, 9], [1, 0, 3], 2, [(1, 5)])],
+    [Span(30, 3, [4, 2, 9], [1, 0, 3], 2, [(1, 5)], [(31, 33)], 40)],
     [LogitsRequest(0, 40), LogitsRequest(2, 0, np.array([1, 2**32 - 1], np.uint32), 3)],
     [Move(0, 16, 16, -4, CacheKind.WINDOW)],
     last_hidden_rows=[2],
     token_types=[0, 0, 1],
     positions=[7, 7, 8],
     embedding_rows=[1],
+    yx_positions=np.arange(6, dtype=np.int32).reshape(3, 2),
+    part=2,
     embeddings=np.ones((1, 2), np.float32),
 )
 

@@ -70,5 +70,5 @@ def test_every_field_of_an_op_counts_in_the_numerics():
     def numerics(**change):
         return fingerprint(replace(graph, head=(replace(op, **change),)), KvFormat(), "").numerics
 
-    changes = [{field.name: "changed"} for field in fields(op) if field.name != "cache"]
+    changes = [{field.name: "changed"} for field in fields(op) if field.name not in ("cache", "images_both_ways")]
     assert len({numerics(), *(numerics(**change) for change in changes)}) == len(changes) + 1

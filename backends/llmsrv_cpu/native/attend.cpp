@@ -33,9 +33,12 @@ int AttendStage::first_seen(int position) const {
 }
 
 int AttendStage::end_seen(const Span& span, int position) const {
-  const int end = span.position + span.length;
+  const int end = span.reach();
   if (scoring_.radius) return position + 1 + std::min(*scoring_.radius, end - position - 1);
-  return scoring_.causal ? position + 1 : end;
+  if (!scoring_.causal) return end;
+  if (!scoring_.images_both_ways) return position + 1;
+  const auto image = std::ranges::upper_bound(span.images, position, {}, &std::pair<int, int>::second);
+  return image != span.images.end() && image->first <= position ? image->second : position + 1;
 }
 
 std::vector<AttendStage::Group> AttendStage::plan(const Batch& batch) const {

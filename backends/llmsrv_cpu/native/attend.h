@@ -22,6 +22,7 @@ struct Scoring {
   std::optional<int> radius;             // of what a token sees, if it is not causal
   const float* position_bias = nullptr;  // [heads][2 * bias_radius + 1]
   int bias_radius = 0;
+  bool images_both_ways = false;
 };
 
 class AttendStage final : public Stage {

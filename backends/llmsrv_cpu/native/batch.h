@@ -1,6 +1,7 @@
 // The native forms of the classes in llmsrv.backend.batch.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <utility>
@@ -16,7 +17,10 @@ struct Span {
   std::vector<int> window_pages{};  // empty if they are the same
   int state = 0;
   std::vector<std::pair<int, int>> saves{};
+  std::vector<std::pair<int, int>> images{};
+  int seen = 0;
 
+  [[nodiscard]] int reach() const { return std::max(position + length, seen); }
   [[nodiscard]] const std::vector<int>& table(CacheKind kind) const {
     return kind == CacheKind::Full || window_pages.empty() ? pages : window_pages;
   }
@@ -44,6 +48,8 @@ struct Batch {
   std::vector<int> positions{};  // empty if they are the cache indices
   std::vector<int> embedding_rows{};
   std::span<const float> embeddings{};
+  std::span<const int> yx_positions{};  // empty if they are the positions
+  int part = 0;
 };
 
 struct Ranking {

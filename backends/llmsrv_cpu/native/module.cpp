@@ -27,8 +27,8 @@ using AffineTuple = std::pair<const Matrix*, std::optional<Vector>>;
 using ExpertTuple = std::tuple<AffineTuple, AffineTuple, AffineTuple>;
 using ProjectionTuple = std::tuple<AffineTuple, std::optional<AffineTuple>, std::optional<const Buffer*>, const Buffer*,
                                    bool, Activation, float>;
-using SpanTuple =
-    std::tuple<int, int, std::vector<int>, std::optional<std::vector<int>>, int, std::vector<std::pair<int, int>>>;
+using Pairs = std::vector<std::pair<int, int>>;
+using SpanTuple = std::tuple<int, int, std::vector<int>, std::optional<std::vector<int>>, int, Pairs, Pairs, int>;
 using LogitsRequestTuple = std::tuple<int, int, std::optional<Array<const uint32_t, 1>>, std::optional<int>>;
 using MoveTuple = std::tuple<int, int, int, int, int>;
 
@@ -94,10 +94,11 @@ void norm(Program& program, const Buffer& x, const Vector& weight, float epsilon
 
 void attend(Program& program, const Buffer& q, int cache, int heads, float scale, float cap,
             const std::optional<Vector>& sinks, bool causal, std::optional<int> radius,
-            const std::optional<Vector>& position_bias, const Buffer& out) {
+            const std::optional<Vector>& position_bias, bool images_both_ways, const Buffer& out) {
   const int bias_radius = position_bias ? static_cast<int>(position_bias->size()) / heads / 2 : 0;
   const float* bias = keep(program, position_bias, heads * (2 * bias_radius + 1));
-  program.attend(q, cache, {scale, cap, keep(program, sinks, heads), causal, radius, bias, bias_radius}, out);
+  program.attend(q, cache,
+                 {scale, cap, keep(program, sinks, heads), causal, radius, bias, bias_radius, images_both_ways}, out);
 }
 
 void gated_delta(Program& program, const Buffer& x, const Buffer& alpha, const Buffer& beta, int cache, int tap_count,
@@ -134,17 +135,20 @@ nb::tuple step(Program& program, std::vector<int> tokens, std::vector<SpanTuple>
                const std::vector<LogitsRequestTuple>& logits_requests, const std::vector<MoveTuple>& moves,
                const std::vector<Array<const float, 2>>& inputs, std::vector<int> last_hidden_rows,
                std::vector<int> token_types, std::vector<int> positions, std::vector<int> embedding_rows,
-               const std::optional<Array<const float, 2>>& embeddings) {
+               const std::optional<Array<const float, 2>>& embeddings,
+               const std::optional<Array<const int, 2>>& yx_positions, int part) {
   Batch batch;
+  batch.part = part;
+  if (yx_positions) batch.yx_positions = span_of(*yx_positions);
   batch.last_hidden_rows = std::move(last_hidden_rows);
   batch.token_types = std::move(token_types);
   batch.positions = std::move(positions);
   batch.embedding_rows = std::move(embedding_rows);
   if (embeddings) batch.embeddings = span_of(*embeddings);
   batch.tokens = std::move(tokens);
-  for (auto& [position, length, pages, window_pages, state, saves] : spans) {
+  for (auto& [position, length, pages, window_pages, state, saves, images, seen] : spans) {
     batch.spans.push_back({position, length, std::move(pages), std::move(window_pages).value_or(std::vector<int>()),
-                           state, std::move(saves)});
+                           state, std::move(saves), std::move(images), seen});
   }
   for (const auto& [row, top_k, allowed, report] : logits_requests) {
     batch.logits_requests.push_back(
@@ -219,10 +223,13 @@ void bind_program(const nb::module_& module) {
       .def("read_input", &Program::read_input)
       .def("look_up", &Program::look_up)
       .def("replace_rows", &Program::replace_rows)
+      .def("add_embeddings", &Program::add_embeddings)
+      .def("clamp", &Program::clamp)
       .def("select", &Program::select)
       .def("norm", norm, given, given, given, given, nb::arg().none(), given)
-      .def("rope", [](Program& program, const Buffer& x, const std::vector<double>& frequencies, int head_size,
-                      const Buffer& out) { program.rope(x, {frequencies}, head_size, out); })
+      .def("rope",
+           [](Program& program, const Buffer& x, const std::vector<double>& frequencies, const std::vector<int>& axes,
+              int head_size, const Buffer& out) { program.rope(x, {frequencies, axes}, head_size, out); })
       .def("activate", &Program::activate, given, given, nb::arg().none(), given)
       .def("scale", [](Program& program, const Buffer& x, const Vector& factors,
                        const Buffer& out) { program.scale(x, keep(program, factors, x.width()), out); })
@@ -232,7 +239,7 @@ void bind_program(const nb::module_& module) {
       .def("project", project)
       .def("remember", &Program::remember)
       .def("attend", attend, given, given, given, given, given, nb::arg().none(), given, nb::arg().none(),
-           nb::arg().none(), given)
+           nb::arg().none(), given, given)
       .def("gated_delta", gated_delta)
       .def("mix_experts", mix_experts, given, given, given, given, given, given, nb::arg().none(), given,
            nb::arg().none(), given, given, given)
@@ -240,7 +247,7 @@ void bind_program(const nb::module_& module) {
       .def("finish_with_outputs", &Program::finish_with_outputs)
       .def("step", step, nb::arg("tokens"), nb::arg("spans"), nb::arg("logits_requests"), nb::arg("moves"),
            nb::arg("inputs"), nb::arg("last_hidden_rows"), nb::arg("token_types"), nb::arg("positions"),
-           nb::arg("embedding_rows"), nb::arg("embeddings").none())
+           nb::arg("embedding_rows"), nb::arg("embeddings").none(), nb::arg("yx_positions").none(), nb::arg("part"))
       .def(
           "export_kv",
           [](Program& program, int kind, const Cells& cells, const Array<uint8_t, 2>& out) {

@@ -15,9 +15,19 @@ bool all_below(const std::vector<int>& numbers, int bound) {
 
 std::vector<float> rows_of(const Buffer& buffer, int first, int stop) {
   std::vector<float> values;
+  values.reserve(static_cast<size_t>(stop - first) * buffer.width());
   for (int row = first; row < stop; ++row)
     values.insert(values.end(), buffer.row(row), buffer.row(row) + buffer.width());
   return values;
+}
+
+void check_images(const Span& span) {
+  int done = span.position;
+  for (const auto& [start, stop] : span.images) {
+    require(done <= start && start < stop && stop <= span.position + span.length,
+            "an image lies outside its span, or is out of order");
+    done = stop;
+  }
 }
 
 }  // namespace
@@ -71,11 +81,20 @@ void Program::finish_with_logits(const Buffer& logits, const Buffer& last_hidden
   require(logits.selected() && last_hidden.selected(), "logits and last hidden states must be of the selected rows");
   logits_ = &logits;
   last_hidden_ = &last_hidden;
+  end_part();
 }
 
 void Program::finish_with_outputs(std::vector<const Buffer*> outputs) {
   require(std::ranges::none_of(outputs, &Buffer::selected), "outputs must have every row");
-  outputs_ = std::move(outputs);
+  parts_.back().outputs = std::move(outputs);
+  end_part();
+}
+
+void Program::end_part() {
+  require(parts_.back().first_stage < stages_.size(), "a part has no ops");
+  parts_.back().end_stage = stages_.size();
+  parts_.emplace_back().first_stage = stages_.size();
+  open_rows_ = nullptr;
 }
 
 void Program::locate_tokens(StepContext& step) {
@@ -86,7 +105,7 @@ void Program::locate_tokens(StepContext& step) {
       if (kind == CacheKind::Window && pool.cell_bytes() == 0) continue;
       const std::vector<int>& pages = span.table(kind);
       require(span.position >= 0 && span.length > 0 &&
-                  int64_t{span.position} + span.length <= std::ssize(pages) * kPageTokens,
+                  std::max<int64_t>(int64_t{span.position} + span.length, span.seen) <= std::ssize(pages) * kPageTokens,
               "a span runs past its page table");
       require(all_below(pages, pool.pages()), "a page lies outside the pool");
       for (int position = span.position; position < span.position + span.length; ++position) {
@@ -94,8 +113,12 @@ void Program::locate_tokens(StepContext& step) {
             .push_back(pages[position / kPageTokens] * kPageTokens + position % kPageTokens);
       }
     }
+    check_images(span);
     for (int offset = 0; offset < span.length; ++offset) step.positions.push_back(span.position + offset);
   }
+  const std::span<const int> yx = step.batch.yx_positions;
+  require(yx.empty() || (yx.size() == 2 * step.positions.size() && std::ranges::min(yx) >= 0),
+          "the positions by y and x do not match the spans, or one lies outside the model");
   const std::vector<int>& given = step.batch.positions;
   if (given.empty()) return;
   require(given.size() == step.positions.size() && std::ranges::min(given) >= 0,
@@ -106,7 +129,9 @@ void Program::locate_tokens(StepContext& step) {
 void Program::locate_embeddings(StepContext& step) const {
   const Batch& batch = step.batch;
   if (embedding_width_ == 0) return;
-  require(batch.embeddings.size() == batch.embedding_rows.size() * embedding_width_,
+  const size_t rows = batch.embedding_rows.size();
+  const size_t width = rows ? batch.embeddings.size() / rows : embedding_width_;
+  require(batch.embeddings.size() == rows * width && std::cmp_greater_equal(width, embedding_width_),
           "the embeddings do not match their rows");
   if (batch.embedding_rows.empty()) return;
   step.embeddings.resize(step.tokens());
@@ -115,18 +140,18 @@ void Program::locate_embeddings(StepContext& step) const {
     require(row >= 0 && row < step.tokens() && !step.embeddings[row],
             "an embedding's row lies outside the batch, or is given twice");
     step.embeddings[row] = next;
-    next += embedding_width_;
+    next += width;
   }
 }
 
 void Program::check_inputs(const StepContext& step) const {
   const Batch& batch = step.batch;
   const int tokens = step.tokens();
-  require(!stages_.empty() && (logits_ || !outputs_.empty()), "the program is not finished");
+  require(batch.part >= 0 && batch.part + 1L < std::ssize(parts_), "a part lies outside the graph");
   const auto fits = [tokens](std::span<const float> input, int width) {
     return std::ssize(input) == int64_t{tokens} * width;
   };
-  require(tokens == 0 || std::ranges::equal(batch.inputs, input_widths_, fits),
+  require(tokens == 0 || std::ranges::equal(batch.inputs, parts_[batch.part].input_widths, fits),
           "an input is missing, or does not match the spans");
   for (const auto& [by, rows] : tables_) {
     const std::vector<int>& indices = step.indices(by);
@@ -162,12 +187,13 @@ StepResult Program::step(const Batch& batch) {
   caches_.apply(threads_, batch.moves);
   if (step.tokens() == 0) return {};
   for (Buffer& buffer : buffers_) buffer.reserve(step.rows(buffer.selected()));
-  for (RopeTable& rope : rope_tables_) rope.values.resize(size_t{2} * step.tokens() * rope.rotation.pairs());
-  for (size_t index = 0; index + 1 < stages_.size(); ++index) run_stage(index, step);
+  Part& part = parts_[batch.part];
+  for (RopeTable& rope : part.rope_tables) rope.values.resize(size_t{2} * step.tokens() * rope.rotation.pairs());
+  for (size_t index = part.first_stage; index + 1 < part.end_stage; ++index) run_stage(index, step);
   if (logits_) return run_head(step);
-  run_stage(stages_.size() - 1, step);
+  run_stage(part.end_stage - 1, step);
   StepResult result;
-  for (const Buffer* output : outputs_) result.outputs.push_back(rows_of(*output, 0, step.tokens()));
+  for (const Buffer* output : part.outputs) result.outputs.push_back(rows_of(*output, 0, step.tokens()));
   return result;
 }
 

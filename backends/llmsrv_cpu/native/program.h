@@ -38,6 +38,8 @@ class Program {
   void read_input(const Buffer& out);
   void look_up(const Matrix& table, Lookup by, const Buffer& out);
   void replace_rows(const Buffer& x, const Buffer& out);
+  void add_embeddings(const Buffer& x, int start, const Buffer& out);
+  void clamp(const Buffer& x, float low, float high, const Buffer& out);
   void select(const Buffer& x, const Buffer& out);
   void norm(const Buffer& x, Normalizing how, const Buffer& out);
   void rope(const Buffer& x, const Rotation& rotation, int head_size, const Buffer& out);
@@ -53,7 +55,8 @@ class Program {
                    const Buffer& out);
   void mix_experts(const Buffer& x, const Buffer& scores, const std::vector<Expert>& experts, Routing routing,
                    const Buffer& out);
-  // One of these two comes last. With logits, the last op must be the one that computes them from `last_hidden`.
+  // One of these two comes last, and the second may end each of several parts.
+  // With logits, the last op must be the one that computes them from `last_hidden`.
   void finish_with_logits(const Buffer& logits, const Buffer& last_hidden);
   void finish_with_outputs(std::vector<const Buffer*> outputs);
 
@@ -72,6 +75,15 @@ class Program {
     std::vector<float> values;
   };
 
+  // The stages that one step runs, which are all of them unless the graph has parts.
+  struct Part {
+    size_t first_stage = 0, end_stage = 0;
+    std::vector<int> input_widths;
+    std::deque<RopeTable> rope_tables;
+    std::vector<const Buffer*> outputs;
+  };
+
+  void end_part();
   void add_row_op(bool selected, RowOp op);
   template <class Write>
   void write_rows(const Buffer& out, Write write);
@@ -90,15 +102,13 @@ class Program {
   std::deque<Matrix> matrices_;
   std::map<WeightType, std::vector<uint8_t>> lattices_;
   std::deque<Buffer> buffers_;
-  std::deque<RopeTable> rope_tables_;
+  std::deque<Part> parts_{1};  // the last is still being built
   AttendScratch attend_scratch_;
   ExpertScratch expert_scratch_;
   std::vector<std::unique_ptr<Stage>> stages_;
   RowStage* open_rows_ = nullptr;
   std::vector<std::pair<Lookup, int>> tables_;  // with their rows
-  std::vector<int> input_widths_;
-  int embedding_width_ = 0;  // if it starts from tokens
-  std::vector<const Buffer*> outputs_;
+  int embedding_width_ = 0;                     // how many of their columns it reads
   const Buffer* logits_ = nullptr;
   const Buffer* last_hidden_ = nullptr;
   ThreadPool threads_;  // last, so that it stops reading ahead before the stages go

@@ -63,8 +63,8 @@ void Program::write_rows(const Buffer& out, Write write) {
 }
 
 void Program::read_input(const Buffer& out) {
-  const size_t index = input_widths_.size();
-  const size_t width = input_widths_.emplace_back(out.width());
+  const size_t index = parts_.back().input_widths.size();
+  const size_t width = parts_.back().input_widths.emplace_back(out.width());
   write_rows(out, [index, width](const StepContext& step, int row, float* to) {
     std::copy_n(&step.batch.inputs[index][row * width], width, to);
   });
@@ -82,10 +82,31 @@ void Program::look_up(const Matrix& table, Lookup by, const Buffer& out) {
 
 void Program::replace_rows(const Buffer& x, const Buffer& out) {
   require_alike(x, out);
-  embedding_width_ = x.width();
+  embedding_width_ = std::max(embedding_width_, x.width());
   write_rows(out, [&x](const StepContext& step, int row, float* to) {
-    const float* given = step.embeddings.empty() ? nullptr : step.embeddings[row];
+    const float* given = step.embedding(row);
     std::copy_n(given ? given : x.row(row), x.width(), to);
+  });
+}
+
+void Program::add_embeddings(const Buffer& x, int start, const Buffer& out) {
+  require_alike(x, out);
+  require(!x.selected() && start >= 0, "columns lie outside the embeddings");
+  embedding_width_ = std::max(embedding_width_, start + x.width());
+  write_rows(out, [&x, start](const StepContext& step, int row, float* to) {
+    if (const float* given = step.embedding(row)) {
+      std::transform(x.row(row), x.row(row) + x.width(), given + start, to, std::plus());
+    } else {
+      std::copy_n(x.row(row), x.width(), to);
+    }
+  });
+}
+
+void Program::clamp(const Buffer& x, float low, float high, const Buffer& out) {
+  require_alike(x, out);
+  write_rows(out, [&x, low, high](const StepContext& /*step*/, int row, float* to) {
+    std::transform(x.row(row), x.row(row) + x.width(), to,
+                   [low, high](float value) { return std::min(std::max(value, low), high); });
   });
 }
 
@@ -115,12 +136,12 @@ void Program::norm(const Buffer& x, Normalizing how, const Buffer& out) {
 }
 
 const Program::RopeTable& Program::rope_table_for(const Rotation& rotation) {
-  for (const RopeTable& known : rope_tables_) {
-    if (known.rotation.frequencies == rotation.frequencies) return known;
+  for (const RopeTable& known : parts_.back().rope_tables) {
+    if (known.rotation == rotation) return known;
   }
-  RopeTable& rope = rope_tables_.emplace_back(RopeTable{rotation, {}});
+  RopeTable& rope = parts_.back().rope_tables.emplace_back(RopeTable{rotation, {}});
   add_row_op(false, [&rope](const StepContext& step, int row) {
-    rope.rotation.cos_sin(step.positions[row], rope.values.data() + size_t{2} * row * rope.rotation.pairs());
+    rope.rotation.cos_sin(step.rope_positions(row), rope.values.data() + size_t{2} * row * rope.rotation.pairs());
   });
   return rope;
 }
@@ -130,6 +151,7 @@ void Program::rope(const Buffer& x, const Rotation& rotation, int head_size, con
   const int pairs = rotation.pairs();
   require(!x.selected() && pairs > 0 && 2 * pairs <= head_size && x.width() % head_size == 0,
           "a rotation does not fit its heads");
+  require(rotation.axes.empty() || std::ssize(rotation.axes) == pairs, "a rotation's axes do not fit its frequencies");
   write_rows(out,
              [&x, &rope = rope_table_for(rotation), pairs, head_size](const StepContext& step, int row, float* to) {
                const float* cos = rope.values.data() + size_t{2} * row * pairs;

@@ -28,6 +28,11 @@ struct StepContext {
 
   [[nodiscard]] int tokens() const { return static_cast<int>(positions.size()); }
   [[nodiscard]] int rows(bool selected) const { return selected ? static_cast<int>(selection.size()) : tokens(); }
+  [[nodiscard]] const float* embedding(int row) const { return embeddings.empty() ? nullptr : embeddings[row]; }
+  [[nodiscard]] std::array<int, 3> rope_positions(int row) const {
+    if (batch.yx_positions.empty()) return {positions[row], positions[row], positions[row]};
+    return {positions[row], batch.yx_positions[size_t{2} * row], batch.yx_positions[size_t{2} * row + 1]};
+  }
   [[nodiscard]] const std::vector<int>& indices(Lookup by) const {
     if (by == Lookup::Position) return positions;
     return by == Lookup::Token ? batch.tokens : batch.token_types;

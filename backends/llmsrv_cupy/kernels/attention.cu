@@ -50,7 +50,7 @@ prepare(const float* q, int q_stride, const double* q_rates, int q_pairs, const 
         const int* __restrict__ positions, const int* __restrict__ cells, u8* __restrict__ queries,
         u8* __restrict__ keys, u8* __restrict__ values) {
   const i64 row = blockIdx.x, cell = cells[row];
-  const int position = positions[row];
+  const Axes position = row_axes(positions);
   int head = blockIdx.y * kWarps + warp_id();
   if (cell < 0) return;  // a row of padding
   if (head < heads) {
@@ -109,16 +109,16 @@ struct Context {
 };
 
 // Turns a tile's scores into weights, and rescales what came before. `first` is the lane's first position.
-INLINE void weigh(TileScores& scores, int first, const int (&positions)[2], int window, Mass (&masses)[2],
-                  Outputs& outputs) {
+INLINE void weigh(TileScores& scores, int first, const int (&positions)[2], int window, int seen_anyway,
+                  Mass (&masses)[2], Outputs& outputs) {
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     float peak = masses[r].peak;
 #pragma unroll
     for (int i = 0; i < kTile / 4; ++i) {
       float& score = scores[i / 2][2 * r + i % 2];
-      const u32 distance = positions[r] - (first + i / 2 * 8 + i % 2);
-      score = distance < u32(window) ? score : minus_infinity();
+      const int key = first + i / 2 * 8 + i % 2;
+      score = key <= larger(seen_anyway, positions[r]) && positions[r] - key < window ? score : minus_infinity();
       peak = fmaxf(peak, score);
     }
     peak = lanes_max<4>(peak);
@@ -169,7 +169,7 @@ attend(const u8* __restrict__ queries, const u8* __restrict__ keys, const u8* __
   __shared__ Words key_words[kKeyWords / 4], value_words[kTile * kValuePitch / 4];
   __shared__ int results[2][kAttendThreads];  // each thread's own, for which a head of 256 has no registers left
 #if BY_DISTANCE
-  __shared__ int own_positions[2][kAttendThreads], own_biases[2][kAttendThreads];  // likewise
+  __shared__ int own_biases[2][kAttendThreads];  // likewise
 #endif
   u32* key_tile = reinterpret_cast<u32*>(key_words);
   u32* value_tile = reinterpret_cast<u32*>(value_words);
@@ -195,10 +195,9 @@ attend(const u8* __restrict__ queries, const u8* __restrict__ keys, const u8* __
       const int query = item.first_query + smaller(own, item.queries - 1);
       const int token = query / group, head = blockIdx.x * group + query % group;
       own_queries[r] = queries + (i64(item.row + token) * heads + head) * kQueryBytes;
-      positions[r] = larger(item.seen_anyway, item.position + token);
+      positions[r] = item.position + token;
       results[r][threadIdx.x] = own < item.queries ? (item.slot + token * item.slots_per_row) * heads + head : -1;
 #if BY_DISTANCE
-      own_positions[r][threadIdx.x] = item.position + token;
       own_biases[r][threadIdx.x] = head * (2 * bias_radius + 1);
 #endif
     }
@@ -225,11 +224,11 @@ attend(const u8* __restrict__ queries, const u8* __restrict__ keys, const u8* __
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
           const float* bias = position_bias ? position_bias + own_biases[r][threadIdx.x] : nullptr;
-          const int first_distance = tile + lane_id() % 4 * 2 - own_positions[r][threadIdx.x];
+          const int first_distance = tile + lane_id() % 4 * 2 - positions[r];
           score_distances(scores, r, first_distance, radius, bias, bias_radius);
         }
 #endif
-        weigh(scores, tile + lane_id() % 4 * 2, positions, window, masses, outputs);
+        weigh(scores, tile + lane_id() % 4 * 2, positions, window, item.seen_anyway, masses, outputs);
         add_values(scores, value_tile, outputs);
       }
 #pragma unroll

@@ -67,13 +67,30 @@ INLINE T lanes_max(T value) {
   return value;
 }
 
-// Element `index` of a head after rope for a position; `read` gives the head's elements.
-// `rates` are in revolutions per position. Whole ones are dropped in double precision, so far positions stay accurate.
-template <class Read>
-INLINE float with_rope(Read read, int index, const double* rates, int pairs, int position) {
+// A row's position on the three axes of rope.
+struct Axes {
+  int own, y, x;
+};
+
+// Reads those of the block's row from a table of [3][rows], in a grid that is as wide as there are rows.
+INLINE Axes row_axes(const int* positions) {
+  return {positions[blockIdx.x], positions[gridDim.x + blockIdx.x], positions[2 * gridDim.x + blockIdx.x]};
+}
+
+INLINE int on_axis(int position, const double*) { return position; }
+INLINE int on_axis(Axes position, const double* axis) {
+  return *axis == 0.0 ? position.own : *axis == 1.0 ? position.y : position.x;
+}
+
+// Element `index` of a head after rope for a position, which is Axes or one int for all; `read` gives the head's
+// elements. `rates` are in revolutions per position. Whole ones are dropped in double precision, so far positions stay
+// accurate. After the rates comes the axis of each.
+template <class Read, class Position>
+INLINE float with_rope(Read read, int index, const double* rates, int pairs, Position position) {
   if (index >= 2 * pairs) return read(index);
   const bool second = index >= pairs;
-  const double revolutions = position * rates[second ? index - pairs : index];
+  const double* rate = rates + (second ? index - pairs : index);
+  const double revolutions = on_axis(position, rate + pairs) * *rate;
   float sine, cosine;
   sincospif(2.0F * float(revolutions - rint(revolutions)), &sine, &cosine);
   return read(index) * cosine + (second ? read(index - pairs) : -read(index + pairs)) * sine;

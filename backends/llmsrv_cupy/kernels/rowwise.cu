@@ -42,7 +42,7 @@ rope(const float* __restrict__ x, int stride, int width, int head_size, const do
   if (own_column() >= width) return;
   const int index = own_column() % head_size;
   const float* head = x + own_element(stride) - index;
-  out[own_element(width)] = with_rope([head](int i) { return head[i]; }, index, rates, pairs, positions[blockIdx.x]);
+  out[own_element(width)] = with_rope([head](int i) { return head[i]; }, index, rates, pairs, row_axes(positions));
 }
 
 // Grid: [token][heads / kWarps]. Any norm, of the whole row or of each head, by a warp.
@@ -91,6 +91,14 @@ activate(const float* gate, int gate_stride, int width, int gate_run, const floa
 
 KERNEL(kThreads, 4) cap_in_place(float* x, int width, float cap) {
   if (own_column() < width) x[own_element(width)] = soft_cap(x[own_element(width)], cap);
+}
+
+KERNEL(kThreads, 4) add_in_place(float* __restrict__ x, int width, const float* __restrict__ more) {
+  if (own_column() < width) x[own_element(width)] += more[own_element(width)];
+}
+
+KERNEL(kThreads, 4) clamp_rows(const float* x, int stride, int width, float low, float high, float* __restrict__ out) {
+  if (own_column() < width) out[own_element(width)] = smaller(larger(x[own_element(stride)], low), high);
 }
 
 KERNEL(kThreads, 4)

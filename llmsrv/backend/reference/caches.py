@@ -67,12 +67,15 @@ class KeysAndValues:
         group = op.heads // self._cache.kv_heads
         sinks = op.sinks.to_floats()[:, None] if op.sinks else np.empty((op.heads, 0), np.float32)
         for span in batch.spans:
-            end = span.position + span.length
+            end = span.reach
             cells = cells_of(span.table(self.kind), 0, end)
             with np.errstate(invalid="ignore"):  # what lies before a window may be anything
                 keys, values = (store.read(cells).repeat(group, axis=1) for store in (self._keys, self._values))
-            for position in range(span.position, end):
+            for position in range(span.position, span.position + span.length):
                 seen = slice(max(0, position + 1 - (self._cache.window or end)), position + 1 if op.causal else end)
+                for start, stop in span.images if op.causal and op.images_both_ways else ():
+                    if start <= position < stop:
+                        seen = slice(seen.start, stop)
                 if op.radius is not None:
                     seen = slice(max(0, position - op.radius), min(end, position + op.radius + 1))
                 scores = capped(np.einsum("hd,thd->ht", next(queries), keys[seen]) * np.float32(op.scale), op.cap)

@@ -51,7 +51,7 @@ def softmax(x: Floats) -> Floats:
 
 def rotate(x: Floats, positions: NDArray[np.integer], rotation: Rotation) -> Floats:
     half = len(rotation.frequencies)
-    angles = np.outer(positions, rotation.frequencies)[:, None]
+    angles = rotation.angles(positions)[:, None]
     cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
     first, second, rest = np.split(x.reshape(len(x), -1, rotation.head_size), [half, 2 * half], axis=2)
     rotated: Floats = np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=2)

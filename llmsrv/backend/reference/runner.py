@@ -6,7 +6,7 @@ from llmsrv.backend.batch import Batch, LogitsRequest, Scores, StepResult
 from llmsrv.backend.protocols import Device, FinishedStep, RunnerOptions
 from llmsrv.backend.reference.caches import KeysAndValues, RecurrentStates
 from llmsrv.backend.reference.functions import activate, capped, rotate, sigmoid, softmax
-from llmsrv.graph import HIDDEN, INPUT, CacheKind, Graph, Ops, ops
+from llmsrv.graph import HIDDEN, INPUT, CacheKind, Clamp, Deepstack, Graph, Ops, WriteKv, ops
 from llmsrv.graph.weights import Bytes, Floats, Ints
 from llmsrv.system.errors import BackendError
 from llmsrv.system.limits import host_memory
@@ -47,7 +47,7 @@ class ReferenceRunner:
                     cache.move(move)
         if not batch.spans:
             return FinishedStep(StepResult())
-        graph, values = self._graph, dict(batch.inputs)
+        graph, values = self._graph.part(batch.part), dict(batch.inputs)
         layers = list(graph.layers)
         if graph.cut_inputs:
             x = self._run(layers.pop(0), values, batch)
@@ -83,9 +83,12 @@ class ReferenceRunner:
         return [plane for cache in self._caches if cache.kind == kind for plane in cache.planes]
 
     def _embed(self, batch: Batch) -> Floats:
-        x = self._run(self._graph.embed, {}, batch)
-        if batch.embeddings is not None:
-            x[list(batch.embedding_rows)] = batch.embeddings
+        graph, values = self._graph, dict[str, Floats]()
+        batch = batch.with_placeholder(graph.placeholder)
+        for op in graph.embed:
+            x = values[op.out] = self._apply(op, values, batch)
+            if batch.embeddings is not None and op.out == (graph.replaced_value or graph.embed[-1].out):
+                x[list(batch.embedding_rows)] = batch.embeddings[:, : x.shape[1]]
         return x
 
     def _run(self, block: Ops, values: dict[str, Floats], batch: Batch) -> Floats:
@@ -104,7 +107,7 @@ class ReferenceRunner:
             case ops.Linear():
                 out = capped(self._affine(ops.Affine(op.weight, op.bias), values[op.x]), op.cap)
             case ops.Rope():
-                out = rotate(values[op.x], batch.row_positions(), op.rotation)
+                out = rotate(values[op.x], batch.rope_positions(), op.rotation)
             case ops.Attention():
                 if op.k and op.v:
                     self._kv[op.cache].write(values[op.k], values[op.v], batch)
@@ -119,6 +122,15 @@ class ReferenceRunner:
                 out = values[op.x][:, op.start : op.start + op.count]
             case ops.Join():
                 out = np.concatenate([values[op.a], values[op.b]], axis=1)
+            case Deepstack():
+                out = values[op.x].copy()
+                if batch.embeddings is not None:
+                    out[list(batch.embedding_rows)] += batch.embeddings[:, op.start : op.start + out.shape[1]]
+            case WriteKv():
+                self._kv[op.cache].write(values[op.k], values[op.v], batch)
+                out = values[op.x]
+            case Clamp():
+                out = np.clip(values[op.x], np.float32(op.low), np.float32(op.high))
             case ops.Route():
                 out = self._route(op, values[op.scores])
             case ops.ExpertFfn():

@@ -21,6 +21,7 @@ from llmsrv.graph import (
     Rotation,
     Rows,
     StateCache,
+    WriteKv,
     ops,
 )
 from llmsrv.graph.weights import FLOAT_TYPES, Weight
@@ -94,9 +95,10 @@ def transformer(
     size: int = 32,
     vocabulary: int = 100,
     window: int | None = None,
+    axes: tuple[int, ...] = (),
 ) -> Graph:
     rng = np.random.default_rng(seed)
-    rope = rotation(size)
+    rope = replace(rotation(size), axes=axes)
 
     def layer(number: int) -> Ops:
         cache = AttentionCache(f"kv.{number}", kv_heads, size, size, rope, window)
@@ -121,6 +123,47 @@ def transformer(
     table = matrix(rng, vocabulary, width, kind)
     head = (Norm("h", INPUT, vector(rng, width), 1e-5), Linear("logits", "h", matrix(rng, vocabulary, width, kind)))
     return Graph(width, (Rows("x", table),), tuple(map(layer, range(layers))), head)
+
+
+def tower(*, kind: str = "F32", layers: int = 3, heads: int = 2, size: int = 64, ffn_size: int = 52) -> Graph:
+    """Makes a graph of parts, from patches of 27 values to rows of 20. Its layers use two caches in turn."""
+    rng, width = np.random.default_rng(2), heads * size
+    rope = replace(rotation(size), axes=(1, 2) * (size // 4))
+    caches = [AttentionCache(name, heads, size, size, None) for name in "ab"]
+
+    def norm(out: str, x: str) -> Norm:
+        return Norm(out, x, vector(rng, width), 1e-5, centred=True, bias=vector(rng, width))
+
+    def write(layer: int, x: str) -> Ops:
+        return (
+            norm("next", x),
+            *(Linear(name, "next", matrix(rng, width, width, kind)) for name in "kv"),
+            Rope("rope_k", "k", rope),
+            WriteKv("written", x, "rope_k", "v", caches[layer % 2]),
+        )
+
+    def read(layer: int) -> Ops:
+        return (
+            norm("h", INPUT),
+            Linear("q", "h", matrix(rng, width, width, kind)),
+            Rope("rope_q", "q", rope),
+            Attention("seen", "rope_q", None, None, caches[layer % 2], heads, size**-0.5, causal=False),
+            Linear("mixed", "seen", matrix(rng, width, width, kind)),
+            Add("middle", INPUT, "mixed"),
+            norm("f", "middle"),
+            Linear("up", "f", matrix(rng, ffn_size, width, kind), vector(rng, ffn_size)),
+            Act("opened", "up", None, "gelu_tanh"),
+            Linear("down", "opened", matrix(rng, width, ffn_size, kind)),
+            Add("out", "middle", "down"),
+        )
+
+    parts = (
+        (Linear("x", INPUT, matrix(rng, width, 27, kind)), *write(0, "x")),
+        *((*read(layer), *write(layer + 1, "out")) for layer in range(layers - 1)),
+        read(layers - 1),
+        (Linear("y", INPUT, matrix(rng, 20, width, kind)),),
+    )
+    return Graph(width, (), parts, (), part_widths=(27, *[width] * (layers + 1)))
 
 
 def experts(

@@ -2,23 +2,34 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 from llmsrv.graph.graph import Graph
+from llmsrv.graph.image_ops import Deepstack
 from llmsrv.graph.passes.capabilities import Capabilities
 from llmsrv.graph.passes.flatten import flatten
 from llmsrv.graph.passes.fuse import fuse, stack_matmuls
-from llmsrv.graph.passes.instructions import Instruction, Matmul, ReplaceRows, SelectRows
+from llmsrv.graph.passes.instructions import Instruction, Matmul, ReadInput, ReplaceRows, SelectRows
 from llmsrv.graph.passes.liveness import last_uses
 from llmsrv.graph.passes.select_rows import select_rows
 
 
 @dataclass(frozen=True)
 class Lowered:
-    """Holds a graph's instructions. No stacked matmul writes its results, or what ReplaceRows reads."""
+    """Holds a graph's instructions. No stacked matmul writes its results, or what embeddings go into."""
 
     body: list[Instruction]  # runs on every row
     tail: list[Instruction]  # runs on selected rows, and its last instruction gives logits; empty without a head
-    outputs: dict[str, str]  # the value for each of the graph's outputs; empty with a head
+    outputs: dict[str, str]  # the value for each of the graph's outputs; empty with a head, or with parts
+    part_results: tuple[str, ...] = ()  # the value that each part ends with, which later parts may overwrite
+
+    @property
+    def parts(self) -> list[list[Instruction]]:
+        """Cuts the body where each part starts. A graph without parts has one."""
+        if not self.part_results:
+            return [self.body]
+        starts = [index for index, op in enumerate(self.body) if isinstance(op, ReadInput)]
+        return [self.body[start:stop] for start, stop in pairwise([*starts, len(self.body)])]
 
     @property
     def instructions(self) -> list[Instruction]:
@@ -44,7 +55,7 @@ class Lowered:
     def read_as_floats(self) -> set[str]:
         """Names the values that are more than the input of matmuls, which may want theirs in another form."""
         others = (op.reads[1:] if isinstance(op, Matmul) else op.reads for op in self.instructions)
-        return self.lasting.union(*others)
+        return self.lasting.union(self.part_results, *others)
 
     def dead_after(self, op: Instruction) -> list[str]:
         """Names the values that nothing needs once this instruction has run."""
@@ -60,7 +71,7 @@ def lower(graph: Graph, can: Capabilities) -> Lowered:
     can.check_ops(graph.ops())
     graph.check_caches()
     ops, outputs = flatten(graph)
-    embedded = [op.x for op in ops if isinstance(op, ReplaceRows)]
+    embedded = [op.x for op in ops if isinstance(op, ReplaceRows | Deepstack)]
     if graph.head:
         body, (*tail, logits) = select_rows(ops)
         selected = [op.x for op in tail if isinstance(op, SelectRows)]
@@ -70,7 +81,8 @@ def lower(graph: Graph, can: Capabilities) -> Lowered:
             outputs,
         )
     else:
-        results = list(outputs.values())
-        lowered = Lowered(stack_matmuls(fuse(ops, results, can), results + embedded, can), [], outputs)
+        of_parts = tuple(f"{number}.{graph.layers[number][-1].out}" for number in range(len(graph.part_widths)))
+        results = [*outputs.values(), *of_parts]
+        lowered = Lowered(stack_matmuls(fuse(ops, results, can), results + embedded, can), [], outputs, of_parts)
     can.check_fused(lowered.instructions)
     return lowered

@@ -58,7 +58,7 @@ def build(file: Checkpoint) -> Graph:
         norms = model.head_norms(index, heads.size) if is_third else []
         inputs = ("q_normed", "k_normed", "v") if norms else ("q", "k", "v")
         rope, seen = (near, window) if sliding[index] and has_window else (far, None)
-        attention = model.attend(index, rope, seen, inputs=inputs, scale=scale, cap=cap)
+        attention = model.attend(index, rope, seen, inputs=inputs, scale=scale, cap=cap, images_both_ways=is_third)
         attention_ops = *model.qkv(index), *norms, *attention, model.project_out(index)
         return model.sandwich(index, INPUT, attention_ops, model.feed_forward(index))
 

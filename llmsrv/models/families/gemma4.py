@@ -21,6 +21,10 @@ class _Gemma4(Gemma):
         self.local = self.sliding(6)
         self.own_width = file.count_or_zero("embedding_length_per_layer_input", "hidden_size_per_layer_input")
         self.first_sharing = self.layer_count - file.count_or_zero("attention.shared_kv_layers", "num_kv_shared_layers")
+        # GGUF does not say. Of the published models, those with inputs for each layer read images causally.
+        self.images_both_ways = file.pick(
+            not self.own_width, file.settings.values.get("use_bidirectional_attention") == "vision"
+        )
         self._ropes: dict[tuple[int, bool], ScaledRope] = {}
 
     def heads_at(self, index: int) -> Heads:
@@ -109,7 +113,8 @@ class _Gemma4(Gemma):
             self._ropes[heads.size, local] = read_rope(file, heads.size, local=local)
         inputs = ("q_normed", None, None) if owner < index else ("q_normed", "k_normed", "v_normed")
         window = self.window() if local else None
-        attention = self.attend(owner, self._ropes[heads.size, local], window, inputs=inputs, heads=heads, scale=1)
+        rope, both_ways = self._ropes[heads.size, local], local and self.images_both_ways
+        attention = self.attend(owner, rope, window, inputs=inputs, heads=heads, scale=1, images_both_ways=both_ways)
         attention_ops = (
             *projections,
             *self.head_norms(index, heads.size, "q"),
@@ -149,6 +154,8 @@ def build(file: Checkpoint) -> Graph:
     )
     norm, logits = graph.head
     assert isinstance(norm, Norm)
-    return Graph(
-        width + all_own, embed, graph.layers, (Columns("hidden", INPUT, 0, width), replace(norm, x="hidden"), logits)
-    )
+    head = Columns("hidden", INPUT, 0, width), replace(norm, x="hidden"), logits
+    # An image's rows get inputs for each layer from their own embeddings and from the pad token.
+    pad = file.settings.get(file.pick("tokenizer.ggml.padding_token_id", "pad_token_id"), int, 0)
+    placeholder = pad if 0 <= pad < tokens else 0
+    return Graph(width + all_own, embed, graph.layers, head, replaced_value="scaled", placeholder=placeholder)

@@ -20,7 +20,7 @@ from llmsrv.graph import (
 from llmsrv.models import experts
 from llmsrv.models.checkpoint import Checkpoint, Names, outputs_of, reworked
 from llmsrv.models.decoder import Decoder
-from llmsrv.models.rope import ScaledRope, read_rope
+from llmsrv.models.rope import ScaledRope, read_rope, with_axes
 
 
 class _Qwen35(Decoder):
@@ -157,5 +157,7 @@ def build(file: Checkpoint) -> Graph:
     model.leave_out_mtp_layers()
     period = file.count("full_attention_interval", "full_attention_interval", 4)
     recurrent = model.kinds(lambda index: (index + 1) % period > 0, "attention.recurrent_layers", "linear_attention")
-    rope = read_rope(file, model.heads.size)  # for text, its three axes of position are one
+    rope = read_rope(file, model.heads.size)
+    if not file.family.endswith("next"):
+        rope = with_axes(file, rope, [11, 11, 10], interleaved=True)
     return model.graph(lambda index: model.delta_net(index) if recurrent[index] else model.attention(index, rope))

@@ -87,7 +87,12 @@ FAMILIES = (
         "gemma4 gemma4_text",
         _GEMMA | _TWO_ROPES | {"sliding_window": 512, "hidden_size_per_layer_input": 256},
     ),
-    Family(gemma4.build, "", "gemma4_unified gemma4_unified_text", _GEMMA | _TWO_ROPES | {"sliding_window": 1024}),
+    Family(
+        gemma4.build,
+        "",
+        "gemma4_unified gemma4_unified_text",
+        _GEMMA | _TWO_ROPES | {"sliding_window": 1024, "use_bidirectional_attention": "vision"},
+    ),
     Family(muse_glimmer.build, "muse-glimmer", "muse_glimmer", _MUSE_GLIMMER),
     Family(glm4_moe.build, "glm4moe", "glm4_moe", _GLM4_MOE),
     Family(minimax_m2.build, "minimax-m2", "minimax_m2", {"head_dim": 128, "rope_theta": 5e6}),

@@ -5,6 +5,7 @@ from llmsrv.backend.testing.conformance import (
     attention,
     batch_inputs,
     experts,
+    images,
     overflow,
     recurrent,
     whole_models,
@@ -17,6 +18,7 @@ CASES: list[Case] = [
     *experts.cases,
     *recurrent.cases,
     *batch_inputs.cases,
+    *images.cases,
     *whole_models.cases,
     *overflow.cases,
 ]
