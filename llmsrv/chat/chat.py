@@ -113,6 +113,7 @@ class Chat:
         return Prepared(
             prompt=prompt,
             markers=markers,
+            images=conversation.images,
             grammar=grammar,
             only_bars_calls=only_bars_calls,
             watch=watch,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
+from llmsrv.chat.image_marks import ChatImages
 from llmsrv.grammar.watch import NewWatch
 
 Message = dict[str, Any]
@@ -34,6 +35,7 @@ class Conversation:
     variables: dict[str, Any] = field(default_factory=dict)  # for the template
     add_generation_prompt: bool = True
     continues: bool | None = None  # whether the reply continues the last message; None is if it is the assistant's
+    images: ChatImages | None = None  # those whose marks are in the messages' content
 
 
 def effort_variables(effort: str | None) -> dict[str, Any]:
@@ -86,6 +88,7 @@ class OutputParser(Protocol):
 class Prepared:
     prompt: str
     markers: Mapping[int, int]  # the start and the end of each marker that the template wrote; any other is text
+    images: ChatImages | None  # those whose marks are in the prompt
     grammar: str | None  # in llguidance's Lark
     only_bars_calls: bool  # the grammar does no more than that, so a client's own may take its place
     watch: NewWatch | None  # finds the values that the grammar does not hold to their whole schema

@@ -1,11 +1,14 @@
 """Writes a conversation's prompt, with its history and its tools rewritten so that the template loses nothing."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 from llmsrv.chat import history
 from llmsrv.chat.calls.syntaxes.generic import Generic
 from llmsrv.chat.conversation import Conversation, Message, Schema, Tool
+from llmsrv.chat.image_marks import ChatImages
+from llmsrv.chat.image_parts import shows_image_parts, with_image_parts, with_marks_back
 from llmsrv.chat.inline_reasoning import InlineReasoning
 from llmsrv.chat.marking import client_text
 from llmsrv.chat.pairing import with_paired_results
@@ -29,6 +32,7 @@ class Prompter:
         self._lists_tools = not isinstance(self._syntax, Generic)
         self._inline_reasoning = InlineReasoning(renderer.template, traits.sample)
         self._schemas = SchemaTraits(self._probe_schema)
+        self._shows_images = cache(partial(shows_image_parts, renderer.probe_marked, self._syntax.adapt))
         self.turns = self._turns_with_tools = find_turn_traits(self._probe_turns)
         if self._lists_tools:
             self._turns_with_tools = find_turn_traits(partial(self._probe_turns, tools=TOOLS))
@@ -57,13 +61,22 @@ class Prompter:
         messages = self._syntax.adapt(_with_calls_fitted(messages, turns, preambles))
         if tools and (instructions := self._syntax.instructions(tools)):
             messages = history.with_system_text(messages, instructions)
-        rendered = self._renderer.render(
-            _with_roles_fitted(messages, turns),
+        render = partial(
+            self._renderer.render,
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=continued,
             **variables,
         )
+        messages = _with_roles_fitted(messages, turns)
+        rendered = self._with_images(render, messages, conversation.images) if conversation.images else render(messages)
         return preambles.put_back(rendered)
+
+    def _with_images(self, render: Callable[[list[Message]], str], messages: list[Message], images: ChatImages) -> str:
+        """Renders images as parts where the template takes them so. The prompt has their marks either way."""
+        written = self._renderer.template.marking.mark(images.in_template)
+        with_parts, numbers = with_image_parts(messages, images.marks, lambda role: self._shows_images(role, written))
+        prompt = with_marks_back(render(with_parts), written, images.marks, numbers) if numbers else None
+        return render(messages) if prompt is None else prompt
 
     def _probe_turns(self, *messages: Message, **options: Any) -> str:
         return self._renderer.probe_marked(*self._syntax.adapt(list(messages)), **options)

@@ -30,7 +30,7 @@ class Form:
 
 
 class Renderer:
-    """A template with the server's variables. It takes messages whose content is a string. Threads may share it."""
+    """A template with the server's variables. Content is a string, unless it has images. Threads may share it."""
 
     def __init__(self, template: ChatTemplate, variables: Variables) -> None:
         self.template = template
@@ -135,7 +135,7 @@ def _in_form(message: Message, form: Form) -> Message:
         return message | {"content": parts}
     if reasoning:
         message = message | {form.reasoning_place: reasoning}
-    if message["role"] in form.roles_with_parts:
+    if message["role"] in form.roles_with_parts and isinstance(message["content"], str):
         return message | {"content": [{"type": "text", "text": message["content"]}]}
     return message
 

@@ -45,7 +45,6 @@ _NEEDLESS_VARIABLES = """
     ENDPOINT_PROPS JINJA
 """
 NEEDLESS_VARIABLES = frozenset(f"LLAMA_ARG_{name}" for name in _NEEDLESS_VARIABLES.split()) | {
-    "LLAMA_MEDIA_MARKER",
     "LLAMA_SERVER_SLOTS_DEBUG",
     "LLAMA_TRACE",
     "MTMD_BACKEND_DEVICE",
@@ -59,7 +58,7 @@ _NO_TOOLS = "run tools in the client"
 _REFUSED = {
     "--lora --lora-scaled --lora-init-without-apply": "merge the adapter into the model",
     "--control-vector --control-vector-scaled --control-vector-layer-range": "leave it out",
-    "-mm --mmproj -mmu --mmproj-url --media-path MMPROJ MMPROJ_URL": _ONLY_TEXT,
+    "-mm --mmproj -mmu --mmproj-url MMPROJ MMPROJ_URL": _ONLY_TEXT,
     "--image-min-tokens --image-max-tokens IMAGE_MIN_TOKENS IMAGE_MAX_TOKENS": _ONLY_TEXT,
     "--video-fps --video-timestamp-interval --video-ffmpeg-dir": _ONLY_TEXT,
     "VIDEO_FPS VIDEO_TIMESTAMP_INTERVAL VIDEO_FFMPEG_DIR": _ONLY_TEXT,

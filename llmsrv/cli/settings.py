@@ -28,6 +28,10 @@ class ServerSettings:
     ssl_cert_file: Path | None = None
     ssl_key_file: Path | None = None
 
+    media_path: Path | None = None
+    media_hosts: tuple[str, ...] = ()
+    media_marker: str = "<__media__>"
+
     metrics: bool = False
     slots: bool = True
     ui: bool = True

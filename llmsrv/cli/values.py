@@ -168,6 +168,20 @@ def host_names(text: str) -> tuple[str, ...]:
     return names
 
 
+def hosts_with_ports(text: str) -> tuple[str, ...]:
+    names = tuple(re.sub(r"^https?://|/$", "", name.lower()) for name in listed(text))
+    for name in names:
+        if not re.fullmatch(rf"(\*\.)?{_HOST}(:[1-9][0-9]{{0,4}})?", name):
+            raise ValueError(f"{name!r} is not a host; write it as example.com, *.example.com or example.com:8443")
+    return names
+
+
+def marker(text: str) -> str:
+    if not text.strip() or not text.isprintable():
+        raise ValueError("it is empty or has an invisible character; give a text such as <__media__>")
+    return text
+
+
 def prefix(text: str) -> str:
     if not re.fullmatch(r"[\w./~-]*", text, re.ASCII) or "//" in text or ".." in text:
         raise ValueError(f"{text!r} is not a plain path, such as /llm")

@@ -51,6 +51,10 @@ class Request:
         """Gives the same request for another prompt under the same root."""
         return replace(self, prompt=Prompt(tokens, self.prompt.root))
 
+    def with_prompt(self, prompt: Prompt) -> "Request":
+        """Does the same for a prompt's tokens and media."""
+        return replace(self, prompt=replace(prompt, root=self.prompt.root))
+
     def shown(self, token: int, vocabulary: Vocabulary) -> bytes:
         """Gives what a token adds to the reply's text."""
         is_hidden = token in vocabulary.control_ids or token in vocabulary.end_ids

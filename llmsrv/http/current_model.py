@@ -5,6 +5,7 @@ from typing import Any
 
 from quart import current_app
 
+from llmsrv.media.sources import Sources
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import UnavailableError
 
@@ -19,6 +20,8 @@ class Switches:
     slots: bool
     ui: bool
     ui_settings: dict[str, Any]  # for a page that --path serves
+    media_sources: Sources
+    media_marker: str  # stands for an image in a `prompt_string`
 
 
 def current_model() -> LoadedModel:

@@ -17,6 +17,7 @@ MOST_KEYS = 1 << 18
 MOST_WIDE_STRING_BYTES = 8 << 20  # one wide character makes Python store a whole string at four bytes a character
 
 _PIECE_BYTES = 1 << 20
+_MOST_RUNS = 512  # between quotes, that are told apart in a piece
 _PAUSE_SECONDS = 0.005
 _NUMBER_BYTES, _COMPOUND_BYTES = 48, 96  # in memory, beside a string's text
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
@@ -39,7 +40,31 @@ class _NotJsonError(RequestError):
 class _Counts(NamedTuple):
     values: int
     compounds: int
-    is_wide: bool
+    wide_bytes: int
+
+
+class _WideBytes:
+    """Counts the bytes of strings that are not all ASCII, so that one such character does not make images costly."""
+
+    def __init__(self) -> None:
+        self._total = 0
+        self._run, self._is_wide = 0, False  # of the text since the last quote
+
+    @property
+    def total(self) -> int:
+        return self._total + (self._run if self._is_wide else 0)
+
+    def add(self, piece: Data) -> None:
+        """Takes the next piece, without its escaped quotes. One of very many strings counts the rest as one."""
+        if not (self._is_wide or _is_wide(piece)):
+            last = piece.rfind(b'"')
+            self._run = self._run + len(piece) if last < 0 else len(piece) - last
+            return
+        for place, text in enumerate(piece.split(b'"', _MOST_RUNS)):
+            if place:
+                self._total, self._run, self._is_wide = self.total, 0, False
+            self._run += len(text)
+            self._is_wide = self._is_wide or _is_wide(text)
 
 
 def memory_for(data: Data) -> int:
@@ -47,7 +72,7 @@ def memory_for(data: Data) -> int:
     if len(data) < _PIECE_BYTES >> 7 and data.count(b"[") + data.count(b"{") <= MOST_DEPTH:
         return 8 * len(data)
     counts = _count(data)
-    text = len(data) * (4 if counts.is_wide else 1)
+    text = len(data) + 3 * counts.wide_bytes
     return text + counts.values * _NUMBER_BYTES + counts.compounds * _COMPOUND_BYTES
 
 
@@ -112,11 +137,11 @@ def _is_wide(piece: Data) -> bool:
 
 
 def _count(data: Data) -> _Counts:
-    values, brackets, quotes, keys, depth, is_wide, escape = 1, 0, 0, 0, 0, False, b""
+    values, brackets, quotes, keys, depth, wide, escape = 1, 0, 0, 0, 0, _WideBytes(), b""
     for at in range(0, len(data), _PIECE_BYTES):
         piece = escape + data[at : at + _PIECE_BYTES]
-        is_wide = is_wide or _is_wide(piece)
-        piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
+        piece = piece.replace(b"\\\\", b"..").replace(b'\\"', b"..")
+        wide.add(piece)
         escape = b"\\" if piece.endswith(b"\\") else b""
         marks = np.frombuffer(piece.translate(None, _NOT_STRUCTURE), np.uint8)
         is_quote = marks == ord('"')
@@ -137,4 +162,4 @@ def _count(data: Data) -> _Counts:
         ):
             if count > most:
                 raise RequestError(f"the body has over {most} JSON {what}; send it in parts")
-    return _Counts(values, brackets + quotes // 2, is_wide)
+    return _Counts(values, brackets + quotes // 2, wide.total)

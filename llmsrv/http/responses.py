@@ -12,7 +12,6 @@ from llmsrv.engine.request import Finished, Progress, Request, Token, Update
 from llmsrv.engine.service.reply import Reply
 from llmsrv.http import json_output
 from llmsrv.http.caller import INLINE_BYTES, caller, in_worker, off_loop
-from llmsrv.http.uploads import MOST_BODY_BYTES
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import (
     ConflictError,
@@ -119,8 +118,6 @@ def _described(error: Exception) -> Json:
             return described(500, "server_error")
         case HTTPException(code=404 | 405) if error.description == type(error).description:
             return described(404, "not_found_error", "there is no such route; check the path and the method")
-        case HTTPException(code=413):
-            return described(413, "invalid_request_error", f"the body is over {MOST_BODY_BYTES >> 20} MiB; send less")
         case HTTPException(code=int(code)) if code < 500:
             return described(code, _KINDS.get(code, "invalid_request_error"), error.description)
     log.error("a request hit a fault in the server; please report this", exc_info=error)

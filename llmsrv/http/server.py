@@ -77,6 +77,7 @@ class WebServer:
         app.extensions[PING_SECONDS] = options.ping_seconds
         several = len(set(options.access.tenants.values())) > 1
         self._memory = RequestMemory(options.request_memory * 3 // 4, several_tenants=several)
+        self._uploads = uploads.Uploads(options.request_memory // 4)
         pages = (
             [ui.folder_routes(options.static_folder) if options.static_folder else ui.routes]
             if options.switches.ui
@@ -96,11 +97,13 @@ class WebServer:
 
     def open(self, model: LoadedModel) -> None:
         """Starts to serve a model. Until then the API answers 503."""
+        if model.images is not None:
+            self._uploads.allow_images()
         self._app.extensions[MODEL] = model
 
     async def serve(self, listeners: Sequence[socket.socket], until: Callable[[], Awaitable[object]]) -> None:
         """Takes over the sockets. Once `until` returns, it stops listening and waits for open connections."""
-        app = Paced(self._app, self._options.timeout, uploads.Uploads(self._options.request_memory // 4))
+        app = Paced(self._app, self._options.timeout, self._uploads)
         await Connections(app, self._config).serve(listeners, until)
 
     async def _admit_request(self) -> None:

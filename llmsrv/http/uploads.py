@@ -14,6 +14,7 @@ from llmsrv.system.errors import UnavailableError
 
 SCOPE_KEY = "llmsrv.upload"
 MOST_BODY_BYTES = 32 << 20
+MOST_BODY_BYTES_WITH_IMAGES = 64 << 20
 _REQUEST_BYTES = 32 << 10  # of its tasks, headers and buffers
 
 
@@ -29,7 +30,16 @@ class Claim:
 class Uploads:
     def __init__(self, size: int) -> None:
         self._free = max(size, MOST_BODY_BYTES + _REQUEST_BYTES)
+        self._size = self._free
         self._held: dict[Claim, int] = {}
+        self.most_body_bytes = MOST_BODY_BYTES
+
+    def allow_images(self) -> None:
+        """Takes larger bodies from now on, for a model that sees."""
+        self.most_body_bytes = MOST_BODY_BYTES_WITH_IMAGES
+        lacking = max(self.most_body_bytes + _REQUEST_BYTES - self._size, 0)
+        self._size += lacking
+        self._free += lacking
 
     def resize(self, claim: Claim, size: int) -> None:
         """Records what a claim holds now. That may refuse it, or others."""
@@ -64,13 +74,13 @@ class Upload:
         self._data: bytearray | None = bytearray()  # None once it is of no more use
         self._error: Exception | None = None
         self._settled = asyncio.Event()
-        if declared_bytes > MOST_BODY_BYTES:
-            self._fail(RequestEntityTooLarge())
+        if declared_bytes > uploads.most_body_bytes:
+            self._refuse_as_too_large()
 
     def add(self, data: bytes, *, last: bool) -> None:
         self.received += len(data)
-        if self._data is not None and self.received > MOST_BODY_BYTES:
-            self._fail(RequestEntityTooLarge())
+        if self._data is not None and self.received > self._uploads.most_body_bytes:
+            self._refuse_as_too_large()
         if self._data is not None:
             self._data += data
             self._uploads.resize(self.claim, _REQUEST_BYTES + self.received if not last else 0)
@@ -99,6 +109,9 @@ class Upload:
 
     def _refuse(self) -> None:
         self._fail(UnavailableError("too many bodies are arriving at once; try again, or raise --request-memory"))
+
+    def _refuse_as_too_large(self) -> None:
+        self._fail(RequestEntityTooLarge(f"the body is over {self._uploads.most_body_bytes >> 20} MiB; send less"))
 
     def _fail(self, error: Exception) -> None:
         self._error = error

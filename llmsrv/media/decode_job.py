@@ -13,7 +13,6 @@ from PIL.PngImagePlugin import PngImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
 from llmsrv.media.header import Header
-from llmsrv.media.limits import MOST_PIXELS
 from llmsrv.media.processor import ImageProcessor, Plan
 from llmsrv.media.sizes import Size
 
@@ -67,8 +66,8 @@ def _at_first_width(
     Pillow resizes the width first anyway, so the pixels come out the same. Going by strips saves three whole copies.
     """
     source = _READERS[header.format](BytesIO(file))
-    if source.width * source.height > MOST_PIXELS:  # a GIF's frame may be larger than its header says
-        raise ValueError("the size is not the declared one")
+    if source.size != header.size:
+        raise ValueError("the file declares two sizes, and only one has passed the limits")
     if header.format == "PNG":
         source.load()  # its EXIF may follow the pixels
     orientation = _orientation(source)

@@ -18,7 +18,7 @@ import numpy as np
 from llmsrv.media.header import Header, damaged
 from llmsrv.media.limits import ImageError
 from llmsrv.media.processor import ImageProcessor, Plan
-from llmsrv.media.tile import Pixels, Tile, digest_of, ready, token_count
+from llmsrv.media.tile import Image, Pixels, Tile, digest_of, ready, token_count
 from llmsrv.system.errors import RequestError
 from llmsrv.system.helper_pool import HelperPool, OverLimitError
 
@@ -30,13 +30,6 @@ _KEPT_PIXEL_BYTES = 128 << 20
 _KEPT_OUTCOMES = 8192
 
 T = TypeVar("T")
-
-
-class Image(NamedTuple):
-    """An image as a prompt holds it."""
-
-    tiles: list[Tile]
-    frame: list[str]  # the text before each tile, and then the text after the last
 
 
 class _Decoded(NamedTuple):
@@ -92,23 +85,32 @@ class ImageFile:
     def least_tokens(self) -> int:
         return self._processor.grid_tokens(self._processor.plan(self.header.size))
 
+    def recall(self) -> Image | None:
+        """Does at once what `decode` did for the same bytes, or gives None if they are new."""
+        outcome = _OUTCOMES.get(self._key)
+        return None if outcome is None else self._image(outcome)
+
     def decode(self) -> Image:
-        """Gives the image, at once if the file was seen before, or raises ImageError."""
-        if (outcome := _OUTCOMES.get(self._key)) is None:
-            try:
-                plan, pixels = self._run_helper()
-                outcome = _Decoded(plan, list(map(digest_of, pixels)))
-            except ImageError as error:
-                outcome = str(error)
-            _OUTCOMES.put(self._key, outcome)
+        """Gives the image, or raises ImageError."""
+        outcome: _Decoded | str
+        try:
+            plan, pixels = self._run_helper()
+            outcome = _Decoded(plan, list(map(digest_of, pixels)))
+        except ImageError as error:
+            outcome = str(error)
+        _OUTCOMES.put(self._key, outcome)
+        return self._image(outcome)
+
+    def _image(self, outcome: _Decoded | str) -> Image:
         if isinstance(outcome, str):
             raise ImageError(outcome)
         side, tiles = self._processor.token_side, []
+        share = len(self.data) // len(outcome.digests)
         for place, (width, height) in enumerate(outcome.plan.tile_sizes):
             rows, columns = height // side, width // side
             tokens = token_count(rows, columns, row_breaks=self._processor.row_breaks)
             pixels_of = partial(self._future_pixels, place)
-            tiles.append(Tile(outcome.digests[place], height, width, rows, columns, tokens, pixels_of))
+            tiles.append(Tile(outcome.digests[place], height, width, rows, columns, tokens, pixels_of, share))
         return Image(tiles, self._processor.frame(outcome.plan))
 
     def _future_pixels(self, place: int) -> Future[Pixels]:

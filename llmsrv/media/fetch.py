@@ -10,7 +10,6 @@ import httpx2
 from llmsrv import __version__
 from llmsrv.media.limits import ImageError, check_file_bytes
 
-MOST_SECONDS = 10.0  # for one image, with its redirects
 _MOST_REDIRECTS = 5
 _USUAL_PORTS = {"http": 80, "https": 443}
 _HEADERS = {"User-Agent": f"llmsrv/{__version__}", "Accept": "image/*", "Accept-Encoding": "identity"}
@@ -23,7 +22,7 @@ class Fetcher:
         self._hosts = frozenset(hosts)
         self._tls = httpx2.create_ssl_context()
 
-    async def fetch(self, url: str, on_bytes: Callable[[int], None], seconds: float = MOST_SECONDS) -> bytes:
+    async def fetch(self, url: str, on_bytes: Callable[[int], None], seconds: float) -> bytes:
         """Gives the file, or raises ImageError. `on_bytes` hears the size of each piece, and may raise."""
         try:
             # A bare transport keeps no cookies, follows no redirect by itself, and logs no URL.

@@ -8,7 +8,7 @@ MOST_WEBP_PIXELS = 1 << 25  # its decoder holds four copies
 MOST_SIDE = 65535
 
 # These three are for all the images of one request.
-MOST_IMAGES = 256
+MOST_IMAGES = 512
 MOST_TOTAL_BYTES = 96 << 20
 MOST_TOTAL_PIXELS = 1 << 30
 

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,7 @@ class Tile:
     columns: int
     tokens: int  # more than rows * columns if the tower puts a break between rows
     pixels: Callable[[], Future[Pixels]] = field(compare=False, repr=False)
+    file_bytes: int = 0  # its share of the memory that `pixels` keeps alive
 
     @classmethod
     def of(cls, pixels: Pixels, token_side: int, *, row_breaks: bool = False) -> "Tile":
@@ -29,7 +31,14 @@ class Tile:
         height, width, _ = pixels.shape
         rows, columns = height // token_side, width // token_side
         tokens = token_count(rows, columns, row_breaks=row_breaks)
-        return cls(digest_of(pixels), height, width, rows, columns, tokens, lambda: ready(pixels))
+        return cls(digest_of(pixels), height, width, rows, columns, tokens, lambda: ready(pixels), pixels.nbytes)
+
+
+class Image(NamedTuple):
+    """An image as a prompt holds it."""
+
+    tiles: list[Tile]
+    frame: list[str]  # the text before each tile, and then the text after the last
 
 
 def token_count(rows: int, columns: int, *, row_breaks: bool) -> int:

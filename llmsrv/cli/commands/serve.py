@@ -17,6 +17,7 @@ from llmsrv.http.current_model import Switches
 from llmsrv.http.listener import Listeners, is_local, url_of
 from llmsrv.http.server import WebOptions, WebServer
 from llmsrv.kv.tenants import ANYONE
+from llmsrv.media.sources import Sources
 from llmsrv.runtime.load import load
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.runtime.spec import ModelSpec
@@ -119,7 +120,14 @@ def _web_options(settings: ServerSettings, listeners: list[socket.socket]) -> We
         prefix=settings.api_prefix,
         timeout=settings.timeout,
         ping_seconds=settings.sse_ping_interval,
-        switches=Switches(settings.metrics, settings.slots, settings.ui, settings.ui_settings),
+        switches=Switches(
+            metrics=settings.metrics,
+            slots=settings.slots,
+            ui=settings.ui,
+            ui_settings=settings.ui_settings,
+            media_sources=Sources(settings.media_path, settings.media_hosts),
+            media_marker=settings.media_marker,
+        ),
         static_folder=settings.static_path,
         certificate=(certificate, key) if certificate and key else None,
     )

@@ -14,10 +14,13 @@ from llmsrv.chat.conversation import (
     ReasoningFormat,
 )
 from llmsrv.chat.verbatim import VerbatimParser
+from llmsrv.engine.prompt import Prompt
 from llmsrv.engine.request import Request
 from llmsrv.engine.request_memory import Account
 from llmsrv.formats.tokenizer.tokenizer import Tokenizer
+from llmsrv.http.api.chat_images import read_with_images
 from llmsrv.http.api.fields import only_schema, to_request, with_first_token
+from llmsrv.http.api.image_prompts import encode_marked
 from llmsrv.http.api.prompts import check_length, kept, tokenizing
 from llmsrv.http.api.reasoning import ReasoningFields, budget_of, reasoning_rules
 from llmsrv.http.api.sections import sections_of
@@ -78,10 +81,15 @@ def check_said(conversation: Conversation, model: LoadedModel) -> None:
     check_length([each["content"] for each in conversation.messages if each["role"] != "assistant"], model)
 
 
-def encode_chat(prepared: Prepared, model: LoadedModel, *, must_fit: bool = True) -> list[int]:
-    """Turns a prompt into ids. Only the markers that the template wrote become their tokens."""
+def encode_chat(prepared: Prepared, model: LoadedModel, *, must_fit: bool = True) -> Prompt:
+    """Turns a prompt into ids and images, under no root yet. Only the markers that the template wrote become their tokens."""
     with tokenizing([prepared.prompt], model, must_fit=must_fit):
-        return model.tokenizer.encode(prepared.prompt, add_special=True, parse_special=False, markers=prepared.markers)
+        if prepared.images:
+            return encode_marked(prepared.prompt, prepared.markers, prepared.images, model)
+        tokens = model.tokenizer.encode(
+            prepared.prompt, add_special=True, parse_special=False, markers=prepared.markers
+        )
+    return Prompt(tokens)
 
 
 def chat_job(conversation: Conversation, fields: ChatFields, model: LoadedModel) -> ChatJob:
@@ -92,7 +100,8 @@ def chat_job(conversation: Conversation, fields: ChatFields, model: LoadedModel)
         prepared = replace(prepared, grammar=None)
     if prepared.grammar is not None and fields.grammar:
         raise RequestError("`grammar` cannot be enforced together with tools or a JSON format; send one of them")
-    prompt = kept(encode_chat(prepared, model), model)
+    prompt = encode_chat(prepared, model)
+    prompt = replace(prompt, tokens=kept(prompt.tokens, model))
     # Its schema is in the prepared grammar.
     request = to_request(
         structs.replace(fields, json_schema=None, response_format=None, reasoning_budget_tokens=-1), model
@@ -112,19 +121,30 @@ def chat_job(conversation: Conversation, fields: ChatFields, model: LoadedModel)
     is_followed = budget is not None or fields.reasoning_control or request.stop
     rules = reasoning_rules(fields, budget, prepared, model) if is_followed else None
     request = replace(request, stop=raw_stops, reasoning=rules)
-    sections = sections_of(conversation.messages, prompt, model.tokenizer.pieces)
-    request = with_first_token(replace(request.with_tokens(prompt), sections=sections), model)
+    sections = sections_of(conversation, prompt.tokens, model.tokenizer.pieces)
+    request = with_first_token(replace(request.with_prompt(prompt), sections=sections), model)
     return ChatJob(request, prepared, model.tokenizer, caller().account)
+
+
+async def read_chat(
+    read: Callable[[], Conversation], fields: ChatFields, model: LoadedModel, *, must_fit: bool = True
+) -> Conversation:
+    """Has `read` take a conversation from its dialect, and decodes its images if the model sees."""
+    if model.images is None:
+        return await off_loop(read)
+    context_length = model.card.context_length if must_fit else None
+    return await read_with_images(read, model.images, fields.empty_prompt().root, context_length)
 
 
 async def prepare_chat(read: Callable[[], Conversation], fields: ChatFields, model: LoadedModel) -> ChatJob:
     """Makes the job on a thread, where `read` takes the conversation from its dialect."""
     model.check_room(caller().tenant)
-    conversation = await off_loop(read)
+    conversation = await read_chat(read, fields, model)
     compiles = bool(conversation.tools) or conversation.schema is not None or fields.compiles_grammar(model)
     return await in_worker(lambda: chat_job(conversation, fields, model), slow=compiles)
 
 
 async def count_chat(read: Callable[[], Conversation], fields: ChatFields, model: LoadedModel) -> int:
     """Counts the tokens of a chat's whole prompt, even if they would not fit the context."""
-    return await in_worker(lambda: len(encode_chat(render(read(), fields, model), model, must_fit=False)))
+    conversation = await read_chat(read, fields, model, must_fit=False)
+    return await in_worker(lambda: len(encode_chat(render(conversation, fields, model), model, must_fit=False)))

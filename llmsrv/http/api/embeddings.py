@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Meta
 from quart import Blueprint, Response
 
+from llmsrv.engine.prompt import Prompt
 from llmsrv.engine.request import Pooling, Request
 from llmsrv.graph import Floats
 from llmsrv.http.api.fields import SchedulingFields, first_given
@@ -20,6 +21,7 @@ from llmsrv.system.errors import NotEnabledError, RequestError
 
 routes = Blueprint("embeddings", __name__)
 
+_ONLY_TEXT = "llmsrv embeds only text; leave out the images"
 _NUMBER_BYTES = 12  # in JSON
 _INT16_RANGE = 32760  # what llama-server scales the largest value to
 
@@ -64,11 +66,11 @@ async def _embed(fields: Embed, model: LoadedModel) -> tuple[Iterator[Iterator[F
     reuse = model.defaults.reuse_cache
     usual = Request(fields.empty_prompt(), 0, pooling=pooling, reuse_cache=reuse, priority=fields.priority)
 
-    def requests_for(prompts: list[list[int]]) -> list[Request]:
+    def requests_for(prompts: list[Prompt]) -> list[Request]:
         check_each(usual, prompts, name, model)
-        return list(map(usual.with_tokens, prompts))
+        return list(map(usual.with_prompt, prompts))
 
-    requests = await off_loop(lambda: requests_for(encode_each(given, name, model)))
+    requests = await off_loop(lambda: requests_for(encode_each(given, name, model, _ONLY_TEXT)))
     norm = -1 if pooling == "none" else first_given(fields.embd_normalize, otherwise=model.card.embedding_norm)
     found = [each.embedding for each in await submit(model, requests).finished() if each.embedding is not None]
     rows = (iter(_normalized(each[:, : fields.dimensions], norm)) for each in found)

@@ -219,12 +219,12 @@ def with_first_token(request: Request, model: LoadedModel) -> Request:
     return request
 
 
-def for_each_choice(request: Request, prompts: list[list[int]], choices: int) -> list[Request]:
+def for_each_choice(request: Request, prompts: list[Prompt], choices: int) -> list[Request]:
     """Makes a request for each prompt and choice. Later choices wait for the first one's prefill, and share it."""
     check_batch(len(prompts) * choices)
     requests = []
     for prompt in prompts:
-        requests.append(first := request.with_tokens(prompt))
+        requests.append(first := request.with_prompt(prompt))
         requests += [replace(first, choice=choice, slot=None) for choice in range(1, choices)]
     return requests
 

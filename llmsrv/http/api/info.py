@@ -48,6 +48,7 @@ async def models() -> Response:
     """List the one model."""
     model = current_model()
     uses = {"completion": model.card.writes_text, "embedding": model.card.pooling, "rerank": model.ranker}
+    uses["multimodal"] = model.images is not None
     capabilities = [name for name, has in uses.items() if has]
     plain = {"name": model.card.name, "model": model.card.name, "type": "model", "capabilities": capabilities}
     return json_reply({"object": "list", "data": [_described(model)], "models": [plain]})
@@ -78,7 +79,8 @@ async def properties() -> Response:
             "model_alias": card.name,
             "model_path": card.path,
             "model_ftype": card.weight_types,
-            "modalities": {"vision": False, "video": False, "audio": False},
+            "modalities": {"vision": model.images is not None, "video": False, "audio": False},
+            "media_marker": features.media_marker,
             "chat_template": card.chat_template,
             "chat_template_caps": model.chat(None).capabilities,
             "chat_format": model.chat(None).format_name,

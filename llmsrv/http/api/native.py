@@ -6,11 +6,12 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from quart import Blueprint, Response
 
-from llmsrv.engine.prompt import check_token_ids
+from llmsrv.engine.prompt import Prompt, check_token_ids
 from llmsrv.engine.request import Finished, Progress, Request, Token, Update
 from llmsrv.http.api.fields import Alternatives, GenerationFields, for_each_choice, to_request
 from llmsrv.http.api.logprobs import TextLogprobs, logprobs_json
-from llmsrv.http.api.prompts import ExtraFile, GivenPrompt, GivenPrompts, check_each, encode, encode_each, infill_prompt
+from llmsrv.http.api.plain_prompts import read_prompts
+from llmsrv.http.api.prompts import ExtraFile, GivenPrompt, GivenPrompts, check_each, encode, infill_prompt
 from llmsrv.http.api.reports import Tally, own_settings_json, slot_json, timings_json
 from llmsrv.http.body import takes
 from llmsrv.http.caller import borrowing, caller, off_loop
@@ -58,7 +59,7 @@ class Detokenize(Struct):
 async def completion(fields: Completion, model: LoadedModel) -> Response:
     """Continue one prompt or several."""
     model.check_room(caller().tenant)
-    return await _complete(await off_loop(lambda: encode_each(fields.prompt, "prompt", model)), fields, model)
+    return await _complete(await read_prompts(fields.prompt, fields, model), fields, model)
 
 
 @routes.post("/infill")
@@ -68,10 +69,10 @@ async def infill(fields: Infill, model: LoadedModel) -> Response:
     model.check_room(caller().tenant)
     before, files = [fields.input_prefix, fields.prompt], fields.input_extra or []
     prompt = await off_loop(lambda: infill_prompt(before, fields.input_suffix, files, model))
-    return await _complete([prompt], fields, model)
+    return await _complete([Prompt(prompt)], fields, model)
 
 
-async def _complete(prompts: list[list[int]], fields: _NativeFields, model: LoadedModel) -> Response:
+async def _complete(prompts: list[Prompt], fields: _NativeFields, model: LoadedModel) -> Response:
     fields.n_probs = fields.n_probs or int(fields.logprobs)
     request = await off_loop(lambda: to_request(fields, model), slow=fields.compiles_grammar(model))
     if len(prompts) > 1:
@@ -79,7 +80,7 @@ async def _complete(prompts: list[list[int]], fields: _NativeFields, model: Load
     jobs = for_each_choice(request, prompts, fields.choices)
     settings = await off_loop(lambda: own_settings_json(request))
     writer = _Writer(jobs, settings, fields, model)
-    if prompts == [[]]:
+    if len(prompts) == 1 and not prompts[0].tokens:
         return _nothing_to_continue(writer, stream=fields.stream)
     reply = submit(model, jobs)
     if fields.stream:

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 from msgspec import Struct
 
-from llmsrv.engine.prompt import check_token_ids
+from llmsrv.engine.prompt import Prompt, check_token_ids
 from llmsrv.engine.request import Request
 from llmsrv.http.api.fields import check_batch
 from llmsrv.http.caller import borrowing, caller
@@ -23,17 +24,12 @@ _TOKEN_BYTES = 8
 _SNIPPET_MARK = "\n\n--- snippet ---\n\n"
 
 
-class _PromptPart(Struct):
-    type: str
-    text: str | None = None
-
-
 class PromptObject(Struct):
     """A prompt in one of the two shapes that can hold media."""
 
     prompt_string: str | None = None
     multimodal_data: list[str] | None = None
-    content: str | list[_PromptPart] | None = None
+    content: str | list[dict[str, Any]] | None = None
 
 
 GivenPrompt = str | list[int | str]
@@ -130,49 +126,59 @@ def naming(part: str) -> Iterator[None]:
         raise RequestError(f"{part}: {error}") from None
 
 
-def check_each(request: Request, prompts: list[list[int]], field: str, model: LoadedModel) -> None:
+def check_each(request: Request, prompts: list[Prompt], field: str, model: LoadedModel) -> None:
     """Checks a request with each of its prompts, and names the one that is wrong."""
     for place, prompt in enumerate(prompts):
         with naming(f"{field} {place}"):
-            model.check(replace(request.with_tokens(prompt), slot=None))
+            model.check(replace(request.with_prompt(prompt), slot=None))
 
 
-def encode_each(prompts: GivenPrompts, field: str, model: LoadedModel) -> list[list[int]]:
-    """Turns one prompt or many into ids. A list with a token id in it is one prompt, and any other list is many."""
+def each_prompt(prompts: GivenPrompts, field: str) -> Sequence[GivenPrompt | PromptObject]:
+    """Lists one prompt or many. A list with a token id in it is one prompt, and any other list is many."""
     if not isinstance(prompts, list):
-        return [encode(_plain(prompts), model)]
+        return [prompts]
     if not prompts:
         raise RequestError(f"`{field}` is an empty list; send text or token ids")
     many = [each for each in prompts if not isinstance(each, int)]
     if len(many) == len(prompts):
         check_batch(len(many))
-        encoded = []
-        for place, each in enumerate(many):
-            with naming(f"{field} {place}") if len(many) > 1 else nullcontext():
-                encoded.append(encode(_plain(each), model))
-        return encoded
+        return many
     parts = [each for each in prompts if isinstance(each, int | str)]
     if len(parts) < len(prompts):
         raise RequestError(
             f"`{field}` mixes token ids with lists or objects; put each prompt's ids in a list of its own"
         )
-    return [encode(parts, model)]
+    return [parts]
 
 
-def _plain(prompt: GivenPrompt | PromptObject) -> GivenPrompt:
+def encode_each(prompts: GivenPrompts, field: str, model: LoadedModel, why_no_media: str) -> list[Prompt]:
+    """Turns prompts without media into ids."""
+    given, encoded = each_prompt(prompts, field), []
+    for place, each in enumerate(given):
+        with naming(f"{field} {place}") if len(given) > 1 else nullcontext():
+            encoded.append(Prompt(encode(without_media(each, why_no_media), model)))
+    return encoded
+
+
+def without_media(prompt: GivenPrompt | PromptObject, why: str) -> GivenPrompt:
+    """Gives an object's text. `why` is the cause and the fix if it holds more."""
     if not isinstance(prompt, PromptObject):
         return prompt
     if prompt.multimodal_data:
-        raise RequestError("`multimodal_data` holds media, and llmsrv reads only text; leave it out")
+        raise RequestError(f"`multimodal_data` holds media, and {why}")
     given = prompt.content if prompt.prompt_string is None else prompt.prompt_string
     if given is None:
         raise RequestError("an object has neither `prompt_string` nor `content`; add one, or send a string")
     if isinstance(given, str):
         return given
     for place, part in enumerate(given):
-        if part.type != "text" or part.text is None:
-            raise RequestError(f"`content[{place}]` is not a part with text, and llmsrv reads only text; leave it out")
-    return "".join(part.text or "" for part in given)
+        if not is_text_part(part):
+            raise RequestError(f"`content[{place}]` is an image or another part without text, and {why}")
+    return "".join(part["text"] for part in given)
+
+
+def is_text_part(part: dict[str, Any]) -> bool:
+    return part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
 def can_infill(model: LoadedModel) -> bool:

@@ -1,7 +1,7 @@
 """Reranking, in Jina's dialect and in that of Text Embeddings Inference."""
 
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 from quart import Blueprint, Response
@@ -21,11 +21,16 @@ routes = Blueprint("rerank", __name__)
 
 
 class Document(Struct):
-    text: str
+    """A document, or a query, as an object. Jina's and vLLM's may hold images."""
+
+    text: str | None = None
+    image: Any = None
+    image_url: Any = None
+    content: Any = None
 
 
 class Rerank(SchedulingFields, kw_only=True):
-    query: str
+    query: str | Document
     documents: list[str | Document] | None = None
     texts: list[str] | None = None  # asks for the other dialect
     top_n: Annotated[int, Meta(ge=1)] | None = None
@@ -35,10 +40,20 @@ class Rerank(SchedulingFields, kw_only=True):
     truncation_direction: Literal["right", "left", "Right", "Left"] = "right"
 
 
-def _truncator(fields: Rerank, ranker: Ranker, model: LoadedModel) -> Truncator:
+def _text(given: str | Document, where: str) -> str:
+    if isinstance(given, str):
+        return given
+    if given.image or given.image_url or given.content:
+        raise RequestError(f"`{where}` has an image or parts, and llmsrv ranks only text; send a string")
+    if given.text is None:
+        raise RequestError(f"`{where}` has no `text`; add it")
+    return given.text
+
+
+def _truncator(query: str, fields: Rerank, ranker: Ranker, model: LoadedModel) -> Truncator:
     keeps_end = fields.truncation_direction.lower() == "left"
-    with naming("`query`"), tokenizing([fields.query], model, must_fit=False):
-        return Truncator(ranker, fields.query, model.longest_prompt, keeps_end=keeps_end)
+    with naming("`query`"), tokenizing([query], model, must_fit=False):
+        return Truncator(ranker, query, model.longest_prompt, keeps_end=keeps_end)
 
 
 @routes.post("/rerank")
@@ -50,27 +65,29 @@ async def rerank(fields: Rerank, model: LoadedModel) -> Response:
     """Order documents by how well each answers a query."""
     if (ranker := model.ranker) is None:
         raise NotEnabledError("this model has no classifier to rank with; serve a reranker")
-    texts = [each if isinstance(each, str) else each.text for each in fields.documents or fields.texts or ()]
-    if not texts:
+    documents = fields.documents or fields.texts
+    if not documents:
         raise RequestError("the body has no `documents`; send a list of at least one text")
-    check_batch(len(texts))
+    check_batch(len(documents))
+    query = _text(fields.query, "query")
+    texts = [_text(each, f"documents[{place}]") for place, each in enumerate(documents)]
     model.check_room(caller().tenant)
     reuse = model.defaults.reuse_cache
     usual = Request(fields.empty_prompt(), 0, pooling=ranker.pooling, reuse_cache=reuse, priority=fields.priority)
 
     def all_requests() -> list[Request]:
-        truncator = _truncator(fields, ranker, model) if fields.truncate else None
+        truncator = _truncator(query, fields, ranker, model) if fields.truncate else None
         return [request_for(index, text, truncator) for index, text in enumerate(texts)]
 
     def request_for(index: int, text: str, truncator: Truncator | None) -> Request:
         with naming(f"document {index} with the query"):
-            with tokenizing([text] if truncator else [fields.query, text], model, must_fit=not truncator):
-                prompt, second = truncator.prompt(text) if truncator else ranker.prompt(fields.query, text)
+            with tokenizing([text] if truncator else [query, text], model, must_fit=not truncator):
+                prompt, second = truncator.prompt(text) if truncator else ranker.prompt(query, text)
             request = replace(usual.with_tokens(kept(prompt, model)), second_text=second)
             model.check(request)  # now, or a long query would be cut into tokens once for every document
         return request
 
-    requests = await off_loop(all_requests, size=caller().body_bytes + len(texts) * len(fields.query))
+    requests = await off_loop(all_requests, size=caller().body_bytes + len(texts) * len(query))
     finished = await submit(model, requests).finished()
     scores = await off_loop(
         lambda: [ranker.score(each.embedding[0]) for each in finished if each.embedding is not None]

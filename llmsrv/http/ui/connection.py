@@ -14,7 +14,8 @@ import orjson
 from msgspec import Meta, Struct
 from quart import current_app, websocket
 
-from llmsrv.http.api.openai.chat import ChatCompletion
+from llmsrv.http.api.chats import read_chat
+from llmsrv.http.api.openai.chat import ChatCompletion, conversation_of
 from llmsrv.http.body import take_body
 from llmsrv.http.caller import admit, caller, in_worker
 from llmsrv.http.current_model import current_model
@@ -116,7 +117,8 @@ class _Connection:
         if verb == "chat":
             tick = tick_seconds(websocket.remote_addr, self._model.card.contended_cores)
             return await stream_reply(fields, self._model, self._renderer, partial(self._send, number), stop, tick)
-        return {"turns": await in_worker(lambda: turns_to_drop(fields, self._model), slow=True)}
+        conversation = await read_chat(lambda: conversation_of(fields), fields, self._model, must_fit=False)
+        return {"turns": await in_worker(lambda: turns_to_drop(conversation, fields, self._model), slow=True)}
 
     async def _send(self, number: int, body: Json, seconds: float = _SEND_SECONDS) -> None:
         try:

@@ -3,17 +3,17 @@
 from bisect import bisect_left
 from dataclasses import replace
 
+from llmsrv.chat.conversation import Conversation
 from llmsrv.http.api.chats import check_said, encode_chat, render
-from llmsrv.http.api.openai.chat import ChatCompletion, conversation_of
+from llmsrv.http.api.openai.chat import ChatCompletion
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import PromptTooLongError
 
 _PROMPT_SHARE = 0.7  # the rest is for the reply, and saves dropping again at the very next turn
 
 
-def turns_to_drop(fields: ChatCompletion, model: LoadedModel) -> int | None:
+def turns_to_drop(conversation: Conversation, fields: ChatCompletion, model: LoadedModel) -> int | None:
     """Counts the turns to drop, or gives None if the last alone is too long. Call it off the event loop."""
-    conversation = conversation_of(fields)
     messages = conversation.messages
     starts = [place for place, message in enumerate(messages) if message["role"] == "user"] or [0]
 

@@ -130,7 +130,7 @@ def _turn_messages(role: str, blocks: list[_Placed], toolbox: Toolbox) -> list[M
             if role == "assistant" and not draft.is_empty:
                 messages.append(draft.message())
                 draft = _Draft(role)
-            messages.append(_result_message(as_shape(block, _ToolResult, where), toolbox))
+            messages.append(_result_message(as_shape(block, _ToolResult, where), toolbox, where))
         elif kind.endswith("tool_use") and role == "assistant":
             call = as_shape(block, _ToolUse, where)
             arguments = call.input if isinstance(call.input, str) else json_text(call.input or {})
@@ -140,15 +140,16 @@ def _turn_messages(role: str, blocks: list[_Placed], toolbox: Toolbox) -> list[M
         elif kind in ("tool_addition", "tool_removal"):
             draft.texts.append(_change_tools(as_shape(block, _ToolChange, where), toolbox))
         elif kind not in _UNSAID:
-            draft.texts.append(_block_text(block, toolbox))
+            draft.texts.append(_block_text(block, toolbox, where))
     return messages if messages and draft.is_empty else [*messages, draft.message()]
 
 
-def _result_message(result: _ToolResult, toolbox: Toolbox) -> Message:
+def _result_message(result: _ToolResult, toolbox: Toolbox, where: str) -> Message:
     content = result.content
     if isinstance(content, dict) and isinstance(content.get("tool_references"), list):
         content = content["tool_references"]
-    text = "\n".join(_block_text(each, toolbox) for each in (content if isinstance(content, list) else [content]))
+    blocks = content if isinstance(content, list) else [content]
+    text = "\n".join(_block_text(each, toolbox, f"{where}.content[{at}]") for at, each in enumerate(blocks))
     return {
         "role": "tool",
         "content": f"Error: {text}" if result.is_error else text,
@@ -156,11 +157,11 @@ def _result_message(result: _ToolResult, toolbox: Toolbox) -> Message:
     }
 
 
-def _block_text(block: object, toolbox: Toolbox) -> str:
+def _block_text(block: object, toolbox: Toolbox, where: str) -> str:
     if isinstance(block, dict) and block.get("type") == "tool_reference":
         name = fields_text(block.get("tool_name"))
         return toolbox.load([name]) if name in toolbox else f"The tool {name} is no longer offered."
-    return text_of(block)
+    return text_of(block, where)
 
 
 def _change_tools(change: _ToolChange, toolbox: Toolbox) -> str:

@@ -79,7 +79,7 @@ class CreateMessage(ChatFields, kw_only=True):
 
 def _conversation(fields: CreateMessage) -> Conversation:
     toolbox = read_tools(fields.tools or [])
-    messages: list[Message] = [{"role": "system", "content": text_of(fields.system)}] if fields.system else []
+    messages: list[Message] = [{"role": "system", "content": text_of(fields.system, "system")}] if fields.system else []
     messages += read_turns(fields.messages, toolbox)
     choice = fields.tool_choice or _ToolChoice("auto")
     if choice.type == "tool" and not choice.name:

@@ -26,6 +26,7 @@ from llmsrv.http.api.chats import (
     ChatJob,
     count_chat,
     prepare_chat,
+    read_chat,
     render,
 )
 from llmsrv.http.api.fields import Alternatives, first_given, for_each_choice
@@ -39,6 +40,7 @@ from llmsrv.http.api.reports import Tally
 from llmsrv.http.api.toolbox import MOST_TOOLS
 from llmsrv.http.body import takes
 from llmsrv.http.caller import in_worker
+from llmsrv.http.current_model import switches
 from llmsrv.http.responses import Json, json_reply, large_reply, size_of, submit, text_reply
 from llmsrv.http.streams import EventWriter, event, event_stream
 from llmsrv.runtime.loaded_model import LoadedModel
@@ -97,9 +99,15 @@ def with_logprobs(job: ChatJob, fields: ChatCompletion) -> ChatJob:
 @routes.post("/apply-template")
 @takes(ChatCompletion)
 async def apply_template(fields: ChatCompletion, model: LoadedModel) -> Response:
-    """Show the prompt that a chat would have."""
-    prompt = await in_worker(lambda: render(conversation_of(fields), fields, model).prompt)
-    return await text_reply("prompt", prompt)
+    """Show the prompt that a chat would have, with the media marker for each image."""
+    conversation = await read_chat(lambda: conversation_of(fields), fields, model, must_fit=False)
+    marker = switches().media_marker
+
+    def shown() -> str:
+        prompt = render(conversation, fields, model).prompt
+        return marker.join(conversation.images.marks.split(prompt)[0]) if conversation.images else prompt
+
+    return await text_reply("prompt", await in_worker(shown))
 
 
 @routes.post("/v1/chat/completions/input_tokens")
@@ -117,7 +125,7 @@ async def input_tokens(fields: ChatCompletion, model: LoadedModel) -> Response:
 async def chat_completions(fields: ChatCompletion, model: LoadedModel) -> Response:
     """Answer a chat, in OpenAI's dialect."""
     job = with_logprobs(await prepare_chat(lambda: conversation_of(fields), fields, model), fields)
-    reply = submit(model, for_each_choice(job.request, [job.request.prompt.tokens], fields.choices))
+    reply = submit(model, for_each_choice(job.request, [job.request.prompt], fields.choices))
     if fields.stream:
         chunks = _Chunks(job, reply, fields, model)
         note_running(chunks.envelope["id"], job.request)

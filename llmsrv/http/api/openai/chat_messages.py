@@ -56,7 +56,7 @@ def _message(message: ChatMessage, where: str) -> Message:
     calls = message.tool_calls or ([_Call(function=message.function_call)] if message.function_call else [])
     return {
         "role": {"developer": "system", "function": "tool"}.get(message.role, message.role),
-        "content": paragraphs(text_of(content), message.refusal or "", heard),
+        "content": paragraphs(text_of(content, f"{where}.content"), message.refusal or "", heard),
         "name": message.name,
         "reasoning_content": message.reasoning_content or text_of(message.reasoning) or thought,
         "tool_calls": [_call(call, f"{where}.tool_calls[{place}]") for place, call in enumerate(calls)],

@@ -6,6 +6,7 @@ from itertools import chain
 
 from quart import Blueprint, Response
 
+from llmsrv.engine.prompt import Prompt
 from llmsrv.engine.request import Finished, Logprobs, Progress, Request, Token, Update
 from llmsrv.engine.service.reply import Reply
 from llmsrv.formats.tokenizer.tokenizer import Tokenizer
@@ -13,7 +14,8 @@ from llmsrv.http.api.fields import Alternatives, GenerationFields, Integer, firs
 from llmsrv.http.api.logprobs import Entry, TextLogprobs
 from llmsrv.http.api.native import verbose_json
 from llmsrv.http.api.openai.shared import StreamOptions, envelope, extras, finish_reason, last_events, usage
-from llmsrv.http.api.prompts import GivenPrompts, can_infill, check_each, encode_each, infill_prompt
+from llmsrv.http.api.plain_prompts import read_prompts
+from llmsrv.http.api.prompts import GivenPrompts, can_infill, check_each, infill_prompt
 from llmsrv.http.api.reports import Tally
 from llmsrv.http.body import takes
 from llmsrv.http.caller import caller, off_loop
@@ -34,17 +36,16 @@ class TextCompletion(GenerationFields, kw_only=True):
     stream_options: StreamOptions | None = None
 
 
-def _jobs(fields: TextCompletion, model: LoadedModel) -> list[Request]:
-    if fields.best_of > fields.choices:
-        raise RequestError("`best_of` above `n` is not supported; raise `n` and choose by `logprobs`")
+async def _prompts(fields: TextCompletion, model: LoadedModel) -> list[Prompt]:
+    given = fields.prompt
     if not fields.suffix:
-        prompts = encode_each(fields.prompt, "prompt", model)
-    elif can_infill(model) and isinstance(fields.prompt, str) and not fields.echo:
-        prompts = [infill_prompt([fields.prompt], fields.suffix, [], model)]
-    else:
-        raise RequestError(
-            "`suffix` needs a model with fill-in-the-middle tokens, one string as `prompt`, and no `echo`"
-        )
+        return await read_prompts(given, fields, model)
+    if can_infill(model) and isinstance(given, str) and not fields.echo:
+        return [Prompt(await off_loop(lambda: infill_prompt([given], fields.suffix, [], model)))]
+    raise RequestError("`suffix` needs a model with fill-in-the-middle tokens, one string as `prompt`, and no `echo`")
+
+
+def _jobs(prompts: list[Prompt], fields: TextCompletion, model: LoadedModel) -> list[Request]:
     request = to_request(fields, model)
     if len(prompts) > 1:
         check_each(request, prompts, "prompt", model)
@@ -109,7 +110,10 @@ def _name(piece: bytes) -> str:
 async def completions(fields: TextCompletion, model: LoadedModel) -> Response:
     """Continue one prompt or several, in OpenAI's dialect."""
     model.check_room(caller().tenant)
-    jobs = await off_loop(lambda: _jobs(fields, model), slow=fields.compiles_grammar(model))
+    if fields.best_of > fields.choices:
+        raise RequestError("`best_of` above `n` is not supported; raise `n` and choose by `logprobs`")
+    prompts = await _prompts(fields, model)
+    jobs = await off_loop(lambda: _jobs(prompts, fields, model), slow=fields.compiles_grammar(model))
     reply, wrapper = submit(model, jobs), envelope("cmpl", "text_completion", model)
     choices = [_Choice(index, job, model.tokenizer) for index, job in enumerate(jobs)]
     if fields.stream:

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from llmsrv.chat.conversation import Message
 from llmsrv.chat.history import paragraphs
 from llmsrv.http.api.chats import call_message
-from llmsrv.http.api.content import Part, Parts, fields_text, json_text, placeholder, text_of
+from llmsrv.http.api.content import Part, Parts, fields_text, json_text, medium_text, text_of
 from llmsrv.http.api.openai.built_in_tools import BUILT_IN
 from llmsrv.http.api.openai.custom_tools import input_as_arguments
 from llmsrv.http.api.openai.response_tools import Reference, ResponseTools, Target
@@ -68,18 +68,18 @@ class ItemReader:
         call_id = fields_text(item.get("call_id") or item.get("id"))
         if kind == "message":
             message = as_shape(item, _Message, where)
-            self._say(message.role, text_of(message.content))
+            self._say(message.role, text_of(message.content, f"{where}.content"))
         elif kind == "reasoning":
             self._thoughts.append(text_of(item.get("content")) or text_of(item.get("summary")))
         elif kind in ("function_call", "custom_tool_call"):
             self._read_call(kind, as_shape(item, _Call, where), call_id)
         elif kind.endswith("_call") or kind == "program":
-            self._read_built_in_call(kind.removesuffix("_call"), item, call_id)
+            self._read_built_in_call(kind.removesuffix("_call"), item, call_id, where)
         elif kind == "tool_search_output":
             names = self._tools.declare(as_shape(item, _Tools, where).tools, f"{where}.tools")
             self._add_result(call_id, self._tools.toolbox.load(names) or "No tools were found.")
         elif kind.endswith("_output"):
-            self._add_result(call_id, _output_text(kind, item), fields_text(item.get("name")))
+            self._add_result(call_id, _output_text(kind, item, f"{where}.output"), fields_text(item.get("name")))
         elif kind == "additional_tools":
             self._note("system", self._add_tools(as_shape(item, _Tools, where).tools, f"{where}.tools"))
         elif kind == "configuration_update":
@@ -121,7 +121,7 @@ class ItemReader:
             target, arguments = Target("function", call.name, call.namespace), _arguments_text(call.arguments)
         self._calls.append(call_message(call_id, self._tools.name_of(target), arguments))
 
-    def _read_built_in_call(self, kind: str, item: Part, call_id: str) -> None:
+    def _read_built_in_call(self, kind: str, item: Part, call_id: str, where: str) -> None:
         """Reads a call of any other tool. If OpenAI's server ran it, the item holds its result too."""
         if built_in := BUILT_IN.get(kind):
             arguments = item.get(built_in.field)
@@ -137,9 +137,10 @@ class ItemReader:
         given = {name: value for name, value in _body(item).items() if name not in _RESULT_FIELDS}
         name = Target(kind, fields_text(item.get("name")) or kind, fields_text(item.get("server_label"))).flat_name
         self._calls.append(call_message(call_id, name, _arguments_text(item.get("arguments", given))))
-        result = fields_text([item.get(name) for name in _RESULT_FIELDS])
         if kind == "image_generation" and item.get("result"):
-            result = placeholder("image")
+            result = medium_text("image", str(item["result"]), f"{where}.result")
+        else:
+            result = fields_text([item.get(name) for name in _RESULT_FIELDS], where)
         if result or not item.get("call_id"):
             self._add_result(call_id, result or fields_text(item.get("status")))
 
@@ -172,10 +173,10 @@ def _arguments_text(arguments: object) -> str:
     return arguments if isinstance(arguments, str) else json_text(arguments or {})
 
 
-def _output_text(kind: str, item: Part) -> str:
+def _output_text(kind: str, item: Part, where: str) -> str:
     output = item.get("output")
     if kind in ("function_call_output", "custom_tool_call_output") or isinstance(output, str):
-        text = text_of(output)
+        text = text_of(output, where)
     else:
-        text = fields_text(_body(item) if output is None else output)
+        text = fields_text(_body(item) if output is None else output, where)
     return f"Error: {text}" if item.get("status") == "failed" else text

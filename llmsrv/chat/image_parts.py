@@ -1,36 +1,15 @@
-"""Carries a chat's images through its template.
+"""Hands a chat's images to a template that knows them, as parts, and finds where it wrote each.
 
-A message's content stays a string, in which a mark stands for each image. Marks are random and new for each request, so
-no client can type one. A template that knows images is given them as parts, and what it writes for each becomes the
-mark again. Any other template passes the marks on as text.
+Any other template is given the images' marks within the text, and passes them on.
 """
 
-import secrets
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 from llmsrv.chat.conversation import Message
+from llmsrv.chat.image_marks import ImageMarks
 from llmsrv.chat.marking import unmarked
 from llmsrv.chat.samples import CALLER, RESULT, TOOLS, USER
-
-
-class ImageMarks:
-    """Writes and finds the marks of one request's images, which are numbered."""
-
-    def __init__(self) -> None:
-        self._edge = f"image{secrets.token_hex(12)}x"
-
-    def mark(self, number: int) -> str:
-        return f"{self._edge}{number}{self._edge}"
-
-    def split(self, text: str) -> tuple[list[str], list[int]]:
-        """Gives the texts before, between and after the marks, and the number of each mark."""
-        pieces = text.split(self._edge)
-        return pieces[::2], list(map(int, pieces[1::2]))
-
-    def are_in(self, text: str) -> bool:
-        return self._edge in text
 
 
 def with_image_parts(
