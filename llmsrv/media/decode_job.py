@@ -13,6 +13,7 @@ from PIL.PngImagePlugin import PngImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
 from llmsrv.media.header import Header
+from llmsrv.media.limits import LARGE_PIXELS
 from llmsrv.media.processor import ImageProcessor, Plan
 from llmsrv.media.sizes import Size
 
@@ -36,7 +37,6 @@ _TURNS = {
 _SIDEWAYS = (5, 6, 7, 8)  # the upright image's rows are the file's columns
 _FROM_THE_END = (3, 4, 7, 8)  # and its top is the file's last row or column
 _STRIP_PIXELS = 1 << 20
-_MOST_WHOLE_JPEG_PIXELS = 1 << 24
 
 
 def decode(file: bytes, header: Header, processor: ImageProcessor) -> tuple[Plan, list[bytes]] | None:
@@ -44,7 +44,7 @@ def decode(file: bytes, header: Header, processor: ImageProcessor) -> tuple[Plan
     resample = Resampling[processor.filter_name]
     try:
         with warnings.catch_warnings(action="ignore"):  # of odd metadata, which they would quote in the log
-            plan, image = _at_first_width(file, header, processor, resample)
+            plan, image = _upright(file, header, processor, resample)
     except (MemoryError, RecursionError):
         raise
     except Exception:  # Pillow's parsers fail in many ways
@@ -58,12 +58,10 @@ def decode(file: bytes, header: Header, processor: ImageProcessor) -> tuple[Plan
     return plan, [*squares, image.resize((side, side), resample).tobytes()]
 
 
-def _at_first_width(
-    file: bytes, header: Header, processor: ImageProcessor, resample: Resampling
-) -> tuple[Plan, Image.Image]:
-    """Gives the upright RGB image at the width of the plan's first step, and still at its own height.
+def _upright(file: bytes, header: Header, processor: ImageProcessor, resample: Resampling) -> tuple[Plan, Image.Image]:
+    """Gives the upright RGB image, made a strip at a time to save three whole copies of it.
 
-    Pillow resizes the width first anyway, so the pixels come out the same. Going by strips saves three whole copies.
+    A large image is also narrowed to the plan's width on the way, so that not even a second copy is whole.
     """
     source = _READERS[header.format](BytesIO(file))
     if source.size != header.size:
@@ -74,11 +72,13 @@ def _at_first_width(
     is_sideways = orientation in _SIDEWAYS
     plan = processor.plan(Size(source.height, source.width) if is_sideways else Size(*source.size))
     width, height = plan.steps[0]
-    if header.pixels > _MOST_WHOLE_JPEG_PIXELS:  # libjpeg can decode at a half, a quarter or an eighth of the size
+    is_large = header.pixels > LARGE_PIXELS
+    if is_large:  # libjpeg can decode at a half, a quarter or an eighth of the size
         source.draft(None, (height, width) if is_sideways else (width, height))
     row_length, rows = (source.height, source.width) if is_sideways else source.size
+    width = min(width, row_length) if is_large else row_length
     result = Image.new("RGB", (width, rows))
-    step = max(_STRIP_PIXELS // max(row_length, width), 1)
+    step = max(_STRIP_PIXELS // row_length, 1)
     for top in range(0, rows, step):
         strip = _on_white(_upright_rows(source, orientation, top, min(top + step, rows)))
         result.paste(strip.resize((width, strip.height), resample), (0, top))

@@ -16,7 +16,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from llmsrv.media.header import Header, damaged
-from llmsrv.media.limits import ImageError
+from llmsrv.media.limits import LARGE_PIXELS, ImageError
 from llmsrv.media.processor import ImageProcessor, Plan
 from llmsrv.media.tile import Image, Pixels, Tile, digest_of, ready, token_count
 from llmsrv.system.errors import RequestError
@@ -25,7 +25,6 @@ from llmsrv.system.helper_pool import HelperPool, OverLimitError
 MOST_AT_ONCE = 3
 _MOST_SECONDS = 20.0
 _MOST_BYTES = 1 << 30
-_LARGE_PIXELS = 1 << 24  # larger images are decoded one at a time
 _KEPT_PIXEL_BYTES = 128 << 20
 _KEPT_OUTCOMES = 8192
 
@@ -127,7 +126,7 @@ class ImageFile:
     def _run_helper(self) -> tuple[Plan, list[Pixels]]:
         job = "llmsrv.media.decode_job:decode", self.data, self.header, self._processor
         try:
-            with _ONE_LARGE if self.header.pixels > _LARGE_PIXELS else nullcontext():
+            with _ONE_LARGE if self.header.pixels > LARGE_PIXELS else nullcontext():
                 result, _ = _HELPERS.run(*job, seconds=_MOST_SECONDS, most_bytes=_MOST_BYTES)
         except OverLimitError as error:
             raise ImageError(f"could not be decoded ({error}); scale it down, or save it again") from None

@@ -6,6 +6,7 @@ MOST_FILE_BYTES = 48 << 20
 MOST_PIXELS = 1 << 26
 MOST_WEBP_PIXELS = 1 << 25  # its decoder holds four copies
 MOST_SIDE = 65535
+LARGE_PIXELS = 1 << 24  # larger images are decoded one at a time, and shrunk on the way
 
 # These three are for all the images of one request.
 MOST_IMAGES = 512

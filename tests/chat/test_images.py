@@ -119,9 +119,9 @@ def test_typed_markers_stay_text(source):
     ],
 )
 def test_images_in_a_system_message_and_a_tools_result_are_kept(name, projector, expected):
-    caller = called("weather", {"city": "Oslo"})
+    caller = called(("weather", {"city": "Oslo"}))
     result = {"role": "tool", "content": "{2}b", "tool_call_id": caller["tool_calls"][0]["id"]}
-    messages = {"role": "system", "content": "{0}"}, user("a{1}"), caller | {"content": ""}, result
+    messages = {"role": "system", "content": "{0}"}, user("a{1}"), caller, result
     source = source_of(name) if name else CHATML
     text, _ = shown(source, projector, *messages, tools=(WEATHER,), variables={"add_vision_id": True})
     assert expected in text and [text.count(f"({number})") for number in range(3)] == [1, 1, 1]

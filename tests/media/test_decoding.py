@@ -58,6 +58,16 @@ def test_exif_turns_an_image_and_strips_change_no_pixel(kind, orientation, monke
     assert found == upright.resize(plan.steps[0], Image.Resampling.BICUBIC).tobytes()
 
 
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+def test_a_large_image_is_shrunk_on_the_way_to_nearly_the_same_pixels(kind, monkeypatch):
+    file = saved(PICTURE.resize((480, 320), Image.Resampling.BICUBIC), kind, exif=turned(6))
+    job = file, read_header(file), ImageProcessor("gemma4v", 12, max_tokens=70)
+    plan, (whole,) = decode_job.decode(*job)
+    monkeypatch.setattr(decode_job, "LARGE_PIXELS", 1000)
+    same_plan, (shrunk,) = decode_job.decode(*job)
+    assert plan == same_plan and np.abs(np.subtract(list(whole), list(shrunk))).mean() < 2
+
+
 @pytest.mark.parametrize(
     ("file", "greys"),
     [

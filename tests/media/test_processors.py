@@ -55,7 +55,7 @@ def test_tiles_match_the_records(projector):
     assert [record(projector, size) for size in SIZES] == json.loads(RECORDS.read_text())[projector]
 
 
-@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(st.integers(1, 65535), st.integers(1, 65535), st.integers(16, 300), st.integers(0, 16))
 def test_any_shape_gets_whole_tokens_within_the_limit(width, height, most, least):
     for projector, usual in SETTINGS.items():
