@@ -15,13 +15,13 @@ class Flag:
     read: Callable[[str], Any]
     value_name: str | None  # None for a switch
     help: str
-    env: str = ""  # names after LLAMA_ARG_, unless they start with LLAMA_; later ones are older spellings
+    env: str = ""  # names after LLAMA_ARG_, unless they start with LLAMA_ or MTMD_; later ones are older spellings
     off_names: str = ""  # a switch's opposites
     adds: bool = False  # each use adds to a tuple
 
     @property
     def variables(self) -> list[str]:
-        return [name if name.startswith("LLAMA_") else f"LLAMA_ARG_{name}" for name in self.env.split()]
+        return [name if name.startswith(("LLAMA_", "MTMD_")) else f"LLAMA_ARG_{name}" for name in self.env.split()]
 
 
 def _switch(field: str, names: str, help: str, env: str = "", off: str = "") -> Flag:
@@ -45,6 +45,21 @@ _MODEL = (
          "pack a safetensors model as q8_0 or q4_0 while it loads", "QUANTIZE"),
     Flag("overrides", "--override-kv", overrides.from_list, "KEY=TYPE:VALUE,...",
          "replace a GGUF file's metadata; TYPE is int, float, bool or str", adds=True),
+)
+_IMAGES = (
+    Flag("mmproj", "-mm --mmproj", v.path, "PATH", "the projector that lets a GGUF model see images", "MMPROJ"),
+    Flag("mmproj_url", "-mmu --mmproj-url", v.url, "URL",
+         "download it once, to the cache or to --mmproj's path", "MMPROJ_URL"),
+    _switch("mmproj_auto", "--mmproj-auto", "without those, use the one in -hf's repository or in the folder (on)",
+            "MMPROJ_AUTO", "--no-mmproj --no-mmproj-auto"),
+    _switch("mmproj_offload", "--mmproj-offload", "run it on the model's first GPU (on)",
+            "MMPROJ_OFFLOAD", "--no-mmproj-offload"),
+    Flag("mmproj_device", "-mmdev --mmproj-device", str, "NAME", "or on this one; none is the CPU",
+         "MTMD_BACKEND_DEVICE"),
+    Flag("image_min_tokens", "--image-min-tokens", v.count(-1), "N",
+         "enlarge an image to this many tokens (the model's)", "IMAGE_MIN_TOKENS"),
+    Flag("image_max_tokens", "--image-max-tokens", v.count(-1), "N",
+         "and shrink it to this many (the model's)", "IMAGE_MAX_TOKENS"),
 )
 _POSITIONS = (
     Flag("rope_scaling", "--rope-scaling", v.one_of("none", "linear", "yarn"), "KIND",
@@ -259,6 +274,7 @@ _LOGGING = (
 
 GROUPS = {
     "model": _MODEL,
+    "images": _IMAGES,
     "positions (the model's own, unless given)": _POSITIONS,
     "network": _NETWORK,
     "security": _SECURITY,

@@ -7,7 +7,6 @@ NEEDLESS_SWITCHES = frozenset(
     --mlock --mmap --no-mmap -dio --direct-io -ndio --no-direct-io --repack -nr --no-repack --no-host
     --cache-idle-slots --no-cache-idle-slots --swa-full --warmup --no-warmup --perf --no-perf --props --check-tensors
     -kvo --kv-offload -nkvo --no-kv-offload --op-offload --no-op-offload -cmoe --cpu-moe -bs --backend-sampling
-    --mmproj-auto --no-mmproj --no-mmproj-auto --mmproj-offload --no-mmproj-offload
     --no-ui-mcp-proxy --no-webui-mcp-proxy --spec-default --no-models-autoload
     --spec-draft-cpu-moe -cmoed --cpu-moe-draft --spec-draft-backend-sampling --no-spec-draft-backend-sampling
     -no-ag --no-agent --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps
@@ -18,7 +17,7 @@ NEEDLESS_WITH_VALUE = frozenset(
     -tb --threads-batch --threads-http --prio --prio-batch --poll --poll-batch --cpu-strict --cpu-strict-batch --numa
     --cache-reuse -cram --cache-ram -sps --slot-prompt-similarity -ctxcp --ctx-checkpoints --swa-checkpoints
     -cpent --checkpoint-every-n-tokens -sm --split-mode -fitt --fit-target -fitc --fit-ctx -ncmoe --n-cpu-moe
-    --sleep-idle-seconds -ncffn --n-cpu-ffn -mmdev --mmproj-device --mtmd-batch-max-tokens
+    --sleep-idle-seconds -ncffn --n-cpu-ffn --mtmd-batch-max-tokens
     --spec-draft-cpu-strict --cpu-strict-draft --spec-draft-cpu-strict-batch --cpu-strict-batch-draft
     --spec-draft-prio --prio-draft --spec-draft-prio-batch --prio-batch-draft --spec-draft-ncmoe
     --spec-draft-poll --poll-draft --spec-draft-poll-batch --poll-batch-draft
@@ -41,14 +40,13 @@ _NEEDLESS_VARIABLES = """
     N_CPU_FFN SPLIT_MODE FIT FIT_TARGET FIT_CTX LOG_COLORS LOG_PREFIX LOG_TIMESTAMPS BACKEND_SAMPLING DRAFT_MIN
     SPEC_DRAFT_CACHE_TYPE_K SPEC_DRAFT_CACHE_TYPE_V SPEC_DRAFT_CPU_MOE SPEC_DRAFT_N_CPU_MOE SPEC_DRAFT_N_MIN
     SPEC_DRAFT_P_SPLIT SPEC_DRAFT_P_MIN SPEC_DRAFT_BACKEND_SAMPLING CTX_CHECKPOINTS CHECKPOINT_MIN_SPACING_NT CACHE_RAM
-    KV_UNIFIED CACHE_IDLE_SLOTS CONT_BATCHING MMPROJ_AUTO MMPROJ_OFFLOAD MTMD_BATCH_MAX_TOKENS THREADS_HTTP CACHE_REUSE
+    KV_UNIFIED CACHE_IDLE_SLOTS CONT_BATCHING MTMD_BATCH_MAX_TOKENS THREADS_HTTP CACHE_REUSE
     ENDPOINT_PROPS JINJA
 """
 NEEDLESS_VARIABLES = frozenset(f"LLAMA_ARG_{name}" for name in _NEEDLESS_VARIABLES.split()) | {
     "LLAMA_MEDIA_MARKER",
     "LLAMA_SERVER_SLOTS_DEBUG",
     "LLAMA_TRACE",
-    "MTMD_BACKEND_DEVICE",
 }
 
 _ONE_MODEL = "one llmsrv serves one model; start one for each"
@@ -59,11 +57,9 @@ _NO_TOOLS = "run tools in the client"
 _REFUSED = {
     "--lora --lora-scaled --lora-init-without-apply": "merge the adapter into the model",
     "--control-vector --control-vector-scaled --control-vector-layer-range": "leave it out",
-    "-mm --mmproj -mmu --mmproj-url --media-path MMPROJ MMPROJ_URL": _ONLY_TEXT,
-    "--image-min-tokens --image-max-tokens IMAGE_MIN_TOKENS IMAGE_MAX_TOKENS": _ONLY_TEXT,
+    "--media-path": _ONLY_TEXT,
     "--video-fps --video-timestamp-interval --video-ffmpeg-dir": _ONLY_TEXT,
     "VIDEO_FPS VIDEO_TIMESTAMP_INTERVAL VIDEO_FFMPEG_DIR": _ONLY_TEXT,
-    "--vision-gemma-4b-default --vision-gemma-12b-default": "llmsrv reads only text; name the model with -hf",
     "-cl --cache-list": "run `hf cache ls`",
     "-mu --model-url -dr --docker-repo MODEL_URL DOCKER_REPO": "download the file and give -m, or use -hf",
     "--models-dir --models-preset --models-max --models-autoload": _ONE_MODEL,

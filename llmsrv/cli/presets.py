@@ -17,4 +17,6 @@ PRESETS = {
     "--fim-qwen-30b-default": "-hf ggml-org/Qwen3-Coder-30B-A3B-Instruct-Q8_0-GGUF:Q8_0 --port 8012",
     "--gpt-oss-20b-default": f"-hf ggml-org/gpt-oss-20b-GGUF:MXFP4 {_GPT_OSS}",
     "--gpt-oss-120b-default": f"-hf ggml-org/gpt-oss-120b-GGUF {_GPT_OSS}",
+    "--vision-gemma-4b-default": "-hf ggml-org/gemma-3-4b-it-qat-GGUF --port 8014",
+    "--vision-gemma-12b-default": "-hf ggml-org/gemma-3-12b-it-qat-GGUF --port 8014",
 }

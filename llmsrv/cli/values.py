@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
+from urllib.parse import urlsplit
 from typing import Any, TypeVar
 
 from llmsrv.cluster import shared_token
@@ -90,6 +91,13 @@ def path(text: str) -> Path:
     if not text:
         raise ValueError("the path is empty")
     return Path(text)
+
+
+def url(text: str) -> str:
+    parts = urlsplit(text)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("it is not a URL; start it with https://")
+    return text
 
 
 def folder(text: str) -> Path:

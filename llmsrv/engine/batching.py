@@ -3,7 +3,7 @@
 import numpy as np
 
 from llmsrv.backend import Batch, LogitsRequest, Span
-from llmsrv.engine.prompt import Media
+from llmsrv.engine.images.encoder import ImageEncoder
 from llmsrv.engine.sequence import Sequence
 from llmsrv.engine.step_budget import Plan
 from llmsrv.graph import Floats
@@ -12,7 +12,7 @@ from llmsrv.kv.cache import KvCache
 Drafts = dict[Sequence, list[int]]
 
 
-def batch_of(plan: Plan, drafts: Drafts, cache: KvCache, *, all_hidden: bool = False) -> Batch:
+def batch_of(plan: Plan, drafts: Drafts, cache: KvCache, encoder: ImageEncoder | None, *, all_hidden: bool = False) -> Batch:
     """Builds the batch, which takes the cache's pending moves along. `all_hidden` asks for every last hidden state."""
     moves = cache.take_moves()
     tokens: list[int] = []
@@ -20,7 +20,6 @@ def batch_of(plan: Plan, drafts: Drafts, cache: KvCache, *, all_hidden: bool = F
     logits_requests: list[LogitsRequest] = []
     last_hidden_rows: list[int] = []
     token_types: list[int] = []
-    embedded: list[tuple[int, Floats]] = []  # each run's first row, and its embeddings
     for sequence, count in plan:
         table, request, start, readout = sequence.block_table, sequence.request, sequence.computed, sequence.readout
         assert table
@@ -34,8 +33,6 @@ def batch_of(plan: Plan, drafts: Drafts, cache: KvCache, *, all_hidden: bool = F
             token_types += [0] * (len(tokens) - len(token_types))
             token_types += [0 if position < request.second_text else 1 for position in range(start, start + count)]
         for places in sequence.next_rows(count):
-            if request.prompt.media:
-                embedded += _embeddings_at(request.prompt.media, places, len(tokens))
             tokens += sequence.history[places.start : places.stop]
         if start + count == len(sequence.history) and sequence.samples:
             logits_requests.append(sequence.generation.logits_request(len(tokens) - 1))
@@ -49,16 +46,34 @@ def batch_of(plan: Plan, drafts: Drafts, cache: KvCache, *, all_hidden: bool = F
     if all_hidden:
         last_hidden_rows = list(range(len(tokens)))
     batch = Batch(tokens, spans, logits_requests, moves, last_hidden_rows=last_hidden_rows, token_types=token_types)
-    if embedded:
-        batch.embedding_rows = [row for first, part in embedded for row in range(first, first + len(part))]
-        batch.embeddings = np.concatenate([part for _, part in embedded])
+    if encoder and any(sequence.layout for sequence, _ in plan):
+        _add_images(batch, [sequence for sequence, _ in plan], encoder)
     return batch
 
 
-def _embeddings_at(media: tuple[Media, ...], places: range, first_row: int) -> list[tuple[int, Floats]]:
-    found = []
-    for each in media:
-        start, stop = max(each.start, places.start), min(each.stop, places.stop)
-        if start < stop:
-            found.append((first_row + start - places.start, each.embeddings[start - each.start : stop - each.start]))
-    return found
+def _add_images(batch: Batch, sequences: list[Sequence], encoder: ImageEncoder) -> None:
+    """Gives the rows of tiles their embeddings, and them and all that follow their positions."""
+    spans, first_row = list(batch.spans), 0
+    rows: list[int] = []
+    embeddings: list[Floats] = []
+    positions = None
+    for at, (sequence, span) in enumerate(zip(sequences, batch.spans, strict=True)):
+        images = []
+        for row, each in sequence.media_ahead(span.length):
+            start, stop = max(0, row), min(span.length, row + each.tile.tokens)
+            rows += range(first_row + start, first_row + stop)
+            embeddings.append(encoder.embeddings(sequence, each.tile)[start - row : stop - row])
+            images.append((span.position + start, span.position + stop))
+        if sequence.whole_tiles:
+            spans[at] = span._replace(images=images)
+        if sequence.layout and sequence.layout.has_rope_axes:
+            if positions is None:
+                positions = np.repeat(batch.cache_indices()[:, None], 3, axis=1)
+            positions[first_row : first_row + span.length] = np.concatenate(sequence.next_positions(span.length))
+        first_row += span.length
+    batch.spans = spans
+    if rows:
+        batch.embedding_rows, batch.embeddings = rows, np.concatenate(embeddings)
+    if positions is not None:
+        batch.positions = positions[:, 0].tolist()
+        batch.yx_positions = np.ascontiguousarray(positions[:, 1:], np.int32) if rows else None

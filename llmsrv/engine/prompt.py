@@ -1,34 +1,12 @@
 """A prompt: the tokens that the model reads, and the keys that the cache compares."""
 
-import hashlib
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from llmsrv.graph import Floats
+from llmsrv.kv.media import Media
 from llmsrv.kv.tenants import PLAIN_ROOT, Root
 from llmsrv.system.errors import RequestError
 
 _PIECE_TOKENS = 1 << 16  # `min` and `max` hold the GIL
-_MEDIA_BIT = np.uint64(1 << 63)  # so that no key of a medium is a token's id
-
-
-@dataclass(frozen=True, slots=True)
-class Media:
-    """Rows of a prompt that the model reads as embeddings. Their tokens are only placeholders."""
-
-    start: int
-    embeddings: Floats = field(compare=False)  # [rows, the model's width]
-    digest: bytes  # a cryptographic hash of the content; equal only if the embeddings are
-
-    @property
-    def stop(self) -> int:
-        return self.start + len(self.embeddings)
-
-    def keys(self) -> list[int]:
-        stream = hashlib.shake_256(self.digest).digest(8 * len(self.embeddings))
-        keys: list[int] = (np.frombuffer(stream, "<u8") | _MEDIA_BIT).tolist()
-        return keys
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,7 +18,7 @@ from llmsrv.engine.sequence import Sequence, Status, Summary
 from llmsrv.engine.stats import Stats
 from llmsrv.engine.step_budget import Plan, StepBudget
 from llmsrv.engine.ticket import Ticket
-from llmsrv.kv.block_table import BlockTable
+from llmsrv.kv.block_table import BlockTable, pages_for
 from llmsrv.kv.cache import KvCache
 from llmsrv.kv.index import Match, common_length
 from llmsrv.kv.slots import Slot, Slots
@@ -42,16 +42,19 @@ class Scheduler:
         begin: Callable[[Sequence], bool],
         on_admit: Callable[[Sequence], None],
         on_stop: Callable[[Sequence], None],
+        encoded_rows: Callable[[Sequence], int] | None = None,
         can_shift: bool = True,
         encodes: bool = False,
     ) -> None:
-        """Takes three hooks. `begin` is asked for a sequence's samplers until it says that they are built.
+        """Takes the engine's hooks. `begin` is asked for a sequence's samplers until it says that they are built.
 
-        `on_admit` hears when a sequence gets pages, and `on_stop` when it loses them.
+        `on_admit` hears when a sequence gets pages, and `on_stop` when it loses them. `encoded_rows` says how
+        many of its next rows need not wait for the vision tower.
         """
         self._can_shift = can_shift
         self._encodes = encodes
         self._begin = begin
+        self._encoded_rows = encoded_rows
         self._on_admit, self._on_stop = on_admit, on_stop
         self._cache = cache
         self._slots = slots
@@ -105,7 +108,7 @@ class Scheduler:
             self._leave_pages(sequence)
         self.waiting, self.running = sorted(self.waiting + self.running, key=_by_age), []
 
-    def plan(self, max_in_flight: int = 1) -> Plan:
+    def plan(self, max_in_flight: int = 1, *, only_streams: bool = False) -> Plan:
         """Plans a step. It is empty only if it was cut short, or if every sequence waits for something."""
         self.cut_short = False
         if self.assignment_due:
@@ -117,6 +120,11 @@ class Scheduler:
         if self.waiting and not stalled:
             self._admit()
         ready = [each for each in self.running if each.is_ready and each not in stalled]
+        if self._encoded_rows:
+            for sequence in ready:
+                if sequence.layout:
+                    sequence.encoded_rows = self._encoded_rows(sequence)
+            ready = [each for each in ready if each.encoded_rows and (each.gap == 1 or not only_streams)]
         plan = self._budget.share(ready, self.running, max_in_flight)
         if plan:
             self._stats.steps += 1
@@ -220,6 +228,8 @@ class Scheduler:
         """Admits a sequence, or lets it wait for a prefix that another is computing. Says if it fits."""
         found = self._cache.index.match(sequence.keys, sequence.reusable, sequence.root)
         match = self._cache.resumable(found)
+        while (length := sequence.resume_point(match.length)) < match.length:
+            match = self._cache.resumable(Match(match.pages[: pages_for(length)], length))
         last_resume_point = len(sequence.request.prompt) - _REPLY_OPENER_TOKENS
         sequence.awaits = self._prefix_in_progress(sequence, match.length)
         if sequence.awaits:
@@ -239,6 +249,8 @@ class Scheduler:
             return False
         table.private = self._encodes
         table.resume_points = {last_resume_point, min(last_resume_point, found.length - found.length % PAGE_TOKENS)}
+        if media := sequence.request.prompt.media:  # another question about the same image parts here
+            table.resume_points.add(media[-1].stop)
         sequence.block_table, sequence.status = table, Status.RUNNING
         if not sequence.started_at:
             sequence.started_at = time.perf_counter()
@@ -282,10 +294,11 @@ class Scheduler:
         """
         while table := sequence.block_table:
             if table.held == sequence.capacity:
+                discard, positions = sequence.next_shift()
                 if not self._can_shift:
                     sequence.block_table = self._cache.start_over(table, sequence.keys)
-                if not self._can_shift or self._cache.shift(table, sequence.keep, sequence.discard):
-                    sequence.dropped += sequence.discard
+                if not self._can_shift or self._cache.shift(table, sequence.keep, discard, positions):
+                    sequence.dropped += discard
                     self._stats.shifts += 1
                     continue
             elif self._cache.grow(table, min(len(sequence.history) - sequence.dropped, sequence.capacity)):

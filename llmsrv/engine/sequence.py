@@ -2,18 +2,22 @@
 
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from enum import Enum, auto
 from itertools import count
 from typing import NamedTuple
 
 from llmsrv.engine.generation import Generation
+from llmsrv.engine.images.layout import Layout
 from llmsrv.engine.prompt import Prompt
 from llmsrv.engine.readout import Readout
 from llmsrv.engine.request import Event, Finished, Progress, Request
+from llmsrv.engine.settings import EngineSettings
 from llmsrv.engine.ticket import Ticket
+from llmsrv.graph import Ints
 from llmsrv.kv.block_table import BlockTable
+from llmsrv.kv.media import Media
 from llmsrv.kv.slots import Contents, Slot, packed
 from llmsrv.kv.stored_kv import StoredKv
 
@@ -50,9 +54,9 @@ class Summary(NamedTuple):
 class Sequence:
     generation: Generation  # once it has begun
 
-    def __init__(self, request: Request, listener: Listener, ticket: Ticket, capacity: int, *, shifts: bool) -> None:
-        """Makes a sequence that can hold `capacity` tokens of KV. It is small, since a batch may queue many."""
-        prompt, kept = request.prompt, request.redraw.kept
+    def __init__(self, request: Request, listener: Listener, ticket: Ticket, settings: EngineSettings) -> None:
+        """Makes a sequence. It is small, since a batch may queue many."""
+        prompt, kept, capacity = request.prompt, request.redraw.kept, settings.capacity
         self.id = next(_ids)  # also its age
         self.status = Status.QUEUED
         self.request = request
@@ -60,7 +64,12 @@ class Sequence:
         self.ticket = ticket
         self.root = prompt.root
         self.capacity = capacity
-        self.room = None if shifts else capacity + 1 - len(prompt)  # the last token is sampled but never computed
+        # The last token is sampled but never computed.
+        self.room = None if settings.context_shift else capacity + 1 - len(prompt)
+        self.layout = Layout(prompt.media, has_rope_axes=settings.has_rope_axes) if prompt.media else None
+        self.whole_tiles = settings.whole_tiles and bool(prompt.media)
+        self.encoded_rows = capacity  # of its next rows, those before a tile that waits for the tower
+        self._keeps_media = settings.saves_slots
         self.readout = Readout(request)
         self.begun = False
         # The prompt and all that it has generated, and the cache's key for each.
@@ -85,6 +94,9 @@ class Sequence:
 
         keep = len(prompt) if request.keep < 0 else request.keep
         self.keep = min(keep, capacity - _LEAST_SHIFTABLE)
+        if self.layout:
+            before, after = self.layout.around_image(self.keep)
+            self.keep = after if after <= capacity - _LEAST_SHIFTABLE else before
         self.discard = min(request.discard or (capacity - self.keep) // 2, capacity - self.keep)
 
     def take_slot(self, slot: Slot) -> None:
@@ -155,7 +167,7 @@ class Sequence:
     @property
     def most_tokens(self) -> int:
         """Gives the most tokens that it can compute in one step."""
-        most = min(self.gap, self.capacity - self.held)
+        most = min(self.gap, self.capacity - self.held, self.encoded_rows)
         return min(most, self.readout.most_rows) if self.readout.unread else most
 
     @property
@@ -174,6 +186,33 @@ class Sequence:
             return [range(start + self.dropped, stop + self.dropped)]
         return [range(start, min(stop, self.keep)), range(self.keep + self.dropped, stop + self.dropped)]
 
+    def media_ahead(self, count: int) -> Iterator[tuple[int, Media]]:
+        """Yields the tiles in the next `count` rows, each with its first row's number, which is negative if past."""
+        row = 0
+        for places in self.next_rows(count):
+            for each in self.layout.overlapping(places) if self.layout else ():
+                yield row + each.start - places.start, each
+            row += len(places)
+
+    def next_positions(self, count: int) -> list[Ints]:
+        """Gives the positions on three axes of each run of `next_rows`."""
+        assert self.layout
+        layout, keep = self.layout, self.keep
+        gone = layout.distance(keep, keep + self.dropped)
+        return [layout.positions(places) - (gone if places.start >= keep else 0) for places in self.next_rows(count)]
+
+    def next_shift(self) -> tuple[int, int]:
+        """Counts the tokens that the next shift drops, and their positions. An image goes whole or stays whole."""
+        if not self.layout:
+            return self.discard, self.discard
+        start = self.keep + self.dropped
+        _, stop = self.layout.around_image(start + self.discard)
+        return stop - start, self.layout.distance(start, stop)
+
+    def resume_point(self, place: int) -> int:
+        """Gives the last place, up to this one, from which it can go on computing."""
+        return self.layout.tile_start(place) if self.layout and self.whole_tiles else place
+
     def progress(self, now: float) -> Progress:
         logprobs = None if self.gap else self.readout.logprobs
         return Progress(self.cached, self.computed, now - self.started_at, logprobs)
@@ -185,10 +224,19 @@ class Sequence:
 
     def contents(self) -> Contents:
         """Gives what it leaves in its slot."""
-        history = packed(self.keys[: self.computed])
+        history = packed(self.keys[: self.layout.tile_start(self.computed) if self.layout else self.computed])
         keys = history[: self.keep] + history[self.keep + self.dropped :] if self.dropped else history
         prompt_length = min(len(self.request.prompt), len(history))
-        return Contents(self.root, keys, history, prompt_length, self.conversation, self.request.slot is not None)
+        pinned, media = self.request.slot is not None, self._held_media(len(history)) if self._keeps_media else ()
+        return Contents(self.root, keys, history, prompt_length, self.conversation, pinned, media)
+
+    def _held_media(self, length: int) -> tuple[Media, ...]:
+        """Gives the tiles among so many tokens of the history that no shift has dropped, where they lie now."""
+        if not self.layout:
+            return ()
+        moved = self.layout.overlapping(range(self.keep + self.dropped, length))
+        kept = self.layout.overlapping(range(min(self.keep, length)))
+        return (*kept, *(replace(each, start=each.start - self.dropped) for each in moved))
 
     def summary(self) -> Summary:
         """Describes it, on any thread."""

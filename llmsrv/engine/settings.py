@@ -18,6 +18,9 @@ class EngineSettings:
     can_shift: bool = True  # or else a shift computes the survivors again
     writes_text: bool = True
     encodes: bool = False  # the model reads each input whole, and that may fill the context
+    has_rope_axes: bool = False  # a tile's rows have positions by y and x
+    whole_tiles: bool = False  # a tile's rows see each other, so one step computes them all, however small steps are
+    saves_slots: bool = False  # so an idle slot keeps its tiles
 
     @property
     def capacity(self) -> int:

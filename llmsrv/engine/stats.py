@@ -27,6 +27,8 @@ class Stats:
     accepted_tokens: int = 0
     drafts: int = 0  # that were verified
     accepted_at: list[int] = field(default_factory=list)  # the accepted tokens, by their position in a draft
+    encoded_tiles: int = 0
+    encoding_seconds: float = 0.0
     steps: int = 0
     backend_seconds: float = 0.0
     stepped_sequences: int = 0

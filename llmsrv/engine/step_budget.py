@@ -30,6 +30,10 @@ class StepBudget:
 
     def share(self, ready: list[Sequence], running: list[Sequence], max_in_flight: int) -> Plan:
         """Plans a step. With several in flight, it takes its share of the sequences, and the others the rest."""
+        plan = self._share(ready, running, max_in_flight)
+        return _with_whole_tiles(plan) if any(each.whole_tiles for each, _ in plan) else plan
+
+    def _share(self, ready: list[Sequence], running: list[Sequence], max_in_flight: int) -> Plan:
         if max_in_flight > 1:
             ready = _share_of_stage(ready, running, max_in_flight)
         budget = self._step_tokens
@@ -48,7 +52,7 @@ class StepBudget:
         if not prompts:
             return plan
         budget -= len(streams)
-        if any(each.gap == 1 and each.made and not each.ticket.paused for each in running):
+        if has_streams(running):
             budget = min(budget, self.pacer.allowance(len(streams)))
         return plan + _prompt_chunks(prompts, budget)
 
@@ -78,6 +82,26 @@ class StepBudget:
                 chosen.append(sequence)
                 room -= weight
         return sorted(chosen, key=_by_age)
+
+
+def has_streams(running: list[Sequence]) -> bool:
+    """Says whether some client would see its reply stutter if a step took long."""
+    return any(each.gap == 1 and each.made and not each.ticket.paused for each in running)
+
+
+def _with_whole_tiles(plan: Plan) -> Plan:
+    """Ends each chunk before a tile that it would cut. One that starts with the tile grows, if no other has grown."""
+    counts, has_grown = {}, False
+    for sequence, count in sorted(plan, key=lambda pair: pair[0].last_step):
+        counts[sequence] = count
+        for row, each in sequence.media_ahead(count) if sequence.whole_tiles else ():
+            if row + each.tile.tokens <= count:
+                continue
+            if row or has_grown:
+                counts[sequence] = row
+            else:
+                counts[sequence], has_grown = each.tile.tokens, True
+    return [(sequence, counts[sequence]) for sequence, _ in plan if counts[sequence]]
 
 
 def _prompt_chunks(prompts: list[Sequence], budget: int) -> Plan:

@@ -12,6 +12,7 @@ from llmsrv.backend.remote import Presence, Remote
 from llmsrv.engine.batching import Drafts, batch_of
 from llmsrv.engine.draft.drafter import Drafter
 from llmsrv.engine.draft.speculator import Speculator
+from llmsrv.engine.images.encoder import CompiledTower, ImageEncoder
 from llmsrv.engine.prompt import check_token_ids
 from llmsrv.engine.request import Request
 from llmsrv.engine.runner_guard import PoolLostError, RunnerGuard
@@ -20,7 +21,7 @@ from llmsrv.engine.scheduler import Scheduler
 from llmsrv.engine.sequence import Listener, Sequence, Status
 from llmsrv.engine.settings import EngineSettings
 from llmsrv.engine.stats import Stats
-from llmsrv.engine.step_budget import Plan, StepBudget
+from llmsrv.engine.step_budget import Plan, StepBudget, has_streams
 from llmsrv.engine.step_results import Deliveries, StepResults
 from llmsrv.engine.ticket import Ticket
 from llmsrv.engine.transfers import Background, Transfers
@@ -56,10 +57,13 @@ class Engine:
         deliver: Callable[[Deliveries], None],
         background: Background,
         drafters: Iterable[Drafter] = (),
+        tower: CompiledTower | None = None,
+        wake: Callable[[], None] = lambda: None,
     ) -> None:
-        """Takes over the runner.
+        """Takes over the runners.
 
-        `deliver` gets each step's events together, and must see that each reaches its listener.
+        `deliver` gets each step's events together, and must see that each reaches its listener. `wake` asks for
+        another step, from any thread.
         """
         self.guard = RunnerGuard(runner)
         self.remote = runner if isinstance(runner, Remote) else None
@@ -80,6 +84,7 @@ class Engine:
         )
         self.budget = StepBudget(settings.step_tokens, settings.pages * PAGE_TOKENS, encodes=settings.encodes)
         self._setup = SamplerSetup(vocabulary, background)
+        self.encoder = ImageEncoder(tower, self.stats, settings.step_tokens, wake=wake, fail=self.fail) if tower else None
         self.scheduler = Scheduler(
             self.cache,
             self.slots,
@@ -88,6 +93,7 @@ class Engine:
             begin=self._setup.begin,
             on_admit=self.transfers.load,
             on_stop=self._release_drafts,
+            encoded_rows=self.encoder.encoded_rows if self.encoder else None,
             can_shift=settings.can_shift,
             encodes=settings.encodes,
         )
@@ -109,11 +115,13 @@ class Engine:
         self._in_flight: deque[_StepInFlight] = deque()  # oldest first, and at most the runner's `max_in_flight`
         self._collected_at = 0.0
         self._lost_pool = False  # in this step
+        self._is_towers_turn = False  # prompts have had the last one
+        self._tower_stopped_at = 0.0
 
     def prepare(self, request: Request, listener: Listener, ticket: Ticket) -> Sequence:
         """Makes a sequence of a request that has been checked. Any thread may call this, and the two checks."""
         assert request.prompt.root.tenant == ticket.tenant.space, "a prompt must be under its own tenant's root"
-        return Sequence(request, listener, ticket, self.settings.capacity, shifts=self.settings.context_shift)
+        return Sequence(request, listener, ticket, self.settings)
 
     def check(self, request: Request) -> None:
         settings, size = self.settings, len(self.vocabulary.pieces)
@@ -126,6 +134,17 @@ class Engine:
         check_token_ids(request.prompt.tokens, size)
         if request.slot is not None:
             self.check_slot(request.slot)
+        if request.prompt.media:
+            self._check_media(request)
+
+    def _check_media(self, request: Request) -> None:
+        if not self.encoder:
+            raise NotEnabledError("this model sees no images; start the server with its projector, with --mmproj")
+        tokens, most = max(each.tile.tokens for each in request.prompt.media), self.encoder.tower.most_tokens
+        if tokens > most:
+            raise RequestError(f"an image has {tokens} tokens, and the most here is {most}; raise --image-max-tokens")
+        if request.prompt_logprobs and self.settings.whole_tiles:
+            raise RequestError("this model gives no log-probabilities for a prompt with images; do not ask for them")
 
     def check_slot(self, number: int) -> None:
         if not 0 <= number < self.settings.slots:
@@ -141,6 +160,8 @@ class Engine:
         self.cache.forget(slot.space, slot.number, erased, kept)
         for drafter in self.speculator.drafters:
             drafter.forget(slot.space, slot.number, erased, kept)
+        if self.encoder:
+            self.encoder.cache.forget(slot.space, slot.number)
         if self.disk:
             self.disk.forget(slot.space, slot.number, erased, kept, earlier_runs=all(each.erased for each in own))
         return length
@@ -164,24 +185,28 @@ class Engine:
         self._blame(suspects, error)
 
     def step(self) -> bool:
-        """Starts a step, collects one, or both. Returns False if there was nothing to do."""
+        """Starts a step, collects one, or both, and lets the tower go on. Returns False if there was nothing to do."""
         if self.remote and not self._attend(self.remote):
             self._send()
             return self.scheduler.assignment_due
         self._lost_pool = False
         most = self.guard.max_in_flight
+        prompts_wait = self._is_towers_turn = bool(self._is_towers_turn and self.encoder and self.encoder.has_work)
         started = len(self._in_flight) < most and self._start(most)
-        if self._in_flight and (not started or len(self._in_flight) >= most):
+        collects = bool(self._in_flight) and (not started or len(self._in_flight) >= most)
+        if collects:
             self._collect()
-        elif not started:
-            self._release_free_tail()
-            self.transfers.suspended &= self.slots.idle < self.slots.size
-            return self.scheduler.cut_short or bool(self._outbox) or self._lost_pool
-        return True
+        if self.encoder and not self._lost_pool and (collects or not self._in_flight):
+            started |= self._encode(self.encoder, most, may_run=prompts_wait or not self._is_towers_turn)
+        if started or collects or prompts_wait:
+            return True
+        self._release_free_tail()
+        self.transfers.suspended &= self.slots.idle < self.slots.size
+        return self.scheduler.cut_short or bool(self._outbox) or self._lost_pool
 
     def close(self) -> None:
-        """Gives back what the runner, the drafters and the disk tier hold. No step may be under way."""
-        for owner in (self.guard, *self.speculator.drafters, self.disk):
+        """Gives back what the runners, the drafters and the disk tier hold. No step may be under way."""
+        for owner in (self.guard, self.encoder, *self.speculator.drafters, self.disk):
             if owner:
                 owner.close()
 
@@ -208,7 +233,9 @@ class Engine:
 
     def _start(self, max_in_flight: int) -> bool:
         self._results.grammars.catch_up(self.scheduler.running)
-        plan = self.scheduler.plan(max_in_flight)
+        plan = self.scheduler.plan(max_in_flight, only_streams=self._is_towers_turn)
+        if self.encoder and any(count > 1 for _, count in plan):
+            self._is_towers_turn = True
         if self._setup.failed:  # ending one collects no step, since it has never been in any
             failed, self._setup.failed = self._setup.failed, []
             for sequence, error in failed:
@@ -216,7 +243,7 @@ class Engine:
             self.scheduler.cut_short = True
         drafts = self.speculator.draft(plan, self.budget.host_seconds)
         self._defragment()
-        batch = batch_of(plan, drafts, self.cache, all_hidden=bool(self.speculator.hidden_readers))
+        batch = batch_of(plan, drafts, self.cache, self.encoder, all_hidden=bool(self.speculator.hidden_readers))
         self._send()
         if not plan and not batch.moves:
             return not self._in_flight and self._results.grammars.pause(self.scheduler.running)
@@ -239,6 +266,18 @@ class Engine:
                     self._results.apply(plan, drafts, result)
         if has_moves and not self.defragmenting:
             self._release_free_tail()
+
+    def _encode(self, encoder: ImageEncoder, max_in_flight: int, *, may_run: bool) -> bool:
+        """Gives the tower a turn, and says whether it had work. No stream waits for both that and a prompt's chunk."""
+        encoder.schedule(self.scheduler.running)
+        if not encoder.has_work:
+            return False
+        if may_run:
+            self._send()
+            seconds = self.budget.pacer.tower_seconds(beside_streams=has_streams(self.scheduler.running))
+            encoder.take_turn(seconds / max_in_flight)
+            self._is_towers_turn, self._tower_stopped_at = False, time.perf_counter()
+        return True
 
     def _release_drafts(self, sequence: Sequence) -> None:
         for drafter in self.speculator.drafters:
@@ -283,7 +322,9 @@ class Engine:
         if not sequence.gap:
             sequence.cached = sequence.held
             self._results.finish(sequence)
-        elif sequence.block_table and sequence.block_table.only_full_layers:
+        elif (table := sequence.block_table) and (
+            table.only_full_layers or sequence.resume_point(table.held) < table.held
+        ):
             sequence.just_loaded = True
             self.scheduler.return_to_waiting(sequence)
 
@@ -293,6 +334,8 @@ class Engine:
         self.stats.stepped_sequences += len(plan)
         self.stats.backend_seconds += now - max(started, self._collected_at)
         self._collected_at = now
+        if started < self._tower_stopped_at:  # it may have lain finished meanwhile, so its time says nothing
+            return
         self.budget.observe(seconds)
         streams = sum(1 for sequence, _ in plan if sequence.gap == 1)
         if streams == len(plan):

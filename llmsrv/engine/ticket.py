@@ -36,7 +36,7 @@ class Ticket:
     def of(cls, requests: list[Request], tenant: Tenant = ANYONE, account: Account | None = None) -> "Ticket":
         first, alone = requests[0], len(requests) == 1
         brief = first.max_tokens is not None and first.max_tokens <= SHORT_REPLY_TOKENS
-        is_short = alone and brief and len(first.prompt) <= SHORT_PROMPT_TOKENS
+        is_short = alone and brief and len(first.prompt) <= SHORT_PROMPT_TOKENS and not first.prompt.media
         grows = not alone or first.keeps_logprobs
         return cls(tenant, first.priority, is_short, account, grows, turn=next(_turns))
 

@@ -65,6 +65,7 @@ class Transfers:
         if stored is None and self._disk and sequence.may_reuse:
             stored = self._disk.find(sequence.keys, sequence.root)
         stop = min(stored.length, sequence.loadable) if stored and self._matches_files and not self.suspended else 0
+        stop = sequence.resume_point(stop)
         if sequence.just_loaded or not stored or stop <= table.held:
             sequence.just_loaded = False
             return
@@ -86,7 +87,8 @@ class Transfers:
     def plan_export(self, contents: Contents) -> tuple[int, list[side_records.Part]]:
         """Finds how many of a slot's tokens a file can bring back without computing, and what more that takes."""
         match = self._cache.resumable(self._cache.index.match(contents.keys, len(contents.keys), contents.root))
-        return match.length, side_records.parts_of_slot(self._cache, match)
+        image_end = contents.media[-1].stop if contents.media else 0
+        return match.length, side_records.parts_of_slot(self._cache, match, image_end)
 
     def export_block(self, contents: Contents, length: int, index: int) -> Bytes | None:
         """Gives as much of one block of the first `length` tokens as the cache has."""

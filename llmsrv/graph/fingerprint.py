@@ -10,6 +10,7 @@ from llmsrv.graph.caches import FOR_IMAGES
 from llmsrv.graph.graph import Graph
 from llmsrv.graph.image_ops import Deepstack
 from llmsrv.graph.kv_format import KvFormat
+from llmsrv.graph.tower import Tower
 from llmsrv.graph.weights import Weight
 
 
@@ -20,6 +21,7 @@ class Fingerprint:
     cell_bytes: int
     window_bytes: int = 0
     state_bytes: int = 0
+    sight: bytes = bytes(16)  # if only this differs, the KV from the first image on is computed again
 
     def bytes_of(self, kind: int) -> int:
         """Gives the size of one cell of a kind of cache."""
@@ -52,8 +54,15 @@ def fingerprint(graph: Graph, kv_format: KvFormat, runner_numerics: str, stored:
     return Fingerprint(model, numerics, *kv_format.sizes(graph))
 
 
+def sight_digest(decoder: Graph, tower: Tower, kv_format: KvFormat, runner_numerics: str) -> bytes:
+    """Digests what the KV of an image depends on beside its pixels and the numerics. It takes the tower's runner's."""
+    computed = fingerprint(tower.graph, kv_format, runner_numerics).numerics
+    on_host = [(_stored_bytes_digest(each), each.type, each.shape) for each in tower.host_weights], tower.host_settings
+    return xxhash.xxh3_128_digest(repr((computed, on_host, image_digest(tower.graph), image_digest(decoder))).encode())
+
+
 def image_digest(graph: Graph) -> bytes:
-    """Digests what the fingerprint leaves out since it bears only on images. It belongs in their cache keys."""
+    """Digests what the numerics leave out since it bears only on images."""
     return xxhash.xxh3_128_digest(repr(list(_image_settings(graph))).encode())
 
 

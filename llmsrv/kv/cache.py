@@ -164,8 +164,11 @@ class KvCache:
         fresh.private = True
         return fresh
 
-    def shift(self, table: BlockTable, keep: int, discard: int) -> bool:
-        """Drops `discard` positions after the first `keep`. False if pages shared with others leave no room."""
+    def shift(self, table: BlockTable, keep: int, discard: int, positions: int) -> bool:
+        """Drops `discard` tokens after the first `keep`, which took so many `positions` of rope.
+
+        Returns False if pages that are shared with others leave no room.
+        """
         old, held = table.pages, table.held - discard
         changed = range(keep // PAGE_TOKENS, pages_for(held))
         shared = sum(1 for at in changed if old[at].users > 1)
@@ -179,8 +182,8 @@ class KvCache:
             elif old[at] in self.index:
                 self._discard(self.index.remove(old[at]))
         if changed and new[changed.start] is not old[changed.start]:
-            self._moves += _moves(old, new, changed.start * PAGE_TOKENS, keep, 0)
-        self._moves += _moves(old, new, keep, held, discard)
+            self._moves += _moves(old, new, changed.start * PAGE_TOKENS, keep, 0, 0)
+        self._moves += _moves(old, new, keep, held, discard, positions)
         kept = set(new)
         self._unuse_all([page for page in old if page not in kept])
         table.pages, table.page_numbers = new, [page.number for page in new]
@@ -278,10 +281,10 @@ def _inherit(holds: dict[Page, Hold], page: Page, hold: Hold) -> None:
     own.length, own.slots = max(own.length, hold.length), own.slots | hold.slots
 
 
-def _moves(old: list[Page], new: list[Page], start: int, stop: int, distance: int) -> Iterator[Move]:
+def _moves(old: list[Page], new: list[Page], start: int, stop: int, distance: int, positions: int) -> Iterator[Move]:
     """Fills positions start to stop of `new` from `distance` further on in `old`, in runs that cross no page."""
     while start < stop:
         (source, source_offset), (target, target_offset) = (divmod(at, PAGE_TOKENS) for at in (start + distance, start))
         length = min(stop - start, PAGE_TOKENS - max(source_offset, target_offset))
-        yield Move(old[source].first_cell + source_offset, new[target].first_cell + target_offset, length, -distance)
+        yield Move(old[source].first_cell + source_offset, new[target].first_cell + target_offset, length, -positions)
         start += length

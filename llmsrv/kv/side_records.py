@@ -27,10 +27,16 @@ class Part(NamedTuple):
     cells: int
 
 
-def parts_of_slot(cache: KvCache, match: Match) -> list[Part]:
-    """Lists what to save with a resumable match. The latest come last, and so stay if a restore lacks room for all."""
+def parts_of_slot(cache: KvCache, match: Match, image_end: int = 0) -> list[Part]:
+    """Lists what to save with a resumable match. The latest come last, and so stay if a restore lacks room for all.
+
+    It can also go on from `image_end`, where the last image is asked another question.
+    """
     parts, pages, length = [], match.pages, match.length
     checkpoints = _checkpoints_of_slot(cache.states, pages, length) if cache.states and length else []
+    questions = [image_end] if 0 < image_end <= length else []
+    if cache.states and questions and cache.states.checkpoint(pages, image_end):
+        checkpoints = sorted({*checkpoints, image_end})
     if windows := cache.windows:
         near_resume_point = [
             at + 1
@@ -38,7 +44,7 @@ def parts_of_slot(cache: KvCache, match: Match) -> list[Part]:
             if windows.window_page(pages[at])[1] in windows.evict_last
         ]
         reach = pages_for(windows.window + _QUESTION_TOKENS) + 3
-        ends = [*near_resume_point[-1:], *map(pages_for, checkpoints), len(pages)]
+        ends = [*near_resume_point[-1:], *map(pages_for, checkpoints + questions), len(pages)]
         places = sorted({at for end in ends for at in range(max(0, end - reach), end)})
         parts += _window_parts(cache, pages, places, length)
     return parts + [Part(CacheKind.STATE, position, 1) for position in checkpoints]

@@ -4,12 +4,16 @@ Each tenant has its own conversation under each slot's number, so none can read,
 """
 
 from array import array
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import NamedTuple
 
+from llmsrv.kv.media import Media
 from llmsrv.kv.tenants import PLAIN_ROOT, Root
+
+MOST_MEDIA_BYTES = 256 << 20  # of the image files that all slots together keep for a save
 
 
 def packed(keys: Sequence[int] = ()) -> "array[int]":
@@ -21,7 +25,7 @@ def packed(keys: Sequence[int] = ()) -> "array[int]":
 
 
 def are_tokens(keys: "array[int]") -> bool:
-    """Says whether packed keys are all tokens. A file names KV by its tokens, so only such KV can be stored."""
+    """Says whether packed keys are all tokens."""
     return keys.typecode == "I"
 
 
@@ -43,6 +47,14 @@ class Contents:
     prompt_length: int = 0
     id: str | None = None  # the request's reply has it too, so that a save can ask for it
     pinned: bool = False  # the request named the slot, as a restore does
+    media: tuple[Media, ...] = ()  # among `keys`, if slots can be saved and there is room
+
+    def tokens(self) -> "array[int]":
+        """Gives the keys, with token 0 as the placeholder in the rows of media."""
+        tokens = self.keys[:]
+        for each in self.media:
+            tokens[each.start : each.stop] = array(tokens.typecode, [0]) * each.tile.tokens
+        return tokens
 
 
 @dataclass(slots=True, eq=False)
@@ -70,6 +82,7 @@ class Slots:
         self.idle = size  # for all tenants together
         self.spaces: dict[str, list[Slot]] = {}
         self._clock = count(1)
+        self._media_bytes: dict[Slot, int] = {}  # least recently filled first
 
     def of(self, space: str = "") -> list[Slot]:
         """Gives one tenant's slots, on any thread."""
@@ -106,3 +119,18 @@ class Slots:
     def fill(self, slot: Slot, contents: Contents) -> None:
         slot.contents = contents if contents.keys else Contents()
         slot.last_used = next(self._clock) if contents.keys else 0
+        self._media_bytes.pop(slot, None)
+        if size := sum(each.tile.file_bytes for each in slot.contents.media):
+            self._media_bytes[slot] = size
+            self._trim_media()
+
+    def _trim_media(self) -> None:
+        """Takes the oldest tiles of the tenant that keeps most."""
+        while sum(self._media_bytes.values()) > MOST_MEDIA_BYTES:
+            totals: Counter[str] = Counter()
+            for slot, size in self._media_bytes.items():
+                totals[slot.space] += size
+            ((space, _),) = totals.most_common(1)
+            oldest = next(slot for slot in self._media_bytes if slot.space == space)
+            oldest.contents = replace(oldest.contents, media=())
+            del self._media_bytes[oldest]

@@ -28,6 +28,7 @@ class ModelCard:
     context_length: int  # the most tokens in one sequence here
     slots: int
     writes_text: bool
+    sees_images: bool
     speculates: bool
     pooling: Pooling | None  # None if embeddings are off
     embedding_norm: int
@@ -42,7 +43,7 @@ class ModelCard:
 
 
 def card_of(
-    spec: ModelSpec, model: Model, chat_template: str, engine: EngineSettings, *, speculates: bool
+    spec: ModelSpec, model: Model, chat_template: str, engine: EngineSettings, *, sees_images: bool, speculates: bool
 ) -> ModelCard:
     weights = model.graph.weights()
     pooling = model.pooling if spec.pooling is None or spec.pooling == "rank" else spec.pooling
@@ -60,6 +61,7 @@ def card_of(
         context_length=engine.context_length,
         slots=engine.slots,
         writes_text=model.writes_text,
+        sees_images=sees_images,
         speculates=speculates,
         pooling=pooling if spec.embeddings or not (model.writes_text or model.ranker) else None,
         embedding_norm=spec.embd_normalize,

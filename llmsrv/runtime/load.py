@@ -4,7 +4,7 @@ import gc
 import logging
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import anyio.to_thread
@@ -13,15 +13,17 @@ from llmsrv.backend import PAGE_TOKENS, Runner
 from llmsrv.backend.protocols import load_backend
 from llmsrv.engine.draft.drafter import Drafter
 from llmsrv.engine.draft.lookup import LookupDrafter
+from llmsrv.engine.images.encoder import CompiledTower
 from llmsrv.engine.service.engine_service import EngineService
 from llmsrv.engine.service.slot_actions import SlotActions
 from llmsrv.engine.settings import EngineSettings
 from llmsrv.graph import CacheKind, KvFormat
-from llmsrv.graph.fingerprint import fingerprint
+from llmsrv.graph.fingerprint import fingerprint, sight_digest
 from llmsrv.graph.weights import types_text
 from llmsrv.kv.store.disk_tier import DiskTier
 from llmsrv.kv.store.slot_folder import SlotFolder, check_folder
 from llmsrv.kv.tenants import ANYONE, Tenant
+from llmsrv.media.processor import ImageProcessor
 from llmsrv.models import Model
 from llmsrv.runtime.card import card_of
 from llmsrv.runtime.defaults import Defaults, read_defaults
@@ -30,6 +32,8 @@ from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.runtime.locate import open_model
 from llmsrv.runtime.placement.local import Placed, check_fit, place
 from llmsrv.runtime.placement.sizing import USUAL_SLOTS, other_bytes
+from llmsrv.runtime.placement.tower import TOWER_KV, TowerPlan
+from llmsrv.runtime.projector import find_sight, open_sight
 from llmsrv.runtime.spec import ModelSpec
 from llmsrv.system.errors import StartupError
 from llmsrv.system.units import counted, size_text
@@ -46,6 +50,8 @@ class _Parts:
     settings: EngineSettings
     slot_folder: SlotFolder | None
     disk: DiskTier | None
+    tower: CompiledTower | None
+    images: ImageProcessor | None
 
 
 async def load(
@@ -57,13 +63,14 @@ async def load(
     """
     parts = await anyio.to_thread.run_sync(_load_parts, spec, tenants, on_wait, abandon_on_cancel=True)
     model = parts.model
-    card = card_of(spec, model, parts.defaults.template.source, parts.settings, speculates=bool(parts.drafters))
+    template, settings = parts.defaults.template.source, parts.settings
+    card = card_of(spec, model, template, settings, sees_images=bool(parts.tower), speculates=bool(parts.drafters))
     service = EngineService(
-        parts.runner, model.tokenizer, parts.settings, parts.disk, spec.queue_limit, parts.drafters, len(tenants)
+        parts.runner, model.tokenizer, settings, parts.disk, spec.queue_limit, parts.drafters, len(tenants), parts.tower
     )
     actions = SlotActions(service, parts.slot_folder) if parts.slot_folder else None
     gc.freeze()  # or each full collection would walk the vocabulary and stall the streams
-    return LoadedModel(card, model.tokenizer, model.ranker, parts.defaults, service, actions)
+    return LoadedModel(card, model.tokenizer, model.ranker, parts.defaults, service, actions, parts.images)
 
 
 def _load_parts(spec: ModelSpec, tenants: Collection[Tenant], on_wait: Callable[[str], None]) -> _Parts:
@@ -78,15 +85,21 @@ def _load_parts(spec: ModelSpec, tenants: Collection[Tenant], on_wait: Callable[
         if draft_model := load_draft(model, spec):
             on_failure.callback(draft_model.close)
             drafters.append(draft_model)
-        placed = _place(model, spec, slots, kv_format, on_wait)
+        sight = find_sight(spec, model, partial(_check_fit, spec, model))
+        plan, tower = sight.plan if sight else None, None
+        if plan and spec.cluster.workers:  # before a worker on this machine offers what is free
+            tower = _compiled(plan, spec, on_failure)
+        placed = _place(model, spec, slots, kv_format, plan, on_wait)
         on_failure.callback(placed.runner.close)
-        slot_folder, disk = _storage(spec, model, kv_format, placed.runner)
+        if plan and not tower:
+            tower = _compiled(plan, spec, on_failure)
+        slot_folder, disk = _storage(spec, model, kv_format, placed.runner, tower)
         on_failure.pop_all()
     settings = EngineSettings(
         pages=placed.pages,
         context_length=min(placed.pages * PAGE_TOKENS, _context_length(model, spec)),
         slots=slots,
-        step_tokens=placed.other_pools.step_tokens,
+        step_tokens=min(spec.batch_size, spec.ubatch_size),
         context_shift=spec.context_shift,
         defrag_threshold=spec.defrag_thold,
         most_draft_tokens=spec.draft_max,
@@ -94,18 +107,37 @@ def _load_parts(spec: ModelSpec, tenants: Collection[Tenant], on_wait: Callable[
         can_shift=model.graph.can_shift,
         writes_text=model.writes_text,
         encodes=bool(model.graph.longest_input),
+        has_rope_axes=model.graph.has_rope_axes,
+        whole_tiles=model.graph.needs_whole_images,
+        saves_slots=bool(slot_folder),
     )
     _announce(model, placed, settings, kv_format)
+    if sight and tower:
+        sight.announce(tower.runner.description)
     if model.writes_text and not model.ranker:
         log.info("chat     tool calls in the %s format", defaults.chat(None).format_name)
     if slot_folder and any(tenant.standing == "apart" for tenant in tenants):
         _warn_of_unowned(slot_folder)
-    return _Parts(model, defaults, placed.runner, drafters, settings, slot_folder, disk)
+    images = sight.projector.processor if sight else None
+    return _Parts(model, defaults, placed.runner, drafters, settings, slot_folder, disk, tower, images)
+
+
+def _compiled(plan: TowerPlan, spec: ModelSpec, on_failure: ExitStack) -> CompiledTower:
+    tower = plan.compile(spec.chosen_threads)
+    on_failure.callback(tower.runner.close)
+    return tower
 
 
 def check_model(spec: ModelSpec, model: Model) -> None:
     """Refuses a model that the load would refuse, without reading its weights."""
     _check_ranker(spec, model)
+    if spec.mmproj and spec.mmproj.exists():
+        open_sight(spec, model, spec.mmproj, partial(_check_fit, spec, model), log.debug)
+    else:
+        _check_fit(spec, model, None)
+
+
+def _check_fit(spec: ModelSpec, model: Model, tower: TowerPlan | None) -> None:
     if spec.cluster.workers:  # their devices are not known until they join
         return
     check_fit(
@@ -116,7 +148,13 @@ def check_model(spec: ModelSpec, model: Model) -> None:
         slots=_slots(spec),
         kv_format=KvFormat(spec.cache_type_k, spec.cache_type_v),
         step_tokens=min(spec.batch_size, spec.ubatch_size),
+        longest_image=_longest_image(model, tower),
+        reserved=tower.reserved if tower else None,
     )
+
+
+def _longest_image(model: Model, tower: TowerPlan | None) -> int:
+    return tower.tower.most_tokens if tower and model.graph.needs_whole_images else 0
 
 
 def _check_ranker(spec: ModelSpec, model: Model) -> None:
@@ -138,13 +176,15 @@ def _check_before_downloading(spec: ModelSpec) -> None:
         check_cluster_flags(spec.cluster, spec.placement)
     if spec.slot_save_path:
         check_folder(spec.slot_save_path)
+    if spec.mmproj and not spec.mmproj_url and not spec.mmproj.exists():
+        raise StartupError(f"--mmproj: there is no such file as {spec.mmproj}; check the path")
 
 
 def _context_length(model: Model, spec: ModelSpec) -> int:
     return min(model.context_length, spec.slot_ctx_size or model.context_length)
 
 
-def _place(model: Model, spec: ModelSpec, slots: int, kv_format: KvFormat, on_wait: Callable[[str], None]) -> Placed:
+def _place(model: Model, spec: ModelSpec, slots: int, kv_format: KvFormat, tower: TowerPlan | None, on_wait: Callable[[str], None]) -> Placed:
     context, step_tokens = _context_length(model, spec), min(spec.batch_size, spec.ubatch_size)
     if spec.cluster.workers:
         from llmsrv.runtime.placement.cluster import place_on_cluster
@@ -160,6 +200,7 @@ def _place(model: Model, spec: ModelSpec, slots: int, kv_format: KvFormat, on_wa
             kv_format=kv_format,
             threads=spec.chosen_threads,
             step_tokens=step_tokens,
+            longest_image=_longest_image(model, tower),
         )
     return place(
         model.graph,
@@ -170,16 +211,20 @@ def _place(model: Model, spec: ModelSpec, slots: int, kv_format: KvFormat, on_wa
         kv_format=kv_format,
         threads=spec.chosen_threads,
         step_tokens=step_tokens,
+        longest_image=_longest_image(model, tower),
+        reserved=tower.reserved if tower else None,
     )
 
 
 def _storage(
-    spec: ModelSpec, model: Model, kv_format: KvFormat, runner: Runner
+    spec: ModelSpec, model: Model, kv_format: KvFormat, runner: Runner, tower: CompiledTower | None
 ) -> tuple[SlotFolder | None, DiskTier | None]:
     slot_path, disk_path = spec.slot_save_path, spec.cache_disk_path
     if not slot_path and not disk_path:
         return None, None
     identity = fingerprint(model.graph, kv_format, runner.numerics, model.stored_graph)
+    if tower:
+        identity = replace(identity, sight=sight_digest(model.graph, tower.tower, TOWER_KV, tower.runner.numerics))
     return (
         SlotFolder(slot_path, identity) if slot_path else None,
         DiskTier(disk_path, spec.cache_disk_size << 20, identity, model.graph.window) if disk_path else None,

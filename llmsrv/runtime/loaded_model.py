@@ -16,6 +16,7 @@ from llmsrv.engine.ticket import certain_bytes, charge_for_reply, check_reply_ca
 from llmsrv.formats.tokenizer.tokenizer import Tokenizer
 from llmsrv.kv.page_map import PageMap
 from llmsrv.kv.tenants import ANYONE, Tenant
+from llmsrv.media.processor import ImageProcessor
 from llmsrv.models.ranker import Ranker
 from llmsrv.runtime.card import ModelCard
 from llmsrv.runtime.defaults import Defaults
@@ -34,10 +35,12 @@ class LoadedModel:
         defaults: Defaults,
         service: EngineService,
         slot_actions: SlotActions | None,
+        images: ImageProcessor | None = None,
     ) -> None:
         self.card = card
         self.tokenizer = tokenizer
         self.ranker = ranker
+        self.images = images  # how it wants them, if it sees any
         self.chat = defaults.chat  # by reasoning format; None is the one from the flags
         self.grammars = defaults.grammars
         self.defaults = defaults.request  # from the flags and the model's files; its max_tokens is a cap

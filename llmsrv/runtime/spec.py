@@ -30,6 +30,14 @@ class ModelSpec:
     overrides: tuple[Override, ...] = ()
     rope: RopeFlags = field(default_factory=RopeFlags)
 
+    mmproj: Path | None = None
+    mmproj_url: str | None = field(default=None, repr=False)
+    mmproj_auto: bool = True
+    mmproj_offload: bool = True
+    mmproj_device: str | None = None
+    image_min_tokens: int = 0
+    image_max_tokens: int = 0
+
     embeddings: bool = False
     reranking: bool = False
     pooling: Pooling | Literal["rank"] | None = None
@@ -94,6 +102,10 @@ class ModelSpec:
         for wrong, message in (
             (self.path and self.hf_repo, "-m and -hf both name a model; give one"),
             (self.hf_file and not self.hf_repo, "--hf-file needs --hf-repo"),
+            (
+                0 < self.image_max_tokens < self.image_min_tokens,
+                "--image-min-tokens is more than --image-max-tokens; lower it",
+            ),
             (self.grammar and self.json_schema is not None, "a grammar and a JSON Schema cannot both hold; give one"),
             (
                 (cluster.listen or cluster.memory_mib or cluster.ray_address) and not cluster.workers,

@@ -16,6 +16,7 @@ import anyio.to_thread
 
 from llmsrv.backend import Runner
 from llmsrv.engine.draft.drafter import Drafter
+from llmsrv.engine.images.encoder import CompiledTower
 from llmsrv.engine.queue import SlotTask
 from llmsrv.engine.request import Request
 from llmsrv.engine.request_memory import Account
@@ -59,6 +60,7 @@ class EngineService:
         queue_limit: int,
         drafters: Iterable[Drafter] = (),
         tenants: int = 1,
+        tower: CompiledTower | None = None,
     ) -> None:
         self.engine = Engine(
             runner,
@@ -68,6 +70,8 @@ class EngineService:
             deliver=self._deliver,
             background=self._in_background,
             drafters=drafters,
+            tower=tower,
+            wake=self._wake,
         )
         self._background = ThreadPoolExecutor(_BACKGROUND_THREADS, "engine-background")
         self.open: dict[int, Sequence] = {}  # those that have not finished or been given up

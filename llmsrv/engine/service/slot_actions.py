@@ -19,7 +19,7 @@ from llmsrv.kv.store.file_format import BLOCK_TOKENS
 from llmsrv.kv.store.slot_folder import Listing, SlotFolder, check_name
 from llmsrv.kv.stored_kv import SideRecord
 from llmsrv.kv.tenants import Root, Tenant
-from llmsrv.system.errors import ConflictError, RequestError
+from llmsrv.system.errors import ConflictError
 from llmsrv.system.heap import release_freed_memory
 
 log = logging.getLogger(__name__)
@@ -55,13 +55,17 @@ class SlotActions:
                     f"slot {number} does not hold that conversation, so nothing was saved; "
                     "send its prompt again with `id_slot`, and save the `id_conversation` of that reply"
                 )
-            if not are_tokens(slot.contents.keys):
-                raise RequestError(f"slot {number} holds media, which a slot file cannot; save a conversation of text")
+            if not are_tokens(slot.contents.keys) and not slot.contents.media:
+                raise ConflictError(
+                    f"slot {number} has had to let go of its images, so nothing was saved; "
+                    "send its prompt again with `id_slot`, and then save"
+                )
             return slot.contents, *self._service.engine.transfers.plan_export(slot.contents)
 
         def write() -> int:
             parts_kept = self._blocks(contents, length), self._records(contents, length, parts)
-            size = self._folder.save(name, contents.keys, *parts_kept, tenant=tenant, salt=contents.root.salt)
+            salt, media = contents.root.salt, contents.media
+            size = self._folder.save(name, contents.tokens(), *parts_kept, tenant=tenant, salt=salt, media=media)
             release_freed_memory()
             return size
 
@@ -82,7 +86,8 @@ class SlotActions:
             if not saved.tokens:
                 await self._erase(number, tenant)
                 return Restored(0, saved.size, 0, None)
-            request = Request(Prompt(saved.tokens, Root(tenant.space, salt or saved.salt)), max_tokens=0, slot=number)
+            prompt = Prompt(saved.tokens, Root(tenant.space, salt or saved.salt), saved.media)
+            request = Request(prompt, max_tokens=0, slot=number)
             reply = self._service.submit_stored(request, tenant, saved.kv)
             try:
                 (finished,) = await reply.finished()
@@ -107,6 +112,7 @@ class SlotActions:
         """Waits for the files that are being read or written, and ends the threads."""
         self._files.close()
         self._names.close()
+        self._folder.close()
 
     async def _erase(self, number: int, tenant: Tenant) -> int:
         engine = self._service.engine

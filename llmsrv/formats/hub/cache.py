@@ -44,6 +44,17 @@ class CachedRepository:
     def gguf_files(self) -> list[str]:
         return sorted({name for snapshot in self._snapshots() for name in plain_models(_files_in(snapshot))})
 
+    def files(self) -> dict[str, Path]:
+        """Gives each cached file by its name, from the newest commit that has it."""
+        return {name: snapshot / name for snapshot in reversed(self._snapshots()) for name in _files_in(snapshot)}
+
+    def origin_of(self, path: Path) -> tuple[str, list[str]]:
+        """Gives a cached file's name in the repository, and what is known of that commit's listing."""
+        for snapshot in self._snapshots():
+            if path.is_relative_to(snapshot):
+                return path.relative_to(snapshot).as_posix(), self._listing(snapshot)
+        return path.name, []
+
     def _snapshots(self) -> list[Path]:
         return [snapshot for folder in self._folders for snapshot in _snapshots_in(folder)]
 

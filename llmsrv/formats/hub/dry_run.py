@@ -43,6 +43,13 @@ def check_before_download(remote: RemoteRepository, wanted: Wanted, names: list[
         raise StartupError(f"not downloading {remote.name}: {verdict.reason}{offer}")
 
 
+def check_sidecar_before_download(remote: RemoteRepository, name: str, dry_run: DryRun) -> None:
+    """Refuses a file that serves a model, if the load or the disk is sure to."""
+    verdict = _try(remote, Wanted(remote.name, file=name), [name], dry_run)
+    if verdict.kind not in ("loads", "unknown"):
+        raise StartupError(verdict.reason)
+
+
 def _try(remote: RemoteRepository, wanted: Wanted, names: list[str], dry_run: DryRun | None) -> _Verdict:
     verdict = _try_loading(remote, wanted, names, dry_run) if dry_run else _Verdict("loads")
     gc.collect()  # or the tokenizer of this try would count against the memory of the next, or of the load

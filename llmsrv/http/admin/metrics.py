@@ -113,6 +113,8 @@ class _SnapshotCollector(Collector):
             ("draft_tokens", "Draft tokens that were verified.", stats.drafted_tokens),
             ("draft_tokens_accepted", "Draft tokens that were accepted.", stats.accepted_tokens),
             ("backend_seconds", "Time that the backend spent on steps.", stats.backend_seconds),
+            ("image_tiles_encoded", "Tiles of images that the vision tower encoded.", stats.encoded_tiles),
+            ("image_encoding_seconds", "Time that the vision tower spent on them.", stats.encoding_seconds),
             ("failed_steps", "Steps that the backend failed.", stats.failed_steps),
         ):
             yield CounterMetricFamily(f"llmsrv:{name}", text, value)

@@ -58,14 +58,14 @@ class DiskTier:
         self._fingerprint = fingerprint
         self._window = window
         self._plain_root = _hash(fingerprint.model + fingerprint.numerics)
-        self._plain_size = file_format.file_bytes(BLOCK_TOKENS, BLOCK_TOKENS, fingerprint.cell_bytes)
+        plain_size = file_format.file_bytes(BLOCK_TOKENS, BLOCK_TOKENS, fingerprint.cell_bytes)
         self._entries: OrderedDict[bytes, _Entry] = OrderedDict()  # least recently used first
         self._following: defaultdict[bytes, set[bytes]] = defaultdict(set)
         self._writer = ThreadPoolExecutor(1, "disk-writer")
         self._asked = self._written = 0  # in bytes, each counted by one thread
         self._failing = False
         self._undeleted: dict[str, _Entry] = {}  # by name; the writer's alone
-        entry_size = self._plain_size + min(window, BLOCK_TOKENS) * fingerprint.window_bytes + fingerprint.state_bytes
+        entry_size = plain_size + min(window, BLOCK_TOKENS) * fingerprint.window_bytes + fingerprint.state_bytes
         if capacity < entry_size:
             raise StartupError(f"--cache-disk-size is too small for one entry; give {(entry_size >> 20) + 1} or more")
         try:
@@ -98,9 +98,7 @@ class DiskTier:
         """Stores the full blocks that a block table holds after those of `digests`, and appends theirs to it."""
         while (start := len(digests) * BLOCK_TOKENS) + BLOCK_TOKENS <= table.held:
             root = self._root_digest(table.root)
-            block, prefix = packed(keys[start : start + BLOCK_TOKENS]), digests[-1] if digests else root
-            if not are_tokens(block):
-                return
+            block, prefix = self._words(keys[start : start + BLOCK_TOKENS]), digests[-1] if digests else root
             digest = _next_digest(prefix, block)
             known = self._entries.get(digest)
             reachable = prefix in self._entries or not digests
@@ -108,7 +106,8 @@ class DiskTier:
                 if self._asked - self._written >= _MOST_UNWRITTEN_BYTES:
                     return  # the disk is behind, and must not slow the streams
                 contents = export(start, start + BLOCK_TOKENS)
-                size = self._plain_size + sum(map(file_format.record_bytes, contents[1]))
+                size = file_format.file_bytes(len(block), BLOCK_TOKENS, self._fingerprint.cell_bytes)
+                size += sum(map(file_format.record_bytes, contents[1]))
                 entry = _Entry(digest, prefix, size, contents, root, known.slots if known else 0)
                 self._add(entry)
                 self._trim()
@@ -155,13 +154,16 @@ class DiskTier:
         return _tag(root.tenant) + _hash(self._plain_root + _tag(root.tenant) + root.salt)[:8]
 
     def _digests(self, keys: Sequence[int], root: Root) -> Iterator[bytes]:
-        """Names each full block, up to the first that holds media."""
+        """Names each full block."""
         digest = self._root_digest(root)
         for end in range(BLOCK_TOKENS, len(keys) + 1, BLOCK_TOKENS):
-            if not are_tokens(block := packed(keys[end - BLOCK_TOKENS : end])):
-                return
-            digest = _next_digest(digest, block)
+            digest = _next_digest(digest, self._words(keys[end - BLOCK_TOKENS : end]))
             yield digest
+
+    def _words(self, keys: Sequence[int]) -> "array[int]":
+        """Gives what a block's entry holds as its tokens. With media that is the tower's digest, and two words a key."""
+        block = packed(keys)
+        return block if are_tokens(block) else array("I", self._fingerprint.sight + block.tobytes())
 
     def _take_stock(self) -> None:
         named = [(match, path.lstat()) for path in self._path.iterdir() if (match := _NAME.fullmatch(path.name))]

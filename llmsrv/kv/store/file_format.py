@@ -12,17 +12,21 @@ import xxhash
 from llmsrv.backend import PAGE_TOKENS
 from llmsrv.graph import Bytes, CacheKind
 from llmsrv.graph.fingerprint import Fingerprint
+from llmsrv.kv.media import Media
 from llmsrv.kv.stored_kv import SideRecord
+from llmsrv.media.tile import Pixels
 from llmsrv.system.errors import RequestError
 
 MAGIC = b"LLMSRVKV"
 # A file has the lowest version that can hold it.
-VERSIONS = _PLAIN, _WITH_RECORDS, _SALTED = 1, 2, 3
+VERSIONS = _PLAIN, _WITH_RECORDS, _SALTED, _WITH_TILES = 1, 2, 3, 4
 BLOCK_TOKENS = 256
 LLAMA_SERVER_MAGIC = b"qsgg"
 
 _HEADER = struct.Struct("<8sIII Q 16s16s 16s Q")
 _RECORD = struct.Struct("<IIIQ")  # kind, position, cells, bytes of a cell
+_TILE_KIND = 3
+_TILE = struct.Struct("<16sIIIII")  # the tower's digest, height, width, rows, columns, tokens
 _SUM = struct.Struct("<Q")
 _TOKENS_AT = _HEADER.size + _SUM.size
 _LLAMA_SERVER_HEADER = struct.Struct("<4sII iII")
@@ -47,7 +51,7 @@ class Header(NamedTuple):
 
     @property
     def salt(self) -> bytes:
-        return self.prefix if self.version == _SALTED and self.magic == MAGIC else b""
+        return self.prefix if self.version >= _SALTED and self.magic == MAGIC and self.prefix != NO_PREFIX else b""
 
     @property
     def blocks(self) -> int:
@@ -55,6 +59,19 @@ class Header(NamedTuple):
 
     def block_offset(self, index: int) -> int:
         return file_bytes(self.tokens, min(index * BLOCK_TOKENS, self.kv_tokens), self.cell_bytes)
+
+
+class StoredTile(NamedTuple):
+    """Describes a tile in a file. `KvFile.pixels` reads the rest."""
+
+    start: int
+    sight: bytes  # as in Fingerprint
+    height: int
+    width: int
+    rows: int
+    columns: int
+    tokens: int
+    offset: int  # of its record's data
 
 
 def file_bytes(tokens: int, kv_tokens: int, cell_bytes: int) -> int:
@@ -73,8 +90,12 @@ def write(
     prefix: bytes = NO_PREFIX,
     records: Iterable[SideRecord] = (),
     salt: bytes = b"",
+    media: Sequence[Media] = (),
 ) -> int:
-    """Writes a file, and returns its size. Every block but the last has BLOCK_TOKENS rows."""
+    """Writes a file, and returns its size. Every block but the last has BLOCK_TOKENS rows.
+
+    It waits for each tile's pixels in turn, so that only one tile's are in memory.
+    """
     last_sum = kv_tokens = 0
 
     def append(data: memoryview) -> None:
@@ -95,6 +116,13 @@ def write(
         version = _WITH_RECORDS
     if salt:
         version, prefix = _SALTED, salt
+    for each in media:
+        tile = each.tile
+        shape = _TILE.pack(fingerprint.sight, tile.height, tile.width, tile.rows, tile.columns, tile.tokens)
+        content = shape + tile.pixels().result().tobytes()
+        append(memoryview(_RECORD.pack(_TILE_KIND, each.start, 1, len(content))))
+        append(memoryview(content))
+        version = _WITH_TILES
     size, sizes = file.tell(), (len(tokens), kv_tokens, fingerprint.cell_bytes)
     header = _HEADER.pack(MAGIC, version, *sizes, fingerprint.model, fingerprint.numerics, prefix, last_sum)
     file.seek(0)
@@ -132,23 +160,48 @@ class KvFile:
 
     def records(self, fingerprint: Fingerprint | None = None) -> Iterator[SideRecord]:
         """Reads and checks the records, also against a fingerprint's sizes if one is given."""
-        offset = self.header.block_offset(self.header.blocks)
-        while self.header.magic == MAGIC and offset < self.size:
-            kind, position, cells, size = _RECORD.unpack(self._checked(offset, _RECORD.size, seeded=True).data)
-            offset += _RECORD.size + _SUM.size
+        for offset, kind, position, cells, size in self._record_headers():
+            if kind == _TILE_KIND and self.header.version == _WITH_TILES:
+                continue
             is_window = kind == CacheKind.WINDOW and position % PAGE_TOKENS == 0 and cells > 0
             is_state = kind == CacheKind.STATE and position > 0 and cells == 1
             if not (is_window or is_state) or not size or (fingerprint and size != fingerprint.bytes_of(kind)):
                 raise KvFileError("is damaged: it holds a cache that does not fit the model; save the slot again")
             data = self._checked(offset, cells * size, seeded=True)
-            offset += cells * size + _SUM.size
             yield SideRecord(CacheKind(kind), position, data.reshape(cells, size))
+
+    def tiles(self) -> Iterator[tuple[StoredTile, Pixels]]:
+        """Reads and checks the tiles."""
+        end = 0
+        for offset, kind, position, cells, size in self._record_headers():
+            if kind != _TILE_KIND:
+                continue
+            data = self._checked(offset, cells * size, seeded=True)
+            tile = StoredTile._make((position, *_TILE.unpack(data[: _TILE.size].tobytes().ljust(_TILE.size)), offset))
+            has_grid = tile.height * tile.width > 0 and 0 < tile.rows * tile.columns <= tile.tokens
+            is_placed = end <= position <= self.header.tokens - tile.tokens
+            if not has_grid or not is_placed or len(data) != _TILE.size + 3 * tile.height * tile.width:
+                raise KvFileError("is damaged: it holds an image that does not fit its tokens; save the slot again")
+            end = position + tile.tokens
+            yield tile, _pixels_in(data, tile)
+
+    def pixels(self, tile: StoredTile) -> Pixels:
+        return _pixels_in(self._checked(tile.offset, _TILE.size + 3 * tile.height * tile.width, seeded=True), tile)
 
     def check_kv(self, fingerprint: Fingerprint | None) -> None:
         for index in range(self.header.blocks):
             self.block(index)
         for _ in self.records(fingerprint):
             pass
+
+    def _record_headers(self) -> Iterator[tuple[int, int, int, int, int]]:
+        """Yields the offset of each record's data, and the fields before it."""
+        offset = self.header.block_offset(self.header.blocks)
+        while self.header.magic == MAGIC and offset < self.size:
+            kind, position, cells, size = _RECORD.unpack(self._checked(offset, _RECORD.size, seeded=True).data)
+            offset += _RECORD.size + _SUM.size
+            yield offset, kind, position, cells, size
+            offset += cells * size + _SUM.size
 
     def _checked(self, offset: int, size: int, *, seeded: bool) -> Bytes:
         if offset + size + _SUM.size > self.size:
@@ -169,6 +222,10 @@ class KvFile:
         return data
 
 
+def _pixels_in(data: Bytes, tile: StoredTile) -> Pixels:
+    return data[_TILE.size :].reshape(tile.height, tile.width, 3)
+
+
 def _cut_short(size: int) -> KvFileError:
     return KvFileError(f"is cut short, at {size} bytes; copy it again, or save the slot again")
 
@@ -182,7 +239,7 @@ def _own_header(start: bytes, size: int) -> Header:
         raise _cut_short(size)
     header = Header._make(_HEADER.unpack_from(start))
     if header.version not in VERSIONS:
-        raise KvFileError(f"has format version {header.version}, not 1 to 3; upgrade llmsrv, or the file is damaged")
+        raise KvFileError(f"has format version {header.version}, not 1 to 4; upgrade llmsrv, or the file is damaged")
     intact = _SUM.unpack_from(start, _HEADER.size)[0] == xxhash.xxh3_64_intdigest(start[: _HEADER.size])
     if not intact or header.kv_tokens > header.tokens:
         raise KvFileError("is damaged: its header checksum is wrong; save the slot again")

@@ -6,17 +6,21 @@ A tenant's files lie in `tenants/NAME`. Those at the top have no owner.
 import os
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from llmsrv.graph import Bytes
 from llmsrv.graph.fingerprint import Fingerprint
+from llmsrv.kv.media import Media
 from llmsrv.kv.store import file_format
 from llmsrv.kv.store.atomic_files import UNFINISHED_PREFIX, open_regular, replacing, sweep_unfinished
-from llmsrv.kv.store.file_format import KvFile, KvFileError
+from llmsrv.kv.store.file_format import KvFile, KvFileError, StoredTile
 from llmsrv.kv.stored_kv import SideRecord, StoredKv
 from llmsrv.kv.tenants import ANYONE, Tenant
+from llmsrv.media.tile import Pixels, Tile, digest_of
 from llmsrv.system.errors import ForbiddenError, RequestError, ServerError, StartupError
 
 _MOST_NAME_BYTES = 255
@@ -29,6 +33,7 @@ class SavedSlot:
     kv: StoredKv | None  # None if it must be computed again
     size: int
     salt: bytes
+    media: tuple[Media, ...]  # they keep the file open, and read their pixels from it
 
 
 @dataclass(frozen=True)
@@ -66,8 +71,12 @@ class SlotFolder:
     def __init__(self, path: Path, fingerprint: Fingerprint) -> None:
         self._path = path
         self._fingerprint = fingerprint
+        self._pixel_reader = ThreadPoolExecutor(1, "slot-pixels")
         for folder in (path, *path.glob(f"{_TENANTS}/*/")):
             sweep_unfinished(folder)
+
+    def close(self) -> None:
+        self._pixel_reader.shutdown()
 
     def save(
         self,
@@ -78,6 +87,7 @@ class SlotFolder:
         *,
         tenant: Tenant = ANYONE,
         salt: bytes = b"",
+        media: Sequence[Media] = (),
     ) -> int:
         with self._about(name, tenant, "saved") as path:
             with suppress(FileNotFoundError):
@@ -87,7 +97,7 @@ class SlotFolder:
                 for folder in (path.parent.parent, path.parent):
                     folder.mkdir(mode=0o700, exist_ok=True)
             with replacing(path, durable=True) as file:
-                return file_format.write(file, self._fingerprint, tokens, blocks, records=records, salt=salt)
+                return file_format.write(file, self._fingerprint, tokens, blocks, records=records, salt=salt, media=media)
 
     def load(self, name: str, context_length: int, vocabulary_size: int, tenant: Tenant = ANYONE) -> SavedSlot:
         """Checks every byte first."""
@@ -101,8 +111,15 @@ class SlotFolder:
                 raise KvFileError("holds tokens that this model lacks; start the server with the model that saved it")
             usable = (header.numerics, header.cell_bytes) == (mine.numerics, mine.cell_bytes)
             file.check_kv(mine if usable else None)
-            stored = StoredKv(header.kv_tokens, file.block, lambda _: file.records())
-            return SavedSlot(tokens, stored if usable else None, file.size, header.salt)
+            media, length = [], header.kv_tokens
+            for each, pixels in file.tiles():
+                read = partial(self._read_pixels, file, each)
+                tile = Tile(digest_of(pixels), each.height, each.width, each.rows, each.columns, each.tokens, read)
+                media.append(Media(each.start, tile))
+                if each.sight != mine.sight:
+                    length = min(length, each.start)
+            stored = StoredKv(length, file.block, lambda _: file.records())
+            return SavedSlot(tokens, stored if usable else None, file.size, header.salt, tuple(media))
 
     def delete(self, name: str, tenant: Tenant = ANYONE) -> None:
         with self._about(name, tenant, "deleted") as path:
@@ -119,6 +136,15 @@ class SlotFolder:
                     _check_is_slot_file(path)
                     found.append(self._describe(path, read_only=self._is_read_only(path, tenant)))
         return found
+
+    def _read_pixels(self, file: KvFile, tile: StoredTile) -> Future[Pixels]:
+        def read() -> Pixels:
+            try:
+                return file.pixels(tile)
+            except (OSError, KvFileError) as error:
+                raise ServerError("a restored slot's file has changed, and its images are lost; send them again") from error
+
+        return self._pixel_reader.submit(read)
 
     def _folders(self, tenant: Tenant) -> list[Path]:
         """Lists where a tenant looks. Of two files of one name, the later folder's counts."""

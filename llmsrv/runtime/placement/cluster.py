@@ -45,6 +45,7 @@ def place_on_cluster(
     kv_format: KvFormat,
     threads: int | None,
     step_tokens: int,
+    longest_image: int = 0,
 ) -> Placed:
     """Waits for every worker, and loads them.
 
@@ -64,7 +65,7 @@ def place_on_cluster(
         ctx_size=ctx_size,
         context=context,
         kv_format=kv_format,
-        needs=sizing.OtherNeeds(kv_format.sizes(graph), graph.window, slots, step_tokens),
+        needs=sizing.OtherNeeds(kv_format.sizes(graph), graph.window, slots, step_tokens, longest_image),
     )
     device = wish.devices[0] if wish.devices else None
     options = StageOptions(wish.backend, "CPU" if device == "none" else device, threads)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from llmsrv.backend import BackendError, RunnerOptions
@@ -70,7 +71,8 @@ class ClusterPlanner:
         ]
         self.pages, others = sizing.pools(memories, self._ctx_size, self._context, self._needs)
         self.other_pools, self._known = others, {frozenset(offers): layout}
-        return layout, RunnerOptions(self.pages, self._kv_format, None, None, others.window_pages, others.states)
+        options = RunnerOptions(self.pages, self._kv_format, None, None, others.window_pages, others.states)
+        return layout, replace(options, longest_image=self._needs.longest_image)
 
     def again(self, offers: Offers) -> Layout:
         """Plans anew, and prefers a layout that these workers had before: they have its weights, and it its bits."""

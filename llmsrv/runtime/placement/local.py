@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import NamedTuple
@@ -49,15 +50,18 @@ def place(
     kv_format: KvFormat,
     threads: int | None,
     step_tokens: int = 512,
+    longest_image: int = 0,
+    reserved: Mapping[str, int] | None = None,
 ) -> Placed:
     """Loads the model on this machine's devices, and logs any warnings.
 
-    `ctx_size` is the pool's tokens, or 0 to choose them. `context` is the model's context length.
+    `ctx_size` is the pool's tokens, or 0 to choose them. `context` is the model's context length. `reserved` has
+    the bytes to leave free on some devices, by their names.
     """
-    needs = sizing.OtherNeeds(kv_format.sizes(graph), graph.window, slots, step_tokens)
-    parts = _Planner(graph, wish, kv_format, ctx_size, context, needs, log.warning).parts()
+    needs = sizing.OtherNeeds(kv_format.sizes(graph), graph.window, slots, step_tokens, longest_image)
+    parts = _Planner(graph, wish, kv_format, ctx_size, context, needs, reserved or {}, log.warning).parts()
     pages, others = sizing.pools(_memories(parts), ctx_size, context, needs)
-    options = RunnerOptions(pages, kv_format, threads, window_pages=others.window_pages, states=others.states)
+    options = RunnerOptions(pages, kv_format, threads, None, others.window_pages, others.states, longest_image)
     runners = [
         part.target.backend.compile(part.graph, replace(options, device=part.target.device.name)) for part in parts
     ]
@@ -74,10 +78,12 @@ def check_fit(
     slots: int,
     kv_format: KvFormat,
     step_tokens: int = 512,
+    longest_image: int = 0,
+    reserved: Mapping[str, int] | None = None,
 ) -> None:
     """Refuses what `place` would refuse before it compiles. It reads no weights, and leaves the warnings to `place`."""
-    needs = sizing.OtherNeeds(kv_format.sizes(graph), graph.window, slots, step_tokens)
-    parts = _Planner(graph, wish, kv_format, ctx_size, context, needs, log.debug).parts()
+    needs = sizing.OtherNeeds(kv_format.sizes(graph), graph.window, slots, step_tokens, longest_image)
+    parts = _Planner(graph, wish, kv_format, ctx_size, context, needs, reserved or {}, log.debug).parts()
     sizing.pools(_memories(parts), ctx_size, context, needs)
 
 
@@ -99,6 +105,7 @@ class _Planner:
         ctx_size: int,
         context: int,
         needs: sizing.OtherNeeds,
+        reserved: Mapping[str, int],
         warn: Warn,
     ) -> None:
         self._warn = warn
@@ -109,7 +116,8 @@ class _Planner:
         self._ctx_size = ctx_size
         self._context = context
         self._layers = len(graph.layers)
-        self._targets = choose_targets(wish, warn)
+        self._reserved = reserved
+        self._targets = list(map(self._less_reserved, choose_targets(wish, warn)))
         self._sizes = cache(self._measure)
 
     def parts(self) -> list[_Part]:
@@ -129,8 +137,12 @@ class _Planner:
             ranges = self._split(count, least)
             if not self._fits(ranges, least):
                 raise self._too_many(ranges, least)
-        on_host = [self._part(host_target(), range(self._layers - count))] if count < self._layers else []
+        on_host = [self._part(self._less_reserved(host_target()), range(self._layers - count))] if count < self._layers else []
         return on_host + [self._part(*pair) for pair in zip(self._targets, ranges, strict=True) if pair[1]]
+
+    def _less_reserved(self, target: Target) -> Target:
+        free = target.device.free_bytes - self._reserved.get(target.device.name, 0)
+        return target._replace(device=replace(target.device, free_bytes=max(0, free)))
 
     def _part(self, target: Target, layers: range) -> _Part:
         graph = self._graph.layer_range(layers.start, layers.stop)

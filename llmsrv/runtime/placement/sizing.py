@@ -48,12 +48,18 @@ class OtherNeeds:
     window: int
     slots: int
     step_tokens: int
+    longest_image: int = 0  # in tokens, if a step must hold each whole
+
+    @property
+    def most_rows(self) -> int:
+        """Gives the most tokens that one sequence computes in a step."""
+        return max(self.step_tokens, self.longest_image)
 
     def least(self, tokens: int) -> OtherPools:
         """Gives the smallest pools that hold one sequence of this many tokens."""
-        pages = min(pages_for(tokens), pages_for(self.window + self.step_tokens) + 2) if self.window else 0
+        pages = min(pages_for(tokens), pages_for(self.window + self.most_rows) + 2) if self.window else 0
         states = _LEAST_STATES if self.cell_bytes[CacheKind.STATE] else 0
-        return OtherPools(self.window, pages, states, self.step_tokens)
+        return OtherPools(self.window, pages, states, self.most_rows)
 
     def within(self, asked: int, context: int, own_bytes: Sequence[int], room: int) -> OtherPools:
         """Gives pools in which each slot can run, and keep the end of its prompt too.
@@ -62,7 +68,7 @@ class OtherNeeds:
         """
         least = self.least(min(asked or context, context))
         _, window_bytes, state_bytes = (max(1, size) for size in self.cell_bytes)
-        pages = 2 * self.slots * (pages_for(self.window) + 3) + pages_for(self.step_tokens)
+        pages = 2 * self.slots * (pages_for(self.window) + 3) + pages_for(self.most_rows)
         pages = min(pages, pages_for(asked or min(self.slots * context, _USUAL_POOL_BYTES // window_bytes)))
         states = max(self.slots + 4, min(3 * self.slots + 16, _USUAL_STATES_BYTES // state_bytes))
         wanted = replace(least, window_pages=pages if self.window else 0, states=states if least.states else 0)
