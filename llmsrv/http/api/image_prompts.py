@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from llmsrv.chat.image_marks import ChatImages
-from llmsrv.engine.prompt import Media, Prompt
+from llmsrv.engine.prompt import Prompt
 from llmsrv.formats.tokenizer.tokenizer import Tokenizer
+from llmsrv.kv.media import Media
 from llmsrv.media.tile import Image
 from llmsrv.runtime.loaded_model import LoadedModel
 
