@@ -20,7 +20,7 @@ BUILT := $(VENV)/built-$(LAYOUT)
 EDITABLE := $(PIP) -c constraints.txt --no-build-isolation --config-settings=build-dir=build/host --editable
 
 ORACLE := build/oracle
-ORACLE_PACKAGES := torch==2.13.0 transformers==5.27.1
+ORACLE_PACKAGES := torch==2.13.0 transformers==5.27.1 pillow==13.0.0
 LLMSRV_ORACLE_PYTHON ?= $(CURDIR)/$(ORACLE)/bin/python
 
 AGENTS := build/agents

@@ -1,6 +1,5 @@
 """Writes a conversation's prompt, with its history and its tools rewritten so that the template loses nothing."""
 
-from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -61,18 +60,15 @@ class Prompter:
         messages = self._syntax.adapt(_with_calls_fitted(messages, turns, preambles))
         if tools and (instructions := self._syntax.instructions(tools)):
             messages = history.with_system_text(messages, instructions)
-        render = partial(
-            self._renderer.render,
-            add_generation_prompt=conversation.add_generation_prompt,
-            continue_final_message=continued,
-            **variables,
-        )
+        variables |= {"add_generation_prompt": conversation.add_generation_prompt, "continue_final_message": continued}
         messages = _with_roles_fitted(messages, turns)
-        rendered = self._with_images(render, messages, conversation.images) if conversation.images else render(messages)
-        return preambles.put_back(rendered)
+        if conversation.images:
+            return preambles.put_back(self._with_images(messages, variables, conversation.images))
+        return preambles.put_back(self._renderer.render(messages, **variables))
 
-    def _with_images(self, render: Callable[[list[Message]], str], messages: list[Message], images: ChatImages) -> str:
+    def _with_images(self, messages: list[Message], options: dict[str, Any], images: ChatImages) -> str:
         """Renders images as parts where the template takes them so. The prompt has their marks either way."""
+        render = partial(self._renderer.render, **options)
         written = self._renderer.template.marking.mark(images.in_template)
         with_parts, numbers = with_image_parts(messages, images.marks, lambda role: self._shows_images(role, written))
         prompt = with_marks_back(render(with_parts), written, images.marks, numbers) if numbers else None

@@ -6,8 +6,8 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from urllib.parse import urlsplit
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from llmsrv.cluster import shared_token
 from llmsrv.sampling.checks import sampler_order

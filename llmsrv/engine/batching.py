@@ -12,7 +12,9 @@ from llmsrv.kv.cache import KvCache
 Drafts = dict[Sequence, list[int]]
 
 
-def batch_of(plan: Plan, drafts: Drafts, cache: KvCache, encoder: ImageEncoder | None, *, all_hidden: bool = False) -> Batch:
+def batch_of(
+    plan: Plan, drafts: Drafts, cache: KvCache, encoder: ImageEncoder | None, *, all_hidden: bool = False
+) -> Batch:
     """Builds the batch, which takes the cache's pending moves along. `all_hidden` asks for every last hidden state."""
     moves = cache.take_moves()
     tokens: list[int] = []

@@ -84,7 +84,9 @@ class Engine:
         )
         self.budget = StepBudget(settings.step_tokens, settings.pages * PAGE_TOKENS, encodes=settings.encodes)
         self._setup = SamplerSetup(vocabulary, background)
-        self.encoder = ImageEncoder(tower, self.stats, settings.step_tokens, wake=wake, fail=self.fail) if tower else None
+        self.encoder = (
+            ImageEncoder(tower, self.stats, settings.step_tokens, wake=wake, fail=self.fail) if tower else None
+        )
         self.scheduler = Scheduler(
             self.cache,
             self.slots,

@@ -54,7 +54,7 @@ class _WideBytes:
     def total(self) -> int:
         return self._total + (self._run if self._is_wide else 0)
 
-    def add(self, piece: Data) -> None:
+    def add(self, piece: bytes) -> None:
         """Takes the next piece, without its escaped quotes. One of very many strings counts the rest as one."""
         if not (self._is_wide or _is_wide(piece)):
             last = piece.rfind(b'"')

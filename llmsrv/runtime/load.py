@@ -184,7 +184,14 @@ def _context_length(model: Model, spec: ModelSpec) -> int:
     return min(model.context_length, spec.slot_ctx_size or model.context_length)
 
 
-def _place(model: Model, spec: ModelSpec, slots: int, kv_format: KvFormat, tower: TowerPlan | None, on_wait: Callable[[str], None]) -> Placed:
+def _place(
+    model: Model,
+    spec: ModelSpec,
+    slots: int,
+    kv_format: KvFormat,
+    tower: TowerPlan | None,
+    on_wait: Callable[[str], None],
+) -> Placed:
     context, step_tokens = _context_length(model, spec), min(spec.batch_size, spec.ubatch_size)
     if spec.cluster.workers:
         from llmsrv.runtime.placement.cluster import place_on_cluster

@@ -66,7 +66,7 @@ class Site(BaseHTTPRequestHandler):
             self.send_header("Content-Length", str(1 << 40))
         self.end_headers()
         with suppress(ConnectionError):
-            self.wfile.write(b"cat")
+            self.wfile.write(self.server.file)
             while verb == "endless":
                 self.wfile.write(bytes(1 << 16))
             if verb == "silent":
@@ -78,7 +78,7 @@ class Site(BaseHTTPRequestHandler):
 
 def site():
     with ThreadingHTTPServer(("127.0.0.1", 0), Site) as server:
-        server.asked, server.host = [], f"127.0.0.1:{server.server_port}"
+        server.asked, server.file, server.host = [], b"cat", f"127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()

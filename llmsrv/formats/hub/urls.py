@@ -22,7 +22,9 @@ def download_url(url: str, path: Path | None, *, token: str | None, offline: boo
     if path.is_file():
         return path
     if access.offline:
-        raise StartupError(f"the file from {host} is not in the cache, and --offline or HF_HUB_OFFLINE is set; unset that")
+        raise StartupError(
+            f"the file from {host} is not in the cache, and --offline or HF_HUB_OFFLINE is set; unset that"
+        )
     log.info("downloading a file from %s to %s", host, path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -34,7 +36,9 @@ def download_url(url: str, path: Path | None, *, token: str | None, offline: boo
     except Exception as error:  # the client lets through the errors of its HTTP layer, which quote the URL
         if isinstance(error, OSError) and error.strerror:
             raise StartupError(f"cannot write {path} ({error.strerror}); check the room and the permissions") from error
-        raise StartupError(f"the transfer from {host} failed ({type(error).__name__}); check the URL and the network") from error
+        raise StartupError(
+            f"the transfer from {host} failed ({type(error).__name__}); check the URL and the network"
+        ) from error
     return path
 
 

@@ -24,7 +24,7 @@ def encode_marked(prompt: str, markers: Mapping[int, int], images: ChatImages, m
     """Encodes a chat's prompt, which has a mark for each image."""
     pieces, numbers = images.marks.split(prompt)
     texts, start = [], 0
-    spans = list(reversed(markers.items()))
+    spans = sorted(markers.items(), reverse=True)
     for place, piece in enumerate(pieces):
         within = {}
         while spans and spans[-1][0] < start + len(piece):

@@ -97,7 +97,9 @@ class SlotFolder:
                 for folder in (path.parent.parent, path.parent):
                     folder.mkdir(mode=0o700, exist_ok=True)
             with replacing(path, durable=True) as file:
-                return file_format.write(file, self._fingerprint, tokens, blocks, records=records, salt=salt, media=media)
+                return file_format.write(
+                    file, self._fingerprint, tokens, blocks, records=records, salt=salt, media=media
+                )
 
     def load(self, name: str, context_length: int, vocabulary_size: int, tenant: Tenant = ANYONE) -> SavedSlot:
         """Checks every byte first."""
@@ -142,7 +144,9 @@ class SlotFolder:
             try:
                 return file.pixels(tile)
             except (OSError, KvFileError) as error:
-                raise ServerError("a restored slot's file has changed, and its images are lost; send them again") from error
+                raise ServerError(
+                    "a restored slot's file has changed, and its images are lost; send them again"
+                ) from error
 
         return self._pixel_reader.submit(read)
 

@@ -137,7 +137,11 @@ class _Planner:
             ranges = self._split(count, least)
             if not self._fits(ranges, least):
                 raise self._too_many(ranges, least)
-        on_host = [self._part(self._less_reserved(host_target()), range(self._layers - count))] if count < self._layers else []
+        on_host = (
+            [self._part(self._less_reserved(host_target()), range(self._layers - count))]
+            if count < self._layers
+            else []
+        )
         return on_host + [self._part(*pair) for pair in zip(self._targets, ranges, strict=True) if pair[1]]
 
     def _less_reserved(self, target: Target) -> Target:
