@@ -267,7 +267,7 @@ def _tokenizer_json():
 def _write_tensor_file(path, encoded):
     header, position = {"__metadata__": {"format": "pt"}}, 0
     for name, (kind, data) in encoded.items():
-        shape = gguf.quant_shape_from_byte_shape(data.view(np.uint8).shape, kind)
+        shape = gguf.quant_shape_from_byte_shape(data.view(np.uint8).shape, kind) if data.ndim else ()
         header[name] = {
             "dtype": kind.name.replace("I8", "U8"),
             "shape": shape,

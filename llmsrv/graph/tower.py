@@ -8,6 +8,20 @@ from llmsrv.graph.graph import Graph
 from llmsrv.graph.weights import Bytes, Floats, Ints, Weight
 
 
+@dataclass(frozen=True)
+class LazyRows:
+    """Stands for an array whose rows are computed when they are sliced, so that no step waits for all of them."""
+
+    count: int
+    make: Callable[[slice], Floats]
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, rows: slice) -> Floats:
+        return self.make(rows)
+
+
 class Pass(NamedTuple):
     """Asks for one part of a tower's graph to be run over some rows, in as many steps as the engine likes.
 
@@ -15,12 +29,12 @@ class Pass(NamedTuple):
     """
 
     part: int
-    rows: Floats  # [rows, the part's width]
+    rows: Floats | LazyRows  # [rows, the part's width]
     yx_positions: Ints | None = None  # [rows, 2]
     windows: Sequence[int] = ()  # the lengths of the runs of rows that see only each other; no step cuts one
 
 
-# It is sent the result of each pass that it yields, and returns the embeddings: [tokens, the decoder's embedding width].
+# It is sent the result of each pass that it yields, and returns [tokens, the decoder's embedding width].
 Passes = Generator[Pass, Floats, Floats]
 
 

@@ -6,6 +6,7 @@ Wherever the two formats differ in a name, a method takes both: GGUF's first, th
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -42,12 +43,16 @@ class Checkpoint:
         self.settings = settings
         self.options = options
         self.is_gguf = is_gguf
-        self.context_length = self.count("context_length", "max_position_embeddings")  # rope scaling may raise it
         self.has_rope = False
         self.warnings: set[str] = set()
         self.is_headless = False  # an embedder that was saved without the matrix that gives logits
         self._tensors = tensors
         self._unused = set(tensors)
+
+    @cached_property
+    def context_length(self) -> int:
+        """Reads the context length, which rope scaling may then raise."""
+        return self.count("context_length", "max_position_embeddings")
 
     def pick(self, gguf: T, hugging_face: T) -> T:
         return gguf if self.is_gguf else hugging_face

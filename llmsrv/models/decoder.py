@@ -28,7 +28,7 @@ from llmsrv.models.rope import ScaledRope, halves_from_pairs
 
 _EMBEDDING = ("token_embd", "model.embed_tokens")
 _OUTPUT = ("output", "lm_head")
-_ACTIVATIONS: dict[str, Activation] = {
+ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "swiglu": "silu",
@@ -74,9 +74,9 @@ class Decoder:
 
     def read_activation(self) -> Activation:
         name = self.file.settings.optional(self.file.key("hidden_activation", "hidden_act"), str)
-        if name is not None and name not in _ACTIVATIONS:
+        if name is not None and name not in ACTIVATIONS:
             raise self.file.unsupported(f"the activation {quote(name)}")
-        return _ACTIVATIONS[name] if name else self.usual_activation
+        return ACTIVATIONS[name] if name else self.usual_activation
 
     def read_heads(self) -> Heads:
         count = self.file.count("attention.head_count", "num_attention_heads")

@@ -30,9 +30,14 @@ _ALIASES = {
     "rope_theta": ("rotary_emb_base", "global_rope_theta"),
     "rope_local_base_freq": ("local_rope_theta",),
 }
-_NOT_TEXT = re.compile(r"(model\.)?(visual|vision_\w+|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.")
+_NOT_TEXT = re.compile(
+    r"(model\.)?(visual|vision_\w+|audio_tower|multi_modal_projector|connector|embed_vision|embed_audio)\."
+)
 _RENAMES = (
-    (re.compile(r"^(model\.language_model|language_model\.model)\.|^(?=(embed_tokens|layers|norm)\.)"), "model."),
+    (
+        re.compile(r"^(model\.(language|text)_model|language_model\.model)\.|^(?=(embed_tokens|layers|norm)\.)"),
+        "model.",
+    ),
     (re.compile(r"^(language_model|transformer|bert|nomic_bert|roberta|mpnet)\."), ""),
     (re.compile(r"LayerNorm\.gamma$"), "LayerNorm.weight"),
     (re.compile(r"LayerNorm\.beta$"), "LayerNorm.bias"),

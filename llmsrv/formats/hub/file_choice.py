@@ -24,7 +24,7 @@ _SHARD_NUMBER = re.compile(r"\d+(?=-of-\d+\.safetensors$)")
 _REQUIRED_FILES = ("config.json", "tokenizer.json")
 _OPTIONAL_FILES = (
     "generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
-    "chat_template.json", "modules.json", "1_Pooling/config.json",
+    "chat_template.json", "modules.json", "1_Pooling/config.json", "preprocessor_config.json", "processor_config.json",
     "2_Dense/config.json", "2_Dense/model.safetensors", "3_Dense/config.json", "3_Dense/model.safetensors",
 )  # fmt: skip
 _MOST_LISTED = 30

@@ -33,3 +33,9 @@ def build(file: Checkpoint) -> Graph:
         return model.residuals(index, attention_ops, feed_forward(index))
 
     return model.graph(layer)
+
+
+def build_multimodal(file: Checkpoint) -> Graph:
+    """Builds the text model of Idefics 3 or SmolVLM, which could be of any family."""
+    file.expect("model_type", "llama")
+    return build(file)

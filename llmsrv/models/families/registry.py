@@ -49,6 +49,7 @@ _GEMMA2 = _GEMMA | {"query_pre_attn_scalar": 256, "sliding_window": 4096}
 _TWO_ROPES = {"rope_theta": 1e6, "rope_local_base_freq": 1e4}
 _MODERN_BERT = {"rope_theta": 160000, "rope_local_base_freq": 1e4, "local_attention": 128, "norm_eps": 1e-5}
 _GEMMA_EMBEDDING = Family(gemma_embedding.build, "gemma-embedding", "", _GEMMA2 | _TWO_ROPES)
+_LLAMA = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "max_position_embeddings": 2048}
 _MISTRAL3 = {"rms_norm_eps": 1e-5, "head_dim": 128}
 _MUSE_GLIMMER = {
     "head_dim": 128,
@@ -63,6 +64,8 @@ _GLM4_MOE = {"rms_norm_eps": 1e-5, "partial_rotary_factor": 0.5, "first_k_dense_
 FAMILIES = (
     Family(llama.build, "llama", "llama mistral"),
     Family(llama.build, "", "mixtral", {"rope_theta": 1e6, "rms_norm_eps": 1e-5}),
+    Family(llama.build_multimodal, "", "idefics3 smolvlm", _LLAMA),
+    Family(mistral3.build, "", "llava", _LLAMA | _MISTRAL3 | {"num_key_value_heads": 8}),
     Family(mistral3.build, "mistral3", "mistral3", _TIED | _MISTRAL3),
     Family(mistral3.build, "", "ministral3", _MISTRAL3),
     Family(smollm3.build, "smollm3", "smollm3", _TIED | {"rope_theta": 2e6}),
