@@ -97,6 +97,7 @@ def fresh_server(command: list[str], model: Path, flags: Iterable[str]) -> Itera
     with started(Target(shlex.join(command), command=words), key="") as child:
         asyncio.run(child.wait_until_ready(_START_SECONDS))
         with Server(base_url=child.endpoint.origin, timeout=_REPLY_SECONDS, limits=limits, trust_env=False) as server:
+            server.process = child.process
             stream(server, random_prompt(40, 0), 8)
             yield server
 

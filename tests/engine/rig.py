@@ -1,18 +1,16 @@
 """The real engine and CPU backend on a tiny model, driven by hand with no threads."""
 
-from collections import Counter
+from collections import ChainMap, Counter
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import takewhile
 from types import SimpleNamespace
 
-import numpy as np
-
 from llmsrv.backend import RunnerOptions
 from llmsrv.backend.remote import Presence, WorkerLostError
 from llmsrv.engine.draft.lookup import LookupDrafter
 from llmsrv.engine.draft.model import DraftModel
-from llmsrv.engine.prompt import Media, Prompt
+from llmsrv.engine.prompt import Prompt
 from llmsrv.engine.request import Finished, Request
 from llmsrv.engine.settings import EngineSettings
 from llmsrv.engine.step_loop import Engine
@@ -25,6 +23,7 @@ from llmsrv.kv.slots import Contents, packed
 from llmsrv.kv.tenants import ANYONE, PLAIN_ROOT, Root
 from llmsrv.sampling.settings import Sampling
 from llmsrv_cpu import CpuBackend
+from tests.engine.pictures import IMAGE_GRAPHS, MOST_TOKENS, compiled_tower
 from tests.synthetic import hybrid, transformer
 
 VOCABULARY_SIZE = 100
@@ -36,6 +35,7 @@ GRAPHS = {
     "recurrent": hybrid("recurrent full experts", kind="Q8_0"),
     "both": hybrid("recurrent window", kind="Q8_0"),
 }
+MODELS = ChainMap(GRAPHS, IMAGE_GRAPHS)
 
 
 class Letters:
@@ -132,11 +132,6 @@ def under(tenant, request):
     return replace(request, prompt=replace(request.prompt, root=request.prompt.root._replace(tenant=tenant.space)))
 
 
-def picture(seed, start, rows):
-    """Stands for an image: rows that the model reads as embeddings."""
-    return Media(start, np.random.default_rng(seed).standard_normal((rows, GRAPH.width), np.float32), b"%d" % seed)
-
-
 def bits(finished):
     assert isinstance(finished, Finished), finished
     return finished.tokens, finished.logprobs, finished.text, finished.reason, finished.dropped_tokens
@@ -145,7 +140,7 @@ def bits(finished):
 @cache
 def fingerprint_of(kv_type="f16", model="plain"):
     return fingerprint(
-        GRAPHS[model], KvFormat(kv_type, kv_type), CpuBackend().compile(GRAPH, RunnerOptions(1)).numerics
+        MODELS[model], KvFormat(kv_type, kv_type), CpuBackend().compile(GRAPH, RunnerOptions(1)).numerics
     )
 
 
@@ -164,15 +159,18 @@ class Rig:
         stages=1,
         drafters=(),
         looks_up=True,
+        sees=False,
+        embedding_tokens=1000,
         **settings,
     ):
         """`draft` is "lookup" for draft tokens from the sequence, or "model" for the model as its own draft model too.
 
         If `tight`, the pools for windows and states are as small as they can be.
         """
-        graph = GRAPHS[model]
+        graph = MODELS[model]
 
         def compiled(pages, step_tokens, kv_format):
+            step_tokens = max(step_tokens, MOST_TOKENS) if graph.needs_whole_images else step_tokens
             least = min(pages, pages_for(graph.window + step_tokens) + 2)
             sizes = (least if tight else pages) * bool(graph.window), (3 if tight else 24) * bool(graph.recurrent)
             runner = CpuBackend().compile(graph, RunnerOptions(pages, kv_format, 1, None, *sizes))
@@ -185,6 +183,9 @@ class Rig:
             "most_draft_tokens": 16 if draft or drafters else 0,
             "other_pools": others,
             "can_shift": graph.can_shift,
+            "has_rope_axes": graph.has_rope_axes,
+            "whole_tiles": graph.needs_whole_images,
+            "saves_slots": True,
         }
         self.settings = EngineSettings(pages, context_length or pages * 16, slots, **settings)
         self.draft_model, draft_pages = None, draft_pages or pages
@@ -192,9 +193,12 @@ class Rig:
             self.draft_runner, others = compiled(draft_pages, 512, KvFormat())
             self.draft_model = DraftModel(self.draft_runner, draft_pages, draft_pages * 16, VOCABULARY_SIZE, others)
         drafters = drafters or filter(None, (LookupDrafter() if looks_up else None, self.draft_model))
+        self.tower = compiled_tower(FlakyRunner, embedding_tokens) if sees else None
+        self.tower_runner = self.tower and self.tower.runner
         self.engine = Engine(
-            self.runner, Letters, self.settings, disk, deliver=_deliver, background=self.reads.append, drafters=drafters
+            self.runner, Letters, self.settings, disk, deliver=_deliver, background=self.reads.append, drafters=drafters, tower=self.tower
         )
+        self.engine.budget.pacer.tower_seconds = lambda beside_streams: 0  # the smallest steps, whatever the clock
         # By the real clock, the same test would guess differently each time.
         observe = self.engine.speculator.observe
         self.engine.speculator.observe = lambda streams, draft_tokens, _: observe(streams, draft_tokens, 1e6)
@@ -204,8 +208,11 @@ class Rig:
         return self.engine.slots.of()
 
     def held(self, number, tenant=ANYONE):
-        """Gives a slot's tokens, up to any media."""
-        return list(takewhile(VOCABULARY_SIZE.__gt__, self.engine.slots.of(tenant.space)[number].contents.keys))
+        return self.prompt_in(number, tenant).tokens
+
+    def prompt_in(self, number, tenant=ANYONE):
+        contents = self.engine.slots.of(tenant.space)[number].contents
+        return Prompt(list(contents.tokens()), media=contents.media)
 
     def submit_batch(self, requests, tenant=ANYONE):
         ticket = Ticket.of(requests, tenant)
@@ -236,12 +243,13 @@ class Rig:
         self.drain()
         return job.result
 
-    def save(self, folder, name, tokens, root=PLAIN_ROOT):
-        transfers, contents = self.engine.transfers, Contents(root, packed(tokens))
+    def save(self, folder, name, tokens, root=PLAIN_ROOT, media=()):
+        transfers, contents = self.engine.transfers, Contents(root, packed(Prompt(tokens, root, media).keys), media=media)
         length, parts = transfers.plan_export(contents)
         blocks = (transfers.export_block(contents, length, index) for index in range(-(-length // 256)))
         records = (transfers.export_record(contents, length, part) for part in parts)
-        return folder.save(name, tokens, takewhile(lambda block: block is not None, blocks), filter(None, records))
+        blocks = takewhile(lambda block: block is not None, blocks)
+        return folder.save(name, tokens, blocks, filter(None, records), media=media)
 
     def solo(self, request):
         """What a fresh engine with room to spare gives for this request alone."""
@@ -254,7 +262,9 @@ class Rig:
             model=self.model,
             context_shift=shifts,
             defrag_threshold=-1,
+            sees=bool(request.prompt.media),
         )
+        fresh.engine.budget.pacer.tower_seconds = lambda beside_streams: 1e6
         return fresh.run(replace(request, slot=None))
 
     def audit(self):

@@ -29,7 +29,8 @@ from llmsrv.kv.store.disk_tier import DiskTier
 from llmsrv.kv.store.slot_folder import SlotFolder
 from llmsrv.kv.tenants import ANYONE, Tenant
 from llmsrv.system.errors import ServerError
-from tests.engine.rig import GRAPHS, VOCABULARY_SIZE, Letters, Rig, ask, bits, fingerprint_of, picture, prompt_of
+from tests.engine.pictures import picture
+from tests.engine.rig import MODELS, VOCABULARY_SIZE, Letters, Rig, ask, bits, fingerprint_of, prompt_of
 
 SLOTS = 4
 CLOSER = 7
@@ -55,7 +56,7 @@ class Reasoner:
 
 class Machine(RuleBasedStateMachine):
     rig, jobs = None, ()
-    models = ("plain",)
+    models = ("plain", "axes", "both ways")
     stages = (1,)
 
     @initialize(
@@ -73,9 +74,10 @@ class Machine(RuleBasedStateMachine):
         self.path = Path(tempfile.mkdtemp())
         mark = fingerprint_of(kv_type, model)
         capacity = 2 * file_format.file_bytes(256, 256, mark.cell_bytes + mark.window_bytes) + 3 * mark.state_bytes
-        self.disk = DiskTier(self.path / "tier", capacity, mark, GRAPHS[model].window) if disk else None
+        self.disk = DiskTier(self.path / "tier", capacity, mark, MODELS[model].window) if disk else None
         pages, self.context_length = size
         tuning = {"step_tokens": step_tokens, "context_shift": True, "defrag_threshold": threshold}
+        tuning |= {"sees": True, "embedding_tokens": 25 if tight else 1000}
         tuning["stages"] = data.draw(st.sampled_from(self.stages))
         self.rig = Rig(pages, SLOTS, self.context_length, self.disk, kv_type, draft, model=model, tight=tight, **tuning)
         self.rig.engine.budget.pacer.allowance = lambda streams: 24  # by the clock, it would not replay
@@ -140,6 +142,28 @@ class Machine(RuleBasedStateMachine):
             self.step(steps)
         seen["media"] += 1
 
+    @rule(
+        seeds=st.lists(st.integers(1, 3), min_size=1, max_size=3),
+        start=st.sampled_from([0, 3]),
+        apart=st.sampled_from([0, 2]),
+        tail=st.sampled_from([0, 1, 6]),
+        is_one_image=st.booleans(),
+        count=st.sampled_from([1, 40, 70]),
+        keep=st.sampled_from([0, 7, 20]),
+        discard=st.sampled_from([0, 1]),
+        slot=st.none() | slots,
+        tenant=tenants,
+    )
+    def ask_about_images(self, seeds, start, apart, tail, is_one_image, count, keep, discard, slot, tenant):
+        media = []
+        for seed in seeds:
+            at = media[-1].stop + apart if media else start
+            media.append(picture(seed, at, 5 * seed, continues_image=is_one_image and bool(media)))
+        media = tuple(each for each in media if each.stop + tail < self.context_length)
+        prompt = prompt_of(media[-1].stop + tail, 0)
+        request = ask(prompt, count, len(self.jobs), media=media, keep=keep, discard=discard, slot=slot)
+        self.jobs.append(self.rig.submit(request, tenant=tenant))
+
     @precondition(lambda self: self.jobs)
     @rule(which=st.integers(0, 7), steps=st.sampled_from([1, 9]))
     def fall_behind(self, which, steps):
@@ -150,8 +174,9 @@ class Machine(RuleBasedStateMachine):
 
     @rule(slot=slots, count=st.sampled_from([3, 40]))
     def continue_a_conversation(self, slot, count):
-        prompt = [*self.rig.held(slot), 5, 6][: self.context_length - 1]
-        self.jobs.append(self.rig.submit(ask(prompt, count)))
+        held = self.rig.prompt_in(slot)
+        prompt = [*held.tokens, 5, 6][: self.context_length - 1]
+        self.jobs.append(self.rig.submit(ask(prompt, count, media=held.media)))
 
     @rule(count=st.sampled_from([1, 2, 9, 40]))
     def step(self, count):
@@ -203,18 +228,20 @@ class Machine(RuleBasedStateMachine):
 
     @rule(slot=slots, name=names)
     def save(self, slot, name):
-        tokens = self.rig.held(slot)
-        self.rig.save(self.folder, name, tokens)
-        self.saved[name] = tokens
+        held = self.saved[name] = self.rig.prompt_in(slot)
+        self.rig.save(self.folder, name, held.tokens, media=held.media)
 
     @rule(slot=slots, name=names)
     def restore(self, slot, name):
         if self.saved.get(name):
             saved = self.folder.load(name, self.context_length, VOCABULARY_SIZE)
-            assert saved.tokens == self.saved[name]
+            prompt = Prompt(saved.tokens, media=saved.media)
+            assert prompt.keys == self.saved[name].keys
+            seen["restored tiles"] += len(saved.media)
             self.rig.engine.scheduler.enqueue(SlotTask(slot, self.rig.engine.erase))
-            self.jobs.append(self.rig.submit(Request(Prompt(saved.tokens), 0, slot=slot), saved.kv))
-            self.jobs.append(self.rig.submit(ask([*saved.tokens, 7][: self.context_length - 1], 4, slot=slot)))
+            self.jobs.append(self.rig.submit(Request(prompt, 0, slot=slot), saved.kv))
+            more = [*saved.tokens, 7][: self.context_length - 1]
+            self.jobs.append(self.rig.submit(ask(more, 4, slot=slot, media=saved.media)))
 
     @rule(slot=slots, name=names)
     def talk_save_and_restore(self, slot, name):
@@ -242,6 +269,7 @@ class Machine(RuleBasedStateMachine):
             try:
                 self.check_the_end()
             finally:
+                self.folder.close()
                 if self.disk:
                     self.disk.flushed().result()
                 shutil.rmtree(self.path)
@@ -268,6 +296,7 @@ class Machine(RuleBasedStateMachine):
             "loaded_tokens",
             "cached_tokens",
             "accepted_tokens",
+            "encoded_tiles",
         ):
             seen[name] += getattr(engine.stats, name)
         self.check_that_erasing_every_slot_forgets_everything()
@@ -278,15 +307,16 @@ class Machine(RuleBasedStateMachine):
             engine.erase(slot)
         self.rig.audit()
         assert engine.cache.pool.taken == 0 and not (self.disk and self.disk.size)
+        assert not engine.encoder.cache.size and not engine.encoder.encodings
         assert not (self.rig.draft_model and self.rig.draft_model.cache.pool.taken)
 
 
 class MachineWithWindowsAndStates(Machine):
-    models = tuple(name for name in GRAPHS if name != "plain")
+    models = tuple(name for name in MODELS if name not in Machine.models)
 
 
 class MachineWithStepsInFlight(Machine):
-    models = tuple(GRAPHS)
+    models = tuple(MODELS)
     stages = (2, 3)
 
     @rule()
@@ -317,4 +347,4 @@ def test_any_schedule_equals_the_solo_run(examples, machine):
     )
     run_state_machine_as_test(machine, settings=seeded)
     print(dict(seen))
-    assert len(seen) == 11 and min(seen.values()) > 0, "some kind of event never happened"
+    assert len(seen) == 13 and min(seen.values()) > 0, "some kind of event never happened"

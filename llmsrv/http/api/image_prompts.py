@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from llmsrv.chat.image_marks import ChatImages
-from llmsrv.engine.prompt import Media, Prompt
+from llmsrv.engine.prompt import Prompt
 from llmsrv.formats.tokenizer.tokenizer import Tokenizer
+from llmsrv.kv.media import Media
 from llmsrv.media.tile import Image
 from llmsrv.runtime.loaded_model import LoadedModel
 
@@ -50,8 +51,8 @@ def encode_with_images(texts: Sequence[Text], images: Sequence[Image], model: Lo
     tokens = _encode(runs[0], tokenizer, add_special=True)
     closing = [] if tokenizer.closing_id is None else [tokens.pop()]
     media = []
-    for tile, run in zip((tile for image in images for tile in image.tiles), runs[1:], strict=True):
-        media.append(Media(len(tokens), tile))
+    for (place, tile), run in zip((each for image in images for each in enumerate(image.tiles)), runs[1:], strict=True):
+        media.append(Media(len(tokens), tile, continues_image=place > 0))
         tokens += [placeholder] * tile.tokens + _encode(run, tokenizer, add_special=False)
     return Prompt(tokens + closing, media=tuple(media))
 
