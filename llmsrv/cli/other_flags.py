@@ -49,15 +49,15 @@ NEEDLESS_VARIABLES = frozenset(f"LLAMA_ARG_{name}" for name in _NEEDLESS_VARIABL
 }
 
 _ONE_MODEL = "one llmsrv serves one model; start one for each"
-_ONLY_TEXT = "llmsrv reads only text; leave it out"
+_NO_VIDEO = "llmsrv reads no video; leave it out"
 _TASKSET = "start llmsrv under taskset"
 _NO_TOOLS = "run tools in the client"
 # Names in capitals are variables, after LLAMA_ARG_. One that is set to off is not refused.
 _REFUSED = {
     "--lora --lora-scaled --lora-init-without-apply": "merge the adapter into the model",
     "--control-vector --control-vector-scaled --control-vector-layer-range": "leave it out",
-    "--video-fps --video-timestamp-interval --video-ffmpeg-dir": _ONLY_TEXT,
-    "VIDEO_FPS VIDEO_TIMESTAMP_INTERVAL VIDEO_FFMPEG_DIR": _ONLY_TEXT,
+    "--video-fps --video-timestamp-interval --video-ffmpeg-dir": _NO_VIDEO,
+    "VIDEO_FPS VIDEO_TIMESTAMP_INTERVAL VIDEO_FFMPEG_DIR": _NO_VIDEO,
     "-cl --cache-list": "run `hf cache ls`",
     "-mu --model-url -dr --docker-repo MODEL_URL DOCKER_REPO": "download the file and give -m, or use -hf",
     "--models-dir --models-preset --models-max --models-autoload": _ONE_MODEL,

@@ -4,15 +4,14 @@ import base64
 import json
 import threading
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import anthropic
-import huggingface_hub
 import openai
 import psutil
 import pytest
 from PIL import Image, ImageDraw
 
+from llmsrv.formats.hub import repositories
 from llmsrv.http.api.content import placeholder
 from llmsrv.http.uploads import MOST_BODY_BYTES
 from llmsrv.media.limits import MOST_IMAGES
@@ -238,11 +237,11 @@ def test_a_photo_of_50_megapixels_needs_little_memory(server, kind, mode):
 
 @pytest.mark.slow
 def test_smolvlm_reads_a_word_through_both_sdks():
-    folder = huggingface_hub.snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=["*.json", "*.safetensors"])
+    folder = repositories.download("HuggingFaceTB/SmolVLM-256M-Instruct")
     sign = Image.new("RGB", (512, 512), "white")
     ImageDraw.Draw(sign).text((256, 256), "TIGER", "black", font_size=120, anchor="mm")
     file, question = saved(sign), text("What word is written in the image?")
-    with serve(Path(folder), "-t", 2, "--temp", 0, "--image-max-tokens", 64) as server, sdks(server) as (first, second):
+    with serve(folder, "-t", 2, "--temp", 0, "--image-max-tokens", 64) as server, sdks(server) as (first, second):
         chat = first.chat.completions.create(model="", messages=user([part(file), question]), max_tokens=12)
         message = second.messages.create(model="", messages=user([block(file), question]), max_tokens=12)
     assert "tiger" in chat.choices[0].message.content.lower() and "tiger" in message.content[0].text.lower()

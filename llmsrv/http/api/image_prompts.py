@@ -51,8 +51,8 @@ def encode_with_images(texts: Sequence[Text], images: Sequence[Image], model: Lo
     tokens = _encode(runs[0], tokenizer, add_special=True)
     closing = [] if tokenizer.closing_id is None else [tokens.pop()]
     media = []
-    for tile, run in zip((tile for image in images for tile in image.tiles), runs[1:], strict=True):
-        media.append(Media(len(tokens), tile))
+    for (place, tile), run in zip((each for image in images for each in enumerate(image.tiles)), runs[1:], strict=True):
+        media.append(Media(len(tokens), tile, continues_image=place > 0))
         tokens += [placeholder] * tile.tokens + _encode(run, tokenizer, add_special=False)
     return Prompt(tokens + closing, media=tuple(media))
 
