@@ -9,7 +9,22 @@ from llmsrv.backend.protocols import Runner
 from llmsrv.backend.testing.conformance.attention import attention_graph
 from llmsrv.backend.testing.conformance.trial import TABLE, Cases, Trial, hidden, one_layer, rows
 from llmsrv.backend.testing.synthetic import matrix, rotation, tower, transformer, vector
-from llmsrv.graph import HIDDEN, INPUT, Add, Clamp, Deepstack, Graph, Ints, Join, KvFormat, Linear, Rope, Rows, Scale
+from llmsrv.graph import (
+    HIDDEN,
+    INPUT,
+    Add,
+    Clamp,
+    Deepstack,
+    Graph,
+    Ints,
+    Join,
+    KvFormat,
+    Linear,
+    Norm,
+    Rope,
+    Rows,
+    Scale,
+)
 from llmsrv.graph.weights import Floats
 
 cases = Cases()
@@ -116,6 +131,20 @@ def a_tower_in_chunks_equals_the_whole(trial: Trial, head_size: int, kind: str) 
     x, yx = trial.normal(count, graph.part_widths[0]), _yx(trial, count)
     expected = run_tower(reference, graph, x, yx, [count])
     trial.close(run_tower(ours, graph, x, yx, [1, count - 6, 5]), expected, 2e-4 if kind == "F32" else 5e-3)
+
+
+@cases.add()
+def parts_without_attention(trial: Trial) -> None:
+    """Has no cache, widths that are not whole blocks, and more rows than a backend may take at once."""
+    parts = (
+        (Norm("y", INPUT, vector(trial.rng, 6912), 1e-5, centred=True),),
+        (Linear("y", INPUT, matrix(trial.rng, 44, 588, "F16")),),
+        (Norm("y", INPUT, vector(trial.rng, 72), 1e-5),),
+    )
+    graph = Graph(1, (), parts, (), part_widths=(6912, 588, 144))
+    runners = trial.both(graph)
+    for part, count in ((2, 520), (0, 2), (1, 3)):
+        trial.same_hidden(runners, replace(rows(trial.normal(count, graph.part_widths[part])), part=part), 5e-3)
 
 
 @cases.add([(-0.5, 1.25), (-np.inf, 0.0)])
