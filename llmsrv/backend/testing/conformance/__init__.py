@@ -6,6 +6,7 @@ from llmsrv.backend.testing.conformance import (
     batch_inputs,
     experts,
     images,
+    latent,
     overflow,
     recurrent,
     whole_models,
@@ -15,6 +16,7 @@ from llmsrv.backend.testing.conformance.trial import Case, MismatchError, Trial
 CASES: list[Case] = [
     *arithmetic.cases,
     *attention.cases,
+    *latent.cases,
     *experts.cases,
     *recurrent.cases,
     *batch_inputs.cases,
