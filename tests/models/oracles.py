@@ -31,12 +31,13 @@ def ask_transformers(jobs, folder):
 
 
 @contextmanager
-def llama_server(path, *flags, program=PEER, exact=True):
+def llama_server(path, *flags, program=PEER, exact=True, quiet=True):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     if exact:
         flags = "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-np", "1", "-t", "1", *flags
-    words = program, "-m", path, "--port", str(port), "--no-warmup", "--log-disable", *flags
+    flags = (*flags, "--log-disable") if quiet else flags
+    words = program, "-m", path, "--port", str(port), "--no-warmup", *flags
     process = subprocess.Popen(words, stderr=subprocess.DEVNULL)
     try:
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False) as client:
