@@ -144,7 +144,9 @@ def main() -> None:
     options = parser.parse_args()
     size, flags = tuple(options.size), (*_FLAGS, "--mmproj", options.projector)
     commands = {"ours": options.ours} | ({"peer": options.peer} if options.peer else {})
-    starts: dict[str, Start] = {name: partial(fresh_server, words, options.model, flags) for name, words in commands.items()}
+    starts: dict[str, Start] = {
+        name: partial(fresh_server, words, options.model, flags) for name, words in commands.items()
+    }
     if "first" in options.only:
         _race_to_first_token(starts, size, options.rounds)
     for name, start in starts.items() if "gaps" in options.only else ():
@@ -152,7 +154,9 @@ def main() -> None:
             print(f"gaps, {name}: {gaps_meanwhile(server, screenshot(size, 0))}", flush=True)
     for megapixels in (0.12, options.megapixels) if "memory" in options.only else ():
         with starts["ours"]() as server:
-            print(f"memory: {peak_memory(server, photo(megapixels)) / 1e6:.0f} MB for a photo of {megapixels} megapixels")
+            print(
+                f"memory: {peak_memory(server, photo(megapixels)) / 1e6:.0f} MB for a photo of {megapixels} megapixels"
+            )
     if "refusal" in options.only:
         with starts["ours"]() as server:
             first, *later = (refusal_seconds(server) for _ in range(10))

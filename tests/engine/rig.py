@@ -196,7 +196,14 @@ class Rig:
         self.tower = compiled_tower(FlakyRunner, embedding_tokens) if sees else None
         self.tower_runner = self.tower and self.tower.runner
         self.engine = Engine(
-            self.runner, Letters, self.settings, disk, deliver=_deliver, background=self.reads.append, drafters=drafters, tower=self.tower
+            self.runner,
+            Letters,
+            self.settings,
+            disk,
+            deliver=_deliver,
+            background=self.reads.append,
+            drafters=drafters,
+            tower=self.tower,
         )
         self.engine.budget.pacer.tower_seconds = lambda beside_streams: 0  # the smallest steps, whatever the clock
         # By the real clock, the same test would guess differently each time.
@@ -244,7 +251,10 @@ class Rig:
         return job.result
 
     def save(self, folder, name, tokens, root=PLAIN_ROOT, media=()):
-        transfers, contents = self.engine.transfers, Contents(root, packed(Prompt(tokens, root, media).keys), media=media)
+        transfers, contents = (
+            self.engine.transfers,
+            Contents(root, packed(Prompt(tokens, root, media).keys), media=media),
+        )
         length, parts = transfers.plan_export(contents)
         blocks = (transfers.export_block(contents, length, index) for index in range(-(-length // 256)))
         records = (transfers.export_record(contents, length, part) for part in parts)

@@ -83,7 +83,7 @@ def test_a_stream_waits_for_a_few_rows_of_the_tower_or_a_chunk_of_a_prompt_and_n
         has_prompt = max(rig.runner.batches[-1]) > 1
         assert stream.sequence.made == made + 1
         assert len(rig.tower_runner.batches) - tower_steps <= (0 if has_prompt else 1)
-        mixed += has_prompt and 0 < tower_steps and not rig.engine.stats.encoded_tiles
+        mixed += has_prompt and tower_steps > 0 and not rig.engine.stats.encoded_tiles
     assert mixed > 5 and max(map(sum, rig.tower_runner.batches)) < 40
 
 
@@ -118,7 +118,10 @@ def test_a_small_image_and_another_tenants_overtake_a_large_one():
 
 def test_cancelling_stops_the_encoding_and_the_decoding():
     rig, pixels = seeing(40), Future()
-    jobs = [rig.submit(ask(TOKENS, 1, media=(each,))) for each in (picture(1, 0, 40), picture(2, 0, 10, pixels=lambda: pixels))]
+    jobs = [
+        rig.submit(ask(TOKENS, 1, media=(each,)))
+        for each in (picture(1, 0, 40), picture(2, 0, 10, pixels=lambda: pixels))
+    ]
     for _ in range(3):
         rig.engine.step()
     steps = len(rig.tower_runner.batches)
