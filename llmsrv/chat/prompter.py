@@ -68,11 +68,13 @@ class Prompter:
 
     def _with_images(self, messages: list[Message], options: dict[str, Any], images: ChatImages) -> str:
         """Renders images as parts where the template takes them so. The prompt has their marks either way."""
-        render = partial(self._renderer.render, **options)
         written = self._renderer.template.marking.mark(images.in_template)
         with_parts, numbers = with_image_parts(messages, images.marks, lambda role: self._shows_images(role, written))
-        prompt = with_marks_back(render(with_parts), written, images.marks, numbers) if numbers else None
-        return render(messages) if prompt is None else prompt
+        if numbers:
+            rendered = self._renderer.render(with_parts, **options)
+            if (prompt := with_marks_back(rendered, written, images.marks, numbers)) is not None:
+                return prompt
+        return self._renderer.render(messages, **options)
 
     def _probe_turns(self, *messages: Message, **options: Any) -> str:
         return self._renderer.probe_marked(*self._syntax.adapt(list(messages)), **options)
