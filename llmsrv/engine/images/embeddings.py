@@ -1,4 +1,4 @@
-"""Keeps the embeddings of tiles within a fixed size, so that a tile that comes after another text is not encoded again."""
+"""Keeps the embeddings of tiles within a fixed size, so that one which follows other text is not encoded again."""
 
 from collections import OrderedDict
 from collections.abc import Collection
