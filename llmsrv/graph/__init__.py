@@ -2,6 +2,7 @@
 
 from llmsrv.graph.caches import AttentionCache, Cache, CacheKind, Rotation, StateCache
 from llmsrv.graph.graph import HIDDEN, Graph
+from llmsrv.graph.head_linear import HeadLinear
 from llmsrv.graph.image_ops import Clamp, Deepstack, WriteKv
 from llmsrv.graph.kv_format import KvFormat, KvType
 from llmsrv.graph.ops import (
@@ -52,6 +53,7 @@ __all__ = [
     "ExpertFfn",
     "Floats",
     "Graph",
+    "HeadLinear",
     "Ints",
     "Join",
     "KvFormat",

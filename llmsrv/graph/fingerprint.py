@@ -1,7 +1,7 @@
 """What stored KV depends on."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 
 import numpy as np
 import xxhash
@@ -21,7 +21,8 @@ class Fingerprint:
     cell_bytes: int
     window_bytes: int = 0
     state_bytes: int = 0
-    sight: bytes = bytes(16)  # if only this differs, the KV from the first image on is computed again
+    # If only this differs, the KV from the first image on is computed again.
+    sight: bytes = field(default=bytes(16), kw_only=True)
 
     def bytes_of(self, kind: int) -> int:
         """Gives the size of one cell of a kind of cache."""
@@ -44,7 +45,7 @@ def fingerprint(graph: Graph, kv_format: KvFormat, runner_numerics: str, stored:
         if isinstance(part, np.ndarray):
             return xxhash.xxh3_128_digest(part.tobytes())
         if is_dataclass(part):
-            names = [field.name for field in fields(part) if field.metadata != FOR_IMAGES]
+            names = [each.name for each in fields(part) if each.metadata != FOR_IMAGES]
             return type(part).__name__, [(name, spell(getattr(part, name))) for name in names]
         return [spell(each) for each in part if not isinstance(each, Deepstack)] if isinstance(part, tuple) else part
 
@@ -73,11 +74,11 @@ def _image_settings(part: object) -> Iterator[object]:
         for each in part:
             yield from _image_settings(each)
     elif is_dataclass(part) and not isinstance(part, Weight):
-        for field in fields(part):
-            if field.metadata == FOR_IMAGES:
-                yield getattr(part, field.name)
+        for member in fields(part):
+            if member.metadata == FOR_IMAGES:
+                yield getattr(part, member.name)
             else:
-                yield from _image_settings(getattr(part, field.name))
+                yield from _image_settings(getattr(part, member.name))
 
 
 def _stored_bytes_digest(weight: Weight) -> bytes:

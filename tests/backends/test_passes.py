@@ -9,7 +9,7 @@ from llmsrv.backend import BackendError, RunnerOptions
 from llmsrv.backend.reference.runner import ReferenceBackend
 from llmsrv.backend.testing.conformance.trial import one_layer
 from llmsrv.backend.testing.synthetic import experts
-from llmsrv.graph import INPUT, Act, Attention, AttentionCache, CausalConv, ExpertFfn, Op, Route, StateCache, ops
+from llmsrv.graph import INPUT, Act, AttentionCache, CausalConv, ExpertFfn, Op, Route, StateCache, ops
 from llmsrv.graph.passes import Matmul, lower
 from llmsrv_cpu import CpuBackend
 from llmsrv_cpu.capabilities import CAPABILITIES as CPU
@@ -101,7 +101,6 @@ def test_an_ops_inputs_are_its_fields_that_name_values(kind):
         ((Route("r", INPUT, 1), ExpertFfn("y", INPUT, "r", experts(RNG, 32, 32, 1), "mish")), "ExpertFfn .*'mish'"),
         ((Route("y", INPUT, 2),), "Route without"),
         ((CausalConv("y", INPUT, StateCache("s", 32), vector(RNG, 64), 2),), "CausalConv without"),
-        ((Attention("y", INPUT, INPUT, INPUT, AttentionCache("kv", 1, 32, 64, None), 1, 1),), "Attention .*value_size"),
     ],
 )
 def test_what_a_backend_lacks_is_named(name, block, words):

@@ -1,6 +1,7 @@
 """What a release has stored must open in every later one. Never write these files again; add new ones."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,8 @@ EXTRAS = [
     SideRecord(CacheKind.WINDOW, 240, np.arange(48, dtype=np.uint8).reshape(16, 3)),
     SideRecord(CacheKind.STATE, 256, np.arange(50, 55, dtype=np.uint8).reshape(1, 5)),
 ]
+MARK_4 = replace(MARK_2, sight=b"s" * 16)
+PIXELS = np.arange(72, dtype=np.uint8).reshape(4, 6, 3)
 
 
 def listed(records):
@@ -66,6 +69,15 @@ def test_every_byte_of_a_version_3_slot_file():
     assert (saved.tokens, saved.salt) == (TOKENS, salt_digest("pepper"))
     assert (np.concatenate([saved.kv.block(0), saved.kv.block(1)]) == KV).all()
     assert listed(saved.kv.records(260)) == listed(EXTRAS)
+
+
+def test_every_byte_of_a_version_4_slot_file():
+    saved = SlotFolder(GOLDEN, MARK_4).load("images-v4.slot", 512, 2000)
+    assert (saved.tokens, saved.salt, saved.kv.length) == (TOKENS, b"", 260)
+    assert (np.concatenate([saved.kv.block(0), saved.kv.block(1)]) == KV).all()
+    assert listed(saved.kv.records(260)) == listed(EXTRAS)
+    assert [(each.start, each.stop, each.tile.rows, each.tile.columns) for each in saved.media] == [(7, 14, 2, 3)]
+    assert np.array_equal(saved.media[0].tile.pixels().result(), PIXELS)
 
 
 def test_a_tenants_disk_cache(tmp_path):

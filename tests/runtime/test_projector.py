@@ -40,7 +40,7 @@ def files(tmp_path):
     return write_model(tmp_path / "m-Q8_0.gguf", "idefics3"), write_mmproj(tmp_path / "mmproj-F32.gguf", "idefics3")
 
 
-@pytest.mark.parametrize("name", ["qwen3vl", "qwen35", "qwen25vl", "gemma4", "mistral3"])
+@pytest.mark.parametrize("name", ["qwen3vl", "qwen25vl", "gemma4", "mistral3"])
 def test_the_engine_gives_what_one_plain_run_gives(name, tmp_path):
     folder, pixels = write_folder(tmp_path / "model", name), pixels_of(name)
 

@@ -82,7 +82,7 @@ def check_said(conversation: Conversation, model: LoadedModel) -> None:
 
 
 def encode_chat(prepared: Prepared, model: LoadedModel, *, must_fit: bool = True) -> Prompt:
-    """Turns a prompt into ids and images, under no root yet. Only the markers that the template wrote become their tokens."""
+    """Turns a prompt into ids and images, under no root yet. Only the template's markers become their tokens."""
     with tokenizing([prepared.prompt], model, must_fit=must_fit):
         if prepared.images:
             return encode_marked(prepared.prompt, prepared.markers, prepared.images, model)

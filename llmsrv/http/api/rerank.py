@@ -43,7 +43,7 @@ class Rerank(SchedulingFields, kw_only=True):
 def _text(given: str | Document, where: str) -> str:
     if isinstance(given, str):
         return given
-    if given.image or given.image_url or given.content:
+    if given.image or given.image_url or (given.content and given.text is None):
         raise RequestError(f"`{where}` has an image or parts, and llmsrv ranks only text; send a string")
     if given.text is None:
         raise RequestError(f"`{where}` has no `text`; add it")
