@@ -161,7 +161,7 @@ class DiskTier:
             yield digest
 
     def _words(self, keys: Sequence[int]) -> "array[int]":
-        """Gives what a block's entry holds as its tokens. With media that is the tower's digest, and two words a key."""
+        """Gives what a block's entry holds as its tokens. With media, the tower's digest and two words a key."""
         block = packed(keys)
         return block if are_tokens(block) else array("I", self._fingerprint.sight + block.tobytes())
 
