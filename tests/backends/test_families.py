@@ -12,11 +12,18 @@ from tests.models.family_files import folder_tensors, write_folder
 from tests.models.head_cases import DENSE
 from tests.models.test_families import check_family
 from tests.models.test_heads import check_head
+from tests.models.test_towers import check_tower
+from tests.models.tower_cases import CASES
 
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_it_gives_what_both_oracles_gave(float32_gpu, tmp_path, name):
     check_family(name, float32_gpu, tmp_path)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_projector_gives_what_transformers_gave(float32_gpu, tmp_path, name):
+    check_tower(name, float32_gpu, tmp_path)
 
 
 def test_dense_layers_give_what_both_oracles_gave(float32_gpu, tmp_path):

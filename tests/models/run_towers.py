@@ -39,7 +39,8 @@ def write(folder, job):
     if job["projector"] == "gemma3":  # as it is published, which the converter expects. transformers reads both
         layout = {name.replace("vision_tower.", "vision_tower.vision_model."): each for name, each in layout.items()}
     for name, each in layout.items():
-        each |= {"mean": mean for end, mean in _MEANS.items() if name.endswith(end)}
+        for end in filter(name.endswith, _MEANS):
+            each["mean"] = _MEANS[end]
     path.write_text(json.dumps(layout))
     save_file(seeded_tensors(layout), folder / "model.safetensors", {"format": "pt"})
 
@@ -110,7 +111,6 @@ if __name__ == "__main__":
             if not job.get("published"):
                 write(folder, job)
             run(folder, job)
-            if job["source"]:
-                convert_both(folder, job)
+            convert_both(folder, job)
         except (Exception, SystemExit):
             Path(job["out"]).with_suffix(".error").write_text(traceback.format_exc())

@@ -1,7 +1,7 @@
 """Every projector against transformers, from the folder and as llama.cpp's converter converts it.
 
-LLMSRV_PEER_SOURCE names llama.cpp's source; without it, only the folders are compared. LLMSRV_WRITE_GOLDEN=1 rewrites
-the records that test_towers.py works from. Only the selected cases are made.
+LLMSRV_PEER_SOURCE names llama.cpp's source. LLMSRV_WRITE_GOLDEN=1 rewrites the records that test_towers.py works from.
+Only the selected cases are made.
 """
 
 import json
@@ -24,21 +24,20 @@ from tests.models import family_files, oracles, tower_files, tower_runs
 from tests.models.cases import log_probabilities
 from tests.models.recipes import find_recipes
 from tests.models.seeded_weights import seeded_tensors
-from tests.models.test_towers import TOLERANCE, outputs_of
+from tests.models.test_towers import outputs_of, tolerance_of
 from tests.models.tower_cases import CASES
+from tests.models.tower_files import TOKENIZER
 
 SOURCE = os.environ.get("LLMSRV_PEER_SOURCE")
-TOKENIZER = tiny.tokenizer_metadata(tiny.Tiny())
 
-pytestmark = pytest.mark.oracle
+pytestmark = [pytest.mark.oracle, pytest.mark.skipif(not SOURCE, reason="LLMSRV_PEER_SOURCE names no llama.cpp")]
 
 
 def job_of(root, name):
     case = CASES[name]
     folder = tower_files.add_processor(tiny.save_folder(root / name, case.config, {}, tiny.Tiny()), name)
     np.save(root / f"{name}.pixels.npy", tower_runs.pixels_of(name))
-    merge = {"idefics3": 2, "gemma3": 2, "gemma4v": 3, "gemma4uv": 3}.get(case.projector, 1 if name == "pixtral" else 2)
-    rows, columns = (length // case.config["vision_config"]["patch_size"] // merge for length in case.size)
+    rows, columns = (length // case.token_side for length in case.size)
     image = tower_runs.image_tokens(rows, columns, row_breaks=case.projector == "pixtral")
     return {
         "folder": folder,
@@ -80,13 +79,10 @@ def test_a_projector_matches_transformers(made, case):
     answer, layout = np.load(made / f"{case}.npz"), json.loads(Path(f"{folder}.layout.json").read_text())
     expected = {"embeddings": answer["embeddings"], "log_probabilities": log_probabilities(answer["logits"])}
     found = {"config": json.loads((folder / "config.json").read_text()), "safetensors": layout}
-    pairs = {"folder": (folder, folder)}
-    if SOURCE:
-        pairs["GGUF"] = file, mmproj = made / f"{case}.gguf", made / f"{case}.mmproj.gguf"
-        found["metadata"], found["gguf"] = converted(file, seeded_tensors(layout))
-        found["mmproj_metadata"], found["mmproj"] = converted(mmproj, seeded_tensors(layout))
+    file, mmproj = made / f"{case}.gguf", made / f"{case}.mmproj.gguf"
+    found["metadata"], found["gguf"] = converted(file, seeded_tensors(layout))
+    found["mmproj_metadata"], found["mmproj"] = converted(mmproj, seeded_tensors(layout))
     if os.environ.get("LLMSRV_WRITE_GOLDEN"):
-        assert SOURCE, "set LLMSRV_PEER_SOURCE to record"
         samples = {key: tower_runs.sampled(values) for key, values in expected.items()}
         family_files.write_record(f"tower-{case}", found | samples)
     record = tower_files.read_record(case)
@@ -94,19 +90,17 @@ def test_a_projector_matches_transformers(made, case):
         assert record[key] == found[key]
     for key, values in expected.items():
         np.testing.assert_allclose(record[key], tower_runs.sampled(values), atol=1e-3)
-    if SOURCE:
-        rebuilt, weights = tower_files.mmproj_tensors(case), read_gguf(mmproj)[1]
-        assert rebuilt.keys() == weights.keys()
-        for key, weight in weights.items():
-            np.testing.assert_allclose(rebuilt[key], weight.to_floats(), rtol=1e-6, strict=True, err_msg=key)
-    for source, paths in pairs.items():
+    rebuilt, weights = tower_files.mmproj_tensors(case), read_gguf(mmproj)[1]
+    assert rebuilt.keys() == weights.keys()
+    for key, weight in weights.items():
+        np.testing.assert_allclose(rebuilt[key], weight.to_floats(), rtol=1e-6, strict=True, err_msg=key)
+    for source, paths in {"folder": (folder, folder), "GGUF": (file, mmproj)}.items():
         ours = outputs_of(case, *paths, ReferenceBackend())
         distances = {key: np.abs(ours[key] - values).max() for key, values in expected.items()}
         print(f"{case} from {source}:", ", ".join(f"{key} {each:.1e}" for key, each in distances.items()))
-        assert max(distances.values()) < TOLERANCE
+        assert max(distances.values()) < tolerance_of(case, paths[1])
 
 
-@pytest.mark.skipif(not SOURCE, reason="LLMSRV_PEER_SOURCE names no llama.cpp")
 def test_smolvlm_matches_transformers(tmp_path):
     """Runs one tile as the server does by default: on the CPU backend, with KV in F16."""
     folder = repositories.download("HuggingFaceTB/SmolVLM-256M-Instruct")

@@ -10,13 +10,16 @@ from tests.models.tower_cases import CASES
 from tests.models.tower_files import read_record, write_folder, write_mmproj, write_model
 from tests.models.tower_runs import after_image, embeddings_of, grid_of, pixels_of, sampled
 
-TOLERANCE = 3e-3  # the converter rounds Gemma 3's projection to F16
+
+def tolerance_of(name, path):
+    """The converter always rounds Gemma 3's projection to F16."""
+    return 1e-2 if name == "gemma3" and path.is_file() else 3e-4
 
 
 def outputs_of(name, model_path, path, backend):
     model, pixels = load_model(model_path), pixels_of(name)
     projector = load_projector(path, model)
-    assert projector.processor.projector == CASES[name].projector
+    assert (projector.processor.projector, projector.processor.token_side) == (CASES[name].projector, CASES[name].token_side)
     embeddings = embeddings_of(projector.tower, pixels, backend)
     found = after_image(model, embeddings, grid_of(projector.processor, pixels), backend)
     return {"embeddings": embeddings, "log_probabilities": found}
@@ -28,7 +31,8 @@ def check_tower(name, backend, folder):
     files = write_model(folder / "model.gguf", name), write_mmproj(folder / "mmproj.gguf", name)
     for paths in (whole, whole), files:
         for key, values in outputs_of(name, *paths, backend).items():
-            np.testing.assert_allclose(sampled(values), record[key], atol=TOLERANCE, err_msg=f"{key} of {paths[1]}")
+            tolerance = tolerance_of(name, paths[1])
+            np.testing.assert_allclose(sampled(values), record[key], atol=tolerance, err_msg=f"{key} of {paths[1]}")
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -15,6 +15,7 @@ class Case(NamedTuple):
     config: dict
     processor: dict  # preprocessor_config.json
     size: tuple[int, int]  # height and width, in pixels
+    token_side: int = 8
 
 
 _VIT = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 4}
@@ -80,6 +81,7 @@ CASES = {
         | {"vision_config": _QWEN_VIT | {"depth": 4, "patch_size": 14, "fullatt_block_indexes": [1, 3]}},
         _COLOURS | {"min_pixels": 3136, "max_pixels": 78400},
         (140, 168),  # windows of four sizes
+        28,
     ),
     "gemma3": Case(
         "gemma3",
@@ -98,6 +100,7 @@ CASES = {
         _gemma4(CONFIGS["gemma4"] | _BOTH_WAYS, _GEMMA4_VIT | {"standardize": True}),
         _GEMMA4_PIXELS,
         (36, 48),
+        12,
     ),
     "gemma4-small": Case(
         "gemma4v",
@@ -109,6 +112,7 @@ CASES = {
         ),
         _GEMMA4_PIXELS,
         (48, 24),
+        12,
     ),
     "gemma4-unified": Case(
         "gemma4uv",
@@ -117,6 +121,7 @@ CASES = {
         | {"image_token_id": IMAGE_TOKEN},
         _GEMMA4_PIXELS,
         (36, 48),
+        12,
     ),
     "mistral3": Case(
         "pixtral",
@@ -138,5 +143,6 @@ CASES = {
         },
         _PIXTRAL_PIXELS,
         (20, 12),
+        4,
     ),
 }

@@ -10,6 +10,10 @@ from tests.models import family_files
 from tests.models.recipes import rebuild
 from tests.models.tower_cases import BREAK_TOKEN, CASES
 
+TOKENIZER = tiny.tokenizer_metadata(tiny.Tiny()) | {
+    "tokenizer.ggml.tokens": ["[IMG_BREAK]" if at == BREAK_TOKEN else each for at, each in enumerate(tiny.TOKENS)]
+}
+
 
 def read_record(name):
     return family_files.read_record(f"tower-{name}")
@@ -28,7 +32,7 @@ def write_folder(folder, name, **replaced):
 
 
 def write_model(path, name):
-    return family_files.write_file(path, f"tower-{name}")
+    return family_files.write_file(path, f"tower-{name}", metadata=TOKENIZER)
 
 
 def rounded(tensors):

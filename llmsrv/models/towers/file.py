@@ -71,6 +71,10 @@ class TowerFile(Checkpoint):
         if key in settings and settings.values[key] not in allowed:
             raise BadFileError(settings.path, f"{key} {quote(settings.values[key])} is not supported", USE_ANOTHER)
 
+    def add(self, names: Names, weight: Weight) -> None:
+        """Supplies a tensor that the file lacks."""
+        self._tensors[self.pick(*names)] = weight
+
     def kernel(self, names: Names, width: int, patch: int) -> Weight:
         """Reads the convolution that embeds patches, as a matrix whose inputs are [3, patch, patch]."""
         weight = self.floats(names, width, 3, patch, patch)

@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from llmsrv.formats.files import BadFileError
-from llmsrv.graph import INPUT, Add, Bytes, Clamp, Floats, Ints, Linear, Norm, Ops, Rotation, Weight
+from llmsrv.graph import INPUT, Add, Bytes, Clamp, Floats, Ints, Linear, Norm, Ops, Rotation, Scale, Weight
 from llmsrv.graph.tower import LazyRows, Pass, Passes
 from llmsrv.media.processor import ImageProcessor
 from llmsrv.models.checkpoint import NOT_THIS_FAMILY, Names, outputs_of, reworked
@@ -84,7 +84,8 @@ class Gemma4Vit(Vit):
         return *(reordered(op) if isinstance(op, Linear) else op for op in ops), norm
 
     def after_attention(self, layer: int) -> Ops:
-        return (
+        scalar = f"v.blk.{layer}.out_scale.weight", f"{self.layer_prefix}.{layer}.layer_scalar"
+        ops = (
             self.norm("o_normed", "o", self.names(layer, "attn_post_norm")),
             Add("middle", INPUT, "o_normed"),
             self.norm("y", "middle", self.names(layer, "ln2")),
@@ -92,6 +93,9 @@ class Gemma4Vit(Vit):
             self.norm("fed", "down", self.names(layer, "ffn_post_norm")),
             Add("output", "middle", "fed"),
         )
+        if self.file.has(scalar, ""):
+            return *ops, Scale("scaled", "output", self.file.vector(scalar, 1, ""))
+        return ops
 
 
 def build(file: TowerFile) -> Encoder:

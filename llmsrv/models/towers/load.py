@@ -8,11 +8,10 @@ from llmsrv.formats.fields import Fields
 from llmsrv.formats.files import BadFileError, quote, unreadable
 from llmsrv.formats.gguf_file import read_gguf
 from llmsrv.formats.safetensors_file import read_safetensors
-from llmsrv.graph import HIDDEN, Weight
+from llmsrv.graph import HIDDEN, Rows, Weight
 from llmsrv.graph.tower import Tower
 from llmsrv.media.processor import ImageProcessor
 from llmsrv.media.sizes import Size
-from llmsrv.models.folder import text_tensors
 from llmsrv.models.load import Model
 from llmsrv.models.towers import pixtral
 from llmsrv.models.towers.encoder import Encoder
@@ -44,9 +43,11 @@ def has_tower(folder: Path) -> bool:
 def load_projector(path: Path, model: Model, *, min_tokens: int = 0, max_tokens: int = 0) -> Projector:
     """Maps the tower that serves this model. The limits are those of the flags, and 0 keeps the model's own."""
     try:
-        kind, file = _open_folder(path, model) if path.is_dir() else _open_gguf(path)
+        kind, file = _open_folder(path) if path.is_dir() else _open_gguf(path)
     except OSError as error:
         raise unreadable(Path(error.filename or path), error) from error
+    if kind.name == "pixtral" and not file.has(pixtral.BREAK_TENSOR, ""):
+        file.add(pixtral.BREAK_TENSOR, _embedding_of(pixtral.BREAK_TOKEN, model, path))
     encoder = kind.build(file)
     file.check_all_used()
     _check_pair(file, encoder, model)
@@ -69,22 +70,19 @@ def _open_gguf(path: Path) -> tuple[Kind, TowerFile]:
     return kind, TowerFile.from_gguf(kind.name, metadata, tensors)
 
 
-def _open_folder(folder: Path, model: Model) -> tuple[Kind, TowerFile]:
+def _open_folder(folder: Path) -> tuple[Kind, TowerFile]:
     config = Fields.from_json(folder / "config.json")
     if (kind := kind_of_folder(config)) is None:
         cause = f"a model of type {quote(config.values['model_type'])} has no tower that is supported"
         raise BadFileError(config.path, cause, USE_ANOTHER)
-    tensors = read_safetensors(folder)
-    if kind.name == "pixtral":
-        tensors[pixtral.BREAK_TENSOR[1]] = _embedding_of(pixtral.BREAK_TOKEN, model, folder, text_tensors(tensors))
-    return kind, TowerFile.from_folder(kind.name, config, tensors, kind.defaults)
+    return kind, TowerFile.from_folder(kind.name, config, read_safetensors(folder), kind.defaults)
 
 
-def _embedding_of(token: str, model: Model, folder: Path, tensors: dict[str, Weight]) -> Weight:
-    number, table = _token_named(model, token), tensors.get("model.embed_tokens.weight")
-    if number is None or table is None or number >= table.rows:
-        raise BadFileError(folder, f"the model has no embedding of the token {token}", USE_ANOTHER)
-    return Weight.from_floats(token, table.to_floats(slice(number, number + 1))[0])
+def _embedding_of(token: str, model: Model, path: Path) -> Weight:
+    number, lookup = _token_named(model, token), model.graph.embed[0]
+    if number is None or not isinstance(lookup, Rows) or number >= lookup.table.rows:
+        raise BadFileError(path, f"this projector needs the token {token}, which {model.name} lacks", _USE_ITS_OWN)
+    return Weight.from_floats(token, lookup.table.to_floats(slice(number, number + 1))[0])
 
 
 def _token_named(model: Model, text: str) -> int | None:
@@ -94,8 +92,8 @@ def _token_named(model: Model, text: str) -> int | None:
 def _check_pair(file: TowerFile, encoder: Encoder, model: Model) -> None:
     graph, decoder = encoder.graph, model.graph
     width = graph.part(len(graph.layers) - 1).outputs[HIDDEN]
-    if width != decoder.embedding_width:
-        cause = f"this {file.family} projector gives embeddings of {width}, but {model.name} takes {decoder.embedding_width}"
+    if width != (wanted := decoder.embedding_width):
+        cause = f"this {file.family} projector gives {width} floats a token, but {model.name} takes {wanted}"
         raise BadFileError(file.path, cause, _USE_ITS_OWN)
     if decoder.longest_input or decoder.has_rope_axes != file.family.startswith("qwen"):
         raise BadFileError(file.path, f"a {file.family} projector is not for the family of {model.name}", _USE_ITS_OWN)

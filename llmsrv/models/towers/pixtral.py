@@ -17,7 +17,8 @@ from llmsrv.models.towers.patches import CLIP_DEVIATION, CLIP_MEAN, read_patchin
 from llmsrv.models.towers.vit import X_AXIS, Y_AXIS, Vit, read_activation, run_layers
 
 BREAK_TOKEN = "[IMG_BREAK]"
-BREAK_TENSOR = "v.token_embd.img_break", "tower.img_break"  # a folder's is a row of the decoder's embeddings
+# A folder has no such tensor, nor have some converters' files. The loader then supplies the decoder's own embedding.
+BREAK_TENSOR = "v.token_embd.img_break", "tower.img_break"
 
 _MERGER = "mm.patch_merger", "multi_modal_projector.patch_merger.merging_layer"
 

@@ -60,8 +60,9 @@ class Vit:
         self.epsilon = self.read_epsilon()
         self.activation = read_activation(file, file.settings.optional(self.activation_key, str), activation)
         self.heads = self.read_heads()
-        if self.heads.count % self.heads.kv_count or self.heads.size % 4 or self.heads.size > _LARGEST_HEAD:
-            raise file.unsupported(f"sharing {self.heads.kv_count} heads of {self.heads.size} among {self.heads.count}")
+        heads = self.heads
+        if heads.count % heads.kv_count or heads.size % 4 or heads.size > _LARGEST_HEAD:
+            raise file.unsupported(f"attention with {heads.count} heads and {heads.kv_count} KV heads of {heads.size}")
         self.scale: float = self.heads.size**-0.5
         self.rotation = self.read_rotation()
         self.parts = Parts()
@@ -75,7 +76,7 @@ class Vit:
             "attention.head_count", "num_heads" if "num_heads" in file.settings else "num_attention_heads"
         )
         kv_count = file.count("attention.head_count_kv", "num_key_value_heads", count)
-        return Heads(count, kv_count, file.count("attention.head_dim", "head_dim", self.width // count))
+        return Heads(count, kv_count, file.count("attention.head_dim", "head_dim", max(self.width // count, 1)))
 
     def read_rotation(self) -> Rotation | None:
         return None
