@@ -10,6 +10,8 @@ LATENT_MULTIPLE = 16  # of the sizes in a latent cache, so that kernels find a v
 
 # The metadata of a field that changes nothing for text. The fingerprint leaves it out, and `image_digest` has it.
 FOR_IMAGES = {"for_images": True}
+# The metadata of a field that the fingerprint leaves out at its default, so that adding it spoils no stored KV.
+OPTIONAL = {"optional": True}
 
 
 class CacheKind(IntEnum):
@@ -50,7 +52,8 @@ class AttentionCache:
     value_size: int
     rotation: Rotation | None  # the rope that cached keys go through when their position changes
     window: int | None = None  # a token sees this many positions, itself included; None is all
-    is_latent: bool = False  # only keys are stored, and a value is the last `value_size` dimensions of its key
+    # Only keys are stored, and a value is the last `value_size` dimensions of its key.
+    is_latent: bool = field(default=False, metadata=OPTIONAL)
 
     def __post_init__(self) -> None:
         is_aligned = self.key_size % LATENT_MULTIPLE == self.value_size % LATENT_MULTIPLE == 0

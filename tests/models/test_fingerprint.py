@@ -1,10 +1,12 @@
 """Stored KV names its model by the digest of the weights, so that digest may never change."""
 
-from dataclasses import fields, replace
+from dataclasses import dataclass, field, fields, make_dataclass, replace
 
 import pytest
 
 from llmsrv.graph import Attention, KvFormat
+from llmsrv.graph import Graph
+from llmsrv.graph.caches import OPTIONAL
 from llmsrv.graph.fingerprint import fingerprint
 from llmsrv.models import load_model
 from tests.models.family_files import write_file, write_folder
@@ -61,6 +63,16 @@ RELEASED = [
 def test_the_digest_of_the_weights_is_the_released_one(tmp_path, name, write, digest):
     graph = load_model(write(tmp_path / "model", name)).graph
     assert fingerprint(graph, KvFormat(), "").model.hex() == digest
+
+
+def test_an_optional_field_counts_only_away_from_its_default():
+    @dataclass(frozen=True)
+    class Before:
+        size: int
+
+    after = make_dataclass("Before", ["size", ("limit", int, field(default=0, metadata=OPTIONAL))], frozen=True)
+    marks = [fingerprint(Graph(1, (), (), (), part), KvFormat(), "") for part in (Before(1), after(1), after(1, 7))]
+    assert marks[0] == marks[1] != marks[2]
 
 
 def test_every_field_of_an_op_counts_in_the_numerics():
