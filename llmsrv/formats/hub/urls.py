@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 import tempfile
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -30,7 +29,7 @@ def download_url(url: str, path: Path | None, *, token: str | None, offline: boo
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".unfinished-") as folder:
             _fetch(url, Path(folder, path.name), access)
-            os.replace(Path(folder, path.name), path)
+            Path(folder, path.name).replace(path)
     except StartupError:
         raise
     except Exception as error:  # the client lets through the errors of its HTTP layer, which quote the URL
