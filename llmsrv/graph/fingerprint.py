@@ -1,12 +1,12 @@
 """What stored KV depends on."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import Field, dataclass, field, fields, is_dataclass
 
 import numpy as np
 import xxhash
 
-from llmsrv.graph.caches import FOR_IMAGES
+from llmsrv.graph.caches import FOR_IMAGES, OPTIONAL
 from llmsrv.graph.graph import Graph
 from llmsrv.graph.image_ops import Deepstack
 from llmsrv.graph.kv_format import KvFormat
@@ -45,7 +45,7 @@ def fingerprint(graph: Graph, kv_format: KvFormat, runner_numerics: str, stored:
         if isinstance(part, np.ndarray):
             return xxhash.xxh3_128_digest(part.tobytes())
         if is_dataclass(part):
-            names = [each.name for each in fields(part) if each.metadata != FOR_IMAGES]
+            names = [each.name for each in fields(part) if _counts(each, getattr(part, each.name))]
             return type(part).__name__, [(name, spell(getattr(part, name))) for name in names]
         return [spell(each) for each in part if not isinstance(each, Deepstack)] if isinstance(part, tuple) else part
 
@@ -53,6 +53,10 @@ def fingerprint(graph: Graph, kv_format: KvFormat, runner_numerics: str, stored:
     model = xxhash.xxh3_128_digest(b"".join(sorted(digests[key] for key in named)))
     numerics = xxhash.xxh3_128_digest(repr(spell((graph, kv_format, runner_numerics))).encode())
     return Fingerprint(model, numerics, *kv_format.sizes(graph))
+
+
+def _counts(field: Field[object], value: object) -> bool:
+    return field.metadata != FOR_IMAGES and not (field.metadata == OPTIONAL and value == field.default)
 
 
 def sight_digest(decoder: Graph, tower: Tower, kv_format: KvFormat, runner_numerics: str) -> bytes:

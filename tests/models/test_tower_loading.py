@@ -94,7 +94,11 @@ def test_an_audio_tower_is_left_unread(load):
     [
         ("idefics3", ImageProcessor("idefics3", 8, tile_side=24, longest_side=72), {}),
         ("gemma3", ImageProcessor("gemma3", 8, tile_side=24), {}),
-        ("qwen3vl", ImageProcessor("qwen3vl_merger", 8, min_tokens=4, max_tokens=100), {"min_tokens": 64, "max_tokens": 4096}),
+        (
+            "qwen3vl",
+            ImageProcessor("qwen3vl_merger", 8, min_tokens=4, max_tokens=100),
+            {"min_tokens": 64, "max_tokens": 4096},
+        ),
         ("qwen25vl", ImageProcessor("qwen2.5vl_merger", 28, min_tokens=4, max_tokens=100), {"max_tokens": 4096}),
         ("gemma4", ImageProcessor("gemma4v", 12, max_tokens=70), {}),
         ("mistral3", ImageProcessor("pixtral", 8, longest_side=64, max_tokens=64), {}),

@@ -19,7 +19,10 @@ def tolerance_of(name, path):
 def outputs_of(name, model_path, path, backend):
     model, pixels = load_model(model_path), pixels_of(name)
     projector = load_projector(path, model)
-    assert (projector.processor.projector, projector.processor.token_side) == (CASES[name].projector, CASES[name].token_side)
+    assert (projector.processor.projector, projector.processor.token_side) == (
+        CASES[name].projector,
+        CASES[name].token_side,
+    )
     embeddings = embeddings_of(projector.tower, pixels, backend)
     found = after_image(model, embeddings, grid_of(projector.processor, pixels), backend)
     return {"embeddings": embeddings, "log_probabilities": found}
