@@ -1,7 +1,7 @@
 """A tiny tower, tiles for it, and decoders that treat images in each of the ways that there are."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from llmsrv.engine.images.encoder import CompiledTower, tower_pages
 from llmsrv.graph import Attention
 from llmsrv.graph.tower import Pass, Tower
 from llmsrv.kv.media import Media
-from llmsrv.media.tile import Tile
+from llmsrv.media.tile import Tile, ready
 from llmsrv_cpu import CpuBackend
 from tests.synthetic import hybrid, transformer
 
@@ -50,6 +50,11 @@ IMAGE_GRAPHS = {
 def compiled_tower(wrap, cache_tokens):
     runner = CpuBackend().compile(TOWER.graph, RunnerOptions(tower_pages(TOWER), threads=1))
     return CompiledTower(TOWER, wrap(runner), _WIDTH, cache_tokens * _WIDTH * 4)
+
+
+def at_hand(media):
+    """Reads the pixels now, since a schedule that waits for another thread would not replay."""
+    return replace(media, tile=replace(media.tile, pixels=partial(ready, media.tile.pixels().result())))
 
 
 @cache

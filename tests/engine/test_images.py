@@ -105,15 +105,15 @@ def test_windows_are_never_cut():
     assert runner.batches == [[9, 4, 3], [17], [1, 1, 1], [1, 1, 1]] and (embeddings == embeddings[0]).all()
 
 
-def test_a_small_image_and_another_tenants_overtake_a_large_one():
-    for tokens, tenant in ((10, ANYONE), (25, ANN)):
-        rig = seeing(40)
-        large = rig.submit(ask(TOKENS, 1, media=(picture(1, 0, 40),)))
+@pytest.mark.parametrize(("tokens", "tenant", "at_once"), [(20, ANYONE, 2), (25, ANYONE, 1), (40, ANN, 2)])
+def test_only_a_far_smaller_tile_or_another_tenants_shares_the_tower(tokens, tenant, at_once):
+    rig = seeing(40)
+    rig.submit(ask(TOKENS, 1, media=(picture(1, 0, 40),)))
+    rig.engine.step()
+    rig.submit(ask(TOKENS, 1, media=(picture(2, 0, tokens),)), tenant=tenant)
+    for _ in range(6):
         rig.engine.step()
-        small = rig.submit(ask(TOKENS, 1, media=(picture(2, 0, tokens),)), tenant=tenant)
-        while not small.result:
-            rig.engine.step()
-        assert not large.result
+    assert len(rig.engine.encoder.encodings) == at_once and len(rig.tower_runner.batches) == 7 - at_once
 
 
 def test_cancelling_stops_the_encoding_and_the_decoding():

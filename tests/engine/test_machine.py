@@ -29,7 +29,7 @@ from llmsrv.kv.store.disk_tier import DiskTier
 from llmsrv.kv.store.slot_folder import SlotFolder
 from llmsrv.kv.tenants import ANYONE, Tenant
 from llmsrv.system.errors import ServerError
-from tests.engine.pictures import picture
+from tests.engine.pictures import at_hand, picture
 from tests.engine.rig import MODELS, VOCABULARY_SIZE, Letters, Rig, ask, bits, fingerprint_of, prompt_of
 
 SLOTS = 4
@@ -235,18 +235,20 @@ class Machine(RuleBasedStateMachine):
     def restore(self, slot, name):
         if self.saved.get(name):
             saved = self.folder.load(name, self.context_length, VOCABULARY_SIZE)
-            prompt = Prompt(saved.tokens, media=saved.media)
+            prompt = Prompt(saved.tokens, media=tuple(map(at_hand, saved.media)))
             assert prompt.keys == self.saved[name].keys
             seen["restored tiles"] += len(saved.media)
             self.rig.engine.scheduler.enqueue(SlotTask(slot, self.rig.engine.erase))
             self.jobs.append(self.rig.submit(Request(prompt, 0, slot=slot), saved.kv))
             more = [*saved.tokens, 7][: self.context_length - 1]
-            self.jobs.append(self.rig.submit(ask(more, 4, slot=slot, media=saved.media)))
+            self.jobs.append(self.rig.submit(ask(more, 4, slot=slot, media=prompt.media)))
 
-    @rule(slot=slots, name=names)
-    def talk_save_and_restore(self, slot, name):
+    @rule(slot=slots, name=names, about_an_image=st.booleans())
+    def talk_save_and_restore(self, slot, name, about_an_image):
         """Chance seldom finds this order."""
         self.continue_a_conversation(slot, 3)
+        if about_an_image:
+            self.jobs.append(self.rig.submit(ask(prompt_of(30, 1), 3, slot=slot, media=(picture(2, 9, 10),))))
         self.come_to_rest()
         self.save(slot, name)
         self.restore(slot, name)
