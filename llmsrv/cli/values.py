@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from llmsrv.cluster import shared_token
 from llmsrv.sampling.checks import sampler_order
@@ -92,6 +93,13 @@ def path(text: str) -> Path:
     return Path(text)
 
 
+def url(text: str) -> str:
+    parts = urlsplit(text)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("it is not a URL; start it with https://")
+    return text
+
+
 def folder(text: str) -> Path:
     if not path(text).is_dir():
         raise ValueError(f"{text!r} is not a folder")
@@ -166,6 +174,20 @@ def host_names(text: str) -> tuple[str, ...]:
         if not re.fullmatch(rf"\*|(\*\.)?{_HOST}", name):
             raise ValueError(f"{name!r} is not a host name; write it as llm.example.com, *.example.com, or * for all")
     return names
+
+
+def hosts_with_ports(text: str) -> tuple[str, ...]:
+    names = tuple(re.sub(r"^https?://|/$", "", name.lower()) for name in listed(text))
+    for name in names:
+        if not re.fullmatch(rf"(\*\.)?{_HOST}(:[1-9][0-9]{{0,4}})?", name):
+            raise ValueError(f"{name!r} is not a host; write it as example.com, *.example.com or example.com:8443")
+    return names
+
+
+def marker(text: str) -> str:
+    if not text.strip() or not text.isprintable():
+        raise ValueError("it is empty or has an invisible character; give a text such as <__media__>")
+    return text
 
 
 def prefix(text: str) -> str:

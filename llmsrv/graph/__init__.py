@@ -3,6 +3,7 @@
 from llmsrv.graph.caches import AttentionCache, Cache, CacheKind, Rotation, StateCache
 from llmsrv.graph.graph import HIDDEN, Graph
 from llmsrv.graph.head_linear import HeadLinear
+from llmsrv.graph.image_ops import Clamp, Deepstack, WriteKv
 from llmsrv.graph.kv_format import KvFormat, KvType
 from llmsrv.graph.ops import (
     INPUT,
@@ -43,7 +44,9 @@ __all__ = [
     "Cache",
     "CacheKind",
     "CausalConv",
+    "Clamp",
     "Columns",
+    "Deepstack",
     "DeltaHeads",
     "DeltaScan",
     "Expert",
@@ -67,4 +70,5 @@ __all__ = [
     "Scale",
     "StateCache",
     "Weight",
+    "WriteKv",
 ]

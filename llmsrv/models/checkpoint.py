@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -43,12 +44,16 @@ class Checkpoint:
         self.settings = settings
         self.options = options
         self.is_gguf = is_gguf
-        self.context_length = self.count("context_length", "max_position_embeddings")  # rope scaling may raise it
         self.has_rope = False
         self.warnings: set[str] = set()
         self.is_headless = False  # an embedder that was saved without the matrix that gives logits
         self._tensors = tensors
         self._unused = set(tensors)
+
+    @cached_property
+    def context_length(self) -> int:
+        """Reads the context length, which rope scaling may then raise."""
+        return self.count("context_length", "max_position_embeddings")
 
     def pick(self, gguf: T, hugging_face: T) -> T:
         return gguf if self.is_gguf else hugging_face

@@ -2,12 +2,15 @@
 
 import shutil
 import signal
+from functools import partial
 
 import pytest
 
 from tests.cluster.network import WORKERS, client_of, workers_of
 from tests.models.family_cases import CONFIGS
 from tests.models.family_files import write_file
+from tests.media.pictures import data_url, noise, saved
+from tests.models.tower_files import write_folder
 from tests.server.running import bits, serve, together, tokens, wait_for
 from tests.tiny import smol_folder, write_gguf
 
@@ -77,12 +80,22 @@ def test_three_stages_give_the_same_bits_and_share_files_with_one_machine(machin
         assert crowd(server) == expected[0]
 
 
-@pytest.mark.parametrize("name", ["real weights", "qwen35moe"])
+@pytest.mark.parametrize("name", ["real weights", "qwen35moe", "images"])
 def test_two_stages_give_the_same_bits(machines, tmp_path, name):
-    model = write_file(tmp_path / "model.gguf", name, "Q8_0") if name in CONFIGS else smol_folder()
+    def look(server, seed):
+        prompt = {"prompt_string": "one <__media__> two", "multimodal_data": [data_url(saved(noise(56, 40, seed=seed)))]}
+        return bits(server.complete(prompt, 8))
+
+    def results(server):
+        return together(partial(look, server), range(4)) if name == "images" else crowd(server, 8)
+
+    if name == "images":
+        model = write_folder(tmp_path / "model", "qwen3vl")
+    else:
+        model = write_file(tmp_path / "model.gguf", name, "Q8_0") if name in CONFIGS else smol_folder()
     with serve(model, "-c", 4096) as alone:
-        expected = crowd(alone, 8)
+        expected = results(alone)
     machines.worker(WORKERS[0], "--mem", 1000)
     with client_of(machines.front(model, ["local", WORKERS[0]], "-c", 4096, "--mem", 1000)) as server:
         assert all(each["n_layers"] and each["memory_bytes"] == 1000 << 20 for each in workers_of(server))
-        assert crowd(server, 8) == expected
+        assert results(server) == expected

@@ -82,6 +82,7 @@ def test_a_real_reranker_in_both_dialects():
         other = server.call("/rerank", texts=DOCUMENTS, **ask)
         assert len(other) == 3 and other[0] == {"index": 1, "score": best["relevance_score"]}
         assert "no `documents`" in server.refusal("/v1/rerank", documents=[], **ask)
+        assert "`documents[1]` has an image" in server.refusal("/v1/rerank", documents=["a", {"image": "AA"}], **ask)
         assert "document 1 with the query" in server.refusal("/v1/rerank", documents=["a", "word " * 600], **ask)
         long = "Paris is the capital of France. " + "word " * 600
         cut, other_end = (

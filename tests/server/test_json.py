@@ -40,6 +40,18 @@ def test_reading(value, piece_bytes, escapes, indent):
             json_input.memory_for(b"[%b]" % data)
 
 
+@pytest.mark.parametrize("escapes", [False, True])
+def test_only_a_string_with_a_wide_character_costs_four_times_its_length(escapes):
+    def cost(*texts):
+        data = json.dumps(texts, ensure_ascii=escapes).encode()
+        with mock.patch.object(json_input, "_PIECE_BYTES", 1000):
+            return json_input.memory_for(data) // 10_000
+
+    long = "A" * 10_000
+    assert cost("é", long, "é", long) == 2
+    assert cost(long + "é", long) == cost(long, 'é"' + long) == 5
+
+
 @QUICK
 @given(VALUES, st.integers(1, 40))
 def test_writing(value, size):

@@ -5,6 +5,7 @@ from llmsrv.backend.testing.conformance import (
     attention,
     batch_inputs,
     experts,
+    images,
     latent,
     overflow,
     recurrent,
@@ -19,6 +20,7 @@ CASES: list[Case] = [
     *experts.cases,
     *recurrent.cases,
     *batch_inputs.cases,
+    *images.cases,
     *whole_models.cases,
     *overflow.cases,
 ]
