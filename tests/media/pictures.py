@@ -6,7 +6,7 @@ import zlib
 from io import BytesIO
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from llmsrv.media.decoding import ImageFile
 from llmsrv.media.header import read_header
@@ -17,6 +17,12 @@ AS_IT_IS = ImageProcessor("qwen3vl_merger", token_side=1, max_tokens=1 << 22)
 
 def noise(width, height, seed=0):
     return np.random.RandomState(seed).randint(0, 256, (height, width, 3), np.uint8)
+
+
+def sign(word):
+    image = Image.new("RGB", (512, 512), "white")
+    ImageDraw.Draw(image).text((256, 256), word, "black", font_size=120, anchor="mm")
+    return image
 
 
 def saved(image, kind="PNG", **options):

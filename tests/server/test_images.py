@@ -15,7 +15,7 @@ from llmsrv.formats.hub import repositories
 from llmsrv.http.api.content import placeholder
 from llmsrv.http.uploads import MOST_BODY_BYTES
 from llmsrv.media.limits import MOST_IMAGES
-from tests.media.pictures import data_url, declaring, noise, saved
+from tests.media.pictures import data_url, declaring, noise, saved, sign
 from tests.media.test_decoding import turned
 from tests.media.test_sources import site
 from tests.models.tower_files import write_folder
@@ -241,9 +241,7 @@ def test_a_photo_of_50_megapixels_needs_little_memory(server, kind, mode):
 @pytest.mark.slow
 def test_smolvlm_reads_a_word_through_both_sdks():
     folder = repositories.download("HuggingFaceTB/SmolVLM-256M-Instruct")
-    sign = Image.new("RGB", (512, 512), "white")
-    ImageDraw.Draw(sign).text((256, 256), "TIGER", "black", font_size=120, anchor="mm")
-    file, question = saved(sign), text("What word is written in the image?")
+    file, question = saved(sign("TIGER")), text("What word is written in the image?")
     with serve(folder, "-t", 2, "--temp", 0, "--image-max-tokens", 64) as server, sdks(server) as (first, second):
         chat = first.chat.completions.create(model="", messages=user([part(file), question]), max_tokens=12)
         message = second.messages.create(model="", messages=user([block(file), question]), max_tokens=12)
