@@ -38,7 +38,8 @@ def fingerprint(graph: Graph, kv_format: KvFormat, runner_numerics: str, stored:
 
     def spell(part: object) -> object:
         if isinstance(part, Weight):
-            return digests[id(part.data)], part.type, part.shape, spell(part.row_order), part.factors
+            factors = () if part.factors == Weight.factors else part.factors
+            return digests[id(part.data)], part.type, part.shape, spell(part.row_order), *factors
         if isinstance(part, np.ndarray):
             return xxhash.xxh3_128_digest(part.tobytes())
         if is_dataclass(part):

@@ -36,7 +36,7 @@ def sent(graph):
 
 
 def test_a_tower_has_the_same_bits_in_any_chunks(exact):
-    graph = sent(tower(layers=2, heads=1))
+    graph = sent(tower(kind="F16", layers=2, heads=1, ffn_size=200))
     runner = exact.compile(graph, RunnerOptions(PAGES, threads=2))
     x, yx = normal(270, 27), np.array(list(np.ndindex(15, 18)), np.int32)
     assert np.array_equal(run_tower(runner, graph, x, yx, [270]), run_tower(runner, graph, x, yx, [1, 200, 69]))

@@ -8,6 +8,8 @@ namespace llmsrv {
 namespace {
 
 constexpr int kFloatTileTokens = 6;
+constexpr int kWidenedColumns = 128;     // of a strip, which as floats fill half of a first-level cache
+constexpr int kLeastWidenedTokens = 24;  // fewer do not pay for the extra pass
 
 // Both panels of a strip share each activation if their sums fit the registers.
 constexpr int panels_for(int tokens) { return kRegs == 1 || tokens * kRegs <= 4 ? 2 : 1; }
@@ -153,6 +155,48 @@ __attribute__((noinline)) void float_tile(const uint8_t* panel, int columns, con
   store_sums(sums, out);
 }
 
+// Carries the sums in `out` on over more columns.
+template <int Panels, int Tokens>
+__attribute__((noinline)) void widened_tile(const float* panel, int columns, const float* x, size_t stride,
+                                            float* out) {
+  Vec sums[Panels][Tokens];
+  repeat_grid<Panels, Tokens>([&](int p, int t)
+                                  LLMSRV_LAMBDA { sums[p][t] = load_f32(out + t * kStripRows + p * kLanes); });
+  for (int column = 0; column < columns; ++column, panel += kStripRows) {
+    Vec weights[Panels];
+    repeat<Panels>([&](int p) LLMSRV_LAMBDA { weights[p] = load_f32(panel + p * kLanes); });
+    repeat_grid<Tokens, Panels>(
+        [&](int t, int p) LLMSRV_LAMBDA { sums[p][t] = fma(weights[p], splat(x[t * stride + column]), sums[p][t]); });
+  }
+  store_sums(sums, out);
+}
+
+// Widening 16-bit weights takes the units that multiply, so many tokens share one widened copy of each run of columns.
+template <WeightType Type>
+void widened_matmul(const uint8_t* strip, int columns, const MatmulInput& input, float* out) {
+  constexpr int kColumnBytes = 2 * form_of(Type).group_bytes();
+  alignas(kVectorBytes) float widened[kWidenedColumns * kStripRows];
+  const int lines = ceil_div(kWidenedColumns * kColumnBytes / kVectorBytes, ceil_div(input.tokens, kFloatTileTokens));
+  std::memset(out, 0, sizeof(float) * input.tokens * kStripRows);
+  for (int first = 0; first < columns; first += kWidenedColumns) {
+    const int count = lesser(kWidenedColumns, columns - first);
+    for (int i = 0; i < 2 * count; ++i, strip += kColumnBytes / 2)
+      store_f32(widened + i * kLanes, load_column<Type>(strip));
+    const uint8_t* ahead = strip;  // the next run, or the start of the next strip
+    for (int token = 0; token < input.tokens; token += kFloatTileTokens) {
+      for (int line = 0; line < lines; ++line, ahead += kVectorBytes) prefetch<kVectorBytes>(ahead);
+      const float* x = input.floats + static_cast<size_t>(token) * input.stride + first;
+      with_count<kFloatTileTokens>(lesser(kFloatTileTokens, input.tokens - token), [&](auto tokens) LLMSRV_LAMBDA {
+        constexpr int kTokens = decltype(tokens)::value;
+        constexpr int kPanels = panels_for(kTokens);
+        for (int lane = 0; lane < kStripRows; lane += kPanels * kLanes) {
+          widened_tile<kPanels, kTokens>(widened + lane, count, x, input.stride, out + token * kStripRows + lane);
+        }
+      });
+    }
+  }
+}
+
 template <WeightType Type>
 void strip_matmul(const uint8_t* strip, int columns, const MatmulInput& input, const uint8_t* next, float* out) {
   constexpr Form kForm = form_of(Type);
@@ -161,6 +205,8 @@ void strip_matmul(const uint8_t* strip, int columns, const MatmulInput& input, c
   const int rounds = kForm.quantized() ? columns / kBlockColumns : columns;
   if constexpr (kForm.quantized()) {
     if (input.tokens == 1) return quantized_stream<Type>(strip, rounds, input.blocks, input.lead, out);
+  } else if constexpr (Type != WeightType::F32) {
+    if (input.tokens >= kLeastWidenedTokens) return widened_matmul<Type>(strip, columns, input, out);
   }
   const int tiles = ceil_div(input.tokens, kTile);
   // One pass over the strip reads just ahead of itself. Several share the reading of the next strip.
