@@ -171,15 +171,16 @@ INLINE void fold_outputs(const Outputs& outputs, int r, const Fold& fold, bool f
   }
 }
 
-// Grid: [KV head, or slice][any]. `plan` has the number of items and where they start in `table`; it is read here so that one
-// recorded launch serves every batch.
+// Grid: [KV head, or slice][any]. `plan` has the number of items and where they start in `table`; it is read here so
+// that one recorded launch serves every batch.
 KERNEL(kAttendThreads, 2)
 attend(const u8* __restrict__ queries, const u8* __restrict__ keys, const u8* __restrict__ values, int heads,
        int window, float cap, int radius, const float* __restrict__ position_bias, int bias_radius,
        const int* __restrict__ table, const int* __restrict__ plan, float* __restrict__ partials,
        Mass* __restrict__ partial_masses) {
   __shared__ Words key_words[kKeyWords / 4], value_words[kTile * kValuePitch / 4];
-  __shared__ int results[2][kAttendThreads];  // each thread's own, for which a head of 256 has no registers left
+  __shared__ int results[2][kAttendThreads];   // each thread's own, for which a head of 256 has no registers left
+  __shared__ int seen_anyway[kAttendThreads];  // likewise
 #if BY_DISTANCE
   __shared__ int own_biases[2][kAttendThreads];  // likewise
 #endif
@@ -199,6 +200,7 @@ attend(const u8* __restrict__ queries, const u8* __restrict__ keys, const u8* __
     const Context context = {keys, values, table + item.pages, start, stop};
     const bool busy = warp_id() * 16 < item.queries;  // other warps only help to fill tiles
 
+    seen_anyway[threadIdx.x] = item.seen_anyway;
     const u8* own_queries[2];
     int positions[2];
 #pragma unroll
@@ -240,7 +242,7 @@ attend(const u8* __restrict__ queries, const u8* __restrict__ keys, const u8* __
           score_distances(scores, r, first_distance, radius, bias, bias_radius);
         }
 #endif
-        weigh(scores, tile + lane_id() % 4 * 2, positions, window, item.seen_anyway, masses, outputs);
+        weigh(scores, tile + lane_id() % 4 * 2, positions, window, seen_anyway[threadIdx.x], masses, outputs);
         add_values(scores, value_tile, outputs);
       }
 #pragma unroll

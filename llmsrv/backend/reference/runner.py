@@ -152,7 +152,7 @@ class ReferenceRunner:
         return y + self._floats[affine.bias] if affine.bias else y
 
     def _head_linear(self, op: HeadLinear, x: Floats) -> Floats:
-        parts = []
+        parts: list[Floats] = []
         for head, weight in zip(np.split(x, len(op.weights), axis=1), op.weights, strict=True):
             parts += head[:, : op.kept], head[:, op.kept :] @ self._floats[weight].T
         return np.concatenate(parts, axis=1)
