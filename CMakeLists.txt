@@ -24,6 +24,7 @@ add_library(core STATIC
   ${native}/attend.cpp ${native}/delta.cpp ${native}/dispatch.cpp ${native}/experts.cpp ${native}/kv_pool.cpp
   ${native}/lattice.cpp ${native}/memory.cpp ${native}/pack.cpp ${native}/program.cpp ${native}/program_ops.cpp
   ${native}/project.cpp ${native}/scores.cpp ${native}/state_pool.cpp ${native}/thread_pool.cpp)
+target_sources(core PRIVATE ${native}/convolution.cpp ${native}/mamba.cpp)
 target_compile_options(core PRIVATE ${exact_options})
 target_link_libraries(core PUBLIC Threads::Threads)
 

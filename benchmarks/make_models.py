@@ -7,6 +7,8 @@ A name is a model and a weight type. Any type but F16 is made from the F16 file,
 smol  SmolLM2-135M-Instruct, with its real weights.
 b1    Llama 3.2 1B's layer shapes, with seeded random weights and SmolLM2's vocabulary, for speed only. Its rows are
       multiples of 256, so K-quants apply to every matrix, which is not so for SmolLM2's 576.
+mamba The first 10 layers of Granite 4.0 H Micro, 9 of them Mamba-2, made in the same way.
+conv  The first 9 layers of LFM2-1.2B, 6 of them short convolutions, made in the same way.
 """
 
 import argparse
@@ -15,13 +17,14 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
 
+from benchmarks import recurrent_shapes
 from benchmarks.model_writer import write_model
 from llmsrv.formats.safetensors_file import read_safetensors
 from llmsrv.system.errors import StartupError
@@ -81,12 +84,16 @@ def _vocabulary() -> dict[str, Any]:
     }
 
 
-def _write_f16(path: Path, config: Config, shapes: Shapes, values: Iterable[np.ndarray]) -> None:
-    """Writes matrices in F16 and vectors in F32."""
+def _is_small(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 1 or min(shape) < 32
+
+
+def _write_f16(path: Path, family: str, settings: dict[str, Any], shapes: Shapes, values: Iterable[np.ndarray]) -> None:
+    """Writes matrices in F16, and vectors and other small tensors in F32, as the converter does."""
     general = {"general.name": path.stem, "general.file_type": gguf.LlamaFileType.MOSTLY_F16.value}
-    tensors = [(name, "F32" if len(shape) == 1 else "F16", shape) for name, shape in shapes.items()]
-    data = (each if each.ndim == 1 else each.astype(np.float16) for each in values)
-    write_model(path, "llama", general | _settings(config) | _vocabulary(), tensors, data)
+    tensors = [(name, "F32" if _is_small(shape) else "F16", shape) for name, shape in shapes.items()]
+    data = (each if _is_small(each.shape) else each.astype(np.float16) for each in values)
+    write_model(path, family, general | settings | _vocabulary(), tensors, data)
 
 
 def _write_smol(path: Path) -> None:
@@ -103,7 +110,7 @@ def _write_smol(path: Path) -> None:
             yield floats.reshape(weight.shape)
 
     shapes = {names.get_name(name, try_suffixes=[".weight"]): weight.shape for name, weight in weights.items()}
-    _write_f16(path, config, shapes, values())
+    _write_f16(path, "llama", _settings(config), shapes, values())
 
 
 def _write_b1(path: Path) -> None:
@@ -128,10 +135,31 @@ def _write_b1(path: Path) -> None:
         np.ones(shape, np.float32) if len(shape) == 1 else rng.standard_normal(shape, np.float32) * 0.02
         for shape in shapes.values()
     )
-    _write_f16(path, _B1, shapes, values)
+    _write_f16(path, "llama", _settings(_B1), shapes, values)
+
+
+def _recurrent_writer(layout: Callable[[int], recurrent_shapes.Layout]) -> Callable[[Path], None]:
+    def write(path: Path) -> None:
+        rng = np.random.default_rng(0)
+
+        def values(name: str, shape: tuple[int, ...]) -> np.ndarray:
+            if name.endswith("ssm_a"):
+                return -rng.uniform(0.01, 1, shape).astype(np.float32)
+            if name.endswith(("norm.weight", "ssm_d")):
+                return np.ones(shape, np.float32)
+            return rng.standard_normal(shape, np.float32) * (0.5 if _is_small(shape) else 0.02)
+
+        family, settings, shapes = layout(_B1["vocab_size"])
+        _write_f16(path, family, settings, shapes, map(values, shapes, shapes.values()))
+
+    return write
 
 
 _WRITERS = {"smol": _write_smol, "b1": _write_b1}
+_WRITERS |= {
+    "mamba": _recurrent_writer(recurrent_shapes.granite_hybrid),
+    "conv": _recurrent_writer(recurrent_shapes.lfm2),
+}
 
 
 def make(name: str, folder: Path, quantize: str | Path | None) -> Path:

@@ -20,7 +20,7 @@ class Matrix:
     def rows(self) -> int: ...
 
 _Cache = tuple[int, int, int, Sequence[float]]  # KV heads, head size, window, frequencies
-_State = tuple[int, ...]  # DeltaHeads' fields, then the convolution's taps
+_State = int | tuple[int, ...]  # a number of floats; or DeltaHeads' fields, then the convolution's taps
 _Affine = tuple[Matrix, Floats | None]  # with its bias
 # linear, gate, residual, out, keep floats, the gate's function, cap
 _Projection = tuple[_Affine, _Affine | None, Buffer | None, Buffer, bool, Activation, float]
@@ -70,6 +70,19 @@ class Program:
         out: Buffer,
         /,
     ) -> None: ...
+    def convolve(
+        self, x: Buffer, cache: int, taps: int, factors: Floats, bias: Floats | None, out: Buffer, /
+    ) -> None: ...
+    def mamba_scan(
+        self,
+        x: Buffer,
+        steps: Buffer,
+        cache: int,
+        shape: tuple[int, ...],  # MambaHeads' fields
+        vectors: tuple[Floats, Floats, Floats],  # rates, step bias, skip
+        out: Buffer,
+        /,
+    ) -> None: ...
     def gated_delta(
         self,
         x: Buffer,
@@ -87,7 +100,7 @@ class Program:
         self,
         x: Buffer,
         scores: Buffer,
-        experts: Sequence[tuple[_Affine, ...]],
+        experts: Sequence[tuple[_Affine | None, ...]],
         used: int,
         function: Activation,
         renormalized: bool,

@@ -2,7 +2,6 @@
 
 import os
 import platform
-from dataclasses import astuple
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from llmsrv.system.limits import host_memory, usable_cores
 from llmsrv.system.units import counted
 from llmsrv_cpu import _native
 from llmsrv_cpu.capabilities import CAPABILITIES
-from llmsrv_cpu.emit import delta_nets, emit, packed_type
+from llmsrv_cpu.emit import emit, packed_type, state_shapes
 
 ISA_VARIABLE = "LLMSRV_CPU_ISA"
 # Raise this with any change to a kernel's bits, so that stored KV is recomputed and not mixed with new.
@@ -76,7 +75,7 @@ class CpuRunner:
             for cache in graph.caches
         ]
         keys, values = (_native.KvType[kind.upper()] for kind in (options.kv_format.keys, options.kv_format.values))
-        recurrent = [(*astuple(net.scan.heads), net.conv.taps) for net in delta_nets(lowered)]
+        recurrent = state_shapes(lowered)
         sizes = options.pages, options.cells(CacheKind.WINDOW) // PAGE_TOKENS, options.states
         self._program = _native.Program(instruction_set, threads, caches, recurrent, sizes, keys, values)
         emit(graph, lowered, self._program)

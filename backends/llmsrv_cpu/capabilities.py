@@ -1,6 +1,6 @@
 """What the CPU backend can run and fuse."""
 
-from llmsrv.graph import AttentionCache, Rotation, StateCache, ops
+from llmsrv.graph import AttentionCache, MambaHeads, MambaScan, Rotation, StateCache, ops
 from llmsrv.graph.passes import Capabilities, GatedDeltaNet, MixtureOfExperts
 from llmsrv_cpu import _native
 
@@ -19,7 +19,9 @@ CAPABILITIES = Capabilities(
         ops.Join: "a b",
         ops.Route: "scores used renormalized gains gating bias groups used_groups",
         ops.ExpertFfn: "x routes experts function",
-        ops.CausalConv: "x cache weight taps",
+        ops.CausalConv: "x cache weight taps bias",
+        MambaScan: "x steps cache heads rates step_bias skip",
+        MambaHeads: "count size groups state_size",
         ops.DeltaScan: "x alpha beta cache heads rates alpha_bias epsilon tiled",
         ops.DeltaHeads: "key_heads value_heads key_size value_size",
         Rotation: "frequencies head_size",
@@ -32,7 +34,7 @@ CAPABILITIES = Capabilities(
         "gating": ("softmax", "sigmoid"),
     },
     fuses=(MixtureOfExperts, GatedDeltaNet),
-    only_fused=(ops.Route, ops.ExpertFfn, ops.CausalConv, ops.DeltaScan),
+    only_fused=(ops.Route, ops.ExpertFfn, ops.DeltaScan),
     gates=_native.Activation.__members__,
     residuals=True,
     matrix_form=lambda weight: None,  # one stage takes matrices of any types

@@ -1,6 +1,7 @@
 """Builds the native program: packs the weights, and gives each value a buffer for as long as it is needed."""
 
 from collections import defaultdict
+from dataclasses import astuple
 from functools import cache
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import gguf
 import numpy as np
 
 from llmsrv.backend import BackendError
-from llmsrv.graph import FLOAT_TYPES, Affine, Bytes, Floats, Graph, Linear, Weight, ops
+from llmsrv.graph import FLOAT_TYPES, Affine, Bytes, Floats, Graph, Linear, MambaScan, Weight, ops
 from llmsrv.graph.passes import (
     GatedDeltaNet,
     Instruction,
@@ -35,9 +36,12 @@ def emit(graph: Graph, lowered: Lowered, program: _native.Program) -> None:
     _Emitter(graph, lowered, program).run()
 
 
-def delta_nets(lowered: Lowered) -> list[GatedDeltaNet]:
-    """Lists them in the order of the native pool, which keeps the two states of each as one."""
-    return [op for op in lowered.body if isinstance(op, GatedDeltaNet)]
+def state_shapes(lowered: Lowered) -> list[int | tuple[int, ...]]:
+    """Describes the recurrent states to the native pool, which keeps the two of a delta net as one."""
+    return [
+        (*astuple(op.scan.heads), op.conv.taps) if isinstance(op, GatedDeltaNet) else state.floats
+        for state, op in lowered.recurrent.items()
+    ]
 
 
 @cache
@@ -71,7 +75,7 @@ class _Emitter:
         self._spare: dict[_Shape, list[_native.Buffer]] = defaultdict(list)
         self._selected = False
         self._caches = {cache: index for index, cache in enumerate(graph.caches)}
-        self._states = {net.scan.cache: index for index, net in enumerate(delta_nets(lowered))}
+        self._states = {cache: index for index, cache in enumerate(lowered.recurrent)}
         self._read_quantized: set[str] = set()
         self._read_as_floats = set(lowered.read_as_floats)
         for op in (op for op in lowered.instructions if isinstance(op, Matmul)):
@@ -95,7 +99,7 @@ class _Emitter:
             case Matmul():
                 self._project(self._read(op.x), op)
             case MixtureOfExperts(route, ffn):
-                experts = [tuple(map(self._affine, expert)) for expert in ffn.experts]
+                experts = [tuple(self._affine(each) if each else None for each in expert) for expert in ffn.experts]
                 routing = route.used, _native.Activation[ffn.function], route.renormalized, _floats(route.gains)
                 sigmoid = route.gating == "sigmoid", _floats(route.bias), route.groups, route.used_groups
                 x, scores = map(self._read, op.reads)
@@ -132,6 +136,13 @@ class _Emitter:
                 scoring = op.heads, op.scale, op.cap or 0, _floats(op.sinks), op.causal
                 by_distance = op.radius, _floats(op.position_bias)
                 program.attend(inputs[0], self._caches[op.cache], *scoring, *by_distance, out)
+            case ops.CausalConv():
+                program.convolve(
+                    inputs[0], self._states[op.cache], op.taps, op.weight.to_floats(), _floats(op.bias), out
+                )
+            case MambaScan():
+                vectors = op.rates.to_floats(), op.step_bias.to_floats(), op.skip.to_floats()
+                program.mamba_scan(inputs[0], inputs[1], self._states[op.cache], astuple(op.heads), vectors, out)
             case ops.Act():
                 program.activate(_native.Activation[op.function], inputs[0], inputs[1] if op.up else None, out)
             case ops.Add():

@@ -1,9 +1,10 @@
 """What the CUDA backend can run and fuse."""
 
-from llmsrv.graph import AttentionCache, Rotation, StateCache, ops
+from llmsrv.graph import AttentionCache, MambaHeads, MambaScan, Rotation, StateCache, ops
 from llmsrv.graph.passes import Capabilities, GatedDeltaNet, MixtureOfExperts, RopeAttention
 
-FUNCTIONS = ("silu", "gelu", "gelu_tanh", "sigmoid", "clamped_swiglu", "softplus")  # in the order of kernels/rowwise.cu
+# In the order of kernels/rowwise.cu.
+FUNCTIONS = ("silu", "gelu", "gelu_tanh", "sigmoid", "clamped_swiglu", "softplus", "relu2", "identity")
 _MOST_HEAD_SIZE = 512  # as in kernels/cells.cuh
 _MOST_EXPERTS = 1024  # as in kernels/experts.cu
 _MOST_GROUPS = 32  # of experts: one for each lane of a warp
@@ -19,6 +20,8 @@ def _beyond_limits(op: ops.Op) -> str | None:
             return f"{op.groups} groups of experts, as it takes up to {_MOST_GROUPS}"
         case ops.DeltaScan() if op.heads.key_size % 32 or op.heads.value_size % 32:
             return "recurrent heads, whose sizes are not multiples of 32"
+        case MambaScan() if op.heads.width % 32 or op.heads.state_size % 8:
+            return "Mamba-2 heads, as their total width must be a multiple of 32, and their state size one of 8"
     return None
 
 
@@ -37,7 +40,9 @@ CAPABILITIES = Capabilities(
         ops.Join: "a b",
         ops.Route: "scores used renormalized gains gating bias groups used_groups",
         ops.ExpertFfn: "x routes experts function",
-        ops.CausalConv: "x cache weight taps",
+        ops.CausalConv: "x cache weight taps bias",
+        MambaScan: "x steps cache heads rates step_bias skip",
+        MambaHeads: "count size groups state_size",
         ops.DeltaScan: "x alpha beta cache heads rates alpha_bias epsilon tiled",
         ops.DeltaHeads: "key_heads value_heads key_size value_size",
         Rotation: "frequencies head_size",
@@ -47,7 +52,7 @@ CAPABILITIES = Capabilities(
     choices={"by": ("token", "position", "token_type"), "function": FUNCTIONS, "gating": ("softmax", "sigmoid")},
     limits=_beyond_limits,
     fuses=(RopeAttention, MixtureOfExperts, GatedDeltaNet),
-    only_fused=(ops.Route, ops.ExpertFfn, ops.CausalConv, ops.DeltaScan),
+    only_fused=(ops.Route, ops.ExpertFfn, ops.DeltaScan),
     gates=("silu",),
     residuals=True,
 )

@@ -72,7 +72,7 @@ class Layout(NamedTuple):
 
     @property
     def visits(self) -> int:
-        """Locates each row's Visit, which is three words; see kernels/delta.cu."""
+        """Locates each row's Visit, which is three words; see kernels/visit.cuh."""
         return 6 * self.rows
 
     def plan(self, pattern: int) -> int:

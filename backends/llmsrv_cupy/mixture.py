@@ -6,7 +6,7 @@ from functools import partial
 from llmsrv.graph.passes import MixtureOfExperts
 from llmsrv_cupy.buffers import Value
 from llmsrv_cupy.capabilities import FUNCTIONS
-from llmsrv_cupy.device import THREADS, Gpu, Launch, Pointer
+from llmsrv_cupy.device import NULL, THREADS, Gpu, Launch, Pointer
 from llmsrv_cupy.sources import ROWWISE, Module
 from llmsrv_cupy.weights import ALIGNMENT, Stack, Weights, ceil_div, input_form, typed_module
 
@@ -25,8 +25,8 @@ def launchers(
     take: Callable[[int], Pointer],
 ) -> list[Callable[[int], Launch]]:
     """Gives functions from the number of rows to a launch. `take` lends scratch memory of a size."""
-    count, used, (gate, up, down) = len(op.ffn.experts), op.route.used, Stack.all_of(op.ffn)
-    size = gate.matrix.outputs
+    count, used, (*firsts, down) = len(op.ffn.experts), op.route.used, Stack.all_of(op.ffn)
+    size = firsts[0].matrix.outputs  # of the gate, if there is one, and of up
 
     def tiles(rows: int) -> int:
         return min(rows * used, rows * used // _TILE_TOKENS + count)
@@ -36,10 +36,12 @@ def launchers(
 
     most = tiles(capacity) * _TILE_TOKENS
     chosen, shares, places, sources, tile_experts = (take(4 * most) for _ in range(5))
-    gates, ups, hidden, results = (take(4 * most * width) for width in (size, size, size, x.width))
-    forms = [input_form(stack.matrix.kind, gpu.target) for stack in (gate, up, down)]
-    inputs = {form: take(form.staged_bytes(most, x.width)) for form in dict.fromkeys(forms[:2])}
-    staged = take(forms[2].staged_bytes(most, size))
+    *products, hidden = (take(4 * most * size) for _ in range(len(firsts) + 1))
+    results = take(4 * most * x.width)
+    gates, ups = (*products, NULL)[:2]
+    *forms, down_form = (input_form(stack.matrix.kind, gpu.target) for stack in (*firsts, down))
+    inputs = {form: take(form.staged_bytes(most, x.width)) for form in dict.fromkeys(forms)}
+    staged = take(down_form.staged_bytes(most, size))
     sort, gather, combine = (gpu.kernel(MODULE, name) for name in ("sort_choices", "gather", "combine"))
     activate, stage = gpu.kernel(ROWWISE, "activate"), gpu.kernel(ROWWISE, "stage_rows")
 
@@ -61,12 +63,11 @@ def launchers(
         lambda rows: route.over((rows,), *routing, threads=32),
         lambda rows: sort.over((1,), chosen, rows * used, used, count, tiles(rows), places, sources, tile_experts),
         *(partial(gathering, form, target) for form, target in inputs.items()),
-        multiplying(gate, inputs[forms[0]], gates),
-        multiplying(up, inputs[forms[1]], ups),
+        *map(multiplying, firsts, (inputs[form] for form in forms), products),
         lambda rows: activate.over(
             by_place(size)(rows), gates, size, size, 1, ups, size, FUNCTIONS.index(op.ffn.function), hidden
         ),
-        lambda rows: stage.over(by_place(size)(rows), hidden, size, size, forms[2], staged),
+        lambda rows: stage.over(by_place(size)(rows), hidden, size, size, down_form, staged),
         multiplying(down, staged, results),
         lambda rows: combine.over((rows, ceil_div(x.width, THREADS)), results, x.width, used, places, shares, out),
     ]

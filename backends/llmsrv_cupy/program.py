@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from llmsrv.graph import Graph, Norm, Rows, ops
+from llmsrv.graph import Graph, MambaScan, Norm, Rows, StateCache, ops
 from llmsrv.graph.passes import (
     GatedDeltaNet,
     Instruction,
@@ -25,7 +25,7 @@ from llmsrv_cupy.micro_batches import EVERYTHING, SLOTS_PER_ROW, Layout, Pattern
 from llmsrv_cupy.pool import Pool, Rates
 from llmsrv_cupy.scores import OUTPUT_ROWS
 from llmsrv_cupy.sources import ROWWISE
-from llmsrv_cupy.states import States, delta_module
+from llmsrv_cupy.states import States, convolution_module, delta_module, mamba_module
 from llmsrv_cupy.weights import BLOCK, GROUP_BLOCKS, Form, Matrix, Weights, ceil_div, input_form, typed_module
 
 Launcher = Callable[[Pointer, int], Launch]  # from the table and the padded number of rows
@@ -112,6 +112,10 @@ class Program:
                 self._side_by_side(op.out, self.values[op.a], self.values[op.b])
             case MixtureOfExperts():
                 self._experts(op)
+            case ops.CausalConv():
+                self._convolve(op, self._dense(op.out, op.channels), activated=False)
+            case MambaScan():
+                self._mamba_scan(op)
             case GatedDeltaNet():
                 self._delta_net(op.conv, op.scan)
             case _:
@@ -196,37 +200,45 @@ class Program:
             self._launchers.append(partial(_without_table, each))
         self._buffers.release("experts")
 
+    def _over_spans(
+        self,
+        kernel: Kernel,
+        blocks: int,
+        arguments: Sequence[Pointer | int | float],
+        cache: StateCache,
+        out: Pointer,
+        threads: int = THREADS,
+    ) -> None:
+        """Launches a kernel that has a recurrent state, with this many blocks for each row."""
+        state = self._states.address(cache), self._states.floats
+
+        def launcher(table: Pointer, rows: int) -> Launch:
+            places = table + 4 * Layout(rows).cache_indices, table + 4 * Layout(rows).visits
+            return kernel.over((rows, blocks), *arguments, *places, *state, out, threads=threads)
+
+        self._launchers.append(launcher)
+
+    def _convolve(self, op: ops.CausalConv, out: Pointer, *, activated: bool) -> None:
+        kernel, weights = self._gpu.kernel(convolution_module(op.taps), "convolve"), self._weights
+        arguments = *self.values[op.x].view, op.channels, weights[op.weight], weights.vector(op.bias), activated
+        self._over_spans(kernel, ceil_div(op.channels, THREADS), arguments, op.cache, out)
+
+    def _mamba_scan(self, op: MambaScan) -> None:
+        heads, kernel = op.heads, self._gpu.kernel(mamba_module(op.heads.state_size), "mamba_scan")
+        vectors = (self._weights[each] for each in (op.rates, op.step_bias, op.skip))
+        inputs = *self.values[op.x].view, *self.values[op.steps].view
+        arguments = *inputs, heads.count, heads.size, heads.groups, *vectors
+        self._over_spans(kernel, heads.width // 32, arguments, op.cache, self._dense(op.out, heads.width))
+
     def _delta_net(self, conv: ops.CausalConv, op: ops.DeltaScan) -> None:
-        heads, weights, module = op.heads, self._weights, delta_module(op.heads.key_size, conv.taps)
-        convolve, rule = (self._gpu.kernel(module, name) for name in ("convolve", "delta_rule"))
-        width, floats = heads.value_heads * heads.value_size, self._states.floats
+        heads, weights = op.heads, self._weights
+        kernel, width = self._gpu.kernel(delta_module(heads.key_size), "delta_rule"), op.width({})
         mixed, out = self._buffers.take(4 * self._capacity * conv.channels, ["scan"]), self._dense(op.out, width)
         self._buffers.release("scan")
-        recent, memories = self._states.address(conv.cache), self._states.address(op.cache)
-        inputs = *self.values[conv.x].view, conv.channels, weights[conv.weight]
         shape = heads.key_heads, heads.value_heads, heads.value_size, op.tiled
         gates = *self.values[op.alpha].view, *self.values[op.beta].view, weights[op.rates], weights[op.alpha_bias]
-
-        def places(table: Pointer, rows: int) -> tuple[Pointer, Pointer]:
-            return table + 4 * Layout(rows).cache_indices, table + 4 * Layout(rows).visits
-
-        self._launchers += (
-            lambda table, rows: convolve.over(
-                _by_column(rows, conv.channels), *inputs, *places(table, rows), recent, floats, mixed
-            ),
-            lambda table, rows: rule.over(
-                (rows, width // 32),
-                mixed,
-                *shape,
-                *gates,
-                float(op.epsilon),
-                *places(table, rows),
-                memories,
-                floats,
-                out,
-                threads=128,
-            ),
-        )
+        self._convolve(conv, mixed, activated=True)
+        self._over_spans(kernel, width // 32, (mixed, *shape, *gates, float(op.epsilon)), op.cache, out, threads=128)
 
     def _norm(self, op: Norm) -> None:
         kernel, x = self._gpu.kernel(ROWWISE, "rms_norm"), self.values[op.x]

@@ -12,8 +12,16 @@ from llmsrv_cupy.sources import ROWWISE, Module
 from llmsrv_cupy.weights import ceil_div
 
 
-def delta_module(key_size: int, taps: int) -> Module:
-    return Module("delta.cu", (f"KEY_SIZE={key_size}", f"TAPS={taps}"))
+def convolution_module(taps: int) -> Module:
+    return Module("convolution.cu", (f"TAPS={taps}",))
+
+
+def delta_module(key_size: int) -> Module:
+    return Module("delta.cu", (f"KEY_SIZE={key_size}",))
+
+
+def mamba_module(state_size: int) -> Module:
+    return Module("mamba.cu", (f"STATE_SIZE={state_size}",))
 
 
 class States:

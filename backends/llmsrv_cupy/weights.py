@@ -131,13 +131,13 @@ class _Bias:
 
 @dataclass(frozen=True)
 class Stack:
-    """Holds one of the three matrices of every expert, end to end."""
+    """Holds one of the matrices of every expert, end to end."""
 
     affines: tuple[Affine, ...]
 
     @classmethod
     def all_of(cls, op: ExpertFfn) -> list["Stack"]:
-        return [cls(affines) for affines in zip(*op.experts, strict=True)]
+        return [cls(affines) for affines in zip(*(expert.affines for expert in op.experts), strict=True)]
 
     @property
     def matrix(self) -> Matrix:

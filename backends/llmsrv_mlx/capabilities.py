@@ -1,6 +1,6 @@
 """What the MLX backend can run and fuse. It works without MLX, and leaves elementwise fusing to it."""
 
-from llmsrv.graph import AttentionCache, Rotation, StateCache, ops
+from llmsrv.graph import AttentionCache, MambaHeads, MambaScan, Rotation, StateCache, ops
 from llmsrv.graph.passes import Capabilities, GatedDeltaNet, MixtureOfExperts
 from llmsrv_mlx.repack import form_of
 
@@ -19,7 +19,9 @@ CAPABILITIES = Capabilities(
         ops.Join: "a b",
         ops.Route: "scores used renormalized gains gating bias groups used_groups",
         ops.ExpertFfn: "x routes experts function",
-        ops.CausalConv: "x cache weight taps",
+        ops.CausalConv: "x cache weight taps bias",
+        MambaScan: "x steps cache heads rates step_bias skip",
+        MambaHeads: "count size groups state_size",
         ops.DeltaScan: "x alpha beta cache heads rates alpha_bias epsilon tiled",
         ops.DeltaHeads: "key_heads value_heads key_size value_size",
         Rotation: "frequencies head_size",
@@ -28,10 +30,11 @@ CAPABILITIES = Capabilities(
     },
     choices={
         "by": ("token", "position", "token_type"),
-        "function": ("silu", "gelu", "gelu_tanh", "sigmoid", "clamped_swiglu", "softplus"),  # as in elementwise.py
+        # As in elementwise.py.
+        "function": ("silu", "gelu", "gelu_tanh", "sigmoid", "clamped_swiglu", "softplus", "relu2", "identity"),
         "gating": ("softmax", "sigmoid"),
     },
     fuses=(MixtureOfExperts, GatedDeltaNet),
-    only_fused=(ops.Route, ops.ExpertFfn, ops.CausalConv, ops.DeltaScan),
+    only_fused=(ops.Route, ops.ExpertFfn, ops.DeltaScan),
     matrix_form=form_of,
 )

@@ -54,6 +54,16 @@ def _softplus_times(gate: mx.array, up: mx.array) -> mx.array:
     return (mx.maximum(gate, 0) + mx.log1p(mx.exp(-mx.abs(gate)))) * up
 
 
+@_in_f32
+def _relu2_times(gate: mx.array, up: mx.array) -> mx.array:
+    return mx.square(mx.maximum(gate, 0)) * up
+
+
+@_in_f32
+def _times(gate: mx.array, up: mx.array) -> mx.array:
+    return gate * up
+
+
 ACTIVATIONS: dict[Activation, Binary] = {
     "silu": _silu_times,
     "gelu": _gelu_times,
@@ -61,6 +71,8 @@ ACTIVATIONS: dict[Activation, Binary] = {
     "sigmoid": _sigmoid_times,
     "clamped_swiglu": _clamped_swiglu,
     "softplus": _softplus_times,
+    "relu2": _relu2_times,
+    "identity": _times,
 }
 
 

@@ -32,7 +32,9 @@ class Mixture:
             return lambda x, numbers: matrices.each_times(x, numbers, bound) + biases[numbers]
 
         self._route, self._activation = op.route, ACTIVATIONS[op.ffn.function]
-        self._gate, self._up, self._down = map(stack, zip(*op.ffn.experts, strict=True), (of_x, of_x, UNBOUNDED))
+        *firsts, downs = zip(*(expert.affines for expert in op.ffn.experts), strict=True)
+        self._firsts, self._down = [stack(affines, of_x) for affines in firsts], stack(downs, UNBOUNDED)
+        self._one = upload(np.ones(1, np.float32))  # stands for `up`, if that takes the place of the gate
         self._gains = upload(op.route.gains.to_floats()) if op.route.gains else None
         self._bias = upload(op.route.bias.to_floats()) if op.route.bias else None
 
@@ -60,7 +62,8 @@ class Mixture:
             shares = shares * self._gains[chosen]
         order = mx.argsort(chosen.flatten())
         numbers, inputs = chosen.flatten()[order], x[order // op.used]
-        results = self._down(self._activation(self._gate(inputs, numbers), self._up(inputs, numbers)), numbers)
+        gate, up, *_ = *(first(inputs, numbers) for first in self._firsts), self._one
+        results = self._down(self._activation(gate, up), numbers)
         by_token = results[mx.argsort(order)].reshape(x.shape[0], op.used, -1)
         return (by_token * shares[..., None]).sum(axis=1)
 

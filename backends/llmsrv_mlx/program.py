@@ -10,10 +10,11 @@ from itertools import accumulate
 import mlx.core as mx
 import numpy as np
 
-from llmsrv.graph import Affine, Attention, AttentionCache, Floats, Linear, Norm, Weight, ops
+from llmsrv.graph import Affine, Attention, AttentionCache, Floats, Linear, MambaScan, Norm, Weight, ops
 from llmsrv.graph.passes import GatedDeltaNet, Instruction, Matmul, MixtureOfExperts, ReadInput, ReplaceRows, SelectRows
 from llmsrv_mlx.elementwise import ACTIVATIONS, as_wide_as, capped
 from llmsrv_mlx.experts import Mixture, bias_of
+from llmsrv_mlx.mamba import Convolution, Mamba
 from llmsrv_mlx.matrix import Matrix
 from llmsrv_mlx.narrowing import ROOM, Bound
 from llmsrv_mlx.pool import Store
@@ -94,6 +95,12 @@ class Compiler:
             case MixtureOfExperts():
                 mixture = Mixture(op, bounds[op.ffn.x], self._dtype, self._workers, _vector)
                 return lambda values, step: [mixture(values[op.ffn.x], values[op.route.scores])]
+            case ops.CausalConv():
+                convolution = Convolution(op, self._states, _vector)
+                return lambda values, step: [convolution(values[op.x], step.batch.spans)]
+            case MambaScan():
+                mamba = Mamba(op, self._states, _vector)
+                return lambda values, step: [mamba(values[op.x], values[op.steps], step.batch.spans)]
             case GatedDeltaNet():
                 net, (x, alpha, beta) = DeltaNet(op, self._states), op.reads
                 return lambda values, step: [net(values[x], values[alpha], values[beta], step.batch.spans)]

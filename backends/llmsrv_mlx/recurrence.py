@@ -1,24 +1,35 @@
 """Recurrent states, and the gated delta net that updates them. It is a few MLX ops for each token, in f32."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import mlx.core as mx
 import numpy as np
 
 from llmsrv.backend import Move, Span
-from llmsrv.graph import Bytes, Ints
+from llmsrv.graph import Bytes, Ints, StateCache
 from llmsrv.graph.passes import GatedDeltaNet, Lowered
+
+Kept = dict[int, mx.array]  # the states to write, by cell
+# Takes spans of one length, their states as [spans, floats], where to keep new ones, and inputs as [spans, tokens, n].
+Scan = Callable[[list[Span], mx.array, Kept, list[mx.array]], mx.array]
+
+
+def stops_of(span: Span) -> list[tuple[int, int]]:
+    """Lists after how many of a span's tokens its state is written, and to which cell."""
+    return [*span.saves, (span.length, span.state)]
 
 
 class StatePool:
-    """Holds a plane of [states, floats] for each delta net, in the neutral layout. They grow as states are touched."""
+    """Holds a plane of [states, floats] for each recurrent instruction, in the neutral layout. They grow with use."""
 
     def __init__(self, lowered: Lowered, most: int) -> None:
-        nets = [op for op in lowered.body if isinstance(op, GatedDeltaNet)]
-        self.plane_of = {net.scan.cache: index for index, net in enumerate(nets)}
-        self._sizes = [net.conv.cache.floats + net.scan.cache.floats for net in nets]
+        self._plane_of = {cache: index for index, cache in enumerate(lowered.recurrent)}
+        self._sizes = [
+            cache.floats + (op.conv.cache.floats if isinstance(op, GatedDeltaNet) else 0)
+            for cache, op in lowered.recurrent.items()
+        ]
         self._most = most
         self.clear()
 
@@ -34,6 +45,22 @@ class StatePool:
             more = mx.zeros((self._count - kept, size))
             self.planes[layer : layer + 1] = [mx.concatenate([self.planes[layer], more]) if kept else more]
             mx.eval(self.planes[layer])
+
+    def advance(self, cache: StateCache, spans: Sequence[Span], inputs: Sequence[mx.array], scan: Scan) -> mx.array:
+        """Scans the spans of each length together, writes their states, and gives the results in the batch's order."""
+        plane, alike = self.planes[self._plane_of[cache]], dict[int, list[tuple[int, Span]]]()
+        for first, span in zip(accumulate((span.length for span in spans), initial=0), spans, strict=False):
+            alike.setdefault(span.length, []).append((first, span))
+        results, rows, kept = [], [], Kept()
+        for length, group in alike.items():
+            own, members = np.add.outer([first for first, _ in group], np.arange(length)), [span for _, span in group]
+            stored = plane[mx.array([span.state for span in members])]
+            stored = mx.where(mx.array([[span.position > 0] for span in members]), stored, 0)
+            parts = [each.astype(mx.float32)[mx.array(own)] for each in inputs]
+            results.append(scan(members, stored, kept, parts).reshape(own.size, -1))
+            rows.append(own.ravel())
+        plane[mx.array(list(kept))] = mx.stack(list(kept.values()))
+        return mx.concatenate(results)[mx.array(np.argsort(np.concatenate(rows)))]
 
     def move(self, moves: Sequence[Move]) -> None:
         for source, target in ((move.source + at, move.target + at) for move in moves for at in range(move.length)):
@@ -79,7 +106,7 @@ def _take_in(
 class DeltaNet:
     def __init__(self, net: GatedDeltaNet, pool: StatePool) -> None:
         conv, op, shape = net.conv, net.scan, net.scan.heads
-        self._shape, self._pool, self._layer, self._epsilon = shape, pool, pool.plane_of[op.cache], op.epsilon
+        self._shape, self._pool, self._cache, self._epsilon = shape, pool, op.cache, op.epsilon
         self._taps = mx.array(conv.weight.to_floats().reshape(conv.taps, -1))
         self._rates, self._bias = mx.array(op.rates.to_floats()), mx.array(op.alpha_bias.to_floats())
         heads = np.arange(shape.value_heads)
@@ -89,26 +116,11 @@ class DeltaNet:
 
     def __call__(self, x: mx.array, alpha: mx.array, beta: mx.array, spans: Sequence[Span]) -> mx.array:
         decays = mx.exp(self._rates * mx.logaddexp(0, alpha.astype(mx.float32) + self._bias))
-        inputs = x.astype(mx.float32), decays, mx.sigmoid(beta.astype(mx.float32))
-        alike: dict[int, list[tuple[int, Span]]] = {}  # spans of one length go together
-        for first, span in zip(accumulate((span.length for span in spans), initial=0), spans, strict=False):
-            alike.setdefault(span.length, []).append((first, span))
-        results, rows, kept = [], [], dict[int, mx.array]()
-        for length, group in alike.items():
-            own = np.add.outer([first for first, _ in group], np.arange(length))
-            mixed, decay, share = (each[mx.array(own)] for each in inputs)
-            results.append(self._scan(mixed, decay, share, [span for _, span in group], kept).reshape(own.size, -1))
-            rows.append(own.ravel())
-        self._pool.planes[self._layer][mx.array(list(kept))] = mx.stack(list(kept.values()))
-        return mx.concatenate(results)[mx.array(np.argsort(np.concatenate(rows)))]
+        return self._pool.advance(self._cache, spans, (x, decays, mx.sigmoid(beta.astype(mx.float32))), self._scan)
 
-    def _scan(
-        self, x: mx.array, decays: mx.array, shares: mx.array, spans: list[Span], kept: dict[int, mx.array]
-    ) -> mx.array:
-        """Scans spans of one length, as arrays of [spans, tokens, ...]. The states to write go into `kept`, by cell."""
+    def _scan(self, spans: list[Span], stored: mx.array, kept: Kept, parts: list[mx.array]) -> mx.array:
+        x, decays, shares = parts
         shape, (count, length, _), held = self._shape, x.shape, self._taps.shape[0] - 1
-        stored = self._pool.planes[self._layer][mx.array([span.state for span in spans])]
-        stored = mx.where(mx.array([[span.position > 0] for span in spans]), stored, 0)
         recent, memory = mx.split(stored, [held * shape.channels], axis=1)
         memory = memory.reshape(count, shape.value_heads, shape.key_size, shape.value_size)
         inputs = mx.concatenate([recent.reshape(count, held, shape.channels), x], axis=1)
@@ -124,7 +136,7 @@ class DeltaNet:
             )
             outputs.append(output)
             for index, span in enumerate(spans):
-                for cell in (cell for after, cell in (*span.saves, (length, span.state)) if after == at + 1):
+                for cell in (cell for after, cell in stops_of(span) if after == at + 1):
                     kept[cell] = mx.concatenate(
                         [inputs[index, at + 1 : at + 1 + held].flatten(), memory[index].flatten()]
                     )

@@ -3,6 +3,7 @@
 from llmsrv.graph.caches import AttentionCache, Cache, CacheKind, Rotation, StateCache
 from llmsrv.graph.graph import HIDDEN, Graph
 from llmsrv.graph.kv_format import KvFormat, KvType
+from llmsrv.graph.mamba import MambaHeads, MambaScan
 from llmsrv.graph.ops import (
     INPUT,
     Act,
@@ -54,6 +55,8 @@ __all__ = [
     "KvFormat",
     "KvType",
     "Linear",
+    "MambaHeads",
+    "MambaScan",
     "Norm",
     "Op",
     "Ops",

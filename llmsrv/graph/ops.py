@@ -15,7 +15,8 @@ from llmsrv.graph.weights import Weight
 INPUT = "input"
 
 # "clamped_swiglu" is gpt-oss's: it clamps both of its inputs, and adds 1 to the second.
-Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid", "clamped_swiglu", "softplus"]
+# "relu2" is the square of ReLU, and "identity" makes an Act a plain product.
+Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid", "clamped_swiglu", "softplus", "relu2", "identity"]
 SWIGLU_LIMIT, SWIGLU_SLOPE = 7.0, 1.702
 LEAST_ROUTED_WEIGHT = 1e-20  # is added to a sum of sigmoids before dividing by it, since all of them may be 0
 
@@ -227,11 +228,16 @@ class Affine(NamedTuple):
 
 
 class Expert(NamedTuple):
-    """Computes down(function(gate(x)) * up(x))."""
+    """Computes down(function(gate(x)) * up(x)), or without a gate down(function(up(x)))."""
 
-    gate: Affine
+    gate: Affine | None
     up: Affine
     down: Affine
+
+    @property
+    def affines(self) -> tuple[Affine, ...]:
+        """Lists the matrices that it has, in the order of the fields."""
+        return (self.gate, self.up, self.down) if self.gate else (self.up, self.down)
 
 
 @dataclass(frozen=True)
@@ -255,9 +261,10 @@ class CausalConv(Op, inputs=("x",), mixes_tokens=True, reads_batch=False):
     cache: StateCache
     weight: Weight  # a vector of [taps, channels], oldest first
     taps: int
+    bias: Weight | None = None
 
     def __post_init__(self) -> None:
-        _check_state(self.cache, (self.taps - 1) * self.channels)
+        check_state(self.cache, (self.taps - 1) * self.channels)
 
     @property
     def channels(self) -> int:
@@ -301,13 +308,13 @@ class DeltaScan(Op, inputs=("x", "alpha", "beta"), mixes_tokens=True, reads_batc
     tiled: bool  # value head h reads key head h % key_heads, and not h // (value_heads / key_heads)
 
     def __post_init__(self) -> None:
-        _check_state(self.cache, self.heads.floats)
+        check_state(self.cache, self.heads.floats)
 
     def width(self, widths: Widths) -> int:
         return self.heads.value_heads * self.heads.value_size
 
 
-def _check_state(cache: StateCache, floats: int) -> None:
+def check_state(cache: StateCache, floats: int) -> None:
     if cache.floats != floats:
         raise ValueError(f"the state {cache.name!r} has {cache.floats} floats, but its op needs {floats}")
 

@@ -60,7 +60,7 @@ class Decoder:
     def __init__(self, file: Checkpoint) -> None:
         self.file = file
         self.width = file.count("embedding_length", "hidden_size")
-        self.layer_count = file.count("block_count", "num_hidden_layers")
+        self.layer_count = self.read_layer_count()
         self.epsilon = self.read_epsilon()
         self.activation = self.read_activation()
         self.heads = self.read_heads()
@@ -68,6 +68,9 @@ class Decoder:
             raise file.unsupported(f"sharing {self.heads.kv_count} KV heads among {self.heads.count} heads")
         if self.heads.size > 4096:  # before any table is made from it
             raise file.unsupported(f"a head of {self.heads.size} dimensions")
+
+    def read_layer_count(self) -> int:
+        return self.file.count("block_count", "num_hidden_layers")
 
     def read_epsilon(self) -> float:
         return self.file.positive("attention.layer_norm_rms_epsilon", "rms_norm_eps", self.file.pick(None, 1e-6))
@@ -257,9 +260,9 @@ class Decoder:
             return table, file.linear("logits", "x", _OUTPUT, table.rows, self.width)
         return table, Linear("logits", "x", table, file.bias(_OUTPUT, table.rows))
 
-    def graph(self, layer: Callable[[int], Ops]) -> Graph:
+    def graph(self, layer: Callable[[int], Ops], last_norm: Names = ("output_norm", "model.norm")) -> Graph:
         table, logits = self.tables()
-        head = self.norm("x", INPUT, ("output_norm", "model.norm")), logits
+        head = self.norm("x", INPUT, last_norm), logits
         return Graph(self.width, (Rows("embedded", table),), tuple(map(layer, range(self.layer_count))), head)
 
 

@@ -23,10 +23,17 @@ def router(model: Decoder, layer: int, name: str, x: str = "y") -> Linear:
 
 
 def read_experts(
-    model: Decoder, layer: int, module: str, size: int, *, may_be_transposed: bool = False
+    model: Decoder,
+    layer: int,
+    module: str,
+    size: int,
+    *,
+    may_be_transposed: bool = False,
+    gated: bool = True,
+    width: int | None = None,
 ) -> list[Expert]:
-    """Reads a layer's experts. `module` is Hugging Face's name for all of them."""
-    file, count = model.file, expert_count(model)
+    """Reads a layer's experts. `module` is Hugging Face's name for all of them, and `width` that of their input."""
+    file, count, width = model.file, expert_count(model), width or model.width
     if may_be_transposed and (found := _transposed_experts(model, layer, module, size)):
         return found
 
@@ -40,7 +47,7 @@ def read_experts(
         if part != "down" and (both := stack("gate_up", 2 * rows, columns)):
             starts = range(rows if part == "up" else 0, 2 * rows * count, 2 * rows)
             return [both.take(range(start, start + rows)) for start in starts]
-        own = _MIXTRAL_NAMES[part] if module.startswith("block_sparse_moe") else f"{part}_proj"
+        own = _MIXTRAL_NAMES[part] if module.startswith(("block_sparse_moe", "feed_forward")) else f"{part}_proj"
         names = (model.names(layer, f"ffn_{part}.{number}", f"{module}.{number}.{own}") for number in range(count))
         found = [file.weight(each, rows, columns) for each in names]
         if len({weight.type for weight in found}) > 1:
@@ -52,14 +59,9 @@ def read_experts(
         biases = split_biases(model, names, "bias", rows) if file.has(names, "bias") else [None] * count
         return [Affine(*pair) for pair in zip(matrices(part, rows, columns), biases, strict=True)]
 
-    return list(
-        map(
-            Expert,
-            affines("gate", size, model.width),
-            affines("up", size, model.width),
-            affines("down", model.width, size),
-        )
-    )
+    ups = affines("up", size, width)
+    gates = affines("gate", size, width) if gated else [None] * count
+    return list(map(Expert, gates, ups, affines("down", width, size)))
 
 
 def _transposed_experts(model: Decoder, layer: int, module: str, size: int) -> list[Expert]:
@@ -108,8 +110,8 @@ def mixture(
     return route, ExpertFfn("mixed", x, "routes", tuple(experts), function or model.activation)
 
 
-def sigmoid_mixture(model: Decoder, layer: int, experts: Sequence[Expert], bias_name: str) -> Ops:
-    """Routes y by the sigmoids of "scores", and gives "mixed". `bias_name` is Hugging Face's, within the layer."""
+def sigmoid_mixture(model: Decoder, layer: int, experts: Sequence[Expert], bias_name: str, x: str = "y") -> Ops:
+    """Routes x by the sigmoids of "scores", and gives "mixed". `bias_name` is Hugging Face's, within the layer."""
     file, count = model.file, len(experts)
     file.expect(file.key("expert_gating_func", "scoring_func"), file.pick(_GGUF_SIGMOID, "sigmoid"))
     groups = file.count_or_zero("expert_group_count", "n_group") or 1
@@ -118,7 +120,7 @@ def sigmoid_mixture(model: Decoder, layer: int, experts: Sequence[Expert], bias_
         raise file.unsupported(f"using {used_groups} of {groups} groups of {count} experts")
     scale = file.positive_or_none("expert_weights_scale", "routed_scaling_factor")
     route = Route(
-        *("routes", "scores", _used_count(model, count // groups * used_groups)),
+        *("routes", "scores", _used_count(model, count // groups * used_groups, layer)),
         renormalized=file.settings.get(file.key("expert_weights_norm", "norm_topk_prob"), bool, True),
         gains=constant(*[scale] * count) if scale else None,
         gating="sigmoid",
@@ -126,11 +128,11 @@ def sigmoid_mixture(model: Decoder, layer: int, experts: Sequence[Expert], bias_
         groups=groups,
         used_groups=used_groups,
     )
-    return route, ExpertFfn("mixed", "y", "routes", tuple(experts), model.activation)
+    return route, ExpertFfn("mixed", x, "routes", tuple(experts), model.activation)
 
 
-def _used_count(model: Decoder, among: int) -> int:
-    used = model.file.count("expert_used_count", "num_experts_per_tok")
+def _used_count(model: Decoder, among: int, layer: int = 0) -> int:
+    used = model.file.count_at(layer, "expert_used_count", "num_experts_per_tok")
     if used > among:
         raise model.file.unsupported(f"using {used} of {among} experts")
     return used

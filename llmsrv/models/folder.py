@@ -29,11 +29,21 @@ _ALIASES = {
     "num_experts_per_tok": ("top_k_experts",),
     "rope_theta": ("rotary_emb_base", "global_rope_theta"),
     "rope_local_base_freq": ("local_rope_theta",),
+    "head_dim": ("attention_head_dim",),
+    "conv_kernel": ("mamba_d_conv",),
+    "n_groups": ("mamba_n_groups", "mamba_num_groups"),
+    "ssm_state_size": ("mamba_d_state", "mamba_state_dim"),
+    "mamba_num_heads": ("mamba_n_heads",),
+    "mamba_head_dim": ("mamba_d_head",),
+    "time_step_limit": ("mamba_dt_limit",),
+    "tie_word_embeddings": ("tie_embedding",),
 }
 _NOT_TEXT = re.compile(r"(model\.)?(visual|vision_\w+|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.")
 _RENAMES = (
     (re.compile(r"^(model\.language_model|language_model\.model)\.|^(?=(embed_tokens|layers|norm)\.)"), "model."),
     (re.compile(r"^(language_model|transformer|bert|nomic_bert|roberta|mpnet)\."), ""),
+    (re.compile(r"^(backbone|model)\.embeddings?\.(?=weight$)"), "model.embed_tokens."),
+    (re.compile(r"^backbone\."), "model."),
     (re.compile(r"LayerNorm\.gamma$"), "LayerNorm.weight"),
     (re.compile(r"LayerNorm\.beta$"), "LayerNorm.bias"),
 )

@@ -8,8 +8,8 @@ import pytest
 from llmsrv.backend import BackendError, RunnerOptions
 from llmsrv.backend.reference.runner import ReferenceBackend
 from llmsrv.backend.testing.conformance.trial import one_layer
-from llmsrv.backend.testing.synthetic import experts
-from llmsrv.graph import INPUT, Act, Attention, AttentionCache, CausalConv, ExpertFfn, Op, Route, StateCache, ops
+from llmsrv.backend.testing.synthetic import delta_net, experts
+from llmsrv.graph import INPUT, Act, Attention, AttentionCache, CausalConv, ExpertFfn, Op, Route, ops
 from llmsrv.graph.passes import Matmul, lower
 from llmsrv_cpu import CpuBackend
 from llmsrv_cpu.capabilities import CAPABILITIES as CPU
@@ -92,6 +92,11 @@ def test_an_ops_inputs_are_its_fields_that_name_values(kind):
     assert ["out", *kind.inputs] == [field.name for field in fields(kind) if field.type in (str, str | None)]
 
 
+def _delta_net_with_a_biased_convolution():
+    layer = delta_net(RNG, "s", ops.DeltaHeads(1, 1, 32, 32), 32)
+    return tuple(replace(op, bias=vector(RNG, op.channels)) if isinstance(op, CausalConv) else op for op in layer)
+
+
 @pytest.mark.parametrize("name", BACKENDS)
 @pytest.mark.parametrize(
     ("block", "words"),
@@ -100,7 +105,7 @@ def test_an_ops_inputs_are_its_fields_that_name_values(kind):
         ((Act("y", INPUT, INPUT, "mish"),), "Act with function='mish'"),
         ((Route("r", INPUT, 1), ExpertFfn("y", INPUT, "r", experts(RNG, 32, 32, 1), "mish")), "ExpertFfn .*'mish'"),
         ((Route("y", INPUT, 2),), "Route without"),
-        ((CausalConv("y", INPUT, StateCache("s", 32), vector(RNG, 64), 2),), "CausalConv without"),
+        (_delta_net_with_a_biased_convolution(), "DeltaScan without"),
         ((Attention("y", INPUT, INPUT, INPUT, AttentionCache("kv", 1, 32, 64, None), 1, 1),), "Attention .*value_size"),
     ],
 )

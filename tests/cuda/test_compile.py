@@ -11,7 +11,7 @@ from llmsrv.backend.testing.synthetic import WEIGHT_TYPES
 from llmsrv.graph import FLOAT_TYPES
 from llmsrv_cupy import mixture, pool, scores, sources
 from llmsrv_cupy.sources import Target
-from llmsrv_cupy.states import delta_module
+from llmsrv_cupy.states import convolution_module, delta_module, mamba_module
 from llmsrv_cupy.weights import REQUANTIZED, ROW_BYTES, typed_module
 from tests.cuda.host_build import kernel_names
 
@@ -30,7 +30,9 @@ MODULES = {
         pool.MODULE,
         scores.MODULE,
         mixture.MODULE,
-        delta_module(128, 4),
+        convolution_module(4),
+        delta_module(128),
+        mamba_module(128),
     ],
     "attention": [pool.attention_module(*head) for head in _HEADS]
     + [pool.attention_module(128, "f16", "f16", capped=True)]

@@ -97,6 +97,39 @@ _MINISTRAL = {
     | {"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
 }
 _GRANITE = {"embedding_multiplier": 3.0, "logits_scaling": 2.0, "residual_multiplier": 0.4, "attention_multiplier": 0.1}
+_GRANITE_HYBRID = _GRANITE | {
+    "layer_types": ["mamba", "attention"],
+    "position_embedding_type": "nope",
+    "shared_intermediate_size": 96,
+    "mamba_n_heads": 2,
+    "mamba_d_head": 64,
+    "mamba_n_groups": 1,
+    "mamba_d_state": 32,
+    "mamba_d_conv": 4,
+    "mamba_expand": 2,
+    "mamba_chunk_size": 16,
+}
+_NO_EXPERTS = {"num_local_experts": 0, "num_experts_per_tok": 0}
+_NEMOTRON = {
+    "num_hidden_layers": 4,
+    "rms_norm_eps": None,
+    "layer_norm_epsilon": 1e-5,
+    "head_dim": 32,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 24,
+    "n_groups": 2,
+    "ssm_state_size": 16,
+    "conv_kernel": 4,
+    "chunk_size": 16,
+}
+_NEMOTRON_MOE = _NEMOTRON | {
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "moe_shared_expert_intermediate_size": 96,
+    "routed_scaling_factor": 2.5,
+}
+_LFM2 = {"rms_norm_eps": None, "norm_eps": 1e-5}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 2}
 _QWEN_TOWER = {
     "hidden_size": 16,
@@ -168,6 +201,25 @@ _CASES = {
     "ministral3": ("ministral3", _MINISTRAL),
     "smollm3": ("smollm3", {"num_hidden_layers": 4}),
     "granite": ("granite", _GRANITE),
+    "granitemoe": ("granitemoe", _GRANITE | _MIXTRAL),
+    "granitehybrid": ("granitemoehybrid", _GRANITE_HYBRID | _NO_EXPERTS),
+    "granitehybrid-moe": ("granitemoehybrid", _GRANITE_HYBRID | _MIXTRAL | {"intermediate_size": 32}),
+    "granite4": (
+        "granitemoehybrid",
+        _GRANITE_HYBRID | _NO_EXPERTS | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"},
+    ),
+    "nemotron-h": ("nemotron_h", _NEMOTRON | {"hybrid_override_pattern": "M*M-"}),
+    "nemotron-h-moe": ("nemotron_h", _NEMOTRON_MOE | {"num_hidden_layers": 3, "hybrid_override_pattern": "M*E"}),
+    "nemotron-h-latent": (
+        "nemotron_h",
+        _NEMOTRON_MOE
+        | {"num_hidden_layers": None, "layers_block_type": ["mamba", "attention", "moe"], "moe_latent_size": 32},
+    ),
+    "lfm2": (
+        "lfm2",
+        _LFM2 | {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_ff_dim": 130, "block_multiple_of": 32},
+    ),
+    "lfm2moe": ("lfm2_moe", _LFM2 | _EXPERTS | {"layer_types": ["conv", _GLOBAL], "num_dense_layers": 1}),
     "glm4moe": ("glm4_moe", _GLM),
     "glm4moe-groups": (
         "glm4_moe",
@@ -293,5 +345,7 @@ AUTO_CLASSES = dict.fromkeys(["qwen2vl", *_MULTIMODAL], "AutoModelForImageTextTo
 CONVERTER_FLAGS = {name: ["--no-mtp"] for name in ("qwen35", "qwen35moe", "qwen3next")}
 CONVERTER_FLAGS["qwen2-fused"] = ["--fuse-qkv"]
 CONVERTER_FLAGS["qwen35moe-fused"] = ["--no-mtp", "--fuse-qkv", "--fuse-gate-up-exps"]
+# The converter needs the config as it is published, which is as it is here, and not as transformers now rewrites it.
+CONVERTED_AS_PUBLISHED = ("granitehybrid", "granitehybrid-moe", "granite4", "nemotron-h")
 # Tensors that the converter expects transposed from how transformers now saves them. transformers reads both.
 TRANSPOSED = {"qwen3vlmoe": ["experts.gate_up_proj", "experts.down_proj"]}

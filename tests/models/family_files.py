@@ -53,7 +53,7 @@ def write_file(path, name, weight_type="F32", *, metadata=None, tensors=None):
     """Returns the file. `metadata` and `tensors` add or replace entries, and None removes one."""
 
     def encode(key, values):
-        is_small = values.ndim == 1 or re.search(r"bias|gate_inp|conv1d|position|types", key)
+        is_small = values.ndim == 1 or re.search(r"bias|gate_inp|conv1d|\.conv\.|ssm_(a$|d$|norm)|position|types", key)
         kind = gguf.GGMLQuantizationType["F32" if is_small else weight_type]
         return kind, gguf.quantize(np.ascontiguousarray(values, np.float32), kind)
 

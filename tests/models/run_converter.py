@@ -10,7 +10,9 @@ import logging
 import runpy
 import sys
 import traceback
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -51,7 +53,21 @@ def convert(folder, job):
     use_tokenizer(conversion.TextModel, job["tokenizer"])
     sys.argv = ["convert", str(folder), "--outtype", "f32", "--outfile", f"{folder}.gguf", *job["converter_flags"]]
     sys.argv += ["--model-name", "tiny"]  # llama.cpp expects Phi-3's tokenizer in a file whose name says so
-    runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
+    with published_config(folder, job["published"]) if job.get("published") else nullcontext():
+        runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
+
+
+@contextmanager
+def published_config(folder, config):
+    """Has the converter read this config as it is, which it does for a model type that transformers does not know."""
+    path = folder / "config.json"
+    saved = path.read_text()
+    path.write_text(json.dumps(config | {"architectures": json.loads(saved)["architectures"]}))
+    try:
+        with mock.patch.object(transformers.AutoConfig, "from_pretrained", side_effect=ValueError):
+            yield
+    finally:
+        path.write_text(saved)
 
 
 def use_tokenizer(base, metadata):

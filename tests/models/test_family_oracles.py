@@ -17,7 +17,15 @@ from llmsrv.models import LoadOptions, load_model
 from tests import tiny
 from tests.models import oracles
 from tests.models.cases import PROMPT, SAMPLED_ROWS, logits_of
-from tests.models.family_cases import AUTO_CLASSES, CONFIGS, CONVERTER_FLAGS, ENCODERS, IN_GGUF, TRANSPOSED
+from tests.models.family_cases import (
+    AUTO_CLASSES,
+    CONFIGS,
+    CONVERTED_AS_PUBLISHED,
+    CONVERTER_FLAGS,
+    ENCODERS,
+    IN_GGUF,
+    TRANSPOSED,
+)
 from tests.models.family_files import file_tensors, read_record, write_file, write_record
 from tests.models.recipes import find_recipes
 from tests.models.seeded_weights import seeded_tensors
@@ -42,6 +50,7 @@ def made(request, tmp_path_factory):
             "tokens": PROMPT,
             "source": SOURCE if name in IN_GGUF else None,
             "converter_flags": CONVERTER_FLAGS.get(name, []),
+            "published": CONFIGS[name] if name in CONVERTED_AS_PUBLISHED else None,
             "transposed": TRANSPOSED.get(name, []),
             "tokenizer": TOKENIZER,
         }

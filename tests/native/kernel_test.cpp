@@ -20,7 +20,7 @@ using namespace llmsrv;
 namespace {
 
 constexpr int kWidth = 256, kVocabulary = 70, kHeadSize = 64, kKvHeads = 2, kTokens = 270;
-constexpr StateShape kState{1, 2, kHeadSize, kHeadSize, 4};
+constexpr DeltaShape kState{1, 2, kHeadSize, kHeadSize, 4};
 
 // Of the bits that AVX2, AVX-512 and NEON all give. When it changes, raise KERNEL_VERSION in backend.py too.
 constexpr uint64_t kDigest = 1842773618667343504U;
@@ -110,7 +110,7 @@ void build(Program& program, WeightType type, const Rotation& rotation) {
     program.norm(both, {kHeadSize, vector, 1e-5F, true, vector}, centred);
     const Expert expert{matrix(kWidth), matrix(kWidth), matrix(kWidth)};
     const auto function = static_cast<Activation>(static_cast<int>(type) % 5);
-    program.mix_experts(centred, rates, {expert, {expert.up, expert.down, expert.gate}}, {2, function, true, nullptr},
+    program.mix_experts(centred, rates, {expert, {expert.up, expert.down, *expert.gate}}, {2, function, true, nullptr},
                         mixed);
   } else {
     program.project(seen, {{matrix(kWidth), matrix(kWidth), &x, &mixed, true}});

@@ -37,7 +37,7 @@ class DeltaStage final : public Stage {
   const Buffer &x_, &alpha_, &beta_, &out_;
   const StatePool& pool_;
   int layer_;
-  const StateShape& shape_;
+  const DeltaShape& shape_;
   DeltaWeights weights_;
   int group_;                                   // value heads for each key head
   std::vector<float> key_gains_, query_gains_;  // make a root-mean-square norm give unit length, and the query's scale

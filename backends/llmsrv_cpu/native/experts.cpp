@@ -53,13 +53,15 @@ ExpertStage::ExpertStage(const Kernels& kernels, const Buffer& x, const Buffer& 
       inputs_(scratch.buffer(kernels, ExpertScratch::Role::Inputs, x.width())),
       hidden_(scratch.buffer(kernels, ExpertScratch::Role::Hidden, experts.at(0).up.matrix->rows)),
       results_(scratch.buffer(kernels, ExpertScratch::Role::Results, x.width())),
-      reads_floats_(std::ranges::any_of(
-          experts, [](const Expert& each) { return takes_floats(each.gate) || takes_floats(each.up); })) {
+      reads_floats_(std::ranges::any_of(experts, [](const Expert& each) {
+        return (each.gate && takes_floats(*each.gate)) || takes_floats(each.up);
+      })) {
   require(std::ssize(experts) == scores.width() && routing.used > 0 && routing.used <= scores.width(),
           "the scores do not fit the experts");
   require(routing.groups > 0 && scores.width() % routing.groups == 0, "the groups do not fit the experts");
   for (const Expert& expert : experts) {
     ups_.push_back({expert.up, expert.gate, nullptr, &hidden_, takes_floats(expert.down), routing.function});
+    ups_.back().activated = !expert.gate;
     downs_.push_back({expert.down, {}, nullptr, &results_, true});
     ups_.back().check(inputs_);
     downs_.back().check(hidden_);

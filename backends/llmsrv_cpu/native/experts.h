@@ -8,7 +8,8 @@
 namespace llmsrv {
 
 struct Expert {
-  Affine gate, up, down;
+  std::optional<Affine> gate;  // without one, the function applies to `up`
+  Affine up, down;
 };
 
 struct Routing {

@@ -48,6 +48,13 @@ struct DeltaToken {
   float* out;
 };
 
+// One token, for some columns of a Mamba-2 head. Their state is [column][state size].
+struct MambaToken {
+  const float *x, *b, *c;
+  float step, decay, skip;
+  float* out;
+};
+
 // Unless a function says otherwise, `count` is a multiple of 32.
 struct Kernels {
   const char* name;
@@ -74,6 +81,7 @@ struct Kernels {
   void (*convolve)(const float* const* inputs, const float* const* weights, int taps, int count,
                    float* out);  // and SiLU
   void (*delta_rule)(const DeltaToken& token, int key_size, float* state);
+  void (*mamba_step)(const MambaToken& token, int columns, int state_size, float* state);  // an even number of columns
 
   int (*skip_at_most)(const float* x, int from, int count, float bound);  // to the next vector with a greater value
   double (*log_sum_exp)(const float* x, int count, float greatest);       // NaN counts as -inf

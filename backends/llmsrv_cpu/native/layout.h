@@ -160,7 +160,7 @@ struct QuantBlock {
   int32_t negated_sum[3];  // of the first half, the second half and the whole, for weights with a zero code
 };
 
-enum class Activation : uint8_t { Silu, Gelu, GeluTanh, Sigmoid, ClampedSwiglu, Softplus };
+enum class Activation : uint8_t { Silu, Gelu, GeluTanh, Sigmoid, ClampedSwiglu, Softplus, Relu2, Identity };
 
 enum class KvType : uint8_t { F32, F16, Q8_0 };
 

@@ -5,6 +5,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include <stdexcept>
@@ -22,9 +23,10 @@ using Vector = Array<const float, 1>;
 using Cells = Array<const int, 1>;
 
 using CacheTuple = std::tuple<int, int, int, std::vector<double>>;
-using StateTuple = std::tuple<int, int, int, int, int>;
+using DeltaTuple = std::tuple<int, int, int, int, int>;
+using StateTuple = std::variant<size_t, DeltaTuple>;
 using AffineTuple = std::pair<const Matrix*, std::optional<Vector>>;
-using ExpertTuple = std::tuple<AffineTuple, AffineTuple, AffineTuple>;
+using ExpertTuple = std::tuple<std::optional<AffineTuple>, AffineTuple, AffineTuple>;
 using ProjectionTuple = std::tuple<AffineTuple, std::optional<AffineTuple>, std::optional<const Buffer*>, const Buffer*,
                                    bool, Activation, float>;
 using SpanTuple =
@@ -62,8 +64,13 @@ void construct(Program* program, const std::string& instruction_set, int threads
   for (const auto& [kv_heads, head_size, window, frequencies] : caches) {
     plan.attention.push_back({kv_heads, head_size, window, {frequencies}});
   }
-  for (const auto& [key_heads, value_heads, key_size, value_size, taps] : recurrent) {
-    plan.recurrent.push_back({key_heads, value_heads, key_size, value_size, taps});
+  for (const StateTuple& state : recurrent) {
+    if (const auto* delta = std::get_if<DeltaTuple>(&state)) {
+      const auto& [key_heads, value_heads, key_size, value_size, taps] = *delta;
+      plan.recurrent.emplace_back(DeltaShape{key_heads, value_heads, key_size, value_size, taps});
+    } else {
+      plan.recurrent.emplace_back(std::get<size_t>(state));
+    }
   }
   new (program) Program(kernels_named(instruction_set), threads, plan);
 }
@@ -100,6 +107,19 @@ void attend(Program& program, const Buffer& q, int cache, int heads, float scale
   program.attend(q, cache, {scale, cap, keep(program, sinks, heads), causal, radius, bias, bias_radius}, out);
 }
 
+void convolve(Program& program, const Buffer& x, int cache, int taps, const Vector& factors,
+              const std::optional<Vector>& bias, const Buffer& out) {
+  program.convolve(x, cache, {taps, keep(program, factors, taps * x.width()), keep(program, bias, x.width())}, out);
+}
+
+void mamba_scan(Program& program, const Buffer& x, const Buffer& steps, int cache, std::tuple<int, int, int, int> shape,
+                const std::tuple<Vector, Vector, Vector>& vectors, const Buffer& out) {
+  const auto& [heads, head_size, groups, state_size] = shape;
+  const auto& [rates, bias, skip] = vectors;
+  const MambaWeights weights{keep(program, rates, heads), keep(program, bias, heads), keep(program, skip, heads)};
+  program.mamba_scan(x, steps, cache, {heads, head_size, groups, state_size}, weights, out);
+}
+
 void gated_delta(Program& program, const Buffer& x, const Buffer& alpha, const Buffer& beta, int cache, int tap_count,
                  const std::tuple<Vector, Vector, Vector>& vectors, float epsilon, bool tiled, const Buffer& out) {
   const auto& [taps, rates, bias] = vectors;
@@ -114,7 +134,8 @@ void mix_experts(Program& program, const Buffer& x, const Buffer& scores, const 
   std::vector<Expert> experts;
   experts.reserve(tuples.size());
   for (const auto& [gate, up, down] : tuples) {
-    experts.push_back({affine(program, gate), affine(program, up), affine(program, down)});
+    experts.push_back(
+        {gate ? std::optional(affine(program, *gate)) : std::nullopt, affine(program, up), affine(program, down)});
   }
   const Routing routing{used,         function,
                         renormalized, keep(program, gains, scores.width()),
@@ -192,7 +213,8 @@ void bind_types(const nb::module_& module) {
                         {"F32",  "F16",   "BF16",  "Q8_0",    "Q4_0",   "Q4_1",   "Q5_0",    "Q5_1",
                          "Q4_K", "Q5_K",  "Q6_K",  "Q2_K",    "Q3_K",   "IQ4_NL", "IQ4_XS",  "MXFP4",
                          "",     "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S",  "IQ3_XXS", "IQ3_S"});
-  bind_enum<Activation>(module, "Activation", {"silu", "gelu", "gelu_tanh", "sigmoid", "clamped_swiglu", "softplus"});
+  bind_enum<Activation>(module, "Activation",
+                        {"silu", "gelu", "gelu_tanh", "sigmoid", "clamped_swiglu", "softplus", "relu2", "identity"});
   bind_enum<Lookup>(module, "Lookup", {"token", "position", "token_type"});
   bind_enum<KvType>(module, "KvType", {"F32", "F16", "Q8_0"});
   nb::class_<Buffer>(module, "Buffer").def_prop_ro("width", &Buffer::width);
@@ -233,6 +255,8 @@ void bind_program(const nb::module_& module) {
       .def("remember", &Program::remember)
       .def("attend", attend, given, given, given, given, given, nb::arg().none(), given, nb::arg().none(),
            nb::arg().none(), given)
+      .def("convolve", convolve, given, given, given, given, nb::arg().none(), given)
+      .def("mamba_scan", mamba_scan)
       .def("gated_delta", gated_delta)
       .def("mix_experts", mix_experts, given, given, given, given, given, given, nb::arg().none(), given,
            nb::arg().none(), given, given, given)

@@ -8,8 +8,10 @@
 
 #include "attend.h"
 #include "caches.h"
+#include "convolution.h"
 #include "delta.h"
 #include "experts.h"
+#include "mamba.h"
 #include "project.h"
 
 namespace llmsrv {
@@ -49,6 +51,9 @@ class Program {
   void project(const Buffer& x, std::vector<Projection> projections);
   void remember(const Buffer& k, const Buffer& v, int cache);
   void attend(const Buffer& q, int cache, Scoring scoring, const Buffer& out);
+  void convolve(const Buffer& x, int cache, ConvolutionWeights weights, const Buffer& out);
+  void mamba_scan(const Buffer& x, const Buffer& steps, int cache, MambaShape shape, MambaWeights weights,
+                  const Buffer& out);
   void gated_delta(const Buffer& x, const Buffer& alpha, const Buffer& beta, int cache, DeltaWeights weights,
                    const Buffer& out);
   void mix_experts(const Buffer& x, const Buffer& scores, const std::vector<Expert>& experts, Routing routing,

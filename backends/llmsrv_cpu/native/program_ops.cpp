@@ -209,6 +209,15 @@ void Program::attend(const Buffer& q, int cache, Scoring scoring, const Buffer& 
   add_head_stage(std::make_unique<AttendStage>(q, out, *pool, layer, scoring, attend_scratch_), out);
 }
 
+void Program::convolve(const Buffer& x, int cache, ConvolutionWeights weights, const Buffer& out) {
+  add_head_stage(std::make_unique<ConvolutionStage>(x, out, caches_.states(), cache, weights), out);
+}
+
+void Program::mamba_scan(const Buffer& x, const Buffer& steps, int cache, MambaShape shape, MambaWeights weights,
+                         const Buffer& out) {
+  add_head_stage(std::make_unique<MambaStage>(x, steps, out, caches_.states(), cache, shape, weights), out);
+}
+
 void Program::gated_delta(const Buffer& x, const Buffer& alpha, const Buffer& beta, int cache, DeltaWeights weights,
                           const Buffer& out) {
   add_head_stage(std::make_unique<DeltaStage>(x, alpha, beta, out, caches_.states(), cache, weights), out);

@@ -42,6 +42,7 @@ void Projection::run_strip(const Kernels& kernels, int strip, int first, const M
     apply(kernels, *gate, strip, input, gates);
     kernels.activate(function, gates, sums, count * kStripRows, sums);
   }
+  if (activated) kernels.activate(function, sums, nullptr, count * kStripRows, sums);
   if (cap > 0) kernels.cap(cap, count * kStripRows, sums);
   for (int row = first; row < first + count; ++row) {
     float* values = sums + (row - first) * kStripRows;

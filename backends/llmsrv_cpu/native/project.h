@@ -22,6 +22,7 @@ struct Projection {
   bool keep_floats;  // false if only quantized matmuls read `out`
   Activation function = Activation::Silu;
   float cap = 0;
+  bool activated = false;  // it has no gate, and the function applies to `linear` itself
 
   void check(const Buffer& input) const;
   // One strip of the outputs of the rows from `first` on.

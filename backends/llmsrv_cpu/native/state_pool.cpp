@@ -8,7 +8,12 @@
 namespace llmsrv {
 
 StatePool::StatePool(std::vector<StateShape> shapes, int states) : shapes_(std::move(shapes)), states_(states) {
-  for (const StateShape& shape : shapes_) {
+  for (const StateShape& each : shapes_) {
+    if (const auto* floats = std::get_if<size_t>(&each)) {
+      offsets_.push_back(offsets_.back() + *floats);
+      continue;
+    }
+    const auto& shape = std::get<DeltaShape>(each);
     const auto fits = [](int size) { return size > 0 && size <= kMostStateHead && size % kStateColumns == 0; };
     require(fits(shape.key_size) && fits(shape.value_size) && shape.taps > 0 && shape.taps <= kMostTaps &&
                 shape.key_heads > 0 && shape.value_heads % shape.key_heads == 0,
@@ -16,6 +21,11 @@ StatePool::StatePool(std::vector<StateShape> shapes, int states) : shapes_(std::
     offsets_.push_back(offsets_.back() + shape.floats());
   }
   memory_.reserve(cell_bytes() * states);
+}
+
+const DeltaShape& StatePool::delta_shape(int layer) const {
+  require(std::holds_alternative<DeltaShape>(shapes_.at(layer)), "a state is not that of a delta net");
+  return std::get<DeltaShape>(shapes_[layer]);
 }
 
 void StatePool::check_cells(int first, int count) const {
@@ -42,7 +52,7 @@ void StatePool::apply(ThreadPool& threads, std::span<const Move> moves) const {
   threads.run(static_cast<int>(shapes_.size()), [&](int layer, int /*thread*/) {
     for (const Move& move : moves) {
       for (int i = 0; i < move.length; ++i) {
-        std::memmove(at(move.target + i, layer), at(move.source + i, layer), sizeof(float) * shapes_[layer].floats());
+        std::memmove(at(move.target + i, layer), at(move.source + i, layer), sizeof(float) * floats(layer));
       }
     }
   });
@@ -52,10 +62,14 @@ template <class Copy>
 void StatePool::transfer(ThreadPool& threads, std::span<const int> cells, const Copy& copy) const {
   for (const int cell : cells) check_cells(cell, 1);
   threads.run(static_cast<int>(shapes_.size()), [&](int layer, int /*thread*/) {
-    const StateShape& shape = shapes_[layer];
     for (size_t index = 0; index < cells.size(); ++index) {
       float* own = at(cells[index], layer);  // NOLINT(misc-const-correctness): an import writes through it
       size_t neutral = index * offsets_.back() + offsets_[layer];
+      if (std::holds_alternative<size_t>(shapes_[layer])) {
+        copy(own, sizeof(float) * neutral, sizeof(float) * floats(layer));
+        continue;
+      }
+      const DeltaShape& shape = delta_shape(layer);
       copy(own, sizeof(float) * neutral, sizeof(float) * shape.recent_floats());
       own += shape.recent_floats();
       neutral += shape.recent_floats();

@@ -1,8 +1,10 @@
-// Recurrent states. One keeps all layers together: for each, the convolution's last inputs as [taps - 1][channels],
-// then [value head][block of columns][key size][kStateColumns], so that a block is one run of the first-level cache.
+// Recurrent states. One keeps all layers together, in the neutral layout. Only a delta net's differs: it has the
+// convolution's last inputs as [taps - 1][channels], then [value head][block of columns][key size][kStateColumns], so
+// that a block is one run of the first-level cache.
 #pragma once
 
 #include <span>
+#include <variant>
 #include <vector>
 
 #include "batch.h"
@@ -15,7 +17,7 @@ namespace llmsrv {
 constexpr int kMostStateHead = 256;
 constexpr int kMostTaps = 8;
 
-struct StateShape {
+struct DeltaShape {
   int key_heads, value_heads, key_size, value_size, taps;
 
   [[nodiscard]] int channels() const { return 2 * key_heads * key_size + value_heads * value_size; }
@@ -24,11 +26,14 @@ struct StateShape {
   [[nodiscard]] size_t floats() const { return recent_floats() + value_heads * head_floats(); }
 };
 
+using StateShape = std::variant<size_t, DeltaShape>;  // a number of floats, or a delta net's two states
+
 class StatePool {
  public:
   StatePool(std::vector<StateShape> shapes, int states);
 
-  [[nodiscard]] const StateShape& shape(int layer) const { return shapes_.at(layer); }
+  [[nodiscard]] const DeltaShape& delta_shape(int layer) const;
+  [[nodiscard]] size_t floats(int layer) const { return offsets_.at(layer + 1) - offsets_.at(layer); }
   [[nodiscard]] size_t cell_bytes() const { return sizeof(float) * offsets_.back(); }
   [[nodiscard]] float* at(int state, int layer) const {
     return memory_.data<float>() + state * offsets_.back() + offsets_[layer];

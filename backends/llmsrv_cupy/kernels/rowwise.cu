@@ -62,7 +62,7 @@ head_norm(const float* __restrict__ x, int stride, int width, const float* __res
   }
 }
 
-enum Function { kSilu, kGelu, kGeluTanh, kSigmoid, kClampedSwiglu, kSoftplus };
+enum Function { kSilu, kGelu, kGeluTanh, kSigmoid, kClampedSwiglu, kSoftplus, kRelu2, kIdentity };
 
 // Each gate serves `gate_run` columns. `up` may be missing.
 KERNEL(kThreads, 4)
@@ -81,7 +81,9 @@ activate(const float* gate, int gate_stride, int width, int gate_run, const floa
     x = sigmoid(x);
   } else if (function == kSoftplus) {
     x = fmaxf(x, 0.0F) + log1pf(expf(-fabsf(x)));
-  } else {
+  } else if (function == kRelu2) {
+    x = larger(x, 0.0F) * larger(x, 0.0F);
+  } else if (function == kClampedSwiglu) {
     x = smaller(x, 7.0F);
     x *= sigmoid(1.702F * x);
     other = larger(smaller(other, 7.0F), -7.0F) + 1.0F;

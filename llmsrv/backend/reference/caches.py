@@ -15,6 +15,7 @@ from llmsrv.graph import (
     CausalConv,
     DeltaScan,
     KvType,
+    MambaScan,
     StateCache,
 )
 from llmsrv.graph.weights import Floats, Ints
@@ -113,6 +114,23 @@ class RecurrentStates:
             inputs = np.concatenate([state, x[row]])
             state[:] = inputs[op.channels :]
             result: Floats = (inputs * weights).reshape(op.taps, -1).sum(axis=0)
+            return result
+
+        sums = self.scan(batch, advance)
+        return sums + op.bias.to_floats() if op.bias else sums
+
+    def mamba_scan(self, op: MambaScan, x: Floats, steps: Floats, batch: Batch) -> Floats:
+        heads, skip = op.heads, op.skip.to_floats()
+        steps = np.logaddexp(0, steps + op.step_bias.to_floats())
+        decays = np.exp(op.rates.to_floats() * steps)
+
+        def advance(state: Floats, row: int) -> Floats:
+            memory = state.reshape(heads.count, heads.size, heads.state_size)
+            inputs = x[row, : heads.width].reshape(heads.count, -1)
+            b, c = x[row, heads.width :].reshape(2, heads.groups, -1).repeat(heads.count // heads.groups, axis=1)
+            memory *= decays[row, :, None, None]
+            memory += (inputs * steps[row, :, None])[:, :, None] * b[:, None]
+            result: Floats = np.einsum("hps,hs->hp", memory, c) + skip[:, None] * inputs
             return result
 
         return self.scan(batch, advance)

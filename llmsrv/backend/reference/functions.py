@@ -35,6 +35,10 @@ def activate(function: Activation, gate: Floats, up: Floats | None = None) -> Fl
             opened = gate * sigmoid(np.float32(SWIGLU_SLOPE) * gate)
         case "softplus":
             opened = np.logaddexp(np.float32(0), gate)
+        case "relu2":
+            opened = np.square(np.maximum(gate, 0))
+        case "identity":
+            opened = gate
         case _:
             assert_never(function)
     return np.asarray(opened * other, np.float32)

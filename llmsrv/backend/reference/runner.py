@@ -6,7 +6,7 @@ from llmsrv.backend.batch import Batch, LogitsRequest, Scores, StepResult
 from llmsrv.backend.protocols import Device, FinishedStep, RunnerOptions
 from llmsrv.backend.reference.caches import KeysAndValues, RecurrentStates
 from llmsrv.backend.reference.functions import activate, capped, rotate, sigmoid, softmax
-from llmsrv.graph import HIDDEN, INPUT, CacheKind, Graph, Ops, ops
+from llmsrv.graph import HIDDEN, INPUT, CacheKind, Graph, MambaScan, Ops, ops
 from llmsrv.graph.weights import Bytes, Floats, Ints
 from llmsrv.system.errors import BackendError
 from llmsrv.system.limits import host_memory
@@ -125,6 +125,8 @@ class ReferenceRunner:
                 out = self._expert_ffn(op, values[op.x], values[op.routes])
             case ops.CausalConv():
                 out = self._states[op.cache].convolve(op, values[op.x], batch)
+            case MambaScan():
+                out = self._states[op.cache].mamba_scan(op, values[op.x], values[op.steps], batch)
             case ops.DeltaScan():
                 out = self._states[op.cache].delta_rule(op, values[op.x], values[op.alpha], values[op.beta], batch)
             case _:
@@ -167,7 +169,7 @@ class ReferenceRunner:
         for token, route, total in zip(x, routes, out, strict=True):
             for number, share in route.reshape(2, -1).T:
                 gate, up, down = op.experts[int(number)]
-                hidden = activate(op.function, self._affine(gate, token), self._affine(up, token))
+                hidden = activate(op.function, *(self._affine(each, token) for each in (gate, up) if each))
                 total += self._affine(down, hidden) * share
         return out
 

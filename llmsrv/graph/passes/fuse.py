@@ -123,7 +123,7 @@ class _Fuser:
         if not act or act.up or act.function != "silu":
             return None
         conv = self._feeding(act.gate, CausalConv)
-        if not conv or self._next_state.get(conv.cache) != op.cache:
+        if not conv or conv.bias or self._next_state.get(conv.cache) != op.cache:
             return None
         self._absorb(conv, act)
         return GatedDeltaNet(conv, op)

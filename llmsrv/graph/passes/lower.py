@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from llmsrv.graph.graph import Graph
+from llmsrv.graph.caches import StateCache
+from llmsrv.graph.graph import Graph, cache_of
+from llmsrv.graph.ops import Op
 from llmsrv.graph.passes.capabilities import Capabilities
 from llmsrv.graph.passes.flatten import flatten
 from llmsrv.graph.passes.fuse import fuse, stack_matmuls
-from llmsrv.graph.passes.instructions import Instruction, Matmul, ReplaceRows, SelectRows
+from llmsrv.graph.passes.instructions import GatedDeltaNet, Instruction, Matmul, ReplaceRows, SelectRows
 from llmsrv.graph.passes.liveness import last_uses
 from llmsrv.graph.passes.select_rows import select_rows
 
@@ -32,6 +34,17 @@ class Lowered:
     def last_hidden(self) -> str:
         """Names the value that the logits are computed from."""
         return self.tail[-1].reads[0]
+
+    @property
+    def recurrent(self) -> dict[StateCache, Instruction]:
+        """Gives the instruction of each recurrent state, in the neutral order. A delta net's two go by its scan's."""
+        found: dict[StateCache, Instruction] = {}
+        for op in self.body:
+            if isinstance(op, GatedDeltaNet):
+                found[op.scan.cache] = op
+            elif isinstance(op, Op) and isinstance(cache := cache_of(op), StateCache):
+                found[cache] = op
+        return found
 
     @cached_property
     def lasting(self) -> set[str]:

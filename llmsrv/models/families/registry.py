@@ -18,12 +18,14 @@ from llmsrv.models.families import (
     gpt_oss,
     granite,
     laguna,
+    lfm2,
     llama,
     minimax_m2,
     mistral3,
     modern_bert,
     mpnet,
     muse_glimmer,
+    nemotron_h,
     phi3,
     qwen,
     qwen35,
@@ -49,6 +51,9 @@ _GEMMA2 = _GEMMA | {"query_pre_attn_scalar": 256, "sliding_window": 4096}
 _TWO_ROPES = {"rope_theta": 1e6, "rope_local_base_freq": 1e4}
 _MODERN_BERT = {"rope_theta": 160000, "rope_local_base_freq": 1e4, "local_attention": 128, "norm_eps": 1e-5}
 _GEMMA_EMBEDDING = Family(gemma_embedding.build, "gemma-embedding", "", _GEMMA2 | _TWO_ROPES)
+_GRANITE_HYBRID = {"attention_multiplier": 1, "conv_kernel": 4, "n_groups": 1, "mamba_head_dim": "auto"}
+_NEMOTRON_H = {"head_dim": 128, "layer_norm_eps": 1e-5, "conv_kernel": 4, "n_groups": 8, "ssm_state_size": 128}
+_LFM2 = _TIED | {"rope_theta": 1e6, "norm_eps": 1e-5, "conv_L_cache": 3, "num_dense_layers": 2}
 _MISTRAL3 = {"rms_norm_eps": 1e-5, "head_dim": 128}
 _MUSE_GLIMMER = {
     "head_dim": 128,
@@ -66,7 +71,10 @@ FAMILIES = (
     Family(mistral3.build, "mistral3", "mistral3", _TIED | _MISTRAL3),
     Family(mistral3.build, "", "ministral3", _MISTRAL3),
     Family(smollm3.build, "smollm3", "smollm3", _TIED | {"rope_theta": 2e6}),
-    Family(granite.build, "granite", "granite", {"attention_multiplier": 1}),
+    Family(granite.build, "granite granitemoe", "granite granitemoe granitemoeshared", {"attention_multiplier": 1}),
+    Family(granite.build, "granitehybrid", "granitemoehybrid", _GRANITE_HYBRID),
+    Family(nemotron_h.build, "nemotron_h nemotron_h_moe", "nemotron_h", _NEMOTRON_H),
+    Family(lfm2.build, "lfm2 lfm2moe", "lfm2 lfm2_moe", _LFM2),
     Family(qwen.build, "qwen2 qwen3moe", "qwen2 qwen3_moe"),
     Family(qwen.build, "qwen3", "qwen3", {"head_dim": 128}),
     Family(qwen.build, "qwen2vl", "qwen2_5_vl", {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "max_window_layers": 80}),

@@ -1,4 +1,4 @@
-// The gated delta rule, and the convolution before it. Each lane owns one column of the state.
+// The gated delta rule with the convolution before it, and Mamba-2's scan.
 #pragma once
 
 #include "rowwise.h"
@@ -27,6 +27,7 @@ LLMSRV_INLINE void weigh_rows(const float* factors, int rows, Vec (&totals)[2], 
   repeat<2>([&](int v) LLMSRV_LAMBDA { totals[v] = sums[0][v] + sums[1][v]; });
 }
 
+// Each lane owns one column of the state.
 void delta_rule(const DeltaToken& token, int key_size, float* state) {
   static_assert(kStateColumns == 2 * kLanes);
   const auto at = [state](int row, int v) LLMSRV_LAMBDA { return state + row * kStateColumns + v * kLanes; };
@@ -44,6 +45,33 @@ void delta_rule(const DeltaToken& token, int key_size, float* state) {
     return updated;
   });
   repeat<2>([&](int v) LLMSRV_LAMBDA { store_f32(token.out + v * kLanes, result[v]); });
+}
+
+// Two columns go together, so that they share the loads of B and C, and no multiply waits for the one before.
+void mamba_step(const MambaToken& token, int columns, int state_size, float* state) {
+  constexpr int kFloatsAhead = 1024;  // a decode step finds the state in no cache
+  const Vec decay = splat(token.decay);
+  const float* b_row = token.b;
+  const float* c_row = token.c;
+  for (int column = 0; column < columns; column += 2, state += 2 * state_size) {
+    Vec inputs[2];
+    Vec sums[2] = {};
+    repeat<2>([&](int odd) LLMSRV_LAMBDA { inputs[odd] = splat(token.x[column + odd] * token.step); });
+    for (int i = 0; i < state_size; i += kLanes) {
+      const Vec b = load_f32(b_row + i);
+      const Vec c = load_f32(c_row + i);
+      repeat<2>([&](int odd) LLMSRV_LAMBDA {
+        float* at = state + odd * state_size + i;
+        __builtin_prefetch(at + kFloatsAhead);
+        const Vec updated = fma(b, inputs[odd], load_f32(at) * decay);
+        store_f32(at, updated);
+        sums[odd] = fma(updated, c, sums[odd]);
+      });
+    }
+    repeat<2>(
+        [&](int odd)
+            LLMSRV_LAMBDA { token.out[column + odd] = sum_lanes(sums[odd]) + token.skip * token.x[column + odd]; });
+  }
 }
 
 }  // namespace

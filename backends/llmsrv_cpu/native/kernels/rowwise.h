@@ -98,6 +98,8 @@ void activate(Activation function, const float* gate, const float* up, int count
       case Activation::GeluTanh: x = times_sigmoid(x, x * fma(x * x, splat(0.0713548163F), splat(1.59576912F))); break;
       case Activation::Sigmoid: x = times_sigmoid(splat(1), x); break;
       case Activation::Softplus: x = softplus(x); break;
+      case Activation::Relu2: x = max(splat(0), x) * max(splat(0), x); break;
+      case Activation::Identity: break;
       case Activation::ClampedSwiglu:
         x = min(splat(kLimit), x);
         x = times_sigmoid(x, x * splat(1.702F));

@@ -25,6 +25,7 @@ extern const Kernels LLMSRV_TABLE = {
     .merge = merge,
     .convolve = convolve,
     .delta_rule = delta_rule,
+    .mamba_step = mamba_step,
     .skip_at_most = skip_at_most,
     .log_sum_exp = log_sum_exp,
 };

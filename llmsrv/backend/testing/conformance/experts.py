@@ -33,6 +33,15 @@ def mixture_of_experts(
         trial.same_hidden(runners, rows(x), 5e-5 if kind.startswith("F") else 0.15)
 
 
+@cases.add(["F32", "Q8_0"])
+def experts_without_a_gate(trial: Trial, kind: str) -> None:
+    own = tuple(expert._replace(gate=None) for expert in experts(trial.rng, 4, 32, 64, kind, biases=True))
+    mixture = Route("routes", "scores", 2), ExpertFfn("y", "x", "routes", own, "relu2")
+    runners = trial.both(one_layer(36, Columns("x", INPUT, 0, 32), Columns("scores", INPUT, 32, 4), *mixture))
+    for tokens in (1, 19):
+        trial.same_hidden(runners, rows(trial.normal(tokens, 36)), 5e-5 if kind == "F32" else 0.15)
+
+
 @cases.add([(5, 2, 1, 1, False), (40, 8, 1, 1, True), (48, 4, 8, 3, True), (64, 2, 32, 1, True)])
 def sigmoid_routing(trial: Trial, count: int, used: int, groups: int, used_groups: int, biased: bool) -> None:
     """Without a bias the scores have many ties. With one, the best experts are often not those that weigh the most."""
