@@ -162,6 +162,32 @@ double relative_error(const std::vector<float>& got, const std::vector<float>& e
   return std::sqrt(error / size);
 }
 
+// Three tokens of a Mamba-2 head, against the formula in doubles. Gives the results.
+std::vector<float> check_mamba(const Kernels& kernels) {
+  constexpr int kColumns = 6;
+  constexpr int kSize = 48;
+  std::vector<float> inputs(kColumns + 2 * kSize), state(size_t{kColumns} * kSize), found, expected;
+  std::vector<double> exact(state.size());
+  for (int step = 0; step < 3; ++step) {
+    for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = static_cast<float>((i * 37 + step * 11) % 29) / 7 - 2;
+    float out[kColumns];
+    const MambaToken token{inputs.data(), &inputs[kColumns], &inputs[kColumns + kSize], 0.3F, 0.8F, 1.5F, out};
+    kernels.mamba_step(token, kColumns, kSize, state.data());
+    for (int column = 0; column < kColumns; ++column) {
+      double sum = token.skip * token.x[column];
+      for (int i = 0; i < kSize; ++i) {
+        double& own = exact[column * kSize + i];
+        own = own * token.decay + double{token.step} * token.x[column] * token.b[i];
+        sum += own * token.c[i];
+      }
+      found.push_back(out[column]);
+      expected.push_back(static_cast<float>(sum));
+    }
+  }
+  check(relative_error(found, expected) < 1e-5, std::string(kernels.name) + ": Mamba-2's scan");
+  return found;
+}
+
 }  // namespace
 
 // The argument, if any, names the fastest kernels that the processor is expected to have.
@@ -169,6 +195,12 @@ int main(int argc, char** argv) {  // NOLINT(misc-const-correctness): the standa
   std::vector<const Kernels*> tables;
   for (const Kernels* const* table = supported_kernels(); *table; ++table) tables.push_back(*table);
   if (argc > 1) check(std::string(argv[1]) == tables.front()->name, std::string("dispatch to ") + argv[1]);
+
+  const std::vector<float> scanned = check_mamba(*tables.front());
+  for (const Kernels* kernels : std::span(tables).subspan(1)) {
+    const bool same = check_mamba(*kernels) == scanned;
+    if (kernels != tables.back()) check(same, std::string(kernels->name) + ": the same scan as the fastest kernels");
+  }
 
   uint64_t digest = 0;
   // The lattice types differ only before the kernels, so one stands for all.
