@@ -59,9 +59,8 @@ def _relu2_times(gate: mx.array, up: mx.array) -> mx.array:
     return mx.square(mx.maximum(gate, 0)) * up
 
 
-@_in_f32
 def _times(gate: mx.array, up: mx.array) -> mx.array:
-    return gate * up
+    return gate.astype(mx.float32) * up
 
 
 ACTIVATIONS: dict[Activation, Binary] = {

@@ -54,6 +54,7 @@ class Decoder:
     """Builds a layer's parts, on values of the usual names: x, q, k, v, attended, o, middle, y, down and output."""
 
     layer_prefix = "model.layers"
+    last_norm: Names = ("output_norm", "model.norm")
     usual_activation: Activation = "silu"
     norms_add_one = False  # in safetensors; GGUF has the sums
 
@@ -260,9 +261,9 @@ class Decoder:
             return table, file.linear("logits", "x", _OUTPUT, table.rows, self.width)
         return table, Linear("logits", "x", table, file.bias(_OUTPUT, table.rows))
 
-    def graph(self, layer: Callable[[int], Ops], last_norm: Names = ("output_norm", "model.norm")) -> Graph:
+    def graph(self, layer: Callable[[int], Ops]) -> Graph:
         table, logits = self.tables()
-        head = self.norm("x", INPUT, last_norm), logits
+        head = self.norm("x", INPUT, self.last_norm), logits
         return Graph(self.width, (Rows("embedded", table),), tuple(map(layer, range(self.layer_count))), head)
 
 

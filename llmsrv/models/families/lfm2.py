@@ -10,6 +10,8 @@ _FFN_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
 
 
 class _Lfm2(HybridDecoder):
+    last_norm = ("token_embd_norm", "model.embedding_norm")
+
     def read_epsilon(self) -> float:
         return self.file.positive("attention.layer_norm_rms_epsilon", "norm_eps")
 
@@ -79,4 +81,4 @@ def build(file: Checkpoint) -> Graph:
         norm, ffn_ops = model.norm("y", "middle", model.names(index, "ffn_norm", "ffn_norm")), model.ffn_ops(index)
         return *first_half, norm, *ffn_ops, Add("output", "middle", ffn_ops[-1].out)
 
-    return model.graph(layer, ("token_embd_norm", "model.embedding_norm"))
+    return model.graph(layer)

@@ -16,6 +16,8 @@ _WORDS |= {"linear_attention": "mamba", "full_attention": "attention"}
 
 
 class _NemotronH(HybridDecoder):
+    last_norm = ("output_norm", "model.norm_f")
+
     def read_layer_count(self) -> int:
         if "layers_block_type" in self.file.settings:
             return len(self.file.settings.get("layers_block_type", list[str])) or super().read_layer_count()
@@ -106,4 +108,4 @@ def build(file: Checkpoint) -> Graph:
         norm, mixer = model.norm("x", INPUT, model.names(index, "attn_norm", "norm")), mixers[model.kind(index)](index)
         return norm, *mixer, Add("output", INPUT, mixer[-1].out)
 
-    return model.graph(layer, ("output_norm", "model.norm_f"))
+    return model.graph(layer)
