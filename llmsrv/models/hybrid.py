@@ -102,7 +102,8 @@ class HybridDecoder(Decoder):
     def _group_norm(self, names: Names, heads: MambaHeads) -> Ops:
         """Normalizes each group of "opened" on its own, with weights of its own, and gives "normed"."""
         size = heads.width // heads.groups
-        stored = self.file.floats(names, *self.file.pick((heads.groups, size), (heads.width,)))
+        # It is a vector in safetensors, and for one group after llama-quantize, which drops the 1.
+        stored = self.file.floats(names, *((heads.width,) if self.file.is_vector(names) else (heads.groups, size)))
         weight = reworked(stored, heads.width, np.ravel)
         if heads.groups == 1:
             return (Norm("normed", "opened", weight, self.epsilon),)

@@ -8,7 +8,7 @@ import pytest
 from llmsrv.models import load_model
 from llmsrv.system.errors import StartupError
 from tests.models.family_cases import CONFIGS
-from tests.models.family_files import folder_tensors, write_file, write_folder
+from tests.models.family_files import file_tensors, folder_tensors, write_file, write_folder
 from tests.models.test_families import on_cpu
 
 MOE = "nemotron-h-moe"
@@ -27,6 +27,15 @@ def test_nemotrons_prediction_layer_is_left_out_of_both_formats(tmp_path):
     tensors = folder_tensors(MOE) | {"mtp.layers.0.enorm.weight": ones}
     for path in (file, write_folder(tmp_path / "model", MOE, config=config, tensors=tensors)):
         assert len(load_model(path).graph.layers) == 3
+
+
+def test_the_norm_of_a_single_group_may_be_a_vector(tmp_path):
+    """The converter writes it as 1 x N, and llama-quantize drops the 1."""
+    (row,) = file_tensors("granitehybrid")["blk.0.ssm_norm.weight"]
+    np.testing.assert_array_equal(
+        on_cpu(write_file(tmp_path / "vector.gguf", "granitehybrid", tensors={"blk.0.ssm_norm.weight": row})),
+        on_cpu(write_file(tmp_path / "matrix.gguf", "granitehybrid")),
+    )
 
 
 def test_nemotrons_experts_may_be_described_for_each_layer(tmp_path):
