@@ -19,6 +19,7 @@ from llmsrv.graph import (
     Floats,
     HeadLinear,
     Linear,
+    MambaScan,
     Norm,
     Weight,
     WriteKv,
@@ -27,6 +28,7 @@ from llmsrv.graph import (
 from llmsrv.graph.passes import GatedDeltaNet, Instruction, Matmul, MixtureOfExperts, ReadInput, ReplaceRows, SelectRows
 from llmsrv_mlx.elementwise import ACTIVATIONS, as_wide_as, capped
 from llmsrv_mlx.experts import Mixture, bias_of
+from llmsrv_mlx.mamba import Convolution, Mamba
 from llmsrv_mlx.matrix import Matrix
 from llmsrv_mlx.narrowing import ROOM, Bound
 from llmsrv_mlx.pool import Store
@@ -115,6 +117,12 @@ class Compiler:
             case MixtureOfExperts():
                 mixture = Mixture(op, bounds[op.ffn.x], self._dtype, self._workers, _vector)
                 return lambda values, step: [mixture(values[op.ffn.x], values[op.route.scores])]
+            case ops.CausalConv():
+                convolution = Convolution(op, self._states, _vector)
+                return lambda values, step: [convolution(values[op.x], step.batch.spans)]
+            case MambaScan():
+                mamba = Mamba(op, self._states, _vector)
+                return lambda values, step: [mamba(values[op.x], values[op.steps], step.batch.spans)]
             case GatedDeltaNet():
                 net, (x, alpha, beta) = DeltaNet(op, self._states), op.reads
                 return lambda values, step: [net(values[x], values[alpha], values[beta], step.batch.spans)]

@@ -11,7 +11,7 @@ from llmsrv.backend.testing.synthetic import WEIGHT_TYPES
 from llmsrv.graph import FLOAT_TYPES, AttentionCache, KvFormat
 from llmsrv_cupy import head_linear, mixture, pool, scores, sources
 from llmsrv_cupy.sources import Target
-from llmsrv_cupy.states import delta_module
+from llmsrv_cupy.states import convolution_module, delta_module, mamba_module
 from llmsrv_cupy.weights import REQUANTIZED, ROW_BYTES, typed_module
 from tests.cuda.host_build import kernel_names
 
@@ -38,7 +38,9 @@ MODULES = {
         scores.MODULE,
         mixture.MODULE,
         head_linear.MODULE,
-        delta_module(128, 4),
+        convolution_module(4),
+        delta_module(128),
+        mamba_module(128),
     ],
     "attention": [_attention(*head) for head in _HEADS]
     + [_attention(128, capped=True), pool.attention_module(_LATENT, KvFormat())]

@@ -9,7 +9,7 @@ import anthropic
 import openai
 import psutil
 import pytest
-from PIL import Image, ImageDraw
+from PIL import Image
 
 from llmsrv.formats.hub import repositories
 from llmsrv.http.api.content import placeholder
