@@ -27,6 +27,7 @@ add_library(core STATIC
 target_sources(core PRIVATE ${native}/head_linear.cpp)
 target_sources(core PRIVATE ${native}/convolution.cpp ${native}/mamba.cpp)
 target_compile_options(core PRIVATE ${exact_options})
+target_sources(core PRIVATE ${native}/adapters.cpp)
 target_link_libraries(core PUBLIC Threads::Threads)
 
 function(add_kernels isa header)

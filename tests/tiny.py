@@ -147,7 +147,7 @@ def save_folder(folder, config, named, tiny, shards=1) -> Path:
     )
     homes = {name: files[index % shards] for index, name in enumerate(named)}
     for file in files:
-        _write_tensor_file(folder / file, {name: tiny.encode(named[name]) for name in named if homes[name] == file})
+        write_tensor_file(folder / file, {name: tiny.encode(named[name]) for name in named if homes[name] == file})
     documents = {
         "config.json": config,
         "tokenizer.json": _tokenizer_json(),
@@ -264,7 +264,7 @@ def _tokenizer_json():
     }
 
 
-def _write_tensor_file(path, encoded):
+def write_tensor_file(path, encoded):
     header, position = {"__metadata__": {"format": "pt"}}, 0
     for name, (kind, data) in encoded.items():
         shape = gguf.quant_shape_from_byte_shape(data.view(np.uint8).shape, kind) if data.ndim else ()

@@ -21,7 +21,7 @@ class Matrix:
 
 _Cache = tuple[int, int, int, Sequence[float], int, bool]  # KV heads, key size, window, frequencies, value size, latent
 _State = int | tuple[int, ...]  # a number of floats; or DeltaHeads' fields, then the convolution's taps
-_Affine = tuple[Matrix, Floats | None]  # with its bias
+_Affine = tuple[Matrix, Floats | None, Sequence[tuple[int, Floats, Matrix, float]]]  # with its bias
 # linear, gate, residual, out, keep floats, the gate's function, cap
 _Projection = tuple[_Affine, _Affine | None, Buffer | None, Buffer, bool, Activation, float]
 _Scores = tuple[list[int], list[float], Floats | None, list[int], list[float], float]
@@ -134,6 +134,7 @@ class Program:
         embeddings: Floats | None,
         yx_positions: Ints | None,
         part: int,
+        adapter_scales: Floats | None,
     ) -> tuple[list[_Scores], list[Floats], Floats | None]: ...
     def export_kv(self, kind: int, cells: Ints, out: Bytes, /) -> None: ...
     def import_kv(self, kind: int, cells: Ints, data: Bytes, /) -> None: ...

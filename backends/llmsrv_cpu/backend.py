@@ -97,6 +97,7 @@ class CpuRunner:
             batch.embeddings,
             batch.yx_positions,
             batch.part,
+            batch.adapter_scales,
         )
         # A step without rows gives none.
         widths = self._outputs[batch.part]

@@ -36,6 +36,8 @@ from llmsrv.graph.passes import (
 )
 from llmsrv_cpu import _native
 
+_LowRank = tuple[int, Floats, _native.Matrix, float]
+
 
 def packed_type(weight: Weight) -> _native.WeightType:
     if weight.type not in _native.WeightType.__members__:
@@ -215,8 +217,10 @@ class _Emitter:
         self._live[name], self._widths[name] = (shape, buffer), width
         return buffer
 
-    def _affine(self, linear: Linear | Affine) -> tuple[_native.Matrix, Floats | None]:
-        return self._matrix(linear.weight), _floats(linear.bias)
+    def _affine(self, linear: Linear | Affine) -> tuple[_native.Matrix, Floats | None, list[_LowRank]]:
+        terms = linear.adapters if isinstance(linear, Linear) else ()
+        adapters = [(term.adapter, term.a.to_floats().ravel(), self._matrix(term.b), term.factor) for term in terms]
+        return self._matrix(linear.weight), _floats(linear.bias), adapters
 
     def _matrix(self, weight: Weight) -> _native.Matrix:
         if weight not in self._matrices:

@@ -44,7 +44,7 @@ CAPABILITIES = Capabilities(
     ops={
         ops.Rows: "table by",
         ops.Norm: "x weight epsilon centred bias",
-        ops.Linear: "x weight bias cap",
+        ops.Linear: "x weight bias cap adapters",
         HeadLinear: "x weights kept",
         ops.Rope: "x rotation",
         ops.Attention: "q k v cache heads scale cap sinks causal radius position_bias images_both_ways",

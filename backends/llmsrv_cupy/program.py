@@ -19,6 +19,7 @@ from llmsrv.graph.passes import (
     SelectRows,
 )
 from llmsrv_cupy import head_linear, mixture
+from llmsrv_cupy.adapters import Adapters
 from llmsrv_cupy.buffers import Buffers, Value
 from llmsrv_cupy.capabilities import FUNCTIONS
 from llmsrv_cupy.device import NULL, THREADS, Gpu, Kernel, Launch, Pointer
@@ -68,9 +69,10 @@ class Program:
             if isinstance(op, Matmul):
                 self._forms[op.x].append(input_form(Matrix.of(op).kind, gpu.target))
 
+        self.adapters, self._selected = Adapters(gpu, lowered, rows), False
         self.inlets: list[Inlet] = []
         self.parts = [self._emit_all(part) for part in lowered.parts]
-        self._capacity = OUTPUT_ROWS
+        self._capacity, self._selected = OUTPUT_ROWS, True
         self.last_hidden = self._emit_all(lowered.tail[:-1])
         self.logits = self._emit_all(lowered.tail[-1:])
 
@@ -294,6 +296,10 @@ class Program:
             return kernel.over(grid, *head, rows, *residual, out, threads=threads)
 
         self._launchers.append(launcher)
+        if ranks := sum(term.rank for term in op.adapters):
+            x, reduced = self.values[op.x], self._buffers.take(4 * self._capacity * ranks, ["adapters"])
+            self._launchers += self.adapters.launchers(self._weights, op, x, out, reduced, selected=self._selected)
+            self._buffers.release("adapters")
         if cap := op.linears[0].cap:
             self._over_rows(self._gpu.kernel(ROWWISE, "cap_in_place"), matrix.outputs, out, matrix.outputs, float(cap))
 

@@ -71,6 +71,7 @@ class CupyRunner:
         self._logits = values[lowered.logits] if graph.head else Value(0)
         self._last_hidden = values[lowered.last_hidden] if graph.head else Value(0)
 
+        self._adapters = program.adapters
         self._bounds = Bounds(graph, options)
         self._planner = Planner(program.patterns, options.pages, graph, rows)
         self._scorer = Scorer(gpu, self._logits.floats, self._logits.width) if graph.head else None
@@ -153,6 +154,7 @@ class CupyRunner:
         for each in micro_batches:
             own = slice(each.first, each.first + each.rows)
             step.send(self._table, each.table)
+            self._adapters.send(step, batch.adapter_scales, each)
             for name, value in part.inputs.items():
                 step.send(value.floats, np.asarray(batch.inputs[name][own], np.float32))
             self._run_body(step, batch, each)

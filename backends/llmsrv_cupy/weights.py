@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 
 from llmsrv.backend import BackendError
-from llmsrv.graph import FLOAT_TYPES, Affine, ExpertFfn, Floats, HeadLinear, Linear, Op, Rows, Weight
+from llmsrv.graph import FLOAT_TYPES, Affine, ExpertFfn, Floats, HeadLinear, Linear, LowRank, Op, Rows, Weight
 from llmsrv.graph.passes import Lowered, Matmul, MixtureOfExperts
 from llmsrv_cupy.device import NULL, THREADS, Gpu, Pointer
 from llmsrv_cupy.sources import Module, Target
@@ -160,7 +160,22 @@ class _StackBias:
         return np.concatenate([_Bias(self.stack.matrix, (affine,)).to_floats() for affine in self.stack.affines])
 
 
-_Item = Matrix | _Bias | Stack | _StackBias | Weight
+@dataclass(frozen=True)
+class LowRanks:
+    """Holds the adapters of one matmul as floats: every A, and then every B, transposed."""
+
+    terms: tuple[LowRank, ...]
+
+    @property
+    def size(self) -> int:
+        return aligned(4 * sum(term.rank * (term.a.columns + term.b.rows) for term in self.terms))
+
+    def to_floats(self) -> Floats:
+        parts = [*(term.a.to_floats() for term in self.terms), *(term.b.to_floats().T for term in self.terms)]
+        return np.concatenate([part.ravel() for part in parts])
+
+
+_Item = LowRanks | Matrix | _Bias | Stack | _StackBias | Weight
 
 
 def _sizes(lowered: Lowered) -> dict[_Item, int]:
@@ -171,6 +186,8 @@ def _sizes(lowered: Lowered) -> dict[_Item, int]:
             sizes[matrix] = matrix.size
             if isinstance(op, Matmul) and any(linear.bias for linear in op.linears):
                 sizes[_Bias(matrix, op.linears)] = aligned(4 * matrix.padded_rows)
+            if isinstance(op, Matmul) and op.adapters:
+                sizes[LowRanks(op.adapters)] = LowRanks(op.adapters).size
             continue
         if isinstance(op, HeadLinear):
             stack = Stack.of_heads(op)
@@ -201,7 +218,7 @@ class Weights:
             self._addresses[item] = address
             address += size
 
-    def __getitem__(self, item: Matrix | Stack | Weight) -> Pointer:
+    def __getitem__(self, item: LowRanks | Matrix | Stack | Weight) -> Pointer:
         return self._addresses[item]
 
     def bias(self, op: Matmul) -> Pointer:

@@ -26,6 +26,7 @@ from llmsrv.graph import (
     ops,
 )
 from llmsrv.graph.passes import GatedDeltaNet, Instruction, Matmul, MixtureOfExperts, ReadInput, ReplaceRows, SelectRows
+from llmsrv_mlx.adapters import Term, adapted
 from llmsrv_mlx.elementwise import ACTIVATIONS, as_wide_as, capped
 from llmsrv_mlx.experts import Mixture, bias_of
 from llmsrv_mlx.mamba import Convolution, Mamba
@@ -56,6 +57,7 @@ class Compiler:
         self._workers = workers
         self._matrices: dict[tuple[Weight, ...], Matrix] = {}
         self._bounds: Bounds = defaultdict(Bound)
+        self._selected = False  # whether the values have only the selected rows by now
 
     def function(self, instructions: Sequence[Instruction]) -> Function:
         """Compiles instructions that follow those of the last call."""
@@ -80,6 +82,7 @@ class Compiler:
             case Clamp():
                 return lambda values, step: [mx.clip(values[op.x].astype(mx.float32), op.low, op.high)]
             case SelectRows():
+                self._selected = True
                 bounds[op.out] = bounds[op.x]
                 return lambda values, step: [values[op.x][step.selected]]
             case ops.Rows():
@@ -185,10 +188,17 @@ class Compiler:
         cuts = list(accumulate(op.weight.rows for op in run[:-1]))
         biases = [bias_of(Affine(op.weight, op.bias)) for op in run]
         bias = _vector(np.concatenate(biases), self._dtype_for(of_y)) if any(op.bias for op in run) else None
+        selected = self._selected
+        terms = [
+            Term(term.adapter, self._matrix(term.a), self._matrix(term.b), term.factor, slice(at, at + term.b.rows))
+            for op, at in zip(run, [0, *cuts], strict=True)
+            for term in op.adapters
+        ]
 
         def project(values: Values, step: Step) -> Sequence[mx.array]:
             y = matrix.times(values[source], of_x)
-            y = capped(y if bias is None else y + bias, cap)
+            y = y if bias is None else y + bias
+            y = capped(adapted(terms, values[source], y, of_y, step, selected=selected), cap)
             return list(mx.split(y, cuts, axis=1)) if cuts else [y]
 
         return project

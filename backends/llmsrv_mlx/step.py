@@ -35,10 +35,17 @@ class Step:
         self.batch = batch
         self.selected = mx.array([], mx.int32)  # the rows that SelectRows takes
         self._attender = attender
+        self._rows_using = cache(partial(_rows_using, batch))
         self._rope_table = cache(lambda rotation: RopeTable(rotation, batch.rope_positions()))
         self._calls = cache(lambda window, **how: _uploaded_calls(plan_calls(batch.spans, window, **how)))
         self._calls_by_distance = cache(lambda radius: _uploaded_calls(plan_by_distance(batch.spans, radius)))
         self._written = cache(partial(_written_cells, batch.spans))
+
+    def rows_using(self, adapter: int, *, selected: bool) -> tuple[mx.array, mx.array] | None:
+        """Gives the rows that use an adapter, among all or the selected ones, and their scales as a column."""
+        if self.batch.adapter_scales is None:
+            return None
+        return self._rows_using(adapter, tuple(np.array(self.selected).tolist()) if selected else None)
 
     def with_embeddings(self, x: mx.array) -> mx.array:
         """Puts the batch's embeddings in their rows. They may lie beyond f16's range, so the result is then in f32."""
@@ -101,6 +108,14 @@ def _biased_mask(op: Attention, call: _UploadedCall, position_bias: mx.array) ->
     distances = mx.arange(cells) + call.first_distance - mx.arange(rows)[:, None]
     places = mx.clip(distances, -op.bias_radius, op.bias_radius) + op.bias_radius
     return mx.where(call.mask, position_bias.reshape(op.heads, -1)[:, places], -mx.inf)
+
+
+def _rows_using(batch: Batch, adapter: int, among: tuple[int, ...] | None) -> tuple[mx.array, mx.array] | None:
+    if (scales := batch.scales_of(adapter)) is None:
+        return None
+    scales = scales if among is None else scales[list(among)]
+    rows = np.flatnonzero(scales).astype(np.int32)
+    return (mx.array(rows), mx.array(scales[rows, None])) if len(rows) else None
 
 
 def _written_cells(spans: Sequence[Span], kind: CacheKind) -> Index:

@@ -99,6 +99,7 @@ class Batch:
     embeddings: Floats | None = None  # [embedding rows, graph.embedding_width], which replace their tokens' own
     yx_positions: Ints | None = None  # [rows, 2], for a rotation's axes 1 and 2; None is the positions
     part: int = 0  # which one runs, if the graph has parts
+    adapter_scales: Floats | None = None  # [rows, adapters]; an adapter that has no column here has the scale 0
 
     def cache_indices(self) -> Ints:
         """Gives each row's index in its sequence's cache, which masks and windows go by."""
@@ -119,6 +120,13 @@ class Batch:
             return self
         rows = set(self.embedding_rows)
         return replace(self, tokens=[token if row in rows else own for row, own in enumerate(self.tokens)])
+
+    def scales_of(self, adapter: int) -> Floats | None:
+        """Gives each row's scale for an adapter, or None if they are all 0."""
+        scales = self.adapter_scales
+        if scales is None or adapter >= scales.shape[1] or not scales[:, adapter].any():
+            return None
+        return scales[:, adapter]
 
     def indices(self, by: str) -> Ints:
         """Gives what a Rows op looks up for each row."""

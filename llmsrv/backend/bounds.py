@@ -60,6 +60,8 @@ class Bounds:
         yx = batch.yx_positions
         if yx is not None and (yx.shape != (rows, 2) or (yx < 0).any()):
             raise ValueError("the positions by y and x do not match the spans, or one lies outside the model")
+        if batch.adapter_scales is not None and batch.adapter_scales.shape[:-1] != (rows,):
+            raise ValueError("the adapters' scales do not match the spans")
         if not 0 <= batch.part < len(self._inputs):
             raise ValueError("a part lies outside the graph")
         for span in batch.spans:

@@ -46,6 +46,12 @@ _MODEL = (
     Flag("overrides", "--override-kv", overrides.from_list, "KEY=TYPE:VALUE,...",
          "replace a GGUF file's metadata; TYPE is int, float, bool or str", adds=True),
 )
+_ADAPTERS = (
+    Flag("adapters", "--lora", v.adapters, "PATH,...", "GGUF files or PEFT folders", adds=True),
+    Flag("adapters", "--lora-scaled", v.scaled_adapters, "PATH:SCALE,...", "the same, at a scale other than 1",
+         adds=True),
+    Flag("adapters_apply", "--lora-init-without-apply", v.untruth, None, "apply them only where a request asks"),
+)
 _IMAGES = (
     Flag("mmproj", "-mm --mmproj", v.path, "PATH", "the projector that lets a GGUF model see images", "MMPROJ"),
     Flag("mmproj_url", "-mmu --mmproj-url", v.url, "URL",
@@ -279,6 +285,7 @@ _LOGGING = (
 
 GROUPS = {
     "model": _MODEL,
+    "LoRA adapters": _ADAPTERS,
     "images": _IMAGES,
     "positions (the model's own, unless given)": _POSITIONS,
     "network": _NETWORK,

@@ -54,7 +54,6 @@ _TASKSET = "start llmsrv under taskset"
 _NO_TOOLS = "run tools in the client"
 # Names in capitals are variables, after LLAMA_ARG_. One that is set to off is not refused.
 _REFUSED = {
-    "--lora --lora-scaled --lora-init-without-apply": "merge the adapter into the model",
     "--control-vector --control-vector-scaled --control-vector-layer-range": "leave it out",
     "--video-fps --video-timestamp-interval --video-ffmpeg-dir": _NO_VIDEO,
     "VIDEO_FPS VIDEO_TIMESTAMP_INTERVAL VIDEO_FFMPEG_DIR": _NO_VIDEO,

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from llmsrv.cluster import shared_token
+from llmsrv.kv.adapters import MOST_SCALE
+from llmsrv.runtime.spec import AdapterSpec
 from llmsrv.sampling.checks import sampler_order
 from llmsrv.system.errors import RequestError
 from llmsrv.system.text_files import read_text
@@ -71,6 +73,10 @@ def truth(text: str) -> bool:
     return _TRUTHS[text.strip().lower()]
 
 
+def untruth(text: str) -> bool:
+    return not truth(text)
+
+
 def truth_or_auto(text: str) -> bool:
     return text == "auto" or truth(text)
 
@@ -91,6 +97,20 @@ def path(text: str) -> Path:
     if not text:
         raise ValueError("the path is empty")
     return Path(text)
+
+
+def adapters(text: str) -> tuple[AdapterSpec, ...]:
+    return tuple(AdapterSpec(path(each)) for each in listed(text) or [""])
+
+
+def scaled_adapters(text: str) -> tuple[AdapterSpec, ...]:
+    found = []
+    for each in listed(text) or [""]:
+        name, colon, scale = each.rpartition(":")
+        if not colon:
+            raise ValueError(f"{each!r} has no scale; write it as PATH:0.5")
+        found.append(AdapterSpec(path(name), between(float, -MOST_SCALE, MOST_SCALE)(scale)))
+    return tuple(found)
 
 
 def url(text: str) -> str:

@@ -48,9 +48,20 @@ def batch_of(
     if all_hidden:
         last_hidden_rows = list(range(len(tokens)))
     batch = Batch(tokens, spans, logits_requests, moves, last_hidden_rows=last_hidden_rows, token_types=token_types)
+    batch.adapter_scales = _adapter_scales([sequence for sequence, _ in plan], spans)
     if encoder and any(sequence.layout for sequence, _ in plan):
         _add_images(batch, [sequence for sequence, _ in plan], encoder)
     return batch
+
+
+def _adapter_scales(sequences: list[Sequence], spans: list[Span]) -> Floats | None:
+    used = [(at, each) for at, sequence in enumerate(sequences) for each in sequence.root.adapters]
+    if not used:
+        return None
+    scales = np.zeros((len(spans), 1 + max(each.number for _, each in used)), np.float32)
+    for at, each in used:
+        scales[at, each.number] = each.scale
+    return scales.repeat([span.length for span in spans], axis=0)
 
 
 def _add_images(batch: Batch, sequences: list[Sequence], encoder: ImageEncoder) -> None:

@@ -89,12 +89,27 @@ class Norm(Op, inputs=("x",), mixes_tokens=False, reads_batch=False):
         return widths[self.x]
 
 
+class LowRank(NamedTuple):
+    """Says what one LoRA adapter adds to a Linear: b(a(x)), times the factor and the row's scale for the adapter."""
+
+    adapter: int  # its column in `Batch.adapter_scales`
+    a: Weight  # [rank, inputs], of floats
+    b: Weight  # [outputs, rank], of floats
+    factor: float
+
+    @property
+    def rank(self) -> int:
+        return self.a.rows
+
+
 @dataclass(frozen=True)
 class Linear(Op, inputs=("x",), mixes_tokens=False, reads_batch=False):
     x: str
     weight: Weight
     bias: Weight | None = None
     cap: float | None = None  # y becomes cap * tanh(y / cap)
+    # Are added in this order, before the cap. A row whose scales for them are 0 has the bits that it has without them.
+    adapters: tuple[LowRank, ...] = field(default=(), metadata=OPTIONAL)
 
     def width(self, widths: Widths) -> int:
         return self.weight.rows

@@ -18,7 +18,7 @@ from llmsrv.system.errors import RequestError
 T = TypeVar("T")
 View = Callable[[], Awaitable[Response]]
 
-SHAPES: dict[object, type] = {}  # of each view's body, for the OpenAPI document
+SHAPES: dict[object, Any] = {}  # of each view's body, for the OpenAPI document
 
 
 def takes(shape: type[T]) -> Callable[[Callable[[T, LoadedModel], Awaitable[Response]]], View]:
@@ -38,16 +38,24 @@ def takes(shape: type[T]) -> Callable[[Callable[[T, LoadedModel], Awaitable[Resp
 
 async def read_body(shape: type[T]) -> T:
     """Reads the body as JSON whatever its Content-Type, since plain `curl -d` calls it a form."""
-    upload = cast(dict[str, uploads.Upload], request.scope)[uploads.SCOPE_KEY]
-    return await take_body(await upload.take(), shape)
+    return await take_body(await _upload().take(), shape)
 
 
-async def take_body(data: bytearray, shape: type[T]) -> T:
+async def read_list(shape: Any) -> Any:
+    """Reads a body that is a JSON array, as few are."""
+    return await take_body(await _upload().take(), shape, is_list=True)
+
+
+def _upload() -> uploads.Upload:
+    return cast(dict[str, uploads.Upload], request.scope)[uploads.SCOPE_KEY]
+
+
+async def take_body(data: bytearray, shape: type[T], *, is_list: bool = False) -> T:
     """Parses a body at the caller's cost, and empties `data`."""
     size = caller().body_bytes = len(data)
     try:
         _charge(size)
-        return await off_loop(lambda: _parse(data, shape))
+        return await off_loop(lambda: _parse(data, shape, is_list=is_list))
     finally:
         caller().account.refund(size)
         with suppress(BufferError):  # an error's traceback may still have a view of it
@@ -58,9 +66,11 @@ def _charge(size: int) -> None:
     caller().account.charge(size, "its body", "send less")
 
 
-def _parse(data: bytearray, shape: type[T]) -> T:
+def _parse(data: bytearray, shape: type[T], *, is_list: bool) -> T:
     _charge(json_input.memory_for(data))
     body = json_input.load(data)
+    if is_list:
+        return as_shape(body, shape)
     if not isinstance(body, dict):
         raise RequestError("the body must be a JSON object")
     return as_shape({name: _whole(value) for name, value in body.items()}, shape)

@@ -16,7 +16,7 @@ from llmsrv.engine.request_memory import RequestMemory
 from llmsrv.http import uploads
 from llmsrv.http.access import Access
 from llmsrv.http.admin import kv, metrics, slots
-from llmsrv.http.api import embeddings, info, native, openapi, rerank
+from llmsrv.http.api import adapters, embeddings, info, native, openapi, rerank
 from llmsrv.http.api.anthropic import messages as anthropic
 from llmsrv.http.api.openai import chat, completions, control, responses
 from llmsrv.http.api.openai.response_store import STORE, new_store
@@ -33,6 +33,7 @@ from llmsrv.system.errors import StartupError
 log = logging.getLogger(__name__)
 
 _KEYED = (
+    adapters,
     anthropic,
     chat,
     completions,

@@ -4,12 +4,15 @@ import hashlib
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from llmsrv.kv.adapters import Applied
+
 
 class Root(NamedTuple):
     """What two prompts must have in common, beside their tokens, to share KV."""
 
     tenant: str = ""  # empty unless tenants are kept apart
     salt: bytes = b""  # from `salt_digest`
+    adapters: tuple[Applied, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import gguf
 import numpy as np
@@ -26,6 +26,13 @@ T = TypeVar("T")
 Names = tuple[str, str]
 
 NOT_THIS_FAMILY = "the file is damaged or of an unsupported variant, so download it again or use another model"
+
+
+class StoredMatrix(NamedTuple):
+    """Describes a matrix as its file has it, for adapters."""
+
+    names: Names
+    size: int  # rows times columns
 
 
 class Checkpoint:
@@ -47,6 +54,7 @@ class Checkpoint:
         self.has_rope = False
         self.warnings: set[str] = set()
         self.is_headless = False  # an embedder that was saved without the matrix that gives logits
+        self.matrices: dict[str, StoredMatrix] = {}  # that have been read, by the name of their Weight
         self._tensors = tensors
         self._unused = set(tensors)
 
@@ -106,6 +114,8 @@ class Checkpoint:
             cause = f"tensor {name} is {' x '.join(map(str, weight.shape))}, but the settings make it {expected}"
             raise BadFileError(self.path, cause, NOT_THIS_FAMILY)
         self._unused.discard(name)
+        if part == "weight":
+            self.matrices[weight.name] = StoredMatrix(names, math.prod(weight.shape))
         return self._with_factors(names, weight) if weight.type == "NVFP4" else weight
 
     def floats(self, names: Names, *shape: int | None, part: str = "weight") -> Weight:

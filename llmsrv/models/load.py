@@ -3,8 +3,8 @@
 import difflib
 import os
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -17,8 +17,8 @@ from llmsrv.formats.tokenizer.from_folder import chat_template_from_folder, toke
 from llmsrv.formats.tokenizer.from_gguf import chat_template_from_gguf, tokenizer_from_gguf
 from llmsrv.formats.tokenizer.tokenizer import Tokenizer
 from llmsrv.graph import Graph, Weight
-from llmsrv.models.checkpoint import Checkpoint
-from llmsrv.models.families.registry import Family, find_family
+from llmsrv.models.checkpoint import Checkpoint, StoredMatrix
+from llmsrv.models.families.registry import Family, family_module, find_family
 from llmsrv.models.folder import Pooling, dense_tensors, read_pooling, text_settings, text_tensors
 from llmsrv.models.options import LoadOptions, RopeFlags
 from llmsrv.models.ranker import Ranker, read_ranker
@@ -46,6 +46,11 @@ class Model:
     pooling: Pooling = "none"  # of its embeddings
     sampling: tuple[SamplingKey, ...] = ()
     stored_graph: Graph | None = None  # as it would be without overrides, if it has some and can do without
+    # Adapters are fitted by these.
+    family: str = ""  # as its file names it
+    family_module: str = ""
+    is_gguf: bool = False
+    matrices: Mapping[str, StoredMatrix] = field(default_factory=dict)  # by the name of their Weight
 
 
 def load_model(path: Path, options: LoadOptions = _AS_IT_IS) -> Model:
@@ -100,7 +105,7 @@ def _stored_graph(metadata: Fields, tensors: dict[str, Weight], options: LoadOpt
 def _from_gguf(metadata: Fields, tensors: dict[str, Weight], options: LoadOptions) -> Model:
     name, family = find_family(metadata, is_gguf=True)
     if metadata.values.get("general.type") == "adapter":
-        hint = "give the model that it was trained on"
+        hint = "give the model that it was trained on, and this file with --lora"
         raise BadFileError(metadata.path, "this is an adapter, not a whole model", hint)
     if options.quantize:
         raise StartupError("--quantize is for safetensors; leave it out, or download the GGUF file in that type")
@@ -126,7 +131,7 @@ def _load_folder(folder: Path, options: LoadOptions, chosen: str | None = None) 
             raise BadFileError(config.path, f"weights quantized by {quote(method)} are not supported", USE_UNQUANTIZED)
     tensors = text_tensors(read_safetensors(folder, chosen)) | dense_tensors(folder)
     file = Checkpoint(folder, name, text_settings(config, family.defaults), tensors, options, is_gguf=False)
-    model = _build(_folder_name(folder), family, file, partial(tokenizer_from_folder, folder))
+    model = _build(folder_name(folder), family, file, partial(tokenizer_from_folder, folder))
     template, sampling = chat_template_from_folder(folder), sampling_from_folder(folder)
     return replace(model, chat_template=template, pooling=read_pooling(folder), sampling=sampling)
 
@@ -142,10 +147,12 @@ def _build(name: str, family: Family, file: Checkpoint, read_tokenizer: Callable
     file.check_all_used()
     writes_text = not graph.longest_input and not file.is_headless
     warnings = tuple(sorted(file.warnings))
-    return Model(name, file.path, graph, tokenizer, file.context_length, ranker, writes_text, warnings)
+    model = Model(name, file.path, graph, tokenizer, file.context_length, ranker, writes_text, warnings)
+    module = family_module(family)
+    return replace(model, family=file.family, family_module=module, is_gguf=file.is_gguf, matrices=file.matrices)
 
 
-def _folder_name(folder: Path) -> str:
+def folder_name(folder: Path) -> str:
     """Names a model by its folder, or by NAME if it lies in the hub cache's models--OWNER--NAME/snapshots/COMMIT."""
     folder = Path(os.path.normpath(folder.absolute()))
     if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):

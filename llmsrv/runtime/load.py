@@ -25,6 +25,7 @@ from llmsrv.kv.store.slot_folder import SlotFolder, check_folder
 from llmsrv.kv.tenants import ANYONE, Tenant
 from llmsrv.media.processor import ImageProcessor
 from llmsrv.models import Model
+from llmsrv.runtime.adapters import Adapters, open_adapters
 from llmsrv.runtime.card import card_of
 from llmsrv.runtime.defaults import Defaults, read_defaults
 from llmsrv.runtime.draft import load_draft
@@ -52,6 +53,7 @@ class _Parts:
     disk: DiskTier | None
     tower: CompiledTower | None
     images: ImageProcessor | None
+    adapters: Adapters
 
 
 async def load(
@@ -70,13 +72,17 @@ async def load(
     )
     actions = SlotActions(service, parts.slot_folder) if parts.slot_folder else None
     gc.freeze()  # or each full collection would walk the vocabulary and stall the streams
-    return LoadedModel(card, model.tokenizer, model.ranker, parts.defaults, service, actions, parts.images)
+    return LoadedModel(
+        card, model.tokenizer, model.ranker, parts.defaults, service, actions, parts.images, parts.adapters
+    )
 
 
 def _load_parts(spec: ModelSpec, tenants: Collection[Tenant], on_wait: Callable[[str], None]) -> _Parts:
     _check_before_downloading(spec)
     model = open_model(spec, partial(check_model, spec))
     _check_ranker(spec, model)
+    graph, adapters = open_adapters(spec, model)
+    adapted = replace(model, graph=graph)
     defaults = read_defaults(spec, model)
     kv_format = KvFormat(spec.cache_type_k, spec.cache_type_v)
     slots = _slots(spec)
@@ -85,15 +91,15 @@ def _load_parts(spec: ModelSpec, tenants: Collection[Tenant], on_wait: Callable[
         if draft_model := load_draft(model, spec):
             on_failure.callback(draft_model.close)
             drafters.append(draft_model)
-        sight = find_sight(spec, model, partial(_check_fit, spec, model))
+        sight = find_sight(spec, model, partial(_check_fit, spec, adapted))
         plan, tower = sight.plan if sight else None, None
         if plan and spec.cluster.workers:  # before a worker on this machine offers what is free
             tower = _compiled(plan, spec, on_failure)
-        placed = _place(model, spec, slots, kv_format, plan, on_wait)
+        placed = _place(adapted, spec, slots, kv_format, plan, on_wait)
         on_failure.callback(placed.runner.close)
         if plan and not tower:
             tower = _compiled(plan, spec, on_failure)
-        slot_folder, disk = _storage(spec, model, kv_format, placed.runner, tower)
+        slot_folder, disk = _storage(spec, model, kv_format, placed.runner, tower, adapters)
         on_failure.pop_all()
     settings = EngineSettings(
         pages=placed.pages,
@@ -112,6 +118,8 @@ def _load_parts(spec: ModelSpec, tenants: Collection[Tenant], on_wait: Callable[
         saves_slots=bool(slot_folder),
     )
     _announce(model, placed, settings, kv_format)
+    for number, adapter in enumerate(adapters.loaded):
+        log.info("adapter  %d is %s, at scale %g", number, adapter.name, adapters.scales(ANYONE).get(number, 0))
     if sight and tower:
         sight.announce(tower.runner.description)
     if model.writes_text and not model.ranker:
@@ -119,7 +127,7 @@ def _load_parts(spec: ModelSpec, tenants: Collection[Tenant], on_wait: Callable[
     if slot_folder and any(tenant.standing == "apart" for tenant in tenants):
         _warn_of_unowned(slot_folder)
     images = sight.projector.processor if sight else None
-    return _Parts(model, defaults, placed.runner, drafters, settings, slot_folder, disk, tower, images)
+    return _Parts(model, defaults, placed.runner, drafters, settings, slot_folder, disk, tower, images, adapters)
 
 
 def _compiled(plan: TowerPlan, spec: ModelSpec, on_failure: ExitStack) -> CompiledTower:
@@ -131,6 +139,7 @@ def _compiled(plan: TowerPlan, spec: ModelSpec, on_failure: ExitStack) -> Compil
 def check_model(spec: ModelSpec, model: Model) -> None:
     """Refuses a model that the load would refuse, without reading its weights."""
     _check_ranker(spec, model)
+    model = replace(model, graph=open_adapters(spec, model)[0])
     if spec.mmproj and spec.mmproj.exists():
         open_sight(spec, model, spec.mmproj, partial(_check_fit, spec, model), log.debug)
     else:
@@ -224,7 +233,7 @@ def _place(
 
 
 def _storage(
-    spec: ModelSpec, model: Model, kv_format: KvFormat, runner: Runner, tower: CompiledTower | None
+    spec: ModelSpec, model: Model, kv_format: KvFormat, runner: Runner, tower: CompiledTower | None, adapters: Adapters
 ) -> tuple[SlotFolder | None, DiskTier | None]:
     slot_path, disk_path = spec.slot_save_path, spec.cache_disk_path
     if not slot_path and not disk_path:
@@ -233,7 +242,7 @@ def _storage(
     if tower:
         identity = replace(identity, sight=sight_digest(model.graph, tower.tower, TOWER_KV, tower.runner.numerics))
     return (
-        SlotFolder(slot_path, identity) if slot_path else None,
+        SlotFolder(slot_path, identity, [each.digest for each in adapters.loaded]) if slot_path else None,
         DiskTier(disk_path, spec.cache_disk_size << 20, identity, model.graph.window) if disk_path else None,
     )
 

@@ -18,6 +18,7 @@ from llmsrv.kv.page_map import PageMap
 from llmsrv.kv.tenants import ANYONE, Tenant
 from llmsrv.media.processor import ImageProcessor
 from llmsrv.models.ranker import Ranker
+from llmsrv.runtime.adapters import Adapters
 from llmsrv.runtime.card import ModelCard
 from llmsrv.runtime.defaults import Defaults
 from llmsrv.system.errors import UnavailableError
@@ -36,11 +37,13 @@ class LoadedModel:
         service: EngineService,
         slot_actions: SlotActions | None,
         images: ImageProcessor | None = None,
+        adapters: Adapters | None = None,
     ) -> None:
         self.card = card
         self.tokenizer = tokenizer
         self.ranker = ranker
         self.images = images  # how it wants them, if it sees any
+        self.adapters = adapters or Adapters()
         self.chat = defaults.chat  # by reasoning format; None is the one from the flags
         self.grammars = defaults.grammars
         self.defaults = defaults.request  # from the flags and the model's files; its max_tokens is a cap

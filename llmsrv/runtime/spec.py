@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from llmsrv.chat.conversation import ReasoningFormat
 from llmsrv.engine.request import Pooling
 from llmsrv.formats.overrides import Override
 from llmsrv.graph import KvType
+from llmsrv.kv.adapters import MOST_ADAPTERS
 from llmsrv.models.options import RopeFlags
 from llmsrv.runtime.placement.cluster_settings import ClusterSettings
 from llmsrv.runtime.placement.devices import Placement
@@ -15,6 +16,11 @@ from llmsrv.sampling.settings import Sampling
 from llmsrv.system.errors import StartupError
 
 DEFAULT_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class AdapterSpec(NamedTuple):
+    path: Path
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,9 @@ class ModelSpec:
     quantize: Literal["q8_0", "q4_0"] | None = None
     overrides: tuple[Override, ...] = ()
     rope: RopeFlags = field(default_factory=RopeFlags)
+
+    adapters: tuple[AdapterSpec, ...] = ()
+    adapters_apply: bool = True
 
     mmproj: Path | None = None
     mmproj_url: str | None = field(default=None, repr=False)
@@ -106,6 +115,7 @@ class ModelSpec:
                 0 < self.image_max_tokens < self.image_min_tokens,
                 "--image-min-tokens is more than --image-max-tokens; lower it",
             ),
+            (len(self.adapters) > MOST_ADAPTERS, f"--lora takes up to {MOST_ADAPTERS} adapters; give fewer"),
             (self.grammar and self.json_schema is not None, "a grammar and a JSON Schema cannot both hold; give one"),
             (
                 (cluster.listen or cluster.memory_mib or cluster.ray_address) and not cluster.workers,

@@ -81,7 +81,9 @@ def test_a_whole_command_line_of_llama_server():
 @pytest.mark.parametrize(
     ("line", "said"),
     [
-        ("--lora a.gguf", "--lora is not supported: merge"),
+        ("--control-vector a.gguf", "--control-vector is not supported: leave"),
+        ("--lora-scaled a.gguf", "has no scale"),
+        ("--lora-scaled a.gguf:1e9", "from -100 to 100"),
         ("-mg 1", "-mg is not supported"),
         ("--ctx-sise 5", "try --ctx-size"),
         ("model.gguf", "goes after -m"),

@@ -8,6 +8,7 @@ import pytest
 
 from tests.cluster.network import WORKERS, client_of, workers_of
 from tests.media.pictures import data_url, noise, saved
+from tests.models.adapter_files import random_pairs, write_peft
 from tests.models.family_cases import CONFIGS
 from tests.models.family_files import write_file
 from tests.models.tower_files import write_folder
@@ -80,7 +81,7 @@ def test_three_stages_give_the_same_bits_and_share_files_with_one_machine(machin
         assert crowd(server) == expected[0]
 
 
-@pytest.mark.parametrize("name", ["real weights", "qwen35moe", "images"])
+@pytest.mark.parametrize("name", ["real weights", "qwen35moe", "images", "adapters"])
 def test_two_stages_give_the_same_bits(machines, tmp_path, name):
     def look(server, seed):
         prompt = {
@@ -89,16 +90,26 @@ def test_two_stages_give_the_same_bits(machines, tmp_path, name):
         }
         return bits(server.complete(prompt, 8))
 
+    def adapt(server, seed):
+        return bits(server.complete(tokens(20, 0), 8, lora=[{"id": 0, "scale": seed}]))
+
     def results(server):
+        if name == "adapters":
+            return together(partial(adapt, server), range(4))
         return together(partial(look, server), range(4)) if name == "images" else crowd(server, 8)
 
-    if name == "images":
+    flags = ["-c", 4096]
+    if name == "adapters":
+        model = write_gguf(tmp_path / "model.gguf", layers=6)
+        pairs = random_pairs({f"model.layers.{layer}.self_attn.q_proj": (64, 64) for layer in range(6)})
+        flags += "--lora", write_peft(tmp_path / "adapter", pairs)
+    elif name == "images":
         model = write_folder(tmp_path / "model", "qwen3vl")
     else:
         model = write_file(tmp_path / "model.gguf", name, "Q8_0") if name in CONFIGS else smol_folder()
-    with serve(model, "-c", 4096) as alone:
+    with serve(model, *flags) as alone:
         expected = results(alone)
     machines.worker(WORKERS[0], "--mem", 1000)
-    with client_of(machines.front(model, ["local", WORKERS[0]], "-c", 4096, "--mem", 1000)) as server:
+    with client_of(machines.front(model, ["local", WORKERS[0]], *flags, "--mem", 1000)) as server:
         assert all(each["n_layers"] and each["memory_bytes"] == 1000 << 20 for each in workers_of(server))
         assert results(server) == expected

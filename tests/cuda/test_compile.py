@@ -9,7 +9,7 @@ import pytest
 
 from llmsrv.backend.testing.synthetic import WEIGHT_TYPES
 from llmsrv.graph import FLOAT_TYPES, AttentionCache, KvFormat
-from llmsrv_cupy import head_linear, mixture, pool, scores, sources
+from llmsrv_cupy import adapters, head_linear, mixture, pool, scores, sources
 from llmsrv_cupy.sources import Target
 from llmsrv_cupy.states import convolution_module, delta_module, mamba_module
 from llmsrv_cupy.weights import REQUANTIZED, ROW_BYTES, typed_module
@@ -34,6 +34,7 @@ def _attention(size, keys="f16", values="f16", **scoring):
 MODULES = {
     "common": [
         sources.ROWWISE,
+        adapters.MODULE,
         pool.MODULE,
         scores.MODULE,
         mixture.MODULE,

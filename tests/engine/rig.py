@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 from llmsrv.backend import RunnerOptions
 from llmsrv.backend.remote import Presence, WorkerLostError
+from llmsrv.backend.testing.adapters import ADAPTERS, with_adapters
 from llmsrv.engine.draft.lookup import LookupDrafter
 from llmsrv.engine.draft.model import DraftModel
 from llmsrv.engine.prompt import Prompt
@@ -17,6 +18,7 @@ from llmsrv.engine.step_loop import Engine
 from llmsrv.engine.ticket import Ticket
 from llmsrv.graph import KvFormat
 from llmsrv.graph.fingerprint import fingerprint
+from llmsrv.kv.adapters import Applied
 from llmsrv.kv.block_table import pages_for
 from llmsrv.kv.cache import OtherPools
 from llmsrv.kv.slots import Contents, packed
@@ -36,6 +38,7 @@ GRAPHS = {
     "both": hybrid("recurrent window", kind="Q8_0"),
 }
 MODELS = ChainMap(GRAPHS, IMAGE_GRAPHS)
+ADAPTER_DIGESTS = [bytes([number]) * 16 for number in range(ADAPTERS)]
 
 
 class Letters:
@@ -119,9 +122,12 @@ class Job:
         return self.events[-1] if self.events and isinstance(self.events[-1], Finished | Exception) else None
 
 
-def ask(prompt, count, seed=0, heat=1.5, salt=b"", media=(), **more):
+def ask(prompt, count, seed=0, heat=1.5, salt=b"", media=(), scales=(), **more):
     sampling = Sampling(temperature=heat, seed=seed)
-    return Request(Prompt(list(prompt), Root("", salt), media), count, sampling, ignore_eos=True, logprobs=2, **more)
+    adapters = tuple(Applied(ADAPTER_DIGESTS[at], at, scale) for at, scale in enumerate(scales) if scale)
+    return Request(
+        Prompt(list(prompt), Root("", salt, adapters), media), count, sampling, ignore_eos=True, logprobs=2, **more
+    )
 
 
 def prompt_of(length, seed):
@@ -135,6 +141,11 @@ def under(tenant, request):
 def bits(finished):
     assert isinstance(finished, Finished), finished
     return finished.tokens, finished.logprobs, finished.text, finished.reason, finished.dropped_tokens
+
+
+@cache
+def _adapted(model):
+    return with_adapters(MODELS[model])
 
 
 @cache
@@ -161,6 +172,7 @@ class Rig:
         looks_up=True,
         sees=False,
         embedding_tokens=1000,
+        adapts=False,
         **settings,
     ):
         """`draft` is "lookup" for draft tokens from the sequence, or "model" for the model as its own draft model too.
@@ -169,7 +181,7 @@ class Rig:
         """
         graph = MODELS[model]
 
-        def compiled(pages, step_tokens, kv_format):
+        def compiled(graph, pages, step_tokens, kv_format):
             step_tokens = max(step_tokens, MOST_TOKENS) if graph.needs_whole_images else step_tokens
             least = min(pages, pages_for(graph.window + step_tokens) + 2)
             sizes = (least if tight else pages) * bool(graph.window), (3 if tight else 24) * bool(graph.recurrent)
@@ -177,7 +189,9 @@ class Rig:
             return FlakyRunner(runner), OtherPools(graph.window, *sizes, step_tokens)
 
         self.kv_type, self.model, self.reads = kv_type, model, []
-        self.runner, others = compiled(pages, settings.get("step_tokens", 512), KvFormat(kv_type, kv_type))
+        self.runner, others = compiled(
+            _adapted(model) if adapts else graph, pages, settings.get("step_tokens", 512), KvFormat(kv_type, kv_type)
+        )
         self.runner = PretendCluster(self.runner.runner, stages) if stages > 1 else self.runner
         settings |= {
             "most_draft_tokens": 16 if draft or drafters else 0,
@@ -190,7 +204,7 @@ class Rig:
         self.settings = EngineSettings(pages, context_length or pages * 16, slots, **settings)
         self.draft_model, draft_pages = None, draft_pages or pages
         if draft == "model":
-            self.draft_runner, others = compiled(draft_pages, 512, KvFormat())
+            self.draft_runner, others = compiled(graph, draft_pages, 512, KvFormat())
             self.draft_model = DraftModel(self.draft_runner, draft_pages, draft_pages * 16, VOCABULARY_SIZE, others)
         drafters = drafters or filter(None, (LookupDrafter() if looks_up else None, self.draft_model))
         self.tower = compiled_tower(FlakyRunner, embedding_tokens) if sees else None
@@ -219,7 +233,7 @@ class Rig:
 
     def prompt_in(self, number, tenant=ANYONE):
         contents = self.engine.slots.of(tenant.space)[number].contents
-        return Prompt(list(contents.tokens()), media=contents.media)
+        return Prompt(list(contents.tokens()), Root(adapters=contents.root.adapters), contents.media)
 
     def submit_batch(self, requests, tenant=ANYONE):
         ticket = Ticket.of(requests, tenant)
@@ -259,7 +273,7 @@ class Rig:
         blocks = (transfers.export_block(contents, length, index) for index in range(-(-length // 256)))
         records = (transfers.export_record(contents, length, part) for part in parts)
         blocks = takewhile(lambda block: block is not None, blocks)
-        return folder.save(name, tokens, blocks, filter(None, records), media=media)
+        return folder.save(name, tokens, blocks, filter(None, records), media=media, adapters=root.adapters)
 
     def solo(self, request):
         """What a fresh engine with room to spare gives for this request alone."""
@@ -273,6 +287,7 @@ class Rig:
             context_shift=shifts,
             defrag_threshold=-1,
             sees=bool(request.prompt.media),
+            adapts=bool(request.prompt.root.adapters),
         )
         fresh.engine.budget.pacer.tower_seconds = lambda beside_streams: 1e6
         return fresh.run(replace(request, slot=None))

@@ -27,10 +27,20 @@ from llmsrv.kv.index import common_length
 from llmsrv.kv.store import file_format
 from llmsrv.kv.store.disk_tier import DiskTier
 from llmsrv.kv.store.slot_folder import SlotFolder
-from llmsrv.kv.tenants import ANYONE, Tenant
+from llmsrv.kv.tenants import ANYONE, Root, Tenant
 from llmsrv.system.errors import ServerError
 from tests.engine.pictures import at_hand, picture
-from tests.engine.rig import MODELS, VOCABULARY_SIZE, Letters, Rig, ask, bits, fingerprint_of, prompt_of
+from tests.engine.rig import (
+    ADAPTER_DIGESTS,
+    MODELS,
+    VOCABULARY_SIZE,
+    Letters,
+    Rig,
+    ask,
+    bits,
+    fingerprint_of,
+    prompt_of,
+)
 
 SLOTS = 4
 CLOSER = 7
@@ -39,6 +49,7 @@ names = st.sampled_from("ab")
 heats = st.sampled_from([0, 1.5])
 TENANTS = ANYONE, Tenant("ann", "apart")
 tenants = st.sampled_from(TENANTS)
+scales = st.sampled_from([(), (1,), (0.5,), (0, 1), (1, -0.5, 2)])  # of the adapters
 seen = Counter()
 
 
@@ -77,11 +88,11 @@ class Machine(RuleBasedStateMachine):
         self.disk = DiskTier(self.path / "tier", capacity, mark, MODELS[model].window) if disk else None
         pages, self.context_length = size
         tuning = {"step_tokens": step_tokens, "context_shift": True, "defrag_threshold": threshold}
-        tuning |= {"sees": True, "embedding_tokens": 25 if tight else 1000}
+        tuning |= {"sees": True, "adapts": True, "embedding_tokens": 25 if tight else 1000}
         tuning["stages"] = data.draw(st.sampled_from(self.stages))
         self.rig = Rig(pages, SLOTS, self.context_length, self.disk, kv_type, draft, model=model, tight=tight, **tuning)
         self.rig.engine.budget.pacer.allowance = lambda streams: 24  # by the clock, it would not replay
-        self.folder = SlotFolder(self.path, mark)
+        self.folder = SlotFolder(self.path, mark, ADAPTER_DIGESTS)
         self.jobs, self.saved, self.failures = [], {}, 0
 
     @rule(
@@ -143,6 +154,19 @@ class Machine(RuleBasedStateMachine):
         seen["media"] += 1
 
     @rule(
+        mixes=st.lists(scales, min_size=2, max_size=4),
+        share=st.sampled_from([0.05, 0.55, 0.9]),
+        count=st.sampled_from([1, 40]),
+        steps=st.sampled_from([0, 1, 30]),
+    )
+    def submit_equal_tokens_with_other_adapters(self, mixes, share, count, steps):
+        prompt = prompt_of(int(share * self.context_length), 0)
+        for mix in mixes:
+            self.jobs.append(self.rig.submit(ask(prompt, count, len(self.jobs), scales=mix)))
+            self.step(steps)
+        seen["adapters"] += len(set(mixes)) > 1
+
+    @rule(
         seeds=st.lists(st.integers(1, 3), min_size=1, max_size=3),
         start=st.sampled_from([0, 3]),
         apart=st.sampled_from([0, 2]),
@@ -176,7 +200,7 @@ class Machine(RuleBasedStateMachine):
     def continue_a_conversation(self, slot, count):
         held = self.rig.prompt_in(slot)
         prompt = [*held.tokens, 5, 6][: self.context_length - 1]
-        self.jobs.append(self.rig.submit(ask(prompt, count, media=held.media)))
+        self.jobs.append(self.rig.submit(replace(ask([], count), prompt=Prompt(prompt, held.root, held.media))))
 
     @rule(count=st.sampled_from([1, 2, 9, 40]))
     def step(self, count):
@@ -229,26 +253,28 @@ class Machine(RuleBasedStateMachine):
     @rule(slot=slots, name=names)
     def save(self, slot, name):
         held = self.saved[name] = self.rig.prompt_in(slot)
-        self.rig.save(self.folder, name, held.tokens, media=held.media)
+        self.rig.save(self.folder, name, held.tokens, held.root, held.media)
 
     @rule(slot=slots, name=names)
     def restore(self, slot, name):
         if self.saved.get(name):
             saved = self.folder.load(name, self.context_length, VOCABULARY_SIZE)
-            prompt = Prompt(saved.tokens, media=tuple(map(at_hand, saved.media)))
-            assert prompt.keys == self.saved[name].keys
+            prompt = Prompt(saved.tokens, Root(adapters=saved.adapters), tuple(map(at_hand, saved.media)))
+            assert (prompt.keys, prompt.root) == (self.saved[name].keys, self.saved[name].root)
             seen["restored tiles"] += len(saved.media)
             self.rig.engine.scheduler.enqueue(SlotTask(slot, self.rig.engine.erase))
             self.jobs.append(self.rig.submit(Request(prompt, 0, slot=slot), saved.kv))
             more = [*saved.tokens, 7][: self.context_length - 1]
-            self.jobs.append(self.rig.submit(ask(more, 4, slot=slot, media=prompt.media)))
+            self.jobs.append(self.rig.submit(replace(ask([], 4, slot=slot), prompt=replace(prompt, tokens=more))))
 
-    @rule(slot=slots, name=names, about_an_image=st.booleans())
-    def talk_save_and_restore(self, slot, name, about_an_image):
+    @rule(slot=slots, name=names, about_an_image=st.booleans(), mix=scales)
+    def talk_save_and_restore(self, slot, name, about_an_image, mix):
         """Chance seldom finds this order."""
         self.continue_a_conversation(slot, 3)
         if about_an_image:
-            self.jobs.append(self.rig.submit(ask(prompt_of(30, 1), 3, slot=slot, media=(picture(2, 9, 10),))))
+            self.jobs.append(
+                self.rig.submit(ask(prompt_of(30, 1), 3, slot=slot, media=(picture(2, 9, 10),), scales=mix))
+            )
         self.come_to_rest()
         self.save(slot, name)
         self.restore(slot, name)
@@ -349,4 +375,4 @@ def test_any_schedule_equals_the_solo_run(examples, machine):
     )
     run_state_machine_as_test(machine, settings=seeded)
     print(dict(seen))
-    assert len(seen) == 13 and min(seen.values()) > 0, "some kind of event never happened"
+    assert len(seen) == 14 and min(seen.values()) > 0, "some kind of event never happened"

@@ -8,6 +8,7 @@ import numpy as np
 
 from llmsrv.graph import CacheKind
 from llmsrv.graph.fingerprint import Fingerprint
+from llmsrv.kv.adapters import Applied
 from llmsrv.kv.store.disk_tier import DiskTier
 from llmsrv.kv.store.slot_folder import SlotFolder
 from llmsrv.kv.stored_kv import SideRecord
@@ -78,6 +79,14 @@ def test_every_byte_of_a_version_4_slot_file():
     assert listed(saved.kv.records(260)) == listed(EXTRAS)
     assert [(each.start, each.stop, each.tile.rows, each.tile.columns) for each in saved.media] == [(7, 14, 2, 3)]
     assert np.array_equal(saved.media[0].tile.pixels().result(), PIXELS)
+
+
+def test_every_byte_of_a_version_5_slot_file():
+    saved = SlotFolder(GOLDEN, MARK_2, [b"b" * 16, b"c" * 16, b"a" * 16]).load("adapters-v5.slot", 512, 2000)
+    assert (saved.tokens, saved.salt) == (TOKENS, salt_digest("pepper"))
+    assert (np.concatenate([saved.kv.block(0), saved.kv.block(1)]) == KV).all()
+    assert listed(saved.kv.records(260)) == listed(EXTRAS)
+    assert saved.adapters == (Applied(b"a" * 16, 2, 0.5), Applied(b"b" * 16, 0, -2))
 
 
 def test_a_tenants_disk_cache(tmp_path):

@@ -73,7 +73,7 @@ def test_each_cause_has_its_own_message(folder, tmp_path):
         (b"GGUF" + whole, "not a slot file"),
         (whole[:-1], "cut short"),
         (whole + b"xy", "2 stray bytes"),
-        (whole[:8] + b"\5" + whole[9:], "format version 5"),
+        (whole[:8] + b"\6" + whole[9:], "format version 6"),
         (flipped(30), "header checksum"),
         (flipped(200), "token checksum"),
         (flipped(len(whole) - 10), "KV checksum"),

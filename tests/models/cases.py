@@ -1,5 +1,6 @@
 """The tiny models that are compared with transformers, and how their logits are computed."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -30,14 +31,15 @@ CASES = {
 }
 
 
-def logits_of(model, tokens=PROMPT, backend=None):
+def logits_of(model, tokens=PROMPT, backend=None, scales=()):
     """[tokens, vocabulary], or an encoder's [tokens, width]; by default from the reference backend."""
     pages = -(-len(tokens) // PAGE_TOKENS)
     runner = (backend or ReferenceBackend()).compile(model.graph, RunnerOptions(pages, KvFormat("f32", "f32")))
     rows, spans = range(len(tokens)), [Span(0, len(tokens), list(range(pages)))]
+    batch = Batch(tokens, spans, adapter_scales=np.tile(np.float32(scales), (len(tokens), 1)) if scales else None)
     if model.graph.longest_input:
-        return runner.start(Batch(tokens, spans, last_hidden_rows=list(rows))).collect().last_hidden
-    batch = Batch(tokens, spans, [LogitsRequest(row, 0) for row in rows])
+        return runner.start(replace(batch, last_hidden_rows=list(rows))).collect().last_hidden
+    batch = replace(batch, logits_requests=[LogitsRequest(row, 0) for row in rows])
     return np.array([scores.all_logits for scores in runner.start(batch).collect().scores])
 
 

@@ -37,7 +37,7 @@ TOOL = {"type": "function", "function": {"name": "f"}}
         ({"grammar": 'root ::= "a"', "json_schema": {}}, "send one"),
         ({"grammar": 'root ::= "a"', "grammar_lazy": True}, "`grammar_lazy`"),
         ({"image_data": [{"data": "AA=="}]}, "an image"),
-        ({"lora": [{"id": 0}]}, "`lora`"),
+        ({"lora": [{"id": 0, "scale": 1}]}, "`lora`"),
     ],
 )
 @pytest.mark.parametrize("stream", [False, True])

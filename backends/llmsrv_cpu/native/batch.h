@@ -50,6 +50,12 @@ struct Batch {
   std::span<const float> embeddings{};
   std::span<const int> yx_positions{};  // empty if they are the positions
   int part = 0;
+  int adapters = 0;
+  std::span<const float> adapter_scales{};  // [rows][adapters]
+
+  [[nodiscard]] float scale(int row, int adapter) const {
+    return adapter_scales[static_cast<size_t>(row) * adapters + adapter];
+  }
 };
 
 struct Ranking {

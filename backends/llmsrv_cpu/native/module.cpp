@@ -25,7 +25,8 @@ using Cells = Array<const int, 1>;
 using CacheTuple = std::tuple<int, int, int, std::vector<double>, int, bool>;
 using DeltaTuple = std::tuple<int, int, int, int, int>;
 using StateTuple = std::variant<size_t, DeltaTuple>;
-using AffineTuple = std::pair<const Matrix*, std::optional<Vector>>;
+using LowRankTuple = std::tuple<int, Vector, const Matrix*, float>;
+using AffineTuple = std::tuple<const Matrix*, std::optional<Vector>, std::vector<LowRankTuple>>;
 using ExpertTuple = std::tuple<std::optional<AffineTuple>, AffineTuple, AffineTuple>;
 using ProjectionTuple = std::tuple<AffineTuple, std::optional<AffineTuple>, std::optional<const Buffer*>, const Buffer*,
                                    bool, Activation, float>;
@@ -80,7 +81,14 @@ const float* keep(Program& program, const std::optional<Vector>& values, int wid
 }
 
 Affine affine(Program& program, const AffineTuple& tuple) {
-  return {tuple.first, keep(program, tuple.second, tuple.first->rows)};
+  const auto& [matrix, bias, adapters] = tuple;
+  Affine made{matrix, keep(program, bias, matrix->rows)};
+  for (const auto& [adapter, a, b, factor] : adapters) {
+    require(adapter >= 0 && b->rows == matrix->rows && !form_of(b->type).quantized(),
+            "an adapter does not fit its matrix");
+    made.adapters.push_back({adapter, keep(program, a, b->columns * matrix->columns), b, factor});
+  }
+  return made;
 }
 
 void project(Program& program, const Buffer& x, const std::vector<ProjectionTuple>& tuples) {
@@ -157,8 +165,13 @@ nb::tuple step(Program& program, std::vector<int> tokens, std::vector<SpanTuple>
                const std::vector<Array<const float, 2>>& inputs, std::vector<int> last_hidden_rows,
                std::vector<int> token_types, std::vector<int> positions, std::vector<int> embedding_rows,
                const std::optional<Array<const float, 2>>& embeddings,
-               const std::optional<Array<const int, 2>>& yx_positions, int part) {
+               const std::optional<Array<const int, 2>>& yx_positions, int part,
+               const std::optional<Array<const float, 2>>& adapter_scales) {
   Batch batch;
+  if (adapter_scales) {
+    batch.adapters = static_cast<int>(adapter_scales->shape(1));
+    batch.adapter_scales = span_of(*adapter_scales);
+  }
   batch.part = part;
   if (yx_positions) batch.yx_positions = span_of(*yx_positions);
   batch.last_hidden_rows = std::move(last_hidden_rows);
@@ -272,7 +285,8 @@ void bind_program(const nb::module_& module) {
       .def("finish_with_outputs", &Program::finish_with_outputs)
       .def("step", step, nb::arg("tokens"), nb::arg("spans"), nb::arg("logits_requests"), nb::arg("moves"),
            nb::arg("inputs"), nb::arg("last_hidden_rows"), nb::arg("token_types"), nb::arg("positions"),
-           nb::arg("embedding_rows"), nb::arg("embeddings").none(), nb::arg("yx_positions").none(), nb::arg("part"))
+           nb::arg("embedding_rows"), nb::arg("embeddings").none(), nb::arg("yx_positions").none(), nb::arg("part"),
+           nb::arg("adapter_scales").none())
       .def(
           "export_kv",
           [](Program& program, int kind, const Cells& cells, const Array<uint8_t, 2>& out) {

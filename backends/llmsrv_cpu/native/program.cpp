@@ -184,6 +184,7 @@ StepResult Program::step(const Batch& batch) {
   for (const LogitsRequest& request : batch.logits_requests) step.selection.push_back(request.row);
   step.selection.insert(step.selection.end(), batch.last_hidden_rows.begin(), batch.last_hidden_rows.end());
   check_inputs(step);
+  locate_adapters(step);
   caches_.apply(threads_, batch.moves);
   if (step.tokens() == 0) return {};
   for (Buffer& buffer : buffers_) buffer.reserve(step.rows(buffer.selected()));

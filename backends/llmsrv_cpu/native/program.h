@@ -108,8 +108,9 @@ class Program {
   std::deque<Matrix> matrices_;
   std::map<WeightType, std::vector<uint8_t>> lattices_;
   std::deque<Buffer> buffers_;
-  std::deque<Part> parts_{1};  // the last is still being built
+  std::deque<Part> parts_{1};          // the last is still being built
   std::map<int, Buffer> head_inputs_;  // by width, for all layers
+  Region adapter_scratch_;
   AttendScratch attend_scratch_;
   ExpertScratch expert_scratch_;
   std::vector<std::unique_ptr<Stage>> stages_;

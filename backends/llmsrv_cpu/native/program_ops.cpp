@@ -207,7 +207,7 @@ void Program::add(const Buffer& a, const Buffer& b, const Buffer& out) {
 }
 
 void Program::project(const Buffer& x, std::vector<Projection> projections) {
-  add_stage(std::make_unique<ProjectStage>(x, std::move(projections), threads_));
+  add_stage(std::make_unique<ProjectStage>(x, std::move(projections), threads_, adapter_scratch_));
 }
 
 void Program::head_linear(const Buffer& x, const std::vector<const Matrix*>& matrices, int kept, const Buffer& out) {

@@ -10,11 +10,14 @@ namespace {
 
 constexpr size_t kMostReadAhead = size_t{256} << 10;  // fits any core's second-level cache
 
-void apply(const Kernels& kernels, const Affine& affine, int strip, const MatmulInput& input, float* out) {
+void apply(const Kernels& kernels, const Affine& affine, int strip, int first, const MatmulInput& input, float* out) {
   if (is_lattice(affine.matrix->type)) {
     lattice_matmul(kernels, *affine.matrix, strip, input, out);
   } else {
     kernels.matmul(*affine.matrix, strip, input, affine.matrix->strip(strip + 1), out);
+  }
+  for (const LowRank& term : affine.adapters) {
+    if (!term.rows.empty()) term.add_to_strip(kernels, strip, first, input.tokens, out);
   }
   if (!affine.bias) return;
   for (float* row = out; row < out + input.tokens * kStripRows; row += kStripRows) {
@@ -36,10 +39,10 @@ void Projection::run_strip(const Kernels& kernels, int strip, int first, const M
   const int count = input.tokens;
   const int column = strip * kStripRows;
   alignas(kVectorBytes) float sums[kMatmulTokens * kStripRows];
-  apply(kernels, linear, strip, input, sums);
+  apply(kernels, linear, strip, first, input, sums);
   if (gate) {
     alignas(kVectorBytes) float gates[kMatmulTokens * kStripRows];
-    apply(kernels, *gate, strip, input, gates);
+    apply(kernels, *gate, strip, first, input, gates);
     kernels.activate(function, gates, sums, count * kStripRows, sums);
   }
   if (activated) kernels.activate(function, sums, nullptr, count * kStripRows, sums);
@@ -52,10 +55,15 @@ void Projection::run_strip(const Kernels& kernels, int strip, int first, const M
   }
 }
 
-ProjectStage::ProjectStage(const Buffer& input, std::vector<Projection> projections, const ThreadPool& threads)
-    : input_(input), projections_(std::move(projections)) {
-  for (const Projection& projection : projections_) {
+ProjectStage::ProjectStage(const Buffer& input, std::vector<Projection> projections, const ThreadPool& threads,
+                           Region& scratch)
+    : input_(input), projections_(std::move(projections)), scratch_(scratch) {
+  for (Projection& projection : projections_) {
     projection.check(input);
+    for (LowRank& term : projection.linear.adapters) adapters_.push_back(&term);
+    if (projection.gate) {
+      for (LowRank& term : projection.gate->adapters) adapters_.push_back(&term);
+    }
     strips_ += projection.linear.matrix->strips();
   }
   for (int thread = 0; thread < threads.size(); ++thread) {
@@ -75,6 +83,7 @@ std::pair<const Projection*, int> ProjectStage::locate(int strip) const {
 
 void ProjectStage::run(const StepContext& step) {
   const int rows = step.rows(input_.selected());
+  reduce_rows(step, input_, adapters_, scratch_);
   if (rows == 1) tuner_.run([&](int lead) { run_rows(step, 1, lead); });
   if (rows > 1) run_rows(step, rows, kUsualLead);
 }

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "adapters.h"
 #include "lead_tuner.h"
 #include "stage.h"
 
@@ -11,6 +12,7 @@ namespace llmsrv {
 struct Affine {
   const Matrix* matrix;
   const float* bias;  // or nullptr
+  std::vector<LowRank> adapters{};
 };
 
 // out = function(gate(x)) * linear(x), capped, + residual; all but `linear` may be missing.
@@ -36,7 +38,7 @@ inline int chunk_rows(const Kernels& kernels, int rows) {
 
 class ProjectStage final : public Stage {
  public:
-  ProjectStage(const Buffer& input, std::vector<Projection> projections, const ThreadPool& threads);
+  ProjectStage(const Buffer& input, std::vector<Projection> projections, const ThreadPool& threads, Region& scratch);
   void run(const StepContext& step) override;
   [[nodiscard]] const Bytes* first_reads() const override { return first_reads_.data(); }
 
@@ -47,6 +49,8 @@ class ProjectStage final : public Stage {
 
   const Buffer& input_;
   std::vector<Projection> projections_;
+  std::vector<LowRank*> adapters_;  // of all the projections
+  Region& scratch_;                 // for their reduced rows, which stages may share
   int strips_ = 0;
   std::vector<Bytes> first_reads_;
   LeadTuner tuner_;

@@ -25,6 +25,8 @@ struct StepContext {
   std::array<std::vector<int>, 2> cells;  // of each token, in full layers and in those with a window
   std::vector<int> selection;             // the rows of logits requests, then the last hidden rows
   std::vector<const float*> embeddings;   // for each token its own, or nullptr; empty if there are none
+  // For each adapter, the rows that use it: of all rows, and of the selected ones.
+  std::array<std::vector<std::vector<int>>, 2> adapted{};
 
   [[nodiscard]] int tokens() const { return static_cast<int>(positions.size()); }
   [[nodiscard]] int rows(bool selected) const { return selected ? static_cast<int>(selection.size()) : tokens(); }

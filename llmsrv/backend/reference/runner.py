@@ -1,5 +1,7 @@
 """The NumPy backend: the slow, obvious definition of each op, and the oracle for every other backend."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from llmsrv.backend.batch import Batch, LogitsRequest, Scores, StepResult
@@ -59,10 +61,10 @@ class ReferenceRunner:
         if not graph.head:
             outputs = {port.name: values[port.name] for port in graph.cut_outputs} or {HIDDEN: x}
             return FinishedStep(StepResult(outputs=outputs))
-        logits = self._run(graph.head, {INPUT: x[[request.row for request in batch.logits_requests]]}, batch)
+        logits = self._run_on(graph.head, x, [request.row for request in batch.logits_requests], batch)
         scores = [score_row(row, request) for row, request in zip(logits, batch.logits_requests, strict=True)]
         rows = list(batch.last_hidden_rows)
-        last_hidden = self._run(graph.head[:-1], {INPUT: x[rows]}, batch) if rows else None
+        last_hidden = self._run_on(graph.head[:-1], x, rows, batch) if rows else None
         return FinishedStep(StepResult(scores, last_hidden=last_hidden))
 
     def export_kv(self, cells: Ints, kind: CacheKind = CacheKind.FULL) -> Bytes:
@@ -97,6 +99,12 @@ class ReferenceRunner:
             values[op.out] = self._apply(op, values, batch)
         return values[block[-1].out if block else INPUT]
 
+    def _run_on(self, block: Ops, x: Floats, rows: list[int], batch: Batch) -> Floats:
+        """Runs a block on only these rows."""
+        if batch.adapter_scales is not None:
+            batch = replace(batch, adapter_scales=batch.adapter_scales[rows])
+        return self._run(block, {INPUT: x[rows]}, batch)
+
     def _apply(self, op: ops.Op, values: dict[str, Floats], batch: Batch) -> Floats:
         out: Floats
         match op:
@@ -105,7 +113,7 @@ class ReferenceRunner:
             case ops.Norm():
                 out = self._norm(op, values[op.x])
             case ops.Linear():
-                out = capped(self._affine(ops.Affine(op.weight, op.bias), values[op.x]), op.cap)
+                out = self._linear(op, values[op.x], batch)
             case HeadLinear():
                 out = self._head_linear(op, values[op.x])
             case ops.Rope():
@@ -148,6 +156,15 @@ class ReferenceRunner:
                     f"the reference backend has no {type(op).__name__}; add it to ReferenceRunner._apply"
                 )
         return out
+
+    def _linear(self, op: ops.Linear, x: Floats, batch: Batch) -> Floats:
+        y = self._affine(ops.Affine(op.weight, op.bias), x)
+        for term in op.adapters:
+            if (scales := batch.scales_of(term.adapter)) is not None:
+                rows = np.flatnonzero(scales)
+                reduced = x[rows] @ self._floats[term.a].T * (np.float32(term.factor) * scales[rows, None])
+                y[rows] += reduced @ self._floats[term.b].T
+        return capped(y, op.cap)
 
     def _affine(self, affine: ops.Affine, x: Floats) -> Floats:
         y: Floats = x @ self._floats[affine.weight].T

@@ -64,8 +64,10 @@ class SlotActions:
 
         def write() -> int:
             parts_kept = self._blocks(contents, length), self._records(contents, length, parts)
-            salt, media = contents.root.salt, contents.media
-            size = self._folder.save(name, contents.tokens(), *parts_kept, tenant=tenant, salt=salt, media=media)
+            (_, salt, adapters), media = contents.root, contents.media
+            size = self._folder.save(
+                name, contents.tokens(), *parts_kept, tenant=tenant, salt=salt, media=media, adapters=adapters
+            )
             release_freed_memory()
             return size
 
@@ -77,7 +79,7 @@ class SlotActions:
         return len(contents.keys), size
 
     async def restore(self, number: int, name: str, tenant: Tenant, salt: bytes = b"") -> Restored:
-        """Restores under the salt that the conversation was saved with, unless another is given."""
+        """Restores under the adapters that the conversation was saved with, and its salt unless another is given."""
         engine = self._service.engine
         engine.check_slot(number)
         load = partial(self._folder.load, name, engine.settings.context_length, len(engine.vocabulary.pieces), tenant)
@@ -86,7 +88,7 @@ class SlotActions:
             if not saved.tokens:
                 await self._erase(number, tenant)
                 return Restored(0, saved.size, 0, None)
-            prompt = Prompt(saved.tokens, Root(tenant.space, salt or saved.salt), saved.media)
+            prompt = Prompt(saved.tokens, Root(tenant.space, salt or saved.salt, saved.adapters), saved.media)
             request = Request(prompt, max_tokens=0, slot=number)
             reply = self._service.submit_stored(request, tenant, saved.kv)
             try:

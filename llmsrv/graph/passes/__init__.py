@@ -1,5 +1,6 @@
 """Passes: `cut` makes segments of it, and `lower` makes instructions for any backend but the reference."""
 
+from llmsrv.graph.passes.adapt import adapt
 from llmsrv.graph.passes.capabilities import Capabilities
 from llmsrv.graph.passes.cut import Cut, cut
 from llmsrv.graph.passes.instructions import (
@@ -28,6 +29,7 @@ __all__ = [
     "ReplaceRows",
     "RopeAttention",
     "SelectRows",
+    "adapt",
     "cut",
     "lower",
 ]

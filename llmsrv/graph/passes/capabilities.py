@@ -27,6 +27,7 @@ class Capabilities:
     residuals: bool = False  # a matmul can add a residual
     matrix_form: Callable[[Weight], Hashable] = lambda weight: weight.type  # weights share a matmul if it is equal
     stacks_gates: bool = False  # a gated projection can share a matmul with others
+    adapts_gates: bool = False  # a gated projection can have adapters
 
     def check_ops(self, ops: Iterable[Op]) -> None:
         """Raises BackendError for the first op, field or choice that the backend lacks."""

@@ -89,6 +89,8 @@ class _Fuser:
             return None
         if self._can.matrix_form(gate.weight) != self._can.matrix_form(up.weight):
             return None
+        if (gate.adapters or up.adapters) and not self._can.adapts_gates:
+            return None
         self._absorb(gate, up)
         return Matmul(up.x, (Projection(op.out, up, gate, op.function),))
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from llmsrv.graph.caches import Rotation
-from llmsrv.graph.ops import Activation, Attention, CausalConv, DeltaScan, ExpertFfn, Linear, Op, Route, Widths
+from llmsrv.graph.ops import Activation, Attention, CausalConv, DeltaScan, ExpertFfn, Linear, LowRank, Op, Route, Widths
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,10 @@ class Matmul:
     @property
     def linears(self) -> tuple[Linear, ...]:
         return tuple(linear for projection in self.projections for linear in projection.linears)
+
+    @property
+    def adapters(self) -> tuple[LowRank, ...]:
+        return tuple(term for linear in self.linears for term in linear.adapters)
 
     @property
     def reads(self) -> tuple[str, ...]:

@@ -66,8 +66,8 @@ class Lowered:
 
     @cached_property
     def read_as_floats(self) -> set[str]:
-        """Names the values that are more than the input of matmuls, which may want theirs in another form."""
-        others = (op.reads[1:] if isinstance(op, Matmul) else op.reads for op in self.instructions)
+        """Names the values that are more than the input of plain matmuls, which may want theirs in another form."""
+        others = (op.reads[1:] if isinstance(op, Matmul) and not op.adapters else op.reads for op in self.instructions)
         return self.lasting.union(self.part_results, *others)
 
     def dead_after(self, op: Instruction) -> list[str]:

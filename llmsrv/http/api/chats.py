@@ -133,7 +133,7 @@ async def read_chat(
     if model.images is None:
         return await off_loop(read)
     context_length = model.card.context_length if must_fit else None
-    return await read_with_images(read, model.images, fields.empty_prompt().root, context_length)
+    return await read_with_images(read, model.images, fields.root, context_length)
 
 
 async def prepare_chat(read: Callable[[], Conversation], fields: ChatFields, model: LoadedModel) -> ChatJob:

@@ -64,7 +64,7 @@ async def _embed(fields: Embed, model: LoadedModel) -> tuple[Iterator[Iterator[F
         raise RequestError(f"`dimensions` is above this model's {width}; ask for at most that")
     model.check_room(caller().tenant)
     reuse = model.defaults.reuse_cache
-    usual = Request(fields.empty_prompt(), 0, pooling=pooling, reuse_cache=reuse, priority=fields.priority)
+    usual = Request(fields.empty_prompt(model), 0, pooling=pooling, reuse_cache=reuse, priority=fields.priority)
 
     def requests_for(prompts: list[Prompt]) -> list[Request]:
         check_each(usual, prompts, name, model)

@@ -17,6 +17,7 @@ from llmsrv.grammar.constraint import Constraint
 from llmsrv.grammar.schema.wrappers import unwrap_schema
 from llmsrv.http.api.lazy_grammars import GivenTriggers, made_lazy
 from llmsrv.http.caller import caller
+from llmsrv.kv.adapters import MOST_ADAPTERS, MOST_SCALE
 from llmsrv.kv.tenants import Root, salt_digest
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.sampling.checks import check_sampling, check_target_is_used, sampler_order
@@ -77,15 +78,38 @@ def only_schema(*given: Schema | bool | None) -> Schema | None:
     return next((schema if isinstance(schema, dict) else {} for schema in schemas), None)
 
 
+class AdapterScale(Struct):
+    id: Integer
+    scale: Annotated[float, Meta(ge=-MOST_SCALE, le=MOST_SCALE)]
+
+
+Scales = Annotated[list[AdapterScale], Meta(max_length=MOST_ADAPTERS)]
+
+
+def scales_by_id(listed: list[AdapterScale]) -> dict[int, float]:
+    scales = {each.id: each.scale for each in listed}
+    if len(scales) < len(listed):
+        raise RequestError("an adapter is listed twice; give each `id` one scale")
+    return scales
+
+
 class SchedulingFields(Struct, kw_only=True):
     """What every route that runs the model takes."""
 
     cache_salt: Salt | None = None
     priority: Integer = 0
+    model: Any = None  # it may name an adapter
+    lora: Scales | None = None
 
-    def empty_prompt(self) -> Prompt:
-        """Gives a prompt under the caller's root, for `Request.with_tokens` to fill."""
-        return Prompt([], Root(caller().tenant.space, salt_digest(self.cache_salt)))
+    @property
+    def root(self) -> Root:
+        """Gives the caller's root, without adapters."""
+        return Root(caller().tenant.space, salt_digest(self.cache_salt))
+
+    def empty_prompt(self, model: LoadedModel) -> Prompt:
+        """Gives a prompt under the caller's root and the request's adapters, for `Request.with_tokens` to fill."""
+        adapters = model.adapters.choose(caller().tenant, self.model, scales_by_id(self.lora or []))
+        return Prompt([], self.root._replace(adapters=adapters))
 
 
 class GenerationFields(SchedulingFields, kw_only=True):
@@ -121,7 +145,6 @@ class GenerationFields(SchedulingFields, kw_only=True):
 
     # These are refused where they would have an effect.
     reasoning_budget_tokens: Budget = -1  # but by the chat routes
-    lora: list[Any] | None = None
     image_data: list[Any] | None = None
     reasoning_budget_end_tags: list[str] | None = None
     reasoning_budget_end_tag: str | None = None
@@ -174,8 +197,6 @@ def first_given(*values: T | None, otherwise: T) -> T:
 
 def to_request(fields: GenerationFields, model: LoadedModel) -> Request:
     """Makes the engine's request, with no tokens yet. Call it off the loop if `fields.compiles_grammar`."""
-    if fields.lora:
-        raise RequestError("`lora` names adapters, and llmsrv loads none; merge the adapter into the model")
     if fields.image_data:
         raise RequestError("`image_data` holds an image, and llmsrv reads only text; leave it out")
     if fields.reasoning_budget_tokens >= 0:
@@ -190,7 +211,7 @@ def to_request(fields: GenerationFields, model: LoadedModel) -> Request:
         keep += 1  # a model goes astray without its BOS
     request = replace(
         defaults,
-        prompt=fields.empty_prompt(),
+        prompt=fields.empty_prompt(model),
         max_tokens=min(limits, default=None),
         sampling=_sampling(fields, defaults.sampling, model.tokenizer),
         stop=(fields.stop,) if isinstance(fields.stop, str) else tuple(fields.stop or defaults.stop),

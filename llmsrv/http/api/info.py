@@ -42,25 +42,32 @@ def _described(model: LoadedModel) -> Json:
     return entry | {"aliases": card.aliases, "tags": card.tags, "meta": meta}
 
 
+def _described_adapters(model: LoadedModel) -> list[Json]:
+    own = _described(model)
+    return [own | {"id": each.name, "aliases": [each.name], "parent": own["id"]} for each in model.adapters.loaded]
+
+
 @open_routes.get("/v1/models")
 @open_routes.get("/models")
 async def models() -> Response:
-    """List the one model."""
+    """List the one model, and then its adapters."""
     model = current_model()
     uses = {"completion": model.card.writes_text, "embedding": model.card.pooling, "rerank": model.ranker}
     uses["multimodal"] = model.images is not None
     capabilities = [name for name, has in uses.items() if has]
-    plain = {"name": model.card.name, "model": model.card.name, "type": "model", "capabilities": capabilities}
-    return json_reply({"object": "list", "data": [_described(model)], "models": [plain]})
+    data = [_described(model), *_described_adapters(model)]
+    plain = [{"name": each["id"], "model": each["id"], "type": "model", "capabilities": capabilities} for each in data]
+    return json_reply({"object": "list", "data": data, "models": plain})
 
 
 @open_routes.get("/v1/models/<path:name>")
 async def describe_model(name: str) -> Response:
-    """Describe the model, by any of its names."""
+    """Describe the model, by any of its names, or one of its adapters."""
     model = current_model()
-    if name not in model.card.aliases:
-        raise NotFound("no model has this name; GET /v1/models lists the one that is served")
-    return json_reply(_described(model))
+    for described in (_described(model), *_described_adapters(model)):
+        if name in described["aliases"]:
+            return json_reply(described)
+    raise NotFound("no model has this name; GET /v1/models lists the one that is served")
 
 
 @routes.get("/props")
@@ -100,13 +107,6 @@ async def properties() -> Response:
             "workers": workers_json(model.workers()),
         }
     )
-
-
-@routes.get("/lora-adapters")
-async def adapters() -> Response:
-    """List the adapters, of which llmsrv loads none."""
-    current_model()
-    return json_reply([])
 
 
 @routes.post("/props")

@@ -28,6 +28,9 @@ def settings_json(job: Request) -> Json:
         "stream": job.stream,
         "n_probs": job.logprobs or 0,
         "post_sampling_probs": job.post_sampling_probs,
+        "lora": [
+            {"id": number, "scale": scale} for number, scale in sorted(each[1:] for each in job.prompt.root.adapters)
+        ],
     }
 
 

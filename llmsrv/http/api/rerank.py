@@ -73,7 +73,7 @@ async def rerank(fields: Rerank, model: LoadedModel) -> Response:
     texts = [_text(each, f"documents[{place}]") for place, each in enumerate(documents)]
     model.check_room(caller().tenant)
     reuse = model.defaults.reuse_cache
-    usual = Request(fields.empty_prompt(), 0, pooling=ranker.pooling, reuse_cache=reuse, priority=fields.priority)
+    usual = Request(fields.empty_prompt(model), 0, pooling=ranker.pooling, reuse_cache=reuse, priority=fields.priority)
 
     def all_requests() -> list[Request]:
         truncator = _truncator(query, fields, ranker, model) if fields.truncate else None

@@ -18,6 +18,7 @@ from pathlib import Path
 
 from llmsrv.graph import Bytes, CacheKind
 from llmsrv.graph.fingerprint import Fingerprint
+from llmsrv.kv.adapters import packed_adapters
 from llmsrv.kv.block_table import BlockTable
 from llmsrv.kv.slots import Held, are_tokens, packed
 from llmsrv.kv.store import file_format
@@ -151,7 +152,8 @@ class DiskTier:
     def _root_digest(self, root: Root) -> bytes:
         if root == PLAIN_ROOT:
             return self._plain_root
-        return _tag(root.tenant) + _hash(self._plain_root + _tag(root.tenant) + root.salt)[:8]
+        model = _hash(self._plain_root + packed_adapters(root.adapters)) if root.adapters else self._plain_root
+        return _tag(root.tenant) + _hash(model + _tag(root.tenant) + root.salt)[:8]
 
     def _digests(self, keys: Sequence[int], root: Root) -> Iterator[bytes]:
         """Names each full block."""

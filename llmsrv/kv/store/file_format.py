@@ -12,6 +12,7 @@ import xxhash
 from llmsrv.backend import PAGE_TOKENS
 from llmsrv.graph import Bytes, CacheKind
 from llmsrv.graph.fingerprint import Fingerprint
+from llmsrv.kv.adapters import MOST_SCALE, PACKED, Applied, packed_adapters
 from llmsrv.kv.media import Media
 from llmsrv.kv.stored_kv import SideRecord
 from llmsrv.media.tile import Pixels
@@ -19,13 +20,13 @@ from llmsrv.system.errors import RequestError
 
 MAGIC = b"LLMSRVKV"
 # A file has the lowest version that can hold it.
-VERSIONS = _PLAIN, _WITH_RECORDS, _SALTED, _WITH_TILES = 1, 2, 3, 4
+VERSIONS = _PLAIN, _WITH_RECORDS, _SALTED, _WITH_TILES, _WITH_ADAPTERS = 1, 2, 3, 4, 5
 BLOCK_TOKENS = 256
 LLAMA_SERVER_MAGIC = b"qsgg"
 
 _HEADER = struct.Struct("<8sIII Q 16s16s 16s Q")
 _RECORD = struct.Struct("<IIIQ")  # kind, position, cells, bytes of a cell
-_TILE_KIND = 3
+_TILE_KIND, _ADAPTERS_KIND = 3, 4
 _TILE = struct.Struct("<16sIIIII")  # the tower's digest, height, width, rows, columns, tokens
 _SUM = struct.Struct("<Q")
 _TOKENS_AT = _HEADER.size + _SUM.size
@@ -91,6 +92,7 @@ def write(
     records: Iterable[SideRecord] = (),
     salt: bytes = b"",
     media: Sequence[Media] = (),
+    adapters: tuple[Applied, ...] = (),
 ) -> int:
     """Writes a file, and returns its size. Every block but the last has BLOCK_TOKENS rows.
 
@@ -123,6 +125,10 @@ def write(
         append(memoryview(_RECORD.pack(_TILE_KIND, each.start, 1, len(content))))
         append(memoryview(content))
         version = _WITH_TILES
+    if adapters:
+        append(memoryview(_RECORD.pack(_ADAPTERS_KIND, 0, len(adapters), PACKED.size)))
+        append(memoryview(packed_adapters(adapters)))
+        version = _WITH_ADAPTERS
     size, sizes = file.tell(), (len(tokens), kv_tokens, fingerprint.cell_bytes)
     header = _HEADER.pack(MAGIC, version, *sizes, fingerprint.model, fingerprint.numerics, prefix, last_sum)
     file.seek(0)
@@ -161,7 +167,9 @@ class KvFile:
     def records(self, fingerprint: Fingerprint | None = None) -> Iterator[SideRecord]:
         """Reads and checks the records, also against a fingerprint's sizes if one is given."""
         for offset, kind, position, cells, size in self._record_headers():
-            if kind == _TILE_KIND and self.header.version == _WITH_TILES:
+            if kind == _TILE_KIND and self.header.version >= _WITH_TILES:
+                continue
+            if kind == _ADAPTERS_KIND and self.header.version >= _WITH_ADAPTERS:
                 continue
             is_window = kind == CacheKind.WINDOW and position % PAGE_TOKENS == 0 and cells > 0
             is_state = kind == CacheKind.STATE and position > 0 and cells == 1
@@ -184,6 +192,17 @@ class KvFile:
                 raise KvFileError("is damaged: it holds an image that does not fit its tokens; save the slot again")
             end = position + tile.tokens
             yield tile, _pixels_in(data, tile)
+
+    def adapters(self) -> list[tuple[bytes, float]]:
+        """Reads and checks the digest and scale of each adapter that the KV was computed with."""
+        found: list[tuple[bytes, float]] = []
+        for offset, kind, _, cells, size in self._record_headers():
+            if kind == _ADAPTERS_KIND and size == PACKED.size:
+                found += PACKED.iter_unpack(self._checked(offset, cells * size, seeded=True).data)
+        is_announced = self.header.magic == MAGIC and self.header.version == _WITH_ADAPTERS
+        if bool(found) != is_announced or not all(0 < abs(scale) <= MOST_SCALE for _, scale in found):
+            raise KvFileError("is damaged: its list of adapters is missing or wrong; save the slot again")
+        return found
 
     def pixels(self, tile: StoredTile) -> Pixels:
         return _pixels_in(self._checked(tile.offset, _TILE.size + 3 * tile.height * tile.width, seeded=True), tile)
@@ -239,7 +258,7 @@ def _own_header(start: bytes, size: int) -> Header:
         raise _cut_short(size)
     header = Header._make(_HEADER.unpack_from(start))
     if header.version not in VERSIONS:
-        raise KvFileError(f"has format version {header.version}, not 1 to 4; upgrade llmsrv, or the file is damaged")
+        raise KvFileError(f"has format version {header.version}, not 1 to 5; upgrade llmsrv, or the file is damaged")
     intact = _SUM.unpack_from(start, _HEADER.size)[0] == xxhash.xxh3_64_intdigest(start[: _HEADER.size])
     if not intact or header.kv_tokens > header.tokens:
         raise KvFileError("is damaged: its header checksum is wrong; save the slot again")

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from llmsrv.graph import Bytes
 from llmsrv.graph.fingerprint import Fingerprint
+from llmsrv.kv.adapters import Applied
 from llmsrv.kv.media import Media
 from llmsrv.kv.store import file_format
 from llmsrv.kv.store.atomic_files import UNFINISHED_PREFIX, open_regular, replacing, sweep_unfinished
@@ -34,6 +35,7 @@ class SavedSlot:
     size: int
     salt: bytes
     media: tuple[Media, ...]  # they keep the file open, and read their pixels from it
+    adapters: tuple[Applied, ...]
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,9 @@ def check_folder(path: Path) -> None:
 
 
 class SlotFolder:
-    def __init__(self, path: Path, fingerprint: Fingerprint) -> None:
+    def __init__(self, path: Path, fingerprint: Fingerprint, adapters: Sequence[bytes] = ()) -> None:
+        """`adapters` has the digest of each one that is loaded, by id."""
+        self._adapters = adapters
         self._path = path
         self._fingerprint = fingerprint
         self._pixel_reader = ThreadPoolExecutor(1, "slot-pixels")
@@ -88,6 +92,7 @@ class SlotFolder:
         tenant: Tenant = ANYONE,
         salt: bytes = b"",
         media: Sequence[Media] = (),
+        adapters: tuple[Applied, ...] = (),
     ) -> int:
         with self._about(name, tenant, "saved") as path:
             with suppress(FileNotFoundError):
@@ -98,7 +103,7 @@ class SlotFolder:
                     folder.mkdir(mode=0o700, exist_ok=True)
             with replacing(path, durable=True) as file:
                 return file_format.write(
-                    file, self._fingerprint, tokens, blocks, records=records, salt=salt, media=media
+                    file, self._fingerprint, tokens, blocks, records=records, salt=salt, media=media, adapters=adapters
                 )
 
     def load(self, name: str, context_length: int, vocabulary_size: int, tenant: Tenant = ANYONE) -> SavedSlot:
@@ -113,6 +118,7 @@ class SlotFolder:
                 raise KvFileError("holds tokens that this model lacks; start the server with the model that saved it")
             usable = (header.numerics, header.cell_bytes) == (mine.numerics, mine.cell_bytes)
             file.check_kv(mine if usable else None)
+            adapters = self._applied(file)
             media, length = [], header.kv_tokens
             for each, pixels in file.tiles():
                 read = partial(self._read_pixels, file, each)
@@ -121,7 +127,7 @@ class SlotFolder:
                 if each.sight != mine.sight:
                     length = min(length, each.start)
             stored = StoredKv(length, file.block, lambda _: file.records())
-            return SavedSlot(tokens, stored if usable else None, file.size, header.salt, tuple(media))
+            return SavedSlot(tokens, stored if usable else None, file.size, header.salt, tuple(media), adapters)
 
     def delete(self, name: str, tenant: Tenant = ANYONE) -> None:
         with self._about(name, tenant, "deleted") as path:
@@ -138,6 +144,16 @@ class SlotFolder:
                     _check_is_slot_file(path)
                     found.append(self._describe(path, read_only=self._is_read_only(path, tenant)))
         return found
+
+    def _applied(self, file: KvFile) -> tuple[Applied, ...]:
+        """Finds a file's adapters among those that are loaded, whose ids may have changed since."""
+        unused, found = dict(enumerate(self._adapters)), []
+        for digest, scale in file.adapters():
+            number = next((number for number, each in unused.items() if each == digest), None)
+            if number is None:
+                raise KvFileError("was saved with an adapter that is not loaded; start the server with that --lora")
+            found.append(Applied(unused.pop(number), number, scale))
+        return tuple(sorted(found))
 
     def _read_pixels(self, file: KvFile, tile: StoredTile) -> Future[Pixels]:
         def read() -> Pixels:

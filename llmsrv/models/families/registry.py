@@ -132,6 +132,11 @@ FAMILIES = (
 )
 
 
+def family_module(family: Family) -> str:
+    """Names the file that builds a family, which its two formats share though their names for it differ."""
+    return family.build.__module__.rpartition(".")[2]
+
+
 def find_family(settings: Fields, *, is_gguf: bool) -> tuple[str, Family]:
     name = settings.get("general.architecture" if is_gguf else "model_type", str)
     known = {

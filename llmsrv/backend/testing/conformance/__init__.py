@@ -1,6 +1,7 @@
 """Any backend against the NumPy reference, op by op and then whole. The tests and `llmsrv check` both run these."""
 
 from llmsrv.backend.testing.conformance import (
+    adapters,
     arithmetic,
     attention,
     batch_inputs,
@@ -20,6 +21,7 @@ CASES: list[Case] = [
     *experts.cases,
     *recurrent.cases,
     *batch_inputs.cases,
+    *adapters.cases,
     *images.cases,
     *whole_models.cases,
     *overflow.cases,

@@ -1,0 +1,28 @@
+"""Adds an adapter's product to the rows that use it."""
+
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from llmsrv_mlx.matrix import Matrix
+from llmsrv_mlx.narrowing import UNBOUNDED, Bound
+from llmsrv_mlx.step import Step
+
+
+class Term(NamedTuple):
+    adapter: int
+    a: Matrix
+    b: Matrix
+    factor: float
+    columns: slice  # of the matmul's result
+
+
+def adapted(terms: list[Term], x: mx.array, y: mx.array, of_y: Bound, step: Step, *, selected: bool) -> mx.array:
+    """Adds to y in place, and keeps it within its bound, so that no type changes for the rows without adapters."""
+    for term in terms:
+        if used := step.rows_using(term.adapter, selected=selected):
+            rows, scales = used
+            reduced = term.a.times(x[rows], UNBOUNDED).astype(mx.float32) * (scales * term.factor)
+            sums = y[rows, term.columns].astype(mx.float32) + term.b.times(reduced, UNBOUNDED)
+            y[rows, term.columns] = mx.clip(sums, -of_y.peak, of_y.peak).astype(y.dtype)
+    return y
