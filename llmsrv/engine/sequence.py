@@ -20,6 +20,7 @@ from llmsrv.kv.block_table import BlockTable
 from llmsrv.kv.media import Media
 from llmsrv.kv.slots import Contents, Slot, packed
 from llmsrv.kv.stored_kv import StoredKv
+from llmsrv.kv.tenants import Root
 
 Listener = Callable[[Event], None]
 
@@ -242,7 +243,7 @@ class Sequence:
         """Describes it, on any thread."""
         asked = self.request
         settings = Request(
-            Prompt([]),
+            Prompt([], Root(adapters=self.root.adapters)),
             asked.max_tokens,
             replace(asked.sampling, logit_bias=()) if asked.sampling.logit_bias else asked.sampling,
             ignore_eos=asked.ignore_eos,

@@ -72,7 +72,8 @@ def test_both_formats_on_both_formats_match_peft_and_llama_server(tmp_path):
                 ours, peer = likeliest(server, tokens, number), of_peer.get(adapter.stem)
                 errors = {"PEFT": max(abs(value - of_peft[adapter.stem][key]) for key, value in ours.items())}
                 if peer:
-                    assert len(shared := ours.keys() & peer.keys()) > 0.9 * len(ours)
+                    shared = ours.keys() & peer.keys()
+                    assert len(shared) > 0.9 * len(ours)
                     errors["llama-server"] = max(abs(ours[key] - peer[key]) for key in shared)
                 print(f"{adapter.name} on {model.suffix or 'a folder'}:", {k: f"{v:.4f}" for k, v in errors.items()})
                 assert max(errors.values()) < 0.05

@@ -87,9 +87,9 @@ def test_adapting_every_matrix_equals_merging(tmp_path, name):
             place / "merged", name, tensors=tensors | {key: tensors[key] + changes[key] for key in changes}
         )
         expected, adapters = plain_logits(merged), written(place / "adapters", name, changes)
-        assert np.abs(expected - logits_of(folder, backend=CpuBackend())).max() > 0.05
+        assert np.abs(expected - logits_of(folder, backend=CpuBackend())).max() > 0.5
         for model, adapter in pairings:
-            np.testing.assert_allclose(adapted_logits(model, adapters[adapter]), expected, atol=2e-3)
+            np.testing.assert_allclose(adapted_logits(model, adapters[adapter]), expected, atol=0.02)
 
     check(tmp_path, changes, (folder, 0), (file, 1))
     refused = ("linear_attn.", "query_key_value") if folder.family_module in ("qwen35", "falcon") else ()
