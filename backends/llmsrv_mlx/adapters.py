@@ -4,15 +4,14 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from llmsrv_mlx.matrix import Matrix
-from llmsrv_mlx.narrowing import UNBOUNDED, Bound
+from llmsrv_mlx.narrowing import Bound
 from llmsrv_mlx.step import Step
 
 
 class Term(NamedTuple):
     adapter: int
-    a: Matrix
-    b: Matrix
+    a: mx.array  # both are in f32, since no bound is known for their products
+    b: mx.array
     factor: float
     columns: slice  # of the matmul's result
 
@@ -22,7 +21,7 @@ def adapted(terms: list[Term], x: mx.array, y: mx.array, of_y: Bound, step: Step
     for term in terms:
         if used := step.rows_using(term.adapter, selected=selected):
             rows, scales = used
-            reduced = term.a.times(x[rows], UNBOUNDED).astype(mx.float32) * (scales * term.factor)
-            sums = y[rows, term.columns].astype(mx.float32) + term.b.times(reduced, UNBOUNDED)
+            reduced = x[rows].astype(mx.float32) @ term.a.T * (scales * term.factor)
+            sums = y[rows, term.columns].astype(mx.float32) + reduced @ term.b.T
             y[rows, term.columns] = mx.clip(sums, -of_y.peak, of_y.peak).astype(y.dtype)
     return y

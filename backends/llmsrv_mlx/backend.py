@@ -6,7 +6,7 @@ import sys
 from functools import cached_property
 
 from llmsrv.backend import BackendError, Device, Runner, RunnerOptions
-from llmsrv.graph import Graph, Weight
+from llmsrv.graph import Graph, Linear, Weight
 from llmsrv.graph.passes import lower
 from llmsrv_mlx import repack
 from llmsrv_mlx.capabilities import CAPABILITIES
@@ -63,7 +63,9 @@ class MlxBackend:
 
     def weight_bytes(self, graph: Graph) -> int:
         lower(graph, CAPABILITIES)  # for its refusals
-        return sum(map(self._bytes, graph.weights()))
+        terms = (term for op in graph.ops() if isinstance(op, Linear) for term in op.adapters)
+        in_f32 = {each: 4 * each.rows * each.columns for term in terms for each in (term.a, term.b)}
+        return sum(in_f32.get(weight) or self._bytes(weight) for weight in graph.weights())
 
     def compile(self, graph: Graph, options: RunnerOptions) -> Runner:
         if self.problem:

@@ -190,7 +190,13 @@ class Compiler:
         bias = _vector(np.concatenate(biases), self._dtype_for(of_y)) if any(op.bias for op in run) else None
         selected = self._selected
         terms = [
-            Term(term.adapter, self._matrix(term.a), self._matrix(term.b), term.factor, slice(at, at + term.b.rows))
+            Term(
+                term.adapter,
+                _vector(term.a.to_floats()),
+                _vector(term.b.to_floats()),
+                term.factor,
+                slice(at, at + term.b.rows),
+            )
             for op, at in zip(run, [0, *cuts], strict=True)
             for term in op.adapters
         ]

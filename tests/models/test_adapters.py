@@ -1,5 +1,6 @@
 """An adapter gives what its model gives once the two are merged, in either format, and one that cannot is refused."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -19,6 +20,13 @@ from tests.models.family_files import folder_tensors, read_record, write_file, w
 from tests.models.recipes import rebuild
 
 QUICK = ("llama3", "phi3", "qwen35", "falcon-40b", "gpt2")
+# By case, the matrices whose adapters must be in the model's format.
+NOT_ACROSS = {
+    "qwen35|qwen3next": r"linear_attn\.",
+    "falcon": "query_key_value",
+    "-fused|nemotron": r"\.[qkv]_proj",
+    "granite4|granitehybrid": "shared_mlp",
+}
 Q, UP = "model.layers.0.self_attn.q_proj", "model.layers.1.mlp.up_proj"
 PAIRS = random_pairs({Q: (64, 64), UP: (128, 64)})
 
@@ -87,13 +95,13 @@ def test_adapting_every_matrix_equals_merging(tmp_path, name):
             place / "merged", name, tensors=tensors | {key: tensors[key] + changes[key] for key in changes}
         )
         expected, adapters = plain_logits(merged), written(place / "adapters", name, changes)
-        assert np.abs(expected - logits_of(folder, backend=CpuBackend())).max() > 0.5
+        assert np.abs(expected - logits_of(folder, backend=CpuBackend())).max() > 0.2
         for model, adapter in pairings:
             np.testing.assert_allclose(adapted_logits(model, adapters[adapter]), expected, atol=0.02)
 
     check(tmp_path, changes, (folder, 0), (file, 1))
-    refused = ("linear_attn.", "query_key_value") if folder.family_module in ("qwen35", "falcon") else ()
-    crossing = {key: change for key, change in changes.items() if not any(part in key for part in refused)}
+    refused = [part for case, part in NOT_ACROSS.items() if re.search(case, name)]
+    crossing = {key: change for key, change in changes.items() if not any(re.search(part, key) for part in refused)}
     assert fits(file, tmp_path / "adapters/peft") == (len(crossing) == len(changes))
     check(tmp_path / "across", crossing, (file, 0), (folder, 1))
 

@@ -9,10 +9,10 @@ from llmsrv.graph import Ints
 
 # These go by the modules of llmsrv.models.families.
 # In each head of their queries and keys, the converter puts the two dimensions that turn together side by side.
-_PAIRED = ("llama", "mistral3", "smollm3", "granite", "muse_glimmer")
+_PAIRED = ("llama", "mistral3", "smollm3", "granite", "muse_glimmer", "nemotron_h")
 _UNCHANGED = (
     *("qwen", "qwen35", "phi3", "gemma", "gemma4", "gemma_embedding", "gpt2", "gpt_oss", "falcon", "glm4_moe"),
-    *("deepseek2", "minimax_m2", "laguna", "lfm2", "nemotron_h", "bert", "modern_bert"),
+    *("deepseek2", "minimax_m2", "laguna", "lfm2", "bert", "modern_bert"),
 )
 # The matrices that it changes in other ways.
 _EXCEPTIONS = {"falcon": "attn_qkv", "qwen35": r"attn_qkv|attn_gate|ssm_\w+"}
