@@ -99,6 +99,8 @@ class Tiny:
     def encode(self, values):
         if values.dtype == np.uint8:
             return gguf.GGMLQuantizationType.I8, values
+        if values.dtype == np.int64:
+            return gguf.GGMLQuantizationType.I64, values
         kind = gguf.GGMLQuantizationType[self.weight_type if values.ndim == 2 else "F32"]
         return kind, gguf.quantize(values, kind)
 
@@ -120,8 +122,12 @@ def save_gguf(path, metadata, encoded, alignment=None, split_max_tensors=0) -> P
     for key, value in values.items():
         if value is not None:
             unsigned = type(value) is int and value >= 0
+            is_wide = type(value) is list and any(type(each) is int and each >= 2**31 for each in value)
             writer.add_key_value(
-                key, value, gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value)
+                key,
+                value,
+                gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value),
+                gguf.GGUFValueType.UINT64 if is_wide else None,
             )
     for name, (kind, data) in encoded.items():
         writer.add_tensor(name, data, raw_dtype=kind)

@@ -8,11 +8,18 @@ import pytest
 from llmsrv.backend.reference.runner import ReferenceBackend
 from llmsrv.backend.testing.conformance import CASES, MismatchError
 from llmsrv.graph import HIDDEN
+from llmsrv.system.errors import UnsupportedOpError
+from llmsrv_cpu import CpuBackend
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_conformance(backend, case):
-    assert np.isfinite(case.run(backend))
+    try:
+        assert np.isfinite(case.run(backend))
+    except UnsupportedOpError as error:
+        if not case.optional or isinstance(backend, CpuBackend):
+            raise
+        pytest.skip(str(error))
 
 
 class Skewed(ReferenceBackend):

@@ -158,7 +158,7 @@ def test_what_has_no_kernel_is_named():
     table = Weight("token_embd.weight", "TQ1_0", (1, 256), np.zeros((1, size), np.uint8))
     for graph, words in (
         (Graph(256, (Rows("x", table),), (), ()), r"token_embd\.weight.*TQ1_0.*Q4_K"),
-        (bare_attention(None, size=544), "heads of 544 .* up to 512; try another --backend"),
+        (bare_attention(None, size=544), "heads of 544 .* up to 512; serve it on the CPU with --device none"),
     ):
         with pytest.raises(BackendError, match=words):
             CupyBackend().weight_bytes(graph)

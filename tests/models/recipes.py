@@ -22,6 +22,7 @@ def rebuild(recipe, sources):
 
 
 def find_recipes(converted, sources):
+    sources = {name: values for name, values in sources.items() if values.dtype == np.float32}
     vectors = {name: values for name, values in sources.items() if values.ndim == 1}
     pools = _Pool(sources, 0), _Pool(vectors, 1)
     recipes = {}

@@ -23,11 +23,13 @@ def write_and_run(folder, job):
     auto = getattr(transformers, job["auto_class"])
     auto.from_config(transformers.AutoConfig.from_pretrained(folder)).save_pretrained(folder)
     weights = folder / "model.safetensors"
+    saved = load_file(weights)
     # A norm that starts at 1 stays near 1. Those of some families start at 0, and have 1 added when they are used.
     layout = {
         name: {"shape": list(values.shape)} | ({"mean": 1} if (values == 1).all() and "bias" not in name else {})
-        for name, values in sorted(load_file(weights).items())
+        for name, values in sorted(saved.items())
     }
+    layout |= {name: {"integers": values.tolist()} for name, values in saved.items() if values.dtype == np.int64}
     for name, each in layout.items():
         if name.endswith(tuple(job["transposed"])):
             each["shape"][-2:] = each["shape"][:-3:-1]

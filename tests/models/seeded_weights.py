@@ -6,7 +6,7 @@ import numpy as np
 
 
 def seeded_tensors(layout):
-    """Takes each tensor's shape and mean. Norms, biases and scales are random too, so that a wrong wiring shows."""
+    """Takes each tensor's shape and mean, or its `integers`. Norms and biases are random, so a wrong wiring shows."""
 
     def deviation(name, shape):
         if len(shape) < 2:
@@ -21,4 +21,9 @@ def seeded_tensors(layout):
         random = np.random.RandomState(zlib.crc32(name.encode()))  # its stream is frozen, so records outlive NumPy's
         return np.asarray(random.standard_normal(shape) * deviation(name, shape) + mean, np.float32)
 
-    return {name: values(name, each["shape"], each.get("mean", 0)) for name, each in layout.items()}
+    return {
+        name: np.array(each["integers"], np.int64)
+        if "integers" in each
+        else values(name, each["shape"], each.get("mean", 0))
+        for name, each in layout.items()
+    }

@@ -60,5 +60,7 @@ class Capabilities:
             yield f"{name} with value_size={part.cache.value_size} and key_size={part.cache.key_size}"
 
     def _refusal(self, lacking: str) -> BackendError:
-        hint = "try another --backend; `reference` runs everything, slowly"
+        hint = "serve it on the CPU with --device none"
+        if self.backend == "cpu":
+            hint = "try --backend reference, which runs everything, slowly"
         return UnsupportedOpError(f"the {self.backend} backend cannot run this model's {lacking}; {hint}")

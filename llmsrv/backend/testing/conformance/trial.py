@@ -77,6 +77,7 @@ class Trial:
 class Case:
     function: Callable[..., None]
     arguments: tuple[object, ...]
+    optional: bool = False  # only the CPU backend must have its ops
 
     @property
     def group(self) -> str:
@@ -95,10 +96,12 @@ class Case:
 
 
 class Cases(list[Case]):
-    def add(self, variants: Iterable[object] = ((),)) -> Callable[[Callable[..., None]], None]:
+    def add(
+        self, variants: Iterable[object] = ((),), *, optional: bool = False
+    ) -> Callable[[Callable[..., None]], None]:
         """Gives a decorator that adds a case for each variant, which is one argument or a tuple of them."""
         return lambda function: self.extend(
-            Case(function, each if isinstance(each, tuple) else (each,)) for each in variants
+            Case(function, each if isinstance(each, tuple) else (each,), optional) for each in variants
         )
 
 
