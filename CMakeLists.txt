@@ -25,6 +25,8 @@ add_library(core STATIC
   ${native}/lattice.cpp ${native}/memory.cpp ${native}/pack.cpp ${native}/program.cpp ${native}/program_ops.cpp
   ${native}/project.cpp ${native}/scores.cpp ${native}/state_pool.cpp ${native}/thread_pool.cpp)
 target_sources(core PRIVATE ${native}/convolution.cpp ${native}/mamba.cpp)
+target_sources(core PRIVATE ${native}/compress.cpp ${native}/compressed_attention.cpp ${native}/entry_pool.cpp
+  ${native}/entry_stage.cpp ${native}/hyper_connections.cpp)
 target_compile_options(core PRIVATE ${exact_options})
 target_link_libraries(core PUBLIC Threads::Threads)
 

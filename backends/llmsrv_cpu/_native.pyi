@@ -9,6 +9,7 @@ STRIP_ROWS: int
 class WeightType(Enum): ...  # type: ignore[misc]  # members are named as in GGUF
 class KvType(Enum): ...  # type: ignore[misc]
 class Activation(Enum): ...  # type: ignore[misc]
+class Gating(Enum): ...  # type: ignore[misc]
 class Lookup(Enum): ...  # type: ignore[misc]
 
 class Buffer:
@@ -21,6 +22,7 @@ class Matrix:
 
 _Cache = tuple[int, int, int, Sequence[float]]  # KV heads, head size, window, frequencies
 _State = int | tuple[int, ...]  # a number of floats; or DeltaHeads' fields, then the convolution's taps
+_Source = tuple[int, Buffer]  # a cache of entries, and each token's latest one
 _Affine = tuple[Matrix, Floats | None]  # with its bias
 # linear, gate, residual, out, keep floats, the gate's function, cap
 _Projection = tuple[_Affine, _Affine | None, Buffer | None, Buffer, bool, Activation, float]
@@ -36,6 +38,7 @@ class Program:
         sizes: tuple[int, int, int],  # pages, window pages, states
         keys: KvType,
         values: KvType,
+        entries: Sequence[tuple[int, int, int]],  # size, ratio, window
         /,
     ) -> None: ...
     def new_buffer(self, width: int, quantized: bool, selected: bool, /) -> Buffer: ...
@@ -105,12 +108,37 @@ class Program:
         function: Activation,
         renormalized: bool,
         gains: Floats | None,
-        sigmoid: bool,
+        limit: float,
+        gating: Gating,
         bias: Floats | None,
         groups: int,
         used_groups: int,
+        chosen: Buffer | None,
         out: Buffer,
         /,
+    ) -> None: ...
+    def connect_streams(
+        self,
+        x: Buffer,
+        update: Buffer | None,
+        mixes: Buffer,
+        scales: Floats,
+        bias: Floats,
+        streams: int,
+        epsilon: float,
+        iterations: int,
+        out: Buffer,
+        /,
+    ) -> None: ...
+    def pair_rope(
+        self, x: Buffer, frequencies: Sequence[float], head_size: int, ratio: int, out: Buffer, /
+    ) -> None: ...
+    def compress(
+        self, x: Buffer, gates: Buffer, cache: int, position_bias: Floats, ratio: int, halves: int, out: Buffer, /
+    ) -> None: ...
+    def top_entries(self, q: Buffer, weights: Buffer, keys: _Source, out: Buffer, /) -> None: ...
+    def attend_compressed(
+        self, q: Buffer, sources: Sequence[_Source], chosen: Buffer | None, scale: float, sinks: Floats, out: Buffer, /
     ) -> None: ...
     def finish_with_logits(self, logits: Buffer, last_hidden: Buffer, /) -> None: ...
     def finish_with_outputs(self, outputs: Sequence[Buffer], /) -> None: ...

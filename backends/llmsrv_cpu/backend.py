@@ -77,7 +77,8 @@ class CpuRunner:
         keys, values = (_native.KvType[kind.upper()] for kind in (options.kv_format.keys, options.kv_format.values))
         recurrent = state_shapes(lowered)
         sizes = options.pages, options.cells(CacheKind.WINDOW) // PAGE_TOKENS, options.states
-        self._program = _native.Program(instruction_set, threads, caches, recurrent, sizes, keys, values)
+        entries = [(cache.size, cache.ratio, cache.window or 0) for cache in graph.entry_caches]
+        self._program = _native.Program(instruction_set, threads, caches, recurrent, sizes, keys, values, entries)
         emit(graph, lowered, self._program)
 
     def start(self, batch: Batch) -> FinishedStep:

@@ -1,6 +1,20 @@
 """What the CPU backend can run and fuse."""
 
-from llmsrv.graph import AttentionCache, MambaHeads, MambaScan, Rotation, StateCache, ops
+from llmsrv.graph import (
+    AttentionCache,
+    CollapseStreams,
+    Compress,
+    CompressedAttention,
+    EntryCache,
+    ExpandStreams,
+    MambaHeads,
+    MambaScan,
+    PairRope,
+    Rotation,
+    StateCache,
+    TopEntries,
+    ops,
+)
 from llmsrv.graph.passes import Capabilities, GatedDeltaNet, MixtureOfExperts
 from llmsrv_cpu import _native
 
@@ -17,8 +31,8 @@ CAPABILITIES = Capabilities(
         ops.Scale: "x weight",
         ops.Columns: "x start count",
         ops.Join: "a b",
-        ops.Route: "scores used renormalized gains gating bias groups used_groups",
-        ops.ExpertFfn: "x routes experts function",
+        ops.Route: "scores used renormalized gains gating bias groups used_groups chosen",
+        ops.ExpertFfn: "x routes experts function limit",
         ops.CausalConv: "x cache weight taps bias",
         MambaScan: "x steps cache heads rates step_bias skip",
         MambaHeads: "count size groups state_size",
@@ -27,11 +41,18 @@ CAPABILITIES = Capabilities(
         Rotation: "frequencies head_size",
         AttentionCache: "name kv_heads key_size value_size rotation window",
         StateCache: "name floats",
+        CollapseStreams: "x mixes scales bias streams epsilon",
+        ExpandStreams: "x update mixes scales bias streams epsilon iterations",
+        PairRope: "x rotation ratio",
+        Compress: "x gates cache position_bias ratio overlaps",
+        TopEntries: "q weights latest cache count",
+        CompressedAttention: "q kv latest chosen cache compressed scale sinks",
+        EntryCache: "name size ratio window",
     },
     choices={
         "by": _native.Lookup.__members__,
         "function": _native.Activation.__members__,
-        "gating": ("softmax", "sigmoid"),
+        "gating": _native.Gating.__members__,
     },
     fuses=(MixtureOfExperts, GatedDeltaNet),
     only_fused=(ops.Route, ops.ExpertFfn, ops.DeltaScan),

@@ -9,7 +9,23 @@ import gguf
 import numpy as np
 
 from llmsrv.backend import BackendError
-from llmsrv.graph import FLOAT_TYPES, Affine, Bytes, Floats, Graph, Linear, MambaScan, Weight, ops
+from llmsrv.graph import (
+    FLOAT_TYPES,
+    Affine,
+    Bytes,
+    CollapseStreams,
+    Compress,
+    CompressedAttention,
+    ExpandStreams,
+    Floats,
+    Graph,
+    Linear,
+    MambaScan,
+    PairRope,
+    TopEntries,
+    Weight,
+    ops,
+)
 from llmsrv.graph.passes import (
     GatedDeltaNet,
     Instruction,
@@ -76,6 +92,7 @@ class _Emitter:
         self._selected = False
         self._caches = {cache: index for index, cache in enumerate(graph.caches)}
         self._states = {cache: index for index, cache in enumerate(lowered.recurrent)}
+        self._entries = {cache: index for index, cache in enumerate(graph.entry_caches)}
         self._read_quantized: set[str] = set()
         self._read_as_floats = set(lowered.read_as_floats)
         for op in (op for op in lowered.instructions if isinstance(op, Matmul)):
@@ -101,9 +118,10 @@ class _Emitter:
             case MixtureOfExperts(route, ffn):
                 experts = [tuple(self._affine(each) if each else None for each in expert) for expert in ffn.experts]
                 routing = route.used, _native.Activation[ffn.function], route.renormalized, _floats(route.gains)
-                sigmoid = route.gating == "sigmoid", _floats(route.bias), route.groups, route.used_groups
-                x, scores = map(self._read, op.reads)
-                self._program.mix_experts(x, scores, experts, *routing, *sigmoid, self._result_of(ffn))
+                gating = _native.Gating[route.gating], _floats(route.bias), route.groups, route.used_groups
+                x, scores, chosen = self._read(ffn.x), self._read(route.scores), self._read_optional(route.chosen)
+                out = self._result_of(ffn)
+                self._program.mix_experts(x, scores, experts, *routing, ffn.limit or 0, *gating, chosen, out)
             case GatedDeltaNet(conv, scan):
                 x, alpha, beta = map(self._read, op.reads)
                 vectors = conv.weight.to_floats(), scan.rates.to_floats(), scan.alpha_bias.to_floats()
@@ -153,6 +171,25 @@ class _Emitter:
                 program.columns(inputs[0], op.start, out)
             case ops.Join():
                 program.join(inputs[0], inputs[1], out)
+            case CollapseStreams():
+                mixing = op.scales.to_floats(), op.bias.to_floats(), op.streams, op.epsilon
+                program.connect_streams(inputs[0], None, inputs[1], *mixing, 0, out)
+            case ExpandStreams():
+                mixing = op.scales.to_floats(), op.bias.to_floats(), op.streams, op.epsilon
+                program.connect_streams(inputs[0], inputs[1], inputs[2], *mixing, op.iterations, out)
+            case PairRope():
+                program.pair_rope(inputs[0], op.rotation.frequencies.tolist(), op.rotation.head_size, op.ratio, out)
+            case Compress():
+                pooling = op.position_bias.to_floats(), op.ratio, op.halves
+                program.compress(inputs[0], inputs[1], self._states[op.cache], *pooling, out)
+            case TopEntries():
+                program.top_entries(inputs[0], inputs[1], (self._entries[op.cache], inputs[2]), out)
+            case CompressedAttention():
+                sources = [(self._entries[op.cache], inputs[1])]
+                if op.compressed:
+                    sources.append((self._entries[op.compressed], inputs[2]))
+                chosen = self._read_optional(op.chosen)
+                program.attend_compressed(inputs[0], sources, chosen, op.scale, op.sinks.to_floats(), out)
             case _:
                 raise NotImplementedError(f"capabilities.py lists {type(op).__name__}, but emit.py has no case for it")
 
@@ -173,6 +210,9 @@ class _Emitter:
 
     def _read(self, name: str) -> _native.Buffer:
         return self._live[name][1]
+
+    def _read_optional(self, name: str | None) -> _native.Buffer | None:
+        return self._read(name) if name else None
 
     def _result_of(self, op: ops.Op) -> _native.Buffer:
         return self._write(op.out, op.width(self._widths))

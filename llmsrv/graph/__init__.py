@@ -1,7 +1,9 @@
 """Models as data: ops, weights and what they cache."""
 
-from llmsrv.graph.caches import AttentionCache, Cache, CacheKind, Rotation, StateCache
+from llmsrv.graph.caches import AttentionCache, Cache, CacheKind, EntryCache, Rotation, StateCache
+from llmsrv.graph.compressed import Compress, CompressedAttention, PairRope, TopEntries
 from llmsrv.graph.graph import HIDDEN, Graph
+from llmsrv.graph.hyper_connections import CollapseStreams, ExpandStreams
 from llmsrv.graph.kv_format import KvFormat, KvType
 from llmsrv.graph.mamba import MambaHeads, MambaScan
 from llmsrv.graph.ops import (
@@ -43,9 +45,14 @@ __all__ = [
     "Cache",
     "CacheKind",
     "CausalConv",
+    "CollapseStreams",
     "Columns",
+    "Compress",
+    "CompressedAttention",
     "DeltaHeads",
     "DeltaScan",
+    "EntryCache",
+    "ExpandStreams",
     "Expert",
     "ExpertFfn",
     "Floats",
@@ -61,11 +68,13 @@ __all__ = [
     "Op",
     "Ops",
     "Origin",
+    "PairRope",
     "Rope",
     "Rotation",
     "Route",
     "Rows",
     "Scale",
     "StateCache",
+    "TopEntries",
     "Weight",
 ]

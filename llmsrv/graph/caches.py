@@ -51,4 +51,23 @@ class StateCache:
         return CacheKind.STATE
 
 
-Cache = AttentionCache | StateCache
+@dataclass(frozen=True)
+class EntryCache:
+    """Holds one entry for each block of `ratio` tokens. An entry is both a key and a value, for all heads.
+
+    Its bytes, in the type of the keys and padded with zeros, are cut into `ratio` slices. The cell of the block's last
+    token holds the first, and the cells that follow hold the rest. So every cell is as large as any other, is written
+    once, and depends on no later token.
+    """
+
+    name: str  # unique in its graph
+    size: int
+    ratio: int
+    window: int | None = None  # as in AttentionCache, for a ratio of 1
+
+    @property
+    def kind(self) -> CacheKind:
+        return CacheKind.WINDOW if self.window else CacheKind.FULL
+
+
+Cache = AttentionCache | StateCache | EntryCache

@@ -95,6 +95,8 @@ class CompressedAttention(Op, inputs=("q", "kv", "latest", "chosen"), mixes_toke
     def __post_init__(self) -> None:
         if not self.cache.window or (self.latest is None) != (self.compressed is None):
             raise ValueError("compressed attention needs a window, and both a latest entry and its cache or neither")
+        if self.chosen and not self.compressed:
+            raise ValueError("only compressed entries can be chosen")
 
     def width(self, widths: Widths) -> int:
         return widths[self.q]

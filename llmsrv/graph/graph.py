@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from llmsrv.graph.caches import AttentionCache, Cache, StateCache
+from llmsrv.graph.caches import AttentionCache, Cache, EntryCache, StateCache
 from llmsrv.graph.ops import INPUT, Attention, Linear, Op, Ops, Widths
 from llmsrv.graph.weights import Weight
 
@@ -60,7 +60,7 @@ class Graph:
 
     def cut_before(self, layer: int) -> int:
         """Gives the last place, up to this one, where a range may start: layers that share a cache stay together."""
-        used = [[cache for op in block if (cache := cache_of(op))] for block in self.layers]
+        used = [[cache for op in block for cache in caches_of(op)] for block in self.layers]
         first_user: dict[Cache, int] = {}
         for number, caches in enumerate(used):
             for cache in caches:
@@ -87,6 +87,11 @@ class Graph:
         return [cache for cache in self._all_caches() if isinstance(cache, AttentionCache)]
 
     @property
+    def entry_caches(self) -> list[EntryCache]:
+        """Lists the caches of entries in the same order. In the neutral layout they follow the others."""
+        return [cache for cache in self._all_caches() if isinstance(cache, EntryCache)]
+
+    @property
     def recurrent(self) -> list[StateCache]:
         """Lists the recurrent states, in the same order."""
         return [cache for cache in self._all_caches() if isinstance(cache, StateCache)]
@@ -94,11 +99,14 @@ class Graph:
     @property
     def window(self) -> int:
         """Gives the widest sliding window, or 0 if no layer has one."""
-        return max((cache.window or 0 for cache in self.caches), default=0)
+        paged: list[AttentionCache | EntryCache] = [*self.caches, *self.entry_caches]
+        return max((cache.window or 0 for cache in paged), default=0)
 
     @property
     def can_shift(self) -> bool:
         """Says whether applying rope to cached keys is all that it takes to give tokens new positions."""
+        if self.entry_caches:
+            return False
         return not self.recurrent and all(cache.rotation and not cache.window for cache in self.caches)
 
     def blocks(self) -> list[Ops]:
@@ -115,9 +123,7 @@ class Graph:
     def check_caches(self) -> None:
         """Raises ValueError unless each cache has a name of its own and one writer, which comes before its readers."""
         written: dict[str, Cache] = {}
-        for op in self.ops():
-            if (cache := cache_of(op)) is None:
-                continue
+        for op, cache in ((each, own) for each in self.ops() for own in caches_of(each)):
             if isinstance(op, Attention) and op.k is None:
                 if written.get(cache.name) != cache:
                     raise ValueError(f"an op reads the cache {cache.name!r}, which no op before it writes")
@@ -127,7 +133,7 @@ class Graph:
                 written[cache.name] = cache
 
     def _all_caches(self) -> list[Cache]:
-        return list(dict.fromkeys(filter(None, map(cache_of, self.ops()))))
+        return list(dict.fromkeys(cache for op in self.ops() for cache in caches_of(op)))
 
 
 def widths_in(block: Ops, given: Widths) -> dict[str, int]:
@@ -140,6 +146,11 @@ def widths_in(block: Ops, given: Widths) -> dict[str, int]:
 
 def cache_of(op: Op) -> Cache | None:
     return getattr(op, "cache", None)
+
+
+def caches_of(op: Op) -> list[Cache]:
+    """Lists its `cache`, and any other that it names."""
+    return [value for value in vars(op).values() if isinstance(value, Cache)]
 
 
 def _weights_in(parts: tuple[object, ...]) -> Iterator[Weight]:

@@ -5,7 +5,7 @@ from typing import Literal
 
 import gguf
 
-from llmsrv.graph.caches import CacheKind
+from llmsrv.graph.caches import CacheKind, EntryCache
 from llmsrv.graph.graph import Graph
 from llmsrv.system.errors import BackendError
 
@@ -21,11 +21,18 @@ class KvFormat:
         """Gives the size of one cell in the neutral layout."""
         if kind is CacheKind.STATE:
             return 4 * sum(cache.floats for cache in graph.recurrent)
-        return sum(
+        slices = sum(self.slice_bytes(cache) for cache in graph.entry_caches if cache.kind is kind)
+        return slices + sum(
             cache.kv_heads * (_head_bytes(self.keys, cache.key_size) + _head_bytes(self.values, cache.value_size))
             for cache in graph.caches
             if cache.kind is kind
         )
+
+    def slice_bytes(self, cache: EntryCache) -> int:
+        """Gives the part of an entry that one cell holds."""
+        if self.values not in (self.keys, KvFormat.values):
+            raise BackendError(f"this model's values are its keys, so -ctv {self.values} needs -ctk {self.values} too")
+        return -(-_head_bytes(self.keys, cache.size) // cache.ratio)
 
     def sizes(self, graph: Graph) -> tuple[int, ...]:
         """Gives `cell_bytes` for each kind."""

@@ -198,7 +198,7 @@ class Join(Op, inputs=("a", "b"), mixes_tokens=False, reads_batch=False):
 
 
 @dataclass(frozen=True)
-class Route(Op, inputs=("scores",), mixes_tokens=False, reads_batch=False):
+class Route(Op, inputs=("scores", "chosen"), mixes_tokens=False, reads_batch=False):
     """Chooses the `used` experts with the best scores, ties by lower number, and weights them.
 
     A row of the result has the experts' numbers, best first, and then their weights.
@@ -208,15 +208,16 @@ class Route(Op, inputs=("scores",), mixes_tokens=False, reads_batch=False):
     used: int
     renormalized: bool = True  # the weights of the chosen experts sum to 1, before their gains
     gains: Weight | None = None  # one more factor for each expert
-    gating: Literal["softmax", "sigmoid"] = "softmax"  # turns scores into weights
-    # The rest is for sigmoid gating only.
-    bias: Weight | None = None  # is added to each sigmoid for choosing, but not for weighting
+    gating: Literal["softmax", "sigmoid", "sqrt_softplus"] = "softmax"  # turns scores into weights
+    # The rest is not for softmax gating.
+    bias: Weight | None = None  # is added to each weight for choosing, but not for weighting
     groups: int = 1  # runs of experts, of one length. Each is judged by the sum of its two best
     used_groups: int = 1  # the experts are chosen from the best so many groups, ties by lower number
+    chosen: str | None = None  # the numbers of each token's experts, which are then only weighted
 
     def __post_init__(self) -> None:
-        if self.gating != "sigmoid" and (self.bias or self.groups > 1):
-            raise ValueError("only sigmoid gating has a bias or groups")
+        if self.gating == "softmax" and (self.bias or self.groups > 1 or self.chosen):
+            raise ValueError("softmax gating has no bias, groups or chosen experts")
 
     def width(self, widths: Widths) -> int:
         return 2 * self.used
@@ -248,6 +249,7 @@ class ExpertFfn(Op, inputs=("x", "routes"), mixes_tokens=False, reads_batch=Fals
     routes: str
     experts: tuple[Expert, ...]  # all of the same shapes and types
     function: Activation = "silu"
+    limit: float | None = None  # of a gated expert: gate is at most this, and up lies between -limit and limit
 
     def width(self, widths: Widths) -> int:
         return self.experts[0].down.weight.rows

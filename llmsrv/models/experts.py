@@ -47,7 +47,9 @@ def read_experts(
         if part != "down" and (both := stack("gate_up", 2 * rows, columns)):
             starts = range(rows if part == "up" else 0, 2 * rows * count, 2 * rows)
             return [both.take(range(start, start + rows)) for start in starts]
-        own = _MIXTRAL_NAMES[part] if module.startswith(("block_sparse_moe", "feed_forward")) else f"{part}_proj"
+        own = (
+            _MIXTRAL_NAMES[part] if module.startswith(("block_sparse_moe", "feed_forward", "ffn.")) else f"{part}_proj"
+        )
         names = (model.names(layer, f"ffn_{part}.{number}", f"{module}.{number}.{own}") for number in range(count))
         found = [file.weight(each, rows, columns) for each in names]
         if len({weight.type for weight in found}) > 1:
@@ -106,7 +108,7 @@ def mixture(
     gains: Weight | None = None,
 ) -> Ops:
     """Routes x by "scores" through the experts, and gives "mixed"."""
-    route = Route("routes", "scores", _used_count(model, len(experts)), renormalized, gains)
+    route = Route("routes", "scores", used_count(model, len(experts)), renormalized, gains)
     return route, ExpertFfn("mixed", x, "routes", tuple(experts), function or model.activation)
 
 
@@ -120,7 +122,7 @@ def sigmoid_mixture(model: Decoder, layer: int, experts: Sequence[Expert], bias_
         raise file.unsupported(f"using {used_groups} of {groups} groups of {count} experts")
     scale = file.positive_or_none("expert_weights_scale", "routed_scaling_factor")
     route = Route(
-        *("routes", "scores", _used_count(model, count // groups * used_groups, layer)),
+        *("routes", "scores", used_count(model, count // groups * used_groups, layer)),
         renormalized=file.settings.get(file.key("expert_weights_norm", "norm_topk_prob"), bool, True),
         gains=constant(*[scale] * count) if scale else None,
         gating="sigmoid",
@@ -131,7 +133,7 @@ def sigmoid_mixture(model: Decoder, layer: int, experts: Sequence[Expert], bias_
     return route, ExpertFfn("mixed", x, "routes", tuple(experts), model.activation)
 
 
-def _used_count(model: Decoder, among: int, layer: int = 0) -> int:
+def used_count(model: Decoder, among: int, layer: int = 0) -> int:
     used = model.file.count_at(layer, "expert_used_count", "num_experts_per_tok")
     if used > among:
         raise model.file.unsupported(f"using {used} of {among} experts")

@@ -44,6 +44,9 @@ _RENAMES = (
     (re.compile(r"^(language_model|transformer|bert|nomic_bert|roberta|mpnet)\."), ""),
     (re.compile(r"^(backbone|model)\.embeddings?\.(?=weight$)"), "model.embed_tokens."),
     (re.compile(r"^backbone\."), "model."),
+    (re.compile(r"^embed\.weight$"), "model.embed_tokens.weight"),  # these three are DeepSeek V4's
+    (re.compile(r"^head\.weight$"), "lm_head.weight"),
+    (re.compile(r"^hc_head_"), "model.hc_head.hc_"),
     (re.compile(r"LayerNorm\.gamma$"), "LayerNorm.weight"),
     (re.compile(r"LayerNorm\.beta$"), "LayerNorm.bias"),
 )

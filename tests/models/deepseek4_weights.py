@@ -1,4 +1,4 @@
-"""Makes a tiny DeepSeek V4's weights, whose experts are exact in FP4. Both venvs import this, so it needs only NumPy."""
+"""Makes a tiny DeepSeek V4's weights, whose experts are exact in FP4. It needs only NumPy, for both venvs."""
 
 import re
 import zlib

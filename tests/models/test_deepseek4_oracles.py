@@ -40,7 +40,9 @@ def test_deepseek4_matches_both_oracles(tmp_path):
     oracles.run_oracle_script("run_deepseek4.py", job | {"converter_flags": [], "tokenizer": TOKENIZER}, tmp_path)
     layout = json.loads(Path(f"{folder}.layout.json").read_text())
     metadata, weights = read_gguf(file)
-    converted = {name: each.data.view("<i4") if each.type == "I32" else each.to_floats() for name, each in weights.items()}
+    converted = {
+        name: each.data.view("<i4") if each.type == "I32" else each.to_floats() for name, each in weights.items()
+    }
     by_transformers = log_probabilities(np.load(f"{folder}.npy"))
     by_llama_cpp = oracles.ask_llama_cpp(file, tiny.VOCAB_SIZE, prompt=case.PROMPT, rows=case.ROWS)
     answers = {"transformers": (folder, by_transformers, slice(None)), "llama.cpp": (file, by_llama_cpp, case.ROWS)}

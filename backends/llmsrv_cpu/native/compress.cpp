@@ -17,6 +17,8 @@ CompressStage::CompressStage(const Buffer& x, const Buffer& gates, const Buffer&
   require(out.width() % kLanes == 0, "compressed heads must be multiples of 16");
   require(how.ratio > 0 && x.width() == how.halves * out.width() && gates.width() == x.width(),
           "the inputs do not fit their entries");
+  require(pool.floats(layer) == static_cast<size_t>(1 + kRunningRows * how.halves) * out.width(),
+          "the entries do not fit their state");
 }
 
 RunningSoftmax CompressStage::running(const Columns& own, int half) const {

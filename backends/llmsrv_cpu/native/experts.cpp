@@ -10,7 +10,10 @@ namespace {
 constexpr float kLowest = -std::numeric_limits<float>::infinity();
 constexpr double kLeastRoutedWeight = 1e-20;  // as in ops.py
 
-double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+double weight_of(Gating gating, double score) {
+  if (gating == Gating::Sigmoid) return 1 / (1 + std::exp(-score));
+  return std::sqrt(std::max(score, 0.0) + std::log1p(std::exp(-std::abs(score))));
+}
 
 bool takes_floats(const Affine& affine) { return !form_of(affine.matrix->type).quantized(); }
 
@@ -59,9 +62,11 @@ ExpertStage::ExpertStage(const Kernels& kernels, const Buffer& x, const Buffer& 
   require(std::ssize(experts) == scores.width() && routing.used > 0 && routing.used <= scores.width(),
           "the scores do not fit the experts");
   require(routing.groups > 0 && scores.width() % routing.groups == 0, "the groups do not fit the experts");
+  require(!routing.chosen || routing.chosen->width() == routing.used, "the chosen experts do not fit the routing");
   for (const Expert& expert : experts) {
     ups_.push_back({expert.up, expert.gate, nullptr, &hidden_, takes_floats(expert.down), routing.function});
     ups_.back().activated = !expert.gate;
+    ups_.back().limit = routing.limit;
     downs_.push_back({expert.down, {}, nullptr, &results_, true});
     ups_.back().check(inputs_);
     downs_.back().check(hidden_);
@@ -79,25 +84,34 @@ void ExpertStage::find_best(std::span<const float> ranks, std::span<Choice> best
   }
 }
 
-void ExpertStage::choose_by_sigmoid(const float* scores, std::span<Choice> best) const {
-  std::vector<float> ranks(scores_.width());
-  for (int expert = 0; expert < scores_.width(); ++expert) {
-    ranks[expert] = static_cast<float>(sigmoid(scores[expert])) + (routing_.bias ? routing_.bias[expert] : 0);
+void ExpertStage::choose_without_softmax(int row, std::span<Choice> best) const {
+  const auto weight = [&](int expert) { return weight_of(routing_.gating, scores_.row(row)[expert]); };
+  if (routing_.chosen) {
+    const float* number = routing_.chosen->row(row);
+    for (Choice& choice : best) {
+      choice.expert = *number >= 0 && *number < static_cast<float>(scores_.width()) ? static_cast<int>(*number) : 0;
+      ++number;
+    }
+  } else {
+    std::vector<float> ranks(scores_.width());
+    for (int expert = 0; expert < scores_.width(); ++expert) {
+      ranks[expert] = static_cast<float>(weight(expert)) + (routing_.bias ? routing_.bias[expert] : 0);
+    }
+    if (routing_.groups > 1) keep_best_groups(ranks, routing_.groups, routing_.used_groups);
+    find_best(ranks, best);
   }
-  if (routing_.groups > 1) keep_best_groups(ranks, routing_.groups, routing_.used_groups);
-  find_best(ranks, best);
   double total = kLeastRoutedWeight;
-  for (const Choice& choice : best) total += sigmoid(scores[choice.expert]);
+  for (const Choice& choice : best) total += weight(choice.expert);
   for (Choice& choice : best) {
     const double gain = routing_.gains ? routing_.gains[choice.expert] : 1;
-    choice.share = static_cast<float>(sigmoid(scores[choice.expert]) / (routing_.renormalized ? total : 1) * gain);
+    choice.share = static_cast<float>(weight(choice.expert) / (routing_.renormalized ? total : 1) * gain);
   }
 }
 
 void ExpertStage::choose(int row) {
   const float* scores = scores_.row(row);
   Choice* best = &choices_[static_cast<size_t>(row) * routing_.used];
-  if (routing_.sigmoid) return choose_by_sigmoid(scores, std::span(best, routing_.used));
+  if (routing_.gating != Gating::Softmax) return choose_without_softmax(row, std::span(best, routing_.used));
   find_best(std::span(scores, scores_.width()), std::span(best, routing_.used));
   const auto weight = [&](int expert) { return std::exp(double{scores[expert]} - scores[best->expert]); };
   double total = 0;

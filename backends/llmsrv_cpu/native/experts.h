@@ -12,15 +12,19 @@ struct Expert {
   Affine up, down;
 };
 
+enum class Gating : uint8_t { Softmax, Sigmoid, SqrtSoftplus };
+
 struct Routing {
   int used;
   Activation function;
   bool renormalized;
-  const float* gains;    // or nullptr
-  bool sigmoid = false;  // or else softmax. The rest is for sigmoid only
+  const float* gains;               // or nullptr
+  float limit = 0;                  // as in Projection
+  Gating gating = Gating::Softmax;  // the rest is for the other kinds
   const float* bias = nullptr;
   int groups = 1;
   int used_groups = 1;
+  const Buffer* chosen = nullptr;  // the numbers of each row's experts, if they are given
 };
 
 // One for all layers, since they run in turn.
@@ -53,7 +57,7 @@ class ExpertStage final : public Stage {
   };
 
   void choose(int row);
-  void choose_by_sigmoid(const float* scores, std::span<Choice> best) const;
+  void choose_without_softmax(int row, std::span<Choice> best) const;
   static void find_best(std::span<const float> ranks, std::span<Choice> best);
   [[nodiscard]] std::vector<Piece> sort_by_expert(const Kernels& kernels);
   static void project(const StepContext& step, const std::vector<Piece>& pieces, const Buffer& input,

@@ -55,6 +55,23 @@ struct MambaToken {
   float* out;
 };
 
+constexpr int kTileEntries = 96;
+
+// Up to kTileEntries entries, as rows of floats. Their size is a multiple of 16.
+struct EntryTile {
+  const float* entries;
+  int stride, count, size;
+};
+
+struct PooledToken {
+  const float *x, *gates, *bias;
+};
+
+// For each column: the greatest gate so far, and the sums of the weights and the weighted inputs, relative to that.
+struct RunningSoftmax {
+  float *greatest, *total, *sum;
+};
+
 // Unless a function says otherwise, `count` is a multiple of 32.
 struct Kernels {
   const char* name;
@@ -82,6 +99,12 @@ struct Kernels {
                    float* out);  // and SiLU
   void (*delta_rule)(const DeltaToken& token, int key_size, float* state);
   void (*mamba_step)(const MambaToken& token, int columns, int state_size, float* state);  // an even number of columns
+
+  // In the first two, `queries` is [size][16 heads]. In the others, `count` is a multiple of 16.
+  void (*score_entries)(const EntryTile& tile, const float* queries, const float* weights, float* scores);  // adds
+  void (*attend_entries)(const EntryTile& tile, const float* queries, float* partials);
+  void (*pool_token)(const PooledToken& token, int count, const RunningSoftmax& running);
+  void (*add_scaled)(const float* x, float factor, int count, float* out);
 
   int (*skip_at_most)(const float* x, int from, int count, float bound);  // to the next vector with a greater value
   double (*log_sum_exp)(const float* x, int count, float greatest);       // NaN counts as -inf

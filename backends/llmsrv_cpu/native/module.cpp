@@ -25,6 +25,8 @@ using Cells = Array<const int, 1>;
 using CacheTuple = std::tuple<int, int, int, std::vector<double>>;
 using DeltaTuple = std::tuple<int, int, int, int, int>;
 using StateTuple = std::variant<size_t, DeltaTuple>;
+using EntryTuple = std::tuple<int, int, int>;
+using SourcePair = std::pair<int, const Buffer*>;
 using AffineTuple = std::pair<const Matrix*, std::optional<Vector>>;
 using ExpertTuple = std::tuple<std::optional<AffineTuple>, AffineTuple, AffineTuple>;
 using ProjectionTuple = std::tuple<AffineTuple, std::optional<AffineTuple>, std::optional<const Buffer*>, const Buffer*,
@@ -59,7 +61,7 @@ CacheKind kind_numbered(int number) {
 
 void construct(Program* program, const std::string& instruction_set, int threads, const std::vector<CacheTuple>& caches,
                const std::vector<StateTuple>& recurrent, std::tuple<int, int, int> sizes, KvType key_type,
-               KvType value_type) {
+               KvType value_type, const std::vector<EntryTuple>& entries) {
   CachePlan plan{{}, {}, std::get<0>(sizes), std::get<1>(sizes), std::get<2>(sizes), key_type, value_type};
   for (const auto& [kv_heads, head_size, window, frequencies] : caches) {
     plan.attention.push_back({kv_heads, head_size, window, {frequencies}});
@@ -72,6 +74,7 @@ void construct(Program* program, const std::string& instruction_set, int threads
       plan.recurrent.emplace_back(std::get<size_t>(state));
     }
   }
+  for (const auto& [size, ratio, window] : entries) plan.entries.push_back({size, ratio, window});
   new (program) Program(kernels_named(instruction_set), threads, plan);
 }
 
@@ -128,19 +131,61 @@ void gated_delta(Program& program, const Buffer& x, const Buffer& alpha, const B
   program.gated_delta(x, alpha, beta, cache, weights, out);
 }
 
+void connect_streams(Program& program, const Buffer& x, const Buffer* update, const Buffer& mixes, const Vector& scales,
+                     const Vector& bias, int streams, float epsilon, int iterations, const Buffer& out) {
+  require(streams > 0, "there must be a residual stream");
+  const HyperConnection how{keep(program, scales, mixes.width()),
+                            keep(program, bias, mixes.width()),
+                            streams,
+                            x.width() / streams,
+                            epsilon,
+                            iterations};
+  program.connect_streams(x, update, mixes, how, out);
+}
+
+void pair_rope(Program& program, const Buffer& x, const std::vector<double>& frequencies, int head_size, int ratio,
+               const Buffer& out) {
+  program.pair_rope(x, {frequencies}, head_size, ratio, out);
+}
+
+void compress(Program& program, const Buffer& x, const Buffer& gates, int cache, const Vector& position_bias, int ratio,
+              int halves, const Buffer& out) {
+  program.compress(x, gates, cache, {keep(program, position_bias, ratio * x.width()), ratio, halves}, out);
+}
+
+void top_entries(Program& program, const Buffer& q, const Buffer& weights, SourcePair keys, const Buffer& out) {
+  program.top_entries(q, weights, program.entry_source(keys.first, *keys.second), out);
+}
+
+void attend_compressed(Program& program, const Buffer& q, const std::vector<SourcePair>& pairs, const Buffer* chosen,
+                       float scale, const Vector& sinks, const Buffer& out) {
+  std::vector<EntrySource> sources;
+  sources.reserve(pairs.size());
+  for (const auto& [cache, latest] : pairs) sources.push_back(program.entry_source(cache, *latest));
+  const int heads = q.width() / sources.at(0).shape().size;
+  program.attend_compressed(q, std::move(sources), {scale, keep(program, sinks, heads), chosen}, out);
+}
+
 void mix_experts(Program& program, const Buffer& x, const Buffer& scores, const std::vector<ExpertTuple>& tuples,
-                 int used, Activation function, bool renormalized, const std::optional<Vector>& gains, bool sigmoid,
-                 const std::optional<Vector>& bias, int groups, int used_groups, const Buffer& out) {
+                 int used, Activation function, bool renormalized, const std::optional<Vector>& gains, float limit,
+                 Gating gating, const std::optional<Vector>& bias, int groups, int used_groups, const Buffer* chosen,
+                 const Buffer& out) {
   std::vector<Expert> experts;
   experts.reserve(tuples.size());
   for (const auto& [gate, up, down] : tuples) {
     experts.push_back(
         {gate ? std::optional(affine(program, *gate)) : std::nullopt, affine(program, up), affine(program, down)});
   }
-  const Routing routing{used,         function,
-                        renormalized, keep(program, gains, scores.width()),
-                        sigmoid,      keep(program, bias, scores.width()),
-                        groups,       used_groups};
+  const Routing routing{used,
+                        function,
+                        renormalized,
+                        keep(program, gains, scores.width()),
+                        limit,
+                        gating,
+                        keep(program, bias, scores.width()),
+                        groups,
+                        used_groups,
+                        chosen};
   program.mix_experts(x, scores, experts, routing, out);
 }
 
@@ -216,6 +261,7 @@ void bind_types(const nb::module_& module) {
   bind_enum<Activation>(module, "Activation",
                         {"silu", "gelu", "gelu_tanh", "sigmoid", "clamped_swiglu", "softplus", "relu2", "identity"});
   bind_enum<Lookup>(module, "Lookup", {"token", "position", "token_type"});
+  bind_enum<Gating>(module, "Gating", {"softmax", "sigmoid", "sqrt_softplus"});
   bind_enum<KvType>(module, "KvType", {"F32", "F16", "Q8_0"});
   nb::class_<Buffer>(module, "Buffer").def_prop_ro("width", &Buffer::width);
   nb::class_<Matrix>(module, "Matrix").def_ro("rows", &Matrix::rows);
@@ -258,8 +304,13 @@ void bind_program(const nb::module_& module) {
       .def("convolve", convolve, given, given, given, given, nb::arg().none(), given)
       .def("mamba_scan", mamba_scan)
       .def("gated_delta", gated_delta)
-      .def("mix_experts", mix_experts, given, given, given, given, given, given, nb::arg().none(), given,
-           nb::arg().none(), given, given, given)
+      .def("mix_experts", mix_experts, given, given, given, given, given, given, nb::arg().none(), given, given,
+           nb::arg().none(), given, given, nb::arg().none(), given)
+      .def("connect_streams", connect_streams, given, nb::arg().none(), given, given, given, given, given, given, given)
+      .def("pair_rope", pair_rope)
+      .def("compress", compress)
+      .def("top_entries", top_entries)
+      .def("attend_compressed", attend_compressed, given, given, nb::arg().none(), given, given, given)
       .def("finish_with_logits", &Program::finish_with_logits)
       .def("finish_with_outputs", &Program::finish_with_outputs)
       .def("step", step, nb::arg("tokens"), nb::arg("spans"), nb::arg("logits_requests"), nb::arg("moves"),

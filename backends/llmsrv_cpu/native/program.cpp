@@ -83,7 +83,7 @@ void Program::locate_tokens(StepContext& step) {
     caches_.states().check(span);
     for (const CacheKind kind : {CacheKind::Full, CacheKind::Window}) {
       const KvPool& pool = caches_.pool(kind);
-      if (kind == CacheKind::Window && pool.cell_bytes() == 0) continue;
+      if (kind == CacheKind::Window && !caches_.has_windows()) continue;
       const std::vector<int>& pages = span.table(kind);
       require(span.position >= 0 && span.length > 0 &&
                   int64_t{span.position} + span.length <= std::ssize(pages) * kPageTokens,

@@ -8,9 +8,12 @@
 
 #include "attend.h"
 #include "caches.h"
+#include "compress.h"
+#include "compressed_attention.h"
 #include "convolution.h"
 #include "delta.h"
 #include "experts.h"
+#include "hyper_connections.h"
 #include "mamba.h"
 #include "project.h"
 
@@ -58,6 +61,14 @@ class Program {
                    const Buffer& out);
   void mix_experts(const Buffer& x, const Buffer& scores, const std::vector<Expert>& experts, Routing routing,
                    const Buffer& out);
+  // Without an update it collapses the streams, and with one it expands them.
+  void connect_streams(const Buffer& x, const Buffer* update, const Buffer& mixes, HyperConnection how,
+                       const Buffer& out);
+  void pair_rope(const Buffer& x, const Rotation& rotation, int head_size, int ratio, const Buffer& out);
+  void compress(const Buffer& x, const Buffer& gates, int cache, Pooling how, const Buffer& out);
+  [[nodiscard]] EntrySource entry_source(int cache, const Buffer& latest) const;
+  void top_entries(const Buffer& q, const Buffer& weights, const EntrySource& keys, const Buffer& out);
+  void attend_compressed(const Buffer& q, std::vector<EntrySource> sources, EntryScoring scoring, const Buffer& out);
   // One of these two comes last. With logits, the last op must be the one that computes them from `last_hidden`.
   void finish_with_logits(const Buffer& logits, const Buffer& last_hidden);
   void finish_with_outputs(std::vector<const Buffer*> outputs);
@@ -66,7 +77,7 @@ class Program {
   size_t cell_bytes(CacheKind kind);
   void export_kv(CacheKind kind, std::span<const int> cells, uint8_t* out);
   void import_kv(CacheKind kind, std::span<const int> cells, const uint8_t* data);
-  void release_pages(int first) { caches_.pool(CacheKind::Full).release_pages(first); }
+  void release_pages(int first) { caches_.release_pages(first); }
 
  private:
   using RowOp = std::function<void(const StepContext&, int row)>;
@@ -97,6 +108,7 @@ class Program {
   std::deque<Buffer> buffers_;
   std::deque<RopeTable> rope_tables_;
   AttendScratch attend_scratch_;
+  EntryScratch entry_scratch_;
   ExpertScratch expert_scratch_;
   std::vector<std::unique_ptr<Stage>> stages_;
   RowStage* open_rows_ = nullptr;

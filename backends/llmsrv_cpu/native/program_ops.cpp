@@ -223,6 +223,59 @@ void Program::gated_delta(const Buffer& x, const Buffer& alpha, const Buffer& be
   add_head_stage(std::make_unique<DeltaStage>(x, alpha, beta, out, caches_.states(), cache, weights), out);
 }
 
+void Program::connect_streams(const Buffer& x, const Buffer* update, const Buffer& mixes, HyperConnection how,
+                              const Buffer& out) {
+  require(how.streams <= kMostStreams && how.width % kLanes == 0,
+          "there can be up to 16 residual streams, of a width that is a multiple of 16");
+  require(x.width() == how.streams * how.width && (update ? update->width() : out.width()) == how.width &&
+              mixes.width() >= (update ? 2 + how.streams : 1) * how.streams,
+          "the inputs do not fit the residual streams");
+  if (update) require_alike(x, out);
+  write_rows(out, [&x, update, &mixes, how](const StepContext& step, int row, float* to) {
+    if (update) return how.expand(step.kernels, x.row(row), update->row(row), mixes.row(row), to);
+    how.collapse(step.kernels, x.row(row), mixes.row(row), to);
+  });
+}
+
+void Program::pair_rope(const Buffer& x, const Rotation& rotation, int head_size, int ratio, const Buffer& out) {
+  require_alike(x, out);
+  require(!x.selected() && 2 * rotation.pairs() <= head_size && head_size <= kMostEntrySize && ratio > 0 &&
+              x.width() % head_size == 0,
+          "a rotation does not fit its heads");
+  write_rows(out, [&x, rotation, head_size, ratio](const StepContext& step, int row, float* to) {
+    const int pairs = rotation.pairs();
+    float cos[kMostEntrySize];
+    const float* sin = cos + pairs;
+    rotation.cos_sin(((step.positions[row] + 1) / ratio - 1) * ratio, cos);
+    std::copy_n(x.row(row), x.width(), to);
+    for (int end = head_size; end <= x.width(); end += head_size) {
+      float* pair = to + end - 2 * pairs;
+      for (int i = 0; i < pairs; ++i, pair += 2) {
+        const float first = pair[0];
+        pair[0] = first * cos[i] - pair[1] * sin[i];
+        pair[1] = pair[1] * cos[i] + first * sin[i];
+      }
+    }
+  });
+}
+
+void Program::compress(const Buffer& x, const Buffer& gates, int cache, Pooling how, const Buffer& out) {
+  add_head_stage(std::make_unique<CompressStage>(x, gates, out, caches_.states(), cache, how), out);
+}
+
+EntrySource Program::entry_source(int cache, const Buffer& latest) const {
+  return {&caches_.pool_of_entries(cache), cache, &latest};
+}
+
+void Program::top_entries(const Buffer& q, const Buffer& weights, const EntrySource& keys, const Buffer& out) {
+  add_head_stage(std::make_unique<TopEntriesStage>(q, weights, keys, out, entry_scratch_), out);
+}
+
+void Program::attend_compressed(const Buffer& q, std::vector<EntrySource> sources, EntryScoring scoring,
+                                const Buffer& out) {
+  add_head_stage(std::make_unique<CompressedAttentionStage>(q, std::move(sources), scoring, out, entry_scratch_), out);
+}
+
 void Program::mix_experts(const Buffer& x, const Buffer& scores, const std::vector<Expert>& experts, Routing routing,
                           const Buffer& out) {
   require_alike(x, out);

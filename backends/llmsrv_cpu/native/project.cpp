@@ -40,6 +40,10 @@ void Projection::run_strip(const Kernels& kernels, int strip, int first, const M
   if (gate) {
     alignas(kVectorBytes) float gates[kMatmulTokens * kStripRows];
     apply(kernels, *gate, strip, input, gates);
+    for (int i = 0; limit > 0 && i < count * kStripRows; ++i) {
+      gates[i] = std::min(gates[i], limit);
+      sums[i] = std::clamp(sums[i], -limit, limit);
+    }
     kernels.activate(function, gates, sums, count * kStripRows, sums);
   }
   if (activated) kernels.activate(function, sums, nullptr, count * kStripRows, sums);

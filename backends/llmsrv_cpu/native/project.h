@@ -23,6 +23,7 @@ struct Projection {
   Activation function = Activation::Silu;
   float cap = 0;
   bool activated = false;  // it has no gate, and the function applies to `linear` itself
+  float limit = 0;         // or else the gate is at most this, and the linear within it on both sides
 
   void check(const Buffer& input) const;
   // One strip of the outputs of the rows from `first` on.

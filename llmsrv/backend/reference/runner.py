@@ -5,8 +5,24 @@ import numpy as np
 from llmsrv.backend.batch import Batch, LogitsRequest, Scores, StepResult
 from llmsrv.backend.protocols import Device, FinishedStep, RunnerOptions
 from llmsrv.backend.reference.caches import KeysAndValues, RecurrentStates
+from llmsrv.backend.reference.compressed import Entries, attend_compressed, compress, rotate_pairs, top_entries
 from llmsrv.backend.reference.functions import activate, capped, rotate, sigmoid, softmax
-from llmsrv.graph import HIDDEN, INPUT, CacheKind, Graph, MambaScan, Ops, ops
+from llmsrv.backend.reference.hyper_connections import collapse_streams, expand_streams
+from llmsrv.graph import (
+    HIDDEN,
+    INPUT,
+    CacheKind,
+    CollapseStreams,
+    Compress,
+    CompressedAttention,
+    ExpandStreams,
+    Graph,
+    MambaScan,
+    Ops,
+    PairRope,
+    TopEntries,
+    ops,
+)
 from llmsrv.graph.weights import Bytes, Floats, Ints
 from llmsrv.system.errors import BackendError
 from llmsrv.system.limits import host_memory
@@ -38,7 +54,9 @@ class ReferenceRunner:
         self._floats = {weight: weight.to_floats() for weight in graph.weights()}
         self._kv = {cache: KeysAndValues(cache, options) for cache in graph.caches}
         self._states = {cache: RecurrentStates(cache, options) for cache in graph.recurrent}
-        self._caches: list[KeysAndValues | RecurrentStates] = [*self._kv.values(), *self._states.values()]
+        self._entries = {cache: Entries(cache, options) for cache in graph.entry_caches}
+        self._caches: list[KeysAndValues | RecurrentStates | Entries] = [*self._kv.values(), *self._states.values()]
+        self._caches += self._entries.values()
 
     def start(self, batch: Batch) -> FinishedStep:
         for cache in self._caches:
@@ -77,7 +95,7 @@ class ReferenceRunner:
         """Does nothing, since NumPy cannot give back part of an array."""
 
     def close(self) -> None:
-        del self._floats, self._kv, self._states, self._caches
+        del self._floats, self._kv, self._states, self._entries, self._caches
 
     def _planes(self, kind: CacheKind) -> list[Bytes]:
         return [plane for cache in self._caches if cache.kind == kind for plane in cache.planes]
@@ -120,7 +138,7 @@ class ReferenceRunner:
             case ops.Join():
                 out = np.concatenate([values[op.a], values[op.b]], axis=1)
             case ops.Route():
-                out = self._route(op, values[op.scores])
+                out = self._route(op, values[op.scores], values[op.chosen] if op.chosen else None)
             case ops.ExpertFfn():
                 out = self._expert_ffn(op, values[op.x], values[op.routes])
             case ops.CausalConv():
@@ -129,6 +147,18 @@ class ReferenceRunner:
                 out = self._states[op.cache].mamba_scan(op, values[op.x], values[op.steps], batch)
             case ops.DeltaScan():
                 out = self._states[op.cache].delta_rule(op, values[op.x], values[op.alpha], values[op.beta], batch)
+            case CollapseStreams():
+                out = collapse_streams(op, values[op.x], values[op.mixes])
+            case ExpandStreams():
+                out = expand_streams(op, values[op.x], values[op.update], values[op.mixes])
+            case PairRope():
+                out = rotate_pairs(op, values[op.x], batch)
+            case Compress():
+                out = compress(op, values[op.x], values[op.gates], self._states[op.cache], batch)
+            case TopEntries():
+                out = top_entries(op, values, self._entries[op.cache], batch)
+            case CompressedAttention():
+                out = attend_compressed(op, values, self._entries, batch)
             case _:
                 raise BackendError(
                     f"the reference backend has no {type(op).__name__}; add it to ReferenceRunner._apply"
@@ -147,10 +177,12 @@ class ReferenceRunner:
         y: Floats = heads / np.sqrt(mean_square + np.float32(op.epsilon)) * self._floats[op.weight]
         return (y + self._floats[op.bias] if op.bias else y).reshape(x.shape)
 
-    def _route(self, op: ops.Route, scores: Floats) -> Floats:
-        if op.gating == "sigmoid":
-            weights = sigmoid(scores)
+    def _route(self, op: ops.Route, scores: Floats, given: Floats | None) -> Floats:
+        if op.gating != "softmax":
+            weights = sigmoid(scores) if op.gating == "sigmoid" else np.sqrt(activate("softplus", scores))
             chosen = _best(_in_best_groups(op, weights + self._floats[op.bias] if op.bias else weights), op.used)
+            if given is not None:
+                chosen = given.astype(np.int32)
             shares = np.take_along_axis(weights, chosen, axis=1)
             if op.renormalized:
                 shares = shares / (shares.sum(axis=1, keepdims=True) + np.float32(ops.LEAST_ROUTED_WEIGHT))
@@ -169,7 +201,10 @@ class ReferenceRunner:
         for token, route, total in zip(x, routes, out, strict=True):
             for number, share in route.reshape(2, -1).T:
                 gate, up, down = op.experts[int(number)]
-                hidden = activate(op.function, *(self._affine(each, token) for each in (gate, up) if each))
+                inputs = [self._affine(each, token) for each in (gate, up) if each]
+                if op.limit and gate:
+                    inputs = [np.minimum(inputs[0], op.limit), np.clip(inputs[1], -op.limit, op.limit)]
+                hidden = activate(op.function, *inputs)
                 total += self._affine(down, hidden) * share
         return out
 

@@ -98,7 +98,7 @@ class MixtureOfExperts:
 
     @property
     def reads(self) -> tuple[str, ...]:
-        return self.ffn.x, self.route.scores
+        return self.ffn.x, *self.route.reads
 
     @property
     def writes(self) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""DeepSeek V4: several residual streams, attention over compressed KV, and experts that early layers choose by token."""
+"""DeepSeek V4: several residual streams, compressed KV, and experts that the early layers choose by token."""
 
 from dataclasses import replace
 from math import inf
@@ -79,7 +79,7 @@ class _Model(Decoder):
         return Graph(self._streams * self.width, tuple(embed), tuple(map(layer, range(self.layer_count))), head)
 
     def _block(self, layer: int, half: str, values: tuple[str, str, str], inner: Ops) -> Ops:
-        """Puts a hyper-connection around attention or the FFN. The values are the streams, its input, and the result."""
+        """Puts a hyper-connection around attention or the FFN. `values` names the streams, its input and the result."""
         (streams, normed, out), count = values, self._streams
         names = self.names(layer, f"hc_{half}", f"hc_{half}")
         norm, mixes, collapse = self._collapsed(half, streams, names, [count, count, count * count])
@@ -111,9 +111,11 @@ class _Model(Decoder):
         file = self.file
         size = file.count("expert_feed_forward_length", "moe_intermediate_size")
         own = experts.read_experts(self, layer, "ffn.experts", size)
-        router = Linear("scores", "y", file.unpacked(self.names(layer, "ffn_gate_inp", "ffn.gate"), len(own), self.width))
+        router = Linear(
+            "scores", "y", file.unpacked(self.names(layer, "ffn_gate_inp", "ffn.gate"), len(own), self.width)
+        )
         route = Route(
-            *("routes", "scores", experts.used_count(self, len(own))),
+            *("routes", "scores", experts.used_count(self, len(own), layer)),
             renormalized=file.settings.get(file.key("expert_weights_norm", "norm_topk_prob"), bool),
             gains=constant(*[file.positive("expert_weights_scale", "routed_scaling_factor")] * len(own)),
             gating="sqrt_softplus",

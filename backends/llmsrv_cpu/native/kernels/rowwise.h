@@ -148,14 +148,18 @@ void encode_kv(KvType type, const float* x, int size, uint8_t* row) {
 }
 
 void decode_kv(KvType type, const uint8_t* row, int size, float* x) {
-  for (int i = 0; i < size; ++i) {
+  int i = 0;
+  for (; i + kLanes <= size; i += kLanes) {
     const uint8_t* at = row + kv_row_bytes(type, i);
-    if (type == KvType::F32) {
-      x[i] = load<float>(at);
+    if (type == KvType::Q8_0) {
+      store_f32(x + i, splat_f16(at) * load_i8(at + 2 + i % kBlockColumns));
     } else {
-      const auto code = static_cast<float>(type == KvType::Q8_0 ? load<int8_t>(at + 2 + i % kBlockColumns) : 1);
-      x[i] = splat_f16(at).reg[0][0] * code;
+      store_f32(x + i, type == KvType::F16 ? load_f16(at) : load_f32(at));
     }
+  }
+  for (; i < size; ++i) {
+    const uint8_t* at = row + kv_row_bytes(type, i);
+    x[i] = type == KvType::F32 ? load<float>(at) : splat_f16(at).reg[0][0];
   }
 }
 

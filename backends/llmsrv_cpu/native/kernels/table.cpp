@@ -1,5 +1,6 @@
 // Compiled once per instruction set; the build names the set's header and this table.
 #include "attention.h"
+#include "compressed.h"
 #include "matmul.h"
 #include "recurrence.h"
 #include "rowwise.h"
@@ -26,6 +27,10 @@ extern const Kernels LLMSRV_TABLE = {
     .convolve = convolve,
     .delta_rule = delta_rule,
     .mamba_step = mamba_step,
+    .score_entries = score_entries,
+    .attend_entries = attend_entries,
+    .pool_token = pool_token,
+    .add_scaled = add_scaled,
     .skip_at_most = skip_at_most,
     .log_sum_exp = log_sum_exp,
 };
