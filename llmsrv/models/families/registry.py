@@ -9,6 +9,7 @@ from llmsrv.graph import Graph
 from llmsrv.models.checkpoint import Checkpoint
 from llmsrv.models.families import (
     bert,
+    deepseek4,
     falcon,
     gemma,
     gemma4,
@@ -64,6 +65,18 @@ _MUSE_GLIMMER = {
     "output_multiplier": 26**-0.5,
 }
 _GLM4_MOE = {"rms_norm_eps": 1e-5, "partial_rotary_factor": 0.5, "first_k_dense_replace": 1, "n_shared_experts": 1}
+_DEEPSEEK4 = {
+    "hc_mult": 4,
+    "hc_sinkhorn_iters": 20,
+    "hc_eps": 1e-6,
+    "qk_rope_head_dim": 64,
+    "compress_rope_theta": 160000,
+    "num_key_value_heads": 1,
+    "n_shared_experts": 1,
+    "num_hash_layers": 3,
+    "norm_topk_prob": True,
+    "swiglu_limit": 10,
+}
 
 FAMILIES = (
     Family(llama.build, "llama", "llama mistral"),
@@ -100,6 +113,7 @@ FAMILIES = (
     Family(glm4_moe.build, "glm4moe", "glm4_moe", _GLM4_MOE),
     Family(minimax_m2.build, "minimax-m2", "minimax_m2", {"head_dim": 128, "rope_theta": 5e6}),
     Family(laguna.build, "laguna", "laguna", {"head_dim": 128, "sliding_window": 512, "rope_local_base_freq": 1e4}),
+    Family(deepseek4.build, "deepseek4", "deepseek_v4", _DEEPSEEK4),
     Family(phi3.build, "phi3", "phi3", {"rms_norm_eps": 1e-5}),
     Family(gpt_oss.build, "gpt-oss", "gpt_oss", {"rope_theta": 150000, "rms_norm_eps": 1e-5, "sliding_window": 128}),
     Family(falcon.build, "falcon", "falcon", _TIED | {"max_position_embeddings": 2048}),
