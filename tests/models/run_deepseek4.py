@@ -19,7 +19,7 @@ from seeded_weights import seeded_tensors
 
 
 def main(job):
-    folder, published, auto = Path(job["folder"]), Path(job["published"]), transformers.AutoModelForCausalLM
+    folder, published, auto = Path(job["folder"]), Path(job["published_folder"]), transformers.AutoModelForCausalLM
     shutil.copytree(folder, published)
     config = transformers.AutoConfig.from_pretrained(folder)
     auto.from_config(config).save_pretrained(folder)

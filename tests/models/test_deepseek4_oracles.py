@@ -36,7 +36,7 @@ def _recipes(converted, sources):
 @pytest.mark.skipif(not (SOURCE and oracles.PEER), reason="it needs LLMSRV_PEER_SOURCE and LLMSRV_PEER_SERVER")
 def test_deepseek4_matches_both_oracles(tmp_path):
     folder, file = tiny.save_folder(tmp_path / "saved", case.CONFIG, {}, tiny.Tiny()), tmp_path / "published.gguf"
-    job = {"folder": folder, "published": file.with_suffix(""), "tokens": case.PROMPT, "source": SOURCE}
+    job = {"folder": folder, "published_folder": file.with_suffix(""), "tokens": case.PROMPT, "source": SOURCE}
     oracles.run_oracle_script("run_deepseek4.py", job | {"converter_flags": [], "tokenizer": TOKENIZER}, tmp_path)
     layout = json.loads(Path(f"{folder}.layout.json").read_text())
     metadata, weights = read_gguf(file)
