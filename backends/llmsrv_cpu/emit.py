@@ -13,17 +13,21 @@ from llmsrv.graph import (
     FLOAT_TYPES,
     Affine,
     Bytes,
+    Clamp,
     CollapseStreams,
     Compress,
     CompressedAttention,
+    Deepstack,
     ExpandStreams,
     Floats,
     Graph,
+    HeadLinear,
     Linear,
     MambaScan,
     PairRope,
     TopEntries,
     Weight,
+    WriteKv,
     ops,
 )
 from llmsrv.graph.passes import (
@@ -58,6 +62,13 @@ def state_shapes(lowered: Lowered) -> list[int | tuple[int, ...]]:
         (*astuple(op.scan.heads), op.conv.taps) if isinstance(op, GatedDeltaNet) else state.floats
         for state, op in lowered.recurrent.items()
     ]
+
+
+def _to_pack(weight: Weight, first_row: int, rows: Bytes) -> Bytes:
+    """Gives rows as `pack` takes them: as in the file, but with its factor after each row of NVFP4."""
+    if weight.type != "NVFP4":
+        return rows
+    return np.hstack([rows, weight.row_factors(slice(first_row, first_row + len(rows))).view(np.uint8)])
 
 
 @cache
@@ -103,12 +114,14 @@ class _Emitter:
         lowered = self._lowered
         for op in lowered.instructions:
             self._emit(op)
+            if op.writes[0] in lowered.part_results:
+                self._program.finish_with_outputs([self._read(op.writes[0])])
             for name in lowered.dead_after(op):
                 shape, buffer = self._live.pop(name)
                 self._spare[shape].append(buffer)
         if lowered.tail:
             self._program.finish_with_logits(self._read(lowered.logits), self._read(lowered.last_hidden))
-        else:
+        elif lowered.outputs:
             self._program.finish_with_outputs([self._read(name) for name in lowered.outputs.values()])
 
     def _emit(self, op: Instruction) -> None:
@@ -146,14 +159,16 @@ class _Emitter:
                 program.look_up(self._matrix(op.table), _native.Lookup[op.by], out)
             case ops.Norm():
                 program.norm(inputs[0], op.weight.to_floats(), op.epsilon, op.centred, _floats(op.bias), out)
+            case HeadLinear():
+                program.head_linear(inputs[0], [self._matrix(weight) for weight in op.weights], op.kept, out)
             case ops.Rope():
-                program.rope(inputs[0], op.rotation.frequencies.tolist(), op.rotation.head_size, out)
+                program.rope(inputs[0], op.rotation.frequencies.tolist(), op.rotation.axes, op.rotation.head_size, out)
             case ops.Attention():
                 if op.k:
-                    program.remember(inputs[1], inputs[2], self._caches[op.cache])
+                    program.remember(inputs[1], inputs[2] if op.v else None, self._caches[op.cache])
                 scoring = op.heads, op.scale, op.cap or 0, _floats(op.sinks), op.causal
                 by_distance = op.radius, _floats(op.position_bias)
-                program.attend(inputs[0], self._caches[op.cache], *scoring, *by_distance, out)
+                program.attend(inputs[0], self._caches[op.cache], *scoring, *by_distance, op.images_both_ways, out)
             case ops.CausalConv():
                 program.convolve(
                     inputs[0], self._states[op.cache], op.taps, op.weight.to_floats(), _floats(op.bias), out
@@ -171,6 +186,13 @@ class _Emitter:
                 program.columns(inputs[0], op.start, out)
             case ops.Join():
                 program.join(inputs[0], inputs[1], out)
+            case Deepstack():
+                program.add_embeddings(inputs[0], op.start, out)
+            case WriteKv():
+                program.remember(inputs[1], inputs[2], self._caches[op.cache])
+                program.columns(inputs[0], 0, out)
+            case Clamp():
+                program.clamp(inputs[0], op.low, op.high, out)
             case CollapseStreams():
                 mixing = op.scales.to_floats(), op.bias.to_floats(), op.streams, op.epsilon
                 program.connect_streams(inputs[0], None, inputs[1], *mixing, 0, out)
@@ -231,5 +253,5 @@ class _Emitter:
             matrix = self._program.new_matrix(packed_type(weight), weight.rows, weight.columns, _lattice(weight.type))
             self._matrices[weight] = matrix
             for first_row, rows in weight.chunks(_native.STRIP_ROWS):
-                self._program.pack(matrix, first_row, rows)
+                self._program.pack(matrix, first_row, _to_pack(weight, first_row, rows))
         return self._matrices[weight]

@@ -35,8 +35,8 @@ class Step:
         self.batch = batch
         self.selected = mx.array([], mx.int32)  # the rows that SelectRows takes
         self._attender = attender
-        self._rope_table = cache(lambda rotation: RopeTable(rotation, batch.row_positions()))
-        self._calls = cache(lambda window, causal: _uploaded_calls(plan_calls(batch.spans, window, causal=causal)))
+        self._rope_table = cache(lambda rotation: RopeTable(rotation, batch.rope_positions()))
+        self._calls = cache(lambda window, **how: _uploaded_calls(plan_calls(batch.spans, window, **how)))
         self._calls_by_distance = cache(lambda radius: _uploaded_calls(plan_by_distance(batch.spans, radius)))
         self._written = cache(partial(_written_cells, batch.spans))
 
@@ -47,28 +47,41 @@ class Step:
             return x
         sources = np.arange(x.shape[0], dtype=np.int32)
         sources[list(self.batch.embedding_rows)] = x.shape[0] + np.arange(len(given))
-        return mx.concatenate([x.astype(mx.float32), mx.array(given)])[mx.array(sources)]
+        return mx.concatenate([x.astype(mx.float32), mx.array(given[:, : x.shape[1]])])[mx.array(sources)]
+
+    def plus_embeddings(self, x: mx.array, start: int) -> mx.array:
+        """Adds the columns of the batch's embeddings from `start` on to their rows."""
+        given = self.batch.embeddings
+        if given is None or not len(given):
+            return x
+        added = np.zeros(x.shape, np.float32)
+        added[list(self.batch.embedding_rows)] = given[:, start : start + x.shape[1]]
+        return x + mx.array(added)
 
     def rotate(self, x: mx.array, rotation: Rotation) -> mx.array:
         return self._rope_table(rotation)(x)
 
-    def remember(self, k: mx.array, v: mx.array, stores: tuple[Store, Store], kind: CacheKind) -> None:
-        for store, x in zip(stores, (k, v), strict=True):
+    def remember(self, parts: Sequence[mx.array], stores: tuple[Store, ...], kind: CacheKind) -> None:
+        for store, x in zip(stores, parts, strict=True):
             store.put(self._written(kind), store.encode(x))
 
     def attend(
         self,
         op: Attention,
         q: mx.array,
-        stores: tuple[Store, Store],
+        stores: tuple[Store, ...],
         window: int | None,
         sinks: mx.array | None,
         position_bias: mx.array | None,
     ) -> mx.array:
-        calls, order = self._calls_by_distance(op.radius) if op.scores_by_distance else self._calls(window, op.causal)
+        if op.scores_by_distance:
+            calls, order = self._calls_by_distance(op.radius)
+        else:
+            calls, order = self._calls(window, causal=op.causal, images_both_ways=op.images_both_ways)
         heads, results = q.reshape(q.shape[0], op.heads, -1), []
         for call in calls:
-            keys, values = (store.decode(store.take(call.cells), q.dtype) for store in stores)
+            keys, *others = (store.decode(store.take(call.cells), q.dtype) for store in stores)
+            values = keys[..., -op.cache.value_size :] if op.cache.is_latent else others[0]
             queries = heads[call.rows]
             if keys.ndim == 4:  # [cells, streams, heads, size], and one query for each stream
                 queries, keys, values = queries[:, :, None], keys.transpose(1, 2, 0, 3), values.transpose(1, 2, 0, 3)
@@ -76,7 +89,7 @@ class Step:
                 queries, keys, values = (each[None].transpose(0, 2, 1, 3) for each in (queries, keys, values))
             mask = call.mask if position_bias is None else _biased_mask(op, call, position_bias)
             seen = self._attender(op, queries, keys, values, mask, sinks)
-            results.append(seen.transpose(0, 2, 1, 3).reshape(-1, q.shape[1]))
+            results.append(seen.transpose(0, 2, 1, 3).reshape(-1, op.heads * op.cache.value_size))
         result = mx.concatenate(results)
         return result if order is None else result[order]
 

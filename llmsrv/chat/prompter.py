@@ -1,11 +1,13 @@
 """Writes a conversation's prompt, with its history and its tools rewritten so that the template loses nothing."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from llmsrv.chat import history
 from llmsrv.chat.calls.syntaxes.generic import Generic
 from llmsrv.chat.conversation import Conversation, Message, Schema, Tool
+from llmsrv.chat.image_marks import ChatImages
+from llmsrv.chat.image_parts import shows_image_parts, with_image_parts, with_marks_back
 from llmsrv.chat.inline_reasoning import InlineReasoning
 from llmsrv.chat.marking import client_text
 from llmsrv.chat.pairing import with_paired_results
@@ -29,6 +31,7 @@ class Prompter:
         self._lists_tools = not isinstance(self._syntax, Generic)
         self._inline_reasoning = InlineReasoning(renderer.template, traits.sample)
         self._schemas = SchemaTraits(self._probe_schema)
+        self._shows_images = cache(partial(shows_image_parts, renderer.probe_marked, self._syntax.adapt))
         self.turns = self._turns_with_tools = find_turn_traits(self._probe_turns)
         if self._lists_tools:
             self._turns_with_tools = find_turn_traits(partial(self._probe_turns, tools=TOOLS))
@@ -57,13 +60,21 @@ class Prompter:
         messages = self._syntax.adapt(_with_calls_fitted(messages, turns, preambles))
         if tools and (instructions := self._syntax.instructions(tools)):
             messages = history.with_system_text(messages, instructions)
-        rendered = self._renderer.render(
-            _with_roles_fitted(messages, turns),
-            add_generation_prompt=conversation.add_generation_prompt,
-            continue_final_message=continued,
-            **variables,
-        )
-        return preambles.put_back(rendered)
+        variables |= {"add_generation_prompt": conversation.add_generation_prompt, "continue_final_message": continued}
+        messages = _with_roles_fitted(messages, turns)
+        if conversation.images:
+            return preambles.put_back(self._with_images(messages, variables, conversation.images))
+        return preambles.put_back(self._renderer.render(messages, **variables))
+
+    def _with_images(self, messages: list[Message], options: dict[str, Any], images: ChatImages) -> str:
+        """Renders images as parts where the template takes them so. The prompt has their marks either way."""
+        written = self._renderer.template.marking.mark(images.in_template)
+        with_parts, numbers = with_image_parts(messages, images.marks, lambda role: self._shows_images(role, written))
+        if numbers:
+            rendered = self._renderer.render(with_parts, **options)
+            if (prompt := with_marks_back(rendered, written, images.marks, numbers)) is not None:
+                return prompt
+        return self._renderer.render(messages, **options)
 
     def _probe_turns(self, *messages: Message, **options: Any) -> str:
         return self._renderer.probe_marked(*self._syntax.adapt(list(messages)), **options)

@@ -3,7 +3,9 @@
 from llmsrv.graph.caches import AttentionCache, Cache, CacheKind, EntryCache, Rotation, StateCache
 from llmsrv.graph.compressed import Compress, CompressedAttention, PairRope, TopEntries
 from llmsrv.graph.graph import HIDDEN, Graph
+from llmsrv.graph.head_linear import HeadLinear
 from llmsrv.graph.hyper_connections import CollapseStreams, ExpandStreams
+from llmsrv.graph.image_ops import Clamp, Deepstack, WriteKv
 from llmsrv.graph.kv_format import KvFormat, KvType
 from llmsrv.graph.mamba import MambaHeads, MambaScan
 from llmsrv.graph.ops import (
@@ -45,10 +47,12 @@ __all__ = [
     "Cache",
     "CacheKind",
     "CausalConv",
+    "Clamp",
     "CollapseStreams",
     "Columns",
     "Compress",
     "CompressedAttention",
+    "Deepstack",
     "DeltaHeads",
     "DeltaScan",
     "EntryCache",
@@ -57,6 +61,7 @@ __all__ = [
     "ExpertFfn",
     "Floats",
     "Graph",
+    "HeadLinear",
     "Ints",
     "Join",
     "KvFormat",
@@ -77,4 +82,5 @@ __all__ = [
     "StateCache",
     "TopEntries",
     "Weight",
+    "WriteKv",
 ]

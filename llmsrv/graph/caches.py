@@ -1,10 +1,17 @@
 """What ops remember between steps. An op names its cache in a field called `cache`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 import numpy as np
 from numpy.typing import NDArray
+
+LATENT_MULTIPLE = 16  # of the sizes in a latent cache, so that kernels find a value at the start of a vector
+
+# The metadata of a field that changes nothing for text. The fingerprint leaves it out, and `image_digest` has it.
+FOR_IMAGES = {"for_images": True}
+# The metadata of a field that the fingerprint leaves out at its default, so that adding it spoils no stored KV.
+OPTIONAL = {"optional": True}
 
 
 class CacheKind(IntEnum):
@@ -21,6 +28,18 @@ class Rotation:
 
     frequencies: NDArray[np.float64]
     head_size: int
+    # For each frequency, the position that it goes by: 0 is the row's own, 1 its y and 2 its x. Empty is all 0.
+    axes: tuple[int, ...] = field(default=(), metadata=FOR_IMAGES)
+
+    def __post_init__(self) -> None:
+        if len(self.axes) not in (0, len(self.frequencies)) or not set(self.axes) <= {0, 1, 2}:
+            raise ValueError("a rotation needs an axis of 0, 1 or 2 for each frequency, or no axes")
+
+    def angles(self, positions: NDArray[np.integer]) -> NDArray[np.float64]:
+        """Gives [rows, frequencies] from positions of [rows, 3], or of [rows] if they are alike on all axes."""
+        if positions.ndim == 1:
+            return np.outer(positions, self.frequencies)
+        return positions[:, list(self.axes or [0])] * self.frequencies
 
 
 @dataclass(frozen=True)
@@ -33,6 +52,13 @@ class AttentionCache:
     value_size: int
     rotation: Rotation | None  # the rope that cached keys go through when their position changes
     window: int | None = None  # a token sees this many positions, itself included; None is all
+    # Only keys are stored, and a value is the last `value_size` dimensions of its key.
+    is_latent: bool = field(default=False, metadata=OPTIONAL)
+
+    def __post_init__(self) -> None:
+        is_aligned = self.key_size % LATENT_MULTIPLE == self.value_size % LATENT_MULTIPLE == 0
+        if self.is_latent and not (is_aligned and self.kv_heads == 1 and self.value_size <= self.key_size):
+            raise ValueError(f"a latent cache has one head, whose value and key are multiples of {LATENT_MULTIPLE}")
 
     @property
     def kind(self) -> CacheKind:

@@ -6,10 +6,10 @@ Values are named by strings that are local to a block of ops and assigned once. 
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-from llmsrv.graph.caches import AttentionCache, Rotation, StateCache
+from llmsrv.graph.caches import FOR_IMAGES, OPTIONAL, AttentionCache, Rotation, StateCache
 from llmsrv.graph.weights import Weight
 
 INPUT = "input"
@@ -115,17 +115,19 @@ class Attention(Op, inputs=("q", "k", "v"), mixes_tokens=True, reads_batch=False
 
     q: str
     k: str | None
-    v: str | None
+    v: str | None  # a latent cache takes none
     cache: AttentionCache
     heads: int
     scale: float
     cap: float | None = None  # of the scores, as in Linear
     sinks: Weight | None = None  # for each head, the score of one more position whose value is zero
-    causal: bool = True  # or else each token sees its whole span
+    causal: bool = True  # or else each token sees its whole span, or as far as `Span.seen` says
     radius: int | None = None  # if not causal: a token sees only this many positions on each side
     # If not causal: a vector of [heads, 2n + 1], added to a score after its cap, by how far the key lies after the
     # query, from -n to n. A key that is further off counts as that far.
     position_bias: Weight | None = None
+    # If causal: an image's tokens see all of that image, though no further back than the window.
+    images_both_ways: bool = field(default=False, metadata=FOR_IMAGES)
 
     def __post_init__(self) -> None:
         if self.scores_by_distance and (self.causal or self.cache.window):
@@ -213,7 +215,8 @@ class Route(Op, inputs=("scores", "chosen"), mixes_tokens=False, reads_batch=Fal
     bias: Weight | None = None  # is added to each weight for choosing, but not for weighting
     groups: int = 1  # runs of experts, of one length. Each is judged by the sum of its two best
     used_groups: int = 1  # the experts are chosen from the best so many groups, ties by lower number
-    chosen: str | None = None  # the numbers of each token's experts, which are then only weighted
+    # The numbers of each token's experts, which are then only weighted.
+    chosen: str | None = field(default=None, metadata=OPTIONAL)
 
     def __post_init__(self) -> None:
         if self.gating == "softmax" and (self.bias or self.groups > 1 or self.chosen):
@@ -249,7 +252,8 @@ class ExpertFfn(Op, inputs=("x", "routes"), mixes_tokens=False, reads_batch=Fals
     routes: str
     experts: tuple[Expert, ...]  # all of the same shapes and types
     function: Activation = "silu"
-    limit: float | None = None  # of a gated expert: gate is at most this, and up lies between -limit and limit
+    # In a gated expert, gate is at most this, and up lies between -limit and limit.
+    limit: float | None = field(default=None, metadata=OPTIONAL)
 
     def width(self, widths: Widths) -> int:
         return self.experts[0].down.weight.rows
@@ -263,7 +267,7 @@ class CausalConv(Op, inputs=("x",), mixes_tokens=True, reads_batch=False):
     cache: StateCache
     weight: Weight  # a vector of [taps, channels], oldest first
     taps: int
-    bias: Weight | None = None
+    bias: Weight | None = field(default=None, metadata=OPTIONAL)
 
     def __post_init__(self) -> None:
         check_state(self.cache, (self.taps - 1) * self.channels)

@@ -27,7 +27,6 @@ from llmsrv.http.responses import describe_error, error_reply
 from llmsrv.http.slow_clients import Paced
 from llmsrv.http.streams import PING_SECONDS
 from llmsrv.http.ui import routes as ui
-from llmsrv.http.ui.connection import MOST_MESSAGE_CHARACTERS
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import StartupError
 
@@ -77,6 +76,7 @@ class WebServer:
         app.extensions[PING_SECONDS] = options.ping_seconds
         several = len(set(options.access.tenants.values())) > 1
         self._memory = RequestMemory(options.request_memory * 3 // 4, several_tenants=several)
+        self._uploads = uploads.Uploads(options.request_memory // 4)
         pages = (
             [ui.folder_routes(options.static_folder) if options.static_folder else ui.routes]
             if options.switches.ui
@@ -96,11 +96,13 @@ class WebServer:
 
     def open(self, model: LoadedModel) -> None:
         """Starts to serve a model. Until then the API answers 503."""
+        if model.images is not None:
+            self._uploads.allow_images()
         self._app.extensions[MODEL] = model
 
     async def serve(self, listeners: Sequence[socket.socket], until: Callable[[], Awaitable[object]]) -> None:
         """Takes over the sockets. Once `until` returns, it stops listening and waits for open connections."""
-        app = Paced(self._app, self._options.timeout, uploads.Uploads(self._options.request_memory // 4))
+        app = Paced(self._app, self._options.timeout, self._uploads)
         await Connections(app, self._config).serve(listeners, until)
 
     async def _admit_request(self) -> None:
@@ -135,7 +137,7 @@ def _hypercorn_config(options: WebOptions) -> Config:
     config.keep_alive_timeout = 75
     config.keep_alive_max_requests = 2**31
     config.h2_max_concurrent_streams = 990  # its tree of priorities holds 1,000
-    config.websocket_max_message_size = MOST_MESSAGE_CHARACTERS
+    config.websocket_max_message_size = uploads.MOST_BODY_BYTES
     config.errorlog = logging.getLogger("hypercorn.error")
     if options.certificate:
         config.certfile, config.keyfile = map(str, options.certificate)

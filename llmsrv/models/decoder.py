@@ -28,7 +28,7 @@ from llmsrv.models.rope import ScaledRope, halves_from_pairs
 
 _EMBEDDING = ("token_embd", "model.embed_tokens")
 _OUTPUT = ("output", "lm_head")
-_ACTIVATIONS: dict[str, Activation] = {
+ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "swiglu": "silu",
@@ -78,9 +78,9 @@ class Decoder:
 
     def read_activation(self) -> Activation:
         name = self.file.settings.optional(self.file.key("hidden_activation", "hidden_act"), str)
-        if name is not None and name not in _ACTIVATIONS:
+        if name is not None and name not in ACTIVATIONS:
             raise self.file.unsupported(f"the activation {quote(name)}")
-        return _ACTIVATIONS[name] if name else self.usual_activation
+        return ACTIVATIONS[name] if name else self.usual_activation
 
     def read_heads(self) -> Heads:
         count = self.file.count("attention.head_count", "num_attention_heads")
@@ -182,6 +182,7 @@ class Decoder:
         cap: float | None = None,
         sinks: Weight | None = None,
         causal: bool = True,
+        images_both_ways: bool = False,
     ) -> Ops:
         """Applies rope, attends over the layer's cache, and gives "attended". Without k and v, it only reads."""
         heads, (q, k, v) = heads or self.heads, inputs
@@ -199,7 +200,8 @@ class Decoder:
             q, k = "q_rope", k and "k_rope"
         cached_rope = rope.rotation if rope else None
         cache = AttentionCache(f"kv.{layer}", heads.kv_count, heads.size, heads.size, cached_rope, window)
-        return *ops, Attention("attended", q, k, v, cache, heads.count, scale, cap, sinks, causal)
+        attention = Attention("attended", q, k, v, cache, heads.count, scale, cap, sinks, causal)
+        return *ops, replace(attention, images_both_ways=images_both_ways)
 
     def project_out(self, layer: int, x: str = "attended", heads: Heads | None = None) -> Linear:
         names = self.names(layer, "attn_output", "self_attn.o_proj")

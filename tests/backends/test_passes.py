@@ -9,7 +9,7 @@ from llmsrv.backend import BackendError, RunnerOptions
 from llmsrv.backend.reference.runner import ReferenceBackend
 from llmsrv.backend.testing.conformance.trial import one_layer
 from llmsrv.backend.testing.synthetic import delta_net, experts
-from llmsrv.graph import INPUT, Act, Attention, AttentionCache, CausalConv, ExpertFfn, Op, Route, ops
+from llmsrv.graph import INPUT, Act, AttentionCache, CausalConv, ExpertFfn, Op, Route, ops
 from llmsrv.graph.passes import Matmul, lower
 from llmsrv_cpu import CpuBackend
 from llmsrv_cpu.capabilities import CAPABILITIES as CPU
@@ -106,7 +106,6 @@ def _delta_net_with_a_biased_convolution():
         ((Route("r", INPUT, 1), ExpertFfn("y", INPUT, "r", experts(RNG, 32, 32, 1), "mish")), "ExpertFfn .*'mish'"),
         ((Route("y", INPUT, 2),), "Route without"),
         (_delta_net_with_a_biased_convolution(), "DeltaScan without"),
-        ((Attention("y", INPUT, INPUT, INPUT, AttentionCache("kv", 1, 32, 64, None), 1, 1),), "Attention .*value_size"),
     ],
 )
 def test_what_a_backend_lacks_is_named(name, block, words):

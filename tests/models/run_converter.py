@@ -23,7 +23,11 @@ from seeded_weights import seeded_tensors
 
 def write_and_run(folder, job):
     auto = getattr(transformers, job["auto_class"])
+    config = folder / "config.json"
+    published = json.loads(config.read_text()).get("architectures")
     auto.from_config(transformers.AutoConfig.from_pretrained(folder)).save_pretrained(folder)
+    if published:  # the converter knows some classes only by their publishers' names
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": published}))
     weights = folder / "model.safetensors"
     saved = load_file(weights)
     # A norm that starts at 1 stays near 1. Those of some families start at 0, and have 1 added when they are used.
@@ -32,6 +36,10 @@ def write_and_run(folder, job):
         for name, values in sorted(saved.items())
     }
     layout |= {name: {"integers": values.tolist()} for name, values in saved.items() if values.dtype == np.int64}
+    # transformers saves Kimi K2.5's layers under the name of its tower's, unlike the published files.
+    layout = {
+        name.replace("language_model.model.blocks.", "language_model.model.layers."): layout[name] for name in layout
+    }
     for name, each in layout.items():
         if name.endswith(tuple(job["transposed"])):
             each["shape"][-2:] = each["shape"][:-3:-1]

@@ -76,14 +76,18 @@ def test_a_count_of_mtp_layers_that_the_file_lacks_and_a_bias_for_images_are_lef
 
 
 def test_the_digests_of_the_weights_are_the_released_ones(file, tmp_path):
-    digests = [fingerprint(load_model(path).graph, KvFormat(), "").model.hex() for path in (file, write_folder(tmp_path))]
+    digests = [
+        fingerprint(load_model(path).graph, KvFormat(), "").model.hex() for path in (file, write_folder(tmp_path))
+    ]
     assert digests == ["DIGEST1", "DIGEST2"]
 
 
 def test_the_flag_for_the_base_is_for_plain_layers_and_the_others_are_for_compressed_ones(file):
     def slowest(**flags):
         layers = load_model(file, LoadOptions(RopeFlags(**flags))).graph.layers
-        return np.array([next(op for op in each if isinstance(op, PairRope)).rotation.frequencies[-1] for each in layers])
+        return np.array(
+            [next(op for op in each if isinstance(op, PairRope)).rotation.frequencies[-1] for each in layers]
+        )
 
     np.testing.assert_allclose(slowest(rope_scale=8) / slowest(), [0.5, 0.5, 1])
     np.testing.assert_allclose(slowest(rope_freq_base=5000) / slowest(), [1, 1, 10 ** (-30 / 32)])
@@ -130,7 +134,9 @@ def test_no_chunk_thread_or_stage_of_a_cluster_changes_a_bit(graph):
         with closing(Pipeline(stages)) as pipeline:
             for start in range(0, len(tokens), chunk):
                 own = tokens[start : start + chunk]
-                batch = Batch(own, [Span(start, len(own), range(25))], [LogitsRequest(row, 0) for row in range(len(own))])
+                batch = Batch(
+                    own, [Span(start, len(own), range(25))], [LogitsRequest(row, 0) for row in range(len(own))]
+                )
                 logits += [each.all_logits.tobytes() for each in pipeline.start(batch).collect().scores]
             cells = np.arange(len(tokens), dtype=np.int32)
             return logits, pipeline.export_kv(cells).tobytes(), pipeline.export_kv(cells[:1], CacheKind.STATE).tobytes()

@@ -1,10 +1,11 @@
 """Stored KV names its model by the digest of the weights, so that digest may never change."""
 
-from dataclasses import fields, replace
+from dataclasses import dataclass, field, fields, make_dataclass, replace
 
 import pytest
 
-from llmsrv.graph import Attention, KvFormat
+from llmsrv.graph import Attention, Graph, KvFormat
+from llmsrv.graph.caches import OPTIONAL
 from llmsrv.graph.fingerprint import fingerprint
 from llmsrv.models import load_model
 from tests.models.family_files import write_file, write_folder
@@ -62,6 +63,12 @@ RELEASED = [
     ("muse-glimmer", write_folder, "527cd2391abb9beac5410a1a1eaed943"),
     ("glm4moe", write_file, "7272be4856ad0b59da70a68266696f7a"),
     ("glm4moe", write_folder, "8c04b4d16ae8e710a8772f2036dbb666"),
+    ("deepseek2-lite", write_file, "71162cd81082a07ae4aaf990825ddadc"),
+    ("deepseek2-lite", write_folder, "41c35307c04696efdbf55d985cd67d8d"),
+    ("deepseek3", write_file, "c2e5b5f7283ad3fb0d1b624b0acc2bee"),
+    ("deepseek3", write_folder, "b44c7fb8576d029f587edbeb789b3a2e"),
+    ("mistral4", write_file, "f7abdea49ea888e52047c18f06f47627"),
+    ("mistral4", write_folder, "45a4651de41da92440452f81d0bb917a"),
     ("minimax-m2", write_file, "4c467b0de62236b9b0abe7ca83c5dd64"),
     ("minimax-m2", write_folder, "e74210ad37e2827a4ecd391be1b4e62a"),
     ("laguna", write_file, "7146f8c9b9d09515104d04465040e4f2"),
@@ -75,6 +82,16 @@ def test_the_digest_of_the_weights_is_the_released_one(tmp_path, name, write, di
     assert fingerprint(graph, KvFormat(), "").model.hex() == digest
 
 
+def test_an_optional_field_counts_only_away_from_its_default():
+    @dataclass(frozen=True)
+    class Before:
+        size: int
+
+    after = make_dataclass("Before", ["size", ("limit", int, field(default=0, metadata=OPTIONAL))], frozen=True)
+    marks = [fingerprint(Graph(1, (), (), (), part), KvFormat(), "") for part in (Before(1), after(1), after(1, 7))]
+    assert marks[0] == marks[1] != marks[2]
+
+
 def test_every_field_of_an_op_counts_in_the_numerics():
     graph = transformer(layers=1)
     op = replace(next(op for op in graph.ops() if isinstance(op, Attention)), causal=False)
@@ -82,5 +99,5 @@ def test_every_field_of_an_op_counts_in_the_numerics():
     def numerics(**change):
         return fingerprint(replace(graph, head=(replace(op, **change),)), KvFormat(), "").numerics
 
-    changes = [{field.name: "changed"} for field in fields(op) if field.name != "cache"]
+    changes = [{field.name: "changed"} for field in fields(op) if field.name not in ("cache", "images_both_ways")]
     assert len({numerics(), *(numerics(**change) for change in changes)}) == len(changes) + 1

@@ -12,15 +12,19 @@ from llmsrv.graph import (
     HIDDEN,
     INPUT,
     CacheKind,
+    Clamp,
     CollapseStreams,
     Compress,
     CompressedAttention,
+    Deepstack,
     ExpandStreams,
     Graph,
+    HeadLinear,
     MambaScan,
     Ops,
     PairRope,
     TopEntries,
+    WriteKv,
     ops,
 )
 from llmsrv.graph.weights import Bytes, Floats, Ints
@@ -65,7 +69,7 @@ class ReferenceRunner:
                     cache.move(move)
         if not batch.spans:
             return FinishedStep(StepResult())
-        graph, values = self._graph, dict(batch.inputs)
+        graph, values = self._graph.part(batch.part), dict(batch.inputs)
         layers = list(graph.layers)
         if graph.cut_inputs:
             x = self._run(layers.pop(0), values, batch)
@@ -101,9 +105,12 @@ class ReferenceRunner:
         return [plane for cache in self._caches if cache.kind == kind for plane in cache.planes]
 
     def _embed(self, batch: Batch) -> Floats:
-        x = self._run(self._graph.embed, {}, batch)
-        if batch.embeddings is not None:
-            x[list(batch.embedding_rows)] = batch.embeddings
+        graph, values = self._graph, dict[str, Floats]()
+        batch = batch.with_placeholder(graph.placeholder)
+        for op in graph.embed:
+            x = values[op.out] = self._apply(op, values, batch)
+            if batch.embeddings is not None and op.out == (graph.replaced_value or graph.embed[-1].out):
+                x[list(batch.embedding_rows)] = batch.embeddings[:, : x.shape[1]]
         return x
 
     def _run(self, block: Ops, values: dict[str, Floats], batch: Batch) -> Floats:
@@ -121,11 +128,13 @@ class ReferenceRunner:
                 out = self._norm(op, values[op.x])
             case ops.Linear():
                 out = capped(self._affine(ops.Affine(op.weight, op.bias), values[op.x]), op.cap)
+            case HeadLinear():
+                out = self._head_linear(op, values[op.x])
             case ops.Rope():
-                out = rotate(values[op.x], batch.row_positions(), op.rotation)
+                out = rotate(values[op.x], batch.rope_positions(), op.rotation)
             case ops.Attention():
-                if op.k and op.v:
-                    self._kv[op.cache].write(values[op.k], values[op.v], batch)
+                if op.k:
+                    self._kv[op.cache].write(values[op.k], values[op.v] if op.v else None, batch)
                 out = self._kv[op.cache].attend(op, values[op.q], batch)
             case ops.Act():
                 out = activate(op.function, values[op.gate], values[op.up] if op.up else None)
@@ -137,6 +146,15 @@ class ReferenceRunner:
                 out = values[op.x][:, op.start : op.start + op.count]
             case ops.Join():
                 out = np.concatenate([values[op.a], values[op.b]], axis=1)
+            case Deepstack():
+                out = values[op.x].copy()
+                if batch.embeddings is not None:
+                    out[list(batch.embedding_rows)] += batch.embeddings[:, op.start : op.start + out.shape[1]]
+            case WriteKv():
+                self._kv[op.cache].write(values[op.k], values[op.v], batch)
+                out = values[op.x]
+            case Clamp():
+                out = np.clip(values[op.x], np.float32(op.low), np.float32(op.high))
             case ops.Route():
                 out = self._route(op, values[op.scores], values[op.chosen] if op.chosen else None)
             case ops.ExpertFfn():
@@ -168,6 +186,12 @@ class ReferenceRunner:
     def _affine(self, affine: ops.Affine, x: Floats) -> Floats:
         y: Floats = x @ self._floats[affine.weight].T
         return y + self._floats[affine.bias] if affine.bias else y
+
+    def _head_linear(self, op: HeadLinear, x: Floats) -> Floats:
+        parts: list[Floats] = []
+        for head, weight in zip(np.split(x, len(op.weights), axis=1), op.weights, strict=True):
+            parts += head[:, : op.kept], head[:, op.kept :] @ self._floats[weight].T
+        return np.concatenate(parts, axis=1)
 
     def _norm(self, op: ops.Norm, x: Floats) -> Floats:
         heads = x.reshape(-1, op.weight.columns)

@@ -14,6 +14,7 @@ from llmsrv.graph import (
     AttentionCache,
     DeltaHeads,
     Graph,
+    HeadLinear,
     Linear,
     Norm,
     Ops,
@@ -21,6 +22,7 @@ from llmsrv.graph import (
     Rotation,
     Rows,
     StateCache,
+    WriteKv,
     ops,
 )
 from llmsrv.graph.weights import FLOAT_TYPES, Weight
@@ -33,6 +35,7 @@ _QUANTIZED = {
     "Q5_0": ([0], 9),
     "Q5_1": ([0, 2], 18),
     "MXFP4": ([], 6),
+    "NVFP4": ([], 350),
     "Q4_K": ([0, 2], 300),
     "Q5_K": ([0, 2], 650),
     "Q6_K": ([208], 1400),
@@ -69,6 +72,10 @@ def matrix(rng: np.random.Generator, rows: int, columns: int, kind: str = "F32")
         data[:, :, offset : offset + 2] = scales().view(np.uint8)
     if kind == "MXFP4":  # a power of two
         data[:, :, 0] = data[:, :, 0] % 2 + round(127.5 - np.log2(spread * columns**0.5))
+    if kind == "NVFP4":
+        data[:, :, :4] &= 127
+        factors = tuple((rng.uniform(0.5, 1.7, rows) / spread / columns**0.5).tolist())
+        return Weight(kind, kind, (rows, columns), data.reshape(rows, -1), factors=factors)
     if kind == "IQ1_M":  # in the top bits of its last four words
         data[:, :, 49::2] = data[:, :, 49::2] & 15 | (scales().view(np.uint16) >> np.arange(0, 16, 4) & 15) << 4
     return Weight(kind, kind, (rows, columns), data.reshape(rows, -1))
@@ -94,9 +101,10 @@ def transformer(
     size: int = 32,
     vocabulary: int = 100,
     window: int | None = None,
+    axes: tuple[int, ...] = (),
 ) -> Graph:
     rng = np.random.default_rng(seed)
-    rope = rotation(size)
+    rope = replace(rotation(size), axes=axes)
 
     def layer(number: int) -> Ops:
         cache = AttentionCache(f"kv.{number}", kv_heads, size, size, rope, window)
@@ -121,6 +129,47 @@ def transformer(
     table = matrix(rng, vocabulary, width, kind)
     head = (Norm("h", INPUT, vector(rng, width), 1e-5), Linear("logits", "h", matrix(rng, vocabulary, width, kind)))
     return Graph(width, (Rows("x", table),), tuple(map(layer, range(layers))), head)
+
+
+def tower(*, kind: str = "F32", layers: int = 3, heads: int = 2, size: int = 64, ffn_size: int = 52) -> Graph:
+    """Makes a graph of parts, from patches of 27 values to rows of 20. Its layers use two caches in turn."""
+    rng, width = np.random.default_rng(2), heads * size
+    rope = replace(rotation(size), axes=(1, 2) * (size // 4))
+    caches = [AttentionCache(name, heads, size, size, None) for name in "ab"]
+
+    def norm(out: str, x: str) -> Norm:
+        return Norm(out, x, vector(rng, width), 1e-5, centred=True, bias=vector(rng, width))
+
+    def write(layer: int, x: str) -> Ops:
+        return (
+            norm("next", x),
+            *(Linear(name, "next", matrix(rng, width, width, kind)) for name in "kv"),
+            Rope("rope_k", "k", rope),
+            WriteKv("written", x, "rope_k", "v", caches[layer % 2]),
+        )
+
+    def read(layer: int) -> Ops:
+        return (
+            norm("h", INPUT),
+            Linear("q", "h", matrix(rng, width, width, kind)),
+            Rope("rope_q", "q", rope),
+            Attention("seen", "rope_q", None, None, caches[layer % 2], heads, size**-0.5, causal=False),
+            Linear("mixed", "seen", matrix(rng, width, width, kind)),
+            Add("middle", INPUT, "mixed"),
+            norm("f", "middle"),
+            Linear("up", "f", matrix(rng, ffn_size, width, kind), vector(rng, ffn_size)),
+            Act("opened", "up", None, "gelu_tanh"),
+            Linear("down", "opened", matrix(rng, width, ffn_size, kind)),
+            Add("out", "middle", "down"),
+        )
+
+    parts = (
+        (Linear("x", INPUT, matrix(rng, width, 27, kind)), *write(0, "x")),
+        *((*read(layer), *write(layer + 1, "out")) for layer in range(layers - 1)),
+        read(layers - 1),
+        (Linear("y", INPUT, matrix(rng, 20, width, kind)),),
+    )
+    return Graph(width, (), parts, (), part_widths=(27, *[width] * (layers + 1)))
 
 
 def experts(
@@ -161,14 +210,34 @@ def delta_net(
     )
 
 
+def latent_layer(rng: np.random.Generator, name: str, width: int, kind: str = "F32") -> Ops:
+    """Makes latent attention with 7 heads, whose keys have 32 dimensions with rope and a latent of 64."""
+    heads, rope = 7, rotation(96, 32)
+    cache = AttentionCache(name, 1, 96, 64, rope, is_latent=True)
+    return (
+        Norm("h", INPUT, vector(rng, width), 1e-5),
+        Linear("q", "h", matrix(rng, heads * 64, width, kind)),
+        Linear("k", "h", matrix(rng, 96, width, kind)),
+        HeadLinear("q_latent", "q", tuple(matrix(rng, 64, 32, kind) for _ in range(heads)), kept=32),
+        Rope("rope_q", "q_latent", rope),
+        Rope("rope_k", "k", rope),
+        Attention("seen", "rope_q", "rope_k", None, cache, heads, 0.125),
+        HeadLinear("values", "seen", tuple(matrix(rng, 32, 64, kind) for _ in range(heads))),
+        Linear("mixed", "values", matrix(rng, width, heads * 32, kind)),
+        Add("out", INPUT, "mixed"),
+    )
+
+
 def hybrid(layers: str, *, kind: str = "F32", window: int = 20) -> Graph:
-    """Makes a layer for each word: full, window, recurrent, experts, or borrower, which shares the last KV cache."""
+    """Makes a layer for each word: full, window, latent, recurrent, experts, or borrower, which shares a cache."""
     rng, plain = np.random.default_rng(1), transformer(kind=kind, layers=len(layers.split()))
     caches: list[AttentionCache] = []
 
     def layer(word: str, usual: Ops, cache: AttentionCache) -> Ops:
         if word == "recurrent":
             return delta_net(rng, cache.name, DeltaHeads(1, 2, 32, 32), plain.width, kind)
+        if word == "latent":
+            return latent_layer(rng, cache.name, plain.width, kind)
         if word == "experts":
             return (
                 Linear("scores", INPUT, matrix(rng, 5, plain.width)),

@@ -24,7 +24,7 @@ _SHARD_NUMBER = re.compile(r"\d+(?=-of-\d+\.safetensors$)")
 _REQUIRED_FILES = ("config.json", "tokenizer.json")
 _OPTIONAL_FILES = (
     "generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
-    "chat_template.json", "modules.json", "1_Pooling/config.json",
+    "chat_template.json", "modules.json", "1_Pooling/config.json", "preprocessor_config.json", "processor_config.json",
     "2_Dense/config.json", "2_Dense/model.safetensors", "3_Dense/config.json", "3_Dense/model.safetensors",
 )  # fmt: skip
 _MOST_LISTED = 30
@@ -64,6 +64,10 @@ def choose_files(wanted: Wanted, listing: Collection[str]) -> list[str]:
             names = _oddly_numbered_shards(weights, listing)
         index = [INDEX_FILE] if len(names) > 1 and INDEX_FILE in listing else []
         names += [*index, *_REQUIRED_FILES, *(name for name in _OPTIONAL_FILES if name in listing)]
+        if "tokenizer.json" not in listing and "tiktoken.model" in listing:
+            raise StartupError(
+                f"{repo} has only tiktoken.model as its tokenizer, which is not supported; use a GGUF build"
+            )
     if missing := [name for name in names if name not in listing]:
         raise StartupError(f"{repo} lacks {missing[0]!r}, which the model needs; choose another quant or repository")
     return names

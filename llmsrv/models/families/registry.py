@@ -9,6 +9,7 @@ from llmsrv.graph import Graph
 from llmsrv.models.checkpoint import Checkpoint
 from llmsrv.models.families import (
     bert,
+    deepseek2,
     deepseek4,
     falcon,
     gemma,
@@ -52,6 +53,7 @@ _GEMMA2 = _GEMMA | {"query_pre_attn_scalar": 256, "sliding_window": 4096}
 _TWO_ROPES = {"rope_theta": 1e6, "rope_local_base_freq": 1e4}
 _MODERN_BERT = {"rope_theta": 160000, "rope_local_base_freq": 1e4, "local_attention": 128, "norm_eps": 1e-5}
 _GEMMA_EMBEDDING = Family(gemma_embedding.build, "gemma-embedding", "", _GEMMA2 | _TWO_ROPES)
+_LLAMA = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "max_position_embeddings": 2048}
 _GRANITE_HYBRID = {"attention_multiplier": 1, "conv_kernel": 4, "n_groups": 1, "mamba_head_dim": "auto"}
 _NEMOTRON_H = {"head_dim": 128, "layer_norm_eps": 1e-5, "conv_kernel": 4, "n_groups": 8, "ssm_state_size": 128}
 _LFM2 = _TIED | {"rope_theta": 1e6, "norm_eps": 1e-5, "conv_L_cache": 3, "num_dense_layers": 2}
@@ -65,6 +67,8 @@ _MUSE_GLIMMER = {
     "output_multiplier": 26**-0.5,
 }
 _GLM4_MOE = {"rms_norm_eps": 1e-5, "partial_rotary_factor": 0.5, "first_k_dense_replace": 1, "n_shared_experts": 1}
+_DEEPSEEK3 = {"n_shared_experts": 1, "norm_topk_prob": True, "num_nextn_predict_layers": 1}
+_MISTRAL4 = Family(deepseek2.build, "mistral4", "mistral4", {"n_shared_experts": 1, "norm_topk_prob": True})
 _DEEPSEEK4 = {
     "hc_mult": 4,
     "hc_sinkhorn_iters": 20,
@@ -81,6 +85,8 @@ _DEEPSEEK4 = {
 FAMILIES = (
     Family(llama.build, "llama", "llama mistral"),
     Family(llama.build, "", "mixtral", {"rope_theta": 1e6, "rms_norm_eps": 1e-5}),
+    Family(llama.build_multimodal, "", "idefics3 smolvlm", _LLAMA),
+    Family(mistral3.build, "", "llava", _LLAMA | _MISTRAL3 | {"num_key_value_heads": 8}),
     Family(mistral3.build, "mistral3", "mistral3", _TIED | _MISTRAL3),
     Family(mistral3.build, "", "ministral3", _MISTRAL3),
     Family(smollm3.build, "smollm3", "smollm3", _TIED | {"rope_theta": 2e6}),
@@ -108,9 +114,23 @@ FAMILIES = (
         "gemma4 gemma4_text",
         _GEMMA | _TWO_ROPES | {"sliding_window": 512, "hidden_size_per_layer_input": 256},
     ),
-    Family(gemma4.build, "", "gemma4_unified gemma4_unified_text", _GEMMA | _TWO_ROPES | {"sliding_window": 1024}),
+    Family(
+        gemma4.build,
+        "",
+        "gemma4_unified gemma4_unified_text",
+        _GEMMA | _TWO_ROPES | {"sliding_window": 1024, "use_bidirectional_attention": "vision"},
+    ),
     Family(muse_glimmer.build, "muse-glimmer", "muse_glimmer", _MUSE_GLIMMER),
     Family(glm4_moe.build, "glm4moe", "glm4_moe", _GLM4_MOE),
+    Family(deepseek2.build, "deepseek2", "deepseek_v2", {"n_shared_experts": 2, "topk_method": "greedy"}),
+    Family(
+        deepseek2.build,
+        "",
+        "deepseek_v3 kimi_k2 kimi_k25",
+        _DEEPSEEK3 | {"routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4},
+    ),
+    Family(deepseek2.build, "", "glm4_moe_lite", _DEEPSEEK3 | {"routed_scaling_factor": 1.8, "rms_norm_eps": 1e-5}),
+    _MISTRAL4,
     Family(minimax_m2.build, "minimax-m2", "minimax_m2", {"head_dim": 128, "rope_theta": 5e6}),
     Family(laguna.build, "laguna", "laguna", {"head_dim": 128, "sliding_window": 512, "rope_local_base_freq": 1e4}),
     Family(deepseek4.build, "deepseek4", "deepseek_v4", _DEEPSEEK4),
@@ -137,6 +157,8 @@ def find_family(settings: Fields, *, is_gguf: bool) -> tuple[str, Family]:
         raise BadFileError(settings.path, "this is an image or audio projector", "give the model's main file")
     if name == "gemma3_text" and settings.values.get("use_bidirectional_attention") is True:
         return name, _GEMMA_EMBEDDING
+    if name == "mistral3" and not is_gguf and settings.section("text_config").values.get("model_type") == "mistral4":
+        return "mistral4", _MISTRAL4
     if name not in known:
         hint = f"use a model of one of these: {', '.join(sorted(known))}"
         raise BadFileError(settings.path, f"the model family {quote(name)} is not supported", hint)

@@ -6,6 +6,8 @@ from llmsrv.backend.testing.conformance import (
     batch_inputs,
     compressed,
     experts,
+    images,
+    latent,
     overflow,
     recurrent,
     whole_models,
@@ -15,10 +17,12 @@ from llmsrv.backend.testing.conformance.trial import Case, MismatchError, Trial
 CASES: list[Case] = [
     *arithmetic.cases,
     *attention.cases,
+    *latent.cases,
     *experts.cases,
     *recurrent.cases,
     *compressed.cases,
     *batch_inputs.cases,
+    *images.cases,
     *whole_models.cases,
     *overflow.cases,
 ]
