@@ -26,6 +26,7 @@ add_library(core STATIC
   ${native}/project.cpp ${native}/scores.cpp ${native}/state_pool.cpp ${native}/thread_pool.cpp)
 target_sources(core PRIVATE ${native}/convolution.cpp ${native}/mamba.cpp)
 target_compile_options(core PRIVATE ${exact_options})
+target_sources(core PRIVATE ${native}/ngrams.cpp ${native}/sparse_attend.cpp ${native}/top_blocks.cpp)
 target_link_libraries(core PUBLIC Threads::Threads)
 
 function(add_kernels isa header)

@@ -112,6 +112,27 @@ class Program:
         out: Buffer,
         /,
     ) -> None: ...
+    def top_blocks(
+        self, q: Buffer, k: Buffer, cache: int, block: int, frequencies: Sequence[float], out: Buffer, /
+    ) -> None: ...
+    def attend_sparsely(
+        self, q: Buffer, blocks: Buffer, cache: int, block: int, scale: float, out: Buffer, /
+    ) -> None: ...
+    def ngram_rows(
+        self,
+        parts: Sequence[Bytes],  # are not copied, but kept alive
+        type: WeightType,
+        columns: int,
+        lattice: Bytes,
+        multipliers: Sequence[int],
+        sizes: Sequence[int],
+        offsets: Sequence[int],
+        boundary: int,
+        cache: int,
+        out: Buffer,
+        /,
+    ) -> None: ...
+    def rooted_dots(self, a: Buffer, b: Buffer, out: Buffer, /) -> None: ...
     def finish_with_logits(self, logits: Buffer, last_hidden: Buffer, /) -> None: ...
     def finish_with_outputs(self, outputs: Sequence[Buffer], /) -> None: ...
     def step(

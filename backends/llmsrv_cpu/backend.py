@@ -7,6 +7,7 @@ import numpy as np
 
 from llmsrv.backend import PAGE_TOKENS, BackendError, Batch, Device, FinishedStep, RunnerOptions, Scores, StepResult
 from llmsrv.graph import Bytes, CacheKind, Graph, Ints
+from llmsrv.graph.ngrams import held_weights
 from llmsrv.graph.passes import lower
 from llmsrv.system.limits import host_memory, usable_cores
 from llmsrv.system.units import counted
@@ -42,7 +43,7 @@ class CpuBackend:
         lower(graph, CAPABILITIES)  # for its refusals
         return sum(
             _native.packed_bytes(packed_type(weight), *weight.shape) if len(weight.shape) == 2 else 4 * weight.columns
-            for weight in graph.weights()
+            for weight in held_weights(graph)
         )
 
     def compile(self, graph: Graph, options: RunnerOptions) -> "CpuRunner":

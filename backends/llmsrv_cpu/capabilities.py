@@ -1,7 +1,9 @@
 """What the CPU backend can run and fuse."""
 
 from llmsrv.graph import AttentionCache, MambaHeads, MambaScan, Rotation, StateCache, ops
+from llmsrv.graph.ngrams import NgramRows, RootedDots
 from llmsrv.graph.passes import Capabilities, GatedDeltaNet, MixtureOfExperts
+from llmsrv.graph.sparse import SparseAttention, TopBlocks
 from llmsrv_cpu import _native
 
 CAPABILITIES = Capabilities(
@@ -14,6 +16,10 @@ CAPABILITIES = Capabilities(
         ops.Attention: "q k v cache heads scale cap sinks causal radius position_bias",
         ops.Act: "gate up function",
         ops.Add: "a b",
+        TopBlocks: "q k cache heads block count rotation",
+        SparseAttention: "q k v blocks cache heads scale block",
+        NgramRows: "cache table multipliers sizes offsets boundary",
+        RootedDots: "a b heads",
         ops.Scale: "x weight",
         ops.Columns: "x start count",
         ops.Join: "a b",

@@ -10,6 +10,7 @@ import numpy as np
 
 from llmsrv.backend import BackendError
 from llmsrv.graph import FLOAT_TYPES, Affine, Bytes, Floats, Graph, Linear, MambaScan, Weight, ops
+from llmsrv.graph.ngrams import NgramRows, RootedDots
 from llmsrv.graph.passes import (
     GatedDeltaNet,
     Instruction,
@@ -20,6 +21,7 @@ from llmsrv.graph.passes import (
     ReplaceRows,
     SelectRows,
 )
+from llmsrv.graph.sparse import SparseAttention, TopBlocks
 from llmsrv_cpu import _native
 
 
@@ -147,6 +149,16 @@ class _Emitter:
                 program.activate(_native.Activation[op.function], inputs[0], inputs[1] if op.up else None, out)
             case ops.Add():
                 program.add(inputs[0], inputs[1], out)
+            case TopBlocks():
+                frequencies = op.rotation.frequencies.tolist()
+                program.top_blocks(inputs[0], inputs[1], self._caches[op.cache], op.block, frequencies, out)
+            case SparseAttention():
+                program.remember(inputs[1], inputs[2], self._caches[op.cache])
+                program.attend_sparsely(inputs[0], inputs[3], self._caches[op.cache], op.block, op.scale, out)
+            case NgramRows():
+                self._ngram_rows(op, out)
+            case RootedDots():
+                program.rooted_dots(inputs[0], inputs[1], out)
             case ops.Scale():
                 program.scale(inputs[0], np.resize(op.weight.to_floats(), out.width), out)
             case ops.Columns():
@@ -170,6 +182,15 @@ class _Emitter:
             for projection in op.projections
         ]
         self._program.project(x, projections)
+
+    def _ngram_rows(self, op: NgramRows, out: _native.Buffer) -> None:
+        first = op.table[0]
+        if first.type == "NVFP4":  # whose rows need a factor that is not stored with them
+            raise BackendError(f"the CPU backend cannot read {first.name!r} as NVFP4; use another quantization")
+        parts = [part.encoded(slice(0, part.rows)) for part in op.table]  # views of the mapped file
+        form = packed_type(first), first.columns, _lattice(first.type)
+        hashing = op.multipliers, op.sizes, op.offsets, op.boundary
+        self._program.ngram_rows(parts, *form, *hashing, self._states[op.cache], out)
 
     def _read(self, name: str) -> _native.Buffer:
         return self._live[name][1]

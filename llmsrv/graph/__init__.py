@@ -4,6 +4,7 @@ from llmsrv.graph.caches import AttentionCache, Cache, CacheKind, Rotation, Stat
 from llmsrv.graph.graph import HIDDEN, Graph
 from llmsrv.graph.kv_format import KvFormat, KvType
 from llmsrv.graph.mamba import MambaHeads, MambaScan
+from llmsrv.graph.ngrams import NgramRows, RootedDots
 from llmsrv.graph.ops import (
     INPUT,
     Act,
@@ -27,6 +28,7 @@ from llmsrv.graph.ops import (
     Rows,
     Scale,
 )
+from llmsrv.graph.sparse import SparseAttention, TopBlocks
 from llmsrv.graph.weights import FLOAT_TYPES, Bytes, Floats, Ints, Origin, Weight
 
 __all__ = [
@@ -57,15 +59,19 @@ __all__ = [
     "Linear",
     "MambaHeads",
     "MambaScan",
+    "NgramRows",
     "Norm",
     "Op",
     "Ops",
     "Origin",
+    "RootedDots",
     "Rope",
     "Rotation",
     "Route",
     "Rows",
     "Scale",
+    "SparseAttention",
     "StateCache",
+    "TopBlocks",
     "Weight",
 ]

@@ -56,6 +56,7 @@ class Decoder:
     layer_prefix = "model.layers"
     usual_activation: Activation = "silu"
     norms_add_one = False  # in safetensors; GGUF has the sums
+    full_kinds: tuple[str, ...] = ("full_attention",)  # what layer_types may call a layer of full attention
 
     def __init__(self, file: Checkpoint) -> None:
         self.file = file
@@ -89,11 +90,11 @@ class Decoder:
     def names(self, layer: int, gguf: str, hugging_face: str) -> Names:
         return f"blk.{layer}.{gguf}", f"{self.layer_prefix}.{layer}.{hugging_face}"
 
-    def leave_out_mtp_layers(self) -> None:
+    def leave_out_mtp_layers(self, in_every_layer: str = "attn_norm") -> None:
         """Ignores the layers for multi-token prediction, since the model is whole without them. GGUF counts them."""
         file = self.file
         count = file.count_or_zero("nextn_predict_layers", "")
-        if count and (count >= min(self.layer_count, 16) or not file.has(self.names(0, "attn_norm", ""))):
+        if count and (count >= min(self.layer_count, 16) or not file.has(self.names(0, in_every_layer, ""))):
             raise BadFileError(file.path, "this file has only prediction layers", "give the model's main file")
         self.layer_count -= count
         file.ignore(
@@ -112,7 +113,7 @@ class Decoder:
         if not isinstance(file.settings.values.get(key), list):
             return [usual(layer) for layer in range(min(self.layer_count, 1 << 16))]
         listed = file.settings.get(key, list[bool | int | str])
-        if len(listed) < self.layer_count or not set(listed) <= {False, True, kind, "full_attention"}:
+        if len(listed) < self.layer_count or not set(listed) <= {False, True, kind, *self.full_kinds}:
             raise file.settings.wrong(key, f"{kind} or full_attention for each of {self.layer_count} layers")
         return [each in (True, kind) for each in listed]
 

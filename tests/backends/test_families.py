@@ -6,17 +6,25 @@ import numpy as np
 import pytest
 
 from llmsrv.models import load_model
+from llmsrv.system.errors import UnsupportedOpError
 from tests.models.cases import logits_of
-from tests.models.family_cases import CONFIGS
+from tests.models.family_cases import CONFIGS, CPU_ONLY
 from tests.models.family_files import folder_tensors, write_folder
 from tests.models.head_cases import DENSE
 from tests.models.test_families import check_family
 from tests.models.test_heads import check_head
 
+ON_GPUS = [name for name in CONFIGS if name not in CPU_ONLY]
 
-@pytest.mark.parametrize("name", CONFIGS)
+
+@pytest.mark.parametrize("name", ON_GPUS)
 def test_it_gives_what_both_oracles_gave(float32_gpu, tmp_path, name):
     check_family(name, float32_gpu, tmp_path)
+
+
+def test_sparse_attention_is_refused_with_the_flag_that_serves_it(accelerator, tmp_path):
+    with pytest.raises(UnsupportedOpError, match=r"cannot run this model's TopBlocks; .* --device none"):
+        accelerator.weight_bytes(load_model(write_folder(tmp_path, "qwen4")).graph)
 
 
 def test_dense_layers_give_what_both_oracles_gave(float32_gpu, tmp_path):
@@ -44,7 +52,7 @@ def _with_all_experts_used(config):
 
 
 @pytest.mark.parametrize("large", [False, True], ids=["usual", "beyond-f16"])
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", ON_GPUS)
 def test_half_precision_follows_the_reference(half_precision_gpu, tmp_path, name, large):
     """Every expert is used, since rounding may send a token to another, and a recurrent state carries that on."""
     tensors = _with_large_activations(name) if large else None

@@ -23,6 +23,7 @@ from llmsrv.runtime.spec import ModelSpec
 from llmsrv.system.errors import StartupError
 from tests import tiny
 from tests.backends import pretend
+from tests.models.family_files import write_folder
 
 SHAPE = {"width": 256, "ffn": 1024, "layers": 2, "context": 64}
 LLAMA3 = {
@@ -175,6 +176,11 @@ def test_safetensors_are_judged_by_config_and_headers(hub, tmp_path, monkeypatch
     assert refusal(hub).endswith("It would fit with --quantize q4_0")
     assert not list(tmp_path.glob("cache/*/refs/*"))
     assert opened(quantize="q4_0").name == "r" and sorted(hub.fetched) == sorted(hub.repos["o/r"])
+
+
+def test_a_folder_whose_load_reads_whole_numbers_passes(hub, tmp_path, caplog):
+    hub.repos["o/r"] = files_in(write_folder(tmp_path / "model", "qwen4exp"))
+    assert opened().name == "r" and "cannot check" not in caplog.text
 
 
 def test_a_draft_is_tried_before_it_is_downloaded(hub, tmp_path, quants):

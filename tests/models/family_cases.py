@@ -4,7 +4,7 @@ After a change here, record the case again, as docs/internals/adding-a-family.md
 """
 
 from tests import tiny
-from tests.models.cases import LLAMA3_ROPE
+from tests.models.cases import LLAMA3_ROPE, PROMPT
 
 _USUAL = {
     "vocab_size": tiny.VOCAB_SIZE,
@@ -62,6 +62,18 @@ _HYBRID = {
         "mrope_section": [2, 1, 1],
     },
 }
+# Of the prompt's ten blocks, a token sees three.
+_QWEN4 = _HYBRID | {
+    "hc_lowrank": 32,
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 12,
+    "indexer_compress_ratio": 4,
+}
+# The prompt has the token that ends an n-gram.
+_NGRAMS = {"heads_per_ngram": 1, "ngram_vocab_size_base": 50, "split_ngram_parts": 4, "eos_token_id": PROMPT[16]}
+_QWEN4_MOE = _QWEN4 | _EXPERTS | _NGRAMS | {"shared_expert_intermediate_size": 32, "num_hidden_layers": 2}
 _OSS = _MIXTRAL | {"head_dim": 32, "sliding_window": 7, "intermediate_size": 64}
 _OLDER = {
     "layer_norm_epsilon": 1e-5,
@@ -191,6 +203,19 @@ _CASES = {
         | _EXPERTS
         | {"shared_expert_intermediate_size": 64, "rope_parameters": None, "partial_rotary_factor": 0.25},
     ),
+    "qwen4": (
+        "qwen4_text",
+        _QWEN4
+        | {"num_hidden_layers": 2, "layer_types": [_GLOBAL, "linear_attention"], "hc_count": 3}
+        | {"indexer_n_heads": 6, "indexer_compress_ratio": 3, "rope_parameters": _HYBRID["rope_parameters"] | _YARN},
+    ),
+    "qwen4moe": (
+        "qwen4_moe_text",
+        _QWEN4_MOE
+        | {"num_hidden_layers": 3, "layer_types": ["linear_attention", _GLOBAL, "linear_attention"], "hc_count": 2}
+        | {"ple_layer_ids": [1, 3], "ngram_size": 4, "heads_per_ngram": 2, "ple_embed_dim": 48}
+        | {"num_experts": 4, "num_experts_per_tok": 2, "norm_topk_prob": False},
+    ),
     "qwen2vl": (
         "qwen2_5_vl",
         {
@@ -294,6 +319,15 @@ _MULTIMODAL = {
         "qwen3_vl_moe_text",
         _QWEN3_VL | _EXPERTS | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96},
     ),
+    "qwen4exp": (
+        "qwen4_exp",
+        {"vision_config": _QWEN3_TOWER | {"deepstack_visual_indexes": []}},
+        "qwen4_exp_text",
+        _QWEN4_MOE
+        | {"num_hidden_layers": 3, "layer_types": ["linear_attention", "linear_attention", _GLOBAL]}
+        | {"ple_layer_ids": [2], "output_gate_type": "sigmoid", "num_experts": 4, "num_experts_per_tok": 2}
+        | {"hc_count": 4, "ngram_size": 3, "ple_conv_kernel_size": 4},
+    ),
     "mistral3": (
         "mistral3",
         {
@@ -336,7 +370,11 @@ CONFIGS = {name: _config(*case) for name, case in _CASES.items()} | {
     name: {"model_type": kind, "text_config": _config(*text)} | own for name, (kind, own, *text) in _MULTIMODAL.items()
 }
 SAFETENSORS_ONLY = ("mpnet", "qwen2-window", "qwen3moe-unnormed", "phi3-window", "gpt-oss-smooth")
+SAFETENSORS_ONLY += ("qwen4", "qwen4moe")
 IN_GGUF = [name for name in CONFIGS if name not in SAFETENSORS_ONLY]
+CPU_ONLY = ("qwen4exp", "qwen4", "qwen4moe")
+# llama.cpp tops an unfinished block up with stray tokens, so it follows the model only where one token is lacking.
+LLAMA_CPP_ROWS = {"qwen4exp": [2, 18, 38]}
 # Their last hidden states are compared, in place of log-probabilities.
 ENCODERS = ("bert", "nomic-bert", "xlm-roberta", "mpnet", "modern-bert", "gemma-embedding")
 # The class of transformers, if it is not AutoModelForCausalLM, or AutoModel for an encoder.
@@ -346,6 +384,6 @@ CONVERTER_FLAGS = {name: ["--no-mtp"] for name in ("qwen35", "qwen35moe", "qwen3
 CONVERTER_FLAGS["qwen2-fused"] = ["--fuse-qkv"]
 CONVERTER_FLAGS["qwen35moe-fused"] = ["--no-mtp", "--fuse-qkv", "--fuse-gate-up-exps"]
 # The converter needs the config as it is published, which is as it is here, and not as transformers now rewrites it.
-CONVERTED_AS_PUBLISHED = ("granitehybrid", "granitehybrid-moe", "granite4", "nemotron-h")
+CONVERTED_AS_PUBLISHED = ("granitehybrid", "granitehybrid-moe", "granite4", "nemotron-h", "qwen4exp")
 # Tensors that the converter expects transposed from how transformers now saves them. transformers reads both.
 TRANSPOSED = {"qwen3vlmoe": ["experts.gate_up_proj", "experts.down_proj"]}

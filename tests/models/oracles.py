@@ -54,13 +54,13 @@ def _is_ready(client):
         return False
 
 
-def ask_llama_cpp(path, vocabulary_size, *flags, encoder=False):
+def ask_llama_cpp(path, vocabulary_size, *flags, encoder=False, rows=SAMPLED_ROWS):
     """An encoder's states, or else log-probabilities, of which only the sampled rows are filled."""
     with llama_server(path, "-c", "512", *flags, *["--embeddings", "--pooling", "none"] * encoder) as client:
         if encoder:
             return np.array(client.post("/embedding", json={"content": PROMPT}).json()[0]["embedding"])
         found = np.full((len(PROMPT), vocabulary_size), np.nan)
-        for row in SAMPLED_ROWS:
+        for row in rows:
             # The token that it writes is a letter, since it reports nothing for part of a character.
             body = {"prompt": PROMPT[: row + 1], "n_predict": 1, "n_probs": vocabulary_size, "cache_prompt": False}
             reply = client.post("/completion", json=body | {"logit_bias": [[100, 100]]}).json()

@@ -11,7 +11,7 @@ from llmsrv.system.errors import StartupError
 from llmsrv_cpu import CpuBackend
 from tests import tiny
 from tests.models.cases import SAMPLED_ROWS, log_probabilities, logits_of
-from tests.models.family_cases import CONFIGS, ENCODERS, IN_GGUF
+from tests.models.family_cases import CONFIGS, ENCODERS, IN_GGUF, LLAMA_CPP_ROWS
 from tests.models.family_files import file_tensors, folder_tensors, read_record, write_file, write_folder
 
 TOLERANCES = {"transformers": 1e-3, "llama.cpp": 0.02}
@@ -21,9 +21,9 @@ def comparable(name, outputs):
     return outputs if name in ENCODERS else log_probabilities(outputs)
 
 
-def sampled(outputs):
+def sampled(outputs, rows=SAMPLED_ROWS):
     """Gives the few outputs that a record keeps."""
-    return [round(float(each), 5) for each in outputs[SAMPLED_ROWS, :: outputs.shape[1] // 12].ravel()]
+    return [round(float(each), 5) for each in outputs[rows, :: outputs.shape[1] // 12].ravel()]
 
 
 def check_family(name, backend, folder):
@@ -31,7 +31,8 @@ def check_family(name, backend, folder):
     paths = {"transformers": write_folder(folder / "model", name)}
     paths |= {"llama.cpp": write_file(folder / "model.gguf", name)} if name in IN_GGUF else {}
     for oracle, path in paths.items():
-        found = sampled(comparable(name, logits_of(load_model(path), backend=backend)))
+        rows = LLAMA_CPP_ROWS.get(name, SAMPLED_ROWS) if oracle == "llama.cpp" else SAMPLED_ROWS
+        found = sampled(comparable(name, logits_of(load_model(path), backend=backend)), rows)
         np.testing.assert_allclose(found, read_record(name)[oracle], atol=TOLERANCES[oracle], err_msg=oracle)
 
 

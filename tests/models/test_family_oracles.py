@@ -24,6 +24,7 @@ from tests.models.family_cases import (
     CONVERTER_FLAGS,
     ENCODERS,
     IN_GGUF,
+    LLAMA_CPP_ROWS,
     TRANSPOSED,
 )
 from tests.models.family_files import file_tensors, read_record, write_file, write_record
@@ -91,13 +92,14 @@ def test_a_family_matches_both_oracles(made, case):
     if file.exists() and oracles.PEER:
         metadata, weights = read_gguf(file)
         converted = {key: weight.to_floats() for key, weight in weights.items()}
-        by_llama_cpp = oracles.ask_llama_cpp(file, tiny.VOCAB_SIZE, encoder=case in ENCODERS)
+        rows = LLAMA_CPP_ROWS.get(case, SAMPLED_ROWS)
+        by_llama_cpp = oracles.ask_llama_cpp(file, tiny.VOCAB_SIZE, encoder=case in ENCODERS, rows=rows)
         found |= {
             "metadata": {key: value for key, value in metadata.values.items() if key not in TOKENIZER},
             "gguf": find_recipes(converted, seeded_tensors(layout)),
-            "llama.cpp": sampled(by_llama_cpp),
+            "llama.cpp": sampled(by_llama_cpp, rows),
         }
-        answers["llama.cpp"] = file, by_llama_cpp, SAMPLED_ROWS
+        answers["llama.cpp"] = file, by_llama_cpp, rows
     check_record(case, found)
     if converted:
         rebuilt = file_tensors(case)

@@ -39,6 +39,15 @@ struct AttendTile {
   const uint8_t* next_keys[kTilePages];  // of the tile that follows; only prefetched
 };
 
+// One token's queries in an indexer, and the keys of some blocks.
+struct IndexedBlocks {
+  KvType type;
+  int size;  // a multiple of 16
+  int heads, count;
+  const float* queries;        // [heads][size]
+  const uint8_t* const* keys;  // a row for each block
+};
+
 constexpr int kStateColumns = 32;  // a recurrent head's state is kept in blocks of [key size][kStateColumns]
 
 // One token, for one block of the state.
@@ -77,6 +86,8 @@ struct Kernels {
   void (*decode_kv)(KvType type, const uint8_t* row, int size, float* x);
   void (*attend)(const AttendTile& tile, float* partials);
   void (*merge)(const float* partial, int head_size, float* running);
+
+  void (*score_blocks)(const IndexedBlocks& blocks, float* scores);  // the sum over the heads of relu(query . key)
 
   void (*convolve)(const float* const* inputs, const float* const* weights, int taps, int count,
                    float* out);  // and SiLU

@@ -144,6 +144,18 @@ void mix_experts(Program& program, const Buffer& x, const Buffer& scores, const 
   program.mix_experts(x, scores, experts, routing, out);
 }
 
+void ngram_rows(Program& program, const std::vector<Array<const uint8_t, 2>>& parts, WeightType type, int columns,
+                const Array<const uint8_t, 1>& lattice, std::vector<uint64_t> multipliers, std::vector<uint64_t> sizes,
+                std::vector<uint64_t> offsets, int boundary, int cache, const Buffer& out) {
+  NgramTable table{type, columns, {lattice.data(), lattice.data() + lattice.size()}, {}};
+  for (const auto& part : parts) {
+    require(part.shape(1) == source_row_bytes(type, columns), "the parts of a table differ in form");
+    table.parts.push_back(span_of(part));
+  }
+  program.ngram_rows(std::move(table), {std::move(multipliers), std::move(sizes), std::move(offsets), boundary}, cache,
+                     out);
+}
+
 nb::object to_numpy(std::vector<float>&& values) {
   if (values.empty()) return nb::none();
   auto* kept = new std::vector<float>(std::move(values));
@@ -260,6 +272,13 @@ void bind_program(const nb::module_& module) {
       .def("gated_delta", gated_delta)
       .def("mix_experts", mix_experts, given, given, given, given, given, given, nb::arg().none(), given,
            nb::arg().none(), given, given, given)
+      .def("top_blocks",
+           [](Program& program, const Buffer& q, const Buffer& k, int cache, int block,
+              const std::vector<double>& frequencies,
+              const Buffer& out) { program.top_blocks(q, k, cache, block, {frequencies}, out); })
+      .def("attend_sparsely", &Program::attend_sparsely)
+      .def("ngram_rows", ngram_rows, nb::keep_alive<1, 2>())
+      .def("rooted_dots", &Program::rooted_dots)
       .def("finish_with_logits", &Program::finish_with_logits)
       .def("finish_with_outputs", &Program::finish_with_outputs)
       .def("step", step, nb::arg("tokens"), nb::arg("spans"), nb::arg("logits_requests"), nb::arg("moves"),

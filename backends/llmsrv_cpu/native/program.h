@@ -12,6 +12,7 @@
 #include "delta.h"
 #include "experts.h"
 #include "mamba.h"
+#include "ngrams.h"
 #include "project.h"
 
 namespace llmsrv {
@@ -58,6 +59,10 @@ class Program {
                    const Buffer& out);
   void mix_experts(const Buffer& x, const Buffer& scores, const std::vector<Expert>& experts, Routing routing,
                    const Buffer& out);
+  void top_blocks(const Buffer& q, const Buffer& k, int cache, int block, const Rotation& rotation, const Buffer& out);
+  void attend_sparsely(const Buffer& q, const Buffer& blocks, int cache, int block, float scale, const Buffer& out);
+  void ngram_rows(NgramTable table, NgramHash hash, int cache, const Buffer& out);
+  void rooted_dots(const Buffer& a, const Buffer& b, const Buffer& out);
   // One of these two comes last. With logits, the last op must be the one that computes them from `last_hidden`.
   void finish_with_logits(const Buffer& logits, const Buffer& last_hidden);
   void finish_with_outputs(std::vector<const Buffer*> outputs);

@@ -3,6 +3,8 @@
 
 #include "lattice.h"
 #include "program.h"
+#include "sparse_attend.h"
+#include "top_blocks.h"
 
 namespace llmsrv {
 namespace {
@@ -221,6 +223,41 @@ void Program::mamba_scan(const Buffer& x, const Buffer& steps, int cache, MambaS
 void Program::gated_delta(const Buffer& x, const Buffer& alpha, const Buffer& beta, int cache, DeltaWeights weights,
                           const Buffer& out) {
   add_head_stage(std::make_unique<DeltaStage>(x, alpha, beta, out, caches_.states(), cache, weights), out);
+}
+
+void Program::top_blocks(const Buffer& q, const Buffer& k, int cache, int block, const Rotation& rotation,
+                         const Buffer& out) {
+  const auto [pool, layer] = caches_.locate(cache);
+  const int pairs = rotation.pairs();
+  require(k.width() == pool->shape(layer).head_size && 2 * pairs <= k.width(), "keys do not fit their cache");
+  std::vector<float> angles(size_t{2} * pairs);
+  rotation.cos_sin(1 - block, angles.data());
+  add_row_op(false, [&k, pool = pool, layer = layer, angles, pairs](const StepContext& step, int row) {
+    float key[kMostHeadSize];
+    std::copy_n(k.row(row), k.width(), key);
+    step.kernels.rotate(angles.data(), angles.data() + pairs, pairs, key);
+    pool->write(layer, step.cells[static_cast<size_t>(CacheKind::Full)][row], key, nullptr);
+  });
+  add_head_stage(std::make_unique<TopBlocksStage>(q, out, *pool, layer, block, attend_scratch_), out);
+}
+
+void Program::attend_sparsely(const Buffer& q, const Buffer& blocks, int cache, int block, float scale,
+                              const Buffer& out) {
+  const auto [pool, layer] = caches_.locate(cache);
+  add_head_stage(std::make_unique<SparseAttendStage>(q, blocks, out, *pool, layer, block, scale, attend_scratch_), out);
+}
+
+void Program::ngram_rows(NgramTable table, NgramHash hash, int cache, const Buffer& out) {
+  tables_.emplace_back(Lookup::Token, kMostNgramTokens);
+  add_head_stage(std::make_unique<NgramStage>(std::move(table), std::move(hash), out, caches_.states(), cache), out);
+}
+
+void Program::rooted_dots(const Buffer& a, const Buffer& b, const Buffer& out) {
+  require_alike(a, b);
+  require(a.width() % out.width() == 0, "dot products do not fit their heads");
+  write_rows(out, [&a, &b, heads = out.width()](const StepContext& /*step*/, int row, float* to) {
+    write_rooted_dots(a.row(row), b.row(row), heads, a.width() / heads, to);
+  });
 }
 
 void Program::mix_experts(const Buffer& x, const Buffer& scores, const std::vector<Expert>& experts, Routing routing,

@@ -6,7 +6,11 @@ from llmsrv.backend.batch import Batch, LogitsRequest, Scores, StepResult
 from llmsrv.backend.protocols import Device, FinishedStep, RunnerOptions
 from llmsrv.backend.reference.caches import KeysAndValues, RecurrentStates
 from llmsrv.backend.reference.functions import activate, capped, rotate, sigmoid, softmax
+from llmsrv.backend.reference.ngrams import ngram_rows, rooted_dots
+from llmsrv.backend.reference.sparse import attend_sparsely, top_blocks
 from llmsrv.graph import HIDDEN, INPUT, CacheKind, Graph, MambaScan, Ops, ops
+from llmsrv.graph.ngrams import NgramRows, RootedDots, held_weights
+from llmsrv.graph.sparse import SparseAttention, TopBlocks
 from llmsrv.graph.weights import Bytes, Floats, Ints
 from llmsrv.system.errors import BackendError
 from llmsrv.system.limits import host_memory
@@ -21,7 +25,7 @@ class ReferenceBackend:
         return [Device("CPU", "NumPy in float32; slow, for checking other backends", *host_memory())]
 
     def weight_bytes(self, graph: Graph) -> int:
-        return sum(4 * weight.rows * weight.columns for weight in graph.weights())
+        return sum(4 * weight.rows * weight.columns for weight in held_weights(graph))
 
     def compile(self, graph: Graph, options: RunnerOptions) -> "ReferenceRunner":
         return ReferenceRunner(graph, options)
@@ -35,7 +39,7 @@ class ReferenceRunner:
     def __init__(self, graph: Graph, options: RunnerOptions) -> None:
         graph.check_caches()
         self._graph = graph
-        self._floats = {weight: weight.to_floats() for weight in graph.weights()}
+        self._floats = {weight: weight.to_floats() for weight in held_weights(graph)}
         self._kv = {cache: KeysAndValues(cache, options) for cache in graph.caches}
         self._states = {cache: RecurrentStates(cache, options) for cache in graph.recurrent}
         self._caches: list[KeysAndValues | RecurrentStates] = [*self._kv.values(), *self._states.values()]
@@ -113,6 +117,15 @@ class ReferenceRunner:
                 out = activate(op.function, values[op.gate], values[op.up] if op.up else None)
             case ops.Add():
                 out = values[op.a] + values[op.b]
+            case TopBlocks():
+                out = top_blocks(op, self._kv[op.cache], values[op.q], values[op.k], batch)
+            case SparseAttention():
+                self._kv[op.cache].write(values[op.k], values[op.v], batch)
+                out = attend_sparsely(op, self._kv[op.cache], values[op.q], values[op.blocks], batch)
+            case NgramRows():
+                out = ngram_rows(op, self._states[op.cache], batch)
+            case RootedDots():
+                out = rooted_dots(op, values[op.a], values[op.b])
             case ops.Scale():
                 out = values[op.x] * np.resize(self._floats[op.weight], values[op.x].shape[1])
             case ops.Columns():

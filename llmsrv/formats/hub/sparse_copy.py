@@ -41,6 +41,8 @@ def make_sparse_copy(remote: RemoteRepository, names: list[str], folder: Path) -
         list(pool.map(copy, names))
     if is_gguf(names[0]):
         _fill_vectors(folder / names[0])
+    else:
+        _fill_integers(folder / shards[0])
 
 
 def _copy_header(remote: RemoteRepository, name: str, path: Path, limit: int) -> None:
@@ -67,3 +69,12 @@ def _fill_vectors(path: Path) -> None:
             with weight.origin.path.open("r+b") as file:
                 file.seek(weight.origin.offset)
                 file.write(ones.tobytes())
+
+
+def _fill_integers(path: Path) -> None:
+    """Puts ones in short vectors of whole numbers, since an n-gram hash divides by some of them."""
+    for weight in safetensors_file.read_safetensors(path.parent, path.name).values():
+        if weight.origin and len(weight.shape) == 1 and weight.type == "I64" and weight.columns <= _MOST_FILLED:
+            with weight.origin.path.open("r+b") as file:
+                file.seek(weight.origin.offset)
+                file.write(np.ones(weight.columns, "<i8").tobytes())

@@ -1,5 +1,6 @@
 """Qwen3.5 and Qwen3-Next: most layers are gated delta nets, and the rest have gated attention."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from llmsrv.graph import (
     Act,
+    Activation,
     Add,
     CausalConv,
     DeltaHeads,
@@ -23,16 +25,20 @@ from llmsrv.models.decoder import Decoder
 from llmsrv.models.rope import ScaledRope, read_rope
 
 
-class _Qwen35(Decoder):
+class Qwen35(Decoder):
     norms_add_one = True
     converter_tiles_heads = True
     renormalized = True
+    output_gate: Activation = "silu"  # of a delta net
+
+    def attend_normed(self, index: int, rope: ScaledRope) -> Ops:
+        return self.attend(index, rope, inputs=("q_normed", "k_normed", "v"))
 
     def attention(self, index: int, rope: ScaledRope) -> Ops:
         heads = self.heads
         both, k, v = self.qkv(index, (2 * heads.widths[0], *heads.widths[1:]))
         queries, gates = np.arange(both.weight.rows, dtype=np.int32).reshape(heads.count, 2, -1).swapaxes(0, 1)
-        attention = self.attend(index, rope, inputs=("q_normed", "k_normed", "v"))
+        attention = self.attend_normed(index, rope)
         attention_ops = (
             outputs_of(both, "q", queries.ravel()),
             outputs_of(both, "z", gates.ravel()),
@@ -97,7 +103,7 @@ class _Qwen35(Decoder):
                 tiled=file.is_gguf and self.converter_tiles_heads,
             ),
             file.norm("normed", "recalled", names("ssm_norm", "norm"), shape.value_size, self.epsilon),
-            Act("opened", "z", "normed"),
+            Act("opened", "z", "normed", self.output_gate),
             file.linear("o", "opened", names("ssm_out", "out_proj"), width, heads * shape.value_size),
         )
         return self.residuals(index, attention_ops, self.ffn_ops(index), "post_attention_norm")
@@ -122,8 +128,13 @@ class _Qwen35(Decoder):
             Add("fed", "mixed", "shared"),
         )
 
+    def layer_builder(self, rope: ScaledRope) -> Callable[[int], Ops]:
+        period = self.file.count("full_attention_interval", "full_attention_interval", 4)
+        recurrent = self.kinds(lambda index: (index + 1) % period > 0, "attention.recurrent_layers", "linear_attention")
+        return lambda index: self.delta_net(index) if recurrent[index] else self.attention(index, rope)
 
-class _Qwen3Next(_Qwen35):
+
+class _Qwen3Next(Qwen35):
     """Reads the earlier layout, in which the projections of a delta net are fused, and grouped by key head."""
 
     converter_tiles_heads = False
@@ -153,9 +164,7 @@ def _ungrouped(groups: int, *sizes: int) -> list[Ints]:
 
 
 def build(file: Checkpoint) -> Graph:
-    model = _Qwen3Next(file) if file.family.endswith("next") else _Qwen35(file)
+    model = _Qwen3Next(file) if file.family.endswith("next") else Qwen35(file)
     model.leave_out_mtp_layers()
-    period = file.count("full_attention_interval", "full_attention_interval", 4)
-    recurrent = model.kinds(lambda index: (index + 1) % period > 0, "attention.recurrent_layers", "linear_attention")
     rope = read_rope(file, model.heads.size)  # for text, its three axes of position are one
-    return model.graph(lambda index: model.delta_net(index) if recurrent[index] else model.attention(index, rope))
+    return model.graph(model.layer_builder(rope))

@@ -28,6 +28,7 @@ from llmsrv.models.families import (
     nemotron_h,
     phi3,
     qwen,
+    qwen4,
     qwen35,
     smollm3,
 )
@@ -54,6 +55,15 @@ _GEMMA_EMBEDDING = Family(gemma_embedding.build, "gemma-embedding", "", _GEMMA2 
 _GRANITE_HYBRID = {"attention_multiplier": 1, "conv_kernel": 4, "n_groups": 1, "mamba_head_dim": "auto"}
 _NEMOTRON_H = {"head_dim": 128, "layer_norm_eps": 1e-5, "conv_kernel": 4, "n_groups": 8, "ssm_state_size": 128}
 _LFM2 = _TIED | {"rope_theta": 1e6, "norm_eps": 1e-5, "conv_L_cache": 3, "num_dense_layers": 2}
+_QWEN4 = {
+    "partial_rotary_factor": 0.25,
+    "hc_count": 4,
+    "hc_lowrank": 320,
+    "ple_conv_kernel_size": 4,
+    "ngram_size": 3,
+    "heads_per_ngram": 8,
+}
+_QWEN4_INDEXER = {"indexer_n_heads": 4, "indexer_head_dim": 256, "indexer_budget": 2048, "indexer_compress_ratio": 4}
 _MISTRAL3 = {"rms_norm_eps": 1e-5, "head_dim": 128}
 _MUSE_GLIMMER = {
     "head_dim": 128,
@@ -86,6 +96,9 @@ FAMILIES = (
         "qwen3_5 qwen3_5_text qwen3_5_moe qwen3_5_moe_text qwen3_next",
         {"partial_rotary_factor": 0.25},
     ),
+    Family(qwen4.build, "qwen4exp", "qwen4_exp qwen4_exp_text", _QWEN4),
+    Family(qwen4.build, "", "qwen4 qwen4_text", _QWEN4 | _QWEN4_INDEXER | {"indexer_n_heads": 16}),
+    Family(qwen4.build, "", "qwen4_moe qwen4_moe_text", _QWEN4 | _QWEN4_INDEXER),
     Family(gemma.build_first, "gemma", "gemma", _GEMMA),
     Family(gemma.build, "gemma2", "gemma2", _GEMMA2 | {"attn_logit_softcapping": 50, "final_logit_softcapping": 30}),
     Family(gemma.build, "gemma3", "gemma3 gemma3_text", _GEMMA2 | _TWO_ROPES),

@@ -1,5 +1,6 @@
 // Compiled once per instruction set; the build names the set's header and this table.
 #include "attention.h"
+#include "indexer.h"
 #include "matmul.h"
 #include "recurrence.h"
 #include "rowwise.h"
@@ -23,6 +24,7 @@ extern const Kernels LLMSRV_TABLE = {
     .decode_kv = decode_kv,
     .attend = attend,
     .merge = merge,
+    .score_blocks = score_blocks,
     .convolve = convolve,
     .delta_rule = delta_rule,
     .mamba_step = mamba_step,

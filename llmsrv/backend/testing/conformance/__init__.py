@@ -5,8 +5,10 @@ from llmsrv.backend.testing.conformance import (
     attention,
     batch_inputs,
     experts,
+    ngrams,
     overflow,
     recurrent,
+    sparse,
     whole_models,
 )
 from llmsrv.backend.testing.conformance.trial import Case, MismatchError, Trial
@@ -17,6 +19,8 @@ CASES: list[Case] = [
     *experts.cases,
     *recurrent.cases,
     *batch_inputs.cases,
+    *sparse.cases,
+    *ngrams.cases,
     *whole_models.cases,
     *overflow.cases,
 ]
