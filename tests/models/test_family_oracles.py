@@ -25,6 +25,7 @@ from tests.models.family_cases import (
     ENCODERS,
     IN_GGUF,
     LLAMA_CPP_ROWS,
+    PEER_FLAGS,
     TRANSPOSED,
 )
 from tests.models.family_files import file_tensors, read_record, write_file, write_record
@@ -93,7 +94,9 @@ def test_a_family_matches_both_oracles(made, case):
         metadata, weights = read_gguf(file)
         converted = {key: weight.to_floats() for key, weight in weights.items()}
         rows = LLAMA_CPP_ROWS.get(case, SAMPLED_ROWS)
-        by_llama_cpp = oracles.ask_llama_cpp(file, tiny.VOCAB_SIZE, encoder=case in ENCODERS, rows=rows)
+        by_llama_cpp = oracles.ask_llama_cpp(
+            file, tiny.VOCAB_SIZE, *PEER_FLAGS.get(case, []), encoder=case in ENCODERS, rows=rows
+        )
         found |= {
             "metadata": {key: value for key, value in metadata.values.items() if key not in TOKENIZER},
             "gguf": find_recipes(converted, seeded_tensors(layout)),

@@ -22,7 +22,7 @@ using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu
 using Vector = Array<const float, 1>;
 using Cells = Array<const int, 1>;
 
-using CacheTuple = std::tuple<int, int, int, std::vector<double>>;
+using CacheTuple = std::tuple<int, int, int, std::vector<double>, int, bool>;
 using DeltaTuple = std::tuple<int, int, int, int, int>;
 using StateTuple = std::variant<size_t, DeltaTuple>;
 using AffineTuple = std::pair<const Matrix*, std::optional<Vector>>;
@@ -61,8 +61,8 @@ void construct(Program* program, const std::string& instruction_set, int threads
                const std::vector<StateTuple>& recurrent, std::tuple<int, int, int> sizes, KvType key_type,
                KvType value_type) {
   CachePlan plan{{}, {}, std::get<0>(sizes), std::get<1>(sizes), std::get<2>(sizes), key_type, value_type};
-  for (const auto& [kv_heads, head_size, window, frequencies] : caches) {
-    plan.attention.push_back({kv_heads, head_size, window, {frequencies}});
+  for (const auto& [kv_heads, head_size, window, frequencies, value_size, is_latent] : caches) {
+    plan.attention.push_back({kv_heads, head_size, window, {frequencies}, value_size, is_latent});
   }
   for (const StateTuple& state : recurrent) {
     if (const auto* delta = std::get_if<DeltaTuple>(&state)) {
@@ -264,7 +264,8 @@ void bind_program(const nb::module_& module) {
       .def("join", &Program::join)
       .def("add", &Program::add)
       .def("project", project)
-      .def("remember", &Program::remember)
+      .def("head_linear", &Program::head_linear)
+      .def("remember", &Program::remember, given, nb::arg().none(), given)
       .def("attend", attend, given, given, given, given, given, nb::arg().none(), given, nb::arg().none(),
            nb::arg().none(), given)
       .def("convolve", convolve, given, given, given, given, nb::arg().none(), given)
@@ -272,10 +273,9 @@ void bind_program(const nb::module_& module) {
       .def("gated_delta", gated_delta)
       .def("mix_experts", mix_experts, given, given, given, given, given, given, nb::arg().none(), given,
            nb::arg().none(), given, given, given)
-      .def("top_blocks",
-           [](Program& program, const Buffer& q, const Buffer& k, int cache, int block,
-              const std::vector<double>& frequencies,
-              const Buffer& out) { program.top_blocks(q, k, cache, block, {frequencies}, out); })
+      .def("top_blocks", [](Program& program, const Buffer& q, const Buffer& k, int cache, int block,
+                            const std::vector<double>& frequencies,
+                            const Buffer& out) { program.top_blocks(q, k, cache, block, {frequencies}, out); })
       .def("attend_sparsely", &Program::attend_sparsely)
       .def("ngram_rows", ngram_rows, nb::keep_alive<1, 2>())
       .def("rooted_dots", &Program::rooted_dots)

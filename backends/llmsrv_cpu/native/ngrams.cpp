@@ -93,7 +93,8 @@ void NgramStage::run(const StepContext& step) {
     auto save = span.saves.begin();
     for (int done = 1; done <= span.length; ++done) {
       advance(*token++, state);
-      if (save != span.saves.end() && save->first == done) std::copy_n(state, earlier, pool_.at((save++)->second, layer_));
+      if (save != span.saves.end() && save->first == done)
+        std::copy_n(state, earlier, pool_.at((save++)->second, layer_));
     }
   }
   const size_t heads = hash_.sizes.size();
@@ -104,7 +105,8 @@ void NgramStage::run(const StepContext& step) {
   });
   step.threads.run(step.tokens(), [&](int row, int thread) {
     for (size_t head = 0; head < heads; ++head) {
-      decode(step.kernels, rows_[row * heads + head], scratch_.data() + room * thread, out_.row(row) + head * form_.columns);
+      decode(step.kernels, rows_[row * heads + head], scratch_.data() + room * thread,
+             out_.row(row) + head * form_.columns);
     }
   });
 }

@@ -33,7 +33,7 @@ class NgramStage final : public Stage {
   void decode(const Kernels& kernels, const uint8_t* row, uint8_t* room, float* out) const;
 
   NgramTable table_;
-  Matrix form_;  // of one packed row, without its data
+  Matrix form_;                          // of one packed row, without its data
   std::vector<uint64_t> first_rows_{0};  // of each part, and then the end
   NgramHash hash_;
   const Buffer& out_;

@@ -35,8 +35,8 @@ void copy_keys(KvType type, int size, const uint8_t* from, int from_lane, uint8_
 
 }  // namespace
 
-SparseAttendStage::SparseAttendStage(const Buffer& queries, const Buffer& blocks, const Buffer& out,
-                                     const KvPool& pool, int layer, int block, float scale, AttendScratch& scratch)
+SparseAttendStage::SparseAttendStage(const Buffer& queries, const Buffer& blocks, const Buffer& out, const KvPool& pool,
+                                     int layer, int block, float scale, AttendScratch& scratch)
     : queries_(queries),
       blocks_(blocks),
       out_(out),

@@ -66,7 +66,8 @@ void TopBlocksStage::choose(const Kernels& kernels, const Query& query, float* s
   }
   keep_best();
   float* out = out_.row(query.row);
-  std::transform(ranks, ranks + wanted, out, [](uint64_t rank) { return static_cast<float>(~static_cast<uint32_t>(rank)); });
+  std::transform(ranks, ranks + wanted, out,
+                 [](uint64_t rank) { return static_cast<float>(~static_cast<uint32_t>(rank)); });
   std::sort(out, out + wanted);
 }
 

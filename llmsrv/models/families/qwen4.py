@@ -81,7 +81,9 @@ class _Qwen4(Qwen35):
             self.file.ignore(rf"blk\.{index}\.indexer\..*")
             return *ops, dense
         assert isinstance(dense, Attention) and dense.k and dense.v
-        sparse = SparseAttention(dense.out, dense.q, dense.k, dense.v, "blocks", dense.cache, dense.heads, dense.scale, block)
+        sparse = SparseAttention(
+            dense.out, dense.q, dense.k, dense.v, "blocks", dense.cache, dense.heads, dense.scale, block
+        )
         return *ops, *self.indexer(index, rope, block), sparse
 
     def read_block(self, index: int) -> int:

@@ -19,7 +19,8 @@ __attribute__((noinline)) void add_head_scores(const IndexedBlocks& blocks, cons
     Vec sums[Heads] = {};
     for (int d = 0; d < size; d += kLanes) {
       const Vec part = load_value<Type>(key, d);
-      repeat<Heads>([&](int head) LLMSRV_LAMBDA { sums[head] = fma(load_f32(queries + head * size + d), part, sums[head]); });
+      repeat<Heads>([&](int head)
+                        LLMSRV_LAMBDA { sums[head] = fma(load_f32(queries + head * size + d), part, sums[head]); });
     }
     float score = scores[block];
     repeat<Heads>([&](int head) LLMSRV_LAMBDA {
@@ -35,7 +36,8 @@ void score_blocks(const IndexedBlocks& blocks, float* scores) {
   for (int head = 0; head < blocks.heads; head += kIndexHeads) {
     with_kv_type(blocks.type, [&](auto type) LLMSRV_LAMBDA {
       with_count<kIndexHeads>(lesser(kIndexHeads, blocks.heads - head), [&](auto heads) LLMSRV_LAMBDA {
-        add_head_scores<decltype(type)::value, decltype(heads)::value>(blocks, blocks.queries + head * blocks.size, scores);
+        add_head_scores<decltype(type)::value, decltype(heads)::value>(blocks, blocks.queries + head * blocks.size,
+                                                                       scores);
       });
     });
   }
