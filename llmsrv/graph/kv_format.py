@@ -21,7 +21,13 @@ class KvFormat:
         """Gives the size of one cell in the neutral layout."""
         if kind is CacheKind.STATE:
             return 4 * sum(cache.floats for cache in graph.recurrent)
-        return sum(cache.kv_heads * self._bytes_of_a_head(cache) for cache in graph.caches if cache.kind is kind)
+        caches = [cache for cache in graph.caches if cache.kind is kind]
+        stores_no_values = caches and all(cache.is_latent for cache in caches)
+        if stores_no_values and self.values not in (self.keys, KvFormat.values):
+            raise BackendError(
+                f"this model's values are a part of its keys, so -ctv {self.values} needs -ctk {self.values} too"
+            )
+        return sum(cache.kv_heads * self._bytes_of_a_head(cache) for cache in caches)
 
     def sizes(self, graph: Graph) -> tuple[int, ...]:
         """Gives `cell_bytes` for each kind."""
@@ -30,10 +36,6 @@ class KvFormat:
     def _bytes_of_a_head(self, cache: AttentionCache) -> int:
         if not cache.is_latent:
             return _head_bytes(self.keys, cache.key_size) + _head_bytes(self.values, cache.value_size)
-        if self.values not in (self.keys, KvFormat.values):
-            raise BackendError(
-                f"this model's values are a part of its keys, so -ctv {self.values} needs -ctk {self.values} too"
-            )
         _head_bytes(self.keys, cache.value_size)  # for its refusal, since a value must start at a block
         return _head_bytes(self.keys, cache.key_size)
 

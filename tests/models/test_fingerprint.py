@@ -36,6 +36,8 @@ RELEASED = [
     ("gpt-oss", write_folder, "f7b1cb86659144628f4edef9deb9080d"),
     ("qwen3next", write_file, "e2e87e795d53f9a17985370cb0a42b38"),
     ("qwen3next", write_folder, "0f1f13acbba15c0132999638c67aebc0"),
+    ("qwen4exp", write_file, "5c741bad5d3e02af421ad954083fdabd"),
+    ("qwen4exp", write_folder, "60e56cad99285fbfd21736f1f0db134d"),
     ("qwen2vl", write_file, "b47896847a9785c4d32e189479ab6a33"),
     ("qwen2vl", write_folder, "b47896847a9785c4d32e189479ab6a33"),
     ("qwen3vlmoe", write_file, "865d7f4d6f71cfbb5c8e0ee1cbf90d52"),
