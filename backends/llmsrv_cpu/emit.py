@@ -197,9 +197,9 @@ class _Emitter:
         if first.type == "NVFP4":  # whose rows need a factor that is not stored with them
             raise BackendError(f"the CPU backend cannot read {first.name!r} as NVFP4; use another quantization")
         parts = [part.encoded(slice(0, part.rows)) for part in op.table]  # views of the mapped file
-        form = packed_type(first), first.columns, _lattice(first.type)
+        kind, lattice = packed_type(first), _lattice(first.type)
         hashing = op.multipliers, op.sizes, op.offsets, op.boundary
-        self._program.ngram_rows(parts, *form, *hashing, self._states[op.cache], out)
+        self._program.ngram_rows(parts, kind, first.columns, lattice, *hashing, self._states[op.cache], out)
 
     def _read(self, name: str) -> _native.Buffer:
         return self._live[name][1]

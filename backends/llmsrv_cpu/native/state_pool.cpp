@@ -20,7 +20,10 @@ StatePool::StatePool(std::vector<StateShape> shapes, int states) : shapes_(std::
             "recurrent heads must be multiples of 32 up to 256, after a convolution of up to 8 taps");
     offsets_.push_back(offsets_.back() + shape.floats());
   }
-  memory_.reserve(cell_bytes() * states);
+  for (int layer = 0; layer < std::ssize(shapes_); ++layer) {
+    starts_.push_back(starts_.back() + (floats(layer) + kLanes - 1) / kLanes * kLanes);
+  }
+  memory_.reserve(sizeof(float) * starts_.back() * states);
 }
 
 const DeltaShape& StatePool::delta_shape(int layer) const {

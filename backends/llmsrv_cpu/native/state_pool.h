@@ -36,7 +36,7 @@ class StatePool {
   [[nodiscard]] size_t floats(int layer) const { return offsets_.at(layer + 1) - offsets_.at(layer); }
   [[nodiscard]] size_t cell_bytes() const { return sizeof(float) * offsets_.back(); }
   [[nodiscard]] float* at(int state, int layer) const {
-    return memory_.data<float>() + state * offsets_.back() + offsets_[layer];
+    return memory_.data<float>() + state * starts_.back() + starts_[layer];
   }
 
   void check(const Span& span) const;
@@ -51,7 +51,8 @@ class StatePool {
   void transfer(ThreadPool& threads, std::span<const int> cells, const Copy& copy) const;
 
   std::vector<StateShape> shapes_;
-  std::vector<size_t> offsets_{0};
+  std::vector<size_t> offsets_{0};  // of each layer in the neutral layout
+  std::vector<size_t> starts_{0};   // and in the pool, at whole vectors, so that no load straddles cache lines
   int states_;
   Region memory_;
 };
