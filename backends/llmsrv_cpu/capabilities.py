@@ -1,6 +1,17 @@
 """What the CPU backend can run and fuse."""
 
-from llmsrv.graph import AttentionCache, HeadLinear, MambaHeads, MambaScan, Rotation, StateCache, ops
+from llmsrv.graph import (
+    AttentionCache,
+    Clamp,
+    Deepstack,
+    HeadLinear,
+    MambaHeads,
+    MambaScan,
+    Rotation,
+    StateCache,
+    WriteKv,
+    ops,
+)
 from llmsrv.graph.ngrams import NgramRows, RootedDots
 from llmsrv.graph.passes import Capabilities, GatedDeltaNet, MixtureOfExperts
 from llmsrv.graph.sparse import SparseAttention, TopBlocks
@@ -14,7 +25,7 @@ CAPABILITIES = Capabilities(
         ops.Linear: "x weight bias cap",
         HeadLinear: "x weights kept",
         ops.Rope: "x rotation",
-        ops.Attention: "q k v cache heads scale cap sinks causal radius position_bias",
+        ops.Attention: "q k v cache heads scale cap sinks causal radius position_bias images_both_ways",
         ops.Act: "gate up function",
         ops.Add: "a b",
         TopBlocks: "q k cache heads block count rotation",
@@ -24,6 +35,9 @@ CAPABILITIES = Capabilities(
         ops.Scale: "x weight",
         ops.Columns: "x start count",
         ops.Join: "a b",
+        Deepstack: "x start",
+        WriteKv: "x k v cache",
+        Clamp: "x low high",
         ops.Route: "scores used renormalized gains gating bias groups used_groups",
         ops.ExpertFfn: "x routes experts function",
         ops.CausalConv: "x cache weight taps bias",
@@ -31,7 +45,7 @@ CAPABILITIES = Capabilities(
         MambaHeads: "count size groups state_size",
         ops.DeltaScan: "x alpha beta cache heads rates alpha_bias epsilon tiled",
         ops.DeltaHeads: "key_heads value_heads key_size value_size",
-        Rotation: "frequencies head_size",
+        Rotation: "frequencies head_size axes",
         AttentionCache: "name kv_heads key_size value_size rotation window is_latent",
         StateCache: "name floats",
     },

@@ -9,7 +9,21 @@ import gguf
 import numpy as np
 
 from llmsrv.backend import BackendError
-from llmsrv.graph import FLOAT_TYPES, Affine, Bytes, Floats, Graph, HeadLinear, Linear, MambaScan, Weight, ops
+from llmsrv.graph import (
+    FLOAT_TYPES,
+    Affine,
+    Bytes,
+    Clamp,
+    Deepstack,
+    Floats,
+    Graph,
+    HeadLinear,
+    Linear,
+    MambaScan,
+    Weight,
+    WriteKv,
+    ops,
+)
 from llmsrv.graph.ngrams import NgramRows, RootedDots
 from llmsrv.graph.passes import (
     GatedDeltaNet,
@@ -95,12 +109,14 @@ class _Emitter:
         lowered = self._lowered
         for op in lowered.instructions:
             self._emit(op)
+            if op.writes[0] in lowered.part_results:
+                self._program.finish_with_outputs([self._read(op.writes[0])])
             for name in lowered.dead_after(op):
                 shape, buffer = self._live.pop(name)
                 self._spare[shape].append(buffer)
         if lowered.tail:
             self._program.finish_with_logits(self._read(lowered.logits), self._read(lowered.last_hidden))
-        else:
+        elif lowered.outputs:
             self._program.finish_with_outputs([self._read(name) for name in lowered.outputs.values()])
 
     def _emit(self, op: Instruction) -> None:
@@ -140,13 +156,13 @@ class _Emitter:
             case HeadLinear():
                 program.head_linear(inputs[0], [self._matrix(weight) for weight in op.weights], op.kept, out)
             case ops.Rope():
-                program.rope(inputs[0], op.rotation.frequencies.tolist(), op.rotation.head_size, out)
+                program.rope(inputs[0], op.rotation.frequencies.tolist(), op.rotation.axes, op.rotation.head_size, out)
             case ops.Attention():
                 if op.k:
                     program.remember(inputs[1], inputs[2] if op.v else None, self._caches[op.cache])
                 scoring = op.heads, op.scale, op.cap or 0, _floats(op.sinks), op.causal
                 by_distance = op.radius, _floats(op.position_bias)
-                program.attend(inputs[0], self._caches[op.cache], *scoring, *by_distance, out)
+                program.attend(inputs[0], self._caches[op.cache], *scoring, *by_distance, op.images_both_ways, out)
             case ops.CausalConv():
                 program.convolve(
                     inputs[0], self._states[op.cache], op.taps, op.weight.to_floats(), _floats(op.bias), out
@@ -174,6 +190,13 @@ class _Emitter:
                 program.columns(inputs[0], op.start, out)
             case ops.Join():
                 program.join(inputs[0], inputs[1], out)
+            case Deepstack():
+                program.add_embeddings(inputs[0], op.start, out)
+            case WriteKv():
+                program.remember(inputs[1], inputs[2], self._caches[op.cache])
+                program.columns(inputs[0], 0, out)
+            case Clamp():
+                program.clamp(inputs[0], op.low, op.high, out)
             case _:
                 raise NotImplementedError(f"capabilities.py lists {type(op).__name__}, but emit.py has no case for it")
 

@@ -1,6 +1,17 @@
 """What the CUDA backend can run and fuse."""
 
-from llmsrv.graph import AttentionCache, HeadLinear, MambaHeads, MambaScan, Rotation, StateCache, ops
+from llmsrv.graph import (
+    AttentionCache,
+    Clamp,
+    Deepstack,
+    HeadLinear,
+    MambaHeads,
+    MambaScan,
+    Rotation,
+    StateCache,
+    WriteKv,
+    ops,
+)
 from llmsrv.graph.passes import Capabilities, GatedDeltaNet, MixtureOfExperts, RopeAttention
 
 # In the order of kernels/rowwise.cu.
@@ -36,12 +47,15 @@ CAPABILITIES = Capabilities(
         ops.Linear: "x weight bias cap",
         HeadLinear: "x weights kept",
         ops.Rope: "x rotation",
-        ops.Attention: "q k v cache heads scale cap sinks causal radius position_bias",
+        ops.Attention: "q k v cache heads scale cap sinks causal radius position_bias images_both_ways",
         ops.Act: "gate up function",
         ops.Add: "a b",
         ops.Scale: "x weight",
         ops.Columns: "x start count",
         ops.Join: "a b",
+        Deepstack: "x start",
+        WriteKv: "x k v cache",
+        Clamp: "x low high",
         ops.Route: "scores used renormalized gains gating bias groups used_groups",
         ops.ExpertFfn: "x routes experts function",
         ops.CausalConv: "x cache weight taps bias",
@@ -49,7 +63,7 @@ CAPABILITIES = Capabilities(
         MambaHeads: "count size groups state_size",
         ops.DeltaScan: "x alpha beta cache heads rates alpha_bias epsilon tiled",
         ops.DeltaHeads: "key_heads value_heads key_size value_size",
-        Rotation: "frequencies head_size",
+        Rotation: "frequencies head_size axes",
         AttentionCache: "name kv_heads key_size value_size rotation window is_latent",
         StateCache: "name floats",
     },

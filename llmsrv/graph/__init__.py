@@ -3,6 +3,7 @@
 from llmsrv.graph.caches import AttentionCache, Cache, CacheKind, Rotation, StateCache
 from llmsrv.graph.graph import HIDDEN, Graph
 from llmsrv.graph.head_linear import HeadLinear
+from llmsrv.graph.image_ops import Clamp, Deepstack, WriteKv
 from llmsrv.graph.kv_format import KvFormat, KvType
 from llmsrv.graph.mamba import MambaHeads, MambaScan
 from llmsrv.graph.ngrams import NgramRows, RootedDots
@@ -46,7 +47,9 @@ __all__ = [
     "Cache",
     "CacheKind",
     "CausalConv",
+    "Clamp",
     "Columns",
+    "Deepstack",
     "DeltaHeads",
     "DeltaScan",
     "Expert",
@@ -76,4 +79,5 @@ __all__ = [
     "StateCache",
     "TopBlocks",
     "Weight",
+    "WriteKv",
 ]

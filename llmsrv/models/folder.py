@@ -38,9 +38,14 @@ _ALIASES = {
     "time_step_limit": ("mamba_dt_limit",),
     "tie_word_embeddings": ("tie_embedding",),
 }
-_NOT_TEXT = re.compile(r"(model\.)?(visual|vision_\w+|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.")
+_NOT_TEXT = re.compile(
+    r"(model\.)?(visual|vision_\w+|audio_tower|multi_modal_projector|connector|embed_vision|embed_audio)\."
+)
 _RENAMES = (
-    (re.compile(r"^(model\.language_model|language_model\.model)\.|^(?=(embed_tokens|layers|norm)\.)"), "model."),
+    (
+        re.compile(r"^(model\.(language|text)_model|language_model\.model)\.|^(?=(embed_tokens|layers|norm)\.)"),
+        "model.",
+    ),
     (re.compile(r"^(language_model|transformer|bert|nomic_bert|roberta|mpnet)\."), ""),
     (re.compile(r"^(backbone|model)\.embeddings?\.(?=weight$)"), "model.embed_tokens."),
     (re.compile(r"^backbone\."), "model."),
@@ -67,7 +72,7 @@ class _Module(msgspec.Struct):
 
 def text_settings(config: Fields, defaults: Mapping[str, Any]) -> Fields:
     """Gives the text model's settings, with transformers' defaults for the keys that the file leaves out."""
-    outer = {key: value for key, value in config.values.items() if key == "tie_word_embeddings"}
+    outer = {key: value for key, value in config.values.items() if key in ("tie_word_embeddings", "vision_config")}
     values = dict(config.section("text_config").values) | outer if "text_config" in config else dict(config.values)
     for name, others in _ALIASES.items():
         if found := [values[key] for key in (name, *others) if values.get(key) is not None]:

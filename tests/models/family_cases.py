@@ -433,9 +433,9 @@ AUTO_CLASSES = dict.fromkeys(["qwen2vl", *_MULTIMODAL], "AutoModelForImageTextTo
 CONVERTER_FLAGS = {name: ["--no-mtp"] for name in ("qwen35", "qwen35moe", "qwen3next")}
 CONVERTER_FLAGS["qwen2-fused"] = ["--fuse-qkv"]
 CONVERTER_FLAGS["qwen35moe-fused"] = ["--no-mtp", "--fuse-qkv", "--fuse-gate-up-exps"]
-# The converter needs the config as it is published, which is as it is here, and not as transformers now rewrites it.
-CONVERTED_AS_PUBLISHED = ("granitehybrid", "granitehybrid-moe", "granite4", "nemotron-h", "qwen4exp")
 # llama.cpp knows a model without a query LoRA only by its number of layers.
 PEER_FLAGS = {"deepseek2-lite": ["--override-kv", "deepseek2.attention.q_lora_rank=int:0"]}
+# The converter needs the config as it is published, which is as it is here, and not as transformers now rewrites it.
+CONVERTED_AS_PUBLISHED = ("granitehybrid", "granitehybrid-moe", "granite4", "nemotron-h", "qwen4exp")
 # Tensors that the converter expects transposed from how transformers now saves them. transformers reads both.
 TRANSPOSED = {"qwen3vlmoe": ["experts.gate_up_proj", "experts.down_proj"]}

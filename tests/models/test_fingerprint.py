@@ -1,10 +1,11 @@
 """Stored KV names its model by the digest of the weights, so that digest may never change."""
 
-from dataclasses import fields, replace
+from dataclasses import dataclass, field, fields, make_dataclass, replace
 
 import pytest
 
-from llmsrv.graph import Attention, KvFormat
+from llmsrv.graph import Attention, Graph, KvFormat
+from llmsrv.graph.caches import OPTIONAL
 from llmsrv.graph.fingerprint import fingerprint
 from llmsrv.models import load_model
 from tests.models.family_files import write_file, write_folder
@@ -83,6 +84,16 @@ def test_the_digest_of_the_weights_is_the_released_one(tmp_path, name, write, di
     assert fingerprint(graph, KvFormat(), "").model.hex() == digest
 
 
+def test_an_optional_field_counts_only_away_from_its_default():
+    @dataclass(frozen=True)
+    class Before:
+        size: int
+
+    after = make_dataclass("Before", ["size", ("limit", int, field(default=0, metadata=OPTIONAL))], frozen=True)
+    marks = [fingerprint(Graph(1, (), (), (), part), KvFormat(), "") for part in (Before(1), after(1), after(1, 7))]
+    assert marks[0] == marks[1] != marks[2]
+
+
 def test_every_field_of_an_op_counts_in_the_numerics():
     graph = transformer(layers=1)
     op = replace(next(op for op in graph.ops() if isinstance(op, Attention)), causal=False)
@@ -90,5 +101,5 @@ def test_every_field_of_an_op_counts_in_the_numerics():
     def numerics(**change):
         return fingerprint(replace(graph, head=(replace(op, **change),)), KvFormat(), "").numerics
 
-    changes = [{field.name: "changed"} for field in fields(op) if field.name != "cache"]
+    changes = [{field.name: "changed"} for field in fields(op) if field.name not in ("cache", "images_both_ways")]
     assert len({numerics(), *(numerics(**change) for change in changes)}) == len(changes) + 1

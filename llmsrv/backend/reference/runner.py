@@ -8,7 +8,7 @@ from llmsrv.backend.reference.caches import KeysAndValues, RecurrentStates
 from llmsrv.backend.reference.functions import activate, capped, rotate, sigmoid, softmax
 from llmsrv.backend.reference.ngrams import ngram_rows, rooted_dots
 from llmsrv.backend.reference.sparse import attend_sparsely, top_blocks
-from llmsrv.graph import HIDDEN, INPUT, CacheKind, Graph, HeadLinear, MambaScan, Ops, ops
+from llmsrv.graph import HIDDEN, INPUT, CacheKind, Clamp, Deepstack, Graph, HeadLinear, MambaScan, Ops, WriteKv, ops
 from llmsrv.graph.ngrams import NgramRows, RootedDots, held_weights
 from llmsrv.graph.sparse import SparseAttention, TopBlocks
 from llmsrv.graph.weights import Bytes, Floats, Ints
@@ -51,7 +51,7 @@ class ReferenceRunner:
                     cache.move(move)
         if not batch.spans:
             return FinishedStep(StepResult())
-        graph, values = self._graph, dict(batch.inputs)
+        graph, values = self._graph.part(batch.part), dict(batch.inputs)
         layers = list(graph.layers)
         if graph.cut_inputs:
             x = self._run(layers.pop(0), values, batch)
@@ -87,9 +87,12 @@ class ReferenceRunner:
         return [plane for cache in self._caches if cache.kind == kind for plane in cache.planes]
 
     def _embed(self, batch: Batch) -> Floats:
-        x = self._run(self._graph.embed, {}, batch)
-        if batch.embeddings is not None:
-            x[list(batch.embedding_rows)] = batch.embeddings
+        graph, values = self._graph, dict[str, Floats]()
+        batch = batch.with_placeholder(graph.placeholder)
+        for op in graph.embed:
+            x = values[op.out] = self._apply(op, values, batch)
+            if batch.embeddings is not None and op.out == (graph.replaced_value or graph.embed[-1].out):
+                x[list(batch.embedding_rows)] = batch.embeddings[:, : x.shape[1]]
         return x
 
     def _run(self, block: Ops, values: dict[str, Floats], batch: Batch) -> Floats:
@@ -110,7 +113,7 @@ class ReferenceRunner:
             case HeadLinear():
                 out = self._head_linear(op, values[op.x])
             case ops.Rope():
-                out = rotate(values[op.x], batch.row_positions(), op.rotation)
+                out = rotate(values[op.x], batch.rope_positions(), op.rotation)
             case ops.Attention():
                 if op.k:
                     self._kv[op.cache].write(values[op.k], values[op.v] if op.v else None, batch)
@@ -134,6 +137,15 @@ class ReferenceRunner:
                 out = values[op.x][:, op.start : op.start + op.count]
             case ops.Join():
                 out = np.concatenate([values[op.a], values[op.b]], axis=1)
+            case Deepstack():
+                out = values[op.x].copy()
+                if batch.embeddings is not None:
+                    out[list(batch.embedding_rows)] += batch.embeddings[:, op.start : op.start + out.shape[1]]
+            case WriteKv():
+                self._kv[op.cache].write(values[op.k], values[op.v], batch)
+                out = values[op.x]
+            case Clamp():
+                out = np.clip(values[op.x], np.float32(op.low), np.float32(op.high))
             case ops.Route():
                 out = self._route(op, values[op.scores])
             case ops.ExpertFfn():
@@ -155,7 +167,7 @@ class ReferenceRunner:
         return y + self._floats[affine.bias] if affine.bias else y
 
     def _head_linear(self, op: HeadLinear, x: Floats) -> Floats:
-        parts = []
+        parts: list[Floats] = []
         for head, weight in zip(np.split(x, len(op.weights), axis=1), op.weights, strict=True):
             parts += head[:, : op.kept], head[:, op.kept :] @ self._floats[weight].T
         return np.concatenate(parts, axis=1)

@@ -22,7 +22,7 @@ from llmsrv.graph import (
 from llmsrv.models import experts
 from llmsrv.models.checkpoint import Checkpoint, Names, outputs_of, reworked
 from llmsrv.models.decoder import Decoder
-from llmsrv.models.rope import ScaledRope, read_rope
+from llmsrv.models.rope import ScaledRope, read_rope, with_axes
 
 
 class Qwen35(Decoder):
@@ -166,5 +166,7 @@ def _ungrouped(groups: int, *sizes: int) -> list[Ints]:
 def build(file: Checkpoint) -> Graph:
     model = _Qwen3Next(file) if file.family.endswith("next") else Qwen35(file)
     model.leave_out_mtp_layers()
-    rope = read_rope(file, model.heads.size)  # for text, its three axes of position are one
+    rope = read_rope(file, model.heads.size)
+    if not file.family.endswith("next"):
+        rope = with_axes(file, rope, [11, 11, 10], interleaved=True)
     return model.graph(model.layer_builder(rope))

@@ -53,6 +53,7 @@ _GEMMA2 = _GEMMA | {"query_pre_attn_scalar": 256, "sliding_window": 4096}
 _TWO_ROPES = {"rope_theta": 1e6, "rope_local_base_freq": 1e4}
 _MODERN_BERT = {"rope_theta": 160000, "rope_local_base_freq": 1e4, "local_attention": 128, "norm_eps": 1e-5}
 _GEMMA_EMBEDDING = Family(gemma_embedding.build, "gemma-embedding", "", _GEMMA2 | _TWO_ROPES)
+_LLAMA = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "max_position_embeddings": 2048}
 _GRANITE_HYBRID = {"attention_multiplier": 1, "conv_kernel": 4, "n_groups": 1, "mamba_head_dim": "auto"}
 _NEMOTRON_H = {"head_dim": 128, "layer_norm_eps": 1e-5, "conv_kernel": 4, "n_groups": 8, "ssm_state_size": 128}
 _LFM2 = _TIED | {"rope_theta": 1e6, "norm_eps": 1e-5, "conv_L_cache": 3, "num_dense_layers": 2}
@@ -81,6 +82,8 @@ _MISTRAL4 = Family(deepseek2.build, "mistral4", "mistral4", {"n_shared_experts":
 FAMILIES = (
     Family(llama.build, "llama", "llama mistral"),
     Family(llama.build, "", "mixtral", {"rope_theta": 1e6, "rms_norm_eps": 1e-5}),
+    Family(llama.build_multimodal, "", "idefics3 smolvlm", _LLAMA),
+    Family(mistral3.build, "", "llava", _LLAMA | _MISTRAL3 | {"num_key_value_heads": 8}),
     Family(mistral3.build, "mistral3", "mistral3", _TIED | _MISTRAL3),
     Family(mistral3.build, "", "ministral3", _MISTRAL3),
     Family(smollm3.build, "smollm3", "smollm3", _TIED | {"rope_theta": 2e6}),
@@ -111,7 +114,12 @@ FAMILIES = (
         "gemma4 gemma4_text",
         _GEMMA | _TWO_ROPES | {"sliding_window": 512, "hidden_size_per_layer_input": 256},
     ),
-    Family(gemma4.build, "", "gemma4_unified gemma4_unified_text", _GEMMA | _TWO_ROPES | {"sliding_window": 1024}),
+    Family(
+        gemma4.build,
+        "",
+        "gemma4_unified gemma4_unified_text",
+        _GEMMA | _TWO_ROPES | {"sliding_window": 1024, "use_bidirectional_attention": "vision"},
+    ),
     Family(muse_glimmer.build, "muse-glimmer", "muse_glimmer", _MUSE_GLIMMER),
     Family(glm4_moe.build, "glm4moe", "glm4_moe", _GLM4_MOE),
     Family(deepseek2.build, "deepseek2", "deepseek_v2", {"n_shared_experts": 2, "topk_method": "greedy"}),
