@@ -8,6 +8,7 @@ from llmsrv.graph.hyper_connections import CollapseStreams, ExpandStreams
 from llmsrv.graph.image_ops import Clamp, Deepstack, WriteKv
 from llmsrv.graph.kv_format import KvFormat, KvType
 from llmsrv.graph.mamba import MambaHeads, MambaScan
+from llmsrv.graph.ngrams import NgramRows, RootedDots
 from llmsrv.graph.ops import (
     INPUT,
     Act,
@@ -31,6 +32,7 @@ from llmsrv.graph.ops import (
     Rows,
     Scale,
 )
+from llmsrv.graph.sparse import SparseAttention, TopBlocks
 from llmsrv.graph.weights import FLOAT_TYPES, Bytes, Floats, Ints, Origin, Weight
 
 __all__ = [
@@ -69,17 +71,21 @@ __all__ = [
     "Linear",
     "MambaHeads",
     "MambaScan",
+    "NgramRows",
     "Norm",
     "Op",
     "Ops",
     "Origin",
     "PairRope",
+    "RootedDots",
     "Rope",
     "Rotation",
     "Route",
     "Rows",
     "Scale",
+    "SparseAttention",
     "StateCache",
+    "TopBlocks",
     "TopEntries",
     "Weight",
     "WriteKv",

@@ -15,6 +15,7 @@
 #include "experts.h"
 #include "hyper_connections.h"
 #include "mamba.h"
+#include "ngrams.h"
 #include "project.h"
 
 namespace llmsrv {
@@ -72,6 +73,10 @@ class Program {
   [[nodiscard]] EntrySource entry_source(int cache, const Buffer& latest) const;
   void top_entries(const Buffer& q, const Buffer& weights, const EntrySource& keys, const Buffer& out);
   void attend_compressed(const Buffer& q, std::vector<EntrySource> sources, EntryScoring scoring, const Buffer& out);
+  void top_blocks(const Buffer& q, const Buffer& k, int cache, int block, const Rotation& rotation, const Buffer& out);
+  void attend_sparsely(const Buffer& q, const Buffer& blocks, int cache, int block, float scale, const Buffer& out);
+  void ngram_rows(NgramTable table, NgramHash hash, int cache, const Buffer& out);
+  void rooted_dots(const Buffer& a, const Buffer& b, const Buffer& out);
   // One of these two comes last, and the second may end each of several parts.
   // With logits, the last op must be the one that computes them from `last_hidden`.
   void finish_with_logits(const Buffer& logits, const Buffer& last_hidden);

@@ -8,8 +8,10 @@ from llmsrv.backend.testing.conformance import (
     experts,
     images,
     latent,
+    ngrams,
     overflow,
     recurrent,
+    sparse,
     whole_models,
 )
 from llmsrv.backend.testing.conformance.trial import Case, MismatchError, Trial
@@ -23,6 +25,8 @@ CASES: list[Case] = [
     *compressed.cases,
     *batch_inputs.cases,
     *images.cases,
+    *sparse.cases,
+    *ngrams.cases,
     *whole_models.cases,
     *overflow.cases,
 ]
