@@ -64,7 +64,7 @@ def compress(op: Compress, x: Floats, gates: Floats, states: RecurrentStates, ba
         greatest, total, weighted = running.swapaxes(0, 1)
         if indices[row] % op.ratio == 0:
             # The second half goes on from where the first half of the block before left off.
-            running[: 1 if indices[row] else op.halves] = [[-np.inf], [0], [0]]
+            running[: 1 if indices[row] else op.halves] = np.array([[-np.inf], [0], [0]])
         own_gates = gates[row].reshape(op.halves, -1)
         higher = np.maximum(greatest, own_gates)
         old_share, new_share = np.exp(greatest - higher), np.exp(own_gates - higher)
