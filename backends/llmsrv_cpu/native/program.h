@@ -108,7 +108,7 @@ class Program {
   void end_part();
   void add_row_op(bool selected, RowOp op);
   template <class Write>
-  void write_rows(const Buffer& out, Write write);
+  void write_rows(const Buffer& out, const Write& write);
   void add_stage(std::unique_ptr<Stage> stage);
   void add_head_stage(std::unique_ptr<Stage> stage, const Buffer& out);
   const RopeTable& rope_table_for(const Rotation& rotation);
@@ -124,7 +124,7 @@ class Program {
   std::deque<Matrix> matrices_;
   std::map<WeightType, std::vector<uint8_t>> lattices_;
   std::deque<Buffer> buffers_;
-  std::deque<Part> parts_{1};  // the last is still being built
+  std::deque<Part> parts_{1};          // the last is still being built
   std::map<int, Buffer> head_inputs_;  // by width, for all layers
   AttendScratch attend_scratch_;
   EntryScratch entry_scratch_;

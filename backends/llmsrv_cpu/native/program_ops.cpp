@@ -58,7 +58,7 @@ void Program::add_row_op(bool selected, RowOp op) {
 }
 
 template <class Write>
-void Program::write_rows(const Buffer& out, Write write) {
+void Program::write_rows(const Buffer& out, const Write& write) {
   add_row_op(out.selected(), [&out, write](const StepContext& step, int row) {
     write(step, row, out.row(row));
     out.quantize(row, 0, out.row(row), out.stride());
