@@ -27,7 +27,8 @@ add_library(core STATIC
 target_sources(core PRIVATE ${native}/head_linear.cpp)
 target_sources(core PRIVATE ${native}/convolution.cpp ${native}/mamba.cpp)
 target_compile_options(core PRIVATE ${exact_options})
-target_sources(core PRIVATE ${native}/ngrams.cpp ${native}/sparse_attend.cpp ${native}/top_blocks.cpp)
+target_sources(core PRIVATE
+  ${native}/delayed_rope.cpp ${native}/ngrams.cpp ${native}/sparse_attend.cpp ${native}/top_blocks.cpp)
 target_link_libraries(core PUBLIC Threads::Threads)
 
 function(add_kernels isa header)

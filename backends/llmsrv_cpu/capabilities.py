@@ -14,7 +14,7 @@ from llmsrv.graph import (
 )
 from llmsrv.graph.ngrams import NgramRows, RootedDots
 from llmsrv.graph.passes import Capabilities, GatedDeltaNet, MixtureOfExperts
-from llmsrv.graph.sparse import SparseAttention, TopBlocks
+from llmsrv.graph.sparse import DelayedRope, SparseAttention, TopBlocks
 from llmsrv_cpu import _native
 
 CAPABILITIES = Capabilities(
@@ -28,7 +28,8 @@ CAPABILITIES = Capabilities(
         ops.Attention: "q k v cache heads scale cap sinks causal radius position_bias images_both_ways",
         ops.Act: "gate up function",
         ops.Add: "a b",
-        TopBlocks: "q k cache heads block count rotation",
+        DelayedRope: "x cache rotation delay",
+        TopBlocks: "q k cache heads block count",
         SparseAttention: "q k v blocks cache heads scale block",
         NgramRows: "cache table multipliers sizes offsets boundary",
         RootedDots: "a b heads",

@@ -35,7 +35,7 @@ from llmsrv.graph.passes import (
     ReplaceRows,
     SelectRows,
 )
-from llmsrv.graph.sparse import SparseAttention, TopBlocks
+from llmsrv.graph.sparse import DelayedRope, SparseAttention, TopBlocks
 from llmsrv_cpu import _native
 
 
@@ -174,9 +174,12 @@ class _Emitter:
                 program.activate(_native.Activation[op.function], inputs[0], inputs[1] if op.up else None, out)
             case ops.Add():
                 program.add(inputs[0], inputs[1], out)
-            case TopBlocks():
+            case DelayedRope():
                 frequencies = op.rotation.frequencies.tolist()
-                program.top_blocks(inputs[0], inputs[1], self._caches[op.cache], op.block, frequencies, out)
+                program.delayed_rope(inputs[0], frequencies, op.rotation.axes, self._states[op.cache], out)
+            case TopBlocks():
+                program.remember(inputs[1], None, self._caches[op.cache])
+                program.top_blocks(inputs[0], self._caches[op.cache], op.block, out)
             case SparseAttention():
                 program.remember(inputs[1], inputs[2], self._caches[op.cache])
                 program.attend_sparsely(inputs[0], inputs[3], self._caches[op.cache], op.block, op.scale, out)

@@ -30,7 +30,7 @@ from llmsrv.graph.ops import (
     Rows,
     Scale,
 )
-from llmsrv.graph.sparse import SparseAttention, TopBlocks
+from llmsrv.graph.sparse import DelayedRope, SparseAttention, TopBlocks
 from llmsrv.graph.weights import FLOAT_TYPES, Bytes, Floats, Ints, Origin, Weight
 
 __all__ = [
@@ -50,6 +50,7 @@ __all__ = [
     "Clamp",
     "Columns",
     "Deepstack",
+    "DelayedRope",
     "DeltaHeads",
     "DeltaScan",
     "Expert",

@@ -5,8 +5,27 @@ Blocks are runs of `block` tokens, counted from the start of a sequence's cache.
 
 from dataclasses import dataclass
 
-from llmsrv.graph.caches import AttentionCache, Rotation
-from llmsrv.graph.ops import Op, Widths
+from llmsrv.graph.caches import AttentionCache, Rotation, StateCache
+from llmsrv.graph.ops import Op, Widths, check_state
+
+
+@dataclass(frozen=True)
+class DelayedRope(Op, inputs=("x",), mixes_tokens=True, reads_batch=True):
+    """Applies rope to one head, by the positions of the token that came `delay` before, such as the first of a block.
+
+    Its state has the earlier tokens' positions as [delay, 3 axes], oldest first.
+    """
+
+    x: str
+    cache: StateCache
+    rotation: Rotation
+    delay: int
+
+    def __post_init__(self) -> None:
+        check_state(self.cache, 3 * self.delay)
+
+    def width(self, widths: Widths) -> int:
+        return self.rotation.head_size
 
 
 @dataclass(frozen=True)
@@ -23,7 +42,6 @@ class TopBlocks(Op, inputs=("q", "k"), mixes_tokens=True, reads_batch=False):
     heads: int
     block: int
     count: int
-    rotation: Rotation  # takes k back from its token's position to that of the block's first token
 
     def __post_init__(self) -> None:
         if not self.cache.is_latent or self.cache.window or self.cache.rotation:

@@ -38,6 +38,7 @@ _ALIASES = {
     "time_step_limit": ("mamba_dt_limit",),
     "tie_word_embeddings": ("tie_embedding",),
 }
+_OUTER_KEYS = ("tie_word_embeddings", "vision_config", "image_token_id")  # which bear on the text model too
 _NOT_TEXT = re.compile(
     r"(model\.)?(visual|vision_\w+|audio_tower|multi_modal_projector|connector|embed_vision|embed_audio)\."
 )
@@ -72,7 +73,7 @@ class _Module(msgspec.Struct):
 
 def text_settings(config: Fields, defaults: Mapping[str, Any]) -> Fields:
     """Gives the text model's settings, with transformers' defaults for the keys that the file leaves out."""
-    outer = {key: value for key, value in config.values.items() if key in ("tie_word_embeddings", "vision_config")}
+    outer = {key: value for key, value in config.values.items() if key in _OUTER_KEYS}
     values = dict(config.section("text_config").values) | outer if "text_config" in config else dict(config.values)
     for name, others in _ALIASES.items():
         if found := [values[key] for key in (name, *others) if values.get(key) is not None]:

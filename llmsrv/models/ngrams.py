@@ -26,6 +26,12 @@ def ngram_layers(model: Decoder) -> set[int]:
     return layers
 
 
+def image_token(model: Decoder, vocabulary: int) -> int:
+    """Reads the token that n-grams have for each row of an image. Without one it is the boundary, as in llama.cpp."""
+    token = model.file.count_or_zero("ple.image_token_id", "image_token_id")
+    return token if 0 < token < vocabulary else min(_read_boundary(model), vocabulary - 1)
+
+
 def add_ngrams(out: str, streams: Streams, layer: int) -> Ops:
     """Adds the embeddings to each stream of the layer's input, gated by how well they match that stream."""
     model, file = streams.model, streams.model.file

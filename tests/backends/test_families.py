@@ -30,7 +30,7 @@ def test_a_projector_gives_what_transformers_gave(float32_gpu, tmp_path, name):
 
 
 def test_sparse_attention_is_refused_with_the_flag_that_serves_it(accelerator, tmp_path):
-    with pytest.raises(UnsupportedOpError, match=r"cannot run this model's TopBlocks; .* --device none"):
+    with pytest.raises(UnsupportedOpError, match=r"cannot run this model's DelayedRope; .* --device none"):
         accelerator.weight_bytes(load_model(write_folder(tmp_path, "qwen4")).graph)
 
 

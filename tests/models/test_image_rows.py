@@ -21,6 +21,7 @@ from tests.models.test_families import TOLERANCES, sampled
 
 GOLDEN = Path(__file__).with_name("image_rows.json")
 NAMES = ["qwen2vl", "qwen3vl", "qwen3vlmoe", "qwen35", "gemma3", "gemma4", "gemma4-small", "gemma4-unified"]
+NAMES += ["qwen4exp"]
 
 # The image is longer than the cases' windows, and the second of the sampled rows lies early in it.
 START, GRID, IMAGE_TOKEN = 17, (3, 5), 299
@@ -31,6 +32,7 @@ TOKENS = [IMAGE_TOKEN if START <= row < STOP else token for row, token in enumer
 def folder_of(name, path):
     """Makes gemma4 like the larger published models, which GGUF files without inputs for each layer are taken for."""
     changes = {"use_bidirectional_attention": "vision"} if name == "gemma4" else {}
+    changes |= {"image_token_id": IMAGE_TOKEN} if name == "qwen4exp" else {}
     return write_folder(path / name, name, config=read_record(name)["config"] | changes)
 
 
@@ -53,7 +55,8 @@ def with_an_image(graph):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_an_images_rows_give_what_transformers_gave(tmp_path, name):
-    for path in folder_of(name, tmp_path), write_file(tmp_path / "model.gguf", name):
+    metadata = {"qwen4exp.ple.image_token_id": IMAGE_TOKEN} if name == "qwen4exp" else {}
+    for path in folder_of(name, tmp_path), write_file(tmp_path / "model.gguf", name, metadata=metadata):
         found = sampled(with_an_image(load_model(path).graph))
         np.testing.assert_allclose(found, json.loads(GOLDEN.read_text())[name], atol=TOLERANCES["transformers"])
 

@@ -280,9 +280,10 @@ void bind_program(const nb::module_& module) {
       .def("gated_delta", gated_delta)
       .def("mix_experts", mix_experts, given, given, given, given, given, given, nb::arg().none(), given,
            nb::arg().none(), given, given, given)
-      .def("top_blocks", [](Program& program, const Buffer& q, const Buffer& k, int cache, int block,
-                            const std::vector<double>& frequencies,
-                            const Buffer& out) { program.top_blocks(q, k, cache, block, {frequencies}, out); })
+      .def("delayed_rope",
+           [](Program& program, const Buffer& x, const std::vector<double>& frequencies, const std::vector<int>& axes,
+              int cache, const Buffer& out) { program.delayed_rope(x, {frequencies, axes}, cache, out); })
+      .def("top_blocks", &Program::top_blocks)
       .def("attend_sparsely", &Program::attend_sparsely)
       .def("ngram_rows", ngram_rows, nb::keep_alive<1, 2>())
       .def("rooted_dots", &Program::rooted_dots)

@@ -62,7 +62,8 @@ class Program {
                    const Buffer& out);
   void mix_experts(const Buffer& x, const Buffer& scores, const std::vector<Expert>& experts, Routing routing,
                    const Buffer& out);
-  void top_blocks(const Buffer& q, const Buffer& k, int cache, int block, const Rotation& rotation, const Buffer& out);
+  void delayed_rope(const Buffer& x, const Rotation& rotation, int cache, const Buffer& out);
+  void top_blocks(const Buffer& q, int cache, int block, const Buffer& out);
   void attend_sparsely(const Buffer& q, const Buffer& blocks, int cache, int block, float scale, const Buffer& out);
   void ngram_rows(NgramTable table, NgramHash hash, int cache, const Buffer& out);
   void rooted_dots(const Buffer& a, const Buffer& b, const Buffer& out);

@@ -1,6 +1,7 @@
 // The half of Program that turns ops into stages.
 #include <algorithm>
 
+#include "delayed_rope.h"
 #include "head_linear.h"
 #include "lattice.h"
 #include "program.h"
@@ -255,19 +256,24 @@ void Program::gated_delta(const Buffer& x, const Buffer& alpha, const Buffer& be
   add_head_stage(std::make_unique<DeltaStage>(x, alpha, beta, out, caches_.states(), cache, weights), out);
 }
 
-void Program::top_blocks(const Buffer& q, const Buffer& k, int cache, int block, const Rotation& rotation,
-                         const Buffer& out) {
-  const auto [pool, layer] = caches_.locate(cache);
+void Program::delayed_rope(const Buffer& x, const Rotation& rotation, int cache, const Buffer& out) {
+  require_alike(x, out);
   const int pairs = rotation.pairs();
-  require(k.width() == pool->shape(layer).head_size && 2 * pairs <= k.width(), "keys do not fit their cache");
-  std::vector<float> angles(size_t{2} * pairs);
-  rotation.cos_sin(1 - block, angles.data());
-  add_row_op(false, [&k, pool = pool, layer = layer, angles, pairs](const StepContext& step, int row) {
-    float key[kMostHeadSize];
-    std::copy_n(k.row(row), k.width(), key);
-    step.kernels.rotate(angles.data(), angles.data() + pairs, pairs, key);
-    pool->write(layer, step.cells[static_cast<size_t>(CacheKind::Full)][row], key, nullptr);
+  require(!x.selected() && 2 * pairs <= std::min(x.width(), kMostHeadSize), "a rotation does not fit its heads");
+  require(rotation.axes.empty() || std::ssize(rotation.axes) == pairs, "a rotation's axes do not fit its frequencies");
+  auto stage = std::make_unique<EarlierPositions>(caches_.states(), cache);
+  const EarlierPositions* earlier = stage.get();
+  add_stage(std::move(stage));
+  write_rows(out, [&x, rotation, earlier, pairs](const StepContext& step, int row, float* to) {
+    float angles[kMostHeadSize];
+    rotation.cos_sin(earlier->of_row(row), angles);
+    std::copy_n(x.row(row), x.width(), to);
+    step.kernels.rotate(angles, angles + pairs, pairs, to);
   });
+}
+
+void Program::top_blocks(const Buffer& q, int cache, int block, const Buffer& out) {
+  const auto [pool, layer] = caches_.locate(cache);
   add_head_stage(std::make_unique<TopBlocksStage>(q, out, *pool, layer, block, attend_scratch_), out);
 }
 

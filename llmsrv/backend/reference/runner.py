@@ -7,10 +7,10 @@ from llmsrv.backend.protocols import Device, FinishedStep, RunnerOptions
 from llmsrv.backend.reference.caches import KeysAndValues, RecurrentStates
 from llmsrv.backend.reference.functions import activate, capped, rotate, sigmoid, softmax
 from llmsrv.backend.reference.ngrams import ngram_rows, rooted_dots
-from llmsrv.backend.reference.sparse import attend_sparsely, top_blocks
+from llmsrv.backend.reference.sparse import attend_sparsely, delayed_rope, top_blocks
 from llmsrv.graph import HIDDEN, INPUT, CacheKind, Clamp, Deepstack, Graph, HeadLinear, MambaScan, Ops, WriteKv, ops
 from llmsrv.graph.ngrams import NgramRows, RootedDots, held_weights
-from llmsrv.graph.sparse import SparseAttention, TopBlocks
+from llmsrv.graph.sparse import DelayedRope, SparseAttention, TopBlocks
 from llmsrv.graph.weights import Bytes, Floats, Ints
 from llmsrv.system.errors import BackendError
 from llmsrv.system.limits import host_memory
@@ -122,8 +122,11 @@ class ReferenceRunner:
                 out = activate(op.function, values[op.gate], values[op.up] if op.up else None)
             case ops.Add():
                 out = values[op.a] + values[op.b]
+            case DelayedRope():
+                out = delayed_rope(op, self._states[op.cache], values[op.x], batch)
             case TopBlocks():
-                out = top_blocks(op, self._kv[op.cache], values[op.q], values[op.k], batch)
+                self._kv[op.cache].write(values[op.k], None, batch)
+                out = top_blocks(op, self._kv[op.cache], values[op.q], batch)
             case SparseAttention():
                 self._kv[op.cache].write(values[op.k], values[op.v], batch)
                 out = attend_sparsely(op, self._kv[op.cache], values[op.q], values[op.blocks], batch)

@@ -5,14 +5,24 @@ from collections.abc import Iterator
 import numpy as np
 
 from llmsrv.backend.batch import Batch, cells_of
-from llmsrv.backend.reference.caches import KeysAndValues
+from llmsrv.backend.reference.caches import KeysAndValues, RecurrentStates
 from llmsrv.backend.reference.functions import rotate, softmax
-from llmsrv.graph import SparseAttention, TopBlocks
+from llmsrv.graph import DelayedRope, SparseAttention, TopBlocks
 from llmsrv.graph.weights import Floats, Ints
 
 
-def top_blocks(op: TopBlocks, cache: KeysAndValues, q: Floats, k: Floats, batch: Batch) -> Floats:
-    cache.write(rotate(k, np.full(len(k), 1 - op.block), op.rotation), None, batch)
+def delayed_rope(op: DelayedRope, states: RecurrentStates, x: Floats, batch: Batch) -> Floats:
+    positions = np.broadcast_to(batch.rope_positions().reshape(len(x), -1), (len(x), 3))
+
+    def advance(state: Floats, row: int) -> Floats:
+        held = np.concatenate([state, positions[row].astype(np.float32)])
+        state[:] = held[3:]
+        return held[:3]
+
+    return rotate(x, states.scan(batch, advance).astype(np.int32), op.rotation)
+
+
+def top_blocks(op: TopBlocks, cache: KeysAndValues, q: Floats, batch: Batch) -> Floats:
     out = np.full((len(q), op.count), -1, np.float32)
     for row, cells in enumerate(_histories(batch)):
         if len(cells) >= op.block:

@@ -11,10 +11,12 @@ from llmsrv.graph import (
     Attention,
     AttentionCache,
     CausalConv,
+    DelayedRope,
     Graph,
     Linear,
     Op,
     Ops,
+    Rope,
     Rows,
     SparseAttention,
     StateCache,
@@ -24,8 +26,8 @@ from llmsrv.graph.caches import LATENT_MULTIPLE
 from llmsrv.models.checkpoint import Checkpoint, reworked
 from llmsrv.models.decoder import Heads
 from llmsrv.models.families.qwen35 import Qwen35
-from llmsrv.models.ngrams import add_ngrams, ngram_layers
-from llmsrv.models.rope import ScaledRope, read_rope
+from llmsrv.models.ngrams import add_ngrams, image_token, ngram_layers
+from llmsrv.models.rope import ScaledRope, read_rope, with_axes
 from llmsrv.models.streams import NamesOf, Streams
 
 _MOST_STREAMS = 64
@@ -116,7 +118,7 @@ class _Qwen4(Qwen35):
         return self.split(Linear("index.qk", "x", both), widths, outs)
 
     def indexer(self, index: int, rope: ScaledRope, block: int) -> Ops:
-        """Gives "blocks". A block's key is the mean of its tokens' keys, which a convolution keeps running."""
+        """Gives "blocks". A block's key is the mean of its tokens' keys, with the rope of its first token."""
         heads, size = self.index_heads, self.index_heads.size
         rope_dims = 2 * len(rope.rotation.frequencies)
         if size % LATENT_MULTIPLE or rope_dims > size:
@@ -133,25 +135,30 @@ class _Qwen4(Qwen35):
             for name, x in (("q", "index.q"), ("k", "index.mean"))
         )
         shares = reworked(k.weight, block * size, lambda _: np.full(block * size, 1 / block, np.float32))
-        *roping, _ = self.attend(index, rope, inputs=(q.out, k.out, None), heads=heads)
-        own_names = {op.out: f"index.{op.out}" for op in roping}
+        *q_roping, _ = self.attend(index, rope, inputs=(q.out, None, None), heads=heads)
+        own_names = {op.out: f"index.{op.out}" for op in q_roping}
+        k_rope: Op = Rope("index.k_rope", k.out, rope.rotation)
+        if block > 1:
+            positions = StateCache(f"index_positions.{index}", 3 * (block - 1))
+            k_rope = DelayedRope(k_rope.out, k.out, positions, rope.rotation, block - 1)
         cache = AttentionCache(f"index.{index}", 1, size, size, None, is_latent=True)
         return (
             *projections,
             CausalConv("index.mean", "index.k", StateCache(f"index_mean.{index}", (block - 1) * size), shares, block),
             q,
             k,
-            *(op.renamed(own_names) for op in roping),
-            TopBlocks(
-                "blocks", "index.q_rope", "index.k_rope", cache, heads.count, block, self.budget // block, rope.rotation
-            ),
+            *(op.renamed(own_names) for op in q_roping),
+            k_rope,
+            TopBlocks("blocks", "index.q_rope", k_rope.out, cache, heads.count, block, self.budget // block),
         )
 
 
 def build(file: Checkpoint) -> Graph:
     model = _Qwen4(file)
     streams, (table, logits) = model.streams, model.tables()
-    layer = model.layer_builder(read_rope(file, model.heads.size))
+    layer = model.layer_builder(with_axes(file, read_rope(file, model.heads.size), [11, 11, 10], interleaved=True))
     mean = streams.read("x", INPUT, lambda end, own: (f"output_hc_{end}", f"model.hyper_connection_mixer.{own}"))
     embed = Rows("embedded", table), *streams.repeat("streams", "embedded")
-    return Graph(streams.width, embed, tuple(map(layer, range(model.layer_count))), (*mean, logits))
+    layers = tuple(map(layer, range(model.layer_count)))
+    placeholder = image_token(model, table.rows) if model.ngram_layers else None
+    return Graph(streams.width, embed, layers, (*mean, logits), replaced_value="embedded", placeholder=placeholder)
