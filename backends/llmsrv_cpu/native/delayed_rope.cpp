@@ -12,11 +12,12 @@ int as_position(float held) { return held >= 0 && held < 0x1p31F ? static_cast<i
 
 }  // namespace
 
-EarlierPositions::EarlierPositions(const StatePool& pool, int layer) : pool_(pool), layer_(layer) {
+DelayedAngles::DelayedAngles(Rotation rotation, const StatePool& pool, int layer)
+    : rotation_(std::move(rotation)), pool_(pool), layer_(layer) {
   require(pool.floats(layer) > 0 && pool.floats(layer) % kAxes == 0, "a delayed rope does not fit its state");
 }
 
-void EarlierPositions::run(const StepContext& step) {
+void DelayedAngles::run(const StepContext& step) {
   const size_t floats = pool_.floats(layer_);
   positions_.resize(step.tokens());
   int row = 0;

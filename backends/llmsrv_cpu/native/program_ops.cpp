@@ -261,12 +261,12 @@ void Program::delayed_rope(const Buffer& x, const Rotation& rotation, int cache,
   const int pairs = rotation.pairs();
   require(!x.selected() && 2 * pairs <= std::min(x.width(), kMostHeadSize), "a rotation does not fit its heads");
   require(rotation.axes.empty() || std::ssize(rotation.axes) == pairs, "a rotation's axes do not fit its frequencies");
-  auto stage = std::make_unique<EarlierPositions>(caches_.states(), cache);
-  const EarlierPositions* earlier = stage.get();
+  auto stage = std::make_unique<DelayedAngles>(rotation, caches_.states(), cache);
+  const DelayedAngles* earlier = stage.get();
   add_stage(std::move(stage));
-  write_rows(out, [&x, rotation, earlier, pairs](const StepContext& step, int row, float* to) {
+  write_rows(out, [&x, earlier, pairs](const StepContext& step, int row, float* to) {
     float angles[kMostHeadSize];
-    rotation.cos_sin(earlier->of_row(row), angles);
+    earlier->cos_sin(row, angles);
     std::copy_n(x.row(row), x.width(), to);
     step.kernels.rotate(angles, angles + pairs, pairs, to);
   });

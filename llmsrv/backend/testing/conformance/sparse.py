@@ -7,7 +7,17 @@ import numpy as np
 from llmsrv.backend.batch import Batch, Span
 from llmsrv.backend.testing.conformance.trial import TABLE, Cases, Trial, hidden, one_layer
 from llmsrv.backend.testing.synthetic import rotation
-from llmsrv.graph import HIDDEN, INPUT, AttentionCache, Columns, KvFormat, DelayedRope, SparseAttention, StateCache, TopBlocks
+from llmsrv.graph import (
+    HIDDEN,
+    INPUT,
+    AttentionCache,
+    Columns,
+    DelayedRope,
+    KvFormat,
+    SparseAttention,
+    StateCache,
+    TopBlocks,
+)
 
 cases = Cases()
 
