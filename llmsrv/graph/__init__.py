@@ -32,7 +32,7 @@ from llmsrv.graph.ops import (
     Rows,
     Scale,
 )
-from llmsrv.graph.sparse import SparseAttention, TopBlocks
+from llmsrv.graph.sparse import DelayedRope, SparseAttention, TopBlocks
 from llmsrv.graph.weights import FLOAT_TYPES, Bytes, Floats, Ints, Origin, Weight
 
 __all__ = [
@@ -55,6 +55,7 @@ __all__ = [
     "Compress",
     "CompressedAttention",
     "Deepstack",
+    "DelayedRope",
     "DeltaHeads",
     "DeltaScan",
     "EntryCache",

@@ -73,7 +73,8 @@ class Program {
   [[nodiscard]] EntrySource entry_source(int cache, const Buffer& latest) const;
   void top_entries(const Buffer& q, const Buffer& weights, const EntrySource& keys, const Buffer& out);
   void attend_compressed(const Buffer& q, std::vector<EntrySource> sources, EntryScoring scoring, const Buffer& out);
-  void top_blocks(const Buffer& q, const Buffer& k, int cache, int block, const Rotation& rotation, const Buffer& out);
+  void delayed_rope(const Buffer& x, const Rotation& rotation, int cache, const Buffer& out);
+  void top_blocks(const Buffer& q, int cache, int block, const Buffer& out);
   void attend_sparsely(const Buffer& q, const Buffer& blocks, int cache, int block, float scale, const Buffer& out);
   void ngram_rows(NgramTable table, NgramHash hash, int cache, const Buffer& out);
   void rooted_dots(const Buffer& a, const Buffer& b, const Buffer& out);

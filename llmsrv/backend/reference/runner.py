@@ -9,7 +9,7 @@ from llmsrv.backend.reference.compressed import Entries, attend_compressed, comp
 from llmsrv.backend.reference.functions import activate, capped, rotate, sigmoid, softmax
 from llmsrv.backend.reference.hyper_connections import collapse_streams, expand_streams
 from llmsrv.backend.reference.ngrams import ngram_rows, rooted_dots
-from llmsrv.backend.reference.sparse import attend_sparsely, top_blocks
+from llmsrv.backend.reference.sparse import attend_sparsely, delayed_rope, top_blocks
 from llmsrv.graph import (
     HIDDEN,
     INPUT,
@@ -30,7 +30,7 @@ from llmsrv.graph import (
     ops,
 )
 from llmsrv.graph.ngrams import NgramRows, RootedDots, held_weights
-from llmsrv.graph.sparse import SparseAttention, TopBlocks
+from llmsrv.graph.sparse import DelayedRope, SparseAttention, TopBlocks
 from llmsrv.graph.weights import Bytes, Floats, Ints
 from llmsrv.system.errors import BackendError
 from llmsrv.system.limits import host_memory
@@ -144,8 +144,11 @@ class ReferenceRunner:
                 out = activate(op.function, values[op.gate], values[op.up] if op.up else None)
             case ops.Add():
                 out = values[op.a] + values[op.b]
+            case DelayedRope():
+                out = delayed_rope(op, self._states[op.cache], values[op.x], batch)
             case TopBlocks():
-                out = top_blocks(op, self._kv[op.cache], values[op.q], values[op.k], batch)
+                self._kv[op.cache].write(values[op.k], None, batch)
+                out = top_blocks(op, self._kv[op.cache], values[op.q], batch)
             case SparseAttention():
                 self._kv[op.cache].write(values[op.k], values[op.v], batch)
                 out = attend_sparsely(op, self._kv[op.cache], values[op.q], values[op.blocks], batch)
