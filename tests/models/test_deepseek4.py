@@ -143,7 +143,7 @@ def test_no_chunk_thread_or_stage_of_a_cluster_changes_a_bit(graph):
     assert run(sent, 2, 3) == run([graph], 1, 394)
 
 
-@pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
+@pytest.mark.parametrize("kv_type", ["f16", pytest.param("q8_0", marks=pytest.mark.slow)])
 def test_a_crowd_with_draft_tokens_preemption_and_shifts_equals_each_solo_run(graph, kv_type):
     rig = Rig(27, 3, 272, model=NAME, kv_type=kv_type, draft="model", step_tokens=50, context_shift=True)
     requests = [ask(prompt_of(length, length), 40, heat=0, keep=3, discard=9) for length in (250, 110, 20)]
