@@ -155,11 +155,11 @@ def test_a_preset_stands_for_flags_that_later_ones_beat():
 
 
 def test_an_unsupported_variable_is_refused_unless_it_is_off():
-    with pytest.raises(StartupError, match="LLAMA_ARG_MMPROJ"):
-        parse(LLAMA_ARG_MMPROJ="eyes.gguf")
+    with pytest.raises(StartupError, match="LLAMA_ARG_VIDEO_FPS"):
+        parse(LLAMA_ARG_VIDEO_FPS="4")
     with pytest.raises(StartupError, match="AIP_MODE"):
         parse(AIP_MODE="PREDICTION")
-    unread = parse("-mg 0", LLAMA_ARG_AGENT="false", LLAMA_ARG_MMPROJ="", LLAMA_ARG_NEW="1", LLAMA_ARG_NO_MMAP="1")
+    unread = parse("-mg 0", LLAMA_ARG_AGENT="false", LLAMA_ARG_VIDEO_FPS="", LLAMA_ARG_NEW="1", LLAMA_ARG_NO_MMAP="1")
     assert unread == Settings(needless=("-mg", "LLAMA_ARG_AGENT", "LLAMA_ARG_NO_MMAP"), unknown=("LLAMA_ARG_NEW",))
 
 
