@@ -4,8 +4,7 @@ from dataclasses import dataclass, field, fields, make_dataclass, replace
 
 import pytest
 
-from llmsrv.graph import Attention, KvFormat
-from llmsrv.graph import Graph
+from llmsrv.graph import Attention, Graph, KvFormat
 from llmsrv.graph.caches import OPTIONAL
 from llmsrv.graph.fingerprint import fingerprint
 from llmsrv.models import load_model
@@ -48,10 +47,28 @@ RELEASED = [
     ("smollm3", write_folder, "30007fac424edd24545b683902fde6fb"),
     ("granite", write_file, "fce6627efe2d7f0f1e1634d071d8dc73"),
     ("granite", write_folder, "642cd956395aa28bd6dbb85037408ba6"),
+    ("granitehybrid", write_file, "5042ae25ebb699100b4491d518339f0b"),
+    ("granitehybrid", write_folder, "3e47cb0227569bf2016eb12545d9bc9d"),
+    ("granitehybrid-moe", write_file, "70563158503d38a87c564ca049976f47"),
+    ("granitehybrid-moe", write_folder, "4c1684c37b48ce550359578609e1326b"),
+    ("nemotron-h", write_file, "5f878a2f5c89cc06430910b1d6c31df4"),
+    ("nemotron-h", write_folder, "9576b7447a7bda2d96cfddcc14df45a5"),
+    ("nemotron-h-latent", write_file, "f3f0e41af138cf5595bb1949f54483be"),
+    ("nemotron-h-latent", write_folder, "f3111e4c402e928e34c72ba69f3111fd"),
+    ("lfm2", write_file, "e7b367816380a38de617f048e2a041eb"),
+    ("lfm2", write_folder, "e7b367816380a38de617f048e2a041eb"),
+    ("lfm2moe", write_file, "c7a887291ac1d25215286c2ad99119de"),
+    ("lfm2moe", write_folder, "4c5a21bd991c5643775e6d62641e3646"),
     ("muse-glimmer", write_file, "0284fd10a095cea5b049e02b11a81f9e"),
     ("muse-glimmer", write_folder, "527cd2391abb9beac5410a1a1eaed943"),
     ("glm4moe", write_file, "7272be4856ad0b59da70a68266696f7a"),
     ("glm4moe", write_folder, "8c04b4d16ae8e710a8772f2036dbb666"),
+    ("deepseek2-lite", write_file, "71162cd81082a07ae4aaf990825ddadc"),
+    ("deepseek2-lite", write_folder, "41c35307c04696efdbf55d985cd67d8d"),
+    ("deepseek3", write_file, "c2e5b5f7283ad3fb0d1b624b0acc2bee"),
+    ("deepseek3", write_folder, "b44c7fb8576d029f587edbeb789b3a2e"),
+    ("mistral4", write_file, "f7abdea49ea888e52047c18f06f47627"),
+    ("mistral4", write_folder, "45a4651de41da92440452f81d0bb917a"),
     ("minimax-m2", write_file, "4c467b0de62236b9b0abe7ca83c5dd64"),
     ("minimax-m2", write_folder, "e74210ad37e2827a4ecd391be1b4e62a"),
     ("laguna", write_file, "7146f8c9b9d09515104d04465040e4f2"),

@@ -8,8 +8,10 @@
 
 #include "attend.h"
 #include "caches.h"
+#include "convolution.h"
 #include "delta.h"
 #include "experts.h"
+#include "mamba.h"
 #include "project.h"
 
 namespace llmsrv {
@@ -52,6 +54,9 @@ class Program {
   void head_linear(const Buffer& x, const std::vector<const Matrix*>& matrices, int kept, const Buffer& out);
   void remember(const Buffer& k, const Buffer* v, int cache);  // a latent cache takes no values
   void attend(const Buffer& q, int cache, Scoring scoring, const Buffer& out);
+  void convolve(const Buffer& x, int cache, ConvolutionWeights weights, const Buffer& out);
+  void mamba_scan(const Buffer& x, const Buffer& steps, int cache, MambaShape shape, MambaWeights weights,
+                  const Buffer& out);
   void gated_delta(const Buffer& x, const Buffer& alpha, const Buffer& beta, int cache, DeltaWeights weights,
                    const Buffer& out);
   void mix_experts(const Buffer& x, const Buffer& scores, const std::vector<Expert>& experts, Routing routing,

@@ -6,7 +6,7 @@ from llmsrv.backend.batch import Batch, LogitsRequest, Scores, StepResult
 from llmsrv.backend.protocols import Device, FinishedStep, RunnerOptions
 from llmsrv.backend.reference.caches import KeysAndValues, RecurrentStates
 from llmsrv.backend.reference.functions import activate, capped, rotate, sigmoid, softmax
-from llmsrv.graph import HIDDEN, INPUT, CacheKind, Clamp, Deepstack, Graph, HeadLinear, Ops, WriteKv, ops
+from llmsrv.graph import HIDDEN, INPUT, CacheKind, Clamp, Deepstack, Graph, HeadLinear, MambaScan, Ops, WriteKv, ops
 from llmsrv.graph.weights import Bytes, Floats, Ints
 from llmsrv.system.errors import BackendError
 from llmsrv.system.limits import host_memory
@@ -139,6 +139,8 @@ class ReferenceRunner:
                 out = self._expert_ffn(op, values[op.x], values[op.routes])
             case ops.CausalConv():
                 out = self._states[op.cache].convolve(op, values[op.x], batch)
+            case MambaScan():
+                out = self._states[op.cache].mamba_scan(op, values[op.x], values[op.steps], batch)
             case ops.DeltaScan():
                 out = self._states[op.cache].delta_rule(op, values[op.x], values[op.alpha], values[op.beta], batch)
             case _:
@@ -152,7 +154,7 @@ class ReferenceRunner:
         return y + self._floats[affine.bias] if affine.bias else y
 
     def _head_linear(self, op: HeadLinear, x: Floats) -> Floats:
-        parts = []
+        parts: list[Floats] = []
         for head, weight in zip(np.split(x, len(op.weights), axis=1), op.weights, strict=True):
             parts += head[:, : op.kept], head[:, op.kept :] @ self._floats[weight].T
         return np.concatenate(parts, axis=1)
@@ -187,7 +189,7 @@ class ReferenceRunner:
         for token, route, total in zip(x, routes, out, strict=True):
             for number, share in route.reshape(2, -1).T:
                 gate, up, down = op.experts[int(number)]
-                hidden = activate(op.function, self._affine(gate, token), self._affine(up, token))
+                hidden = activate(op.function, *(self._affine(each, token) for each in (gate, up) if each))
                 total += self._affine(down, hidden) * share
         return out
 
