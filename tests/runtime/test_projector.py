@@ -57,6 +57,7 @@ def test_the_engine_gives_what_one_plain_run_gives(name, tmp_path):
     np.testing.assert_allclose(list(found.values()), expected[-1][list(found)], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_hf_fetches_the_projector_once_unless_told_not_to(hub, files):  # noqa: F811
     hub.repos["o/r"] = {each.name: each for each in files}
     assert not served(ModelSpec(hf_repo="o/r", mmproj_auto=False)) and hub.fetched == ["m-Q8_0.gguf"]
