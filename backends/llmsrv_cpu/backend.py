@@ -118,4 +118,4 @@ class CpuRunner:
         self._program.release_pages(first)
 
     def close(self) -> None:
-        del self._program  # which joins its threads and unmaps its weights and pools
+        del self._program  # which unmaps its weights and pools, and joins the threads if no other program has them

@@ -34,7 +34,8 @@ def _number(field: str, names: str, help: str, env: str = "") -> Flag:
 
 # fmt: off
 _MODEL = (
-    Flag("path", "-m --model", v.path, "PATH", "a GGUF file or a safetensors folder", "MODEL"),
+    Flag("path", "-m --model", v.path, "PATH",
+         "a GGUF file or a safetensors folder; repeat it or -hf to serve several", "MODEL"),
     Flag("hf_repo", "-hf -hfr --hf-repo", str, "OWNER/REPO[:QUANT]", "download it, or use the cached copy", "HF_REPO"),
     Flag("hf_file", "-hff --hf-file", str, "FILE", "this file of the repository", "HF_FILE"),
     Flag("hf_token", "-hft --hf-token", str, "TOKEN", "for gated models (from HF_TOKEN)"),
@@ -45,6 +46,22 @@ _MODEL = (
          "pack a safetensors model as q8_0 or q4_0 while it loads", "QUANTIZE"),
     Flag("overrides", "--override-kv", overrides.from_list, "KEY=TYPE:VALUE,...",
          "replace a GGUF file's metadata; TYPE is int, float, bool or str", adds=True),
+)
+_SEVERAL = (
+    Flag("models_dir", "--models-dir", v.folder, "DIR", "serve the models in this folder", "MODELS_DIR"),
+    Flag("models_preset", "--models-preset", v.path, "FILE",
+         "an INI file of models and their flags", "MODELS_PRESET"),
+    Flag("models_max", "--models-max", v.count(), "N", "models loaded at once; 0 is as many as fit (4)", "MODELS_MAX"),
+    Flag("models_memory", "--models-memory", v.count(), "MIB",
+         "the most that they take of each device (what is free)", "MODELS_MEMORY"),
+    Flag("models_pin", "--models-pin", v.listed, "NAME,...",
+         "load these at the start, and never unload them", "MODELS_PIN", adds=True),
+    _switch("models_autoload", "--models-autoload", "load a model when a request names it (on)",
+            "MODELS_AUTOLOAD", "--no-models-autoload"),
+    _switch("models_download", "--models-download", "let clients download models (off)", "MODELS_DOWNLOAD"),
+    _switch("models_delete", "--models-delete", "let clients delete downloaded models (off)", "MODELS_DELETE"),
+    Flag("sleep_idle_seconds", "--sleep-idle-seconds", v.count(-1), "SECONDS",
+         "unload a model that is idle for this long, until its next request (never)", "SLEEP_IDLE_SECONDS"),
 )
 _IMAGES = (
     Flag("mmproj", "-mm --mmproj", v.path, "PATH", "the projector that lets a GGUF model see images", "MMPROJ"),
@@ -180,7 +197,10 @@ _CACHE = (
          "allow slots to be saved here, restored and erased (off)"),
     Flag("cache_disk_path", "--cache-disk-path", v.path, "DIR",
          "keep long prompts here, across evictions and restarts (off)", "CACHE_DISK_PATH"),
-    Flag("cache_disk_size", "--cache-disk-size", v.count(1), "MIB", "its cap (8192)", "CACHE_DISK_SIZE"),
+    Flag("cache_disk_size", "--cache-disk-size", v.count(1), "MIB",
+         "its cap, for each model (8192)", "CACHE_DISK_SIZE"),
+    Flag("cache_ram", "-cram --cache-ram", v.count(-1), "MIB",
+         "for the caches of models that are not loaded; -1 is what is free (8192)", "CACHE_RAM"),
 )
 _SPECULATION = (
     Flag("draft_max", "--draft-max --draft --draft-n --spec-draft-n-max", v.count(0, 256), "N",
@@ -279,6 +299,7 @@ _LOGGING = (
 
 GROUPS = {
     "model": _MODEL,
+    "several models": _SEVERAL,
     "images": _IMAGES,
     "positions (the model's own, unless given)": _POSITIONS,
     "network": _NETWORK,

@@ -45,6 +45,8 @@ def _run(arguments: list[str]) -> None:
     start_logging(settings.log)
     if settings.list_devices:
         return print(*device_lines(), sep="\n")
+    if checking and settings.is_router:
+        raise StartupError("llmsrv check takes one model; give one -m or -hf")
     if checking:
         sys.exit(0 if check_devices(settings.model) else 1)
     return anyio.run(serve, settings, _leave, backend_options={"use_uvloop": True})

@@ -7,7 +7,7 @@ NEEDLESS_SWITCHES = frozenset(
     --mlock --mmap --no-mmap -dio --direct-io -ndio --no-direct-io --repack -nr --no-repack --no-host
     --cache-idle-slots --no-cache-idle-slots --swa-full --warmup --no-warmup --perf --no-perf --props --check-tensors
     -kvo --kv-offload -nkvo --no-kv-offload --op-offload --no-op-offload -cmoe --cpu-moe -bs --backend-sampling
-    --no-ui-mcp-proxy --no-webui-mcp-proxy --spec-default --no-models-autoload
+    --no-ui-mcp-proxy --no-webui-mcp-proxy --spec-default
     --spec-draft-cpu-moe -cmoed --cpu-moe-draft --spec-draft-backend-sampling --no-spec-draft-backend-sampling
     -no-ag --no-agent --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps
     """.split()  # noqa: SIM905
@@ -15,9 +15,9 @@ NEEDLESS_SWITCHES = frozenset(
 NEEDLESS_WITH_VALUE = frozenset(
     """
     -tb --threads-batch --threads-http --prio --prio-batch --poll --poll-batch --cpu-strict --cpu-strict-batch --numa
-    --cache-reuse -cram --cache-ram -sps --slot-prompt-similarity -ctxcp --ctx-checkpoints --swa-checkpoints
+    --cache-reuse -sps --slot-prompt-similarity -ctxcp --ctx-checkpoints --swa-checkpoints
     -cpent --checkpoint-every-n-tokens -sm --split-mode -fitt --fit-target -fitc --fit-ctx -ncmoe --n-cpu-moe
-    --sleep-idle-seconds -ncffn --n-cpu-ffn --mtmd-batch-max-tokens
+    -ncffn --n-cpu-ffn --mtmd-batch-max-tokens
     --spec-draft-cpu-strict --cpu-strict-draft --spec-draft-cpu-strict-batch --cpu-strict-batch-draft
     --spec-draft-prio --prio-draft --spec-draft-prio-batch --prio-batch-draft --spec-draft-ncmoe
     --spec-draft-poll --poll-draft --spec-draft-poll-batch --poll-batch-draft
@@ -39,7 +39,7 @@ _NEEDLESS_VARIABLES = """
     SWA_FULL FLASH_ATTN PERF KV_OFFLOAD REPACK NO_HOST LOAD_MODE LAZY_MODE NUMA MLOCK MMAP DIO CPU_MOE N_CPU_MOE
     N_CPU_FFN SPLIT_MODE FIT FIT_TARGET FIT_CTX LOG_COLORS LOG_PREFIX LOG_TIMESTAMPS BACKEND_SAMPLING DRAFT_MIN
     SPEC_DRAFT_CACHE_TYPE_K SPEC_DRAFT_CACHE_TYPE_V SPEC_DRAFT_CPU_MOE SPEC_DRAFT_N_CPU_MOE SPEC_DRAFT_N_MIN
-    SPEC_DRAFT_P_SPLIT SPEC_DRAFT_P_MIN SPEC_DRAFT_BACKEND_SAMPLING CTX_CHECKPOINTS CHECKPOINT_MIN_SPACING_NT CACHE_RAM
+    SPEC_DRAFT_P_SPLIT SPEC_DRAFT_P_MIN SPEC_DRAFT_BACKEND_SAMPLING CTX_CHECKPOINTS CHECKPOINT_MIN_SPACING_NT
     KV_UNIFIED CACHE_IDLE_SLOTS CONT_BATCHING MTMD_BATCH_MAX_TOKENS THREADS_HTTP CACHE_REUSE
     ENDPOINT_PROPS JINJA
 """
@@ -48,7 +48,6 @@ NEEDLESS_VARIABLES = frozenset(f"LLAMA_ARG_{name}" for name in _NEEDLESS_VARIABL
     "LLAMA_TRACE",
 }
 
-_ONE_MODEL = "one llmsrv serves one model; start one for each"
 _NO_VIDEO = "llmsrv reads no video; leave it out"
 _TASKSET = "start llmsrv under taskset"
 _NO_TOOLS = "run tools in the client"
@@ -60,8 +59,6 @@ _REFUSED = {
     "VIDEO_FPS VIDEO_TIMESTAMP_INTERVAL VIDEO_FFMPEG_DIR": _NO_VIDEO,
     "-cl --cache-list": "run `hf cache ls`",
     "-mu --model-url -dr --docker-repo MODEL_URL DOCKER_REPO": "download the file and give -m, or use -hf",
-    "--models-dir --models-preset --models-max --models-autoload": _ONE_MODEL,
-    "MODELS_DIR MODELS_PRESET MODELS_MAX MODELS_AUTOLOAD": _ONE_MODEL,
     "-C --cpu-mask -Cr --cpu-range -Cb --cpu-mask-batch -Crb --cpu-range-batch": _TASKSET,
     "-Cd --cpu-mask-draft --spec-draft-cpu-mask -Crd --cpu-range-draft --spec-draft-cpu-range": _TASKSET,
     "-Cbd --cpu-mask-batch-draft --spec-draft-cpu-mask-batch": _TASKSET,

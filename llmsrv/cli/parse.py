@@ -4,12 +4,12 @@ import argparse
 import difflib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import fields
 from typing import Any
 
 from llmsrv import __version__
 from llmsrv.cli import values
 from llmsrv.cli.flags import GROUPS, Flag
+from llmsrv.cli.model_flags import MODEL_FIELDS, SOURCE_FIELDS, Use, gathered, spec_of, split_by_model, take
 from llmsrv.cli.other_flags import (
     NEEDLESS_SWITCHES,
     NEEDLESS_VARIABLES,
@@ -18,13 +18,9 @@ from llmsrv.cli.other_flags import (
     REFUSED,
 )
 from llmsrv.cli.presets import PRESETS
-from llmsrv.cli.settings import LogSettings, ServerSettings, Settings
+from llmsrv.cli.settings import LogSettings, RouterSettings, ServerSettings, Settings
 from llmsrv.http.cors import Cors
-from llmsrv.models.options import RopeFlags
-from llmsrv.runtime.placement.cluster_settings import ClusterSettings
-from llmsrv.runtime.placement.devices import Placement
-from llmsrv.runtime.spec import DEFAULT_REPO, ModelSpec
-from llmsrv.sampling.settings import Sampling
+from llmsrv.runtime.spec import DEFAULT_REPO
 from llmsrv.system.errors import StartupError
 
 _FLAGS = [flag for group in GROUPS.values() for flag in group]
@@ -32,8 +28,6 @@ _BY_NAME = {name: flag for flag in _FLAGS for name in f"{flag.names} {flag.off_n
 _BY_VARIABLE = {name: flag for flag in _FLAGS for name in flag.variables} | {
     f"LLAMA_ARG_NO_{flag.env}": flag for flag in _FLAGS if flag.off_names
 }
-_WITH_ESCAPES = ("--reverse-prompt", "--dry-sequence-breaker", "--reasoning-budget-message")
-_SOURCES = ("path", "hf_repo", "hf_file")
 
 
 class Answered(Exception):  # noqa: N818
@@ -46,52 +40,38 @@ def parse_settings(arguments: list[str], environment: Mapping[str, str]) -> Sett
         raise StartupError("AIP_MODE is not supported: llmsrv has no /predict route for Vertex AI; unset it")
     uses = list(_from_arguments(arguments, needless))
     used = {flag for flag, _ in uses}
-    given = _gathered([*uses, *_from_environment(environment, used, needless)])
-    if given.get("seed") in (-1, 2**32 - 1):
-        del given["seed"]
-    if given.pop("escape", True):
-        _unescape(given)
-
-    def take(part: type[Any], prefix: str = "") -> dict[str, Any]:
-        return {each.name: given.pop(prefix + each.name) for each in fields(part) if prefix + each.name in given}
-
-    sampling = take(Sampling)
-    model = ModelSpec(
-        rope=RopeFlags(**take(RopeFlags)),
-        placement=Placement(**take(Placement)),
-        cluster=ClusterSettings(**take(ClusterSettings, "cluster.")),
-        sampling=Sampling(**sampling),
-        sampling_given=frozenset(sampling),
-        **take(ModelSpec),
-    )
-    server = ServerSettings(cors=Cors(**take(Cors, "cors.")), **take(ServerSettings))
-    log = LogSettings(**take(LogSettings))
+    of_variables = list(_from_environment(environment, used, needless))
+    model_flags = split_by_model(of_variables, uses)
+    model = spec_of(model_flags.of_variables, model_flags.shared, *model_flags.named[:1])
+    given = gathered([use for use in (*uses, *of_variables) if use[0].field not in MODEL_FIELDS])
+    server = ServerSettings(cors=Cors(**take(given, Cors, "cors.")), **take(given, ServerSettings))
+    router, log = RouterSettings(**take(given, RouterSettings)), LogSettings(**take(given, LogSettings))
     unknown = tuple(name for name in sorted(environment) if name.startswith("LLAMA_ARG_") and not _is_known(name))
-    return Settings(server, model, log, needless=tuple(dict.fromkeys(needless)), unknown=unknown, **given)
+    return Settings(
+        server, model, router, model_flags, log, needless=tuple(dict.fromkeys(needless)), unknown=unknown, **given
+    )
 
 
-def _unescape(given: dict[str, Any]) -> None:
-    for flag in (_BY_NAME[name] for name in _WITH_ESCAPES if _BY_NAME[name].field in given):
-        value = given[flag.field]
-        try:
-            given[flag.field] = tuple(map(values.unescaped, value)) if flag.adds else values.unescaped(value)
-        except ValueError as error:
-            raise StartupError(f"{flag.names.split()[-1]}: {error}") from error
+def read_setting(key: str, text: str | None, needless: list[str]) -> list[Use]:
+    """Reads one flag, with or without its dashes, or one variable. A switch needs no `text`."""
+    if _is_known(key.upper()):
+        return list(_from_environment({key.upper(): text or "on"}, set(), needless))
+    bare = key.lstrip("-").replace("_", "-")
+    spellings = [dashes + each for each in (bare, bare.lower()) for dashes in ("--", "-")]
+    known = {*_BY_NAME, *NEEDLESS_SWITCHES, *NEEDLESS_WITH_VALUE, *NEEDLESS_WITH_MODE, *REFUSED}
+    if (name := next((each for each in spellings if each in known), None)) is None:
+        close = difflib.get_close_matches(spellings[2], _BY_NAME, 1, 0.8)
+        hint = f"try {close[0].lstrip('-')}, or " if close else ""
+        raise StartupError(f"{key[:80]!r} is not a flag of llmsrv; {hint}see llmsrv --help")
+    return list(_from_arguments([name if text is None else f"{name}={text}"], needless))
 
 
 def _is_overridden(flag: Flag, used: set[Flag]) -> bool:
     if flag.adds:
         return flag in used
     # A model named by a flag replaces one named by a variable, whichever way each is named.
-    rivals = {flag.field, "path", "hf_repo"} if flag.field in _SOURCES else {flag.field}
+    rivals = {flag.field, "path", "hf_repo"} if flag.field in SOURCE_FIELDS else {flag.field}
     return any(other.field in rivals for other in used)
-
-
-def _gathered(uses: list[tuple[Flag, Any]]) -> dict[str, Any]:
-    given: dict[str, Any] = {}
-    for flag, value in uses:
-        given[flag.field] = given.get(flag.field, ()) + value if flag.adds else value
-    return given
 
 
 def _read(flag: Flag, name: str, text: str) -> Any:
@@ -101,7 +81,7 @@ def _read(flag: Flag, name: str, text: str) -> Any:
         raise StartupError(f"{name}: {error}") from error
 
 
-def _from_arguments(arguments: list[str], needless: list[str]) -> Iterator[tuple[Flag, Any]]:
+def _from_arguments(arguments: list[str], needless: list[str]) -> Iterator[Use]:
     """Reads the flags. argparse would take an unknown -mg for `-m g`, and refuse a key that starts with a dash."""
     words = arguments[::-1]
     while words:
@@ -146,9 +126,7 @@ def _not_a_setting(name: str) -> Exception:
     return StartupError(f"{name!r} is not a flag of llmsrv; {f'try {close[0]}, or ' if close else ''}see llmsrv --help")
 
 
-def _from_environment(
-    environment: Mapping[str, str], used: set[Flag], needless: list[str]
-) -> Iterator[tuple[Flag, Any]]:
+def _from_environment(environment: Mapping[str, str], used: set[Flag], needless: list[str]) -> Iterator[Use]:
     for name, text in sorted(environment.items()):
         flag = _BY_VARIABLE.get(name)
         if not text or (flag and _is_overridden(flag, used)):

@@ -10,6 +10,8 @@ from llmsrv.kv.tenants import Tenant
 from llmsrv.runtime.spec import ModelSpec
 from llmsrv.system.errors import StartupError
 
+Given = dict[str, Any]  # values, by the fields of their flags
+
 
 @dataclass(frozen=True)
 class ServerSettings:
@@ -59,10 +61,42 @@ class LogSettings:
 
 
 @dataclass(frozen=True)
+class RouterSettings:
+    models_dir: Path | None = None
+    models_preset: Path | None = None
+    models_max: int = 4
+    models_memory: int = 0
+    models_pin: tuple[str, ...] = ()
+    models_autoload: bool = True
+    models_download: bool = False
+    models_delete: bool = False
+
+    @property
+    def has_sources(self) -> bool:
+        """Says whether models come from elsewhere than -m and -hf. The download cache is then one source."""
+        return bool(self.models_dir or self.models_preset or self.models_download or self.models_delete)
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    """The models' flags by their fields, kept apart so that a preset file's can go between them."""
+
+    of_variables: Given = field(default_factory=dict)
+    shared: Given = field(default_factory=dict)
+    named: tuple[Given, ...] = ()  # the own flags of each -m and -hf
+
+
+@dataclass(frozen=True)
 class Settings:
     server: ServerSettings = field(default_factory=ServerSettings)
-    model: ModelSpec = field(default_factory=ModelSpec)
+    model: ModelSpec = field(default_factory=ModelSpec)  # the first, if there are several
+    router: RouterSettings = field(default_factory=RouterSettings)
+    model_flags: ModelFlags = field(default_factory=ModelFlags, compare=False, repr=False)
     log: LogSettings = field(default_factory=LogSettings)
     list_devices: bool = False
     needless: tuple[str, ...] = ()  # flags and variables that were given and have no effect
     unknown: tuple[str, ...] = ()  # LLAMA_ARG_ variables, which may be meant for another of llama.cpp's programs
+
+    @property
+    def is_router(self) -> bool:
+        return self.router.has_sources or len(self.model_flags.named) > 1

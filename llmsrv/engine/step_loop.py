@@ -164,6 +164,8 @@ class Engine:
             drafter.forget(slot.space, slot.number, erased, kept)
         if self.encoder:
             self.encoder.cache.forget(slot.space, slot.number)
+        if self.transfers.parked:
+            self.transfers.parked.forget(slot.space, slot.number, erased, kept)
         if self.disk:
             self.disk.forget(slot.space, slot.number, erased, kept, earlier_runs=all(each.erased for each in own))
         return length

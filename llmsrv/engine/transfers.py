@@ -1,4 +1,4 @@
-"""Moves KV between the pool and the disk, a block at a time, so that other streams keep flowing."""
+"""Moves KV between the pool and where it is stored, a block at a time, so that other streams keep flowing."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -19,6 +19,7 @@ from llmsrv.kv.pool import Page
 from llmsrv.kv.slots import Contents
 from llmsrv.kv.store.disk_tier import DiskTier, Payload
 from llmsrv.kv.store.file_format import BLOCK_TOKENS
+from llmsrv.kv.store.ram_tier import ParkedCache
 from llmsrv.kv.stored_kv import SideRecord, StoredKv
 
 log = logging.getLogger(__name__)
@@ -53,17 +54,18 @@ class Transfers:
         self._on_loaded = on_loaded
         # A transfer has failed. Sequences do without until the engine is idle, or each replay would fail the same way.
         self.suspended = False
+        self.parked: ParkedCache | None = None
 
     @property
     def _matches_files(self) -> bool:
         return not self._remote or self._remote.keeps_numerics
 
     def load(self, sequence: Sequence) -> None:
-        """Starts to fill a newly admitted sequence's pages from its slot file or the disk tier, if either helps."""
+        """Starts to fill a newly admitted sequence's pages from its slot file or a tier, if that helps."""
         assert sequence.block_table
         table, stored = sequence.block_table, sequence.stored
-        if stored is None and self._disk and sequence.may_reuse:
-            stored = self._disk.find(sequence.keys, sequence.root)
+        if stored is None and sequence.may_reuse:
+            stored = self._find(sequence, table)
         stop = min(stored.length, sequence.loadable) if stored and self._matches_files and not self.suspended else 0
         stop = sequence.resume_point(stop)
         if sequence.just_loaded or not stored or stop <= table.held:
@@ -107,6 +109,11 @@ class Transfers:
                 self._settle()
                 return self._export_part(match.pages, part)
         return None
+
+    def _find(self, sequence: Sequence, table: BlockTable) -> StoredKv | None:
+        in_ram = self.parked.find(sequence.keys, sequence.root, table.slot) if self.parked else None
+        on_disk = self._disk.find(sequence.keys, sequence.root) if self._disk else None
+        return max(filter(None, (in_ram, on_disk)), key=lambda stored: stored.length, default=None)
 
     def _export_part(self, pages: list[Page], part: side_records.Part) -> SideRecord | None:
         cells = side_records.find_cells(self._cache, pages, part)

@@ -7,11 +7,12 @@ from functools import wraps
 from typing import Any, TypeVar, cast
 
 import msgspec
+from msgspec import Struct
 from quart import Response, request
 
 from llmsrv.http import json_input, uploads
 from llmsrv.http.caller import caller, off_loop
-from llmsrv.http.current_model import current_model
+from llmsrv.http.current_model import check_started, hold_model, registry
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import RequestError
 
@@ -21,14 +22,19 @@ View = Callable[[], Awaitable[Response]]
 SHAPES: dict[object, type] = {}  # of each view's body, for the OpenAPI document
 
 
+class _Anything(Struct):
+    pass
+
+
 def takes(shape: type[T]) -> Callable[[Callable[[T, LoadedModel], Awaitable[Response]]], View]:
-    """Makes a view of a function that is given the checked body."""
+    """Makes a view of a function that is given the checked body, and the model that it names."""
 
     def decorate(answer: Callable[[T, LoadedModel], Awaitable[Response]]) -> View:
         @wraps(answer)
         async def view() -> Response:
-            model = current_model()
-            return await answer(await read_body(shape), model)
+            check_started()
+            fields = await read_body(shape)
+            return await answer(fields, await hold_model())
 
         SHAPES[view] = shape
         return view
@@ -40,6 +46,13 @@ async def read_body(shape: type[T]) -> T:
     """Reads the body as JSON whatever its Content-Type, since plain `curl -d` calls it a form."""
     upload = cast(dict[str, uploads.Upload], request.scope)[uploads.SCOPE_KEY]
     return await take_body(await upload.take(), shape)
+
+
+async def read_model_name() -> None:
+    """Reads a router's request that needs no body, in case it has one with `model`."""
+    upload = cast(dict[str, uploads.Upload], request.scope)[uploads.SCOPE_KEY]
+    if registry().is_router and (data := await upload.take()):
+        await take_body(data, _Anything)
 
 
 async def take_body(data: bytearray, shape: type[T]) -> T:
@@ -63,6 +76,7 @@ def _parse(data: bytearray, shape: type[T]) -> T:
     body = json_input.load(data)
     if not isinstance(body, dict):
         raise RequestError("the body must be a JSON object")
+    caller().model = body.get("model")
     return as_shape({name: _whole(value) for name, value in body.items()}, shape)
 
 

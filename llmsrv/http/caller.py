@@ -25,6 +25,7 @@ class Caller:
     memory: RequestMemory
     account: Account
     body_bytes: int = 0
+    model: object = None  # as its body gives it
     prompt_tokens: int = 0  # in all its prompts so far
 
 

@@ -1,17 +1,22 @@
-"""Gives a view the model that it serves, and the server's switches for its routes."""
+"""Gives a view the model that its request names, and the server's switches for its routes."""
 
+import asyncio
 from dataclasses import dataclass
 from typing import Any
 
-from quart import current_app
+from quart import current_app, has_request_context, request
 
+from llmsrv.http.caller import caller
 from llmsrv.media.sources import Sources
+from llmsrv.runtime.entry import Entry
 from llmsrv.runtime.loaded_model import LoadedModel
-from llmsrv.system.errors import UnavailableError
+from llmsrv.runtime.registry import Registry
+from llmsrv.system.errors import RequestError
 
-MODEL = "llmsrv.model"
-AWAITED = "llmsrv.awaited"  # what loading waits for
+REGISTRY = "llmsrv.registry"
 SWITCHES = "llmsrv.switches"
+
+_TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 
 
 @dataclass(frozen=True)
@@ -22,15 +27,61 @@ class Switches:
     ui_settings: dict[str, Any]  # for a page that --path serves
     media_sources: Sources
     media_marker: str  # stands for an image in a `prompt_string`
+    downloads: bool  # clients may download models
+    deletions: bool  # and delete them
 
 
-def current_model() -> LoadedModel:
-    """Gives the model, within a view. A response's generator runs after the view's context is gone."""
-    model: LoadedModel | None = current_app.extensions.get(MODEL)
-    if model is None:
-        awaited = current_app.extensions.get(AWAITED)
-        raise UnavailableError(f"Loading model; waiting for {awaited}" if awaited else "Loading model")
+def registry() -> Registry:
+    found: Registry = current_app.extensions[REGISTRY]
+    return found
+
+
+def check_started() -> None:
+    """Refuses a request while the only model is first loaded. A router's requests wait for theirs instead."""
+    if not registry().is_router:
+        registry().check_started()
+
+
+def asked_name() -> str | None:
+    """Gives the `model` of the body, if that has been read, or else of the query."""
+    name = caller().model or (request.args.get("model") if has_request_context() else None)
+    if isinstance(name, str):
+        return name or None
+    if name is not None and registry().is_router:
+        raise RequestError("`model` must be a string; GET /models lists the names")
+    return None
+
+
+def named_entry(name: str | None = None) -> Entry:
+    """Finds the model of this name, by default the request's, and neither loads it nor counts as a use."""
+    check_started()
+    return registry().find(name or asked_name())
+
+
+async def hold_model(name: str | None = None, keep_alive: float | None = None) -> LoadedModel:
+    """Waits for that model, and keeps it loaded until the current task ends, which is after a stream's last event.
+
+    Call it within a view. A response's generator runs after the view's context is gone.
+    """
+    models, entry, task = registry(), named_entry(name), asyncio.current_task()
+    assert task
+    autoload = query_switch("autoload") if models.is_router and has_request_context() else None
+    model = await models.hold(entry, caller().tenant, keep_alive=keep_alive, autoload=autoload)
+    task.add_done_callback(lambda _: models.release(entry))
     return model
+
+
+async def watched_model() -> LoadedModel:
+    """Gives the request's model for a look that does not wait. If it is loaded, that does not count as a use."""
+    return named_entry().model or await hold_model()
+
+
+def query_switch(name: str) -> bool | None:
+    if not (text := request.args.get(name, "").lower()):
+        return None
+    if text not in _TRUTHS:
+        raise RequestError(f"`{name}` in the query must be true or false")
+    return _TRUTHS[text]
 
 
 def switches() -> Switches:

@@ -17,6 +17,7 @@ from llmsrv.system.errors import (
     ConflictError,
     ForbiddenError,
     NotEnabledError,
+    NotFoundError,
     PromptTooLongError,
     RequestError,
     ServerError,
@@ -108,6 +109,8 @@ def _described(error: Exception) -> Json:
             return described(400, "invalid_request_error")
         case ForbiddenError():
             return described(403, "permission_error")
+        case NotFoundError():
+            return described(404, "not_found_error")
         case ConflictError():
             return described(409, "conflict_error")
         case NotEnabledError():

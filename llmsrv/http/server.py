@@ -15,19 +15,19 @@ from werkzeug.routing import RequestRedirect
 from llmsrv.engine.request_memory import RequestMemory
 from llmsrv.http import uploads
 from llmsrv.http.access import Access
-from llmsrv.http.admin import kv, metrics, slots
+from llmsrv.http.admin import kv, metrics, models, slots
 from llmsrv.http.api import embeddings, info, native, openapi, rerank
 from llmsrv.http.api.anthropic import messages as anthropic
 from llmsrv.http.api.openai import chat, completions, control, responses
 from llmsrv.http.api.openai.response_store import STORE, new_store
 from llmsrv.http.caller import admit
 from llmsrv.http.connections import Connections
-from llmsrv.http.current_model import AWAITED, MODEL, SWITCHES, Switches
+from llmsrv.http.current_model import REGISTRY, SWITCHES, Switches
 from llmsrv.http.responses import describe_error, error_reply
 from llmsrv.http.slow_clients import Paced
 from llmsrv.http.streams import PING_SECONDS
 from llmsrv.http.ui import routes as ui
-from llmsrv.runtime.loaded_model import LoadedModel
+from llmsrv.runtime.registry import Registry
 from llmsrv.system.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -40,6 +40,7 @@ _KEYED = (
     embeddings,
     kv,
     metrics,
+    models,
     native,
     openapi,
     info,
@@ -66,17 +67,22 @@ class WebOptions:
 
 
 class WebServer:
-    def __init__(self, options: WebOptions) -> None:
+    def __init__(self, options: WebOptions, registry: Registry) -> None:
         self._options = options
+        self._registry = registry
         self._config = _hypercorn_config(options)
         app = self._app = Quart("llmsrv", static_folder=None)
         app.config.update(RESPONSE_TIMEOUT=None)
+        app.extensions[REGISTRY] = registry
+        app.extensions[info.ACCESS] = options.access
         app.extensions[SWITCHES] = options.switches
         app.extensions[STORE] = new_store(options.request_memory // 8, options.access.tenants.values())
         app.extensions[PING_SECONDS] = options.ping_seconds
         several = len(set(options.access.tenants.values())) > 1
         self._memory = RequestMemory(options.request_memory * 3 // 4, several_tenants=several)
         self._uploads = uploads.Uploads(options.request_memory // 4)
+        if registry.is_router:
+            self._uploads.allow_images()
         pages = (
             [ui.folder_routes(options.static_folder) if options.static_folder else ui.routes]
             if options.switches.ui
@@ -90,15 +96,10 @@ class WebServer:
         app.before_websocket(self._admit_socket)
         app.after_request(self._allow_origin)
 
-    def note_awaited(self, workers: str) -> None:
-        """Records which workers the load waits for. Any thread may call this."""
-        self._app.extensions[AWAITED] = workers
-
-    def open(self, model: LoadedModel) -> None:
-        """Starts to serve a model. Until then the API answers 503."""
-        if model.images is not None:
+    def open(self) -> None:
+        """Hears that the registry has started."""
+        if any(model.images for model in self._registry.loaded):
             self._uploads.allow_images()
-        self._app.extensions[MODEL] = model
 
     async def serve(self, listeners: Sequence[socket.socket], until: Callable[[], Awaitable[object]]) -> None:
         """Takes over the sockets. Once `until` returns, it stops listening and waits for open connections."""

@@ -59,6 +59,10 @@ class KvCache:
     def available(self) -> int:
         return self.pool.free + len(self._idle)
 
+    def idle_ends(self) -> Iterator[Page]:
+        """Yields the last page of each cached sequence that is idle, most recently used first."""
+        return (page for page in reversed(self._idle) if not self.index.following(page))
+
     def take_moves(self) -> list[Move]:
         """Hands over the pending moves, which the backend must do before it next reads or writes any page."""
         moves, self._moves = self._moves, []

@@ -116,6 +116,14 @@ class PrefixIndex:
         parent = self._parent(self._nodes[page])
         return parent.page if parent.keys else None
 
+    def path_to(self, page: Page) -> tuple[Root, list[Page]]:
+        """Gives the root of a page, and all pages from there up to and with it."""
+        pages, node = [], self._nodes[page]
+        while isinstance(node.parent, _Node):
+            pages.append(node.page)
+            node = node.parent
+        return node.parent, pages[::-1]
+
     def following(self, page: Page) -> list[Page]:
         return [child.page for child in self._nodes[page].children]
 

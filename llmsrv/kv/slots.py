@@ -124,6 +124,18 @@ class Slots:
             self._media_bytes[slot] = size
             self._trim_media()
 
+    def drop_media(self) -> None:
+        for slot in self._media_bytes:
+            slot.contents = replace(slot.contents, media=())
+        self._media_bytes.clear()
+
+    def take_over(self, earlier: "Slots") -> None:
+        """Gives each slot what it held when the model was last loaded."""
+        self._clock = earlier._clock
+        for space, slots in earlier.spaces.items():
+            for slot, old in zip(self.of(space), slots, strict=False):
+                slot.contents, slot.last_used, slot.erased = old.contents, old.last_used, old.erased
+
     def _trim_media(self) -> None:
         """Takes the oldest tiles of the tenant that keeps most."""
         while sum(self._media_bytes.values()) > MOST_MEDIA_BYTES:

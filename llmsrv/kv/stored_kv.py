@@ -17,7 +17,7 @@ class SideRecord(NamedTuple):
 
 @dataclass(frozen=True)
 class StoredKv:
-    """KV on disk. Both functions wait for it, and may raise OSError or KvFileError."""
+    """KV in a file or a tier. Both functions may wait for the disk, and may raise OSError or KvFileError."""
 
     length: int  # of the sequence's leading tokens
     block: Callable[[int], Bytes]  # by index

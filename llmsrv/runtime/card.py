@@ -1,13 +1,15 @@
-"""The fixed facts about a loaded model that routes report or act on."""
+"""The fixed facts about a loaded model that routes report or act on. They are small, and outlast an unload."""
 
 import os
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from llmsrv.engine.request import Pooling
+from llmsrv.engine.request import Pooling, Request
 from llmsrv.engine.settings import EngineSettings
 from llmsrv.graph.weights import types_text
 from llmsrv.models import Model
+from llmsrv.runtime.defaults import Defaults
 from llmsrv.runtime.spec import ModelSpec
 from llmsrv.system.limits import usable_cores
 
@@ -24,10 +26,19 @@ class ModelCard:
     file_bytes: int
     weight_types: str
     loaded_at: int
+    vocabulary_kind: str
+    vocabulary_size: int
+    bos_token: str
+    eos_token: str
+    chat_capabilities: Mapping[str, object]
+    chat_format: str
+    defaults: Request
 
     context_length: int  # the most tokens in one sequence here
     slots: int
     writes_text: bool
+    ranks: bool
+    saves_slots: bool
     sees_images: bool
     speculates: bool
     pooling: Pooling | None  # None if embeddings are off
@@ -43,24 +54,34 @@ class ModelCard:
 
 
 def card_of(
-    spec: ModelSpec, model: Model, chat_template: str, engine: EngineSettings, *, sees_images: bool, speculates: bool
+    spec: ModelSpec, model: Model, defaults: Defaults, engine: EngineSettings, *, sees_images: bool, speculates: bool
 ) -> ModelCard:
-    weights = model.graph.weights()
+    weights, tokenizer = model.graph.weights(), model.tokenizer
+    bos, eos = ("" if token is None else tokenizer.decode([token]) for token in (tokenizer.bos_id, tokenizer.eos_id))
     pooling = model.pooling if spec.pooling is None or spec.pooling == "rank" else spec.pooling
     return ModelCard(
-        aliases=spec.alias or (_as_text(model.name),),
+        aliases=spec.alias or (as_text(model.name),),
         tags=spec.tags,
-        path=_as_text(str(model.path)),
-        chat_template=chat_template,
+        path=as_text(str(model.path)),
+        chat_template=defaults.template.source,
         trained_context=model.context_length,
         width=model.graph.last_hidden_width,
         parameters=sum(weight.rows * weight.columns for weight in weights),
         file_bytes=sum({id(weight.data): weight.data.nbytes for weight in weights}.values()),
         weight_types=types_text(weights),
         loaded_at=int(time.time()),
+        vocabulary_kind=tokenizer.kind,
+        vocabulary_size=len(tokenizer.pieces),
+        bos_token=bos,
+        eos_token=eos,
+        chat_capabilities=defaults.chat(None).capabilities,
+        chat_format=defaults.chat(None).format_name,
+        defaults=defaults.request,
         context_length=engine.context_length,
         slots=engine.slots,
         writes_text=model.writes_text,
+        ranks=model.ranker is not None,
+        saves_slots=engine.saves_slots,
         sees_images=sees_images,
         speculates=speculates,
         pooling=pooling if spec.embeddings or not (model.writes_text or model.ranker) else None,
@@ -72,6 +93,6 @@ def card_of(
     )
 
 
-def _as_text(name: str) -> str:
+def as_text(name: str) -> str:
     """Makes a file's name valid Unicode, as JSON must be."""
     return os.fsencode(name).decode(errors="replace")

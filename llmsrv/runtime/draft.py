@@ -66,7 +66,8 @@ def _dry_run(model: Model, spec: ModelSpec, path: Path) -> None:
 
 
 def _placement(spec: ModelSpec) -> Placement:
-    return Placement(spec.placement.backend, spec.draft_gpu_layers, spec.draft_devices or spec.placement.devices)
+    wish = spec.placement
+    return Placement(wish.backend, spec.draft_gpu_layers, spec.draft_devices or wish.devices, room=wish.room)
 
 
 def _pool_tokens(spec: ModelSpec) -> int:

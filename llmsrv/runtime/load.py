@@ -18,19 +18,21 @@ from llmsrv.engine.service.engine_service import EngineService
 from llmsrv.engine.service.slot_actions import SlotActions
 from llmsrv.engine.settings import EngineSettings
 from llmsrv.graph import CacheKind, KvFormat
-from llmsrv.graph.fingerprint import fingerprint, sight_digest
+from llmsrv.graph.fingerprint import Fingerprint, fingerprint, sight_digest
 from llmsrv.graph.weights import types_text
 from llmsrv.kv.store.disk_tier import DiskTier
+from llmsrv.kv.store.ram_tier import ParkedCache
 from llmsrv.kv.store.slot_folder import SlotFolder, check_folder
 from llmsrv.kv.tenants import ANYONE, Tenant
 from llmsrv.media.processor import ImageProcessor
 from llmsrv.models import Model
-from llmsrv.runtime.card import card_of
+from llmsrv.runtime.card import ModelCard, card_of
 from llmsrv.runtime.defaults import Defaults, read_defaults
 from llmsrv.runtime.draft import load_draft
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.runtime.locate import open_model
 from llmsrv.runtime.placement.local import Placed, check_fit, place
+from llmsrv.runtime.placement.room import HOST
 from llmsrv.runtime.placement.sizing import USUAL_SLOTS, other_bytes
 from llmsrv.runtime.placement.tower import TOWER_KV, TowerPlan
 from llmsrv.runtime.projector import find_sight, open_sight
@@ -40,10 +42,13 @@ from llmsrv.system.units import counted, size_text
 
 log = logging.getLogger(__name__)
 
+_BYTES_PER_PIECE = 1024  # roughly, for the tokenizer and the index of the vocabulary that grammars use
+
 
 @dataclass(frozen=True)
 class _Parts:
     model: Model
+    card: ModelCard
     defaults: Defaults
     runner: Runner
     drafters: list[Drafter]
@@ -55,29 +60,36 @@ class _Parts:
 
 
 async def load(
-    spec: ModelSpec, tenants: Collection[Tenant] = (ANYONE,), on_wait: Callable[[str], None] = lambda _: None
+    spec: ModelSpec,
+    tenants: Collection[Tenant] = (ANYONE,),
+    on_wait: Callable[[str], None] = lambda _: None,
+    parked: ParkedCache | None = None,
 ) -> LoadedModel:
     """Loads a model on a thread, or raises StartupError or BackendError and keeps nothing.
 
     `tenants` share its queue. `on_wait` hears, on that thread, which of a cluster's workers are yet to join.
+    `parked` has the prompt cache of its last load, and takes that of this one.
     """
-    parts = await anyio.to_thread.run_sync(_load_parts, spec, tenants, on_wait, abandon_on_cancel=True)
-    model = parts.model
-    template, settings = parts.defaults.template.source, parts.settings
-    card = card_of(spec, model, template, settings, sees_images=bool(parts.tower), speculates=bool(parts.drafters))
+    parts = await anyio.to_thread.run_sync(_load_parts, spec, tenants, on_wait, parked, abandon_on_cancel=True)
+    model, card, settings = parts.model, parts.card, parts.settings
     service = EngineService(
         parts.runner, model.tokenizer, settings, parts.disk, spec.queue_limit, parts.drafters, len(tenants), parts.tower
     )
+    if parked:
+        service.take_over(parked)
     actions = SlotActions(service, parts.slot_folder) if parts.slot_folder else None
     gc.freeze()  # or each full collection would walk the vocabulary and stall the streams
     return LoadedModel(card, model.tokenizer, model.ranker, parts.defaults, service, actions, parts.images)
 
 
-def _load_parts(spec: ModelSpec, tenants: Collection[Tenant], on_wait: Callable[[str], None]) -> _Parts:
+def _load_parts(
+    spec: ModelSpec, tenants: Collection[Tenant], on_wait: Callable[[str], None], parked: ParkedCache | None
+) -> _Parts:
     _check_before_downloading(spec)
     model = open_model(spec, partial(check_model, spec))
     _check_ranker(spec, model)
     defaults = read_defaults(spec, model)
+    spec.placement.room.set_aside({HOST: _BYTES_PER_PIECE * len(model.tokenizer.pieces)})
     kv_format = KvFormat(spec.cache_type_k, spec.cache_type_v)
     slots = _slots(spec)
     drafters: list[Drafter] = [LookupDrafter()] if spec.draft_lookup and spec.draft_max else []
@@ -93,7 +105,12 @@ def _load_parts(spec: ModelSpec, tenants: Collection[Tenant], on_wait: Callable[
         on_failure.callback(placed.runner.close)
         if plan and not tower:
             tower = _compiled(plan, spec, on_failure)
-        slot_folder, disk = _storage(spec, model, kv_format, placed.runner, tower)
+        slot_folder = disk = None
+        if parked or spec.slot_save_path or spec.cache_disk_path:
+            identity = _identity(model, kv_format, placed.runner, tower)
+            slot_folder, disk = _storage(spec, model, identity)
+            if parked:
+                parked.keep_only_for(identity)
         on_failure.pop_all()
     settings = EngineSettings(
         pages=placed.pages,
@@ -119,10 +136,12 @@ def _load_parts(spec: ModelSpec, tenants: Collection[Tenant], on_wait: Callable[
     if slot_folder and any(tenant.standing == "apart" for tenant in tenants):
         _warn_of_unowned(slot_folder)
     images = sight.projector.processor if sight else None
-    return _Parts(model, defaults, placed.runner, drafters, settings, slot_folder, disk, tower, images)
+    card = card_of(spec, model, defaults, settings, sees_images=bool(tower), speculates=bool(drafters))
+    return _Parts(model, card, defaults, placed.runner, drafters, settings, slot_folder, disk, tower, images)
 
 
 def _compiled(plan: TowerPlan, spec: ModelSpec, on_failure: ExitStack) -> CompiledTower:
+    plan.book(spec.placement.room)
     tower = plan.compile(spec.chosen_threads)
     on_failure.callback(tower.runner.close)
     return tower
@@ -223,15 +242,15 @@ def _place(
     )
 
 
-def _storage(
-    spec: ModelSpec, model: Model, kv_format: KvFormat, runner: Runner, tower: CompiledTower | None
-) -> tuple[SlotFolder | None, DiskTier | None]:
-    slot_path, disk_path = spec.slot_save_path, spec.cache_disk_path
-    if not slot_path and not disk_path:
-        return None, None
+def _identity(model: Model, kv_format: KvFormat, runner: Runner, tower: CompiledTower | None) -> Fingerprint:
     identity = fingerprint(model.graph, kv_format, runner.numerics, model.stored_graph)
     if tower:
         identity = replace(identity, sight=sight_digest(model.graph, tower.tower, TOWER_KV, tower.runner.numerics))
+    return identity
+
+
+def _storage(spec: ModelSpec, model: Model, identity: Fingerprint) -> tuple[SlotFolder | None, DiskTier | None]:
+    slot_path, disk_path = spec.slot_save_path, spec.cache_disk_path
     return (
         SlotFolder(slot_path, identity) if slot_path else None,
         DiskTier(disk_path, spec.cache_disk_size << 20, identity, model.graph.window) if disk_path else None,

@@ -68,10 +68,6 @@ class LoadedModel:
         return self._service.engine.settings.capacity
 
     @property
-    def is_stopping(self) -> bool:
-        return self._open_service is None or self._open_service.refusal is not None
-
-    @property
     def is_busy(self) -> bool:
         return bool(self._service.open)
 
@@ -124,6 +120,10 @@ class LoadedModel:
     async def flush(self) -> None:
         """Waits for the disk tier's pending writes."""
         await self._service.flush_disk()
+
+    async def park(self) -> None:
+        """Copies the prompt cache to the ParkedCache that `load` was given. Call it when no request is open."""
+        await self._service.park()
 
     async def close(self) -> None:
         """Ends the open requests, and gives back the weights, the caches, and all threads and files.

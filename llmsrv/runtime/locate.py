@@ -12,6 +12,7 @@ from typing import Literal
 from llmsrv.formats.hub import repositories
 from llmsrv.formats.hub.dry_run import DryRun
 from llmsrv.formats.hub.file_choice import is_gguf
+from llmsrv.formats.hub.progress import OnProgress
 from llmsrv.models import LoadOptions, Model, load_model
 from llmsrv.runtime.spec import DEFAULT_REPO, ModelSpec
 from llmsrv.system.errors import NoRoomError, StartupError
@@ -30,11 +31,20 @@ _SMALLER_TYPES: dict[str | None, tuple[Literal["q8_0", "q4_0"], ...]] = {
 
 def open_model(spec: ModelSpec, check: Check) -> Model:
     """Maps the model. It is downloaded only if it passes `check`."""
-    options = LoadOptions(spec.rope, spec.ctx_size, spec.quantize, spec.overrides)
+    options = _options(spec)
     model = load_model(_locate(spec, partial(_dry_run, options, check)), options)
     for warning in model.warnings:
         log.warning("%s", warning)
     return model
+
+
+def fetch_model(spec: ModelSpec, check: Check, on_progress: OnProgress) -> Path:
+    """Downloads what `open_model` would, and maps nothing."""
+    return _locate(spec, partial(_dry_run, _options(spec), check), on_progress)
+
+
+def _options(spec: ModelSpec) -> LoadOptions:
+    return LoadOptions(spec.rope, spec.ctx_size, spec.quantize, spec.overrides)
 
 
 def _dry_run(options: LoadOptions, check: Check, path: Path) -> None:
@@ -55,7 +65,7 @@ def _dry_run(options: LoadOptions, check: Check, path: Path) -> None:
     raise NoRoomError(reason)
 
 
-def _locate(spec: ModelSpec, dry_run: DryRun) -> Path:
+def _locate(spec: ModelSpec, dry_run: DryRun, on_progress: OnProgress | None = None) -> Path:
     if spec.path:
         if repositories.is_repository(str(spec.path)) and not spec.path.parent.exists():
             raise StartupError(f"there is no such file as {spec.path}; for a model on Hugging Face, use -hf")
@@ -64,7 +74,9 @@ def _locate(spec: ModelSpec, dry_run: DryRun) -> Path:
         log.info("serving the tiny default model, %s; it is quick but often wrong", DEFAULT_REPO)
         log.info("for a better one, try `llmsrv -hf HuggingFaceTB/SmolLM2-1.7B-Instruct` or `llmsrv -m FILE.gguf`")
     repo = DEFAULT_REPO if spec.hf_repo is None else spec.hf_repo
-    return repositories.download(repo, spec.hf_file, token=spec.hf_token, offline=spec.offline, dry_run=dry_run)
+    return repositories.download(
+        repo, spec.hf_file, token=spec.hf_token, offline=spec.offline, dry_run=dry_run, on_progress=on_progress
+    )
 
 
 def locate_draft(spec: ModelSpec, dry_run: DryRun | None = None) -> Path | None:

@@ -89,4 +89,4 @@ def _placement(spec: ModelSpec) -> Placement:
         return replace(wish, gpu_layers=0)
     if spec.mmproj_device == "none":
         return replace(wish, devices=("none",))
-    return Placement(devices=(spec.mmproj_device,)) if spec.mmproj_device else wish
+    return Placement(devices=(spec.mmproj_device,), room=wish.room) if spec.mmproj_device else wish

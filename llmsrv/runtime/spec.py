@@ -63,6 +63,8 @@ class ModelSpec:
     slot_save_path: Path | None = None
     cache_disk_path: Path | None = None
     cache_disk_size: int = 8192
+    cache_ram: int = 8192
+    sleep_idle_seconds: int = -1
 
     draft_max: int = 16
     draft_lookup: bool = True

@@ -38,6 +38,10 @@ class ForbiddenError(Exception):
     """A request's key may not do what it asks."""
 
 
+class NotFoundError(Exception):
+    """A request names something that the server does not have."""
+
+
 class ConflictError(Exception):
     """A request expects something that is no longer so."""
 

@@ -32,7 +32,10 @@ listed = pytest.fixture(site, scope="module", name="listed")
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, listed):
-    model, folder = write_folder(tmp_path_factory.mktemp("model") / "seeing", "qwen3vl"), tmp_path_factory.mktemp("media")
+    model, folder = (
+        write_folder(tmp_path_factory.mktemp("model") / "seeing", "qwen3vl"),
+        tmp_path_factory.mktemp("media"),
+    )
     (folder / "cat.png").write_bytes(CAT)
     listed.file = CAT
     flags = "--media-path", folder, "--media-hosts", listed.host, "--chat-template", "chatml"

@@ -33,7 +33,12 @@ void check_images(const Span& span) {
 }  // namespace
 
 Program::Program(const Kernels& kernels, int threads, const CachePlan& plan)
-    : kernels_(kernels), caches_(kernels, plan), threads_(std::max(1, threads)) {}
+    : kernels_(kernels),
+      caches_(kernels, plan),
+      shared_threads_(ThreadPool::shared(std::max(1, threads))),
+      threads_(*shared_threads_) {}
+
+Program::~Program() { threads_.stop_reading(); }
 
 Buffer& Program::new_buffer(int width, bool quantized, bool selected) {
   return buffers_.emplace_back(kernels_, width, quantized, selected);
@@ -52,6 +57,7 @@ void Program::pack(const Matrix& matrix, int first_row, const uint8_t* source, i
   require(first_row >= 0 && first_row % kStripRows == 0 && first_row + rows <= matrix.rows &&
               row_bytes == source_row_bytes(matrix.type, matrix.columns),
           "these rows do not fit the matrix");
+  const ThreadPool::Turn turn(threads_);
   threads_.run(ceil_div(rows, kStripRows), [&](int task, int /*thread*/) {
     const int row = task * kStripRows;
     pack_strip(matrix, first_row / kStripRows + task, source + row * row_bytes, std::min(kStripRows, rows - row));
@@ -70,10 +76,12 @@ size_t Program::cell_bytes(CacheKind kind) {
 }
 
 void Program::export_kv(CacheKind kind, std::span<const int> cells, uint8_t* out) {
+  const ThreadPool::Turn turn(threads_);
   caches_.with_pool(kind, [&](auto& pool) { pool.export_cells(threads_, cells, out); });
 }
 
 void Program::import_kv(CacheKind kind, std::span<const int> cells, const uint8_t* data) {
+  const ThreadPool::Turn turn(threads_);
   caches_.with_pool(kind, [&](auto& pool) { pool.import_cells(threads_, cells, data); });
 }
 
@@ -184,6 +192,7 @@ StepResult Program::step(const Batch& batch) {
   for (const LogitsRequest& request : batch.logits_requests) step.selection.push_back(request.row);
   step.selection.insert(step.selection.end(), batch.last_hidden_rows.begin(), batch.last_hidden_rows.end());
   check_inputs(step);
+  const ThreadPool::Turn turn(threads_);
   caches_.apply(threads_, batch.moves);
   if (step.tokens() == 0) return {};
   for (Buffer& buffer : buffers_) buffer.reserve(step.rows(buffer.selected()));

@@ -27,6 +27,9 @@ struct Normalizing {
 class Program {
  public:
   Program(const Kernels& kernels, int threads, const CachePlan& plan);
+  Program(const Program&) = delete;
+  Program& operator=(const Program&) = delete;
+  ~Program();
 
   // Storage. It lives as long as the program.
   Buffer& new_buffer(int width, bool quantized, bool selected);
@@ -103,7 +106,7 @@ class Program {
   std::deque<Matrix> matrices_;
   std::map<WeightType, std::vector<uint8_t>> lattices_;
   std::deque<Buffer> buffers_;
-  std::deque<Part> parts_{1};  // the last is still being built
+  std::deque<Part> parts_{1};          // the last is still being built
   std::map<int, Buffer> head_inputs_;  // by width, for all layers
   AttendScratch attend_scratch_;
   ExpertScratch expert_scratch_;
@@ -113,7 +116,8 @@ class Program {
   int embedding_width_ = 0;                     // how many of their columns it reads
   const Buffer* logits_ = nullptr;
   const Buffer* last_hidden_ = nullptr;
-  ThreadPool threads_;  // last, so that it stops reading ahead before the stages go
+  std::shared_ptr<ThreadPool> shared_threads_;
+  ThreadPool& threads_;  // to be used only with a turn
 };
 
 }  // namespace llmsrv

@@ -1,20 +1,24 @@
 #include "thread_pool.h"
 
 #include <chrono>
+#include <map>
 
 namespace llmsrv {
 namespace {
 
 constexpr auto kSpinTime = std::chrono::microseconds(300);  // outlasts the gap between two steps
+constexpr int kSpinRounds = 128;
 
 }  // namespace
 
 // Spins for a few microseconds at most.
 template <class Done>
 bool ThreadPool::spin(int thread, const Done& done) {
-  for (int turn = 0; turn < 128; ++turn) {
-    if (done()) return true;
-    const Bytes* expected = expected_.load(std::memory_order_acquire);
+  std::atomic<uint64_t>& spins = shares_[thread].spins;
+  const uint64_t number = ++spins;
+  int round = 0;
+  for (; round < kSpinRounds && !done(); ++round) {
+    const Bytes* expected = expected_;
     if (expected && shares_[thread].ahead.advance(expected + thread)) continue;
 #if defined(__x86_64__)
     __builtin_ia32_pause();
@@ -22,7 +26,41 @@ bool ThreadPool::spin(int thread, const Done& done) {
     asm volatile("isb");
 #endif
   }
-  return false;
+  spins.store(number + 1, std::memory_order_release);
+  return round < kSpinRounds;
+}
+
+void ThreadPool::stop_reading() {
+  expected_ = nullptr;
+  for (const Share& share : shares_) {
+    const uint64_t number = share.spins;
+    while (number % 2 == 1 && share.spins == number) std::this_thread::yield();
+  }
+}
+
+ThreadPool::Turn::Turn(ThreadPool& pool) : pool_(pool) {
+  std::unique_lock lock(pool.turn_mutex_);
+  const uint64_t number = pool.turns_asked_++;
+  pool.turn_ended_.wait(lock, [&] { return pool.turns_ended_ == number; });
+}
+
+ThreadPool::Turn::~Turn() {
+  const std::scoped_lock lock(pool_.turn_mutex_);
+  ++pool_.turns_ended_;
+  pool_.turn_ended_.notify_all();
+}
+
+std::shared_ptr<ThreadPool> ThreadPool::shared(int threads) {
+  if (threads == 1) return std::make_shared<ThreadPool>(1);  // it has no workers to share
+  static std::mutex mutex;
+  static std::map<int, std::weak_ptr<ThreadPool>> pools;
+  const std::scoped_lock lock(mutex);
+  std::shared_ptr<ThreadPool> pool = pools[threads].lock();
+  if (!pool) {
+    pool = std::make_shared<ThreadPool>(threads);
+    pools[threads] = pool;
+  }
+  return pool;
 }
 
 ThreadPool::ThreadPool(int threads) : shares_(threads) {

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -15,6 +16,21 @@ namespace llmsrv {
 
 class ThreadPool {
  public:
+  // Gives its holder the sole use of a pool. Those who wait get theirs in the order in which they asked.
+  class Turn {
+   public:
+    explicit Turn(ThreadPool& pool);
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn();
+
+   private:
+    ThreadPool& pool_;
+  };
+
+  // The process's one pool of this size, so that the threads of two models never spin against each other.
+  static std::shared_ptr<ThreadPool> shared(int threads);
+
   explicit ThreadPool(int threads);
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
@@ -27,8 +43,11 @@ class ThreadPool {
     return static_cast<int>(int64_t{count} * thread / size());
   }
 
-  // What each thread should read while it waits. It must outlive the pool.
+  // What each thread should read while it waits. It must outlive the pool, or the next call of `stop_reading`.
   void expect(const Bytes* for_each_thread) { expected_.store(for_each_thread, std::memory_order_release); }
+
+  // Returns once no thread looks at what was expected so far. It needs no turn.
+  void stop_reading();
 
   // Calls task(index, thread) for each index below count. Tasks must not throw.
   template <class Task>
@@ -49,6 +68,7 @@ class ThreadPool {
   struct alignas(kCacheLine) Share {
     std::atomic<uint64_t> bounds{0};  // end << 32 | next
     alignas(kCacheLine) ReadAhead ahead;
+    std::atomic<uint64_t> spins{0};  // odd while its thread is in `spin`
   };
 
   template <class Done>
@@ -71,6 +91,10 @@ class ThreadPool {
   alignas(kCacheLine) std::atomic<int> sleepers_{0};
   std::mutex mutex_;
   std::condition_variable wake_;
+  std::mutex turn_mutex_;
+  std::condition_variable turn_ended_;
+  uint64_t turns_asked_ = 0;
+  uint64_t turns_ended_ = 0;
 };
 
 }  // namespace llmsrv

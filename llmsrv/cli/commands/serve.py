@@ -11,16 +11,15 @@ from typing import NoReturn
 
 import anyio
 
-from llmsrv.cli.settings import ServerSettings, Settings
+from llmsrv.cli.offers import FlagCatalog
+from llmsrv.cli.settings import RouterSettings, ServerSettings, Settings
 from llmsrv.http.access import Access
 from llmsrv.http.current_model import Switches
 from llmsrv.http.listener import Listeners, is_local, url_of
 from llmsrv.http.server import WebOptions, WebServer
 from llmsrv.kv.tenants import ANYONE
 from llmsrv.media.sources import Sources
-from llmsrv.runtime.load import load
-from llmsrv.runtime.loaded_model import LoadedModel
-from llmsrv.runtime.spec import ModelSpec
+from llmsrv.runtime.registry import Registry
 from llmsrv.system.errors import StartupError
 from llmsrv.system.heap import use_one_heap
 from llmsrv.system.limits import allow_many_files
@@ -39,17 +38,16 @@ Leave = Callable[[Exception | None], NoReturn]
 
 
 class _Server:
-    def __init__(self, settings: ServerSettings, spec: ModelSpec, leave: Leave) -> None:
-        self._spec = spec
+    def __init__(self, settings: ServerSettings, router: RouterSettings, registry: Registry, leave: Leave) -> None:
+        self._registry = registry
         self._settings = settings
         self._leave = leave
         self._listeners = Listeners(settings.hosts, settings.port, reuse_port=settings.reuse_port)
         try:
-            self._web = WebServer(_web_options(settings, self._listeners.sockets))
+            self._web = WebServer(_web_options(settings, router, self._listeners.sockets), registry)
         except StartupError:
             self._listeners.remove_files()
             raise
-        self._model: LoadedModel | None = None
         self._stopping = anyio.Event()
         self._connections_closed = anyio.Event()
 
@@ -67,14 +65,13 @@ class _Server:
 
     async def _load(self, urls: list[str]) -> None:
         try:
-            tenants = set(self._settings.tenants.values()) or {ANYONE}
-            self._model = await load(self._spec, tenants, self._web.note_awaited)
+            await self._registry.start()
         except Exception as error:
             self._listeners.remove_files()
             self._leave(error)
         gc.set_threshold(_YOUNG_OBJECTS)
         sys.setswitchinterval(_SWITCH_SECONDS)
-        self._web.open(self._model)
+        self._web.open()
         for url in urls:
             log.info("ready    %s", url)
 
@@ -83,30 +80,32 @@ class _Server:
             await anext(signals)
             self._listeners.remove_files()
             self._stopping.set()
-            if self._model:
+            self._registry.refuse_new("the server is shutting down")
+            if self._registry.loaded:
                 async with anyio.create_task_group() as draining:
-                    draining.start_soon(self._drain, self._model, draining.cancel_scope)
+                    draining.start_soon(self._drain, draining.cancel_scope)
                     await anext(signals)
                     draining.cancel_scope.cancel()
-                await self._end_requests(self._model)
+                await self._end_requests()
             self._leave(None)
 
-    async def _drain(self, model: LoadedModel, waiting: anyio.CancelScope) -> None:
-        model.refuse_new("the server is shutting down")
-        if model.is_busy:
+    async def _drain(self, waiting: anyio.CancelScope) -> None:
+        if any(model.is_busy for model in self._registry.loaded):
             log.info("stopping once the open requests finish, or in %d s; signal again to stop now", _DRAIN_SECONDS)
         with anyio.move_on_after(_DRAIN_SECONDS):
             await self._connections_closed.wait()
         waiting.cancel()
 
-    async def _end_requests(self, model: LoadedModel) -> None:
-        model.cancel("the server shut down before the reply was complete")
+    async def _end_requests(self) -> None:
+        for model in self._registry.loaded:
+            model.cancel("the server shut down before the reply was complete")
         with anyio.move_on_after(_FAREWELL_SECONDS):
             await self._connections_closed.wait()
-        await model.flush()
+        for model in self._registry.loaded:
+            await model.flush()
 
 
-def _web_options(settings: ServerSettings, listeners: list[socket.socket]) -> WebOptions:
+def _web_options(settings: ServerSettings, router: RouterSettings, listeners: list[socket.socket]) -> WebOptions:
     exposed = [host for host, listener in zip(settings.hosts, listeners, strict=True) if not is_local(listener)]
     if exposed and not settings.api_keys:
         log.warning("anyone who can reach %s can use this server; require a key with --api-key", " or ".join(exposed))
@@ -127,6 +126,8 @@ def _web_options(settings: ServerSettings, listeners: list[socket.socket]) -> We
             ui_settings=settings.ui_settings,
             media_sources=Sources(settings.media_path, settings.media_hosts),
             media_marker=settings.media_marker,
+            downloads=router.models_download,
+            deletions=router.models_delete,
         ),
         static_folder=settings.static_path,
         certificate=(certificate, key) if certificate and key else None,
@@ -149,4 +150,8 @@ async def serve(settings: Settings, leave: Leave) -> None:
         log.warning("llmsrv does not read %s; give its settings as flags or LLAMA_ARG_ variables", path)
     allow_many_files()
     use_one_heap()
-    await _Server(settings.server, settings.model, leave).run()
+    catalog = FlagCatalog(settings)
+    registry = Registry(catalog, catalog.rules(), set(settings.server.tenants.values()) or {ANYONE})
+    if registry.is_router:
+        log.info("models   %s", ", ".join(each.name for each in registry.entries if not each.offer.hidden) or "none")
+    await _Server(settings.server, settings.router, registry, leave).run()

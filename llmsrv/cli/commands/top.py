@@ -11,6 +11,7 @@ import time
 import tty
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from urllib.parse import quote
 
 import msgspec
 from rich.console import Console
@@ -27,16 +28,18 @@ from llmsrv.system.errors import StartupError
 _TIMEOUT_SECONDS = 5
 
 
-def _fetch_overview(endpoint: Endpoint) -> Overview:
-    address = endpoint.origin + endpoint.root
+def _fetch_overview(endpoint: Endpoint, model: str | None) -> Overview:
+    address, query = endpoint.origin + endpoint.root, f"?model={quote(model, errors='replace')}" if model else ""
     try:
-        reply = asyncio.run(get(endpoint, f"{endpoint.root}/slots/overview", _TIMEOUT_SECONDS))
+        reply = asyncio.run(get(endpoint, f"{endpoint.root}/slots/overview{query}", _TIMEOUT_SECONDS))
     except RequestFailedError as failure:
         late = f"no reply in {_TIMEOUT_SECONDS} s; check the address and the network"
         raise StartupError(f"{address}: {late if failure.kind == 'timeout' else printable(str(failure))}") from failure
     if reply.status == 401:
         problem = "refuses this key" if endpoint.key else "needs a key"
         raise StartupError(f"{address} {problem}; give its key with --api-key or LLAMA_API_KEY")
+    if reply.status == 404 and model:
+        raise StartupError(f"{address} has no model named {model!r}; leave out --model to list them")
     if reply.status == 501:
         raise StartupError(f"slot monitoring is off at {address}; start the server with --slots")
     if reply.status in (502, 503, 504):
@@ -53,6 +56,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("address", nargs="?", default=USUAL_ADDRESS, help=ADDRESS_HELP)
     add_access_flags(add)
+    add("-m", "--model", metavar="NAME", help="whose slots to show, if it serves several (a loaded one's)")
     add("-i", "--interval", metavar="SECONDS", type=float, default=1.0, help="between two updates (1)")
     add("--once", action="store_true", help="print every slot once, as when the output is not a terminal")
     options = parser.parse_args(arguments)
@@ -76,7 +80,7 @@ def _single_keys() -> Iterator[list[int]]:
             termios.tcsetattr(0, termios.TCSADRAIN, before)
 
 
-def _watch(endpoint: Endpoint, screen: Screen, console: Console, interval: float) -> None:
+def _watch(endpoint: Endpoint, model: str | None, screen: Screen, console: Console, interval: float) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the terminal is put back
     with _single_keys() as keys, Live(console=console, screen=True, auto_refresh=False) as live:
         while True:
@@ -86,7 +90,7 @@ def _watch(endpoint: Endpoint, screen: Screen, console: Console, interval: float
                 if os.read(0, 1) in (b"q", b"Q", b""):
                     return
             try:
-                screen.add(_fetch_overview(endpoint))
+                screen.add(_fetch_overview(endpoint, model))
             except StartupError as error:
                 screen.problem = str(error)
 
@@ -96,10 +100,10 @@ def main(arguments: list[str]) -> None:
     endpoint = endpoint_of(options.address, options)
     screen, console = Screen(endpoint.origin + endpoint.root), Console(highlight=False)
     with suppress(KeyboardInterrupt):
-        screen.add(_fetch_overview(endpoint))
+        screen.add(_fetch_overview(endpoint, options.model))
         if sys.stdout.isatty() and not console.is_dumb_terminal and not options.once:
-            _watch(endpoint, screen, console, options.interval)
+            _watch(endpoint, options.model, screen, console, options.interval)
         else:
             time.sleep(options.interval)  # a rate takes two readings
-            screen.add(_fetch_overview(endpoint))
+            screen.add(_fetch_overview(endpoint, options.model))
             console.print(screen.draw(console.width, None, plain=console.options.ascii_only))

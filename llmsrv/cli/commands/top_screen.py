@@ -10,7 +10,7 @@ from rich.text import Text
 
 from llmsrv.backend.remote import WorkerState
 from llmsrv.client.text import printable
-from llmsrv.system.units import layers_text
+from llmsrv.system.units import layers_text, size_text
 
 _HISTORY = 40
 _LEAST_COLUMN = 56
@@ -63,15 +63,25 @@ class WorkerRow(Struct):
     busy_seconds: float
 
 
+class ModelRow(Struct):
+    id: str
+    state: str
+    n_bytes: _Count
+    n_running: _Count
+    n_waiting: _Count
+
+
 class Overview(Struct):
     model: str
-    n_ctx: Annotated[int, Meta(gt=0)]
+    n_ctx: _Count
     seconds: float
     n_queued: _Count
     pages: Pages
     totals: Totals
     slots: list[SlotRow]
     workers: list[WorkerRow] = []
+    state: str = "loaded"
+    models: list[ModelRow] = []
 
 
 class Screen:
@@ -85,7 +95,10 @@ class Screen:
 
     def add(self, now: Overview) -> None:
         before, self._latest, self.problem = self._latest, now, ""
-        if before and (seconds := now.seconds - before.seconds) > 0:  # not across a restart
+        if before and before.model != now.model:
+            self._decode_rates.clear()
+            self._prefill_rates.clear()
+        elif before and (seconds := now.seconds - before.seconds) > 0:  # not across a restart
             self._decode_rates.append(max(0, now.totals.generated_tokens - before.totals.generated_tokens) / seconds)
             self._prefill_rates.append(max(0, now.totals.prompt_tokens - before.totals.prompt_tokens) / seconds)
             self._busy_shares = {
@@ -99,7 +112,11 @@ class Screen:
         lines = [Text.assemble(("llmsrv top  ", "bold"), printable(now.model) + "  " if now else "", self._address)]
         if self.problem:
             lines += Text(self.problem, "red").wrap(Console(), width)
-        if now:
+        if now and now.models:
+            lines += [Text(), *_model_lines(now.models, height and max(1, height // 4))]
+        if now and now.state != "loaded":
+            lines += [Text(), Text(f"The model is {printable(now.state)}.", "dim")] if now.model else []
+        elif now:
             lines += [Text(), *self._figures(now, width, plain), Text()]
             lines += _slot_lines(now, width, height and height - len(lines) - 1, plain)
         if height:
@@ -129,6 +146,17 @@ class Screen:
         yield line("Pages", bar, f" {pages.active:,} active, {pages.idle:,} idle, {pages.free:,} free")
         for place, worker in enumerate(now.workers):
             yield line("" if place else "Workers", _worker_text(worker, self._busy_shares.get(place)))
+
+
+def _model_lines(models: list[ModelRow], most: int | None) -> Iterator[Text]:
+    shown = sorted(models, key=lambda each: each.state == "unloaded")[:most]
+    yield Text(f"{'STATE':<12}{'MEMORY':>9} {'RUNNING':>8} {'WAITING':>8}  MODEL", "bold")
+    for each in shown:
+        size = size_text(each.n_bytes) if each.n_bytes else "-"
+        row = f"{printable(each.state):<12}{size:>9} {each.n_running:>8} {each.n_waiting:>8}  {printable(each.id)}"
+        yield Text(row, "" if each.state == "loaded" else "dim")
+    if len(shown) < len(models):
+        yield Text(f"and {len(models) - len(shown)} more", "dim")
 
 
 def _worker_text(worker: WorkerRow, busy_share: float | None) -> Text:
@@ -167,7 +195,7 @@ def _slot_lines(now: Overview, width: int, height: int | None, plain: bool) -> l
         state = _STATE_LABELS.get(slot.state, slot.state)
         colour, speed = _COLOURS[state], f"{slot.tokens_per_second:.1f}" if slot.tokens_per_second else "-"
         figures = f" {slot.n_tokens:>7,} {speed:>8} {slot.n_shifts:>6}"
-        bar = _bar([(slot.n_tokens / now.n_ctx, colour)], fill, plain)
+        bar = _bar([(slot.n_tokens / max(1, now.n_ctx), colour)], fill, plain)
         return Text.assemble(f"{slot.id:>4} ", (f"{state:<9}", colour), bar, (figures, "" if slot.busy else "dim"))
 
     title = f"FILL OF {now.n_ctx:,}" if fill >= 16 else "FILL"

@@ -17,6 +17,7 @@ import anyio.to_thread
 from llmsrv.backend import Runner
 from llmsrv.engine.draft.drafter import Drafter
 from llmsrv.engine.images.encoder import CompiledTower
+from llmsrv.engine.parking import park, take_over
 from llmsrv.engine.queue import SlotTask
 from llmsrv.engine.request import Request
 from llmsrv.engine.request_memory import Account
@@ -32,6 +33,7 @@ from llmsrv.grammar.vocabulary import Vocabulary
 from llmsrv.kv.page_map import PageMap
 from llmsrv.kv.slots import Slot
 from llmsrv.kv.store.disk_tier import DiskTier
+from llmsrv.kv.store.ram_tier import ParkedCache
 from llmsrv.kv.stored_kv import StoredKv
 from llmsrv.kv.tenants import Tenant
 from llmsrv.system.errors import ServerError, UnavailableError
@@ -170,6 +172,13 @@ class EngineService:
     def fail_open(self, error: Exception) -> None:
         for sequence in self.open.values():
             self._inbox.put(partial(self.engine.fail, sequence, error))
+
+    def take_over(self, parked: ParkedCache) -> None:
+        """Has the engine go on from what an earlier one parked. Call it before the first request."""
+        take_over(self.engine, parked)
+
+    async def park(self) -> None:
+        await self._look(park)
 
     async def flush_disk(self) -> None:
         if self.engine.disk:

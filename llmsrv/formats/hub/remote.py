@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from llmsrv.formats.hub.access import HubAccess
+from llmsrv.formats.hub.progress import OnProgress, reporting_bar
 from llmsrv.formats.shards import shard_names
 from llmsrv.system.errors import NoRoomError
 
@@ -42,12 +43,13 @@ class RemoteRepository:
         """Gives the bytes of a GGUF model, with all its shards."""
         return sum(self.sizes[shard] for shard in shard_names(name))
 
-    def download(self, names: list[str]) -> Path:
+    def download(self, names: list[str], on_progress: OnProgress | None = None) -> Path:
         """Fetches those of the files that are not cached, records the listing, and gives the snapshot."""
         from huggingface_hub import snapshot_download
 
         patterns = [glob.escape(name) for name in names]
-        return Path(snapshot_download(self.name, allow_patterns=patterns, **self._options))
+        bar = reporting_bar(on_progress) if on_progress else None
+        return Path(snapshot_download(self.name, allow_patterns=patterns, tqdm_class=bar, **self._options))
 
     def download_one(self, name: str) -> Path:
         """Fetches a file, and leaves the cache's main branch at the commit that llama-server would use offline."""

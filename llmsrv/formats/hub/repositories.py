@@ -10,6 +10,7 @@ from llmsrv.formats.hub.cache import CachedRepository, path_to_load
 from llmsrv.formats.hub.dry_run import DryRun, check_before_download
 from llmsrv.formats.hub.failures import detail, explain
 from llmsrv.formats.hub.file_choice import Wanted, choose_files, is_gguf
+from llmsrv.formats.hub.progress import OnProgress
 from llmsrv.formats.hub.remote import RemoteRepository
 from llmsrv.system.errors import StartupError
 from llmsrv.system.units import size_text
@@ -24,6 +25,12 @@ def is_repository(name: str) -> bool:
     return bool(_REPO_NAME.fullmatch(name)) and not is_gguf(name)
 
 
+def is_well_named(repo: str) -> bool:
+    """Tells whether this is `owner/repo[:quant]`."""
+    name = repo.partition(":")[0]
+    return bool(_REPO_NAME.fullmatch(name)) and "--" not in name and ".." not in name and repo.isprintable()
+
+
 def download(
     repo: str,
     file: str | None = None,
@@ -31,13 +38,14 @@ def download(
     token: str | None = None,
     offline: bool = False,
     dry_run: DryRun | None = None,
+    on_progress: OnProgress | None = None,
 ) -> Path:
     """Gives the first GGUF shard or the safetensors folder of `owner/repo[:quant]`. `file` overrides the quant.
 
     Weights that are not cached are fetched only if `dry_run` accepts a copy of the model without them.
     """
     name, _, quant = repo.partition(":")
-    if not _REPO_NAME.fullmatch(name) or "--" in name or ".." in name or not repo.isprintable():
+    if not is_well_named(repo):
         raise StartupError(
             f"{repo!r} is not a repository name; write it as owner/repo or owner/repo:quant, or give a path with -m"
         )
@@ -45,14 +53,16 @@ def download(
     access = HubAccess.from_environment(token, offline=offline)
     cached = CachedRepository(name, access.caches)
     try:
-        return cached.find(wanted) or _fetch(wanted, access, cached, dry_run)
+        return cached.find(wanted) or _fetch(wanted, access, cached, dry_run, on_progress)
     except StartupError:
         raise
     except Exception as error:  # the client lets through errors of its HTTP, Xet and file layers alike
         raise StartupError(f"cannot download {name}: {explain(error, name, access, cached.gguf_files())}") from error
 
 
-def _fetch(wanted: Wanted, access: HubAccess, cached: CachedRepository, dry_run: DryRun | None) -> Path:
+def _fetch(
+    wanted: Wanted, access: HubAccess, cached: CachedRepository, dry_run: DryRun | None, on_progress: OnProgress | None
+) -> Path:
     try:
         remote = RemoteRepository(wanted.repo, access)
     except Exception as error:
@@ -70,7 +80,7 @@ def _fetch(wanted: Wanted, access: HubAccess, cached: CachedRepository, dry_run:
     check_before_download(remote, wanted, names, dry_run)
     size = size_text(sum(remote.sizes[name] for name in names))
     log.info("downloading %s of %s (%s) to %s", names[0], wanted.repo, size, access.caches[0])
-    snapshot = remote.download(names)
+    snapshot = remote.download(names, on_progress)
     if not all((snapshot / name).is_file() for name in names):
         raise StartupError(f"cannot download {wanted.repo}: some of its files did not arrive; try again")
     return path_to_load(snapshot, wanted, names)

@@ -3,9 +3,10 @@
 from quart import Blueprint, Response
 
 from llmsrv.backend import PAGE_TOKENS
-from llmsrv.http.admin.slots import monitored
+from llmsrv.http.admin.slots import check_monitoring
+from llmsrv.http.body import read_model_name
 from llmsrv.http.caller import caller
-from llmsrv.http.current_model import current_model
+from llmsrv.http.current_model import hold_model
 from llmsrv.http.responses import json_reply
 
 routes = Blueprint("kv", __name__)
@@ -14,7 +15,8 @@ routes = Blueprint("kv", __name__)
 @routes.get("/kv")
 async def page_map() -> Response:
     """Show who holds which pages of the KV pool."""
-    found = await monitored().page_map(caller().tenant)
+    check_monitoring()
+    found = await (await hold_model()).page_map(caller().tenant)
     pages = dict.fromkeys(("private", "shared", "idle", "free"), 0)
     for run in found.runs:
         pages[run.state] += run.count
@@ -25,4 +27,5 @@ async def page_map() -> Response:
 @routes.post("/kv/defrag")
 async def defragment() -> Response:
     """Move the used pages together, and give the rest back to the system."""
-    return json_reply({"n_moved": await current_model().defragment()})
+    await read_model_name()
+    return json_reply({"n_moved": await (await hold_model()).defragment()})

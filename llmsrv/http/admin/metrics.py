@@ -11,21 +11,28 @@ from quart import Blueprint, Response
 from llmsrv.backend.remote import WorkerStatus
 from llmsrv.engine.snapshot import Snapshot
 from llmsrv.engine.stats import BUCKET_SECONDS, Histogram
-from llmsrv.http.current_model import current_model, switches
+from llmsrv.http.current_model import asked_name, check_started, named_entry, registry, switches
+from llmsrv.runtime.registry import Registry
 from llmsrv.system.errors import NotEnabledError
 
 routes = Blueprint("metrics", __name__)
+
+_TEXT = "text/plain; version=0.0.4"
 
 
 @routes.get("/metrics")
 async def metrics() -> Response:
     """Give counters, gauges and histograms for Prometheus."""
-    model = current_model()
+    check_started()
     if not switches().metrics:
         raise NotEnabledError("metrics are off; start the server with --metrics")
-    text = generate_latest(_SnapshotCollector(model.snapshot()))
-    started = {"Process-Start-Time-Unix": str(model.card.loaded_at)}
-    return Response(text, headers=started, content_type="text/plain; version=0.0.4")
+    if registry().is_router and not asked_name():
+        return Response(generate_latest(_RegistryCollector(registry())), content_type=_TEXT)
+    entry = named_entry()
+    if not entry.card or not (snapshot := entry.snapshot()):
+        return Response("", content_type=_TEXT)
+    started = {"Process-Start-Time-Unix": str(entry.card.loaded_at)}
+    return Response(generate_latest(_SnapshotCollector(snapshot)), headers=started, content_type=_TEXT)
 
 
 def _ratio(part: float, whole: float) -> float:
@@ -54,6 +61,43 @@ def _of_workers(workers: list[WorkerStatus]) -> Iterator[Metric]:
         for each in workers:
             family.add_metric([each.name], read(each))
         yield family
+
+
+class _RegistryCollector(Collector):
+    """Gives the figures of every model that has been loaded, each under its name, and the ledger's."""
+
+    def __init__(self, models: Registry) -> None:
+        self._models = models
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+        for entry in self._models.entries:
+            for family in _SnapshotCollector(snapshot).collect() if (snapshot := entry.snapshot()) else ():
+                samples = [each._replace(labels=each.labels | {"model": entry.name}) for each in family.samples]
+                family.samples = []
+                families.setdefault(family.name, family).samples += samples
+        yield from families.values()
+        yield from self._of_entries()
+        ledger = self._models.ledger
+        for name, text, sizes in (
+            ("memory_bytes", "What models may take of each memory.", ledger.sizes),
+            ("memory_booked_bytes", "What they have booked of it.", ledger.booked),
+        ):
+            family = GaugeMetricFamily(f"llmsrv:{name}", text, labels=["memory"])
+            for memory in ledger.sizes:
+                family.add_metric([memory], sizes[memory])
+            yield family
+        yield GaugeMetricFamily("llmsrv:kv_ram_bytes", "The size of the RAM tier.", self._models.tier.size)
+
+    def _of_entries(self) -> Iterator[Metric]:
+        loaded = GaugeMetricFamily("llmsrv:model_loaded", "1 if the model is loaded.", labels=["model"])
+        waiting = GaugeMetricFamily("llmsrv:model_waiting", "Requests that wait for it to load.", labels=["model"])
+        loads = CounterMetricFamily("llmsrv:model_loads", "Times that it was loaded.", labels=["model"])
+        for entry in self._models.entries:
+            loaded.add_metric([entry.name], 1 if entry.model else 0)
+            waiting.add_metric([entry.name], len(entry.waiters))
+            loads.add_metric([entry.name], entry.loads)
+        yield from (loaded, waiting, loads)
 
 
 class _SnapshotCollector(Collector):

@@ -9,15 +9,25 @@ from llmsrv.engine.service.slot_actions import SlotActions
 from llmsrv.http.admin.slot_views import described, in_brief
 from llmsrv.http.api.fields import Salt
 from llmsrv.http.api.reports import workers_json
-from llmsrv.http.body import SHAPES, read_body
+from llmsrv.http.body import SHAPES, read_body, read_model_name
 from llmsrv.http.caller import caller
-from llmsrv.http.current_model import current_model, switches
+from llmsrv.http.current_model import (
+    asked_name,
+    check_started,
+    hold_model,
+    named_entry,
+    registry,
+    switches,
+    watched_model,
+)
 from llmsrv.http.responses import Json, json_reply
 from llmsrv.kv.tenants import salt_digest
-from llmsrv.runtime.loaded_model import LoadedModel
+from llmsrv.runtime.entry import Entry
 from llmsrv.system.errors import NotEnabledError, RequestError, UnavailableError
 
 routes = Blueprint("slots", __name__)
+
+_NO_ACTIONS = "slot actions are off; start the server with --slot-save-path"
 
 
 class SlotFile(Struct):
@@ -26,17 +36,17 @@ class SlotFile(Struct):
     cache_salt: Salt | None = None  # that a restore is for, in place of the file's
 
 
-def monitored() -> LoadedModel:
-    model = current_model()
+def check_monitoring() -> None:
+    check_started()
     if not switches().slots:
         raise NotEnabledError("slot monitoring is off; start the server with --slots")
-    return model
 
 
 @routes.get("/slots")
 async def list_slots() -> Response:
     """List the slots, with no text."""
-    model = monitored()
+    check_monitoring()
+    model = await watched_model()
     if request.args.get("fail_on_no_slot", "0") not in ("", "0") and model.snapshot().busy_slots == model.card.slots:
         raise UnavailableError("no slot available")
     return json_reply([described(view, model.card) for view in model.slot_views(caller().tenant)])
@@ -45,49 +55,85 @@ async def list_slots() -> Response:
 @routes.get("/slots/overview")
 async def overview() -> Response:
     """Give what a monitor shows: each slot in brief, the queue, the pool and running totals."""
-    model = monitored()
+    check_monitoring()
+    models = registry()
+    if not models.is_router:
+        return json_reply(_overview_of(named_entry()))
+    entry = named_entry() if asked_name() else max(models.entries, key=_activity, default=None)
+    listed = [_in_brief(each) for each in models.entries if not each.offer.hidden]
+    return json_reply((_overview_of(entry) if entry else _overview_of_none("")) | {"models": listed})
+
+
+def _activity(entry: Entry) -> tuple[bool, bool, float]:
+    return entry.model is not None, entry is registry().default, entry.card.loaded_at if entry.card else 0
+
+
+def _in_brief(entry: Entry) -> Json:
+    requests = {"n_running": entry.holders, "n_waiting": len(entry.waiters)}
+    return {"id": entry.name, "state": entry.state, "n_bytes": entry.memory.total()} | requests
+
+
+def _overview_of_none(name: str) -> Json:
+    totals = dict.fromkeys(("generated_tokens", "prompt_tokens", "cached_tokens", "shifts", "preemptions"), 0)
+    pages = {"active": 0, "idle": 0, "free": 0}
+    empty: Json = {"n_ctx": 0, "seconds": 0, "n_queued": 0, "slots": [], "workers": []}
+    return {"model": name, "state": "unloaded", "pages": pages, "totals": totals} | empty
+
+
+def _overview_of(entry: Entry) -> Json:
+    if not (model := entry.model):
+        return _overview_of_none(entry.name) | {"state": entry.state}
     snapshot = model.snapshot()
     stats, free, idle = snapshot.stats, snapshot.free_pages, snapshot.idle_pages
-    return json_reply(
-        {
-            "model": model.card.name,
-            "n_ctx": model.card.context_length,
-            "seconds": time.time() - model.card.loaded_at,
-            "n_queued": snapshot.queued,
-            "pages": {"active": max(0, snapshot.pages - free - idle), "idle": idle, "free": free},
-            "totals": {
-                "generated_tokens": stats.generated_tokens,
-                "prompt_tokens": stats.prompt_tokens,
-                "cached_tokens": stats.cached_tokens,
-                "shifts": stats.shifts,
-                "preemptions": stats.preemptions,
-            },
-            "slots": [in_brief(view) for view in model.slot_views(caller().tenant)],
-            "workers": workers_json(snapshot.workers),
-        }
-    )
+    return {
+        "model": model.card.name,
+        "state": entry.state,
+        "n_ctx": model.card.context_length,
+        "seconds": time.time() - model.card.loaded_at,
+        "n_queued": snapshot.queued,
+        "pages": {"active": max(0, snapshot.pages - free - idle), "idle": idle, "free": free},
+        "totals": {
+            "generated_tokens": stats.generated_tokens,
+            "prompt_tokens": stats.prompt_tokens,
+            "cached_tokens": stats.cached_tokens,
+            "shifts": stats.shifts,
+            "preemptions": stats.preemptions,
+        },
+        "slots": [in_brief(view) for view in model.slot_views(caller().tenant)],
+        "workers": workers_json(snapshot.workers),
+    }
 
 
-def _actions() -> SlotActions:
-    actions = current_model().slot_actions
+def _check_actions() -> None:
+    if not named_entry().offer.spec.slot_save_path:
+        raise NotEnabledError(_NO_ACTIONS)
+
+
+async def _actions() -> SlotActions:
+    _check_actions()
+    actions = (await hold_model()).slot_actions
     if actions is None:
-        raise NotEnabledError("slot actions are off; start the server with --slot-save-path")
+        raise NotEnabledError(_NO_ACTIONS)
     return actions
 
 
 @routes.post("/slots/<slot>")
 async def act(slot: str) -> Response:
     """Save, restore or erase a slot."""
-    actions, action, tenant = _actions(), request.args.get("action"), caller().tenant
+    if not registry().is_router:  # a router may yet find the name in the body
+        _check_actions()
+    action, tenant = request.args.get("action"), caller().tenant
     try:
         number = int(slot)
     except ValueError:
         raise RequestError("a slot's id must be a whole number; GET /slots lists them") from None
     if action == "erase":
-        return json_reply({"id_slot": number, "n_erased": await actions.erase(number, tenant)})
+        await read_model_name()
+        return json_reply({"id_slot": number, "n_erased": await (await _actions()).erase(number, tenant)})
     if action not in ("save", "restore"):
         raise RequestError("`action` must be save, restore or erase")
-    body, started = await read_body(SlotFile), time.perf_counter()
+    body = await read_body(SlotFile)
+    actions, started = await _actions(), time.perf_counter()
     name = body.filename
     if action == "save":
         tokens, size = await actions.save(number, name, tenant, body.id_conversation)
@@ -114,7 +160,7 @@ async def list_files() -> Response:
             "problem": each.problem,
             "read_only": each.read_only,
         }
-        for each in await _actions().listing(caller().tenant)
+        for each in await (await _actions()).listing(caller().tenant)
     ]
     return json_reply({"files": files})
 
@@ -122,5 +168,5 @@ async def list_files() -> Response:
 @routes.delete("/slots/files/<path:name>")
 async def delete_file(name: str) -> Response:
     """Delete a saved slot file."""
-    await _actions().delete(name, caller().tenant)
+    await (await _actions()).delete(name, caller().tenant)
     return json_reply({"filename": name, "deleted": True})

@@ -24,7 +24,10 @@ _QUERIES: dict[str, list[Json]] = {
         {"name": "action", "in": "query", "required": True, "schema": {"enum": ["save", "restore", "erase"]}}
     ],
     "slots.list_slots": [{"name": "fail_on_no_slot", "in": "query", "schema": {"enum": ["0", "1"]}}],
+    "open.models": [{"name": "reload", "in": "query", "schema": {"enum": ["0", "1"]}}],
+    "models.delete": [{"name": "model", "in": "query", "required": True, "schema": {"type": "string"}}],
 }
+_OTHER_KINDS = {"metrics.metrics": "text/plain", "models.events": "text/event-stream"}
 
 
 class _Problem(msgspec.Struct):
@@ -70,7 +73,7 @@ def document(app: Quart) -> Json:
 def _operation(endpoint: str, arguments: list[str], view: Any, references: dict[type, Json]) -> Json:
     shape = SHAPES.get(view)
     streams = shape is not None and hasattr(shape, "stream")
-    kinds = ["text/plain" if endpoint.startswith("metrics.") else "application/json"]
+    kinds = [_OTHER_KINDS.get(endpoint, "application/json")]
     if streams:
         kinds.append("text/event-stream")
     in_path = [{"name": name, "in": "path", "required": True, "schema": _PARAMETERS[name]} for name in arguments]

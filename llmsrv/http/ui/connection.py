@@ -19,13 +19,12 @@ from llmsrv.http.api.chats import read_chat
 from llmsrv.http.api.openai.chat import ChatCompletion, conversation_of
 from llmsrv.http.body import take_body
 from llmsrv.http.caller import admit, caller, in_worker
-from llmsrv.http.current_model import current_model
+from llmsrv.http.current_model import check_started, hold_model, registry
 from llmsrv.http.responses import Json, describe_error
 from llmsrv.http.ui.fitting import turns_to_drop
 from llmsrv.http.ui.pdf import pdf_text
 from llmsrv.http.ui.rendering import Renderer
 from llmsrv.http.ui.replies import stream_reply, tick_seconds
-from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import UnavailableError
 
 PROTOCOL = "llmsrv.page.1"
@@ -46,16 +45,15 @@ class _Pdf(Struct):
 
 
 async def converse() -> None:
-    model = current_model()
+    check_started()
     await websocket.accept(subprotocol=PROTOCOL if PROTOCOL in websocket.requested_subprotocols else None)
     if "llmsrv.renderer" not in current_app.extensions:
         current_app.extensions["llmsrv.renderer"] = Renderer()
-    await _Connection(model, current_app.extensions["llmsrv.renderer"]).run()
+    await _Connection(current_app.extensions["llmsrv.renderer"]).run()
 
 
 class _Connection:
-    def __init__(self, model: LoadedModel, renderer: Renderer) -> None:
-        self._model = model
+    def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
         self._jobs: dict[int, tuple[asyncio.Task[None], asyncio.Event]] = {}
         self._stalled = False
@@ -99,7 +97,7 @@ class _Connection:
             await asyncio.sleep(1)
             if self._stalled:
                 return _GOING_AWAY, "the page stopped reading"
-            if not self._jobs and self._model.is_stopping:
+            if not self._jobs and registry().is_stopping:
                 break
             if second % _BEAT_SECONDS == 0:
                 await self._send(0, {})
@@ -122,11 +120,12 @@ class _Connection:
             data = (await take_body(body, _Pdf)).data
             return {"text": await in_worker(lambda: pdf_text(data), slow=True)}
         fields = await take_body(body, ChatCompletion)
+        model = await hold_model()
         if verb == "chat":
-            tick = tick_seconds(websocket.remote_addr, self._model.card.contended_cores)
-            return await stream_reply(fields, self._model, self._renderer, partial(self._send, number), stop, tick)
-        conversation = await read_chat(lambda: conversation_of(fields), fields, self._model, must_fit=False)
-        return {"turns": await in_worker(lambda: turns_to_drop(conversation, fields, self._model), slow=True)}
+            tick = tick_seconds(websocket.remote_addr, model.card.contended_cores)
+            return await stream_reply(fields, model, self._renderer, partial(self._send, number), stop, tick)
+        conversation = await read_chat(lambda: conversation_of(fields), fields, model, must_fit=False)
+        return {"turns": await in_worker(lambda: turns_to_drop(conversation, fields, model), slow=True)}
 
     async def _send(self, number: int, body: Json, seconds: float = _SEND_SECONDS) -> None:
         try:

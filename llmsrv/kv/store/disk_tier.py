@@ -136,6 +136,14 @@ class DiskTier:
         """Gives a future that is done once the tenant's deleted entries are off the disk, or raises ServerError."""
         return self._writer.submit(self._delete_again, tenant)
 
+    def slot_marks(self) -> dict[bytes, int]:
+        """Says which slots have used each entry, so that erasing still finds it once the model is loaded again."""
+        return {digest: entry.slots for digest, entry in self._entries.items() if entry.slots}
+
+    def mark_slots(self, marks: dict[bytes, int]) -> None:
+        for digest in marks.keys() & self._entries.keys():
+            self._entries[digest].slots |= marks[digest]
+
     def flushed(self) -> Future[None]:
         """Gives a future that is done once all writes and deletions so far are."""
         return self._writer.submit(lambda: None)

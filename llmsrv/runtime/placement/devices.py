@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from llmsrv.backend import Backend, BackendError, Device
 from llmsrv.backend.protocols import backend_names, default_backend, installed_backends, load_backend
+from llmsrv.runtime.placement.room import ALL_THAT_IS_FREE, HOST, Room
 from llmsrv.system.errors import StartupError
 from llmsrv.system.units import size_text
 
 log = logging.getLogger(__name__)
 
 _HOST_BACKEND = "cpu"
-_HOST_DEVICE = "CPU"
 _NO_DEVICE = "none"
 
 Warn = Callable[..., None]  # takes what `log.warning` takes
@@ -26,6 +26,7 @@ class Placement:
     gpu_layers: int | None = None  # None is as many as fit
     devices: tuple[str, ...] | None = None  # ("none",) is the CPU alone
     tensor_split: tuple[float, ...] = ()
+    room: Room = ALL_THAT_IS_FREE
 
 
 class Target(NamedTuple):
@@ -34,7 +35,7 @@ class Target(NamedTuple):
 
     @property
     def is_host(self) -> bool:
-        return self.device.name == _HOST_DEVICE
+        return self.device.name == HOST
 
 
 def host_target() -> Target:

@@ -15,6 +15,7 @@ from llmsrv.kv.block_table import pages_for
 from llmsrv.kv.cache import OtherPools
 from llmsrv.runtime.placement import sizing
 from llmsrv.runtime.placement.devices import Placement, Target, Warn, choose_targets, device_lines, host_target
+from llmsrv.runtime.placement.room import memory_of
 from llmsrv.system.errors import NoRoomError, StartupError
 from llmsrv.system.units import layers_text, size_text
 
@@ -60,7 +61,11 @@ def place(
     """
     needs = sizing.OtherNeeds(kv_format.sizes(graph), graph.window, slots, step_tokens, longest_image)
     parts = _Planner(graph, wish, kv_format, ctx_size, context, needs, reserved or {}, log.warning).parts()
-    pages, others = sizing.pools(_memories(parts), ctx_size, context, needs)
+    pages, others = sizing.pools(_memories(parts), ctx_size, context, needs, wish.room.sharers)
+    sizes: Counter[str] = Counter()
+    for part in parts:
+        sizes[memory_of(part.target.device)] += sizing.needed_bytes(part.weight_bytes, part.cell_bytes, pages, others)
+    wish.room.book(sizes)
     options = RunnerOptions(pages, kv_format, threads, None, others.window_pages, others.states, longest_image)
     runners = [
         part.target.backend.compile(part.graph, replace(options, device=part.target.device.name)) for part in parts
@@ -84,7 +89,7 @@ def check_fit(
     """Refuses what `place` would refuse before it compiles. It reads no weights, and leaves the warnings to `place`."""
     needs = sizing.OtherNeeds(kv_format.sizes(graph), graph.window, slots, step_tokens, longest_image)
     parts = _Planner(graph, wish, kv_format, ctx_size, context, needs, reserved or {}, log.debug).parts()
-    sizing.pools(_memories(parts), ctx_size, context, needs)
+    sizing.pools(_memories(parts), ctx_size, context, needs, wish.room.sharers)
 
 
 def _joined(parts: list[_Part], runners: list[Runner]) -> Runner:
@@ -145,7 +150,7 @@ class _Planner:
         return on_host + [self._part(*pair) for pair in zip(self._targets, ranges, strict=True) if pair[1]]
 
     def _less_reserved(self, target: Target) -> Target:
-        free = target.device.free_bytes - self._reserved.get(target.device.name, 0)
+        free = self._wish.room.offered(target.device).free_bytes - self._reserved.get(target.device.name, 0)
         return target._replace(device=replace(target.device, free_bytes=max(0, free)))
 
     def _part(self, target: Target, layers: range) -> _Part:

@@ -26,9 +26,13 @@ _GPU_MARGIN_BYTES = 512 << 20
 Load = Callable[[int, int], float]
 
 
+def gpu_margin_bytes(device: Device) -> int:
+    """Gives what is left free for a step's buffers, the driver and the desktop."""
+    return min(_GPU_MARGIN_BYTES, device.total_bytes // 8)
+
+
 def usable_gpu_bytes(device: Device) -> int:
-    """Gives the free memory, less a margin for a step's buffers, the driver and the desktop."""
-    return max(0, device.free_bytes - min(_GPU_MARGIN_BYTES, device.total_bytes // 8))
+    return max(0, device.free_bytes - gpu_margin_bytes(device))
 
 
 def other_bytes(pools: OtherPools, cell_bytes: Sequence[int]) -> int:
@@ -91,8 +95,22 @@ class Memory(NamedTuple):
     cell_bytes: Sequence[int]
 
 
-def pools(memories: list[Memory], ctx_size: int, context: int, needs: OtherNeeds) -> tuple[int, OtherPools]:
+def _share_of(memory: Memory, sharers: int, tokens: int, needs: OtherNeeds) -> Memory:
+    """Narrows a memory so that the pools of so many models leave half of it for their weights, but hold `tokens`."""
+    least = needs.least(tokens)
+    # `within` gives the other pools up to half of what is spare, so that much again keeps the tokens' room whole.
+    slack = WORKING_BYTES + other_bytes(least, memory.cell_bytes) if least.window_pages or least.states else 0
+    enough = needed_bytes(memory.weight_bytes, memory.cell_bytes, pages_for(tokens), least) + slack
+    share = memory.weight_bytes + WORKING_BYTES + (memory.free_bytes - memory.weight_bytes) // (2 * sharers)
+    return memory._replace(free_bytes=min(memory.free_bytes, max(enough, share)), dedicated=True)
+
+
+def pools(
+    memories: list[Memory], ctx_size: int, context: int, needs: OtherNeeds, sharers: int = 1
+) -> tuple[int, OtherPools]:
     """Sizes the pools. Every stage has the same ones, so the tightest memory decides."""
+    if sharers > 1:
+        memories = [_share_of(each, sharers, ctx_size or min(context, DECENT_TOKENS), needs) for each in memories]
     fitting = [
         needs.within(ctx_size, context, each.cell_bytes, each.free_bytes - each.weight_bytes) for each in memories
     ]

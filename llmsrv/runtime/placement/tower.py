@@ -10,6 +10,7 @@ from llmsrv.graph import CacheKind, KvFormat
 from llmsrv.graph.tower import Tower
 from llmsrv.runtime.placement import sizing
 from llmsrv.runtime.placement.devices import Placement, Target, Warn, choose_targets, host_target
+from llmsrv.runtime.placement.room import Room, memory_of
 from llmsrv.system.errors import NoRoomError
 from llmsrv.system.units import size_text
 
@@ -27,6 +28,11 @@ class TowerPlan:
     weight_bytes: int
     reserved: dict[str, int]  # bytes, by the name of a device
 
+    def book(self, room: Room) -> None:
+        device = self.target.device
+        for name, size in self.reserved.items():
+            room.book({memory_of(device) if name == device.name else name: size})
+
     def compile(self, threads: int | None) -> CompiledTower:
         options = RunnerOptions(tower_pages(self.tower), TOWER_KV, threads, self.target.device.name)
         runner = self.target.backend.compile(self.tower.graph, options)
@@ -36,6 +42,7 @@ class TowerPlan:
 def plan_tower(tower: Tower, embedding_width: int, wish: Placement, warn: Warn = log.warning) -> TowerPlan:
     """Puts the tower on the first of the devices that are asked for, or on the CPU if it does not fit there."""
     graph, target, host = tower.graph, choose_targets(wish, log.debug)[0], host_target()
+    target, host = (each._replace(device=wish.room.offered(each.device)) for each in (target, host))
     kv_bytes = tower_pages(tower) * PAGE_TOKENS * TOWER_KV.sizes(graph)[CacheKind.FULL]
     beside_weights = kv_bytes + sizing.WORKING_BYTES
     if not target.is_host:

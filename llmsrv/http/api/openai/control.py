@@ -8,10 +8,9 @@ from msgspec import Meta, Struct
 from quart import Blueprint, Response, current_app
 
 from llmsrv.engine.request import Request
-from llmsrv.http.body import takes
+from llmsrv.http.body import SHAPES, read_body
 from llmsrv.http.caller import caller
 from llmsrv.http.responses import json_reply
-from llmsrv.runtime.loaded_model import LoadedModel
 
 routes = Blueprint("control", __name__)
 
@@ -37,9 +36,9 @@ def _running() -> _Running:
 
 
 @routes.post("/v1/chat/completions/control")
-@takes(Control)
-async def control(fields: Control, model: LoadedModel) -> Response:
+async def control() -> Response:
     """End the reasoning of a chat completion that is running."""
+    fields = await read_body(Control)  # and no model is held, since its own may be closed to new requests
     running, key = _running(), (caller().tenant.name, fields.id)
     if key not in running:
         return json_reply({"success": False, "message": "no active completion has this id; it may have finished"})
@@ -48,3 +47,6 @@ async def control(fields: Control, model: LoadedModel) -> Response:
         return json_reply({"success": False, "message": problem})
     end_now.set()
     return json_reply({"success": True})
+
+
+SHAPES[control] = Control
