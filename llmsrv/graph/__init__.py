@@ -5,6 +5,7 @@ from llmsrv.graph.graph import HIDDEN, Graph
 from llmsrv.graph.head_linear import HeadLinear
 from llmsrv.graph.image_ops import Clamp, Deepstack, WriteKv
 from llmsrv.graph.kv_format import KvFormat, KvType
+from llmsrv.graph.mamba import MambaHeads, MambaScan
 from llmsrv.graph.ops import (
     INPUT,
     Act,
@@ -59,6 +60,8 @@ __all__ = [
     "KvFormat",
     "KvType",
     "Linear",
+    "MambaHeads",
+    "MambaScan",
     "Norm",
     "Op",
     "Ops",
