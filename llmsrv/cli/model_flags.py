@@ -61,7 +61,7 @@ def split_by_model(of_variables: list[Use], of_arguments: list[Use]) -> ModelFla
         if _names_model(use) and any(map(_names_model, runs[-1])):
             runs.append([])
         runs[-1].append(use)
-    _check_shared(runs)
+    _check_repeats(runs)
     named = [gathered(use for use in run if use[0].field in OWN_FIELDS) for run in runs]
     return ModelFlags(
         gathered(use for use in variables if use[0].field not in OWN_FIELDS),
@@ -101,9 +101,12 @@ def _names_model(use: Use) -> bool:
     return use[0].field in ("path", "hf_repo")
 
 
-def _check_shared(runs: list[list[Use]]) -> None:
+def _check_repeats(runs: list[list[Use]]) -> None:
     seen: Given = {}
-    for run in runs:
+    for run in runs if len(runs) > 1 else ():
+        own = [flag for flag, _ in run if flag.field in OWN_FIELDS and not flag.adds]
+        if twice := next((flag for flag in own if own.count(flag) > 1), None):
+            raise StartupError(f"one model has {twice.names.split()[0]} twice; give each after its own -m or -hf")
         last = {flag: value for flag, value in run if flag.field not in OWN_FIELDS and not flag.adds}
         for flag, value in last.items():
             if seen.setdefault(flag.field, value) != value:

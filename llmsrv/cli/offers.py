@@ -40,12 +40,12 @@ class FlagCatalog:
             raise StartupError("--alias and --hf-file are for one model; give each after its -m or -hf")
         if not settings.is_router and self._router != RouterSettings():
             log.info("the --models flags have no effect, since there is one model")
+        self._read_presets()
 
     def rules(self) -> Rules:
         router = self._router
         if not self._settings.is_router:
             return Rules(cache_ram=self._settings.model.cache_ram)
-        self._read_presets()
         cache_ram = self._spec({}, _NO_SECTION).cache_ram
         return Rules(True, router.models_max, router.models_memory << 20, router.models_autoload, cache_ram)
 

@@ -55,6 +55,8 @@ def parse_settings(arguments: list[str], environment: Mapping[str, str]) -> Sett
 def read_setting(key: str, text: str | None, needless: list[str]) -> list[Use]:
     """Reads one flag, with or without its dashes, or one variable. A switch needs no `text`."""
     if _is_known(key.upper()):
+        if not text and (flag := _BY_VARIABLE.get(key.upper())) and flag.value_name:
+            raise StartupError(f"{key} needs a value; see llmsrv --help")
         return list(_from_environment({key.upper(): text or "on"}, set(), needless))
     bare = key.lstrip("-").replace("_", "-")
     spellings = [dashes + each for each in (bare, bare.lower()) for dashes in ("--", "-")]

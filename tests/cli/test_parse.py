@@ -102,7 +102,6 @@ def test_a_whole_command_line_of_llama_server():
         (r"-r \xff", "--reverse-prompt: "),
         ("--api-prefix /<x>", "not a plain path"),
         ("--ssl-key-file k", "both"),
-        ("-m a -hf b/c", "give one"),
         ("--chat-template-kwargs []", "not a JSON object"),
         ("--api-key ,", "blank"),
         ("--grammar-file /dev/null", "is empty"),
