@@ -9,6 +9,8 @@ from pathlib import Path
 
 import anyio.to_thread
 
+from llmsrv.formats.hub.file_choice import is_gguf
+from llmsrv.models import Model
 from llmsrv.runtime.events import Event, Events
 from llmsrv.runtime.load import check_model
 from llmsrv.runtime.locate import fetch_model
@@ -31,7 +33,9 @@ class Downloads:
         self.running: dict[str, Download] = {}  # by the model's name
         self._events = events
 
-    async def fetch(self, name: str, spec: ModelSpec, on_bytes: Callable[[], None] = lambda: None) -> Path:
+    async def fetch(
+        self, name: str, spec: ModelSpec, on_bytes: Callable[[], None] = lambda: None, *, only_gguf: bool = False
+    ) -> Path:
         """Gives the path of a model on a hub, which it downloads unless it is cached. Raises StartupError."""
         download, loop = self.running.setdefault(name, Download()), asyncio.get_running_loop()
 
@@ -47,8 +51,13 @@ class Downloads:
                 download.reported_at = now
                 loop.call_soon_threadsafe(report)
 
+        def check(model: Model) -> None:
+            if only_gguf and not is_gguf(model.path.name):
+                raise StartupError("it has no GGUF file; name a repository that has, or add this one to the presets")
+            check_model(spec, model)
+
         try:
-            work = partial(fetch_model, spec, partial(check_model, spec), note)
+            work = partial(fetch_model, spec, check, note)
             return await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
         finally:
             self.running.pop(name, None)

@@ -219,7 +219,8 @@ class Registry:
 
     async def _download(self, repo: str) -> None:
         try:
-            await self.downloads.fetch(repo, self._residence.for_checking(self._catalog.spec_for(repo)))
+            spec = self._residence.for_checking(self._catalog.spec_for(repo))
+            await self.downloads.fetch(repo, spec, only_gguf=True)  # the cache lists no others
             await self.reload()
         except Exception as error:
             is_known = isinstance(error, StartupError | BackendError | ServerError)

@@ -13,6 +13,8 @@ from contextvars import Context
 from dataclasses import replace
 from functools import partial
 
+import anyio.to_thread
+
 from llmsrv.kv.store.ram_tier import RamTier
 from llmsrv.kv.tenants import Tenant
 from llmsrv.runtime.downloads import Downloads
@@ -25,6 +27,7 @@ from llmsrv.runtime.offer import Rules
 from llmsrv.runtime.placement.room import Room
 from llmsrv.runtime.spec import ModelSpec
 from llmsrv.system.errors import BackendError, ServerError, StartupError
+from llmsrv.system.heap import release_freed_memory
 
 log = logging.getLogger(__name__)
 
@@ -150,6 +153,8 @@ class Residence:
             await model.close()
         except Exception:
             log.exception("a model did not close cleanly; please report this")
+        del model  # and with it the tokenizer
+        await anyio.to_thread.run_sync(release_freed_memory)
         self._release(entry)
         entry.leaving = None
         self._change(entry, _STATES[reason])

@@ -34,10 +34,10 @@ def in_folder(folder: Path) -> Iterator[Found]:
         except OSError:
             continue
         projectors = [name for name in names if is_gguf(name) and "mmproj" in name.lower()]
-        projector = {"mmproj": path / projectors[0]} if projectors else {}
+        projector: dict[str, object] = {"mmproj": path / projectors[0]} if projectors else {}
         models = first_shards(names)
         for name in models:
-            yield Found(as_text(path.name) if len(models) == 1 else _stem(name), {"path": path / name} | projector)
+            yield Found(as_text(path.name) if len(models) == 1 else _stem(name), {"path": path / name, **projector})
         if not models and "config.json" in names:
             yield Found(as_text(path.name), {"path": path})
 

@@ -63,7 +63,7 @@ async def use(registry, name, **more):
 
 
 async def until(condition):
-    while not condition():
+    while not condition():  # noqa: ASYNC110
         await asyncio.sleep(0.001)
 
 

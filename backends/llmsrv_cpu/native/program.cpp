@@ -30,6 +30,32 @@ void check_images(const Span& span) {
   }
 }
 
+// Counts the steps of all programs that are running or waiting for a turn, for as long as it lives.
+class StepUnderWay {
+ public:
+  StepUnderWay() { ++count(); }
+  StepUnderWay(const StepUnderWay&) = delete;
+  StepUnderWay& operator=(const StepUnderWay&) = delete;
+  ~StepUnderWay() { --count(); }
+
+  static std::atomic<int>& count() {
+    static std::atomic<int> steps{0};
+    return steps;
+  }
+};
+
+// Copies on the caller's thread alone while another model computes. A load would otherwise wait a step for each piece.
+template <class Copy>
+void copy_on(ThreadPool& threads, const Copy& copy) {
+  if (StepUnderWay::count() > 0) {
+    ThreadPool alone(1);
+    copy(alone);
+  } else {
+    const ThreadPool::Turn turn(threads);
+    copy(threads);
+  }
+}
+
 }  // namespace
 
 Program::Program(const Kernels& kernels, int threads, const CachePlan& plan)
@@ -57,10 +83,11 @@ void Program::pack(const Matrix& matrix, int first_row, const uint8_t* source, i
   require(first_row >= 0 && first_row % kStripRows == 0 && first_row + rows <= matrix.rows &&
               row_bytes == source_row_bytes(matrix.type, matrix.columns),
           "these rows do not fit the matrix");
-  const ThreadPool::Turn turn(threads_);
-  threads_.run(ceil_div(rows, kStripRows), [&](int task, int /*thread*/) {
-    const int row = task * kStripRows;
-    pack_strip(matrix, first_row / kStripRows + task, source + row * row_bytes, std::min(kStripRows, rows - row));
+  copy_on(threads_, [&](ThreadPool& threads) {
+    threads.run(ceil_div(rows, kStripRows), [&](int task, int /*thread*/) {
+      const int row = task * kStripRows;
+      pack_strip(matrix, first_row / kStripRows + task, source + row * row_bytes, std::min(kStripRows, rows - row));
+    });
   });
 }
 
@@ -76,13 +103,15 @@ size_t Program::cell_bytes(CacheKind kind) {
 }
 
 void Program::export_kv(CacheKind kind, std::span<const int> cells, uint8_t* out) {
-  const ThreadPool::Turn turn(threads_);
-  caches_.with_pool(kind, [&](auto& pool) { pool.export_cells(threads_, cells, out); });
+  copy_on(threads_, [&](ThreadPool& threads) {
+    caches_.with_pool(kind, [&](auto& pool) { pool.export_cells(threads, cells, out); });
+  });
 }
 
 void Program::import_kv(CacheKind kind, std::span<const int> cells, const uint8_t* data) {
-  const ThreadPool::Turn turn(threads_);
-  caches_.with_pool(kind, [&](auto& pool) { pool.import_cells(threads_, cells, data); });
+  copy_on(threads_, [&](ThreadPool& threads) {
+    caches_.with_pool(kind, [&](auto& pool) { pool.import_cells(threads, cells, data); });
+  });
 }
 
 void Program::finish_with_logits(const Buffer& logits, const Buffer& last_hidden) {
@@ -192,6 +221,7 @@ StepResult Program::step(const Batch& batch) {
   for (const LogitsRequest& request : batch.logits_requests) step.selection.push_back(request.row);
   step.selection.insert(step.selection.end(), batch.last_hidden_rows.begin(), batch.last_hidden_rows.end());
   check_inputs(step);
+  const StepUnderWay under_way;
   const ThreadPool::Turn turn(threads_);
   caches_.apply(threads_, batch.moves);
   if (step.tokens() == 0) return {};
