@@ -17,6 +17,8 @@ from llmsrv.models.load import folder_name
 from llmsrv.runtime.spec import AdapterSpec, ModelSpec
 from llmsrv.system.errors import RequestError
 
+DefaultScales = dict[str, Mapping[int, float]]  # by a tenant's space, once it has set some, and then by id
+
 
 class Adapter(NamedTuple):
     name: str  # for a request's `model`
@@ -32,7 +34,7 @@ class Adapters:
 
     def __init__(self, loaded: Sequence[Adapter] = (), *, apply: bool = True) -> None:
         self.loaded = loaded  # by id
-        self.defaults: dict[str, Mapping[int, float]] = {}  # by a tenant's space, once it has set some
+        self.defaults: DefaultScales = {}
         self._from_flags = {number: each.scale for number, each in enumerate(loaded) if apply}
 
     def scales(self, tenant: Tenant) -> Mapping[int, float]:
@@ -43,10 +45,14 @@ class Adapters:
         self._check(scales)
         self.defaults[tenant.space] = scales
 
-    def choose(self, tenant: Tenant, name: object, listed: Mapping[int, float]) -> tuple[Applied, ...]:
+    def choose(self, tenant: Tenant, name: str | None, listed: Mapping[int, float]) -> tuple[Applied, ...]:
         """Gives the adapter of this name, if any has it, and those listed. With neither, it gives the defaults."""
         self._check(listed)
-        named = {number: each.scale or 1.0 for number, each in enumerate(self.loaded) if each.name == name}
+        numbers = {each.name: number for number, each in enumerate(self.loaded)}
+        found = (
+            numbers.get(name, numbers.get(name.removesuffix(":latest"))) if name else None
+        )  # as Ollama's clients add
+        named = {} if found is None else {found: self.loaded[found].scale or 1.0}
         scales = {**named, **listed} or self.scales(tenant)
         # Rounded as backends and files have them, so that equal KV has equal roots.
         applied = (Applied(self.loaded[at].digest, at, float(np.float32(scale))) for at, scale in scales.items())
@@ -65,24 +71,25 @@ def open_adapters(spec: ModelSpec, model: Model) -> tuple[Graph, Adapters]:
     if not spec.adapters:
         return model.graph, Adapters()
     files = [read_adapter(each.path) for each in spec.adapters]
-    adapted, names = with_adapters(model, files), adapter_names(spec.adapters, spec.alias or (model.name,))
+    adapted, named = with_adapters(model, files), with_names(spec.adapters, spec.alias or (model.name,))
     loaded = [
-        Adapter(name, _as_text(given.path), digest, given.scale, file.task_name, file.prompt_prefix)
-        for name, given, digest, file in zip(names, spec.adapters, adapted.digests, files, strict=True)
+        Adapter(given.name, _as_text(given.path), digest, given.scale, file.task_name, file.prompt_prefix)
+        for given, digest, file in zip(named, adapted.digests, files, strict=True)
     ]
     return adapted.graph, Adapters(loaded, apply=spec.adapters_apply)
 
 
-def adapter_names(adapters: Iterable[AdapterSpec], taken: Iterable[str]) -> list[str]:
+def with_names(adapters: Iterable[AdapterSpec], taken: Iterable[str]) -> tuple[AdapterSpec, ...]:
     """Names each adapter by its folder, or its file without ".gguf". To a name that is taken, it adds the id."""
-    names: list[str] = []
-    for number, (path, _) in enumerate(adapters):
+    named, used = [], set(taken)
+    for number, (path, scale, given_name) in enumerate(adapters):
         place = path.parent if path.name in (CONFIG_FILE, TENSOR_FILE) else path
-        name = _as_text(folder_name(place).removesuffix(".gguf"))
-        while name in (*taken, *names):
+        name = given_name or _as_text(folder_name(place).removesuffix(".gguf"))
+        while name in used:
             name += f"-{number}"
-        names.append(name)
-    return names
+        used.add(name)
+        named.append(AdapterSpec(path, scale, name))
+    return tuple(named)
 
 
 def _as_text(name: str | Path) -> str:

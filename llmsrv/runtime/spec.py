@@ -21,6 +21,7 @@ DEFAULT_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 class AdapterSpec(NamedTuple):
     path: Path
     scale: float = 1.0
+    name: str = ""  # a router gives each one that none of its models has; otherwise loading does
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,8 @@ class ModelSpec:
     slot_save_path: Path | None = None
     cache_disk_path: Path | None = None
     cache_disk_size: int = 8192
+    cache_ram: int = 8192
+    sleep_idle_seconds: int = -1
 
     draft_max: int = 16
     draft_lookup: bool = True

@@ -114,3 +114,21 @@ def test_stored_kv_goes_by_an_adapters_content_and_not_by_its_id(tiny_model, fol
             again = second.complete(prompt, 4, model="poet")
             assert bits(again) == bits(before) and again["timings"]["cache_n"] > 90
         assert second.complete(PROMPT, 4, model="poet")["timings"]["cache_n"] < 110
+
+
+@pytest.mark.slow
+def test_a_router_finds_an_adapters_model_and_keeps_its_scales_and_cache_over_a_swap(tiny_model, folder):
+    poet = "--lora", folder / "poet"
+    flags = "-a", "a", *poet, "-m", tiny_model, "-a", "b", "--lora", folder / "legal.gguf", *poet, "--models-max", 1
+    with serve(tiny_model, *flags, "--lora-init-without-apply") as router:
+        listed = [(each["id"], each.get("parent")) for each in router.get("/v1/models").json()["data"]]
+        assert listed == [("a", None), ("poet", "a"), ("b", None), ("legal", "b"), ("poet-1", "b")]
+        router.post("/lora-adapters?model=a", json=[{"id": 0, "scale": 1}]).raise_for_status()
+        first = router.complete(PROMPT, 4, model="a")
+        assert bits(router.complete(PROMPT, 4, model="poet-1:latest")) == bits(first)
+        plain = router.complete(PROMPT, 4, model="b")
+        assert router.get("/lora-adapters?model=a").json()[0]["scale"] == 1
+        off = router.complete(PROMPT, 4, model="a", lora=NONE)
+        assert bits(off) == bits(plain) != bits(first) and off["timings"]["cache_n"] == 0
+        again = router.complete(PROMPT, 4, model="poet")
+        assert bits(again) == bits(first) and again["timings"]["cache_n"] > 250

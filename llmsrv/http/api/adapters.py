@@ -5,8 +5,9 @@ from quart import Blueprint, Response
 from llmsrv.http.api.fields import Scales, scales_by_id
 from llmsrv.http.body import SHAPES, read_list
 from llmsrv.http.caller import caller
-from llmsrv.http.current_model import current_model
+from llmsrv.http.current_model import named_entry, watched_model
 from llmsrv.http.responses import json_reply
+from llmsrv.runtime.adapters import Adapters
 
 routes = Blueprint("adapters", __name__)
 
@@ -14,7 +15,7 @@ routes = Blueprint("adapters", __name__)
 @routes.get("/lora-adapters")
 async def list_adapters() -> Response:
     """List the adapters, with the scales that apply to a request that names none."""
-    adapters = current_model().adapters
+    adapters = await _adapters()
     scales = adapters.scales(caller().tenant)
     return json_reply(
         [
@@ -28,9 +29,14 @@ async def list_adapters() -> Response:
 @routes.post("/lora-adapters")
 async def set_scales() -> Response:
     """Set those scales, for requests that are yet to come. An adapter that is left out gets 0."""
-    adapters = current_model().adapters
-    adapters.set_scales(caller().tenant, scales_by_id(await read_list(Scales)))
+    scales = scales_by_id(await read_list(Scales))
+    (await _adapters()).set_scales(caller().tenant, scales)
     return json_reply({"success": True})
 
 
 SHAPES[set_scales] = Scales
+
+
+async def _adapters() -> Adapters:
+    """Loads the model only if it has any."""
+    return (await watched_model()).adapters if named_entry().offer.spec.adapters else Adapters()

@@ -17,6 +17,7 @@ from llmsrv.grammar.constraint import Constraint
 from llmsrv.grammar.schema.wrappers import unwrap_schema
 from llmsrv.http.api.lazy_grammars import GivenTriggers, made_lazy
 from llmsrv.http.caller import caller
+from llmsrv.http.current_model import asked_name
 from llmsrv.kv.adapters import MOST_ADAPTERS, MOST_SCALE
 from llmsrv.kv.tenants import Root, salt_digest
 from llmsrv.runtime.loaded_model import LoadedModel
@@ -98,7 +99,6 @@ class SchedulingFields(Struct, kw_only=True):
 
     cache_salt: Salt | None = None
     priority: Integer = 0
-    model: Any = None  # it may name an adapter
     lora: Scales | None = None
 
     @property
@@ -108,7 +108,7 @@ class SchedulingFields(Struct, kw_only=True):
 
     def empty_prompt(self, model: LoadedModel) -> Prompt:
         """Gives a prompt under the caller's root and the request's adapters, for `Request.with_tokens` to fill."""
-        adapters = model.adapters.choose(caller().tenant, self.model, scales_by_id(self.lora or []))
+        adapters = model.adapters.choose(caller().tenant, asked_name(), scales_by_id(self.lora or []))
         return Prompt([], self.root._replace(adapters=adapters))
 
 
