@@ -23,6 +23,7 @@ QUICK = ("llama3", "phi3", "qwen35", "falcon-40b", "gpt2")
 # By case, the matrices whose adapters must be in the model's format.
 NOT_ACROSS = {
     "qwen35|qwen3next": r"linear_attn\.",
+    "qwen4|deepseek4": ".",
     "falcon": "query_key_value",
     "-fused|nemotron": r"\.[qkv]_proj",
     "granite4|granitehybrid": "shared_mlp",
@@ -103,7 +104,8 @@ def test_adapting_every_matrix_equals_merging(tmp_path, name):
     refused = [part for case, part in NOT_ACROSS.items() if re.search(case, name)]
     crossing = {key: change for key, change in changes.items() if not any(re.search(part, key) for part in refused)}
     assert fits(file, tmp_path / "adapters/peft") == (len(crossing) == len(changes))
-    check(tmp_path / "across", crossing, (file, 0), (folder, 1))
+    if crossing:
+        check(tmp_path / "across", crossing, (file, 0), (folder, 1))
 
 
 @pytest.fixture(scope="module")

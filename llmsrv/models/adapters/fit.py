@@ -67,7 +67,7 @@ def _fitted(model: Model, file: AdapterFile, targets: dict[StoredMatrix, list[Li
             continue  # training on text alone leaves a vision tower's part at zero
         if usual not in by_name:
             is_known = not usual or any(usual == each.names[side] for each in model.matrices.values())
-            raise _no_target(model, file, name, is_known=is_known or "exp" in usual)
+            raise _no_target(model, file, name, is_known=is_known or "_exps" in usual or ".experts" in usual)
         stored = by_name[usual]
         inputs = targets[stored][0].weight.columns
         if (pair.b.rows, pair.a.columns) != (stored.size // inputs, inputs):
