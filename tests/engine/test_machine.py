@@ -245,7 +245,10 @@ class Machine(RuleBasedStateMachine):
             assert engine.erase(found) == len(tokens)
             kept = [held.keys for each in engine.slots.of(found.space) for held in each.held() if held.root == root]
             most = max((common_length(tokens, each) for each in kept), default=0)
-            assert engine.cache.index.match(tokens, len(tokens), root).length <= most
+            left = engine.cache.index.match(tokens, len(tokens), root)
+            if left.length > most:  # a page of another slot's earlier conversation may begin alike
+                users = left.pages[-1].slots
+                assert left.length // 16 == most // 16 and users and not users & 1 << found.number
             seen["erased"] += bool(tokens)
 
         engine.scheduler.enqueue(SlotTask(slot, run, tenant.space))

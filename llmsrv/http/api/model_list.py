@@ -50,7 +50,9 @@ def entry_json(entry: Entry, download: Download | None, *, with_paths: bool) -> 
 
 def with_adapters(entry: Entry, described: Json) -> list[Json]:
     """Follows a model's description with one for each of its adapters, whose memory counts as the model's."""
-    shared = described | {"parent": entry.name} | ({"memory": {}} if "memory" in described else {})
+    shared = described | {"parent": entry.name}
+    if "memory" in shared:
+        shared["memory"] = {}
     return [described, *(shared | {"id": name, "aliases": [name]} for name in entry.adapter_names)]
 
 
