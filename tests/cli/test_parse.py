@@ -11,7 +11,7 @@ from llmsrv.cli.keys import ApiKey
 from llmsrv.cli.other_flags import NEEDLESS_SWITCHES, NEEDLESS_WITH_MODE, NEEDLESS_WITH_VALUE, REFUSED
 from llmsrv.cli.parse import Answered, parse_settings
 from llmsrv.cli.presets import PRESETS
-from llmsrv.cli.settings import LogSettings, ServerSettings, Settings
+from llmsrv.cli.settings import LogSettings, RouterSettings, ServerSettings, Settings
 from llmsrv.http.cors import Cors
 from llmsrv.models.options import RopeFlags
 from llmsrv.runtime.placement.cluster_settings import ClusterSettings
@@ -186,7 +186,7 @@ def test_a_key_file_that_would_surprise_is_refused(tmp_path, content, said):
 
 
 def test_the_tables_agree():
-    parts = Settings, ServerSettings, LogSettings, ModelSpec, Sampling, RopeFlags, Placement
+    parts = Settings, ServerSettings, RouterSettings, LogSettings, ModelSpec, Sampling, RopeFlags, Placement
     known = [field.name for part in parts for field in fields(part)]
     known += [f"cluster.{field.name}" for field in fields(ClusterSettings)]
     known += ["escape", *(f"cors.{field.name}" for field in fields(Cors))]

@@ -28,7 +28,7 @@ def router(folder, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("scratch")
     flags = "--models-dir", folder, "--models-max", 1, "-c", 8192, "-np", 2, "--metrics", "--slot-save-path", scratch
     env = {"HF_HUB_CACHE": str(scratch / "cache")}
-    with serve(folder / "a.gguf", "-a", "a", "--embeddings", *flags, "--api-key", "k", env=env, headers=KEY) as server:
+    with serve(folder / "a.gguf", "-a", "a", "--embeddings", "--pooling", "mean", *flags, "--api-key", "k", env=env, headers=KEY) as server:
         yield server
 
 
