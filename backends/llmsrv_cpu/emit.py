@@ -14,16 +14,23 @@ from llmsrv.graph import (
     Affine,
     Bytes,
     Clamp,
+    CollapseStreams,
+    Compress,
+    CompressedAttention,
     Deepstack,
+    ExpandStreams,
     Floats,
     Graph,
     HeadLinear,
     Linear,
     MambaScan,
+    PairRope,
+    TopEntries,
     Weight,
     WriteKv,
     ops,
 )
+from llmsrv.graph.ngrams import NgramRows, RootedDots
 from llmsrv.graph.passes import (
     GatedDeltaNet,
     Instruction,
@@ -34,6 +41,7 @@ from llmsrv.graph.passes import (
     ReplaceRows,
     SelectRows,
 )
+from llmsrv.graph.sparse import DelayedRope, SparseAttention, TopBlocks
 from llmsrv_cpu import _native
 
 
@@ -97,6 +105,7 @@ class _Emitter:
         self._selected = False
         self._caches = {cache: index for index, cache in enumerate(graph.caches)}
         self._states = {cache: index for index, cache in enumerate(lowered.recurrent)}
+        self._entries = {cache: index for index, cache in enumerate(graph.entry_caches)}
         self._read_quantized: set[str] = set()
         self._read_as_floats = set(lowered.read_as_floats)
         for op in (op for op in lowered.instructions if isinstance(op, Matmul)):
@@ -124,9 +133,10 @@ class _Emitter:
             case MixtureOfExperts(route, ffn):
                 experts = [tuple(self._affine(each) if each else None for each in expert) for expert in ffn.experts]
                 routing = route.used, _native.Activation[ffn.function], route.renormalized, _floats(route.gains)
-                sigmoid = route.gating == "sigmoid", _floats(route.bias), route.groups, route.used_groups
-                x, scores = map(self._read, op.reads)
-                self._program.mix_experts(x, scores, experts, *routing, *sigmoid, self._result_of(ffn))
+                gating = _native.Gating[route.gating], _floats(route.bias), route.groups, route.used_groups
+                x, scores, chosen = self._read(ffn.x), self._read(route.scores), self._read_optional(route.chosen)
+                out = self._result_of(ffn)
+                self._program.mix_experts(x, scores, experts, *routing, ffn.limit or 0, *gating, chosen, out)
             case GatedDeltaNet(conv, scan):
                 x, alpha, beta = map(self._read, op.reads)
                 vectors = conv.weight.to_floats(), scan.rates.to_floats(), scan.alpha_bias.to_floats()
@@ -172,6 +182,19 @@ class _Emitter:
                 program.activate(_native.Activation[op.function], inputs[0], inputs[1] if op.up else None, out)
             case ops.Add():
                 program.add(inputs[0], inputs[1], out)
+            case DelayedRope():
+                frequencies = op.rotation.frequencies.tolist()
+                program.delayed_rope(inputs[0], frequencies, op.rotation.axes, self._states[op.cache], out)
+            case TopBlocks():
+                program.remember(inputs[1], None, self._caches[op.cache])
+                program.top_blocks(inputs[0], self._caches[op.cache], op.block, out)
+            case SparseAttention():
+                program.remember(inputs[1], inputs[2], self._caches[op.cache])
+                program.attend_sparsely(inputs[0], inputs[3], self._caches[op.cache], op.block, op.scale, out)
+            case NgramRows():
+                self._ngram_rows(op, out)
+            case RootedDots():
+                program.rooted_dots(inputs[0], inputs[1], out)
             case ops.Scale():
                 program.scale(inputs[0], np.resize(op.weight.to_floats(), out.width), out)
             case ops.Columns():
@@ -185,6 +208,25 @@ class _Emitter:
                 program.columns(inputs[0], 0, out)
             case Clamp():
                 program.clamp(inputs[0], op.low, op.high, out)
+            case CollapseStreams():
+                mixing = op.scales.to_floats(), op.bias.to_floats(), op.streams, op.epsilon
+                program.connect_streams(inputs[0], None, inputs[1], *mixing, 0, out)
+            case ExpandStreams():
+                mixing = op.scales.to_floats(), op.bias.to_floats(), op.streams, op.epsilon
+                program.connect_streams(inputs[0], inputs[1], inputs[2], *mixing, op.iterations, out)
+            case PairRope():
+                program.pair_rope(inputs[0], op.rotation.frequencies.tolist(), op.rotation.head_size, op.ratio, out)
+            case Compress():
+                pooling = op.position_bias.to_floats(), op.ratio, op.halves
+                program.compress(inputs[0], inputs[1], self._states[op.cache], *pooling, out)
+            case TopEntries():
+                program.top_entries(inputs[0], inputs[1], (self._entries[op.cache], inputs[2]), out)
+            case CompressedAttention():
+                sources = [(self._entries[op.cache], inputs[1])]
+                if op.compressed:
+                    sources.append((self._entries[op.compressed], inputs[2]))
+                chosen = self._read_optional(op.chosen)
+                program.attend_compressed(inputs[0], sources, chosen, op.scale, op.sinks.to_floats(), out)
             case _:
                 raise NotImplementedError(f"capabilities.py lists {type(op).__name__}, but emit.py has no case for it")
 
@@ -203,8 +245,20 @@ class _Emitter:
         ]
         self._program.project(x, projections)
 
+    def _ngram_rows(self, op: NgramRows, out: _native.Buffer) -> None:
+        first = op.table[0]
+        if first.type == "NVFP4":  # whose rows need a factor that is not stored with them
+            raise BackendError(f"the CPU backend cannot read {first.name!r} as NVFP4; use another quantization")
+        parts = [part.encoded(slice(0, part.rows)) for part in op.table]  # views of the mapped file
+        kind, lattice = packed_type(first), _lattice(first.type)
+        hashing = op.multipliers, op.sizes, op.offsets, op.boundary
+        self._program.ngram_rows(parts, kind, first.columns, lattice, *hashing, self._states[op.cache], out)
+
     def _read(self, name: str) -> _native.Buffer:
         return self._live[name][1]
+
+    def _read_optional(self, name: str | None) -> _native.Buffer | None:
+        return self._read(name) if name else None
 
     def _result_of(self, op: ops.Op) -> _native.Buffer:
         return self._write(op.out, op.width(self._widths))

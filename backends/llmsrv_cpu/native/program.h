@@ -8,10 +8,14 @@
 
 #include "attend.h"
 #include "caches.h"
+#include "compress.h"
+#include "compressed_attention.h"
 #include "convolution.h"
 #include "delta.h"
 #include "experts.h"
+#include "hyper_connections.h"
 #include "mamba.h"
+#include "ngrams.h"
 #include "project.h"
 
 namespace llmsrv {
@@ -64,6 +68,19 @@ class Program {
                    const Buffer& out);
   void mix_experts(const Buffer& x, const Buffer& scores, const std::vector<Expert>& experts, Routing routing,
                    const Buffer& out);
+  // Without an update it collapses the streams, and with one it expands them.
+  void connect_streams(const Buffer& x, const Buffer* update, const Buffer& mixes, HyperConnection how,
+                       const Buffer& out);
+  void pair_rope(const Buffer& x, const Rotation& rotation, int head_size, int ratio, const Buffer& out);
+  void compress(const Buffer& x, const Buffer& gates, int cache, Pooling how, const Buffer& out);
+  [[nodiscard]] EntrySource entry_source(int cache, const Buffer& latest) const;
+  void top_entries(const Buffer& q, const Buffer& weights, const EntrySource& keys, const Buffer& out);
+  void attend_compressed(const Buffer& q, std::vector<EntrySource> sources, EntryScoring scoring, const Buffer& out);
+  void delayed_rope(const Buffer& x, const Rotation& rotation, int cache, const Buffer& out);
+  void top_blocks(const Buffer& q, int cache, int block, const Buffer& out);
+  void attend_sparsely(const Buffer& q, const Buffer& blocks, int cache, int block, float scale, const Buffer& out);
+  void ngram_rows(NgramTable table, NgramHash hash, int cache, const Buffer& out);
+  void rooted_dots(const Buffer& a, const Buffer& b, const Buffer& out);
   // One of these two comes last, and the second may end each of several parts.
   // With logits, the last op must be the one that computes them from `last_hidden`.
   void finish_with_logits(const Buffer& logits, const Buffer& last_hidden);
@@ -73,7 +90,7 @@ class Program {
   size_t cell_bytes(CacheKind kind);
   void export_kv(CacheKind kind, std::span<const int> cells, uint8_t* out);
   void import_kv(CacheKind kind, std::span<const int> cells, const uint8_t* data);
-  void release_pages(int first) { caches_.pool(CacheKind::Full).release_pages(first); }
+  void release_pages(int first) { caches_.release_pages(first); }
 
  private:
   using RowOp = std::function<void(const StepContext&, int row)>;
@@ -95,7 +112,7 @@ class Program {
   void end_part();
   void add_row_op(bool selected, RowOp op);
   template <class Write>
-  void write_rows(const Buffer& out, Write write);
+  void write_rows(const Buffer& out, const Write& write);
   void add_stage(std::unique_ptr<Stage> stage);
   void add_head_stage(std::unique_ptr<Stage> stage, const Buffer& out);
   const RopeTable& rope_table_for(const Rotation& rotation);
@@ -114,6 +131,7 @@ class Program {
   std::deque<Part> parts_{1};          // the last is still being built
   std::map<int, Buffer> head_inputs_;  // by width, for all layers
   AttendScratch attend_scratch_;
+  EntryScratch entry_scratch_;
   ExpertScratch expert_scratch_;
   std::vector<std::unique_ptr<Stage>> stages_;
   RowStage* open_rows_ = nullptr;

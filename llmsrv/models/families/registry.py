@@ -10,6 +10,7 @@ from llmsrv.models.checkpoint import Checkpoint
 from llmsrv.models.families import (
     bert,
     deepseek2,
+    deepseek4,
     falcon,
     gemma,
     gemma4,
@@ -29,6 +30,7 @@ from llmsrv.models.families import (
     nemotron_h,
     phi3,
     qwen,
+    qwen4,
     qwen35,
     smollm3,
 )
@@ -56,6 +58,15 @@ _LLAMA = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 3
 _GRANITE_HYBRID = {"attention_multiplier": 1, "conv_kernel": 4, "n_groups": 1, "mamba_head_dim": "auto"}
 _NEMOTRON_H = {"head_dim": 128, "layer_norm_eps": 1e-5, "conv_kernel": 4, "n_groups": 8, "ssm_state_size": 128}
 _LFM2 = _TIED | {"rope_theta": 1e6, "norm_eps": 1e-5, "conv_L_cache": 3, "num_dense_layers": 2}
+_QWEN4 = {
+    "partial_rotary_factor": 0.25,
+    "hc_count": 4,
+    "hc_lowrank": 320,
+    "ple_conv_kernel_size": 4,
+    "ngram_size": 3,
+    "heads_per_ngram": 8,
+}
+_QWEN4_INDEXER = {"indexer_n_heads": 4, "indexer_head_dim": 256, "indexer_budget": 2048, "indexer_compress_ratio": 4}
 _MISTRAL3 = {"rms_norm_eps": 1e-5, "head_dim": 128}
 _MUSE_GLIMMER = {
     "head_dim": 128,
@@ -68,6 +79,18 @@ _MUSE_GLIMMER = {
 _GLM4_MOE = {"rms_norm_eps": 1e-5, "partial_rotary_factor": 0.5, "first_k_dense_replace": 1, "n_shared_experts": 1}
 _DEEPSEEK3 = {"n_shared_experts": 1, "norm_topk_prob": True, "num_nextn_predict_layers": 1}
 _MISTRAL4 = Family(deepseek2.build, "mistral4", "mistral4", {"n_shared_experts": 1, "norm_topk_prob": True})
+_DEEPSEEK4 = {
+    "hc_mult": 4,
+    "hc_sinkhorn_iters": 20,
+    "hc_eps": 1e-6,
+    "qk_rope_head_dim": 64,
+    "compress_rope_theta": 160000,
+    "num_key_value_heads": 1,
+    "n_shared_experts": 1,
+    "num_hash_layers": 3,
+    "norm_topk_prob": True,
+    "swiglu_limit": 10,
+}
 
 FAMILIES = (
     Family(llama.build, "llama", "llama mistral"),
@@ -92,6 +115,9 @@ FAMILIES = (
         "qwen3_5 qwen3_5_text qwen3_5_moe qwen3_5_moe_text qwen3_next",
         {"partial_rotary_factor": 0.25},
     ),
+    Family(qwen4.build, "qwen4exp", "qwen4_exp qwen4_exp_text", _QWEN4),
+    Family(qwen4.build, "", "qwen4 qwen4_text", _QWEN4 | _QWEN4_INDEXER | {"indexer_n_heads": 16}),
+    Family(qwen4.build, "", "qwen4_moe qwen4_moe_text", _QWEN4 | _QWEN4_INDEXER),
     Family(gemma.build_first, "gemma", "gemma", _GEMMA),
     Family(gemma.build, "gemma2", "gemma2", _GEMMA2 | {"attn_logit_softcapping": 50, "final_logit_softcapping": 30}),
     Family(gemma.build, "gemma3", "gemma3 gemma3_text", _GEMMA2 | _TWO_ROPES),
@@ -120,6 +146,7 @@ FAMILIES = (
     _MISTRAL4,
     Family(minimax_m2.build, "minimax-m2", "minimax_m2", {"head_dim": 128, "rope_theta": 5e6}),
     Family(laguna.build, "laguna", "laguna", {"head_dim": 128, "sliding_window": 512, "rope_local_base_freq": 1e4}),
+    Family(deepseek4.build, "deepseek4", "deepseek_v4", _DEEPSEEK4),
     Family(phi3.build, "phi3", "phi3", {"rms_norm_eps": 1e-5}),
     Family(gpt_oss.build, "gpt-oss", "gpt_oss", {"rope_theta": 150000, "rms_norm_eps": 1e-5, "sliding_window": 128}),
     Family(falcon.build, "falcon", "falcon", _TIED | {"max_position_embeddings": 2048}),
