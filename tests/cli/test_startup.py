@@ -36,7 +36,6 @@ def refusal(*flags):
         (["--grammar", "root ::= missing"], "missing"),
         (["--top-p", 2], "top_p"),
         (["--pooling", "RANK"], "leave out --pooling rank"),
-        (["-m", "owner/repo"], "use -hf"),
         (["--ssl-key-file", __file__, "--ssl-cert-file", __file__], "PEM"),
         (["--log-file", "/no/such/log"], "--log-file"),
     ],
@@ -48,6 +47,7 @@ def test_bad_flags(model, flags, said):
 def test_a_cut_model(model, tmp_path):
     (tmp_path / "cut.gguf").write_bytes(model.read_bytes()[:-1000])
     assert "cut.gguf" in refusal("-m", tmp_path / "cut.gguf")
+    assert "use -hf" in refusal("-m", "owner/repo")
 
 
 def test_a_port_in_use(model):
