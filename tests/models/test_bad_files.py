@@ -78,7 +78,7 @@ def test_damaged_gguf(tmp_path, sound, cause):
     "cause, metadata",
     [
         (
-            "family 'mam\\nba' is not supported; use a model of one of these: bert, falcon",
+            "family 'mam\\nba' is not supported; use one that docs/models.md lists",
             {"general.architecture": "mam\nba"},
         ),
         ("llama.block_count is missing", {"llama.block_count": None}),
@@ -148,7 +148,7 @@ def test_bad_gguf_shards(tmp_path):
 @pytest.mark.parametrize(
     "cause, config",
     [
-        ("family 'mamba' is not supported; use a model of one of these: bert, falcon", {"model_type": "mamba"}),
+        ("family 'mamba' is not supported; use one that docs/models.md lists", {"model_type": "mamba"}),
         ("hidden_size is missing", {"hidden_size": None}),
         ("hidden_size has the wrong type", {"hidden_size": "32"}),
         ("quantized by 'gptq'", {"quantization_config": {"quant_method": "gptq"}}),

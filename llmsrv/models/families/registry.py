@@ -173,6 +173,6 @@ def find_family(settings: Fields, *, is_gguf: bool) -> tuple[str, Family]:
     if name == "mistral3" and not is_gguf and settings.section("text_config").values.get("model_type") == "mistral4":
         return "mistral4", _MISTRAL4
     if name not in known:
-        hint = f"use a model of one of these: {', '.join(sorted(known))}"
+        hint = "use one that docs/models.md lists, or see whether a newer llmsrv has this one"
         raise BadFileError(settings.path, f"the model family {quote(name)} is not supported", hint)
     return name, known[name]
