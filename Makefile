@@ -4,6 +4,8 @@ VENV := .venv
 PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(VENV)/bin/python -m pytest
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+# Many container images set this. The tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 # The first Python that is new enough, since `python3` is 3.9 on macOS.
 NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
