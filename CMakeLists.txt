@@ -20,17 +20,14 @@ set(native ${CMAKE_CURRENT_SOURCE_DIR}/backends/llmsrv_cpu/native)
 # A compiler that fused multiplies and adds as it liked could do so differently for one token and for many.
 set(exact_options -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
-add_library(core STATIC
-  ${native}/attend.cpp ${native}/delta.cpp ${native}/dispatch.cpp ${native}/experts.cpp ${native}/kv_pool.cpp
-  ${native}/lattice.cpp ${native}/memory.cpp ${native}/pack.cpp ${native}/program.cpp ${native}/program_ops.cpp
-  ${native}/project.cpp ${native}/scores.cpp ${native}/state_pool.cpp ${native}/thread_pool.cpp)
-target_sources(core PRIVATE ${native}/head_linear.cpp)
-target_sources(core PRIVATE ${native}/convolution.cpp ${native}/mamba.cpp)
-target_sources(core PRIVATE ${native}/compress.cpp ${native}/compressed_attention.cpp ${native}/entry_pool.cpp
-  ${native}/entry_stage.cpp ${native}/hyper_connections.cpp)
+set(sources
+  attend.cpp compress.cpp compressed_attention.cpp convolution.cpp delayed_rope.cpp delta.cpp dispatch.cpp
+  entry_pool.cpp entry_stage.cpp experts.cpp head_linear.cpp hyper_connections.cpp kv_pool.cpp lattice.cpp mamba.cpp
+  memory.cpp ngrams.cpp pack.cpp program.cpp program_ops.cpp project.cpp scores.cpp sparse_attend.cpp state_pool.cpp
+  thread_pool.cpp top_blocks.cpp)
+list(TRANSFORM sources PREPEND ${native}/)
+add_library(core STATIC ${sources})
 target_compile_options(core PRIVATE ${exact_options})
-target_sources(core PRIVATE
-  ${native}/delayed_rope.cpp ${native}/ngrams.cpp ${native}/sparse_attend.cpp ${native}/top_blocks.cpp)
 target_link_libraries(core PUBLIC Threads::Threads)
 
 function(add_kernels isa header)
