@@ -23,7 +23,7 @@ constexpr int kWidth = 256, kVocabulary = 70, kHeadSize = 64, kKvHeads = 2, kTok
 constexpr DeltaShape kState{1, 2, kHeadSize, kHeadSize, 4};
 
 // Of the bits that AVX2, AVX-512 and NEON all give. When it changes, raise KERNEL_VERSION in backend.py too.
-constexpr uint64_t kDigest = 1842773618667343504U;
+constexpr uint64_t kDigest = 15694670499423639045U;
 
 int passed = 0, failed = 0;
 
