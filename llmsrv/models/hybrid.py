@@ -12,8 +12,8 @@ from llmsrv.models.decoder import Decoder, Heads
 
 T = TypeVar("T")
 
-# transformers once wrote infinity as such, and now writes it as an object.
-_NO_STEP_LIMIT = [0, math.inf], [0, {"__float__": "Infinity"}]
+# transformers once wrote infinity as such, and now writes it as an object. Strict JSON writers make it null.
+_NO_STEP_LIMIT = [0, math.inf], [0, {"__float__": "Infinity"}], [0, None]
 
 
 class HybridDecoder(Decoder):

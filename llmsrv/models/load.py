@@ -120,8 +120,8 @@ def _load_folder(folder: Path, options: LoadOptions, chosen: str | None = None) 
         raise StartupError(f"--override-kv is for GGUF; leave it out, and edit {_CONFIG_FILE} in a copy of the folder")
     config = Fields.from_json(folder / _CONFIG_FILE)
     name, family = find_family(config, is_gguf=False)
-    for key in ("quantization_config", "quantization"):
-        method = config.values.get(key) and config.section(key).get("quant_method", str, "an unnamed method")
+    for key in ("quantization_config", "quantization"):  # MLX's converter alone names no method
+        method = config.values.get(key) and config.section(key).get("quant_method", str, "MLX")
         if method and (name, method) != ("gpt_oss", "mxfp4"):
             raise BadFileError(config.path, f"weights quantized by {quote(method)} are not supported", USE_UNQUANTIZED)
     tensors = text_tensors(read_safetensors(folder, chosen)) | dense_tensors(folder)

@@ -50,6 +50,7 @@ def test_nemotrons_experts_may_be_described_for_each_layer(tmp_path):
     "name, renames, settings",
     [
         (MOE, {"backbone.": "model."}, {"time_step_limit": [0.0, math.inf]}),
+        (MOE, {}, {"time_step_limit": [0.0, None]}),
         (
             "granitehybrid-moe",
             {

@@ -64,10 +64,8 @@ def choose_files(wanted: Wanted, listing: Collection[str]) -> list[str]:
             names = _oddly_numbered_shards(weights, listing)
         index = [INDEX_FILE] if len(names) > 1 and INDEX_FILE in listing else []
         names += [*index, *_REQUIRED_FILES, *(name for name in _OPTIONAL_FILES if name in listing)]
-        if "tokenizer.json" not in listing and "tiktoken.model" in listing:
-            raise StartupError(
-                f"{repo} has only tiktoken.model as its tokenizer, which is not supported; use a GGUF build"
-            )
+        if "tokenizer.json" not in listing:
+            raise StartupError(f"{repo} has no tokenizer.json, the only kind that a folder may have; use a GGUF build")
     if missing := [name for name in names if name not in listing]:
         raise StartupError(f"{repo} lacks {missing[0]!r}, which the model needs; choose another quant or repository")
     return names
