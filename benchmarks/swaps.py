@@ -60,13 +60,13 @@ def run(paths: Sequence[Path], seconds: float, threads: int = -1) -> Result:
     for name, path in zip(_NAMES, paths, strict=True):
         with serve(path, *flags) as server:
             alone[name] = [_ask(server, name, number) for number in range(_PROMPTS)]
-    with serve(first, *others, *flags, "--models-max", 0) as server:
+    with serve(first, *flags, *others, "--models-max", 0) as server:
         for each in server.get("/models").json()["data"]:
             sizes.append(each["memory"]["CPU"])
             server.call("/models/unload", model=each["id"])
         bare_bytes = _private_bytes(server)
     room_mib = (sum(sorted(sizes)[1:]) >> 20) + 1
-    with serve(first, *others, *flags, "--models-max", 0, "--models-memory", room_mib) as server:
+    with serve(first, *flags, *others, "--models-max", 0, "--models-memory", room_mib) as server:
         return _crowd(server, alone, bare_bytes, time.monotonic() + seconds)
 
 

@@ -28,7 +28,8 @@ def router(folder, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("scratch")
     flags = "--models-dir", folder, "--models-max", 1, "-c", 8192, "-np", 2, "--metrics", "--slot-save-path", scratch
     env = {"HF_HUB_CACHE": str(scratch / "cache")}
-    with serve(folder / "a.gguf", "-a", "a", "--embeddings", "--pooling", "mean", *flags, "--api-key", "k", env=env, headers=KEY) as server:
+    own = "-a", "a", "--embeddings", "--pooling", "mean"
+    with serve(folder / "a.gguf", *own, *flags, "--api-key", "k", env=env, headers=KEY) as server:
         yield server
 
 
@@ -125,4 +126,5 @@ def test_top_lists_the_models(router):
 @pytest.mark.slow
 def test_sixteen_clients_use_three_models_in_room_for_two(folder):
     result = swaps.run([folder / f"{name}.gguf" for name in "abc"], seconds=3, threads=2)
+    print(result)
     assert result.passed, result

@@ -15,7 +15,7 @@ from llmsrv.http.streams import PING_SECONDS, event
 from llmsrv.runtime.card import as_text
 from llmsrv.runtime.events import Event
 from llmsrv.runtime.registry import Registry
-from llmsrv.system.errors import ForbiddenError, NotEnabledError, RequestError
+from llmsrv.system.errors import ForbiddenError, NotFoundError, RequestError
 
 routes = Blueprint("models", __name__)
 
@@ -26,7 +26,7 @@ class ModelName(Struct):
 
 def _router() -> Registry:
     if not registry().is_router:
-        raise NotEnabledError("this server has one model; start it with --models-dir, or with -m for each")
+        raise NotFoundError("this server has one model; start it with --models-dir, or with -m for each")
     return registry()
 
 
