@@ -326,6 +326,7 @@ _CASES = {
     "gpt2": ("gpt2", _OLDER | {"n_ctx": 512}),
     "bert": ("bert", _BERT),
     "nomic-bert": ("nomic_bert", _BERT | _NOMIC),
+    "roberta": ("roberta", _BERT | {"type_vocab_size": 1, "pad_token_id": 1}),
     "xlm-roberta": ("xlm-roberta", _BERT | {"type_vocab_size": 1, "pad_token_id": 1}),
     "mpnet": ("mpnet", {"layer_norm_eps": 1e-5, "num_key_value_heads": None, "pad_token_id": 1}),
     "modern-bert": ("modernbert", _MODERN_BERT),
@@ -426,7 +427,7 @@ CPU_ONLY = ("qwen4exp", "qwen4", "qwen4moe")
 # llama.cpp tops an unfinished block up with stray tokens, so it follows the model only where one token is lacking.
 LLAMA_CPP_ROWS = {"qwen4exp": [2, 18, 38]}
 # Their last hidden states are compared, in place of log-probabilities.
-ENCODERS = ("bert", "nomic-bert", "xlm-roberta", "mpnet", "modern-bert", "gemma-embedding")
+ENCODERS = ("bert", "nomic-bert", "roberta", "xlm-roberta", "mpnet", "modern-bert", "gemma-embedding")
 # The class of transformers, if it is not AutoModelForCausalLM, or AutoModel for an encoder.
 AUTO_CLASSES = dict.fromkeys(["qwen2vl", *_MULTIMODAL], "AutoModelForImageTextToText")
 # transformers writes no MTP layers.
