@@ -225,7 +225,9 @@ class Sequence:
     def contents(self) -> Contents:
         """Gives what it leaves in its slot."""
         history = packed(self.keys[: self.layout.tile_start(self.computed) if self.layout else self.computed])
-        keys = history[: self.keep] + history[self.keep + self.dropped :] if self.dropped else history
+        keys = history
+        if self.dropped:  # packed anew, since it may have no image left
+            keys = packed(history[: self.keep] + history[self.keep + self.dropped :])
         prompt_length = min(len(self.request.prompt), len(history))
         pinned, media = self.request.slot is not None, self._held_media(len(history)) if self._keeps_media else ()
         return Contents(self.root, keys, history, prompt_length, self.conversation, pinned, media)

@@ -227,6 +227,28 @@ def test_a_second_question_computes_only_its_own_tokens_also_after_a_restart(mod
         assert SlotFolder(tmp_path, other).load("again", 100, 100).media[0].keys() == media[0].keys()
 
 
+@pytest.mark.parametrize("model", ["axes", "both ways windowed"])
+@pytest.mark.parametrize(("discard", "images_left"), [(5, 1), (35, 0)])
+def test_a_slot_is_saved_and_restored_after_a_shift_has_dropped_images(model, discard, images_left, tmp_path):
+    async def run():
+        rig = seeing(context_length=48, model=model, context_shift=True)
+        service = EngineService(rig.runner, Letters, rig.settings, None, 4, tower=rig.tower)
+        actions = SlotActions(service, SlotFolder(tmp_path, fingerprint_of(model=model)))
+        request = ask(TOKENS[:47], 3, media=(picture(1, 4, 10), picture(2, 30, 10)), keep=2, discard=discard, slot=0)
+        try:
+            (done,) = await service.submit([request], ANYONE).finished()
+            saved, _ = await actions.save(0, "chat", ANYONE)
+            assert (
+                done.dropped_tokens and (await actions.restore(1, "chat", ANYONE)).tokens == saved == done.held_tokens
+            )
+            before, after = (slot.contents for slot in service.engine.slots.of()[:2])
+            assert after.keys == before.keys and len(after.media) == images_left
+        finally:
+            await service.close(actions.close)
+
+    asyncio.run(run())
+
+
 def test_idle_slots_keep_images_only_up_to_a_total(tmp_path, monkeypatch):
     async def run():
         rig = seeing()
