@@ -1,10 +1,11 @@
 """Decodes, turns, flattens, resizes and cuts an image with Pillow. Only helper processes import this."""
 
+import struct
 import warnings
 from collections.abc import Callable
 from io import BytesIO
 
-from PIL import ExifTags, Image, ImageFile
+from PIL import ExifTags, Image, ImageFile, PngImagePlugin
 from PIL.BmpImagePlugin import BmpImageFile
 from PIL.GifImagePlugin import GifImageFile
 from PIL.Image import Resampling, Transpose
@@ -37,6 +38,10 @@ _TURNS = {
 _SIDEWAYS = (5, 6, 7, 8)  # the upright image's rows are the file's columns
 _FROM_THE_END = (3, 4, 7, 8)  # and its top is the file's last row or column
 _STRIP_PIXELS = 1 << 20
+_PNG_METADATA = (b"tEXt", b"zTXt", b"iTXt", b"iCCP")
+_MAY_HOLD_ORIENTATION = (b"exif\0", b"Raw profile type exif\0", b"XML:com.adobe.xmp\0")
+
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # one text may take what Pillow allows all together
 
 
 def decode(file: bytes, header: Header, processor: ImageProcessor) -> tuple[Plan, list[bytes]] | None:
@@ -63,7 +68,7 @@ def _upright(file: bytes, header: Header, processor: ImageProcessor, resample: R
 
     A large image is also narrowed to the plan's width on the way, so that not even a second copy is whole.
     """
-    source = _READERS[header.format](BytesIO(file))
+    source = _READERS[header.format](BytesIO(_without_metadata(file) if header.format == "PNG" else file))
     if source.size != header.size:
         raise ValueError("the file declares two sizes, and only one has passed the limits")
     if header.format == "PNG":
@@ -84,6 +89,24 @@ def _upright(file: bytes, header: Header, processor: ImageProcessor, resample: R
         result.paste(strip.resize((width, strip.height), resample), (0, top))
     source.close()
     return plan, result
+
+
+def _without_metadata(png: bytes) -> bytes:
+    """Cuts out the texts and the profile that have no effect, since Pillow refuses a file in which they are large."""
+    kept, start, place = BytesIO(), 0, 8
+    while place + 8 <= len(png):
+        length, kind = struct.unpack_from(">I4s", png, place)
+        end = place + 12 + length
+        if kind == b"IEND":
+            break
+        if kind in _PNG_METADATA and not png.startswith(_MAY_HOLD_ORIENTATION, place + 8):
+            kept.write(memoryview(png)[start:place])
+            start = end
+        place = end
+    if not start:
+        return png
+    kept.write(memoryview(png)[start:])
+    return kept.getvalue()
 
 
 def _orientation(source: Image.Image) -> int:

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
 from llmsrv.media import decode_job, decoding, inline
 from llmsrv.media.header import read_header
@@ -119,6 +119,16 @@ def test_a_file_that_is_cut_short_is_damaged(kind):
     for length in (19, 40, len(file) // 2):
         with pytest.raises(ImageError, match="damaged"):
             tiles_of(file[:length])
+
+
+def test_large_metadata_does_no_harm_and_may_still_turn_a_png():
+    texts, long = PngImagePlugin.PngInfo(), "x" * (2 << 20)
+    texts.add_text("workflow", long, zip=True)
+    texts.add_itxt("XML:com.adobe.xmp", f'<a tiff:Orientation="3">{long}</a>', zip=True)
+    name, chunk, *_ = texts.chunks[0]
+    texts.chunks += [(name, chunk, True)] * 40  # after the pixels, and more than Pillow takes in all
+    (pixels,) = tiles_of(saved(PICTURE, pnginfo=texts, icc_profile=long.encode()))
+    assert (pixels == PIXELS[::-1, ::-1]).all()
 
 
 def test_a_file_cannot_grow_after_its_header_has_passed():
