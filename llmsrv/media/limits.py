@@ -15,7 +15,10 @@ MOST_TOTAL_PIXELS = 1 << 30
 
 
 class ImageError(RequestError):
-    """One image cannot be read. The message is to follow the image's name, as "is empty; send its bytes" does."""
+    """One image cannot be read. The message is to follow the image's name, as "is empty; send its bytes" does.
+
+    It may be logged, so it quotes nothing of the request.
+    """
 
 
 def check_file_bytes(size: int) -> None:

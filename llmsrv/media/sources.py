@@ -18,7 +18,8 @@ def kind_of(url: str) -> Literal["inline", "file", "web"]:
         return "web"
     if scheme in ("data", "file"):
         return "inline" if scheme == "data" else "file"
-    raise ImageError(f"is a {scheme}: URL, which llmsrv cannot open; send the image as a data: URL")
+    what = f"a {scheme}: URL" if scheme in ("blob", "ftp", "gs") else "a URL of another scheme than data, file or http"
+    raise ImageError(f"is {what}, which llmsrv cannot open; send the image as a data: URL")
 
 
 class Sources:

@@ -80,7 +80,9 @@ def test_text_in_any_part_is_shown(part):
     ],
 )
 def test_a_medium_becomes_a_placeholder(part, what):
-    assert text_of([part]) == f"[{what} was attached here, but you cannot see it: you read only text.]"
+    assert (
+        text_of([part]) == f"[{what} was attached here, but you cannot see it: it is not in a form that you can read.]"
+    )
 
 
 def examples(shape, depth=0):

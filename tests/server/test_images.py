@@ -181,6 +181,14 @@ def test_what_cannot_be_read_is_refused_in_the_newest_turn_and_a_placeholder_bef
     assert f"one\n{placeholder(wrong['type'])}{MARKER}" in prompt_of(server, [*turn, REPLY, *user("two")])
 
 
+def test_the_log_says_once_why_an_image_became_a_placeholder(server):
+    history = [*user([*[text("one")] * 7, part("private:words"), part(b"II*\0")]), REPLY, *user("two")]
+    assert prompt_of(server, history) == prompt_of(server, history)
+    log = server.log
+    assert log.count("`messages[0].content[7]` is a URL") == log.count("`messages[0].content[8]` is a TIFF") == 1
+    assert "private" not in log
+
+
 def test_each_dialect_names_a_damaged_image(server):
     with sdks(server) as (first, second):
         with pytest.raises(anthropic.BadRequestError, match=r"messages\[0\].content\[1\]. is a PNG"):

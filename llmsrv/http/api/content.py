@@ -36,7 +36,8 @@ _CIPHER_START = re.compile(r"[\w+/=.:-]*", re.ASCII)
 def placeholder(media_type: str, name: str = "") -> str:
     """Stands for a picture, a sound or a file that the model cannot take in, and tells the model so."""
     what = next((words for kind, words in _MEDIA.items() if kind in media_type), "A file")
-    return f"[{what}{f' named {name}' if name else ''} was attached here, but you cannot see it: you read only text.]"
+    named = f"{what} named {name}" if name else what
+    return f"[{named} was attached here, but you cannot see it: it is not in a form that you can read.]"
 
 
 def json_text(value: object) -> str:

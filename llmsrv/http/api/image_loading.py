@@ -1,9 +1,10 @@
 """Turns a request's attachments into images. All are read and held to the limits before the first is decoded."""
 
+import logging
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 
 from llmsrv.engine.service.lanes import Lane
 from llmsrv.http.api.attachments import Attachment
@@ -19,9 +20,17 @@ from llmsrv.media.sources import kind_of
 from llmsrv.media.tile import Image
 from llmsrv.system.errors import PromptTooLongError, RequestError
 
+log = logging.getLogger(__name__)
+
 _DECODING = Lane("image-work", MOST_AT_ONCE - 1, spare=1)
 _FETCH_SECONDS, _ALL_FETCH_SECONDS = 10.0, 30.0
 _USUAL_DETAILS = (None, "auto", "high", "original")
+
+
+@lru_cache(maxsize=4096)
+def _log_once(_owner: Root, where: str, reason: str) -> None:
+    """Says why the model reads a placeholder, but not again each time that a client sends its history."""
+    log.warning("the model reads a placeholder, since `%s` %s", where, reason)
 
 
 class ImageLoader:
@@ -42,6 +51,7 @@ class ImageLoader:
         """
         attachments = {**required, **optional}
         check_total(len(attachments), MOST_IMAGES, "images")
+        unread: dict[str, int] = {}  # the last image for each reason
 
         @contextmanager
         def named(number: int) -> Iterator[None]:
@@ -50,6 +60,7 @@ class ImageLoader:
             except ImageError as error:
                 if number in required:
                     raise RequestError(f"`{attachments[number].where}` {error}") from None
+                unread[str(error)] = number
 
         files: dict[int, ImageFile] = {}
         for number, attachment in attachments.items():
@@ -61,6 +72,8 @@ class ImageLoader:
         for number, file in files.items():
             with named(number):
                 images[number] = file.recall() or await _DECODING.run(caller().tenant.name, file.decode)
+        for reason, number in unread.items():
+            _log_once(self._root, attachments[number].where, reason)
         return images
 
     async def _open(self, attachment: Attachment) -> ImageFile:
