@@ -110,12 +110,9 @@ async function answer(parent, resumed) {
     const { type, n_prompt_tokens: tokens, n_ctx: contextLength } = error.details ?? {};
     const begun = own.messages.has(reply.message.id) && reply.message.content;
     if (type === "exceed_context_size_error") {
-      await offerRoom(
-        own,
-        `This chat has ${whole(tokens)} tokens, and the context holds ${whole(contextLength)}.`,
-        parent,
-        resumed,
-      );
+      const count = `${error.message.includes("(at least ") ? "at least " : ""}${whole(tokens)}`;
+      const cause = `This chat has ${count} tokens, and the context holds ${whole(contextLength)}.`;
+      await offerRoom(own, cause, parent, resumed);
     } else {
       const choices = begun ? [] : [["Try again", () => answer(parent, resumed)]];
       if (error.code === 400 || error.code === undefined) choices.push(["Open settings", openSettings]);

@@ -209,8 +209,15 @@ def test_a_typed_marker_is_text(server):
 
 def test_totals_are_checked_before_anything_is_decoded(server):
     """None of these files could be decoded."""
-    for count, side, words in ((MOST_IMAGES + 1, 8, "512 images"), (17, 8000, "pixels in"), (100, 80, "context size")):
+    for count, side, words in ((MOST_IMAGES + 1, 8, "512 images"), (17, 8000, "pixels in"), (400, 80, "(at least ")):
         assert words in server.refusal(CHAT, messages=user([part(declaring(side, side))] * count))
+
+
+def test_an_overflow_of_images_has_its_true_count(server):
+    context_length = server.get("/props").json()["default_generation_settings"]["n_ctx"]
+    turns = user([block(CAT)] * (context_length // 12 + 1))
+    size = server.call(f"{MESSAGES}/count_tokens", messages=turns)["input_tokens"]
+    assert f"too long: {size} tokens > " in server.post(MESSAGES, json={"messages": turns, "max_tokens": 1}).text
 
 
 @contextmanager

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _DECODING = Lane("image-work", MOST_AT_ONCE - 1, spare=1)
 _FETCH_SECONDS, _ALL_FETCH_SECONDS = 10.0, 30.0
+_MOST_CONTEXTS = 4  # that images may fill and still be decoded, so that a refusal has the true count
 _USUAL_DETAILS = (None, "auto", "high", "original")
 
 
@@ -43,11 +44,15 @@ class ImageLoader:
         self._bytes = self._pixels = 0
 
     async def load(
-        self, required: Mapping[int, Attachment], optional: Mapping[int, Attachment], context_length: int | None
+        self,
+        required: Mapping[int, Attachment],
+        optional: Mapping[int, Attachment],
+        context_length: int | None,
+        prompts: int = 1,
     ) -> dict[int, Image]:
         """Gives the images by their numbers, without the optional ones that cannot be read.
 
-        With a `context_length`, images that alone would fill it are refused.
+        With a `context_length`, images that alone would fill it several times for each of the `prompts` are refused.
         """
         attachments = {**required, **optional}
         check_total(len(attachments), MOST_IMAGES, "images")
@@ -66,7 +71,8 @@ class ImageLoader:
         for number, attachment in attachments.items():
             with named(number):
                 files[number] = await self._open(attachment)
-        if context_length and (tokens := sum(file.least_tokens for file in files.values())) >= context_length:
+        tokens = sum(file.least_tokens for file in files.values()) // prompts
+        if context_length and tokens >= _MOST_CONTEXTS * context_length:
             raise PromptTooLongError(tokens, context_length, at_least=True)
         images: dict[int, Image] = {}
         for number, file in files.items():

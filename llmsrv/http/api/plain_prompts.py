@@ -47,7 +47,7 @@ async def read_prompts(given: GivenPrompts, fields: SchedulingFields, model: Loa
     prompts = await off_loop(lambda: _split_each(given, marker))
     attachments = [one for each in prompts if isinstance(each, _WithImages) for one in each.attachments]
     loader = ImageLoader(model.images, fields.empty_prompt().root)
-    loaded = await loader.load(dict(enumerate(attachments)), {}, model.card.context_length * len(prompts))
+    loaded = await loader.load(dict(enumerate(attachments)), {}, model.card.context_length, len(prompts))
     # A few bytes of an image can make thousands of tokens.
     return await off_loop(lambda: _encode_each(prompts, list(loaded.values()), model), slow=bool(loaded))
 
