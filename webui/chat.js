@@ -116,7 +116,7 @@ async function answer(parent, resumed) {
     } else {
       const choices = begun ? [] : [["Try again", () => answer(parent, resumed)]];
       if (error.code === 400 || error.code === undefined) choices.push(["Open settings", openSettings]);
-      own.problem = {
+      own.problem = (error.code === 400 && refusedImage(own, error.message, request)) || {
         text: error.code === 400 ? `The server refused the request. ${error.message}` : error.message,
         choices,
       };
@@ -125,6 +125,19 @@ async function answer(parent, resumed) {
   own.reply = null;
   if (!own.problem && own.stored) opened.delete(own.id);
   draw();
+}
+
+/** Words a refusal of an image with its file's name, and offers to remove it. Any other refusal gives nothing. */
+function refusedImage(own, refusal, request) {
+  const [, place, part, cause] = refusal.match(/^`messages\[(\d+)\]\.content\[(\d+)\]` (.*)/) ?? [];
+  const url = cause && request().messages[place]?.content[part]?.image_url?.url;
+  const isRefused = ({ image }) => url && image === url;
+  const message = own.path().findLast(({ files }) => files?.some(isRefused));
+  if (!message) return;
+  return {
+    text: `“${message.files.find(isRefused).name}” ${cause}. To go on without it, edit its message and remove it.`,
+    choices: [["Edit that message", () => viewOf(message).edit()]],
+  };
 }
 
 /** Offers to leave out the oldest whole turns. They stay in the chat. */

@@ -165,6 +165,16 @@ export class MessageView {
     if (this.#editor) return this.#editor.firstChild.focus();
     const area = h("textarea", { "aria-label": "Edited message", dir: "auto", oninput: () => fitHeight(area) });
     const problem = h("p", { class: "problem", role: "alert" });
+    const files = new Set(this.message.files);
+    const chips = [...files].map((file) => {
+      const remove = () => {
+        files.delete(file);
+        chip.remove();
+        area.focus();
+      };
+      const chip = h("span", { class: "file" }, fileLabel(file), tool("close", `Remove ${file.name}`, remove));
+      return chip;
+    });
     const close = () => {
       this.#editor = null;
       setChildren(this.element, [this.#body, this.#footer]);
@@ -172,7 +182,8 @@ export class MessageView {
     };
     const onsubmit = (event) => {
       event.preventDefault();
-      problem.textContent = this.actions.edit(this.message, area.value, close) ?? "";
+      const kept = { ...this.message, files: files.size ? [...files] : undefined };
+      problem.textContent = this.actions.edit(kept, area.value, close) ?? "";
     };
     area.addEventListener("keydown", (event) => {
       if (isSendKey(event)) onsubmit(event);
@@ -187,6 +198,7 @@ export class MessageView {
       "form",
       { class: "editor", onsubmit },
       area,
+      h("div", { class: "files" }, chips),
       problem,
       h("div", { class: "buttons" }, button("Cancel", close), save),
     );

@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 
 from llmsrv.formats.hub import repositories
 from tests.media.pictures import data_url, noise, saved, sign
+from tests.models.tower_files import write_folder
 from tests.server.running import serve
 from tests.ui.browser import check_accessibility
 
@@ -51,6 +52,28 @@ def test_a_pdf_attaches_as_its_text_and_large_drafts_outlast_a_reload(sent, tab,
     assert (
         sent[0]["messages"][0]["content"] == "File: no-ending\n```\nGröße: 16 tokens\n\nThe second page\n```\n\nRead it"
     )
+
+
+def test_a_refused_image_is_named_and_can_be_removed(sent, visit, tmp_path):
+    with serve(write_folder(tmp_path / "seeing", "qwen3vl"), "--chat-template", "chatml", "-n", 2) as server:
+        tab = visit(server.url).ready()
+        good = saved(noise(32, 24))
+        # The browser passes over what precedes a JPEG's frame, and the server only over so much.
+        odd = b"\xff\xd8" + b"\xff\xfe\0\2" * 3000 + saved(noise(32, 24), "JPEG")[2:]
+        for name, file in (("good.png", good), ("odd.jpg", odd)):
+            tab.choose("Attach files", name, file)
+            expect(tab.button(f"Remove {name}")).to_be_visible()
+        for words in ("one", "two"):
+            tab.send(words)
+            expect(tab.questions.last).to_have_text(words)
+            expect(tab.page.locator("#notice")).to_contain_text("“odd.jpg” is a JPEG")
+        tab.button("Edit that message").click()
+        tab.button("Remove odd.jpg").click()
+        tab.button("Send as a new version").click()
+        tab.finished()
+        expect(tab.page.locator("#notice")).to_be_empty()
+        image = {"type": "image_url", "image_url": {"url": data_url(good)}}
+        assert sent[-1]["messages"] == [{"role": "user", "content": [image, {"type": "text", "text": "one"}]}]
 
 
 def test_smolvlm_reads_a_pasted_word_and_the_chat_keeps_the_image(sent, visit):
