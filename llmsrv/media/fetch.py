@@ -1,6 +1,7 @@
 """Fetches an image's URL from the hosts that the operator allows. Only a server that allows some imports this."""
 
 import asyncio
+import re
 from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from io import BytesIO
@@ -13,6 +14,7 @@ from llmsrv.media.limits import ImageError, check_file_bytes
 _MOST_REDIRECTS = 5
 _USUAL_PORTS = {"http": 80, "https": 443}
 _HEADERS = {"User-Agent": f"llmsrv/{__version__}", "Accept": "image/*", "Accept-Encoding": "identity"}
+_COMPRESSION = re.compile(r"\b(gzip|deflate|br|zstd|compress)\b")
 _INSTEAD = "send the image as a data: URL"
 
 
@@ -62,6 +64,10 @@ class Fetcher:
 async def _body(reply: httpx2.Response, on_bytes: Callable[[int], None]) -> bytes:
     if reply.status_code != 200:
         raise ImageError(f"could not be fetched (status {reply.status_code}); check the URL, or {_INSTEAD}")
+    if found := _COMPRESSION.search(reply.headers.get("Content-Encoding", "").lower()):
+        raise ImageError(
+            f"came with Content-Encoding: {found[0]}, which llmsrv did not ask for; serve it without, or {_INSTEAD}"
+        )
     if (declared := reply.headers.get("Content-Length", "")).isdecimal():
         check_file_bytes(int(declared[:20]))
     file = BytesIO()

@@ -12,6 +12,9 @@ from llmsrv.media.limits import ImageError, check_file_bytes
 _START = re.compile(r"\s{0,16}(?:data:([^,]{0,256}),\s{0,16}){0,2}", re.IGNORECASE)
 _DIGITS = re.compile(r"[\w+/-]{16}", re.ASCII)  # base64 that is not called so
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_SEND = "send a data: URL with the file's bytes in base64"
+_OR_PATH = "or file://NAME for a file under the server's --media-path"
+_LONGEST_PATH = 4096
 _PIECE = 1 << 18  # characters handled in one call, which holds the GIL
 
 
@@ -19,6 +22,8 @@ def inline_bytes(text: str) -> bytes:
     """Decodes base64 with or without padding, in lines, in the URL-safe alphabet, or with percent escapes."""
     start = _START.match(text)
     assert start
+    if len(text) < _LONGEST_PATH and text.startswith("/") and not text.startswith("/9j"):  # as a JPEG does
+        raise ImageError(f"is a path; {_SEND}, {_OR_PATH}")
     file = BytesIO()
     pieces = _unescaped(text, start.end())
     if start[1] is not None and "base64" not in start[1].lower() and not _DIGITS.match(text, start.end()):
@@ -27,7 +32,9 @@ def inline_bytes(text: str) -> bytes:
         try:
             file.writelines(_decoded(pieces))
         except binascii.Error:
-            raise ImageError("is not valid base64; send a data: URL with the file's bytes in base64") from None
+            if start[1] is None:
+                raise ImageError(f"is neither a URL nor valid base64; {_SEND}, {_OR_PATH}") from None
+            raise ImageError(f"is not valid base64; {_SEND}") from None
     check_file_bytes(file.tell())
     return file.getvalue()
 

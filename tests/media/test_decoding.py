@@ -191,3 +191,9 @@ def test_base64_as_clients_send_it(text, monkeypatch):
 def test_what_is_not_base64_is_refused(text):
     with pytest.raises(ImageError, match="base64"):
         inline_bytes(text)
+
+
+@pytest.mark.parametrize("path", ["/home/kim/cat.png", "/tmp/cat", "cat.png", "~/cat", r"C:\Photos\cat.jpg"])
+def test_a_plain_path_is_told_how_to_name_a_file(path):
+    with pytest.raises(ImageError, match=r"file://NAME.*--media-path"):
+        inline_bytes(path)

@@ -64,6 +64,8 @@ class Site(BaseHTTPRequestHandler):
         self.send_header("Location", rest or self.path)
         if verb == "huge":
             self.send_header("Content-Length", str(1 << 40))
+        if verb == "packed":
+            self.send_header("Content-Encoding", "gzip")
         self.end_headers()
         with suppress(ConnectionError):
             self.wfile.write(self.server.file)
@@ -139,6 +141,11 @@ def test_a_fetch_has_limits(sources, listed, path, words, monkeypatch):
     monkeypatch.setattr(limits, "MOST_FILE_BYTES", 1 << 20)
     with pytest.raises(ImageError, match=words):
         fetch(sources, f"http://{listed.host}/{path}", 0.1 if path == "silent" else 60)
+
+
+def test_a_compressed_reply_is_named_as_the_cause(sources, listed):
+    with pytest.raises(ImageError, match="Content-Encoding: gzip"):
+        fetch(sources, f"http://{listed.host}/packed")
 
 
 def test_other_schemes_are_refused():
