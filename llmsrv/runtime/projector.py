@@ -22,8 +22,8 @@ from llmsrv.system.units import size_text
 
 log = logging.getLogger(__name__)
 
-# Raises NoRoomError if the decoder does not fit beside a tower.
-CheckFit = Callable[[TowerPlan], None]
+# Raises NoRoomError if the decoder does not fit beside a tower, or without one.
+CheckFit = Callable[[TowerPlan | None], None]
 
 
 class Sight(NamedTuple):
@@ -49,6 +49,7 @@ def find_sight(spec: ModelSpec, model: Model, check_fit: CheckFit) -> Sight | No
         try:
             found = _own_sight(spec, model, check_fit)
         except (StartupError, BackendError) as error:
+            check_fit(None)  # since a fault that text alone has too is not the projector's
             log.warning("serving text alone, as --no-mmproj does, since the projector cannot be used: %s", error)
     if found is None and max(spec.image_min_tokens, spec.image_max_tokens) > 0:
         log.warning("ignoring --image-min-tokens and --image-max-tokens, since there is no projector")

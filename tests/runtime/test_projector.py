@@ -16,6 +16,7 @@ from llmsrv.media.tile import Tile
 from llmsrv.models import load_model
 from llmsrv.models.towers.load import load_projector
 from llmsrv.runtime.load import load
+from llmsrv.runtime.placement.devices import Placement
 from llmsrv.runtime.spec import ModelSpec
 from llmsrv.system.errors import NoRoomError, StartupError
 from llmsrv_cpu import CpuBackend
@@ -74,6 +75,12 @@ def test_an_unusable_projector_stops_the_start_only_if_it_was_named(hub, files, 
     assert not served(ModelSpec(hf_repo="o/r")) and hub.fetched == [model.name] and "novel" in caplog.text
     with pytest.raises(StartupError, match="novel"):
         served(ModelSpec(model, mmproj=mmproj))
+
+
+def test_a_wrong_device_is_not_blamed_on_the_projector(tmp_path, caplog):
+    with pytest.raises(StartupError, match="no device named 'abacus'"):
+        served(ModelSpec(write_folder(tmp_path / "model", "qwen3vl"), placement=Placement("cpu", devices=("abacus",))))
+    assert "text alone" not in caplog.text
 
 
 def test_sizing_counts_the_tower(files, monkeypatch):
