@@ -36,7 +36,7 @@ TOOL = {"type": "function", "function": {"name": "f"}}
         ({"grammar": "#" * 300_000}, "at most"),
         ({"grammar": 'root ::= "a"', "json_schema": {}}, "send one"),
         ({"grammar": 'root ::= "a"', "grammar_lazy": True}, "`grammar_lazy`"),
-        ({"image_data": [{"data": "AA=="}]}, "an image"),
+        ({"image_data": [{"data": "AA=="}]}, "only text"),
         ({"lora": [{"id": 0}]}, "`lora`"),
     ],
 )

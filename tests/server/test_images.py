@@ -127,6 +127,23 @@ def test_the_model_reads_each_image_wherever_it_came_from(server, listed):
         assert scores(server, [same]) == cat
 
 
+def test_images_beside_a_messages_content_are_read(server):
+    beside = [{"role": "user", "content": "one", "images": [base64.b64encode(CAT).decode(), part(DOG)]}]
+    within = user([part(CAT), part(DOG), text("one")])
+    assert prompt_of(server, beside) == prompt_of(server, within)
+    size = server.call(f"{CHAT}/input_tokens", messages=within)["input_tokens"]
+    assert server.call(f"{MESSAGES}/count_tokens", messages=beside)["input_tokens"] == size
+    assert server.call(f"{RESPONSES}/input_tokens", input=beside)["input_tokens"] == size
+    assert "`messages[0].images[0]` is a PNG" in server.refusal(CHAT, messages=[beside[0] | {"images": [part(BROKEN)]}])
+
+
+@pytest.mark.parametrize("name", ["multimodal_data", "image_data", "images"])
+def test_images_at_the_top_of_a_request_are_refused_with_their_place(server, name):
+    for route, body in (("/completion", {"prompt": MARKER}), (CHAT, {"messages": user("one")})):
+        refusal = server.refusal(route, **body, **{name: [data_url(CAT)]})
+        assert refusal.startswith(f"`{name}`") and "`prompt_string`" in refusal
+
+
 def test_several_prompts_each_get_their_own_images(server):
     prompts = [{"prompt_string": f"one{MARKER}", "multimodal_data": [data_url(file)]} for file in (CAT, DOG)]
     both = server.complete([prompts[0], "one", prompts[1]], 2)

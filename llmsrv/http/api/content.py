@@ -53,6 +53,23 @@ def text_of(content: object, where: str = "") -> str:
     return "\n".join(_part_text(part, where and f"{where}[{place}]") for place, part in enumerate(content))
 
 
+def image_parts(images: list[Part | str] | None, where: str) -> list[tuple[str, Part]]:
+    """Gives a part, with its place, for each of the `images` that Ollama's clients put beside a message's content."""
+    return [
+        (
+            f"{where}.images[{place}]",
+            {"image": each, "type": "image"} if isinstance(each, str) else each | {"type": "image"},
+        )
+        for place, each in enumerate(images or ())
+    ]
+
+
+def message_text(content: object, images: list[Part | str] | None, where: str) -> str:
+    """Gives the text of a message's content, after that of its `images`."""
+    texts = [text_of(part, place) for place, part in image_parts(images, where)]
+    return "\n".join(filter(None, [*texts, text_of(content, f"{where}.content")]))
+
+
 def fields_text(value: object, where: str = "") -> str:
     """Writes JSON as lines of `name: value`, with placeholders for media and without ids or ciphers."""
     lines: list[str] = []

@@ -45,6 +45,10 @@ _Biases = (
 )
 
 _SAMPLING_NAMES = [field.name for field in fields_of(Sampling)]
+_NO_SIGHT = "this model reads only text, so leave it out, or start the server with the model's --mmproj"
+_IMAGE_PLACES = (
+    "put an image in a message's `content`, or send `prompt` as an object with `prompt_string` and `multimodal_data`"
+)
 
 
 class _NamedSchema(Struct):
@@ -123,6 +127,8 @@ class GenerationFields(SchedulingFields, kw_only=True):
     reasoning_budget_tokens: Budget = -1  # but by the chat routes
     lora: list[Any] | None = None
     image_data: list[Any] | None = None
+    images: Any = None
+    multimodal_data: Any = None
     reasoning_budget_end_tags: list[str] | None = None
     reasoning_budget_end_tag: str | None = None
 
@@ -176,8 +182,10 @@ def to_request(fields: GenerationFields, model: LoadedModel) -> Request:
     """Makes the engine's request, with no tokens yet. Call it off the loop if `fields.compiles_grammar`."""
     if fields.lora:
         raise RequestError("`lora` names adapters, and llmsrv loads none; merge the adapter into the model")
-    if fields.image_data:
-        raise RequestError("`image_data` holds an image, and llmsrv reads only text; leave it out")
+    if name := next((each for each in ("image_data", "images", "multimodal_data") if getattr(fields, each)), None):
+        raise RequestError(
+            f"`{name}` is not read at the top of a request; {_NO_SIGHT if model.images is None else _IMAGE_PLACES}"
+        )
     if fields.reasoning_budget_tokens >= 0:
         raise RequestError("`reasoning_budget_tokens` needs a template to know the reasoning by; use a chat route")
     if fields.reasoning_budget_end_tags or fields.reasoning_budget_end_tag:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from llmsrv.chat.conversation import Message, Tool
 from llmsrv.chat.history import paragraphs
 from llmsrv.http.api.chats import call_message
-from llmsrv.http.api.content import Part, Parts, fields_text, json_text, text_of
+from llmsrv.http.api.content import Part, Parts, fields_text, image_parts, json_text, text_of
 from llmsrv.http.api.fields import Schema
 from llmsrv.http.api.toolbox import Toolbox, check_distinct, warn_of_hosted_tool
 from llmsrv.http.body import as_shape
@@ -22,6 +22,7 @@ class Turn(Struct):
     role: Literal["user", "assistant", "system"]
     content: Parts = ""
     clear_at: str | None = None
+    images: list[Part | str] | None = None
 
 
 class ClientTool(Struct):
@@ -87,6 +88,7 @@ def read_turns(turns: list[Turn], toolbox: Toolbox) -> list[Message]:
     for place, turn in enumerate(turns):
         is_cleared = turn.clear_at == "next_user_message" and place < last_user
         content = [turn.content] if isinstance(turn.content, str) else turn.content or [""]
+        blocks += [(turn.role, each) for each in image_parts(turn.images, f"messages[{place}]")]
         for at, given in enumerate(content):
             where = f"messages[{place}].content[{at}]"
             block = {"type": "text", "text": given} if isinstance(given, str) else given

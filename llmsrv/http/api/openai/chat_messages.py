@@ -7,7 +7,7 @@ from msgspec import Struct
 from llmsrv.chat.conversation import Message
 from llmsrv.chat.history import paragraphs
 from llmsrv.http.api.chats import call_message
-from llmsrv.http.api.content import Part, Parts, fields_text, json_text, placeholder, text_of
+from llmsrv.http.api.content import Part, Parts, fields_text, json_text, message_text, placeholder, text_of
 from llmsrv.http.api.openai.custom_tools import input_as_arguments
 from llmsrv.system.errors import RequestError
 
@@ -30,6 +30,7 @@ class _Call(Struct):
 class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Parts | Part | None = None
+    images: list[Part | str] | None = None
     name: str | None = None
     refusal: str | None = None
     audio: Part | None = None
@@ -46,7 +47,7 @@ def read_messages(given: list[ChatMessage]) -> list[Message]:
 
 def _message(message: ChatMessage, where: str) -> Message:
     content, thought = message.content, ""
-    if content is None and message.role not in ("assistant", "tool", "function"):
+    if content is None and not message.images and message.role not in ("assistant", "tool", "function"):
         raise RequestError(f"`{where}` has no `content`; add it")
     if message.role == "assistant" and isinstance(content, list):
         thoughts = [part for part in content if isinstance(part, dict) and part.get("type") in _THOUGHTS]
@@ -56,7 +57,7 @@ def _message(message: ChatMessage, where: str) -> Message:
     calls = message.tool_calls or ([_Call(function=message.function_call)] if message.function_call else [])
     return {
         "role": {"developer": "system", "function": "tool"}.get(message.role, message.role),
-        "content": paragraphs(text_of(content, f"{where}.content"), message.refusal or "", heard),
+        "content": paragraphs(message_text(content, message.images, where), message.refusal or "", heard),
         "name": message.name,
         "reasoning_content": message.reasoning_content or text_of(message.reasoning) or thought,
         "tool_calls": [_call(call, f"{where}.tool_calls[{place}]") for place, call in enumerate(calls)],

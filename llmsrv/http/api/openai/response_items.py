@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from llmsrv.chat.conversation import Message
 from llmsrv.chat.history import paragraphs
 from llmsrv.http.api.chats import call_message
-from llmsrv.http.api.content import Part, Parts, fields_text, json_text, medium_text, text_of
+from llmsrv.http.api.content import Part, Parts, fields_text, json_text, medium_text, message_text, text_of
 from llmsrv.http.api.openai.built_in_tools import BUILT_IN
 from llmsrv.http.api.openai.custom_tools import input_as_arguments
 from llmsrv.http.api.openai.response_tools import Reference, ResponseTools, Target
@@ -23,6 +23,7 @@ _FORGOTTEN = "[An earlier message was here, but it is no longer stored.]"
 class _Message(Struct):
     role: Literal["system", "developer", "user", "assistant"]
     content: Parts
+    images: list[Part | str] | None = None
 
 
 class _Call(Struct):
@@ -68,7 +69,7 @@ class ItemReader:
         call_id = fields_text(item.get("call_id") or item.get("id"))
         if kind == "message":
             message = as_shape(item, _Message, where)
-            self._say(message.role, text_of(message.content, f"{where}.content"))
+            self._say(message.role, message_text(message.content, message.images, where))
         elif kind == "reasoning":
             self._thoughts.append(text_of(item.get("content")) or text_of(item.get("summary")))
         elif kind in ("function_call", "custom_tool_call"):
