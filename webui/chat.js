@@ -129,7 +129,7 @@ async function answer(parent, resumed) {
 
 /** Words a refusal of an image with its file's name, and offers to remove it. Any other refusal gives nothing. */
 function refusedImage(own, refusal, request) {
-  const [, place, part, cause] = refusal.match(/^`messages\[(\d+)\]\.content\[(\d+)\]` (.*)/) ?? [];
+  const [, place, part, cause] = refusal.match(/^“messages\[(\d+)\]\.content\[(\d+)\]” (.*?)\.?$/) ?? [];
   const url = cause && request().messages[place]?.content[part]?.image_url?.url;
   const isRefused = ({ image }) => url && image === url;
   const message = own.path().findLast(({ files }) => files?.some(isRefused));
