@@ -36,7 +36,8 @@ _CIPHER_START = re.compile(r"[\w+/=.:-]*", re.ASCII)
 def placeholder(media_type: str, name: str = "") -> str:
     """Stands for a picture, a sound or a file that the model cannot take in, and tells the model so."""
     what = next((words for kind, words in _MEDIA.items() if kind in media_type), "A file")
-    return f"[{what}{f' named {name}' if name else ''} was attached here, but you cannot see it: you read only text.]"
+    named = f"{what} named {name}" if name else what
+    return f"[{named} was attached here, but you cannot see it: it is not in a form that you can read.]"
 
 
 def json_text(value: object) -> str:
@@ -50,6 +51,23 @@ def text_of(content: object, where: str = "") -> str:
     if not isinstance(content, list):
         return _part_text(content, where)
     return "\n".join(_part_text(part, where and f"{where}[{place}]") for place, part in enumerate(content))
+
+
+def image_parts(images: list[Part | str] | None, where: str) -> list[tuple[str, Part]]:
+    """Gives a part, with its place, for each of the `images` that Ollama's clients put beside a message's content."""
+    return [
+        (
+            f"{where}.images[{place}]",
+            {"image": each, "type": "image"} if isinstance(each, str) else each | {"type": "image"},
+        )
+        for place, each in enumerate(images or ())
+    ]
+
+
+def message_text(content: object, images: list[Part | str] | None, where: str) -> str:
+    """Gives the text of a message's content, after that of its `images`."""
+    texts = [text_of(part, place) for place, part in image_parts(images, where)]
+    return "\n".join(filter(None, [*texts, text_of(content, f"{where}.content")]))
 
 
 def fields_text(value: object, where: str = "") -> str:

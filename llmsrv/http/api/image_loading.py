@@ -1,9 +1,10 @@
 """Turns a request's attachments into images. All are read and held to the limits before the first is decoded."""
 
+import logging
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 
 from llmsrv.engine.service.lanes import Lane
 from llmsrv.http.api.attachments import Attachment
@@ -19,9 +20,18 @@ from llmsrv.media.sources import kind_of
 from llmsrv.media.tile import Image
 from llmsrv.system.errors import PromptTooLongError, RequestError
 
+log = logging.getLogger(__name__)
+
 _DECODING = Lane("image-work", MOST_AT_ONCE - 1, spare=1)
 _FETCH_SECONDS, _ALL_FETCH_SECONDS = 10.0, 30.0
+_MOST_CONTEXTS = 4  # that images may fill and still be decoded, so that a refusal has the true count
 _USUAL_DETAILS = (None, "auto", "high", "original")
+
+
+@lru_cache(maxsize=4096)
+def _log_once(_owner: Root, where: str, reason: str) -> None:
+    """Says why the model reads a placeholder, but not again each time that a client sends its history."""
+    log.warning("the model reads a placeholder, since `%s` %s", where, reason)
 
 
 class ImageLoader:
@@ -34,14 +44,19 @@ class ImageLoader:
         self._bytes = self._pixels = 0
 
     async def load(
-        self, required: Mapping[int, Attachment], optional: Mapping[int, Attachment], context_length: int | None
+        self,
+        required: Mapping[int, Attachment],
+        optional: Mapping[int, Attachment],
+        context_length: int | None,
+        prompts: int = 1,
     ) -> dict[int, Image]:
         """Gives the images by their numbers, without the optional ones that cannot be read.
 
-        With a `context_length`, images that alone would fill it are refused.
+        With a `context_length`, images that alone would fill it several times for each of the `prompts` are refused.
         """
         attachments = {**required, **optional}
         check_total(len(attachments), MOST_IMAGES, "images")
+        unread: dict[str, int] = {}  # the last image for each reason
 
         @contextmanager
         def named(number: int) -> Iterator[None]:
@@ -50,17 +65,21 @@ class ImageLoader:
             except ImageError as error:
                 if number in required:
                     raise RequestError(f"`{attachments[number].where}` {error}") from None
+                unread[str(error)] = number
 
         files: dict[int, ImageFile] = {}
         for number, attachment in attachments.items():
             with named(number):
                 files[number] = await self._open(attachment)
-        if context_length and (tokens := sum(file.least_tokens for file in files.values())) >= context_length:
+        tokens = sum(file.least_tokens for file in files.values()) // prompts
+        if context_length and tokens >= _MOST_CONTEXTS * context_length:
             raise PromptTooLongError(tokens, context_length, at_least=True)
         images: dict[int, Image] = {}
         for number, file in files.items():
             with named(number):
                 images[number] = file.recall() or await _DECODING.run(caller().tenant.name, file.decode)
+        for reason, number in unread.items():
+            _log_once(self._root, attachments[number].where, reason)
         return images
 
     async def _open(self, attachment: Attachment) -> ImageFile:
