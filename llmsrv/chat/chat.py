@@ -60,6 +60,10 @@ class Chat:
         return self._syntax.name
 
     @property
+    def reasons(self) -> bool:
+        return self._syntax.frame.reasons
+
+    @property
     def capabilities(self) -> dict[str, bool]:
         """Says what the template does by itself. Tools and system messages work without it too."""
         native = not isinstance(self._syntax, Generic)

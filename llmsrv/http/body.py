@@ -63,7 +63,7 @@ def _parse(data: bytearray, shape: type[T]) -> T:
     body = json_input.load(data)
     if not isinstance(body, dict):
         raise RequestError("the body must be a JSON object")
-    return as_shape({name: _whole(value) for name, value in body.items()}, shape)
+    return as_shape({name: whole(value) for name, value in body.items()}, shape)
 
 
 def as_shape(value: object, shape: type[T], where: str = "") -> T:
@@ -78,6 +78,6 @@ def as_shape(value: object, shape: type[T], where: str = "") -> T:
         raise RequestError(f"{f'`{path}`' if path else 'the body'} is wrong: {problem[:300]}") from error
 
 
-def _whole(value: Any) -> Any:
+def whole(value: Any) -> Any:
     """Turns 40.0 into 40, since sliders in clients send counts as floats."""
     return int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value

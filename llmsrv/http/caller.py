@@ -1,10 +1,11 @@
 """Whose request is being handled, what it may take of memory, and which threads do its slow work."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from llmsrv.engine.request_memory import Account, RequestMemory
@@ -26,6 +27,7 @@ class Caller:
     account: Account
     body_bytes: int = 0
     prompt_tokens: int = 0  # in all its prompts so far
+    admitted_at: float = field(default_factory=time.perf_counter)
 
 
 _current: ContextVar[Caller] = ContextVar("caller")

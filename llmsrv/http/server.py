@@ -16,14 +16,19 @@ from llmsrv.engine.request_memory import RequestMemory
 from llmsrv.http import uploads
 from llmsrv.http.access import Access
 from llmsrv.http.admin import kv, metrics, slots
-from llmsrv.http.api import embeddings, info, native, openapi, rerank
+from llmsrv.http.api import cohere, embeddings, info, native, openapi, rerank
 from llmsrv.http.api.anthropic import messages as anthropic
+from llmsrv.http.api.ollama import chat as ollama_chat
+from llmsrv.http.api.ollama import embed as ollama_embed
+from llmsrv.http.api.ollama import generate as ollama_generate
+from llmsrv.http.api.ollama import listing as ollama_listing
+from llmsrv.http.api.ollama.replies import ollama_error_reply
 from llmsrv.http.api.openai import chat, completions, control, responses
 from llmsrv.http.api.openai.response_store import STORE, new_store
 from llmsrv.http.caller import admit
 from llmsrv.http.connections import Connections
 from llmsrv.http.current_model import AWAITED, MODEL, SWITCHES, Switches
-from llmsrv.http.responses import describe_error, error_reply
+from llmsrv.http.responses import Json, describe_error, error_reply
 from llmsrv.http.slow_clients import Paced
 from llmsrv.http.streams import PING_SECONDS
 from llmsrv.http.ui import routes as ui
@@ -32,9 +37,12 @@ from llmsrv.system.errors import StartupError
 
 log = logging.getLogger(__name__)
 
+_OLLAMA = ollama_chat, ollama_embed, ollama_generate, ollama_listing
 _KEYED = (
+    *_OLLAMA,
     anthropic,
     chat,
+    cohere,
     completions,
     control,
     embeddings,
@@ -47,7 +55,9 @@ _KEYED = (
     responses,
     slots,
 )
-_ERROR_REPLIES = {
+_ERROR_REPLIES: dict[str, Callable[[Json], Response]] = {
+    **{module.routes.name: ollama_error_reply for module in _OLLAMA},
+    cohere.routes.name: cohere.cohere_error_reply,
     anthropic.routes.name: anthropic.anthropic_error_reply,
     responses.routes.name: responses.responses_error_reply,
 }

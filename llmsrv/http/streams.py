@@ -1,4 +1,4 @@
-"""Server-sent events: a reply's updates as they come, and keep-alives while none does."""
+"""Streams, of server-sent events in most dialects: a reply's updates as they come, and keep-alives while none does."""
 
 import time
 from abc import ABC, abstractmethod
@@ -17,7 +17,6 @@ from llmsrv.http.responses import CHUNK_BYTES, Json, describe_error, size_of, sl
 PING_SECONDS = "llmsrv.ping_seconds"
 DONE = b"data: [DONE]\n\n"
 
-_COMMENT = b":\n\n"
 _MOST_DIRECT_ALTERNATIVES = 20
 _MOST_INLINE_HELD_BYTES = 1 << 18  # a few milliseconds of work
 _MOST_GATHERED_BYTES = 1 << 16
@@ -40,6 +39,9 @@ def named_event_chunks(body: Json) -> Iterator[bytes]:
 
 class EventWriter(ABC):
     """Writes one reply's events in a dialect."""
+
+    content_type = "text/event-stream"
+    comment = b":\n\n"  # which clients pass over
 
     @abstractmethod
     def encode(self, index: int, update: Update) -> bytes:
@@ -68,7 +70,7 @@ def event_stream(reply: Reply, writer: EventWriter, ping_seconds: int | None) ->
     if isinstance(direct_write := request.scope.get(SCOPE_KEY), DirectWrite):
         reply.direct_write = partial(stream.take, direct_write)
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return Response(stream.chunks(), content_type="text/event-stream", headers=headers)
+    return Response(stream.chunks(), content_type=writer.content_type, headers=headers)
 
 
 class _Stream:
@@ -122,7 +124,7 @@ class _Stream:
         """Waits for the next update and writes it, or writes a keep-alive if one is due first."""
         while self._ping_seconds > 0 and not self._reply.has_more_ready:
             if (left := self._written_at + self._ping_seconds - time.monotonic()) <= 0:
-                return _COMMENT + await off_loop(self._writer.keep_alive)
+                return self._writer.comment + await off_loop(self._writer.keep_alive)
             await self._reply.wait(left)
         index, update = await self._reply.next()
         if isinstance(update, Token) and not update.logprobs:

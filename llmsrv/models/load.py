@@ -36,6 +36,7 @@ _AS_IT_IS = LoadOptions()
 class Model:
     name: str
     path: Path  # the GGUF file, its first shard, or the folder
+    family: str
     graph: Graph
     tokenizer: Tokenizer
     context_length: int
@@ -142,7 +143,7 @@ def _build(name: str, family: Family, file: Checkpoint, read_tokenizer: Callable
     file.check_all_used()
     writes_text = not graph.longest_input and not file.is_headless
     warnings = tuple(sorted(file.warnings))
-    return Model(name, file.path, graph, tokenizer, file.context_length, ranker, writes_text, warnings)
+    return Model(name, file.path, file.family, graph, tokenizer, file.context_length, ranker, writes_text, warnings)
 
 
 def _folder_name(folder: Path) -> str:

@@ -55,6 +55,10 @@ class Ranker:
         logits = _apply(self.classifier, last_hidden)
         return float(np.exp(logits[0] - np.logaddexp.reduce(logits)) if self.pooling == "last" else logits[0])
 
+    def chance(self, score: float) -> float:
+        """Maps a score into 0 to 1."""
+        return score if self.pooling == "last" else float(np.exp(-np.logaddexp(0, -score)))
+
 
 def _apply(affine: _Affine, x: Floats) -> Floats:
     """Applies a matrix and a bias without a matmul, whose order of summing depends on the library's threads."""

@@ -11,9 +11,12 @@ class Truncator:
         self._query, self._query_tokens = query, self._encode(query)
         self._room = most - len(ranker.prompt("", "")[0])
 
-    def prompt(self, document: str) -> tuple[list[int], int | None]:
+    def prompt(self, document: str, most_document_tokens: int | None = None) -> tuple[list[int], int | None]:
         """Gives what `Ranker.prompt` does. It is too long only if the model's own part of it is."""
         tokens, room = self._encode(document), self._room
+        if most_document_tokens is not None and len(tokens) > most_document_tokens:
+            tokens = self._cut(tokens, most_document_tokens)
+            document = self._ranker.tokenizer.decode(tokens).strip("\ufffd")
         while True:
             prompt, second = self._within(max(room, 0), document, tokens)
             if len(prompt) <= self._most or room <= 0:

@@ -17,6 +17,8 @@ class ModelCard:
     aliases: tuple[str, ...]  # the first is the name in replies
     tags: tuple[str, ...]
     path: str
+    family: str
+    file_format: str
     chat_template: str
     trained_context: int
     width: int
@@ -51,6 +53,8 @@ def card_of(
         aliases=spec.alias or (_as_text(model.name),),
         tags=spec.tags,
         path=_as_text(str(model.path)),
+        family=model.family,
+        file_format="safetensors" if model.path.is_dir() else "gguf",
         chat_template=chat_template,
         trained_context=model.context_length,
         width=model.graph.last_hidden_width,

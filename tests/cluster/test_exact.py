@@ -7,9 +7,9 @@ from functools import partial
 import pytest
 
 from tests.cluster.network import WORKERS, client_of, workers_of
+from tests.media.pictures import data_url, noise, saved
 from tests.models.family_cases import CONFIGS
 from tests.models.family_files import write_file
-from tests.media.pictures import data_url, noise, saved
 from tests.models.tower_files import write_folder
 from tests.server.running import bits, serve, together, tokens, wait_for
 from tests.tiny import smol_folder, write_gguf
@@ -83,7 +83,10 @@ def test_three_stages_give_the_same_bits_and_share_files_with_one_machine(machin
 @pytest.mark.parametrize("name", ["real weights", "qwen35moe", "images"])
 def test_two_stages_give_the_same_bits(machines, tmp_path, name):
     def look(server, seed):
-        prompt = {"prompt_string": "one <__media__> two", "multimodal_data": [data_url(saved(noise(56, 40, seed=seed)))]}
+        prompt = {
+            "prompt_string": "one <__media__> two",
+            "multimodal_data": [data_url(saved(noise(56, 40, seed=seed)))],
+        }
         return bits(server.complete(prompt, 8))
 
     def results(server):

@@ -4,8 +4,7 @@ from dataclasses import dataclass, field, fields, make_dataclass, replace
 
 import pytest
 
-from llmsrv.graph import Attention, KvFormat
-from llmsrv.graph import Graph
+from llmsrv.graph import Attention, Graph, KvFormat
 from llmsrv.graph.caches import OPTIONAL
 from llmsrv.graph.fingerprint import fingerprint
 from llmsrv.models import load_model

@@ -93,6 +93,12 @@ def test_a_real_reranker_in_both_dialects():
         assert scores[0][0] == scores[1][0] == best["relevance_score"] and scores[0][1] > scores[1][1]
         assert server.call("/rerank", texts=[long], truncate=True, **ask)[0]["score"] == scores[0][1]
         assert server.call("/v1/rerank", documents=[long], truncate=True, **ask)["usage"]["prompt_tokens"] == 512
+        cohere = server.call("/v2/rerank", documents=[DOCUMENTS[1], long], **ask)["results"]
+        chances = {index: pytest.approx(1 / (1 + np.exp(-score))) for index, score in scores[0].items()}
+        assert {each["index"]: each["relevance_score"] for each in cohere} == chances
+        short = server.call("/v2/rerank", documents=[long], max_tokens_per_doc=7, **ask)
+        assert short["meta"]["tokens"]["input_tokens"] == 17
+        assert "`relevant_spans`" in server.refusal("/v2/rerank", documents=["a"], relevant_spans={}, **ask)
         assert "use /v1/rerank" in server.refusal("/v1/embeddings", 501, input="a")
         assert server.get("/v1/models").json()["models"][0]["capabilities"] == ["rerank"]
 

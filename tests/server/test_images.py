@@ -249,3 +249,18 @@ def test_smolvlm_reads_a_word_through_both_sdks():
         message = second.messages.create(model="", messages=user([block(file), question]), max_tokens=12)
     assert "tiger" in chat.choices[0].message.content.lower() and "tiger" in message.content[0].text.lower()
     assert message.usage.cache_read_input_tokens == chat.usage.prompt_tokens - 1 > 64
+
+
+def test_ollamas_images_stand_before_the_text(server):
+    cat, asked = base64.b64encode(CAT).decode(), {"stream": False, "options": {"temperature": 0, "num_predict": 4}}
+    theirs = server.call(CHAT, messages=user([part(CAT), text("one")]), temperature=0, max_tokens=4)
+    chat = server.call("/api/chat", messages=[{"role": "user", "content": "one", "images": [cat]}], **asked)
+    generated = server.call("/api/generate", prompt="one", images=[cat], **asked)
+    assert chat["message"]["content"] == generated["response"] == theirs["choices"][0]["message"]["content"]
+    assert chat["prompt_eval_count"] == theirs["usage"]["prompt_tokens"] == len(generated["context"]) - 4 + 12
+    later = server.call("/api/generate", prompt="one", images=[cat], context=generated["context"], **asked)
+    assert later["prompt_eval_count"] > len(generated["context"]) + 12
+    raw = server.call("/api/generate", prompt="one[img-0]two", images=[cat], raw=True, **asked)
+    marked = {"prompt_string": f"one{MARKER}two", "multimodal_data": [cat]}
+    assert raw["response"] == server.call("/completion", prompt=marked, temperature=0, n_predict=4)["content"]
+    assert "`images[0]`" in server.post("/api/generate", json={"prompt": "one", "images": ["AAAA"]}).json()["error"]

@@ -1,7 +1,7 @@
 """Embeddings, in OpenAI's dialect and in llama-server's."""
 
 import base64
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Literal
 
 import numpy as np
@@ -24,6 +24,8 @@ routes = Blueprint("embeddings", __name__)
 _ONLY_TEXT = "llmsrv embeds only text; leave out the images"
 _NUMBER_BYTES = 12  # in JSON
 _INT16_RANGE = 32760  # what llama-server scales the largest value to
+
+_Embedded = tuple[Iterator[Iterator[Floats]], int, int]  # each input's rows, the tokens read, and the reply's size
 
 
 class Embed(SchedulingFields, kw_only=True):
@@ -54,12 +56,24 @@ def _normalized(rows: Floats, norm: int) -> Floats:
     return scaled
 
 
-async def _embed(fields: Embed, model: LoadedModel) -> tuple[Iterator[Iterator[Floats]], int, int]:
-    """Gives each input's rows, the number of tokens read, and the size of the reply."""
-    pooling, width = _pooling(model), model.card.width
+def check_pooled(model: LoadedModel) -> None:
+    if _pooling(model) == "none":
+        raise RequestError(
+            "this model gives a vector for each token; start with --pooling mean, cls or last, or use /embedding"
+        )
+
+
+async def _embed(fields: Embed, model: LoadedModel) -> _Embedded:
+    _pooling(model)
     name, given = ("content", fields.content) if fields.input is None else ("input", fields.input)
     if given is None:
         raise RequestError("the body has no `input`; send text or token ids in it")
+    return await embed_prompts(lambda: encode_each(given, name, model, _ONLY_TEXT), name, fields, model)
+
+
+async def embed_prompts(read: Callable[[], list[Prompt]], name: str, fields: Embed, model: LoadedModel) -> _Embedded:
+    """Embeds the prompts that `read` makes of the field `name`."""
+    pooling, width = _pooling(model), model.card.width
     if (fields.dimensions or 0) > width:
         raise RequestError(f"`dimensions` is above this model's {width}; ask for at most that")
     model.check_room(caller().tenant)
@@ -70,7 +84,7 @@ async def _embed(fields: Embed, model: LoadedModel) -> tuple[Iterator[Iterator[F
         check_each(usual, prompts, name, model)
         return list(map(usual.with_prompt, prompts))
 
-    requests = await off_loop(lambda: requests_for(encode_each(given, name, model, _ONLY_TEXT)))
+    requests = await off_loop(lambda: requests_for(read()))
     norm = -1 if pooling == "none" else first_given(fields.embd_normalize, otherwise=model.card.embedding_norm)
     found = [each.embedding for each in await submit(model, requests).finished() if each.embedding is not None]
     rows = (iter(_normalized(each[:, : fields.dimensions], norm)) for each in found)
@@ -81,10 +95,7 @@ async def _embed(fields: Embed, model: LoadedModel) -> tuple[Iterator[Iterator[F
 @takes(Embed)
 async def openai_embeddings(fields: Embed, model: LoadedModel) -> Response:
     """Embed one input or several, in OpenAI's dialect."""
-    if _pooling(model) == "none":
-        raise RequestError(
-            "this model gives a vector for each token; start with --pooling mean, cls or last, or use /embedding"
-        )
+    check_pooled(model)
     vectors, tokens, size = await _embed(fields, model)
     packed = fields.encoding_format == "base64"
     data = (

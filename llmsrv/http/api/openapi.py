@@ -37,6 +37,10 @@ class Error(msgspec.Struct):
     error: _Problem
 
 
+class OllamaError(msgspec.Struct):
+    error: str
+
+
 @routes.get("/openapi.json")
 async def openapi() -> Response:
     """This document."""
@@ -44,7 +48,7 @@ async def openapi() -> Response:
 
 
 def document(app: Quart) -> Json:
-    shapes = [Error, *dict.fromkeys(SHAPES.values())]
+    shapes = [Error, OllamaError, *dict.fromkeys(SHAPES.values())]
     schemas, components = msgspec.json.schema_components(shapes, ref_template="#/components/schemas/{name}")
     references = dict(zip(shapes, schemas, strict=True))
     paths: dict[str, Json] = {}
@@ -71,8 +75,10 @@ def _operation(endpoint: str, arguments: list[str], view: Any, references: dict[
     shape = SHAPES.get(view)
     streams = shape is not None and hasattr(shape, "stream")
     kinds = ["text/plain" if endpoint.startswith("metrics.") else "application/json"]
+    is_ollama = endpoint.startswith("ollama_")
     if streams:
-        kinds.append("text/event-stream")
+        kinds.append("application/x-ndjson" if is_ollama else "text/event-stream")
+    error = references[OllamaError if is_ollama else Error]
     in_path = [{"name": name, "in": "path", "required": True, "schema": _PARAMETERS[name]} for name in arguments]
     operation = {
         "summary": inspect.cleandoc(view.__doc__),
@@ -80,7 +86,7 @@ def _operation(endpoint: str, arguments: list[str], view: Any, references: dict[
         "parameters": in_path + _QUERIES.get(endpoint, []),
         "responses": {
             "200": {"description": "Done.", "content": {kind: {} for kind in kinds}},
-            "default": {"description": "The cause and the fix.", "content": _json(references[Error])},
+            "default": {"description": "The cause and the fix.", "content": _json(error)},
         },
     }
     return operation | {"requestBody": {"content": _json(references[shape])}} if shape else operation

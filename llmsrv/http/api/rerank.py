@@ -1,7 +1,7 @@
 """Reranking, in Jina's dialect and in that of Text Embeddings Inference."""
 
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 from quart import Blueprint, Response
@@ -56,13 +56,15 @@ def _truncator(query: str, fields: Rerank, ranker: Ranker, model: LoadedModel) -
         return Truncator(ranker, query, model.longest_prompt, keeps_end=keeps_end)
 
 
-@routes.post("/rerank")
-@routes.post("/reranking")
-@routes.post("/v1/reranking")
-@routes.post("/v1/rerank")
-@takes(Rerank)
-async def rerank(fields: Rerank, model: LoadedModel) -> Response:
-    """Order documents by how well each answers a query."""
+class Ranking(NamedTuple):
+    texts: list[str]
+    scores: list[float]
+    best: list[int]  # the indices of the `top_n` highest scores
+    tokens: int
+
+
+async def rank(fields: Rerank, model: LoadedModel, most_document_tokens: int | None = None) -> Ranking:
+    """Scores the documents. `most_document_tokens` counts only with `truncate`."""
     if (ranker := model.ranker) is None:
         raise NotEnabledError("this model has no classifier to rank with; serve a reranker")
     documents = fields.documents or fields.texts
@@ -82,7 +84,9 @@ async def rerank(fields: Rerank, model: LoadedModel) -> Response:
     def request_for(index: int, text: str, truncator: Truncator | None) -> Request:
         with naming(f"document {index} with the query"):
             with tokenizing([text] if truncator else [query, text], model, must_fit=not truncator):
-                prompt, second = truncator.prompt(text) if truncator else ranker.prompt(query, text)
+                prompt, second = (
+                    truncator.prompt(text, most_document_tokens) if truncator else ranker.prompt(query, text)
+                )
             request = replace(usual.with_tokens(kept(prompt, model)), second_text=second)
             model.check(request)  # now, or a long query would be cut into tokens once for every document
         return request
@@ -93,6 +97,17 @@ async def rerank(fields: Rerank, model: LoadedModel) -> Response:
         lambda: [ranker.score(each.embedding[0]) for each in finished if each.embedding is not None]
     )
     best = sorted(range(len(texts)), key=lambda index: -scores[index])[: fields.top_n]
+    return Ranking(texts, scores, best, sum(len(request.prompt) for request in requests))
+
+
+@routes.post("/rerank")
+@routes.post("/reranking")
+@routes.post("/v1/reranking")
+@routes.post("/v1/rerank")
+@takes(Rerank)
+async def rerank(fields: Rerank, model: LoadedModel) -> Response:
+    """Order documents by how well each answers a query."""
+    texts, scores, best, tokens = await rank(fields, model)
 
     def entry(index: int, label: str, text: Json, *, with_text: bool) -> Json:
         return {"index": index, label: scores[index]} | (text if with_text else {})
@@ -104,7 +119,6 @@ async def rerank(fields: Rerank, model: LoadedModel) -> Response:
         entry(at, "relevance_score", {"document": {"text": texts[at]}}, with_text=fields.return_documents)
         for at in best
     )
-    tokens = sum(len(request.prompt) for request in requests)
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     body = {"object": "list", "model": model.card.name, "usage": usage, "results": results}
     return await large_reply(lambda: body, caller().body_bytes)

@@ -16,12 +16,12 @@ from msgspec import Meta, Struct
 from quart import current_app, websocket
 
 from llmsrv.http.api.chats import read_chat
+from llmsrv.http.api.fitting import turns_to_drop
 from llmsrv.http.api.openai.chat import ChatCompletion, conversation_of
 from llmsrv.http.body import take_body
 from llmsrv.http.caller import admit, caller, in_worker
 from llmsrv.http.current_model import current_model
 from llmsrv.http.responses import Json, describe_error
-from llmsrv.http.ui.fitting import turns_to_drop
 from llmsrv.http.ui.pdf import pdf_text
 from llmsrv.http.ui.rendering import Renderer
 from llmsrv.http.ui.replies import stream_reply, tick_seconds

@@ -1,0 +1,19 @@
+"""Models' names as Ollama spells them, in which a name without a tag has the tag `latest`."""
+
+from llmsrv.runtime.loaded_model import LoadedModel
+
+_USUAL_TAG = ":latest"
+
+
+def with_tag(name: str) -> str:
+    return name if ":" in name else name + _USUAL_TAG
+
+
+def without_tag(name: str) -> str:
+    return name.removesuffix(_USUAL_TAG)
+
+
+def name_in_reply(asked: str, model: LoadedModel) -> str:
+    """Repeats the name that was asked for if it is one of the model's, since apps compare the two."""
+    is_own = asked in model.card.aliases or without_tag(asked) in model.card.aliases
+    return asked if is_own else with_tag(model.card.name)
