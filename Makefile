@@ -52,7 +52,7 @@ test-cuda: $(BUILT) $(VENV)/extra-test
 test-cluster: $(BUILT) $(VENV)/extra-test $(VENV)/extra-cluster
 	$(PYTEST) -m cluster $(ARGS)
 
-test-agents: $(BUILT) $(VENV)/extra-test $(AGENTS)/ready
+test-agents: $(BUILT) $(VENV)/extra-test $(VENV)/extra-clients $(AGENTS)/ready
 	$(PYTEST) -m agents tests/agents $(ARGS)
 
 test-native: $(BUILT)

@@ -26,8 +26,10 @@ class Caller:
     memory: RequestMemory
     account: Account
     body_bytes: int = 0
+    model: object = None  # as its body gives it
     prompt_tokens: int = 0  # in all its prompts so far
     admitted_at: float = field(default_factory=time.perf_counter)
+    loading_seconds: float = 0.0  # that it waited for its model, if its dialect reports that
 
 
 _current: ContextVar[Caller] = ContextVar("caller")

@@ -10,7 +10,9 @@ import logging
 import runpy
 import sys
 import traceback
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -21,12 +23,20 @@ from seeded_weights import seeded_tensors
 
 def write_and_run(folder, job):
     auto = getattr(transformers, job["auto_class"])
+    config = folder / "config.json"
+    published = json.loads(config.read_text()).get("architectures")
     auto.from_config(transformers.AutoConfig.from_pretrained(folder)).save_pretrained(folder)
+    if published:  # the converter knows some classes only by their publishers' names
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": published}))
     weights = folder / "model.safetensors"
     # A norm that starts at 1 stays near 1. Those of some families start at 0, and have 1 added when they are used.
     layout = {
         name: {"shape": list(values.shape)} | ({"mean": 1} if (values == 1).all() and "bias" not in name else {})
         for name, values in sorted(load_file(weights).items())
+    }
+    # transformers saves Kimi K2.5's layers under the name of its tower's, unlike the published files.
+    layout = {
+        name.replace("language_model.model.blocks.", "language_model.model.layers."): layout[name] for name in layout
     }
     for name, each in layout.items():
         if name.endswith(tuple(job["transposed"])):
@@ -51,7 +61,21 @@ def convert(folder, job):
     use_tokenizer(conversion.TextModel, job["tokenizer"])
     sys.argv = ["convert", str(folder), "--outtype", "f32", "--outfile", f"{folder}.gguf", *job["converter_flags"]]
     sys.argv += ["--model-name", "tiny"]  # llama.cpp expects Phi-3's tokenizer in a file whose name says so
-    runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
+    with published_config(folder, job["published"]) if job.get("published") else nullcontext():
+        runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
+
+
+@contextmanager
+def published_config(folder, config):
+    """Has the converter read this config as it is, which it does for a model type that transformers does not know."""
+    path = folder / "config.json"
+    saved = path.read_text()
+    path.write_text(json.dumps(config | {"architectures": json.loads(saved)["architectures"]}))
+    try:
+        with mock.patch.object(transformers.AutoConfig, "from_pretrained", side_effect=ValueError):
+            yield
+    finally:
+        path.write_text(saved)
 
 
 def use_tokenizer(base, metadata):

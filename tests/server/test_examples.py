@@ -13,9 +13,11 @@ EXPECTED = {
 }
 
 
-@pytest.mark.parametrize(
-    "example", sorted((Path(__file__).parents[2] / "examples").glob("*.py")), ids=lambda path: path.name
-)
+# tests/agents/test_clients.py runs the other.
+EXAMPLES = sorted(path for path in (Path(__file__).parents[2] / "examples").glob("*.py") if path.name != "rag.py")
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
 @pytest.mark.slow
 def test_it_runs(smol, example):
     output = subprocess.run([sys.executable, example, smol.url], capture_output=True, text=True, check=True).stdout

@@ -8,8 +8,10 @@
 
 #include "attend.h"
 #include "caches.h"
+#include "convolution.h"
 #include "delta.h"
 #include "experts.h"
+#include "mamba.h"
 #include "project.h"
 
 namespace llmsrv {
@@ -27,6 +29,9 @@ struct Normalizing {
 class Program {
  public:
   Program(const Kernels& kernels, int threads, const CachePlan& plan);
+  Program(const Program&) = delete;
+  Program& operator=(const Program&) = delete;
+  ~Program();
 
   // Storage. It lives as long as the program.
   Buffer& new_buffer(int width, bool quantized, bool selected);
@@ -52,6 +57,9 @@ class Program {
   void head_linear(const Buffer& x, const std::vector<const Matrix*>& matrices, int kept, const Buffer& out);
   void remember(const Buffer& k, const Buffer* v, int cache);  // a latent cache takes no values
   void attend(const Buffer& q, int cache, Scoring scoring, const Buffer& out);
+  void convolve(const Buffer& x, int cache, ConvolutionWeights weights, const Buffer& out);
+  void mamba_scan(const Buffer& x, const Buffer& steps, int cache, MambaShape shape, MambaWeights weights,
+                  const Buffer& out);
   void gated_delta(const Buffer& x, const Buffer& alpha, const Buffer& beta, int cache, DeltaWeights weights,
                    const Buffer& out);
   void mix_experts(const Buffer& x, const Buffer& scores, const std::vector<Expert>& experts, Routing routing,
@@ -103,7 +111,7 @@ class Program {
   std::deque<Matrix> matrices_;
   std::map<WeightType, std::vector<uint8_t>> lattices_;
   std::deque<Buffer> buffers_;
-  std::deque<Part> parts_{1};  // the last is still being built
+  std::deque<Part> parts_{1};          // the last is still being built
   std::map<int, Buffer> head_inputs_;  // by width, for all layers
   AttendScratch attend_scratch_;
   ExpertScratch expert_scratch_;
@@ -113,7 +121,8 @@ class Program {
   int embedding_width_ = 0;                     // how many of their columns it reads
   const Buffer* logits_ = nullptr;
   const Buffer* last_hidden_ = nullptr;
-  ThreadPool threads_;  // last, so that it stops reading ahead before the stages go
+  std::shared_ptr<ThreadPool> shared_threads_;
+  ThreadPool& threads_;  // to be used only with a turn
 };
 
 }  // namespace llmsrv

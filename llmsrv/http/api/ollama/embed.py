@@ -37,7 +37,7 @@ class OllamaEmbedOne(OllamaFields, kw_only=True):
 async def embed(body: OllamaEmbed) -> Response:
     """Embed one text or several as vectors of length 1, in Ollama's dialect."""
     model = await held_model(body)
-    name = name_in_reply(body.model, model)
+    name = name_in_reply(body.model)
     if not body.input:
         return json_reply({"model": name, "embeddings": []})
     texts = [body.input] if isinstance(body.input, str) else body.input

@@ -37,7 +37,8 @@ def time_text(seconds: float) -> str:
 
 def durations() -> Json:
     """Gives the request's time so far, and how much of that it waited for its model."""
-    return {"total_duration": _nanoseconds(time.perf_counter() - caller().admitted_at), "load_duration": 0}
+    total = time.perf_counter() - caller().admitted_at
+    return {"total_duration": _nanoseconds(total), "load_duration": _nanoseconds(caller().loading_seconds)}
 
 
 def _nanoseconds(seconds: float) -> int:
@@ -71,7 +72,7 @@ class Writing:
 
 
 async def answer(writing: Writing, body: WritingFields, model: LoadedModel) -> Response:
-    lines = _Lines(writing, name_in_reply(body.model, model), model)
+    lines = _Lines(writing, name_in_reply(body.model), model)
     reply = submit(model, [writing.request])
     if body.stream:
         return event_stream(reply, lines, None)
