@@ -2,6 +2,8 @@
 
 import { showChat, startChat } from "./chat.js";
 import { byId, drawIcons } from "./dom.js";
+import { startModels } from "./models.js";
+import { startPicker } from "./picker.js";
 import { startSettings } from "./settings.js";
 import { markCurrent, setDrawer, startSidebar } from "./sidebar.js";
 import { startSlots, watchSlots } from "./slots.js";
@@ -35,6 +37,8 @@ startSettings();
 startSidebar();
 startChat();
 startSlots();
+startModels();
+startPicker();
 startStatus();
 addEventListener("hashchange", route);
 addEventListener("keydown", shortcut);

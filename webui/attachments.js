@@ -2,6 +2,7 @@
 
 import { size } from "./figures.js";
 import { readBytes, readText } from "./files.js";
+import { models } from "./models.js";
 import { server } from "./server.js";
 
 const MOST_TEXT_BYTES = 4 << 20;
@@ -47,7 +48,7 @@ function reduced(bitmap) {
 }
 
 async function readImage(file, type) {
-  if (server.props && !server.props.modalities.vision) {
+  if (models.props && !models.props.modalities.vision) {
     throw new Error("is an image, and this model cannot see. Start llmsrv with one that can, and its --mmproj.");
   }
   checkSize(file, MOST_IMAGE_BYTES, "Save it smaller.");

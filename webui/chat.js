@@ -6,6 +6,7 @@ import { announce, ask, complain, field, toast } from "./dialogs.js";
 import { button, byId, h, isComposing, isTouchOnly, setChildren, setText } from "./dom.js";
 import { counted, whole } from "./figures.js";
 import { MessageView } from "./message.js";
+import { models } from "./models.js";
 import { Reply } from "./reply.js";
 import { scrollToEnd, startScrolling } from "./scroll.js";
 import { server } from "./server.js";
@@ -26,6 +27,7 @@ function obstacle() {
   if (chat.reply) return "A reply is being written. Wait for it, or stop it first.";
   if (server.state === "loading") return "Not sent: the model is still loading. Your message is kept here.";
   if (server.state !== "ready") return "Not sent: there is no connection to the server. Your message is kept here.";
+  if (!models.name) return "Not sent: no model is chosen. Your message is kept here.";
 }
 
 const actions = {
@@ -157,7 +159,7 @@ async function offerRoom(own, cause, parent, resumed) {
 
 function drawContext() {
   const { prompt = 0, written = 0, shifted = 0 } = chat.path().findLast(({ stats }) => stats)?.stats ?? {};
-  composer.showContext(prompt + written - shifted, server.contextLength);
+  composer.showContext(prompt + written - shifted, models.props?.default_generation_settings.n_ctx);
 }
 
 function drawNotice(last) {
@@ -285,18 +287,22 @@ function editLast() {
   return Boolean(message);
 }
 
+function showModel() {
+  if (server.state !== "ready" || !models.name) return;
+  const state = models.isLoaded ? "is ready" : "is not loaded yet";
+  setText(byId("welcome-note"), `${models.name.split("/").pop()} ${state}. Chats stay in this browser.`);
+  composer.showProblem("");
+  drawContext();
+}
+
 export function startChat() {
   const stop = () => chat.reply?.stop();
   composer.startComposer({ send, stop, editLast });
   startScrolling();
   store.onChange(onStoreChange);
   addEventListener("looks", draw);
-  server.addEventListener("change", () => {
-    if (server.state !== "ready") return;
-    setText(byId("welcome-note"), `${server.props.model_alias.split("/").pop()} is ready. Chats stay in this browser.`);
-    composer.showProblem("");
-    drawContext();
-  });
+  server.addEventListener("change", showModel);
+  models.addEventListener("change", showModel);
   byId("chat-page").addEventListener("keydown", (event) => {
     if (event.key === "Escape" && !isComposing(event) && !event.target.closest(".editor, .tokens")) stop();
   });

@@ -4,6 +4,7 @@ const ICONS = {
   bars: "M4 6h16M4 12h8M4 18h12",
   bin: "M4 7h16M9 7V4h6v3M6.5 7l1 13h9l1-13",
   check: "M5 12.5l4.5 4.5L19 7.5",
+  chevron: "M6 9.5l6 6 6-6",
   clip: "M18 8v7.5a6 6 0 0 1-12 0V7a4 4 0 0 1 8 0v8.5a2 2 0 0 1-4 0V8",
   close: "M6 6l12 12M18 6L6 18",
   copy: "M9 9h11v11H9zM5 15H4V4h11v1",

@@ -1,5 +1,6 @@
 // Follows a reply as it is generated. The reply goes on, and is saved, while the tab shows another chat.
 
+import { models } from "./models.js";
 import { server } from "./server.js";
 import { saveOnLeaving } from "./store.js";
 
@@ -14,7 +15,7 @@ export class Reply {
     this.chat = chat;
     this.leafBefore = chat.leaf;
     this.resumed = resumed;
-    this.message = chat.add({ role: "assistant", parent, content: "", model: server.props?.model_alias });
+    this.message = chat.add({ role: "assistant", parent, content: "", model: models.name });
   }
 
   stop() {
@@ -26,13 +27,17 @@ export class Reply {
     const { chat, message } = this;
     const saveNow = () => this.#hasText && chat.stored && saveOnLeaving(chat.id, message);
     addEventListener("pagehide", saveNow);
+    let unwatch = models.areSeveral ? models.watch() : null; // the request may have to load its model
     try {
       this.#job = server.start("chat", request(), (news) => {
+        unwatch?.();
+        unwatch = null;
         this.#take(news);
         onNews(news);
       });
       message.ending = (await this.#job.done).ending;
     } finally {
+      unwatch?.();
       removeEventListener("pagehide", saveNow);
       if (this.#hasText || (message.ending && message.ending !== "stopped")) await chat.save(message);
       else chat.discard(message, this.leafBefore);

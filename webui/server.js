@@ -34,10 +34,6 @@ class Server extends EventTarget {
   #failures = 0;
   #timer = 0;
 
-  get contextLength() {
-    return this.props?.default_generation_settings.n_ctx;
-  }
-
   async call(path, { method = "GET", body, key = this.key, signal } = {}) {
     const headers = key
       ? {

@@ -2,6 +2,7 @@
 
 import { button, byId, h } from "./dom.js";
 import { lasting } from "./local.js";
+import { models } from "./models.js";
 import { server } from "./server.js";
 import { askForKey } from "./status.js";
 
@@ -48,6 +49,7 @@ function extraFields() {
 export function requestFor(history) {
   const [system, thinking] = [lasting.get("system"), lasting.get("thinking")];
   return {
+    ...(models.areSeveral && { model: models.name }),
     ...Object.fromEntries(NUMBERS.map((name) => [name, lasting.get(name)])),
     grammar: lasting.get("grammar")?.trim(),
     chat_template_kwargs: thinking && { enable_thinking: thinking === "on" },
@@ -58,7 +60,7 @@ export function requestFor(history) {
 }
 
 function numberRow([name, label, min, max, step]) {
-  const usual = server.props?.default_generation_settings.params[name];
+  const usual = models.props?.default_generation_settings.params[name];
   const placeholder = name in UNSET && UNSET[name][0] === usual ? UNSET[name][1] : usual;
   const box = h("input", { id: `set-${name}`, type: "number", step: "any", placeholder, value: lasting.get(name) });
   if (SHARES.includes(name)) Object.assign(box, { min: 0, max: 1 });

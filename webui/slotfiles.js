@@ -3,14 +3,14 @@
 import { ask, field, sentence, toast } from "./dialogs.js";
 import { byId, h, setText, tool } from "./dom.js";
 import { counted, duration, size } from "./figures.js";
-import { server } from "./server.js";
+import { models } from "./models.js";
 
 const WHEN = new Intl.DateTimeFormat("en", { dateStyle: "medium", timeStyle: "short" });
 let files = [];
 let drawn = null;
 
 const act = (id, action, filename, conversation) =>
-  server.call(`slots/${id}?action=${action}`, { method: "POST", body: { filename, id_conversation: conversation } });
+  models.call(`slots/${id}?action=${action}`, { method: "POST", body: { filename, id_conversation: conversation } });
 const waitNote = ({ ours }) => (ours ? " The slot is busy, so this waits for its request to end." : "");
 
 function fileRow({ filename, n_tokens: tokens, n_bytes: bytes, modified, problem, read_only: readOnly }) {
@@ -29,9 +29,9 @@ function fileRow({ filename, n_tokens: tokens, n_bytes: bytes, modified, problem
 export async function refreshFiles() {
   let note = "Start the server with --slot-save-path DIR to save, restore and erase slots.";
   files = [];
-  if (server.props.endpoint_slot_actions) {
+  if (models.props?.endpoint_slot_actions) {
     try {
-      files = (await server.call("slots/files")).files.sort((one, other) => other.modified - one.modified);
+      files = (await models.call("slots/files")).files.sort((one, other) => other.modified - one.modified);
       note = files.length ? "" : "None yet. Saving a slot writes its tokens and KV to a file on the server.";
     } catch (error) {
       note = error.message;
@@ -48,7 +48,7 @@ function deleteFile(name) {
     text: `“${name}” will be gone from the server.`,
     confirm: "Delete",
     danger: true,
-    act: () => server.call(`slots/files/${encodeURIComponent(name)}`, { method: "DELETE" }).then(refreshFiles),
+    act: () => models.call(`slots/files/${encodeURIComponent(name)}`, { method: "DELETE" }).then(refreshFiles),
   });
 }
 

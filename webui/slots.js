@@ -4,6 +4,7 @@ import { Chart, SPAN_SECONDS } from "./charts.js";
 import { complain, toast } from "./dialogs.js";
 import { button, byId, h, setText } from "./dom.js";
 import { counted, percent, rate, whole } from "./figures.js";
+import { models } from "./models.js";
 import { showPool, singleOut, slotColour, startMap } from "./pagemap.js";
 import { server } from "./server.js";
 import { eraseSlot, refreshFiles, restoreSlot, saveSlot } from "./slotfiles.js";
@@ -69,10 +70,11 @@ class Row {
 }
 
 function drawCharts(now, slots) {
-  const { seconds, totals } = now;
+  const { model, seconds, totals } = now;
   const last = looks.at(-1);
-  if (last && (seconds < last.seconds || totals.generated_tokens < last.totals.generated_tokens)) {
-    looks = []; // the server was restarted
+  const isRestarted = last && (seconds < last.seconds || totals.generated_tokens < last.totals.generated_tokens);
+  if (isRestarted || (last && last.model !== model)) {
+    looks = [];
     Object.values(charts).forEach((chart) => chart.clear());
   }
   looks = looks.filter((look) => look.seconds > seconds - SPAN_SECONDS);
@@ -88,11 +90,12 @@ function drawCharts(now, slots) {
   charts.queue.add(seconds, waiting, `${counted(totals.preemptions, "preemption")} in all`);
   const hits = share(since(looks[0], "cached_tokens"), since(looks[0], "prompt_tokens"));
   charts.hits.add(seconds, hits, overall === null ? "No prompt yet" : `${percent(overall)} of all prompt tokens`);
-  looks.push({ seconds, totals });
+  looks.push({ model, seconds, totals });
 }
 
 async function refreshSlots() {
-  const now = await server.call("slots/overview");
+  const now = await models.call("slots/overview");
+  if (!now.n_ctx) return models.refresh(); // it has just been unloaded
   const slots = now.slots.map((slot) => {
     const busy = slot.state !== "idle" && slot.state !== "empty";
     return { ...slot, busy, ours: busy && slot.state !== "busy" };
@@ -108,7 +111,7 @@ async function refreshSlots() {
   showWorkers(now);
 }
 
-const refreshPool = async () => showPool(await server.call("kv"));
+const refreshPool = async () => showPool(await models.call("kv"));
 
 function showProblem(text) {
   setText(byId("slots-problem"), text);
@@ -120,8 +123,8 @@ async function repeat(turn, refresh, pause) {
   while (turn === watch) {
     const started = performance.now();
     await refresh().then(
-      () => refresh === refreshSlots && showProblem(""),
-      (error) => error.code && showProblem(error.message), // the banner tells of a lost connection
+      () => turn === watch && refresh === refreshSlots && showProblem(""),
+      (error) => turn === watch && error.code && showProblem(error.message), // the banner tells of a lost connection
     );
     const rest = Math.max(pause, Math.min(5000, 5 * (performance.now() - started)));
     await new Promise((resolve) => setTimeout(resolve, rest));
@@ -132,10 +135,11 @@ export function watchSlots() {
   const turn = ++watch;
   byId("dashboard").classList.toggle("stale", server.state !== "ready");
   if (byId("slots-page").hidden || document.hidden || server.state !== "ready") return;
-  byId("dashboard").hidden = !server.props.endpoint_slots;
+  byId("dashboard").hidden = !(server.props.endpoint_slots && models.isLoaded);
   if (!server.props.endpoint_slots)
     return showProblem("Slot monitoring is off. Start the server with --slots to see it.");
-  byId("slot-table").classList.toggle("read-only", !server.props.endpoint_slot_actions);
+  if (!models.isLoaded) return showProblem(`${models.name ?? "The model"} is not loaded. Load it, or choose another.`);
+  byId("slot-table").classList.toggle("read-only", !models.props?.endpoint_slot_actions);
   repeat(turn, refreshSlots, 1000);
   repeat(turn, refreshPool, 1000);
   repeat(turn, refreshFiles, 10_000);
@@ -145,7 +149,7 @@ async function defragment({ currentTarget: control }) {
   if (control.ariaDisabled === "true") return;
   control.ariaDisabled = "true";
   try {
-    const { n_moved: moved } = await server.call("kv/defrag", { method: "POST" });
+    const { n_moved: moved } = await models.call("kv/defrag", { method: "POST" });
     toast(moved ? `Moved ${counted(moved, "page")}.` : "The pool has no gaps, so no page was moved.");
     await refreshPool();
   } catch (error) {
@@ -159,5 +163,6 @@ export function startSlots() {
   byId("defragment").addEventListener("click", defragment);
   startMap();
   server.addEventListener("change", watchSlots);
+  models.addEventListener("change", watchSlots);
   document.addEventListener("visibilitychange", watchSlots);
 }

@@ -1,7 +1,9 @@
 // Shows the state of the connection, and asks for the key.
 
-import { ask, field } from "./dialogs.js";
-import { button, byId, h } from "./dom.js";
+import { ask, field, sentence } from "./dialogs.js";
+import { button, byId, h, setText } from "./dom.js";
+import { isLoading, models } from "./models.js";
+import { stateOf, stateText } from "./picker.js";
 import { server } from "./server.js";
 
 const STATES = {
@@ -20,6 +22,7 @@ const STATES = {
   ],
 };
 let keyDialog = null;
+let bannerText = null;
 
 export function askForKey() {
   if (keyDialog?.open) return;
@@ -35,18 +38,33 @@ export function askForKey() {
   });
 }
 
+/** Gives the state, the label and the banner's text for the chosen model, once the server answers. */
+function modelStatus() {
+  const { chosen, name } = models;
+  if (!chosen) return models.areSeveral ? ["unloaded", "No model"] : ["ready", name];
+  if (isLoading(chosen)) return ["loading", name, `${name}: ${stateText(chosen).toLowerCase()}. You can write meanwhile.`];
+  if (chosen.status.failed) return ["failed", name, `${name} failed to load. ${sentence(chosen.status.error ?? "")}`];
+  return [models.isLoaded ? "ready" : stateOf(chosen), name];
+}
+
 function show() {
-  const { state } = server;
-  const [label, text] = STATES[state] ?? [server.props.model_alias];
-  Object.assign(byId("model"), { title: label }).dataset.state = state;
-  byId("model-name").textContent = state === "ready" ? label.split("/").pop() : label;
-  const action = state === "locked" && button("Enter the key", askForKey);
-  byId("banner").replaceChildren(...(text ? [h("p", { class: state }, text, action)] : []));
+  const isUp = server.state === "ready";
+  const [state, label, text] = isUp ? modelStatus() : [server.state, ...STATES[server.state]];
+  const canPick = isUp && models.areSeveral;
+  const ariaLabel = canPick ? `Choose a model: ${label}` : label;
+  Object.assign(byId("model"), { title: label, disabled: !canPick, ariaLabel }).dataset.state = state;
+  setText(byId("model-name"), isUp ? label.split("/").pop() : label);
+  if (text !== bannerText) {
+    const action = state === "locked" && button("Enter the key", askForKey);
+    byId("banner").replaceChildren(...(text ? [h("p", { class: state }, text, action)] : []));
+  }
+  bannerText = text;
   if (state === "locked") askForKey();
 }
 
 export function startStatus() {
   server.addEventListener("change", show);
+  models.addEventListener("list", () => server.state === "ready" && show());
   addEventListener("online", () => server.state === "offline" && server.connect());
   server.connect();
 }

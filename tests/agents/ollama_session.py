@@ -61,7 +61,9 @@ def check_chats():
     result = {"role": "tool", "tool_name": call.function.name, "content": tide(**call.function.arguments)}
     assert result["content"] == "NOON in Brest"
     assert client.chat("actor", [*user("TIDES"), asking, result], tools=[tide]).message.content == "At noon."
-    Verdict.model_validate_json(client.chat("chat", user("Is it high?"), format=Verdict.model_json_schema()).message.content)
+    Verdict.model_validate_json(
+        client.chat("chat", user("Is it high?"), format=Verdict.model_json_schema()).message.content
+    )
     blind, seeing = (client.chat("seeing", user("one", images=each), options=BRIEF) for each in ([], ["cat.jpg"]))
     assert seeing.prompt_eval_count >= blind.prompt_eval_count + 12
 

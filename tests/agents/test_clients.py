@@ -18,7 +18,10 @@ pytestmark = pytest.mark.agents
 
 SCRIPT = {
     "": ["Easy.\n</think>\n\n", "High", " water."],
-    "TIDES": ["Look.\n</think>\n\n", "<tool_call>\n<function=tide>\n<parameter=port>\nBrest\n</parameter>\n</function>\n</tool_call>"],
+    "TIDES": [
+        "Look.\n</think>\n\n",
+        "<tool_call>\n<function=tide>\n<parameter=port>\nBrest\n</parameter>\n</function>\n</tool_call>",
+    ],
     "NOON": ["Done.\n</think>\n\n", "At noon."],
 }
 
