@@ -10,7 +10,7 @@ const SLOW_MS = 5000;
 
 export const isLoading = (model) => ["loading", "downloading"].includes(model?.status.value);
 
-/** Fires "change" when the chosen model, its properties or whether it is loaded have changed, and "list" after a look. */
+/** Fires "list" after each look, and "change" if the chosen model, its `props` or `isLoaded` have changed. */
 class Models extends EventTarget {
   list = [];
   #name = thisTab.get(CHOICE) ?? lasting.get(CHOICE);

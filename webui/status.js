@@ -42,7 +42,9 @@ export function askForKey() {
 function modelStatus() {
   const { chosen, name } = models;
   if (!chosen) return models.areSeveral ? ["unloaded", "No model"] : ["ready", name];
-  if (isLoading(chosen)) return ["loading", name, `${name}: ${stateText(chosen).toLowerCase()}. You can write meanwhile.`];
+  if (isLoading(chosen)) {
+    return ["loading", name, `${name}: ${stateText(chosen).toLowerCase()}. You can write meanwhile.`];
+  }
   if (chosen.status.failed) return ["failed", name, `${name} failed to load. ${sentence(chosen.status.error ?? "")}`];
   return [models.isLoaded ? "ready" : stateOf(chosen), name];
 }

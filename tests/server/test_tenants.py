@@ -69,6 +69,14 @@ def test_a_salt_parts_the_users_of_one_key_on_every_route(clients, route):
     assert [reply["timings"]["cache_n"] > 0 for reply in replies] == [False, False, False, True]
 
 
+def test_ollamas_chats_are_cached_for_their_tenant_and_salt(clients):
+    ann, _, ben = clients
+    ann.call("/api/chat", messages=user("a secret"), stream=False, options={"num_predict": 1}, cache_salt="one")
+    askers = (ben, "one"), (ann, None), (ann, "one")
+    replies = [client.call(CHAT, **ROUTES[CHAT], cache_salt=salt) for client, salt in askers]
+    assert [reply["timings"]["cache_n"] > 0 for reply in replies] == [False, False, True]
+
+
 def test_anothers_slots_show_only_as_busy_or_idle(clients):
     ann, _, ben = clients
     ann.complete(tokens(40, 2), 2, id_slot=1)

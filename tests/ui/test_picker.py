@@ -20,7 +20,7 @@ def test_the_chat_and_the_slots_follow_the_chosen_model(profile, visit, sent, mo
     write_gguf(tmp_path / "short.gguf", context=512)
     (tmp_path / "broken.gguf").write_bytes(b"GGUF")
     flags = "-a", "tiny", "--models-dir", tmp_path, "--models-max", 1, "-np", 1, "--context-shift"
-    with serve(model, *flags, env={"HF_HOME": str(tmp_path / ".hub")}) as server:
+    with serve(model, *flags, env={"HF_HUB_CACHE": str(tmp_path / ".hub")}) as server:
         tab = visit(server.url).ready()
         page = tab.page
         tab.exchange("Hello", "One")
