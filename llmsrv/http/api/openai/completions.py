@@ -15,7 +15,7 @@ from llmsrv.http.api.logprobs import Entry, TextLogprobs
 from llmsrv.http.api.native import verbose_json
 from llmsrv.http.api.openai.shared import StreamOptions, envelope, extras, finish_reason, last_events, usage
 from llmsrv.http.api.plain_prompts import read_prompts
-from llmsrv.http.api.prompts import GivenPrompts, can_infill, check_each, infill_prompt
+from llmsrv.http.api.prompts import GivenPrompts, check_each, infill_prompt
 from llmsrv.http.api.reports import Tally
 from llmsrv.http.body import takes
 from llmsrv.http.caller import caller, off_loop
@@ -40,7 +40,7 @@ async def _prompts(fields: TextCompletion, model: LoadedModel) -> list[Prompt]:
     given = fields.prompt
     if not fields.suffix:
         return await read_prompts(given, fields, model)
-    if can_infill(model) and isinstance(given, str) and not fields.echo:
+    if model.card.infills and isinstance(given, str) and not fields.echo:
         return [Prompt(await off_loop(lambda: infill_prompt([given], fields.suffix, [], model)))]
     raise RequestError("`suffix` needs a model with fill-in-the-middle tokens, one string as `prompt`, and no `echo`")
 
