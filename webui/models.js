@@ -76,6 +76,7 @@ class Models extends EventTarget {
     clearTimeout(this.#timer);
     if (server.state !== "ready") return;
     if (this.areSeveral) await this.#read(look).catch(() => null); // the banner tells of a lost connection
+    else this.list = [];
     if (look !== this.#look) return;
     this.#announce();
     if (!this.areSeveral || document.hidden) return;

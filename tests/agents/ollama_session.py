@@ -44,8 +44,8 @@ def refusal(call):
 
 def check_listing():
     listed = {each.model: each for each in client.list().models}
-    assert listed["chat:latest"].details.family == "llama" and listed["coder:latest"].size > 0
-    assert client.show("embedder").capabilities == ["embedding"] and "vision" in client.show("seeing").capabilities
+    assert listed["actor:latest"].details.family == "llama" and listed["coder:latest"].size > 0
+    assert client.show("embedder").capabilities == ["embedding"]
     assert "insert" in client.show("coder:latest").capabilities and "coder:latest" not in loaded()
     missing = refusal(lambda: list(client.chat("llama3", user("Hi"), stream=True)))
     assert missing.status_code == 404 and "embedder" in missing.error
@@ -66,6 +66,7 @@ def check_chats():
     )
     blind, seeing = (client.chat("seeing", user("one", images=each), options=BRIEF) for each in ([], ["cat.jpg"]))
     assert seeing.prompt_eval_count >= blind.prompt_eval_count + 12
+    assert "vision" in client.show("seeing").capabilities
 
 
 def check_embeddings():

@@ -36,16 +36,17 @@ def sandbox(tmp_path_factory):
 def server(sandbox):
     home = sandbox.home
     marks = {f"tokenizer.ggml.fim_{role}_token_id": 10 + at for at, role in enumerate(("pre", "suf", "mid"))}
-    models = {
+    actor = write_actor(home / "actor.gguf", SCRIPT, template=published_source(TEMPLATE), context=4096)
+    others = {
+        "chat": smol_folder(),
         "embedder": repositories.download("sentence-transformers/all-MiniLM-L6-v2"),
         "reranker": repositories.download("cross-encoder/ms-marco-MiniLM-L6-v2"),
-        "actor": write_actor(home / "actor.gguf", SCRIPT, template=published_source(TEMPLATE), context=4096),
         "seeing": write_folder(home / "seeing", "qwen3vl"),
+        "coder": write_gguf(home / "coder.gguf", metadata=marks),
     }
-    write_gguf(home / "coder.gguf", metadata=marks)  # which only the folder offers, so that it is not loaded
-    others = [word for name, path in models.items() for word in ("-m", path, "-a", name)]
-    flags = "--models-dir", home, "--models-max", 0, "-c", 4096, "--temp", 0
-    with sandbox.serve(smol_folder(), "-a", "chat", *others, *flags) as running:
+    sandbox.write("models.ini", "".join(f"[{name}]\nmodel = {path}\n" for name, path in others.items()))
+    flags = "--models-preset", home / "models.ini", "--models-max", 3, "-c", 4096, "--temp", 0
+    with sandbox.serve(actor, "-a", "actor", *flags) as running:
         yield running
 
 

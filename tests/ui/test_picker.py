@@ -16,7 +16,7 @@ def test_the_chat_and_the_slots_follow_the_chosen_model(profile, visit, sent, mo
         tab.dialog.locator(".choice", has_text=name).click()
         expect(tab.dialog).to_be_hidden()
 
-    profile.allowed.append("400 (Bad Request)")  # a look at the pool may come just after its model has left
+    profile.allowed.append("status of 400")  # a look at the pool may come just after its model has left
     write_gguf(tmp_path / "short.gguf", context=512)
     (tmp_path / "broken.gguf").write_bytes(b"GGUF")
     flags = "-a", "tiny", "--models-dir", tmp_path, "--models-max", 1, "-np", 1, "--context-shift"

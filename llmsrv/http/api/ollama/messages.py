@@ -5,13 +5,14 @@ from typing import Any
 
 from msgspec import Struct
 
-from llmsrv.chat.conversation import Message, Tool
+from llmsrv.chat.conversation import Message, Schema, Tool
 from llmsrv.http.api.chats import call_message
 from llmsrv.http.api.content import json_text, medium_text
 from llmsrv.http.api.ollama.bodies import Images
 from llmsrv.http.api.openai.chat_tools import ChatTool, read_tools
 from llmsrv.system.errors import RequestError
 
+_MOST_TYPES = 7  # that JSON Schema has
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 
 
@@ -46,12 +47,22 @@ def with_images(text: str, images: list[str] | None, where: str) -> str:
 
 
 def read_ollama_tools(given: list[ChatTool]) -> tuple[Tool, ...]:
-    return tuple(replace(tool, parameters=_without_blanks(tool.parameters)) for tool in read_tools(given))
+    return tuple(replace(tool, parameters=_standard(tool.parameters)) for tool in read_tools(given))
 
 
-def _without_blanks(schema: dict[str, Any]) -> dict[str, Any]:
-    """Drops the keywords that Go's clients send as null or as "" when they have no value."""
-    return {name: value for name, value in schema.items() if value not in (None, "")}
+def _standard(schema: Schema) -> Schema:
+    """Drops the keywords that Go's clients send as null or as "" when they have no value, and mends the types."""
+    schema = {name: value for name, value in schema.items() if value not in (None, "")}
+    if isinstance(properties := schema.get("properties"), dict):
+        schema["properties"] = {name: _with_standard_type(each) for name, each in properties.items()}
+    return schema
+
+
+def _with_standard_type(schema: object) -> object:
+    """Makes a list of a type such as "integer, string", which is how the Python client writes a union."""
+    if not isinstance(schema, dict) or not isinstance(types := schema.get("type"), str) or "," not in types:
+        return schema
+    return schema | {"type": sorted(each.strip() for each in types.split(",", _MOST_TYPES))}
 
 
 def _message(message: OllamaMessage, where: str) -> Message:
