@@ -7,6 +7,7 @@ import numpy as np
 
 from llmsrv.backend import PAGE_TOKENS, BackendError, Batch, Device, FinishedStep, RunnerOptions, Scores, StepResult
 from llmsrv.graph import Bytes, CacheKind, Graph, Ints
+from llmsrv.graph.ngrams import held_weights
 from llmsrv.graph.passes import lower
 from llmsrv.system.limits import host_memory, usable_cores
 from llmsrv.system.units import counted
@@ -42,7 +43,7 @@ class CpuBackend:
         lower(graph, CAPABILITIES)  # for its refusals
         return sum(
             _native.packed_bytes(packed_type(weight), *weight.shape) if len(weight.shape) == 2 else 4 * weight.columns
-            for weight in graph.weights()
+            for weight in held_weights(graph)
         )
 
     def compile(self, graph: Graph, options: RunnerOptions) -> "CpuRunner":
@@ -80,7 +81,8 @@ class CpuRunner:
         keys, values = (_native.KvType[kind.upper()] for kind in (options.kv_format.keys, options.kv_format.values))
         recurrent = state_shapes(lowered)
         sizes = options.pages, options.cells(CacheKind.WINDOW) // PAGE_TOKENS, options.states
-        self._program = _native.Program(instruction_set, threads, caches, recurrent, sizes, keys, values)
+        entries = [(cache.size, cache.ratio, cache.window or 0) for cache in graph.entry_caches]
+        self._program = _native.Program(instruction_set, threads, caches, recurrent, sizes, keys, values, entries)
         emit(graph, lowered, self._program)
 
     def start(self, batch: Batch) -> FinishedStep:

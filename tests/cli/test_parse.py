@@ -11,7 +11,7 @@ from llmsrv.cli.keys import ApiKey
 from llmsrv.cli.other_flags import NEEDLESS_SWITCHES, NEEDLESS_WITH_MODE, NEEDLESS_WITH_VALUE, REFUSED
 from llmsrv.cli.parse import Answered, parse_settings
 from llmsrv.cli.presets import PRESETS
-from llmsrv.cli.settings import LogSettings, ServerSettings, Settings
+from llmsrv.cli.settings import LogSettings, RouterSettings, ServerSettings, Settings
 from llmsrv.http.cors import Cors
 from llmsrv.models.options import RopeFlags
 from llmsrv.runtime.placement.cluster_settings import ClusterSettings
@@ -154,11 +154,11 @@ def test_a_preset_stands_for_flags_that_later_ones_beat():
 
 
 def test_an_unsupported_variable_is_refused_unless_it_is_off():
-    with pytest.raises(StartupError, match="LLAMA_ARG_MMPROJ"):
-        parse(LLAMA_ARG_MMPROJ="eyes.gguf")
+    with pytest.raises(StartupError, match="LLAMA_ARG_VIDEO_FPS"):
+        parse(LLAMA_ARG_VIDEO_FPS="4")
     with pytest.raises(StartupError, match="AIP_MODE"):
         parse(AIP_MODE="PREDICTION")
-    unread = parse("-mg 0", LLAMA_ARG_AGENT="false", LLAMA_ARG_MMPROJ="", LLAMA_ARG_NEW="1", LLAMA_ARG_NO_MMAP="1")
+    unread = parse("-mg 0", LLAMA_ARG_AGENT="false", LLAMA_ARG_VIDEO_FPS="", LLAMA_ARG_NEW="1", LLAMA_ARG_NO_MMAP="1")
     assert unread == Settings(needless=("-mg", "LLAMA_ARG_AGENT", "LLAMA_ARG_NO_MMAP"), unknown=("LLAMA_ARG_NEW",))
 
 
@@ -186,7 +186,7 @@ def test_a_key_file_that_would_surprise_is_refused(tmp_path, content, said):
 
 
 def test_the_tables_agree():
-    parts = Settings, ServerSettings, LogSettings, ModelSpec, Sampling, RopeFlags, Placement
+    parts = Settings, ServerSettings, RouterSettings, LogSettings, ModelSpec, Sampling, RopeFlags, Placement
     known = [field.name for part in parts for field in fields(part)]
     known += [f"cluster.{field.name}" for field in fields(ClusterSettings)]
     known += ["escape", *(f"cors.{field.name}" for field in fields(Cors))]

@@ -29,11 +29,13 @@ def write_and_run(folder, job):
     if published:  # the converter knows some classes only by their publishers' names
         config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": published}))
     weights = folder / "model.safetensors"
+    saved = load_file(weights)
     # A norm that starts at 1 stays near 1. Those of some families start at 0, and have 1 added when they are used.
     layout = {
         name: {"shape": list(values.shape)} | ({"mean": 1} if (values == 1).all() and "bias" not in name else {})
-        for name, values in sorted(load_file(weights).items())
+        for name, values in sorted(saved.items())
     }
+    layout |= {name: {"integers": values.tolist()} for name, values in saved.items() if values.dtype == np.int64}
     # transformers saves Kimi K2.5's layers under the name of its tower's, unlike the published files.
     layout = {
         name.replace("language_model.model.blocks.", "language_model.model.layers."): layout[name] for name in layout

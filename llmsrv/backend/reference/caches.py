@@ -68,7 +68,7 @@ class KeysAndValues:
             assert v is not None
             self._values.write(np.concatenate(cells), v)
 
-    def _read(self, cells: Ints) -> tuple[Floats, Floats]:
+    def read(self, cells: Ints) -> tuple[Floats, Floats]:
         keys = self._keys.read(cells)
         return keys, self._values.read(cells) if self._values else keys[..., -self._cache.value_size :]
 
@@ -80,7 +80,7 @@ class KeysAndValues:
             end = span.reach
             cells = cells_of(span.table(self.kind), 0, end)
             with np.errstate(invalid="ignore"):  # what lies before a window may be anything
-                keys, values = (each.repeat(group, axis=1) for each in self._read(cells))
+                keys, values = (each.repeat(group, axis=1) for each in self.read(cells))
             for position in range(span.position, span.position + span.length):
                 seen = slice(max(0, position + 1 - (self._cache.window or end)), position + 1 if op.causal else end)
                 for start, stop in span.images if op.causal and op.images_both_ways else ():

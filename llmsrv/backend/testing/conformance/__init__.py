@@ -4,11 +4,14 @@ from llmsrv.backend.testing.conformance import (
     arithmetic,
     attention,
     batch_inputs,
+    compressed,
     experts,
     images,
     latent,
+    ngrams,
     overflow,
     recurrent,
+    sparse,
     whole_models,
 )
 from llmsrv.backend.testing.conformance.trial import Case, MismatchError, Trial
@@ -19,8 +22,11 @@ CASES: list[Case] = [
     *latent.cases,
     *experts.cases,
     *recurrent.cases,
+    *compressed.cases,
     *batch_inputs.cases,
     *images.cases,
+    *sparse.cases,
+    *ngrams.cases,
     *whole_models.cases,
     *overflow.cases,
 ]
