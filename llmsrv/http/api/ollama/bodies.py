@@ -8,7 +8,6 @@ from msgspec import Meta, Struct
 from llmsrv.chat.conversation import effort_variables
 from llmsrv.http.api.chats import ChatFields
 from llmsrv.http.api.fields import Integer, Salt, Schema
-from llmsrv.http.api.ollama.names import without_tag
 from llmsrv.http.body import as_shape, whole
 from llmsrv.http.responses import Json
 from llmsrv.media.limits import MOST_IMAGES
@@ -43,7 +42,7 @@ class OllamaFields(Struct, kw_only=True):
 
     @property
     def scheduling(self) -> Json:
-        return {"model": without_tag(self.model), "cache_salt": self.cache_salt, "priority": self.priority}
+        return {"cache_salt": self.cache_salt, "priority": self.priority}
 
 
 class WritingFields(OllamaFields, kw_only=True):
