@@ -34,7 +34,7 @@ def test_every_route_but_health_and_models_needs_the_key(keyed):
                 route.format(slot=0, name="tiny.gguf", response_id="resp_0"),
                 headers={"Authorization": "Bearer on"},
             )
-            assert reply.status_code == (200 if route in OPEN else 401), route
+            assert reply.status_code == (200 if route in OPEN and method == "get" else 401), route
     assert keyed.get("/props").json()["error"] == {
         "code": 401,
         "message": "Invalid API Key",
