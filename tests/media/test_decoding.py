@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
 from llmsrv.media import decode_job, decoding, inline
 from llmsrv.media.header import read_header
@@ -121,6 +121,16 @@ def test_a_file_that_is_cut_short_is_damaged(kind):
             tiles_of(file[:length])
 
 
+def test_large_metadata_does_no_harm_and_may_still_turn_a_png():
+    texts, long = PngImagePlugin.PngInfo(), "x" * (2 << 20)
+    texts.add_text("workflow", long, zip=True)
+    texts.add_itxt("XML:com.adobe.xmp", f'<a tiff:Orientation="3">{long}</a>', zip=True)
+    name, chunk, *_ = texts.chunks[0]
+    texts.chunks += [(name, chunk, True)] * 40  # after the pixels, and more than Pillow takes in all
+    (pixels,) = tiles_of(saved(PICTURE, pnginfo=texts, icc_profile=long.encode()))
+    assert (pixels == PIXELS[::-1, ::-1]).all()
+
+
 def test_a_file_cannot_grow_after_its_header_has_passed():
     file = bytearray(saved(PICTURE, "GIF"))
     file[6:10] = struct.pack("<HH", 1, 1)
@@ -181,3 +191,9 @@ def test_base64_as_clients_send_it(text, monkeypatch):
 def test_what_is_not_base64_is_refused(text):
     with pytest.raises(ImageError, match="base64"):
         inline_bytes(text)
+
+
+@pytest.mark.parametrize("path", ["/home/kim/cat.png", "/tmp/cat", "cat.png", "~/cat", r"C:\Photos\cat.jpg"])
+def test_a_plain_path_is_told_how_to_name_a_file(path):
+    with pytest.raises(ImageError, match=r"file://NAME.*--media-path"):
+        inline_bytes(path)

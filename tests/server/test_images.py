@@ -127,6 +127,23 @@ def test_the_model_reads_each_image_wherever_it_came_from(server, listed):
         assert scores(server, [same]) == cat
 
 
+def test_images_beside_a_messages_content_are_read(server):
+    beside = [{"role": "user", "content": "one", "images": [base64.b64encode(CAT).decode(), part(DOG)]}]
+    within = user([part(CAT), part(DOG), text("one")])
+    assert prompt_of(server, beside) == prompt_of(server, within)
+    size = server.call(f"{CHAT}/input_tokens", messages=within)["input_tokens"]
+    assert server.call(f"{MESSAGES}/count_tokens", messages=beside)["input_tokens"] == size
+    assert server.call(f"{RESPONSES}/input_tokens", input=beside)["input_tokens"] == size
+    assert "`messages[0].images[0]` is a PNG" in server.refusal(CHAT, messages=[beside[0] | {"images": [part(BROKEN)]}])
+
+
+@pytest.mark.parametrize("name", ["multimodal_data", "image_data", "images"])
+def test_images_at_the_top_of_a_request_are_refused_with_their_place(server, name):
+    for route, body in (("/completion", {"prompt": MARKER}), (CHAT, {"messages": user("one")})):
+        refusal = server.refusal(route, **body, **{name: [data_url(CAT)]})
+        assert refusal.startswith(f"`{name}`") and "`prompt_string`" in refusal
+
+
 def test_several_prompts_each_get_their_own_images(server):
     prompts = [{"prompt_string": f"one{MARKER}", "multimodal_data": [data_url(file)]} for file in (CAT, DOG)]
     both = server.complete([prompts[0], "one", prompts[1]], 2)
@@ -181,6 +198,14 @@ def test_what_cannot_be_read_is_refused_in_the_newest_turn_and_a_placeholder_bef
     assert f"one\n{placeholder(wrong['type'])}{MARKER}" in prompt_of(server, [*turn, REPLY, *user("two")])
 
 
+def test_the_log_says_once_why_an_image_became_a_placeholder(server):
+    history = [*user([*[text("one")] * 7, part("private:words"), part(b"II*\0")]), REPLY, *user("two")]
+    assert prompt_of(server, history) == prompt_of(server, history)
+    log = server.log
+    assert log.count("`messages[0].content[7]` is a URL") == log.count("`messages[0].content[8]` is a TIFF") == 1
+    assert "private" not in log
+
+
 def test_each_dialect_names_a_damaged_image(server):
     with sdks(server) as (first, second):
         with pytest.raises(anthropic.BadRequestError, match=r"messages\[0\].content\[1\]. is a PNG"):
@@ -201,8 +226,15 @@ def test_a_typed_marker_is_text(server):
 
 def test_totals_are_checked_before_anything_is_decoded(server):
     """None of these files could be decoded."""
-    for count, side, words in ((MOST_IMAGES + 1, 8, "512 images"), (17, 8000, "pixels in"), (100, 80, "context size")):
+    for count, side, words in ((MOST_IMAGES + 1, 8, "512 images"), (17, 8000, "pixels in"), (400, 80, "(at least ")):
         assert words in server.refusal(CHAT, messages=user([part(declaring(side, side))] * count))
+
+
+def test_an_overflow_of_images_has_its_true_count(server):
+    context_length = server.get("/props").json()["default_generation_settings"]["n_ctx"]
+    turns = user([block(CAT)] * (context_length // 12 + 1))
+    size = server.call(f"{MESSAGES}/count_tokens", messages=turns)["input_tokens"]
+    assert f"too long: {size} tokens > " in server.post(MESSAGES, json={"messages": turns, "max_tokens": 1}).text
 
 
 @contextmanager
