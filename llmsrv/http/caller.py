@@ -1,10 +1,11 @@
 """Whose request is being handled, what it may take of memory, and which threads do its slow work."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from llmsrv.engine.request_memory import Account, RequestMemory
@@ -27,6 +28,8 @@ class Caller:
     body_bytes: int = 0
     model: object = None  # as its body gives it
     prompt_tokens: int = 0  # in all its prompts so far
+    admitted_at: float = field(default_factory=time.perf_counter)
+    loading_seconds: float = 0.0  # that it waited for its model, if its dialect reports that
 
 
 _current: ContextVar[Caller] = ContextVar("caller")

@@ -36,6 +36,7 @@ _AS_IT_IS = LoadOptions()
 class Model:
     name: str
     path: Path  # the GGUF file, its first shard, or the folder
+    family: str  # as its file names it
     graph: Graph
     tokenizer: Tokenizer
     context_length: int
@@ -47,7 +48,6 @@ class Model:
     sampling: tuple[SamplingKey, ...] = ()
     stored_graph: Graph | None = None  # as it would be without overrides, if it has some and can do without
     # Adapters are fitted by these.
-    family: str = ""  # as its file names it
     family_module: str = ""
     is_gguf: bool = False
     matrices: Mapping[str, StoredMatrix] = field(default_factory=dict)  # by the name of their Weight
@@ -147,9 +147,8 @@ def _build(name: str, family: Family, file: Checkpoint, read_tokenizer: Callable
     file.check_all_used()
     writes_text = not graph.longest_input and not file.is_headless
     warnings = tuple(sorted(file.warnings))
-    model = Model(name, file.path, graph, tokenizer, file.context_length, ranker, writes_text, warnings)
-    module = family_module(family)
-    return replace(model, family=file.family, family_module=module, is_gguf=file.is_gguf, matrices=file.matrices)
+    model = Model(name, file.path, file.family, graph, tokenizer, file.context_length, ranker, writes_text, warnings)
+    return replace(model, family_module=family_module(family), is_gguf=file.is_gguf, matrices=file.matrices)
 
 
 def folder_name(folder: Path) -> str:

@@ -49,9 +49,8 @@ class Adapters:
         """Gives the adapter of this name, if any has it, and those listed. With neither, it gives the defaults."""
         self._check(listed)
         numbers = {each.name: number for number, each in enumerate(self.loaded)}
-        found = (
-            numbers.get(name, numbers.get(name.removesuffix(":latest"))) if name else None
-        )  # as Ollama's clients add
+        # Ollama's clients add the tag.
+        found = numbers.get(name, numbers.get(name.removesuffix(":latest"))) if name else None
         named = {} if found is None else {found: self.loaded[found].scale or 1.0}
         scales = {**named, **listed} or self.scales(tenant)
         # Rounded as backends and files have them, so that equal KV has equal roots.

@@ -9,7 +9,7 @@ from llmsrv.engine.request import Pooling, Request
 from llmsrv.engine.settings import EngineSettings
 from llmsrv.graph.weights import types_text
 from llmsrv.models import Model
-from llmsrv.runtime.adapters import Adapters
+from llmsrv.runtime.adapters import with_names
 from llmsrv.runtime.defaults import Defaults
 from llmsrv.runtime.spec import ModelSpec
 from llmsrv.system.limits import usable_cores
@@ -21,6 +21,8 @@ class ModelCard:
     tags: tuple[str, ...]
     adapter_names: tuple[str, ...]
     path: str
+    family: str
+    file_format: str
     chat_template: str
     trained_context: int
     width: int
@@ -40,6 +42,8 @@ class ModelCard:
     slots: int
     writes_text: bool
     ranks: bool
+    reasons: bool
+    infills: bool
     saves_slots: bool
     sees_images: bool
     speculates: bool
@@ -60,7 +64,6 @@ def card_of(
     model: Model,
     defaults: Defaults,
     engine: EngineSettings,
-    adapters: Adapters,
     *,
     sees_images: bool,
     speculates: bool,
@@ -71,8 +74,10 @@ def card_of(
     return ModelCard(
         aliases=spec.alias or (as_text(model.name),),
         tags=spec.tags,
-        adapter_names=tuple(each.name for each in adapters.loaded),
+        adapter_names=tuple(each.name for each in with_names(spec.adapters, spec.alias or (model.name,))),
         path=as_text(str(model.path)),
+        family=model.family,
+        file_format="safetensors" if model.path.is_dir() else "gguf",
         chat_template=defaults.template.source,
         trained_context=model.context_length,
         width=model.graph.last_hidden_width,
@@ -94,6 +99,8 @@ def card_of(
         saves_slots=engine.saves_slots,
         sees_images=sees_images,
         speculates=speculates,
+        reasons=defaults.chat(None).reasons,
+        infills=tokenizer.infill_ids.keys() >= {"prefix", "suffix", "middle"},
         pooling=pooling if spec.embeddings or not (model.writes_text or model.ranker) else None,
         embedding_norm=spec.embd_normalize,
         suffix_first=spec.spm_infill,

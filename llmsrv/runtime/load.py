@@ -144,7 +144,7 @@ def _load_parts(
     if slot_folder and any(tenant.standing == "apart" for tenant in tenants):
         _warn_of_unowned(slot_folder)
     images = sight.projector.processor if sight else None
-    card = card_of(spec, model, defaults, settings, adapters, sees_images=bool(tower), speculates=bool(drafters))
+    card = card_of(spec, model, defaults, settings, sees_images=bool(tower), speculates=bool(drafters))
     return _Parts(model, card, defaults, placed.runner, drafters, settings, slot_folder, disk, tower, images, adapters)
 
 

@@ -3,8 +3,11 @@
 import os
 import re
 import subprocess
+import sys
 from contextlib import contextmanager
 from pathlib import Path
+
+import pytest
 
 from tests.actor import write_actor
 from tests.chat.cases import published_source
@@ -25,10 +28,11 @@ class Sandbox:
     @contextmanager
     def server(self, script, context=CONTEXT):
         model = write_actor(self.home / "actor.gguf", script, template=published_source(TEMPLATE), context=context)
-        with serve(
-            model, "-c", context, "-np", 2, "-t", 2, "--sse-ping-interval", 1, command=[*self._inside, *COMMAND]
-        ) as server:
+        with self.serve(model, "-c", context, "-np", 2, "-t", 2, "--sse-ping-interval", 1) as server:
             yield server
+
+    def serve(self, model, *flags):
+        return serve(model, *flags, command=[*self._inside, *COMMAND])
 
     def write(self, name, text):
         (path := self.home / name).parent.mkdir(parents=True, exist_ok=True)
@@ -49,6 +53,8 @@ class Sandbox:
 
 @contextmanager
 def sandbox_in(folder: Path):
+    if sys.platform != "linux" or os.geteuid():
+        pytest.skip("only root on Linux can make the network namespace that keeps an agent in")
     name = f"llmsrv-{os.getpid()}-agents"
     subprocess.run(["ip", "netns", "add", name], check=True)
     try:

@@ -25,8 +25,6 @@ PATCH = "*** Begin Patch\n*** Add File: LOGBOOK.txt\n+Noon\n*** End Patch"
 
 @pytest.fixture
 def sandbox(tmp_path):
-    if sys.platform != "linux" or os.geteuid():
-        pytest.skip("only root on Linux can make the network namespace that keeps an agent in")
     with sandbox_in(tmp_path) as made:
         (made.work / "notes.txt").write_text("SKIPPER wants it in the log.\n")
         yield made

@@ -42,9 +42,13 @@ std::vector<size_t> scale_bytes(WeightType type) {
   }
 }
 
+int scale_exponent(Form form) {
+  const int bits = form.codebook == Codebook::None ? form.bits : form.dot_bits();
+  return form.quantized() ? std::max(0, 12 - bits - (form.is_super() ? 6 : 0)) : 10;
+}
+
 // Random bytes, except that every float in them is given a small exponent.
 Matrix& random_matrix(Program& program, std::mt19937& random, WeightType type, int rows) {
-  const Form form = form_of(type);
   const size_t row_bytes = source_row_bytes(type, kWidth);
   std::vector<uint8_t> bytes(rows * row_bytes);
   std::ranges::generate(bytes, [&] { return static_cast<uint8_t>(random()); });
@@ -60,8 +64,7 @@ Matrix& random_matrix(Program& program, std::mt19937& random, WeightType type, i
     } else if (type == WeightType::MXFP4) {
       tame(0, 1, 120);
     } else {
-      const int bits = form.codebook == Codebook::None ? form.bits : form.dot_bits();
-      const int exponent = form.quantized() ? std::max(0, 12 - bits - (form.is_super() ? 6 : 0)) : 10;
+      const int exponent = scale_exponent(form_of(type));
       for (const size_t top_byte : scale_bytes(type))
         tame(top_byte, exponent || type <= WeightType::Q6_K ? 0x83 : 0x80, exponent << 2);
     }
@@ -190,6 +193,14 @@ std::vector<float> check_mamba(const Kernels& kernels) {
   return found;
 }
 
+void compare_mamba(const std::vector<const Kernels*>& tables) {
+  const std::vector<float> scanned = check_mamba(*tables.front());
+  for (const Kernels* kernels : std::span(tables).subspan(1)) {
+    const bool same = check_mamba(*kernels) == scanned;
+    if (kernels != tables.back()) check(same, std::string(kernels->name) + ": the same scan as the fastest kernels");
+  }
+}
+
 }  // namespace
 
 // The argument, if any, names the fastest kernels that the processor is expected to have.
@@ -198,11 +209,7 @@ int main(int argc, char** argv) {  // NOLINT(misc-const-correctness): the standa
   for (const Kernels* const* table = supported_kernels(); *table; ++table) tables.push_back(*table);
   if (argc > 1) check(std::string(argv[1]) == tables.front()->name, std::string("dispatch to ") + argv[1]);
 
-  const std::vector<float> scanned = check_mamba(*tables.front());
-  for (const Kernels* kernels : std::span(tables).subspan(1)) {
-    const bool same = check_mamba(*kernels) == scanned;
-    if (kernels != tables.back()) check(same, std::string(kernels->name) + ": the same scan as the fastest kernels");
-  }
+  compare_mamba(tables);
 
   uint64_t digest = 0;
   // The lattice types differ only before the kernels, so one stands for all.

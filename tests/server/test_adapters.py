@@ -60,6 +60,10 @@ def test_an_adapter_is_a_model_to_every_route(server):
             server.call(route, **body, **how)[part] for how in ({"model": "legal"}, {"lora": LEGAL}, {"model": "poet"})
         )
         assert named == by_id != other
+    tags = [each["name"] for each in server.get("/api/tags").json()["models"]]
+    assert tags == ["tiny.gguf:latest", "legal:latest", "poet:latest"]
+    legal, poet = (server.call("/api/embed", model=name, input="hi")["embeddings"][0] for name in tags[1:])
+    assert legal == pytest.approx(named[0]["embedding"]) and poet == pytest.approx(other[0]["embedding"])
 
 
 def test_default_scales_are_a_tenants_own_and_leave_running_requests_alone(server, folder):

@@ -28,6 +28,13 @@ float nvfp4_scale(uint8_t code) {
   return static_cast<float>(exponent ? (8 + mantissa) << (exponent - 1) : mantissa) / 1024;
 }
 
+// Four codes of a run of 16. An 8-bit float cannot be 0, so the codes stand in for such a scale.
+uint32_t nvfp4_codes(const uint8_t* source, int run, int step) {
+  return nvfp4_scale(source[run]) == 0 ? 0 : field(word(source + 4 + 8 * run, step % 2), step / 2 * 4, 4);
+}
+
+int byte_float(float value) { return (std::bit_cast<int32_t>(value) - kBitsOfOne) >> kByteFloatShift; }
+
 // The codes of block `index` within one block of the file.
 template <WeightType Type>
 Codes read_codes(const uint8_t* source, int index) {
@@ -44,9 +51,7 @@ Codes read_codes(const uint8_t* source, int index) {
       codes[step] = field(word(source + (kForm.bits == 2 ? 16 : 32) + index / 4 * 32, step), index % 4 * 2, 2);
       if (kForm.bits == 3) codes[step] |= field(word(source, step), index, 1) << 2;
     } else if constexpr (Type == WeightType::NVFP4) {
-      const int run = index % 2 * 2 + step / 4;
-      const bool is_zero = nvfp4_scale(source[run]) == 0;  // which an 8-bit float cannot be
-      codes[step] = is_zero ? 0 : field(word(source + 4 + 8 * run, step % 2), step % 4 / 2 * 4, 4);
+      codes[step] = nvfp4_codes(source, index % 2 * 2 + step / 4, step % 4);
     } else if constexpr (Type == WeightType::IQ4_XS) {
       codes[step] = field(word(source + 8 + 16 * index, step % 4), step / 4 * 4, 4);
     } else if constexpr (kForm.is_super()) {
@@ -92,10 +97,8 @@ void write_scales(const uint8_t* source, int index, uint8_t* header, int lane) {
     const auto bf16 = static_cast<uint16_t>(source[0] < 2 ? 0x20 << source[0] : (source[0] - 1) << 7);
     std::memcpy(header + 2 * (index * kLanes + lane), &bf16, 2);
   } else if constexpr (Type == WeightType::NVFP4) {
-    for (int which = 0; which < 2; ++which) {
-      const float scale = nvfp4_scale(source[index % 2 * 2 + which]);
-      set_factor(which, (std::bit_cast<int32_t>(scale) - kBitsOfOne) >> kByteFloatShift);
-    }
+    set_factor(0, byte_float(nvfp4_scale(source[index % 2 * 2])));
+    set_factor(1, byte_float(nvfp4_scale(source[index % 2 * 2 + 1])));
   } else if constexpr (kForm.scaling == Scaling::Block) {
     copy_half(index, 0);
   } else if constexpr (Type == WeightType::IQ4_XS) {

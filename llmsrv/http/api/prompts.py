@@ -181,10 +181,6 @@ def is_text_part(part: dict[str, Any]) -> bool:
     return part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
-def can_infill(model: LoadedModel) -> bool:
-    return model.tokenizer.infill_ids.keys() >= {"prefix", "suffix", "middle"}
-
-
 def infill_prompt(
     before: list[GivenPrompt], after: GivenPrompt, files: Sequence[ExtraFile], model: LoadedModel
 ) -> list[int]:
@@ -195,7 +191,7 @@ def infill_prompt(
         return [marks["file"], *plain(f"{name}\n")] if "file" in marks else plain(_SNIPPET_MARK)
 
     tokenizer, marks = model.tokenizer, model.tokenizer.infill_ids
-    if not can_infill(model):
+    if not model.card.infills:
         raise NotEnabledError("this model has no fill-in-the-middle tokens; serve a code model that has them")
     tokens = [tokenizer.bos_id] if tokenizer.adds_bos and tokenizer.bos_id is not None else []
     # These two names are llama-server's, so that the prompt is the same.

@@ -16,15 +16,16 @@ from msgspec import Meta, Struct
 from quart import current_app, websocket
 
 from llmsrv.http.api.chats import read_chat
+from llmsrv.http.api.fitting import turns_to_drop
 from llmsrv.http.api.openai.chat import ChatCompletion, conversation_of
 from llmsrv.http.body import take_body
 from llmsrv.http.caller import admit, caller, in_worker
 from llmsrv.http.current_model import check_started, hold_model, registry
 from llmsrv.http.responses import Json, describe_error
-from llmsrv.http.ui.fitting import turns_to_drop
 from llmsrv.http.ui.pdf import pdf_text
 from llmsrv.http.ui.rendering import Renderer
 from llmsrv.http.ui.replies import stream_reply, tick_seconds
+from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import UnavailableError
 
 PROTOCOL = "llmsrv.page.1"
@@ -50,6 +51,23 @@ async def converse() -> None:
     if "llmsrv.renderer" not in current_app.extensions:
         current_app.extensions["llmsrv.renderer"] = Renderer()
     await _Connection(current_app.extensions["llmsrv.renderer"]).run()
+
+
+async def _unless_stopped(stop: asyncio.Event) -> LoadedModel | None:
+    """Holds the job's model, or gives None if the user stops the job while that loads."""
+
+    async def watch() -> None:
+        await stop.wait()
+        limit.reschedule(0)
+
+    with suppress(TimeoutError):
+        async with asyncio.timeout(None) as limit:
+            watching = asyncio.create_task(watch())
+            try:
+                return await hold_model()
+            finally:
+                watching.cancel()
+    return None
 
 
 class _Connection:
@@ -120,7 +138,8 @@ class _Connection:
             data = (await take_body(body, _Pdf)).data
             return {"text": await in_worker(lambda: pdf_text(data), slow=True)}
         fields = await take_body(body, ChatCompletion)
-        model = await hold_model()
+        if (model := await _unless_stopped(stop)) is None:
+            return {"ending": "stopped"}
         if verb == "chat":
             tick = tick_seconds(websocket.remote_addr, model.card.contended_cores)
             return await stream_reply(fields, model, self._renderer, partial(self._send, number), stop, tick)
