@@ -6,9 +6,9 @@ from pathlib import Path
 
 from llmsrv.backend import PAGE_TOKENS
 from llmsrv.engine.draft.model import DraftModel
-from llmsrv.graph import KvFormat
 from llmsrv.models import LoadOptions, Model, load_model
 from llmsrv.runtime.locate import locate_draft
+from llmsrv.runtime.placement.demand import Demand
 from llmsrv.runtime.placement.local import Placement, check_fit, place
 from llmsrv.runtime.spec import ModelSpec
 from llmsrv.system.errors import StartupError
@@ -31,15 +31,7 @@ def load_draft(model: Model, spec: ModelSpec) -> DraftModel | None:
     if spec.draft_hf_repo and draft.path == model.path:
         log.warning("-hfd leads to the model itself, which only slows it; llmsrv runs no MTP, EAGLE or DFlash file")
     shared_ids = _shared_ids(draft, model)
-    placed = place(
-        draft.graph,
-        _placement(spec),
-        ctx_size=_pool_tokens(spec),
-        context=draft.context_length,
-        slots=_USUAL_STREAMS,
-        kv_format=KvFormat(),
-        threads=spec.chosen_threads,
-    )
+    placed = place(draft.graph, _placement(spec), _demand(spec, draft), spec.chosen_threads)
     context_length = min(placed.pages * PAGE_TOKENS, draft.context_length)
     log.info("draft    %s, for sequences of up to %d tokens", draft.name, context_length)
     for line in placed.lines:
@@ -55,14 +47,7 @@ def _options(spec: ModelSpec) -> LoadOptions:
 def _dry_run(model: Model, spec: ModelSpec, path: Path) -> None:
     draft = load_model(path, _options(spec))
     _shared_ids(draft, model)
-    check_fit(
-        draft.graph,
-        _placement(spec),
-        ctx_size=_pool_tokens(spec),
-        context=draft.context_length,
-        slots=_USUAL_STREAMS,
-        kv_format=KvFormat(),
-    )
+    check_fit(draft.graph, _placement(spec), _demand(spec, draft))
 
 
 def _placement(spec: ModelSpec) -> Placement:
@@ -70,8 +55,8 @@ def _placement(spec: ModelSpec) -> Placement:
     return Placement(wish.backend, spec.draft_gpu_layers, spec.draft_devices or wish.devices, room=wish.room)
 
 
-def _pool_tokens(spec: ModelSpec) -> int:
-    return spec.draft_ctx_size or spec.ctx_size or _USUAL_POOL_TOKENS
+def _demand(spec: ModelSpec, draft: Model) -> Demand:
+    return Demand(spec.draft_ctx_size or spec.ctx_size or _USUAL_POOL_TOKENS, draft.context_length, _USUAL_STREAMS)
 
 
 def _shared_ids(draft: Model, model: Model) -> int:

@@ -17,7 +17,7 @@ from llmsrv.engine.images.encoder import CompiledTower
 from llmsrv.engine.service.engine_service import EngineService
 from llmsrv.engine.service.slot_actions import SlotActions
 from llmsrv.engine.settings import EngineSettings
-from llmsrv.graph import CacheKind, KvFormat
+from llmsrv.graph import CacheKind, Graph, KvFormat
 from llmsrv.graph.fingerprint import Fingerprint, fingerprint, sight_digest
 from llmsrv.graph.weights import types_text
 from llmsrv.kv.store.disk_tier import DiskTier
@@ -32,6 +32,7 @@ from llmsrv.runtime.defaults import Defaults, read_defaults
 from llmsrv.runtime.draft import load_draft
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.runtime.locate import open_model
+from llmsrv.runtime.placement.demand import Demand
 from llmsrv.runtime.placement.local import Placed, check_fit, place
 from llmsrv.runtime.placement.room import HOST
 from llmsrv.runtime.placement.sizing import USUAL_SLOTS, other_bytes
@@ -96,8 +97,6 @@ def _load_parts(
     adapted = replace(model, graph=graph)
     defaults = read_defaults(spec, model)
     spec.placement.room.set_aside({HOST: _BYTES_PER_PIECE * len(model.tokenizer.pieces)})
-    kv_format = KvFormat(spec.cache_type_k, spec.cache_type_v)
-    slots = _slots(spec)
     drafters: list[Drafter] = [LookupDrafter()] if spec.draft_lookup and spec.draft_max else []
     with ExitStack() as on_failure:
         if draft_model := load_draft(model, spec):
@@ -107,22 +106,23 @@ def _load_parts(
         plan, tower = sight.plan if sight else None, None
         if plan and spec.cluster.workers:  # before a worker on this machine offers what is free
             tower = _compiled(plan, spec, on_failure)
-        placed = _place(adapted, spec, slots, kv_format, plan, on_wait)
+        demand = _demand(spec, adapted, plan)
+        placed = _place(graph, spec, demand, on_wait)
         on_failure.callback(placed.runner.close)
         if plan and not tower:
             tower = _compiled(plan, spec, on_failure)
         slot_folder = disk = None
         if parked or spec.slot_save_path or spec.cache_disk_path:
-            identity = _identity(model, kv_format, placed.runner, tower)
+            identity = _identity(model, demand.kv_format, placed.runner, tower)
             slot_folder, disk = _storage(spec, model, identity, adapters)
             if parked:
                 parked.keep_only_for(identity)
         on_failure.pop_all()
     settings = EngineSettings(
         pages=placed.pages,
-        context_length=min(placed.pages * PAGE_TOKENS, _context_length(model, spec)),
-        slots=slots,
-        step_tokens=min(spec.batch_size, spec.ubatch_size),
+        context_length=min(placed.pages * PAGE_TOKENS, demand.context),
+        slots=demand.slots,
+        step_tokens=demand.step_tokens,
         context_shift=spec.context_shift,
         defrag_threshold=spec.defrag_thold,
         most_draft_tokens=spec.draft_max,
@@ -134,7 +134,7 @@ def _load_parts(
         whole_tiles=model.graph.needs_whole_images,
         saves_slots=bool(slot_folder),
     )
-    _announce(model, placed, settings, kv_format)
+    _announce(model, placed, settings, demand.kv_format)
     for number, adapter in enumerate(adapters.loaded):
         log.info("adapter  %d is %s, at scale %g", number, adapter.name, adapters.scales(ANYONE).get(number, 0))
     if sight and tower:
@@ -166,33 +166,26 @@ def check_model(spec: ModelSpec, model: Model) -> None:
 
 
 def _check_fit(spec: ModelSpec, model: Model, tower: TowerPlan | None) -> None:
-    if spec.cluster.workers:  # their devices are not known until they join
-        return
-    check_fit(
-        model.graph,
-        spec.placement,
+    if not spec.cluster.workers:  # whose devices are not known until they join
+        check_fit(model.graph, spec.placement, _demand(spec, model, tower))
+
+
+def _demand(spec: ModelSpec, model: Model, tower: TowerPlan | None) -> Demand:
+    return Demand(
         ctx_size=spec.ctx_size,
-        context=_context_length(model, spec),
-        slots=_slots(spec),
+        context=min(model.context_length, spec.slot_ctx_size or model.context_length),
+        slots=spec.parallel if spec.parallel > 0 else USUAL_SLOTS,
         kv_format=KvFormat(spec.cache_type_k, spec.cache_type_v),
         step_tokens=min(spec.batch_size, spec.ubatch_size),
-        longest_image=_longest_image(model, tower),
-        reserved=tower.reserved if tower else None,
+        longest_image=tower.tower.most_tokens if tower and model.graph.needs_whole_images else 0,
+        reserved=tower.reserved if tower else {},
     )
-
-
-def _longest_image(model: Model, tower: TowerPlan | None) -> int:
-    return tower.tower.most_tokens if tower and model.graph.needs_whole_images else 0
 
 
 def _check_ranker(spec: ModelSpec, model: Model) -> None:
     if (spec.reranking or spec.pooling == "rank") and not model.ranker:
         flag = "--reranking" if spec.reranking else "--pooling rank"
         raise StartupError(f"{model.name} has no classifier to rank with; use a reranker, or leave out {flag}")
-
-
-def _slots(spec: ModelSpec) -> int:
-    return spec.parallel if spec.parallel > 0 else USUAL_SLOTS
 
 
 def _check_before_downloading(spec: ModelSpec) -> None:
@@ -208,47 +201,12 @@ def _check_before_downloading(spec: ModelSpec) -> None:
         raise StartupError(f"--mmproj: there is no such file as {spec.mmproj}; check the path")
 
 
-def _context_length(model: Model, spec: ModelSpec) -> int:
-    return min(model.context_length, spec.slot_ctx_size or model.context_length)
-
-
-def _place(
-    model: Model,
-    spec: ModelSpec,
-    slots: int,
-    kv_format: KvFormat,
-    tower: TowerPlan | None,
-    on_wait: Callable[[str], None],
-) -> Placed:
-    context, step_tokens = _context_length(model, spec), min(spec.batch_size, spec.ubatch_size)
+def _place(graph: Graph, spec: ModelSpec, demand: Demand, on_wait: Callable[[str], None]) -> Placed:
     if spec.cluster.workers:
         from llmsrv.runtime.placement.cluster import place_on_cluster
 
-        return place_on_cluster(
-            model.graph,
-            spec.cluster,
-            spec.placement,
-            on_wait,
-            ctx_size=spec.ctx_size,
-            context=context,
-            slots=slots,
-            kv_format=kv_format,
-            threads=spec.chosen_threads,
-            step_tokens=step_tokens,
-            longest_image=_longest_image(model, tower),
-        )
-    return place(
-        model.graph,
-        spec.placement,
-        ctx_size=spec.ctx_size,
-        context=context,
-        slots=slots,
-        kv_format=kv_format,
-        threads=spec.chosen_threads,
-        step_tokens=step_tokens,
-        longest_image=_longest_image(model, tower),
-        reserved=tower.reserved if tower else None,
-    )
+        return place_on_cluster(graph, spec.cluster, spec.placement, on_wait, demand, spec.chosen_threads)
+    return place(graph, spec.placement, demand, spec.chosen_threads)
 
 
 def _identity(model: Model, kv_format: KvFormat, runner: Runner, tower: CompiledTower | None) -> Fingerprint:

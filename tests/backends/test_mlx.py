@@ -17,6 +17,7 @@ from llmsrv.backend import BackendError, Batch, LogitsRequest, Move, RunnerOptio
 from llmsrv.backend.testing.conformance.attention import attention_graph
 from llmsrv.backend.testing.conformance.trial import Trial, hidden, one_layer, rows
 from llmsrv.graph import HIDDEN, INPUT, Graph, KvFormat, Linear, Norm, Rows, Weight
+from llmsrv.runtime.placement.demand import Demand
 from llmsrv.runtime.placement.local import Placement, place
 from llmsrv_mlx import MlxBackend
 from llmsrv_mlx.attention_plan import plan_calls
@@ -196,7 +197,7 @@ def test_weights_take_the_memory_that_is_foretold(mx, kind, precision):
 def test_the_banner_gives_the_cost_of_requantizing(monkeypatch):
     monkeypatch.setenv("LLMSRV_MLX_PRECISION", "f16")
     graph = transformer(kind="Q6_K", layers=1, width=256, size=64, vocabulary=4000)
-    lines = place(graph, Placement("mlx"), ctx_size=64, context=64, slots=1, kv_format=KvFormat(), threads=1).lines
+    lines = place(graph, Placement("mlx"), Demand(ctx_size=64, context=64, slots=1), threads=1).lines
     assert re.fullmatch(r"all layers, 2\.8 MiB, on M.*MLX in f16", lines[0])
     assert re.fullmatch(r"requantized to 8 bits .*: 9 Q6_K tensors, now 2\.8 MiB, 0\.8 MiB more .*", lines[1])
 

@@ -9,6 +9,7 @@ import pytest
 from llmsrv.backend import BackendError, Batch, LogitsRequest, RunnerOptions, Span
 from llmsrv.graph import KvFormat
 from llmsrv.runtime.placement import sizing
+from llmsrv.runtime.placement.demand import Demand
 from llmsrv.runtime.placement.local import Placement, device_lines, place
 from llmsrv.system.errors import StartupError
 from llmsrv_cpu import CpuBackend
@@ -27,7 +28,7 @@ def room_for(layers, tokens=4096):
 
 
 def placed(ctx_size=0, context=8192, **wish):
-    return place(GRAPH, Placement(**wish), ctx_size=ctx_size, context=context, slots=4, kv_format=KvFormat(), threads=1)
+    return place(GRAPH, Placement(**wish), Demand(ctx_size=ctx_size, context=context, slots=4), threads=1)
 
 
 def logits(runner):

@@ -17,6 +17,7 @@ from llmsrv.kv.slots import Contents, packed
 from llmsrv.kv.store.slot_folder import SlotFolder
 from llmsrv.kv.stored_kv import StoredKv
 from llmsrv.models import load_model
+from llmsrv.runtime.placement.demand import Demand
 from llmsrv.runtime.placement.local import Placement, place
 from llmsrv_cpu import CpuBackend
 from tests.backends.pretend import install
@@ -86,7 +87,7 @@ def split_with_the_cpu(monkeypatch, accelerator):
     wish = Placement("other", gpu_layers=1)
 
     def make(pages):
-        placed = place(GRAPH, wish, ctx_size=16 * pages, context=512, slots=4, kv_format=KvFormat(), threads=1)
+        placed = place(GRAPH, wish, Demand(ctx_size=16 * pages, context=512, slots=4), threads=1)
         assert [target.is_host for target in placed.targets] == [True, False]
         return placed.runner
 

@@ -8,10 +8,10 @@ import psutil
 import pytest
 
 from llmsrv.backend import Batch, LogitsRequest, RunnerOptions, Span
-from llmsrv.graph import KvFormat
 from llmsrv.models import load_model
 from llmsrv.runtime.placement.cluster import place_on_cluster
 from llmsrv.runtime.placement.cluster_settings import ClusterSettings
+from llmsrv.runtime.placement.demand import Demand
 from llmsrv.runtime.placement.local import Placement
 from llmsrv.system.errors import StartupError
 from llmsrv_cpu import CpuBackend
@@ -35,9 +35,9 @@ def load_three_times(model):
 
     def place(*memory_mib):
         settings = ClusterSettings(("local", WORKERS[0]), token=TOKEN, timeout=30, memory_mib=memory_mib)
-        sizes = {"ctx_size": 256, "context": 256, "slots": 1, "threads": 1, "step_tokens": 64}
+        demand = Demand(ctx_size=256, context=256, slots=1, step_tokens=64)
         wish = Placement(tensor_split=(1, 1))
-        return place_on_cluster(graph, settings, wish, lambda absent: None, kv_format=KvFormat(), **sizes).runner
+        return place_on_cluster(graph, settings, wish, lambda absent: None, demand, threads=1).runner
 
     def held():
         return threading.enumerate(), this.children(recursive=True), this.net_connections("all")

@@ -10,10 +10,11 @@ from llmsrv.backend import Batch, LogitsRequest, Runner, RunnerOptions, Span
 from llmsrv.backend.reference.runner import ReferenceBackend
 from llmsrv.backend.testing.conformance import CASES, MismatchError
 from llmsrv.formats.tokenizer.tokenizer import Tokenizer
-from llmsrv.graph import Floats, Graph, KvFormat
+from llmsrv.graph import Floats, Graph
 from llmsrv.kv.block_table import pages_for
 from llmsrv.models import Model
 from llmsrv.runtime.locate import open_model
+from llmsrv.runtime.placement.demand import Demand
 from llmsrv.runtime.placement.devices import Placement, Target
 from llmsrv.runtime.placement.local import check_fit, place
 from llmsrv.runtime.spec import ModelSpec
@@ -22,6 +23,7 @@ from llmsrv.system.errors import StartupError, UnsupportedOpError
 _PROMPT = "The three largest planets of the solar system are"
 _NEW_TOKENS = 8
 _LONGEST_PROMPT = 512
+_DEMAND = Demand(ctx_size=_LONGEST_PROMPT, context=_LONGEST_PROMPT, slots=1)
 _TIMED_TOKENS = 64
 _TIMED_SECONDS = 2.0  # a slow device is timed on less
 # In nats. Rounding activations to 8 bits costs about 0.001, and a wrong kernel more than 1.
@@ -34,8 +36,7 @@ def check_devices(spec: ModelSpec) -> bool:
         raise StartupError("`llmsrv check` tests this machine's devices; leave out --rpc, and run it on each worker")
 
     def check_room(model: Model) -> None:
-        tokens = _LONGEST_PROMPT
-        check_fit(model.graph, spec.placement, ctx_size=tokens, context=tokens, slots=1, kv_format=KvFormat())
+        check_fit(model.graph, spec.placement, _DEMAND)
 
     model = open_model(spec, check_room)
     return check(model.graph, model.tokenizer, spec.placement, spec.chosen_threads)
@@ -43,8 +44,7 @@ def check_devices(spec: ModelSpec) -> bool:
 
 def check(graph: Graph, tokenizer: Tokenizer, wish: Placement, threads: int | None) -> bool:
     """Prints what it finds, and returns whether all is well."""
-    tokens = _LONGEST_PROMPT
-    placed = place(graph, wish, ctx_size=tokens, context=tokens, slots=1, kv_format=KvFormat(), threads=threads)
+    placed = place(graph, wish, _DEMAND, threads)
     _say("Model", *(f"  {line}" for line in placed.lines))
     verdicts = [_check_ops(target) for target in placed.targets]
     prompt = tokenizer.encode(_PROMPT, add_special=True, parse_special=False) or [0]

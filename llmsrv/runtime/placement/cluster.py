@@ -7,10 +7,10 @@ from llmsrv.cluster.calls import StageOptions
 from llmsrv.cluster.identity import own_identity
 from llmsrv.cluster.node_sources import LOCAL, NodeSource
 from llmsrv.cluster.runner import Cluster
-from llmsrv.graph import Graph, KvFormat
-from llmsrv.runtime.placement import sizing
+from llmsrv.graph import Graph
 from llmsrv.runtime.placement.cluster_plan import ClusterPlanner
 from llmsrv.runtime.placement.cluster_settings import ClusterSettings
+from llmsrv.runtime.placement.demand import Demand
 from llmsrv.runtime.placement.local import Placed, Placement
 from llmsrv.system.errors import StartupError
 
@@ -38,14 +38,8 @@ def place_on_cluster(
     cluster: ClusterSettings,
     wish: Placement,
     on_wait: Callable[[str], None],
-    *,
-    ctx_size: int,
-    context: int,
-    slots: int,
-    kv_format: KvFormat,
+    demand: Demand,
     threads: int | None,
-    step_tokens: int,
-    longest_image: int = 0,
 ) -> Placed:
     """Waits for every worker, and loads them.
 
@@ -62,10 +56,10 @@ def place_on_cluster(
         names,
         shares=wish.tensor_split,
         caps=caps * len(names) if len(caps) == 1 else caps,
-        ctx_size=ctx_size,
-        context=context,
-        kv_format=kv_format,
-        needs=sizing.OtherNeeds(kv_format.sizes(graph), graph.window, slots, step_tokens, longest_image),
+        ctx_size=demand.ctx_size,
+        context=demand.context,
+        kv_format=demand.kv_format,
+        needs=demand.other_needs(graph),
     )
     device = wish.devices[0] if wish.devices else None
     options = StageOptions(wish.backend, "CPU" if device == "none" else device, threads)

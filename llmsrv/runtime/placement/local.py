@@ -2,7 +2,6 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import NamedTuple
@@ -10,10 +9,11 @@ from typing import NamedTuple
 from llmsrv.backend import Runner, RunnerOptions
 from llmsrv.backend.pipeline import LocalStage, Pipeline
 from llmsrv.backend.protocols import Lossy
-from llmsrv.graph import CacheKind, Graph, KvFormat
+from llmsrv.graph import CacheKind, Graph
 from llmsrv.kv.block_table import pages_for
 from llmsrv.kv.cache import OtherPools
 from llmsrv.runtime.placement import sizing
+from llmsrv.runtime.placement.demand import Demand
 from llmsrv.runtime.placement.devices import Placement, Target, Warn, choose_targets, device_lines, host_target
 from llmsrv.runtime.placement.room import memory_of
 from llmsrv.system.errors import NoRoomError, StartupError
@@ -41,32 +41,16 @@ class _Part(NamedTuple):
     cell_bytes: tuple[int, ...]  # by kind of cache
 
 
-def place(
-    graph: Graph,
-    wish: Placement,
-    *,
-    ctx_size: int,
-    context: int,
-    slots: int,
-    kv_format: KvFormat,
-    threads: int | None,
-    step_tokens: int = 512,
-    longest_image: int = 0,
-    reserved: Mapping[str, int] | None = None,
-) -> Placed:
-    """Loads the model on this machine's devices, and logs any warnings.
-
-    `ctx_size` is the pool's tokens, or 0 to choose them. `context` is the model's context length. `reserved` has
-    the bytes to leave free on some devices, by their names.
-    """
-    needs = sizing.OtherNeeds(kv_format.sizes(graph), graph.window, slots, step_tokens, longest_image)
-    parts = _Planner(graph, wish, kv_format, ctx_size, context, needs, reserved or {}, log.warning).parts()
-    pages, others = sizing.pools(_memories(parts), ctx_size, context, needs, wish.room.sharers)
+def place(graph: Graph, wish: Placement, demand: Demand, threads: int | None) -> Placed:
+    """Loads the model on this machine's devices, and logs any warnings."""
+    parts, pages, others = _plan(graph, wish, demand, log.warning)
     sizes: Counter[str] = Counter()
     for part in parts:
         sizes[memory_of(part.target.device)] += sizing.needed_bytes(part.weight_bytes, part.cell_bytes, pages, others)
     wish.room.book(sizes)
-    options = RunnerOptions(pages, kv_format, threads, None, others.window_pages, others.states, longest_image)
+    options = RunnerOptions(
+        pages, demand.kv_format, threads, None, others.window_pages, others.states, demand.longest_image
+    )
     runners = [
         part.target.backend.compile(part.graph, replace(options, device=part.target.device.name)) for part in parts
     ]
@@ -74,22 +58,14 @@ def place(
     return Placed(_joined(parts, runners), pages, others, tuple(lines), tuple(part.target for part in parts))
 
 
-def check_fit(
-    graph: Graph,
-    wish: Placement,
-    *,
-    ctx_size: int,
-    context: int,
-    slots: int,
-    kv_format: KvFormat,
-    step_tokens: int = 512,
-    longest_image: int = 0,
-    reserved: Mapping[str, int] | None = None,
-) -> None:
+def check_fit(graph: Graph, wish: Placement, demand: Demand) -> None:
     """Refuses what `place` would refuse before it compiles. It reads no weights, and leaves the warnings to `place`."""
-    needs = sizing.OtherNeeds(kv_format.sizes(graph), graph.window, slots, step_tokens, longest_image)
-    parts = _Planner(graph, wish, kv_format, ctx_size, context, needs, reserved or {}, log.debug).parts()
-    sizing.pools(_memories(parts), ctx_size, context, needs, wish.room.sharers)
+    _plan(graph, wish, demand, log.debug)
+
+
+def _plan(graph: Graph, wish: Placement, demand: Demand, warn: Warn) -> tuple[list[_Part], int, OtherPools]:
+    parts, needs = _Planner(graph, wish, demand, warn).parts(), demand.other_needs(graph)
+    return parts, *sizing.pools(_memories(parts), demand.ctx_size, demand.context, needs, wish.room.sharers)
 
 
 def _joined(parts: list[_Part], runners: list[Runner]) -> Runner:
@@ -102,33 +78,20 @@ def _joined(parts: list[_Part], runners: list[Runner]) -> Runner:
 class _Planner:
     """Gives the last layers to the GPUs and leaves the first on the processor, as llama-server does."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        wish: Placement,
-        kv_format: KvFormat,
-        ctx_size: int,
-        context: int,
-        needs: sizing.OtherNeeds,
-        reserved: Mapping[str, int],
-        warn: Warn,
-    ) -> None:
+    def __init__(self, graph: Graph, wish: Placement, demand: Demand, warn: Warn) -> None:
         self._warn = warn
-        self._needs = needs
+        self._demand = demand
+        self._needs = demand.other_needs(graph)
         self._graph = graph
         self._wish = wish
-        self._kv_format = kv_format
-        self._ctx_size = ctx_size
-        self._context = context
         self._layers = len(graph.layers)
-        self._reserved = reserved
         self._targets = list(map(self._less_reserved, choose_targets(wish, warn)))
         self._sizes = cache(self._measure)
 
     def parts(self) -> list[_Part]:
         if self._targets[0].is_host:
             return [self._part(self._targets[0], range(self._layers))]
-        decent = self._ctx_size or min(self._context, sizing.DECENT_TOKENS)
+        decent = self._demand.ctx_size or min(self._demand.context, sizing.DECENT_TOKENS)
         if self._wish.gpu_layers is None:
             count = self._most_that_fit(decent)
             self._report_spill(count, decent)
@@ -138,7 +101,7 @@ class _Planner:
                 raise StartupError(f"this model's last {whole} layers share their KV; use -ngl 0, or {whole} or more")
         ranges = self._split(count, decent)
         if not self._fits(ranges, decent):
-            least = self._ctx_size or min(self._context, sizing.LEAST_TOKENS)
+            least = self._demand.ctx_size or min(self._demand.context, sizing.LEAST_TOKENS)
             ranges = self._split(count, least)
             if not self._fits(ranges, least):
                 raise self._too_many(ranges, least)
@@ -150,12 +113,12 @@ class _Planner:
         return on_host + [self._part(*pair) for pair in zip(self._targets, ranges, strict=True) if pair[1]]
 
     def _less_reserved(self, target: Target) -> Target:
-        free = self._wish.room.offered(target.device).free_bytes - self._reserved.get(target.device.name, 0)
+        free = self._wish.room.offered(target.device).free_bytes - self._demand.reserved.get(target.device.name, 0)
         return target._replace(device=replace(target.device, free_bytes=max(0, free)))
 
     def _part(self, target: Target, layers: range) -> _Part:
         graph = self._graph.layer_range(layers.start, layers.stop)
-        return _Part(target, layers, graph, target.backend.weight_bytes(graph), self._kv_format.sizes(graph))
+        return _Part(target, layers, graph, target.backend.weight_bytes(graph), self._demand.kv_format.sizes(graph))
 
     def _measure(self, index: int, start: int, stop: int) -> tuple[int, tuple[int, ...]]:
         part = self._part(self._targets[index], range(start, stop))
