@@ -167,7 +167,7 @@ def test_an_untrained_part_for_a_vision_tower_is_left_out(tmp_path, model):
         ({}, {}, "has no tensors"),
         ({Q: (PAIRS[Q][0], PAIRS[Q][1] * np.nan)}, {}, "not a finite number"),
         ({Q: PAIRS[UP]}, {}, "for another model: .*q_proj' is 128 x 64 there, and 64 x 64 in model"),
-        ({Q.replace("0", "7"): PAIRS[Q]}, {}, "for another model: model0 has no 'model.layers.7"),
+        ({Q.replace("0", "7"): PAIRS[Q]}, {}, "for another model: model[0-9]+ has no 'model.layers.7"),
         ({"model.embed_tokens": PAIRS[Q]}, {}, "cannot adapt 'model.embed_tokens'"),
         ({"model.visual.blocks.0.attn.qkv": PAIRS[Q]}, {}, "cannot adapt 'model.visual"),
     ],

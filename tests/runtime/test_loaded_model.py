@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import statistics
 import subprocess
 import sys
 import weakref
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -68,7 +70,9 @@ def test_closing_gives_back_threads_files_and_memory(spec, times):
     replies, threads, files, mapped, memory = zip(*json.loads(output.stdout), strict=True)
     print(f"threads {set(threads)}, files {set(files)}, memory from {memory[0] >> 20} to {max(memory) >> 20} MiB")
     assert replies == (replies[0],) * times and not any(mapped)
-    assert max(threads) == threads[0] and max(files) == files[0] and max(memory) <= 1.05 * memory[0]
+    assert max(threads) == threads[0] and max(files) == files[0]
+    # The allocator may take one more block at any load, whereas a leak shows at each.
+    assert max(memory) <= 1.1 * memory[0] and statistics.median(b - a for a, b in pairwise(memory)) < 1 << 20
 
 
 def test_closing_ends_open_requests_and_slot_actions_and_refuses_new_ones(spec):

@@ -113,7 +113,7 @@ def test_too_large_a_body(tiny):
 def test_unknown_routes_and_features_that_are_off(tiny):
     assert (
         tiny.get("/completion").json()["error"]["type"]
-        == tiny.get("/api/tags").json()["error"]["type"]
+        == tiny.get("/v1/nothing").json()["error"]["type"]
         == "not_found_error"
     )
     assert "--slot-save-path" in tiny.refusal("/slots/0?action=erase", 501)
