@@ -18,6 +18,7 @@ from llmsrv.runtime.downloads import Download
 from llmsrv.runtime.entry import Entry
 from llmsrv.runtime.events import Event, Events
 from llmsrv.runtime.loaded_model import LoadedModel
+from llmsrv.runtime.names import is_near_miss, listed
 from llmsrv.runtime.offer import Offer, Rules
 from llmsrv.runtime.residence import Residence, failure_of, ram_bytes
 from llmsrv.runtime.sources import delete_from_cache
@@ -36,7 +37,6 @@ log = logging.getLogger(__name__)
 
 _USUAL_SHARERS = 4
 _RETRY_SECONDS = 10  # in which requests for a model that failed get the same answer, and start no other load
-_MOST_NAMED = 100
 _MOST_DOWNLOADS = 4
 
 
@@ -78,8 +78,13 @@ class Registry:
     @property
     def default(self) -> Entry | None:
         """Gives the model for requests that name none: the first of the command line's, or the only one."""
-        listed = [each for each in self.entries if not each.offer.hidden]
-        return listed[0] if len(listed) == 1 or (listed and listed[0].offer.source == "flags") else None
+        offered = self.offered
+        return offered[0] if len(offered) == 1 or (offered and offered[0].offer.source == "flags") else None
+
+    @property
+    def offered(self) -> list[Entry]:
+        """Gives the models that lists show."""
+        return [each for each in self.entries if not each.offer.hidden]
 
     @property
     def loaded(self) -> list[LoadedModel]:
@@ -110,13 +115,15 @@ class Registry:
         return self._named(name) is not None or name in (*only.names, *only.adapter_names)
 
     def find(self, name: str | None) -> Entry:
-        if not self.is_router:
-            return self.entries[0]
-        if entry := self._named(name) if name else self.default:
+        if self.is_router:
+            entry = self._named(name) if name else self.default
+        else:
+            entry = None if name and self._is_mistyped(name) else self.entries[0]
+        if entry:
             return entry
-        names = [each.name for each in self.entries if not each.offer.hidden]
-        more = ", and others that GET /models lists" if len(names) > _MOST_NAMED else ""
-        hint = f"give one of: {', '.join(names[:_MOST_NAMED])}{more}" if names else "this server has no models yet"
+        offered = self.offered
+        names = [each.name for each in offered] + [adapter for each in offered for adapter in each.adapter_names]
+        hint = f"give one of: {listed(names)}" if names else "this server has no models yet"
         if not name:
             raise RequestError(f"the request names no `model`; {hint}")
         raise NotFoundError(f"no model is named {name[:200]!r}; {hint}")
@@ -204,6 +211,13 @@ class Registry:
 
     def _named(self, name: str) -> Entry | None:
         return self._by_name.get(name) or self._by_name.get(name.removesuffix(":latest"))  # as Ollama's clients add
+
+    def _is_mistyped(self, name: str) -> bool:
+        """Says whether a name was meant for one of the only model's adapters, and would get the default scales."""
+        only = self.entries[0]
+        if not only.adapter_names or self.knows(name) or self.knows(name.removesuffix(":latest")):
+            return False
+        return is_near_miss(name, only.adapter_names, only.names)
 
     def _check_may_wait(self, entry: Entry, tenant: Tenant, autoload: bool) -> None:
         if self._residence.refusal:

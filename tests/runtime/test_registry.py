@@ -13,6 +13,7 @@ import pytest
 from llmsrv.cli.offers import FlagCatalog
 from llmsrv.cli.parse import parse_settings
 from llmsrv.runtime import ledger, loaded_model, residence
+from llmsrv.runtime.names import is_near_miss
 from llmsrv.runtime.placement import sizing
 from llmsrv.runtime.registry import Registry
 from llmsrv.system.errors import ConflictError, NotFoundError, RequestError, ServerError, UnavailableError
@@ -178,6 +179,17 @@ async def test_models_share_their_threads(registry):
     before = native_threads()
     await asyncio.gather(*(use(registry, name) for name in "abcabc"))
     assert native_threads() < before + 4
+
+
+@scenario("-m x --lora poet.gguf")
+async def test_an_unknown_name_lists_adapters_too(registry):
+    with pytest.raises(NotFoundError, match="x, a, b, bad, c, poet"):
+        registry.find("Poet")
+
+
+def test_a_name_that_is_closer_to_the_models_is_no_near_miss():
+    names = ["llama-3-8b-lora"], ["Llama-3-8B.gguf"]
+    assert is_near_miss("llama_3_8b_lor", *names) and not is_near_miss("llama3:8b", *names)
 
 
 def test_the_only_model_sleeps_and_wakes_with_its_cache(folder):

@@ -46,6 +46,13 @@ def test_each_choice_has_its_own_bits_and_its_own_cache(server, tiny):
         assert bits(again) == bits(alone[same]) and again["timings"]["cache_n"] > 0
 
 
+def test_a_near_miss_of_an_adapters_name_is_refused(server):
+    for name in ("Legal", "le_gal", "legal.gguf", "adapters/poet/", "poat", "leagl:latest"):
+        assert "tiny.gguf, legal, poet" in server.refusal("/completion", 404, prompt="x", n_predict=1, model=name)
+    for name in ("gpt-4", "tiny", "default", "poet:latest"):
+        assert server.call("/tokenize", content="x", model=name)["tokens"]
+
+
 def test_an_adapter_is_a_model_to_every_route(server):
     listed = server.get("/v1/models").json()["data"]
     assert [(each["id"], each.get("parent")) for each in listed] == [
