@@ -47,8 +47,10 @@ class FlagCatalog:
         router = self._router
         if not self._settings.is_router:
             return Rules(cache_ram=self._settings.model.cache_ram)
-        cache_ram = self._spec({}, _NO_SECTION).cache_ram
-        return Rules(True, router.models_max, router.models_memory << 20, router.models_autoload, cache_ram)
+        shared, most_bytes = self._spec({}, _NO_SECTION), router.models_memory << 20
+        return Rules(
+            True, router.models_max, most_bytes, router.models_autoload, shared.cache_ram, shared.slot_save_path
+        )
 
     def spec_for(self, repo: str) -> ModelSpec:
         return self._spec({"hf_repo": repo}, _NO_SECTION)

@@ -11,6 +11,7 @@ from msgspec import Struct
 from quart import Response, request
 
 from llmsrv.http import json_input, uploads
+from llmsrv.http.abilities import Need
 from llmsrv.http.caller import caller, off_loop
 from llmsrv.http.current_model import check_started, hold_model, registry
 from llmsrv.runtime.loaded_model import LoadedModel
@@ -26,7 +27,9 @@ class _Anything(Struct):
     pass
 
 
-def takes(shape: type[T]) -> Callable[[Callable[[T, LoadedModel], Awaitable[Response]]], View]:
+def takes(
+    shape: type[T], need: Need | None = None
+) -> Callable[[Callable[[T, LoadedModel], Awaitable[Response]]], View]:
     """Makes a view of a function that is given the checked body, and the model that it names."""
 
     def decorate(answer: Callable[[T, LoadedModel], Awaitable[Response]]) -> View:
@@ -34,7 +37,7 @@ def takes(shape: type[T]) -> Callable[[Callable[[T, LoadedModel], Awaitable[Resp
         async def view() -> Response:
             check_started()
             fields = await read_body(shape)
-            return await answer(fields, await hold_model())
+            return await answer(fields, await hold_model(need))
 
         SHAPES[view] = shape
         return view

@@ -6,12 +6,15 @@ from typing import Any
 
 from quart import current_app, has_request_context, request
 
+from llmsrv.http.abilities import Need
 from llmsrv.http.caller import caller
 from llmsrv.media.sources import Sources
+from llmsrv.runtime.card import ModelCard
 from llmsrv.runtime.entry import Entry
 from llmsrv.runtime.loaded_model import LoadedModel
+from llmsrv.runtime.preview import described_card, known_card
 from llmsrv.runtime.registry import Registry
-from llmsrv.system.errors import RequestError
+from llmsrv.system.errors import RequestError, ServerError
 
 REGISTRY = "llmsrv.registry"
 SWITCHES = "llmsrv.switches"
@@ -58,22 +61,34 @@ def named_entry(name: str | None = None) -> Entry:
     return registry().find(name or asked_name())
 
 
-async def hold_model(name: str | None = None, keep_alive: float | None = None) -> LoadedModel:
-    """Waits for that model, and keeps it loaded until the current task ends, which is after a stream's last event.
+async def readable_card(entry: Entry) -> ModelCard | None:
+    """Gives a model's card without loading it, or None if its files are bad or yet to be downloaded."""
+    try:
+        return await described_card(entry, caller().tenant)
+    except ServerError:
+        return None
+
+
+async def _entry_for(need: Need) -> Entry:
+    """Finds the request's model, and refuses one that cannot serve it before anything is evicted for that."""
+    entry = named_entry()
+    if not entry.model and (card := await readable_card(entry) if registry().loaded else known_card(entry)):
+        need(card)
+    return entry
+
+
+async def hold_model(need: Need | None = None, keep_alive: float | None = None) -> LoadedModel:
+    """Waits for the request's model, and keeps it loaded until the current task ends, after a stream's last event.
 
     Call it within a view. A response's generator runs after the view's context is gone.
     """
-    models, entry, task = registry(), named_entry(name), asyncio.current_task()
+    entry = await _entry_for(need) if need else named_entry()
+    models, task = registry(), asyncio.current_task()
     assert task
     autoload = query_switch("autoload") if models.is_router and has_request_context() else None
     model = await models.hold(entry, caller().tenant, keep_alive=keep_alive, autoload=autoload)
     task.add_done_callback(lambda _: models.release(entry))
     return model
-
-
-async def watched_model() -> LoadedModel:
-    """Gives the request's model for a look that does not wait. If it is loaded, that does not count as a use."""
-    return named_entry().model or await hold_model()
 
 
 def query_switch(name: str) -> bool | None:

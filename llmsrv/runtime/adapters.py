@@ -78,6 +78,16 @@ def open_adapters(spec: ModelSpec, model: Model) -> tuple[Graph, Adapters]:
     return adapted.graph, Adapters(loaded, apply=spec.adapters_apply)
 
 
+def preview_adapters(spec: ModelSpec) -> Adapters:
+    """Describes the adapters of a router's model from their files alone. With no digests, they serve no request."""
+    files = [read_adapter(each.path) for each in spec.adapters]
+    described = [
+        Adapter(given.name, _as_text(given.path), b"", given.scale, file.task_name, file.prompt_prefix)
+        for given, file in zip(spec.adapters, files, strict=True)
+    ]
+    return Adapters(described, apply=spec.adapters_apply)
+
+
 def with_names(adapters: Iterable[AdapterSpec], taken: Iterable[str]) -> tuple[AdapterSpec, ...]:
     """Names each adapter by its folder, or its file without ".gguf". To a name that is taken, it adds the id."""
     named, used = [], set(taken)

@@ -8,7 +8,7 @@ from typing import Literal, get_args
 
 from llmsrv.engine.snapshot import Snapshot
 from llmsrv.kv.store.ram_tier import ParkedCache
-from llmsrv.runtime.adapters import DefaultScales
+from llmsrv.runtime.adapters import Adapters, DefaultScales
 from llmsrv.runtime.card import ModelCard
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.runtime.offer import Offer
@@ -28,6 +28,7 @@ class Entry:
     stage: Stage = "queue"  # while it is loading
     model: LoadedModel | None = None
     card: ModelCard | None = None  # of its last load
+    adapters: Adapters | None = None  # of its last load
     last_snapshot: Snapshot | None = None  # from when it was last unloaded
     memory: Counter[str] = field(default_factory=Counter)  # the bytes that it has booked, by memory
     failure: str | None = None  # of its last load

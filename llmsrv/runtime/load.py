@@ -97,7 +97,7 @@ def _load_parts(
     defaults = read_defaults(spec, model)
     spec.placement.room.set_aside({HOST: _BYTES_PER_PIECE * len(model.tokenizer.pieces)})
     kv_format = KvFormat(spec.cache_type_k, spec.cache_type_v)
-    slots = _slots(spec)
+    slots = slot_count(spec)
     drafters: list[Drafter] = [LookupDrafter()] if spec.draft_lookup and spec.draft_max else []
     with ExitStack() as on_failure:
         if draft_model := load_draft(model, spec):
@@ -173,7 +173,7 @@ def _check_fit(spec: ModelSpec, model: Model, tower: TowerPlan | None) -> None:
         spec.placement,
         ctx_size=spec.ctx_size,
         context=_context_length(model, spec),
-        slots=_slots(spec),
+        slots=slot_count(spec),
         kv_format=KvFormat(spec.cache_type_k, spec.cache_type_v),
         step_tokens=min(spec.batch_size, spec.ubatch_size),
         longest_image=_longest_image(model, tower),
@@ -191,7 +191,7 @@ def _check_ranker(spec: ModelSpec, model: Model) -> None:
         raise StartupError(f"{model.name} has no classifier to rank with; use a reranker, or leave out {flag}")
 
 
-def _slots(spec: ModelSpec) -> int:
+def slot_count(spec: ModelSpec) -> int:
     return spec.parallel if spec.parallel > 0 else USUAL_SLOTS
 
 

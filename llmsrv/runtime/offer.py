@@ -1,6 +1,7 @@
 """Says which models a server offers and by which rules it keeps them loaded, in plain data."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from llmsrv.runtime.spec import ModelSpec
@@ -31,3 +32,4 @@ class Rules:
     most_bytes: int = 0  # of each memory; 0 is what is free
     autoload: bool = True
     cache_ram: int = -1  # in MiB, for all parked caches together; -1 is no limit
+    slot_save_path: Path | None = None  # that the models share

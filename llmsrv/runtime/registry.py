@@ -171,6 +171,11 @@ class Registry:
         if was_loaded and entry.task:
             await asyncio.wait([entry.task])
 
+    async def wait_until_parked(self, entry: Entry) -> None:
+        """Waits for an unload that has begun, during which neither the model nor the RAM tier has its slots."""
+        while entry.state == "loaded" and not entry.model and entry.task:
+            await asyncio.wait([entry.task])
+
     async def reload(self) -> None:
         """Reads the sources again. A model that has changed or gone is unloaded."""
         async with self._reading:
@@ -222,6 +227,8 @@ class Registry:
     def _check_may_wait(self, entry: Entry, tenant: Tenant, autoload: bool) -> None:
         if self._residence.refusal:
             raise UnavailableError(self._residence.refusal)
+        if entry.is_removed:
+            raise NotFoundError(f"{entry.name} has been removed; see GET /models")
         if not autoload and (entry.state == "unloaded" or entry.leaving in ("asked", "evicted")):
             raise RequestError(f"{entry.name} is not loaded; load it with POST /models/load, or add ?autoload=true")
         if entry.failure and not entry.task and time.monotonic() < entry.failed_at + _RETRY_SECONDS:
@@ -253,7 +260,7 @@ class Registry:
             if entry is None:
                 entry = Entry(offer, ParkedCache(self.tier))
             elif (entry.offer.spec, entry.offer.pinned) != (offer.spec, offer.pinned):
-                entry.failure = entry.card = None
+                entry.failure = entry.card = entry.adapters = None
                 entry.default_scales = {}
                 self._dismiss(entry)
             entry.offer, entry.parked.capacity = offer, ram_bytes(offer.spec.cache_ram)

@@ -124,7 +124,7 @@ class Residence:
             turn = _TURN_LOADS * (now - entry.turn_ends)
             entry.turn_ends = now + min(max(turn, _LEAST_TURN_SECONDS), _MOST_TURN_SECONDS)
         entry.model, entry.card, entry.failure = model, model.card, None
-        model.adapters.defaults = entry.default_scales
+        entry.adapters, model.adapters.defaults = model.adapters, entry.default_scales
         entry.loads += 1
         if not entry.leaving:
             entry.is_asked_for = False

@@ -12,12 +12,15 @@ import pytest
 
 from llmsrv.cli.offers import FlagCatalog
 from llmsrv.cli.parse import parse_settings
+from llmsrv.kv.tenants import ANYONE
 from llmsrv.runtime import ledger, loaded_model, residence
 from llmsrv.runtime.names import is_near_miss
 from llmsrv.runtime.placement import sizing
+from llmsrv.runtime.preview import described_adapters, described_card
 from llmsrv.runtime.registry import Registry
 from llmsrv.system.errors import ConflictError, NotFoundError, RequestError, ServerError, UnavailableError
 from tests.formats.conftest import hub  # noqa: F401
+from tests.models import adapter_files
 from tests.server.running import tokens
 from tests.tiny import write_gguf
 
@@ -190,6 +193,22 @@ async def test_an_unknown_name_lists_adapters_too(registry):
 def test_a_name_that_is_closer_to_the_models_is_no_near_miss():
     names = ["llama-3-8b-lora"], ["Llama-3-8B.gguf"]
     assert is_near_miss("llama_3_8b_lor", *names) and not is_near_miss("llama3:8b", *names)
+
+
+def test_a_model_that_was_never_loaded_is_described_and_keeps_the_scales_set(folder, tmp_path):
+    adapter_files.write_gguf(tmp_path / "poet.gguf", adapter_files.random_pairs({"blk.0.attn_k": (32, 64)}))
+    (tmp_path / "p.ini").write_text(f"[a]\nm = {folder}/a.gguf\nlora = {tmp_path}/poet.gguf")
+
+    async def run():
+        async with serving(f"--models-preset {tmp_path}/p.ini") as registry:
+            entry = registry.find("a")
+            adapters = await described_adapters(entry, ANYONE)
+            assert [each.name for each in adapters.loaded] == ["poet"] and adapters.scales(ANYONE) == {0: 1}
+            adapters.set_scales(ANYONE, {0: 0.5})
+            assert (await described_card(entry, ANYONE)).pooling is None and not entry.loads
+            assert (await registry.hold(entry)).adapters.scales(ANYONE) == {0: 0.5}
+
+    asyncio.run(run())
 
 
 def test_the_only_model_sleeps_and_wakes_with_its_cache(folder):

@@ -93,6 +93,24 @@ def test_loading_is_reported_and_monitors_load_nothing(router):
     }
 
 
+def test_looks_and_refused_requests_evict_nothing(router):
+    router.complete(tokens(40, 3), 1, model="b", id_slot=0)
+    router.call("/slots/0?action=save", model="b", filename="of-b")
+    router.complete("one", 1, model="a")
+    assert router.get("/slots?model=b").json()[0]["n_tokens"] == 40
+    for query in ("", "?model=b", "?model=c"):
+        (file,) = router.get(f"/slots/files{query}").json()["files"]
+        assert file["filename"] == "of-b" and bool(file["problem"]) == (query == "?model=c")
+    assert router.delete("/slots/files/of-b").is_success
+    assert router.get("/kv?model=b").json()["n_pages"] == router.call("/kv/defrag", model="b")["n_moved"] == 0
+    for route in ("/v1/embeddings", "/embedding", "/api/embed", "/v1/rerank", "/v2/rerank"):
+        body = {"model": "b", "input": "x", "query": "x", "documents": ["x"]}
+        assert router.post(route, json=body).status_code == 501
+    assert "no saved slot" in router.refusal("/slots/0?action=restore", model="b", filename="of-b")
+    assert "no slot 2" in router.refusal("/slots/2?action=save", model="b", filename="x")
+    assert states(router)["a"] == "loaded"
+
+
 def test_what_clients_may_not_do_or_see(router, folder):
     assert "bad.gguf" in router.refusal("/tokenize", 500, content="x", model="bad")
     assert "--models-download" in router.refusal("/models", 403, model="o/r")

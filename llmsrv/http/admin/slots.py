@@ -1,10 +1,12 @@
 """The slots' state, their save, restore and erase, and the saved files."""
 
 import time
+from functools import partial
 
 from msgspec import Struct
 from quart import Blueprint, Response, request
 
+from llmsrv.engine.service.lanes import Lane
 from llmsrv.engine.service.slot_actions import SlotActions
 from llmsrv.http.admin.slot_views import described, in_brief
 from llmsrv.http.api.fields import Salt
@@ -16,18 +18,21 @@ from llmsrv.http.current_model import (
     check_started,
     hold_model,
     named_entry,
+    readable_card,
     registry,
     switches,
-    watched_model,
 )
 from llmsrv.http.responses import Json, json_reply
+from llmsrv.kv.store.slot_folder import SlotFiles, check_name
 from llmsrv.kv.tenants import salt_digest
 from llmsrv.runtime.entry import Entry
+from llmsrv.runtime.parked_slots import check_slot, parked_views
 from llmsrv.system.errors import NotEnabledError, RequestError, UnavailableError
 
 routes = Blueprint("slots", __name__)
 
 _NO_ACTIONS = "slot actions are off; start the server with --slot-save-path"
+_NAMES = Lane("slot-names", 1)  # for the files, when no model is at hand
 
 
 class SlotFile(Struct):
@@ -46,7 +51,12 @@ def check_monitoring() -> None:
 async def list_slots() -> Response:
     """List the slots, with no text."""
     check_monitoring()
-    model = await watched_model()
+    entry = named_entry()
+    card = await readable_card(entry)
+    await registry().wait_until_parked(entry)
+    if card and not entry.model:
+        return json_reply([described(view, card) for view in parked_views(entry, caller().tenant)])
+    model = entry.model or await hold_model()
     if request.args.get("fail_on_no_slot", "0") not in ("", "0") and model.snapshot().busy_slots == model.card.slots:
         raise UnavailableError("no slot available")
     return json_reply([described(view, model.card) for view in model.slot_views(caller().tenant)])
@@ -117,6 +127,35 @@ async def _actions() -> SlotActions:
     return actions
 
 
+def _files() -> SlotFiles:
+    """Gives the folder. A router's request that names no model gets the shared one, and no check of the weights."""
+    models = registry()
+    if not asked_name() and (shared := models.rules.slot_save_path):
+        return SlotFiles(shared)
+    entry = named_entry()
+    if not (path := entry.offer.spec.slot_save_path):
+        raise NotEnabledError(_NO_ACTIONS)
+    fingerprint = entry.parked.fingerprint
+    return SlotFiles(path, fingerprint.model if fingerprint else None)
+
+
+def _is_for_loaded_model() -> bool:
+    if not asked_name() and registry().rules.slot_save_path:
+        return False
+    entry = named_entry()
+    return bool(entry.model) and not entry.leaving
+
+
+async def _check_before_loading(number: int, name: str, *, must_exist: bool) -> None:
+    _check_actions()
+    entry, tenant = named_entry(), caller().tenant
+    if not entry.model and (path := entry.offer.spec.slot_save_path):
+        check_name(name)
+        check_slot(entry, number)
+        if must_exist:
+            await _NAMES.run(tenant.name, partial(SlotFiles(path).check_exists, name, tenant))
+
+
 @routes.post("/slots/<slot>")
 async def act(slot: str) -> Response:
     """Save, restore or erase a slot."""
@@ -133,6 +172,7 @@ async def act(slot: str) -> Response:
     if action not in ("save", "restore"):
         raise RequestError("`action` must be save, restore or erase")
     body = await read_body(SlotFile)
+    await _check_before_loading(number, body.filename, must_exist=action == "restore")
     actions, started = await _actions(), time.perf_counter()
     name = body.filename
     if action == "save":
@@ -151,6 +191,11 @@ SHAPES[act] = SlotFile
 @routes.get("/slots/files")
 async def list_files() -> Response:
     """List the saved slot files."""
+    tenant = caller().tenant
+    if _is_for_loaded_model():
+        found = await (await _actions()).listing(tenant)
+    else:
+        found = await _NAMES.run(tenant.name, partial(_files().listing, tenant))
     files = [
         {
             "filename": each.name,
@@ -160,7 +205,7 @@ async def list_files() -> Response:
             "problem": each.problem,
             "read_only": each.read_only,
         }
-        for each in await (await _actions()).listing(caller().tenant)
+        for each in found
     ]
     return json_reply({"files": files})
 
@@ -168,5 +213,9 @@ async def list_files() -> Response:
 @routes.delete("/slots/files/<path:name>")
 async def delete_file(name: str) -> Response:
     """Delete a saved slot file."""
-    await (await _actions()).delete(name, caller().tenant)
+    tenant = caller().tenant
+    if _is_for_loaded_model():
+        await (await _actions()).delete(name, tenant)
+    else:
+        await _NAMES.run(tenant.name, partial(_files().delete, name, tenant))
     return json_reply({"filename": name, "deleted": True})

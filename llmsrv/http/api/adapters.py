@@ -5,9 +5,10 @@ from quart import Blueprint, Response
 from llmsrv.http.api.fields import Scales, scales_by_id
 from llmsrv.http.body import SHAPES, read_list
 from llmsrv.http.caller import caller
-from llmsrv.http.current_model import named_entry, watched_model
+from llmsrv.http.current_model import named_entry
 from llmsrv.http.responses import json_reply
 from llmsrv.runtime.adapters import Adapters
+from llmsrv.runtime.preview import described_adapters
 
 routes = Blueprint("adapters", __name__)
 
@@ -38,5 +39,4 @@ SHAPES[set_scales] = Scales
 
 
 async def _adapters() -> Adapters:
-    """Loads the model only if it has any."""
-    return (await watched_model()).adapters if named_entry().offer.spec.adapters else Adapters()
+    return await described_adapters(named_entry(), caller().tenant)

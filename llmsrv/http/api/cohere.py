@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 from quart import Blueprint, Response
 
+from llmsrv.http.abilities import check_ranks
 from llmsrv.http.api.rerank import Rerank, rank
 from llmsrv.http.body import takes
 from llmsrv.http.caller import caller
@@ -31,7 +32,7 @@ def cohere_error_reply(described: Json) -> Response:
 
 
 @routes.post("/v2/rerank")
-@takes(CohereRerank)
+@takes(CohereRerank, check_ranks)
 async def rerank(fields: CohereRerank, model: LoadedModel) -> Response:
     """Order documents by how well each answers a query, in Cohere's dialect."""
     if fields.relevant_spans and fields.relevant_spans.mode == "enabled":

@@ -11,13 +11,14 @@ from quart import Blueprint, Response
 from llmsrv.engine.prompt import Prompt
 from llmsrv.engine.request import Pooling, Request
 from llmsrv.graph import Floats
+from llmsrv.http.abilities import check_embeds, check_pools
 from llmsrv.http.api.fields import SchedulingFields, first_given
 from llmsrv.http.api.prompts import GivenPrompts, check_each, encode_each
 from llmsrv.http.body import takes
 from llmsrv.http.caller import caller, off_loop
 from llmsrv.http.responses import large_reply, submit
 from llmsrv.runtime.loaded_model import LoadedModel
-from llmsrv.system.errors import NotEnabledError, RequestError
+from llmsrv.system.errors import RequestError
 
 routes = Blueprint("embeddings", __name__)
 
@@ -37,11 +38,8 @@ class Embed(SchedulingFields, kw_only=True):
 
 
 def _pooling(model: LoadedModel) -> Pooling:
-    if model.card.pooling is None:
-        instead = "use /v1/rerank with this model, or " if model.ranker else ""
-        raise NotEnabledError(
-            f"embeddings are off; {instead}start the server with --embeddings, and --pooling if the model names none"
-        )
+    check_embeds(model.card)
+    assert model.card.pooling
     return model.card.pooling
 
 
@@ -54,13 +52,6 @@ def _normalized(rows: Floats, norm: int) -> Floats:
     )
     scaled: Floats = (rows / np.where(sizes > 0, sizes, 1)).astype(np.float32)
     return scaled
-
-
-def check_pooled(model: LoadedModel) -> None:
-    if _pooling(model) == "none":
-        raise RequestError(
-            "this model gives a vector for each token; start with --pooling mean, cls or last, or use /embedding"
-        )
 
 
 async def _embed(fields: Embed, model: LoadedModel) -> _Embedded:
@@ -92,10 +83,10 @@ async def embed_prompts(read: Callable[[], list[Prompt]], name: str, fields: Emb
 
 
 @routes.post("/v1/embeddings")
-@takes(Embed)
+@takes(Embed, check_pools)
 async def openai_embeddings(fields: Embed, model: LoadedModel) -> Response:
     """Embed one input or several, in OpenAI's dialect."""
-    check_pooled(model)
+    check_pools(model.card)
     vectors, tokens, size = await _embed(fields, model)
     packed = fields.encoding_format == "base64"
     data = (
@@ -112,7 +103,7 @@ async def openai_embeddings(fields: Embed, model: LoadedModel) -> Response:
 
 @routes.post("/embedding")
 @routes.post("/embeddings")
-@takes(Embed)
+@takes(Embed, check_embeds)
 async def native_embeddings(fields: Embed, model: LoadedModel) -> Response:
     """Embed one input or several: one row each, or one for each token if there is no pooling."""
     vectors, _, size = await _embed(fields, model)

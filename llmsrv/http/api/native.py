@@ -8,6 +8,7 @@ from quart import Blueprint, Response
 
 from llmsrv.engine.prompt import Prompt, check_token_ids
 from llmsrv.engine.request import Finished, Progress, Request, Token, Update
+from llmsrv.http.abilities import check_infills, check_writes
 from llmsrv.http.api.fields import Alternatives, GenerationFields, for_each_choice, to_request
 from llmsrv.http.api.logprobs import TextLogprobs, logprobs_json
 from llmsrv.http.api.plain_prompts import read_prompts
@@ -55,7 +56,7 @@ class Detokenize(Struct):
 
 @routes.post("/completion")
 @routes.post("/completions")
-@takes(Completion)
+@takes(Completion, check_writes)
 async def completion(fields: Completion, model: LoadedModel) -> Response:
     """Continue one prompt or several."""
     model.check_room(caller().tenant)
@@ -63,7 +64,7 @@ async def completion(fields: Completion, model: LoadedModel) -> Response:
 
 
 @routes.post("/infill")
-@takes(Infill)
+@takes(Infill, check_infills)
 async def infill(fields: Infill, model: LoadedModel) -> Response:
     """Write what belongs between a prefix and a suffix."""
     model.check_room(caller().tenant)

@@ -9,10 +9,11 @@ from msgspec import Struct
 
 from llmsrv.engine.prompt import Prompt, check_token_ids
 from llmsrv.engine.request import Request
+from llmsrv.http.abilities import check_infills
 from llmsrv.http.api.fields import check_batch
 from llmsrv.http.caller import borrowing, caller
 from llmsrv.runtime.loaded_model import LoadedModel
-from llmsrv.system.errors import NotEnabledError, PromptTooLongError, RequestError
+from llmsrv.system.errors import PromptTooLongError, RequestError
 
 MOST_TOKENS = 1 << 20  # in all of a request's prompts, unless the context is longer
 
@@ -191,8 +192,7 @@ def infill_prompt(
         return [marks["file"], *plain(f"{name}\n")] if "file" in marks else plain(_SNIPPET_MARK)
 
     tokenizer, marks = model.tokenizer, model.tokenizer.infill_ids
-    if not model.card.infills:
-        raise NotEnabledError("this model has no fill-in-the-middle tokens; serve a code model that has them")
+    check_infills(model.card)
     tokens = [tokenizer.bos_id] if tokenizer.adds_bos and tokenizer.bos_id is not None else []
     # These two names are llama-server's, so that the prompt is the same.
     if "repository" in marks:

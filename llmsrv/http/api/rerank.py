@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from quart import Blueprint, Response
 
 from llmsrv.engine.request import Request
+from llmsrv.http.abilities import check_ranks
 from llmsrv.http.api.fields import SchedulingFields, check_batch
 from llmsrv.http.api.prompts import kept, naming, tokenizing
 from llmsrv.http.body import takes
@@ -15,7 +16,7 @@ from llmsrv.http.responses import Json, large_reply, submit
 from llmsrv.models.ranker import Ranker
 from llmsrv.models.truncation import Truncator
 from llmsrv.runtime.loaded_model import LoadedModel
-from llmsrv.system.errors import NotEnabledError, RequestError
+from llmsrv.system.errors import RequestError
 
 routes = Blueprint("rerank", __name__)
 
@@ -65,8 +66,9 @@ class Ranking(NamedTuple):
 
 async def rank(fields: Rerank, model: LoadedModel, most_document_tokens: int | None = None) -> Ranking:
     """Scores the documents. `most_document_tokens` counts only with `truncate`."""
-    if (ranker := model.ranker) is None:
-        raise NotEnabledError("this model has no classifier to rank with; serve a reranker")
+    check_ranks(model.card)
+    ranker = model.ranker
+    assert ranker
     documents = fields.documents or fields.texts
     if not documents:
         raise RequestError("the body has no `documents`; send a list of at least one text")
@@ -104,7 +106,7 @@ async def rank(fields: Rerank, model: LoadedModel, most_document_tokens: int | N
 @routes.post("/reranking")
 @routes.post("/v1/reranking")
 @routes.post("/v1/rerank")
-@takes(Rerank)
+@takes(Rerank, check_ranks)
 async def rerank(fields: Rerank, model: LoadedModel) -> Response:
     """Order documents by how well each answers a query."""
     texts, scores, best, tokens = await rank(fields, model)

@@ -73,13 +73,13 @@ class ParkedCache:
         self.conversations: list[_Conversation] = []
         self._tier = tier
         self._blocks: dict[bytes, _Block] = {}
-        self._fingerprint: Fingerprint | None = None
+        self.fingerprint: Fingerprint | None = None
         with tier.lock:
             tier.caches = [*tier.caches, self]
 
     def keep_only_for(self, fingerprint: Fingerprint) -> None:
         """Drops what was computed otherwise, as when the model's file or flags have changed since."""
-        before, self._fingerprint = self._fingerprint, fingerprint
+        before, self.fingerprint = self.fingerprint, fingerprint
         if before != fingerprint:
             self._clear()
         if before and before.model != fingerprint.model:

@@ -69,11 +69,99 @@ def check_folder(path: Path) -> None:
         raise StartupError(f"--slot-save-path {str(path)!r} is not a folder; make it first")
 
 
-class SlotFolder:
+class SlotFiles:
+    """Lists and deletes the files, which needs no model."""
+
+    def __init__(self, path: Path, weights: bytes | None = None) -> None:
+        """With a fingerprint's `model` as `weights`, a file of other weights has a problem."""
+        self._path = path
+        self._weights = weights
+
+    def check_exists(self, name: str, tenant: Tenant = ANYONE) -> None:
+        with self._about(name, tenant, "read") as path:
+            path.lstat()
+
+    def delete(self, name: str, tenant: Tenant = ANYONE) -> None:
+        with self._about(name, tenant, "deleted") as path:
+            _check_is_slot_file(path)
+            self._check_may_change(path, tenant)
+            path.unlink()
+
+    def listing(self, tenant: Tenant = ANYONE) -> list[Listing]:
+        found = []
+        paths = {path.name: path for folder in self._folders(tenant) for path in folder.glob("*")}
+        for name, path in sorted(paths.items()):
+            with suppress(OSError, KvFileError):
+                if _is_plain(name):
+                    _check_is_slot_file(path)
+                    found.append(self._describe(path, read_only=self._is_read_only(path, tenant)))
+        return found
+
+    def _folders(self, tenant: Tenant) -> list[Path]:
+        """Lists where a tenant looks. Of two files of one name, the later folder's counts."""
+        if not tenant.name:
+            return [self._path]
+        others = sorted(self._path.glob(f"{_TENANTS}/*/")) if tenant.standing == "shared" else []
+        return [*others, self._path, self._path / _TENANTS / tenant.name]
+
+    def _find(self, name: str, tenant: Tenant) -> Path:
+        """Gives the tenant's file of this name, or the place for a new one."""
+        folders = self._folders(tenant)
+        for folder in reversed(folders):
+            if os.path.lexists(folder / name):
+                return folder / name
+        # One that is alone now, and once was not, goes on keeping its files from tenants that may come.
+        if tenant.space or (tenant.standing == "alone" and folders[-1].is_dir()):
+            return folders[-1] / name
+        return self._path / name
+
+    def _is_read_only(self, path: Path, tenant: Tenant) -> bool:
+        return tenant.standing == "apart" and path.parent == self._path
+
+    def _check_may_change(self, path: Path, tenant: Tenant) -> None:
+        if self._is_read_only(path, tenant):
+            raise ForbiddenError(
+                f"{path.name!r} has no owner, so any key may restore it and none may replace or delete it; use another "
+                f"name, or have it moved to {_TENANTS}/{tenant.name} in --slot-save-path"
+            )
+
+    def _describe(self, path: Path, *, read_only: bool) -> Listing:
+        status = path.stat()
+        try:
+            tokens, problem = self._open(path).header.tokens, None
+        except KvFileError as error:
+            tokens, problem = None, f"it {error}"
+        return Listing(path.name, status.st_size, status.st_mtime, tokens, problem, read_only)
+
+    def _open(self, path: Path) -> KvFile:
+        file = KvFile(open_regular(path))
+        if self._weights and file.header.magic == file_format.MAGIC and file.header.model != self._weights:
+            raise KvFileError("was saved with other weights; start the server with the model that saved it")
+        if file.header.prefix != file_format.NO_PREFIX and not file.header.salt:
+            raise KvFileError("is an entry of the disk cache, and not a saved slot; check the name")
+        return file
+
+    @contextmanager
+    def _about(self, name: str, tenant: Tenant, done: str) -> Iterator[Path]:
+        check_name(name)
+        try:
+            yield self._find(name, tenant)
+        except KvFileError as error:
+            raise RequestError(f"{name!r} {error}") from error
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) and self._path.is_dir():
+                raise RequestError(f"there is no saved slot named {name!r}; GET /slots/files lists them") from error
+            hint = "check the room and the permissions in --slot-save-path"
+            raise ServerError(f"{name!r} could not be {done}: {error.strerror}; {hint}") from error
+
+
+class SlotFolder(SlotFiles):
+    """Also saves and reads one model's slots."""
+
     def __init__(self, path: Path, fingerprint: Fingerprint, adapters: Sequence[bytes] = ()) -> None:
         """`adapters` has the digest of each one that is loaded, by id."""
+        super().__init__(path, fingerprint.model)
         self._adapters = adapters
-        self._path = path
         self._fingerprint = fingerprint
         self._pixel_reader = ThreadPoolExecutor(1, "slot-pixels")
         for folder in (path, *path.glob(f"{_TENANTS}/*/")):
@@ -129,22 +217,6 @@ class SlotFolder:
             stored = StoredKv(length, file.block, lambda _: file.records())
             return SavedSlot(tokens, stored if usable else None, file.size, header.salt, tuple(media), adapters)
 
-    def delete(self, name: str, tenant: Tenant = ANYONE) -> None:
-        with self._about(name, tenant, "deleted") as path:
-            _check_is_slot_file(path)
-            self._check_may_change(path, tenant)
-            path.unlink()
-
-    def listing(self, tenant: Tenant = ANYONE) -> list[Listing]:
-        found = []
-        paths = {path.name: path for folder in self._folders(tenant) for path in folder.glob("*")}
-        for name, path in sorted(paths.items()):
-            with suppress(OSError, KvFileError):
-                if _is_plain(name):
-                    _check_is_slot_file(path)
-                    found.append(self._describe(path, read_only=self._is_read_only(path, tenant)))
-        return found
-
     def _applied(self, file: KvFile) -> tuple[Applied, ...]:
         """Finds a file's adapters among those that are loaded, whose ids may have changed since."""
         unused, found = dict(enumerate(self._adapters)), []
@@ -165,63 +237,6 @@ class SlotFolder:
                 ) from error
 
         return self._pixel_reader.submit(read)
-
-    def _folders(self, tenant: Tenant) -> list[Path]:
-        """Lists where a tenant looks. Of two files of one name, the later folder's counts."""
-        if not tenant.name:
-            return [self._path]
-        others = sorted(self._path.glob(f"{_TENANTS}/*/")) if tenant.standing == "shared" else []
-        return [*others, self._path, self._path / _TENANTS / tenant.name]
-
-    def _find(self, name: str, tenant: Tenant) -> Path:
-        """Gives the tenant's file of this name, or the place for a new one."""
-        folders = self._folders(tenant)
-        for folder in reversed(folders):
-            if os.path.lexists(folder / name):
-                return folder / name
-        # One that is alone now, and once was not, goes on keeping its files from tenants that may come.
-        if tenant.space or (tenant.standing == "alone" and folders[-1].is_dir()):
-            return folders[-1] / name
-        return self._path / name
-
-    def _is_read_only(self, path: Path, tenant: Tenant) -> bool:
-        return tenant.standing == "apart" and path.parent == self._path
-
-    def _check_may_change(self, path: Path, tenant: Tenant) -> None:
-        if self._is_read_only(path, tenant):
-            raise ForbiddenError(
-                f"{path.name!r} has no owner, so any key may restore it and none may replace or delete it; use another "
-                f"name, or have it moved to {_TENANTS}/{tenant.name} in --slot-save-path"
-            )
-
-    def _describe(self, path: Path, *, read_only: bool) -> Listing:
-        status = path.stat()
-        try:
-            tokens, problem = self._open(path).header.tokens, None
-        except KvFileError as error:
-            tokens, problem = None, f"it {error}"
-        return Listing(path.name, status.st_size, status.st_mtime, tokens, problem, read_only)
-
-    def _open(self, path: Path) -> KvFile:
-        file = KvFile(open_regular(path))
-        if file.header.magic == file_format.MAGIC and file.header.model != self._fingerprint.model:
-            raise KvFileError("was saved with other weights; start the server with the model that saved it")
-        if file.header.prefix != file_format.NO_PREFIX and not file.header.salt:
-            raise KvFileError("is an entry of the disk cache, and not a saved slot; check the name")
-        return file
-
-    @contextmanager
-    def _about(self, name: str, tenant: Tenant, done: str) -> Iterator[Path]:
-        check_name(name)
-        try:
-            yield self._find(name, tenant)
-        except KvFileError as error:
-            raise RequestError(f"{name!r} {error}") from error
-        except OSError as error:
-            if isinstance(error, FileNotFoundError) and self._path.is_dir():
-                raise RequestError(f"there is no saved slot named {name!r}; GET /slots/files lists them") from error
-            hint = "check the room and the permissions in --slot-save-path"
-            raise ServerError(f"{name!r} could not be {done}: {error.strerror}; {hint}") from error
 
 
 def _check_is_slot_file(path: Path) -> None:

@@ -12,6 +12,7 @@ from quart import Blueprint, Response
 
 from llmsrv.chat.conversation import Conversation, Message, effort_variables
 from llmsrv.engine.request import Finished, Progress, Update
+from llmsrv.http.abilities import check_writes
 from llmsrv.http.api.anthropic.history import ClientTool, Turn, read_tools, read_turns
 from llmsrv.http.api.attribution import without_attribution
 from llmsrv.http.api.chat_output import Block, BlockReader
@@ -98,7 +99,7 @@ def _conversation(fields: CreateMessage) -> Conversation:
 
 
 @routes.post("/v1/messages/count_tokens")
-@takes(CreateMessage)
+@takes(CreateMessage, check_writes)
 async def count_tokens(fields: CreateMessage, model: LoadedModel) -> Response:
     """Count the tokens of a chat's whole prompt."""
     return json_reply({"input_tokens": await count_chat(lambda: _conversation(fields), fields, model)})

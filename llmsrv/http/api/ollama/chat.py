@@ -7,6 +7,7 @@ from msgspec import Meta
 from quart import Blueprint, Response
 
 from llmsrv.chat.conversation import Conversation
+from llmsrv.http.abilities import check_writes
 from llmsrv.http.api.chats import MOST_MESSAGES
 from llmsrv.http.api.ollama.bodies import WritingFields, own_fields
 from llmsrv.http.api.ollama.holding import held_model, load_or_unload, reads
@@ -53,7 +54,7 @@ async def chat(body: OllamaChat) -> Response:
     if not body.messages:
         return await load_or_unload(body, _layout)
     fields = await off_loop(lambda: own_fields(body))
-    model = await held_model(body)
+    model = await held_model(body, check_writes)
     job, dropped = await fitted_chat(lambda: _conversation(body), body, fields, model)
     check_fits(len(job.request.prompt), body, model)
     job = job._replace(request=as_asked(job.request, body, model))

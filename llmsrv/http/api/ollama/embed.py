@@ -8,7 +8,8 @@ from quart import Blueprint, Response
 
 from llmsrv.engine.prompt import Prompt
 from llmsrv.graph import Floats
-from llmsrv.http.api.embeddings import Embed, check_pooled, embed_prompts
+from llmsrv.http.abilities import check_pools
+from llmsrv.http.api.embeddings import Embed, embed_prompts
 from llmsrv.http.api.fields import MOST_SEQUENCES
 from llmsrv.http.api.ollama.bodies import OllamaFields
 from llmsrv.http.api.ollama.holding import held_model, reads
@@ -36,7 +37,7 @@ class OllamaEmbedOne(OllamaFields, kw_only=True):
 @reads(OllamaEmbed)
 async def embed(body: OllamaEmbed) -> Response:
     """Embed one text or several as vectors of length 1, in Ollama's dialect."""
-    model = await held_model(body)
+    model = await held_model(body, check_pools if body.input else None)
     name = name_in_reply(body.model)
     if not body.input:
         return json_reply({"model": name, "embeddings": []})
@@ -51,7 +52,7 @@ async def embed(body: OllamaEmbed) -> Response:
 @reads(OllamaEmbedOne)
 async def embed_one(body: OllamaEmbedOne) -> Response:
     """Embed one text and leave the vector's length as it is, in Ollama's older dialect."""
-    model = await held_model(body)
+    model = await held_model(body, check_pools if body.prompt else None)
     if not body.prompt:
         return json_reply({"embedding": []})
     vectors, _, size = await _embed([body.prompt], {"embd_normalize": -1}, body, model)
@@ -61,7 +62,7 @@ async def embed_one(body: OllamaEmbedOne) -> Response:
 async def _embed(
     texts: list[str], shape: Json, body: OllamaFields, model: LoadedModel
 ) -> tuple[Iterator[Floats], int, int]:
-    check_pooled(model)
+    check_pools(model.card)
     most = None
     if body.truncate and not asks_for_more(body, model):
         asked = body.counts.num_ctx

@@ -10,6 +10,7 @@ from quart import Blueprint, Response
 from llmsrv.chat.conversation import Conversation
 from llmsrv.engine.prompt import Prompt, check_token_ids
 from llmsrv.engine.request import Finished, Request
+from llmsrv.http.abilities import check_writes
 from llmsrv.http.api.chats import ChatFields
 from llmsrv.http.api.content import Part
 from llmsrv.http.api.fields import to_request
@@ -54,7 +55,7 @@ async def generate(body: OllamaGenerate) -> Response:
         return await load_or_unload(body, _layout)
     _check(body)
     fields = await off_loop(lambda: own_fields(body))
-    model = await held_model(body)
+    model = await held_model(body, check_writes)
     is_plain = body.raw or body.template or body.suffix
     writing = await (_plain(body, fields, model) if is_plain else _templated(body, fields, model))
     check_fits(len(writing.request.prompt), body, model)

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from quart import Response
 
+from llmsrv.http.abilities import Need
 from llmsrv.http.api.ollama.bodies import OllamaFields
 from llmsrv.http.api.ollama.durations import keep_alive_seconds
 from llmsrv.http.api.ollama.names import name_in_reply
@@ -35,9 +36,9 @@ def reads(shape: type[T]) -> Callable[[Callable[[T], Awaitable[Response]]], View
     return decorate
 
 
-async def held_model(body: OllamaFields) -> LoadedModel:
+async def held_model(body: OllamaFields, need: Need | None = None) -> LoadedModel:
     started = time.perf_counter()
-    model = await hold_model(keep_alive=keep_alive_seconds(body.keep_alive))
+    model = await hold_model(need, keep_alive_seconds(body.keep_alive))
     caller().loading_seconds = time.perf_counter() - started
     return model
 

@@ -5,13 +5,11 @@ import math
 import time
 from contextlib import suppress
 from pathlib import Path
-from weakref import WeakKeyDictionary
 
 from msgspec import Struct
 from quart import Blueprint, Response
 
 from llmsrv import __version__
-from llmsrv.engine.service.lanes import Lane
 from llmsrv.http.api.ollama.bodies import Name
 from llmsrv.http.api.ollama.holding import reads
 from llmsrv.http.api.ollama.names import with_tag
@@ -21,9 +19,8 @@ from llmsrv.http.current_model import check_started, named_entry, registry
 from llmsrv.http.responses import Json, json_reply
 from llmsrv.runtime.card import ModelCard
 from llmsrv.runtime.entry import Entry
-from llmsrv.runtime.preview import preview_card
-from llmsrv.runtime.spec import ModelSpec
-from llmsrv.system.errors import NotEnabledError, ServerError, StartupError
+from llmsrv.runtime.preview import described_card, known_card
+from llmsrv.system.errors import NotEnabledError
 
 routes = Blueprint("ollama_listing", __name__)
 
@@ -31,9 +28,6 @@ _API_VERSION = "0.33.0"  # the release of Ollama whose API this follows; apps re
 _NEVER = "2318-01-01T00:00:00Z"  # about what Ollama reports for a model that stays
 _UNITS = ((10**12, "T"), (10**9, "B"), (10**6, "M"), (10**3, "K"))
 _NO_DETAILS = dict.fromkeys(("parent_model", "format", "family", "parameter_size", "quantization_level"), "")
-
-_PREVIEWING = Lane("previews", 1)  # one at a time, since each builds a tokenizer
-_previews: WeakKeyDictionary[Entry, tuple[ModelSpec, ModelCard]] = WeakKeyDictionary()
 
 
 class OllamaShow(Struct):
@@ -71,7 +65,7 @@ async def loaded() -> Response:
 async def show(body: OllamaShow) -> Response:
     """Describe a model without loading it, in Ollama's dialect."""
     entry = named_entry(body.model or body.name)
-    card = _known_card(entry) or await _PREVIEWING.run(caller().tenant.name, lambda: _preview(entry))
+    card = await described_card(entry, caller().tenant)
     facts = {
         "general.architecture": card.family,
         "general.basename": card.name,
@@ -93,24 +87,7 @@ async def show(body: OllamaShow) -> Response:
 
 def _offered() -> list[Entry]:
     check_started()
-    return [each for each in registry().entries if not each.offer.hidden]
-
-
-def _known_card(entry: Entry) -> ModelCard | None:
-    spec, previewed = _previews.get(entry, (None, None))
-    return entry.card or (previewed if spec == entry.offer.spec else None)
-
-
-def _preview(entry: Entry) -> ModelCard:
-    if card := _known_card(entry):  # another request's turn came first
-        return card
-    spec = entry.offer.spec
-    try:
-        card = preview_card(spec)
-    except StartupError as error:
-        raise ServerError(f"cannot describe {entry.name}: {error}") from error
-    _previews[entry] = spec, card
-    return card
+    return registry().offered
 
 
 def _named(name: str) -> Json:
@@ -120,7 +97,7 @@ def _named(name: str) -> Json:
 
 def _stored(entry: Entry) -> Json:
     """Describes a model's file, which blocks. What is in it is known once the model has been loaded or shown."""
-    card, modified, size = _known_card(entry), 0.0, 0
+    card, modified, size = known_card(entry), 0.0, 0
     if path := Path(card.path) if card else entry.offer.spec.path:
         with suppress(OSError):
             modified = path.stat().st_mtime

@@ -17,6 +17,7 @@ from llmsrv.chat.conversation import (
 )
 from llmsrv.engine.request import Finished, Progress, Update
 from llmsrv.engine.service.reply import Reply
+from llmsrv.http.abilities import check_writes
 from llmsrv.http.api.attribution import without_attribution
 from llmsrv.http.api.chat_logprobs import Scored
 from llmsrv.http.api.chat_output import ChoiceReader
@@ -97,7 +98,7 @@ def with_logprobs(job: ChatJob, fields: ChatCompletion) -> ChatJob:
 
 
 @routes.post("/apply-template")
-@takes(ChatCompletion)
+@takes(ChatCompletion, check_writes)
 async def apply_template(fields: ChatCompletion, model: LoadedModel) -> Response:
     """Show the prompt that a chat would have, with the media marker for each image."""
     conversation = await read_chat(lambda: conversation_of(fields), fields, model, must_fit=False)

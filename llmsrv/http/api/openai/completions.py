@@ -10,6 +10,7 @@ from llmsrv.engine.prompt import Prompt
 from llmsrv.engine.request import Finished, Logprobs, Progress, Request, Token, Update
 from llmsrv.engine.service.reply import Reply
 from llmsrv.formats.tokenizer.tokenizer import Tokenizer
+from llmsrv.http.abilities import check_writes
 from llmsrv.http.api.fields import Alternatives, GenerationFields, Integer, first_given, for_each_choice, to_request
 from llmsrv.http.api.logprobs import Entry, TextLogprobs
 from llmsrv.http.api.native import verbose_json
@@ -106,7 +107,7 @@ def _name(piece: bytes) -> str:
 
 
 @routes.post("/v1/completions")
-@takes(TextCompletion)
+@takes(TextCompletion, check_writes)
 async def completions(fields: TextCompletion, model: LoadedModel) -> Response:
     """Continue one prompt or several, in OpenAI's dialect."""
     model.check_room(caller().tenant)

@@ -10,6 +10,7 @@ from quart import request as http_request
 from werkzeug.exceptions import NotFound
 
 from llmsrv.chat.conversation import Conversation, Message
+from llmsrv.http.abilities import check_writes
 from llmsrv.http.api.attribution import without_attribution
 from llmsrv.http.api.chats import MOST_MESSAGES, ChatFields, count_chat, prepare_chat
 from llmsrv.http.api.content import Part
@@ -113,7 +114,7 @@ def _conversation(fields: CreateResponse, history: History, tools: ResponseTools
 
 @routes.post("/v1/responses/input_tokens")
 @routes.post("/responses/input_tokens")
-@takes(CreateResponse)
+@takes(CreateResponse, check_writes)
 async def input_tokens(fields: CreateResponse, model: LoadedModel) -> Response:
     """Count the tokens of a response's whole prompt."""
     history, tools = await _recall(fields)
