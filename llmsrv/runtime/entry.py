@@ -44,7 +44,7 @@ class Entry:
     keep_alive: float | None = None  # as its last request gave it
     last_used: float = 0.0
     turn_ends: float = 0.0  # until then, it is not evicted while it is in use
-    task: asyncio.Task[None] | None = None  # that loads or unloads it
+    task: asyncio.Task[None] | None = None  # that loads or unloads it, or erases what it has parked
     timer: asyncio.TimerHandle | None = None  # that puts it to sleep
     expires_at: float | None = None  # when the timer will, in Unix time
 

@@ -20,6 +20,7 @@ from llmsrv.runtime.events import Event, Events
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.runtime.names import is_near_miss, listed
 from llmsrv.runtime.offer import Offer, Rules
+from llmsrv.runtime.parked_slots import check_slot, erase_parked
 from llmsrv.runtime.residence import Residence, failure_of, ram_bytes
 from llmsrv.runtime.sources import delete_from_cache
 from llmsrv.runtime.spec import ModelSpec
@@ -38,6 +39,7 @@ log = logging.getLogger(__name__)
 _USUAL_SHARERS = 4
 _RETRY_SECONDS = 10  # in which requests for a model that failed get the same answer, and start no other load
 _MOST_DOWNLOADS = 4
+_LOOK_SECONDS = 0.02
 
 
 class Catalog(Protocol):
@@ -171,6 +173,25 @@ class Registry:
         if was_loaded and entry.task:
             await asyncio.wait([entry.task])
 
+    async def erase(self, entry: Entry, number: int, tenant: Tenant = ANYONE) -> int:
+        """Erases a slot and gives its length. It loads nothing, but waits for a load or an unload that has begun."""
+        check_slot(entry, number)
+        while entry.task or (entry.model and entry.leaving):
+            if self._residence.refusal:
+                raise UnavailableError(self._residence.refusal)
+            await (asyncio.wait([entry.task]) if entry.task else asyncio.sleep(_LOOK_SECONDS))
+        if not entry.model:
+            erased = await self._residence.while_unloaded(entry, partial(erase_parked, entry, number, tenant))
+            log.info("slot %d of %s: erased %d tokens", number, entry.name, erased)
+            return erased
+        model = await self.hold(entry, tenant)
+        try:
+            if not model.slot_actions:
+                raise UnavailableError(f"the flags of {entry.name} have just changed; try again")
+            return await model.slot_actions.erase(number, tenant)
+        finally:
+            self.release(entry)
+
     async def wait_until_parked(self, entry: Entry) -> None:
         """Waits for an unload that has begun, during which neither the model nor the RAM tier has its slots."""
         while entry.state == "loaded" and not entry.model and entry.task:
@@ -231,7 +252,7 @@ class Registry:
             raise NotFoundError(f"{entry.name} has been removed; see GET /models")
         if not autoload and (entry.state == "unloaded" or entry.leaving in ("asked", "evicted")):
             raise RequestError(f"{entry.name} is not loaded; load it with POST /models/load, or add ?autoload=true")
-        if entry.failure and not entry.task and time.monotonic() < entry.failed_at + _RETRY_SECONDS:
+        if entry.failure and entry.state == "unloaded" and time.monotonic() < entry.failed_at + _RETRY_SECONDS:
             raise failure_of(entry)
         if sum(1 for name in entry.waiters.values() if name == tenant.name) >= max(1, entry.offer.spec.queue_limit):
             raise UnavailableError(f"the queue for {entry.name} is full; try again, or raise --queue-limit")

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Coroutine, Mapping
 from contextvars import Context
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 import anyio.to_thread
 
@@ -30,6 +31,8 @@ from llmsrv.system.errors import BackendError, ServerError, StartupError
 from llmsrv.system.heap import release_freed_memory
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # A turn lasts this many times as long as the load did, so that loading takes a small share of the time.
 _TURN_LOADS, _LEAST_TURN_SECONDS, _MOST_TURN_SECONDS = 4, 1, 60
@@ -97,6 +100,16 @@ class Residence:
         for waiter in waiters:
             if not waiter.done():
                 waiter.set_exception(error())
+
+    async def while_unloaded(self, entry: Entry, work: Callable[[], T]) -> T:
+        """Runs work on a thread for a model that has no task. Its next load waits, even if the caller is cancelled."""
+        done = self._loop.create_task(anyio.to_thread.run_sync(work), context=Context())
+
+        async def wait() -> None:
+            await asyncio.gather(done, return_exceptions=True)
+
+        self._start(entry, wait())
+        return await asyncio.shield(done)
 
     def for_checking(self, spec: ModelSpec) -> ModelSpec:
         """Gives a spec with which a dry run sees the room that a load would."""

@@ -12,7 +12,9 @@ import pytest
 
 from llmsrv.cli.offers import FlagCatalog
 from llmsrv.cli.parse import parse_settings
-from llmsrv.kv.tenants import ANYONE
+from llmsrv.engine.prompt import Prompt
+from llmsrv.kv.store.file_format import BLOCK_TOKENS
+from llmsrv.kv.tenants import ANYONE, Root, Tenant
 from llmsrv.runtime import ledger, loaded_model, residence
 from llmsrv.runtime.names import is_near_miss
 from llmsrv.runtime.placement import sizing
@@ -207,6 +209,40 @@ def test_a_model_that_was_never_loaded_is_described_and_keeps_the_scales_set(fol
             adapters.set_scales(ANYONE, {0: 0.5})
             assert (await described_card(entry, ANYONE)).pooling is None and not entry.loads
             assert (await registry.hold(entry)).adapters.scales(ANYONE) == {0: 0.5}
+
+    asyncio.run(run())
+
+
+def test_erasing_reaches_both_tiers_of_an_unloaded_model_and_only_the_tenants_own(folder, tmp_path):
+    line = f"--models-dir {folder} --no-models-autoload --slot-save-path {tmp_path} --cache-disk-path {tmp_path}"
+    ann, bob = Tenant("ann", "apart"), Tenant("bob", "apart")
+
+    def files():
+        return len(list(tmp_path.glob("*/*.kv")))
+
+    async def fill(registry, tenant):
+        entry = registry.find("a")
+        model = await registry.hold(entry, tenant, autoload=True)
+        prompt = Prompt(tokens(BLOCK_TOKENS + 10, 1), Root(tenant.space))
+        request = replace(model.defaults.with_prompt(prompt), max_tokens=1, slot=0)
+        (finished,) = await model.submit([request], tenant).finished()
+        registry.release(entry)
+        return finished.cached_tokens
+
+    async def run():
+        async with serving(line) as registry:
+            a = registry.find("a")
+            assert [await fill(registry, each) for each in (ann, bob, ANYONE)] == [0, 0, 0]
+            await registry.unload(a)
+            assert files() == 3
+            assert await registry.erase(a, 0, ann) == BLOCK_TOKENS + 10
+            assert (files(), len(a.parked.conversations), a.loads) == (2, 2, 1)
+            assert await fill(registry, ann) == 0 and await fill(registry, bob) == BLOCK_TOKENS + 9
+        async with serving(line) as registry:  # after a restart, once every slot is erased
+            a = registry.find("a")
+            assert await registry.erase(a, 0, ann) == 0 and files() == 3
+            assert await registry.erase(a, 1, ann) == 0 and files() == 1 and not a.loads
+            assert await fill(registry, bob) == BLOCK_TOKENS
 
     asyncio.run(run())
 

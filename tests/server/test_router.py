@@ -71,6 +71,7 @@ def test_a_slot_is_erased_across_a_swap(router):
     router.complete(tokens(50, 9), 1, model="b", id_slot=1)
     router.call("/models/unload", model="b")
     assert router.call("/slots/1?action=erase", model="b")["n_erased"] == 50
+    assert states(router)["b"] == "unloaded"
     assert router.complete(tokens(50, 9), 1, model="b")["timings"]["cache_n"] == 0
 
 

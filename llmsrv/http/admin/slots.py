@@ -168,7 +168,8 @@ async def act(slot: str) -> Response:
         raise RequestError("a slot's id must be a whole number; GET /slots lists them") from None
     if action == "erase":
         await read_model_name()
-        return json_reply({"id_slot": number, "n_erased": await (await _actions()).erase(number, tenant)})
+        _check_actions()
+        return json_reply({"id_slot": number, "n_erased": await registry().erase(named_entry(), number, tenant)})
     if action not in ("save", "restore"):
         raise RequestError("`action` must be save, restore or erase")
     body = await read_body(SlotFile)

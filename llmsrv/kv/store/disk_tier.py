@@ -11,7 +11,7 @@ from array import array
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -59,6 +59,7 @@ class DiskTier:
         self._fingerprint = fingerprint
         self._window = window
         self._plain_root = _hash(fingerprint.model + fingerprint.numerics)
+        self._plain_roots = {self._plain_root}
         plain_size = file_format.file_bytes(BLOCK_TOKENS, BLOCK_TOKENS, fingerprint.cell_bytes)
         self._entries: OrderedDict[bytes, _Entry] = OrderedDict()  # least recently used first
         self._following: defaultdict[bytes, set[bytes]] = defaultdict(set)
@@ -145,6 +146,15 @@ class DiskTier:
         for digest in marks.keys() & self._entries.keys():
             self._entries[digest].slots |= marks[digest]
 
+    def find_plain_roots(self) -> None:
+        """Reads which chains are no tenant's from their files, for a tier that was opened with no true fingerprint."""
+        firsts = {entry.root: entry for entry in self._entries.values() if entry.prefix == entry.root}
+        for root, entry in firsts.items():
+            with suppress(OSError, KvFileError):
+                header = KvFile(open_regular(self._path / entry.name)).header
+                if _hash(header.model + header.numerics) == root:
+                    self._plain_roots.add(root)
+
     def flushed(self) -> Future[None]:
         """Gives a future that is done once all writes and deletions so far are."""
         return self._writer.submit(lambda: None)
@@ -155,7 +165,7 @@ class DiskTier:
 
     def _may_erase(self, entry: _Entry, tenant: str) -> bool:
         """Says whether an entry is the tenant's, or is left from a time when tenants were not kept apart."""
-        return not tenant or entry.root.startswith((_tag(tenant), _tag(""), self._plain_root))
+        return not tenant or entry.root.startswith((_tag(tenant), _tag(""), *self._plain_roots))
 
     def _root_digest(self, root: Root) -> bytes:
         if root == PLAIN_ROOT:
