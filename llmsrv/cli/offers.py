@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -65,6 +66,7 @@ class FlagCatalog:
         offers = list(_with_named_adapters(offers))
         if self._is_first_read:
             self._check_pins(offers)
+        self._warn_of_missing_files(offers)
         self._is_first_read = False
         return [replace(each, hidden=self._is_duplicate(each, offers)) for each in offers]
 
@@ -141,12 +143,27 @@ class FlagCatalog:
             for each in offers
         )
 
+    def _warn_of_missing_files(self, offers: list[Offer]) -> None:
+        for_all = self._sections.get(FOR_ALL, _NO_SECTION)
+        for offer in offers:
+            places = for_all.paths | self._sections.get(offer.names[0], _NO_SECTION).paths
+            for path in _needed_files(offer.spec):
+                if path in places and not os.access(path, os.F_OK):
+                    message = "%s: there is no such file as %s, so %s cannot load; check the path"
+                    log.warning(message, places[path], path, offer.names[0])
+
     def _check_pins(self, offers: list[Offer]) -> None:
         if unknown := set(self._router.models_pin).difference(*(each.names for each in offers)):
             names = ", ".join(each.names[0] for each in offers)
             raise StartupError(f"--models-pin: no model is named {min(unknown)!r}; give some of: {names}")
         if 0 < self._router.models_max < (count := sum(1 for each in offers if each.pinned)):
             raise StartupError(f"{count} models are pinned, which is more than --models-max; raise it, or pin fewer")
+
+
+def _needed_files(spec: ModelSpec) -> list[Path]:
+    """Lists the files that a load reads and would not download."""
+    projector, draft = None if spec.mmproj_url else spec.mmproj, None if spec.draft_hf_repo else spec.draft_model
+    return [path for path in (spec.path, projector, draft, *(each.path for each in spec.adapters)) if path]
 
 
 def _name_of(own: Given) -> str:

@@ -28,6 +28,7 @@ class Section:
     place: str  # of its header, for messages
     uses: list[Use] = field(default_factory=list)
     switches: dict[str, bool] = field(default_factory=dict)
+    paths: dict[Path, str] = field(default_factory=dict)  # each with the place that names it
 
 
 def read_presets(path: Path) -> dict[str, Section]:
@@ -44,7 +45,9 @@ def read_presets(path: Path) -> dict[str, Section]:
             continue
         if (header := _HEADER.fullmatch(line)) and header[1].strip():
             name = header[1].strip()
-            sections.setdefault(name, Section(place))
+            if name in sections:
+                raise StartupError(f"{place}: there is already a section [{name[:80]}]; rename one, or join them")
+            sections[name] = Section(place)
         elif setting := _SETTING.fullmatch(line):
             try:
                 _read(setting[1], _value(setting[2]), name, sections, place, needless)
@@ -82,5 +85,7 @@ def _read(
                 raise StartupError(f"{key} is a setting of the whole server; give it on the command line")
             if flag.field in MODEL_FIELDS:
                 sections[name].uses.append((flag, value))
+                named = [each.path for each in value] if flag.field == "adapters" else [value]
+                sections[name].paths |= {each: place for each in named if isinstance(each, Path)}
             else:
                 log.warning("%s: ignoring %s, a setting of the whole server; give it on the command line", place, key)

@@ -105,6 +105,7 @@ def test_a_preset_file_as_people_save_it(tmp_path, encoding, line_end):
         ("[a]\nLLAMA_ARG_CTX_SIZE =", "line 2: LLAMA_ARG_CTX_SIZE needs a value"),
         ("[a]\npin = perhaps", "line 2: .* neither on nor off"),
         ("; x\n[a\nm = a", "line 2: this is no"),
+        ("[a]\nm = a\n[b]\nm = b\n[ a ]\nm = c", "line 5: there is already a section"),
         ("c = 5", "line 1: .* before any section"),
         ("\n[a]\nc = 5", "line 2: no model is named 'a'"),
         ("[a]\nm = a\nhf = o/r", "line 1: .* give one"),
@@ -116,3 +117,10 @@ def test_a_mistake_is_named_by_its_line(tmp_path, text, said):
     (path := tmp_path / "models.ini").write_text(text)
     with pytest.raises(StartupError, match=f"models.ini, {said}"):
         offers(f"--models-preset {path}")
+
+
+def test_a_missing_file_is_a_warning_that_names_its_line(tmp_path, caplog):
+    (path := tmp_path / "models.ini").write_text(f"[a]\nm = replaced\nm = gone\n[b]\nm = {path}\nlora = lost")
+    assert list(offers(f"--models-preset {path}")) == ["a", "b"]
+    first, second = (each.message for each in caplog.records if each.levelname == "WARNING")
+    assert "line 3: there is no such file as gone" in first and "line 6: there is no such file as lost" in second
