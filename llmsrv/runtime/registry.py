@@ -168,7 +168,7 @@ class Registry:
         """Unloads a model. If it has running requests, this returns at once, and the model goes after the last."""
         if entry.offer.pinned:
             raise ConflictError(f"{entry.name} is pinned; restart the server without the pin to unload it")
-        was_loaded = entry.model is not None
+        was_loaded = entry.state == "loaded"
         self._dismiss(entry)
         if was_loaded and entry.task:
             await asyncio.wait([entry.task])
@@ -259,8 +259,7 @@ class Registry:
 
     def _dismiss(self, entry: Entry) -> None:
         entry.is_asked_for = False
-        if entry.model or entry.task:
-            self._residence.dismiss(entry, "asked")
+        self._residence.dismiss(entry, "asked")
 
     async def _download(self, repo: str) -> None:
         try:

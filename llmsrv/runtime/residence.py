@@ -92,6 +92,9 @@ class Residence:
             entry.last_snapshot, entry.model = entry.model.snapshot(), None
 
     def dismiss(self, entry: Entry, reason: Reason) -> None:
+        if entry.state in ("sleeping", "unloaded"):
+            self._change(entry, _STATES[reason])
+            return
         entry.leaving = reason
         self.attend(entry)
 
@@ -170,7 +173,7 @@ class Residence:
         del model  # and with it the tokenizer
         await anyio.to_thread.run_sync(release_freed_memory)
         self._release(entry)
-        entry.leaving = None
+        reason, entry.leaving = entry.leaving or reason, None  # it may have been asked to go while it fell asleep
         self._change(entry, _STATES[reason])
 
     def _room(self, entry: Entry) -> Room:

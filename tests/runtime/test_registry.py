@@ -175,6 +175,18 @@ async def test_without_autoload_only_a_sleeping_model_wakes(registry):
     await until(lambda: a.state == "unloaded")
 
 
+@scenario("--no-models-autoload")
+async def test_a_model_that_is_unloaded_asleep_or_falling_asleep_does_not_wake(registry):
+    a = registry.find("a")
+    for is_time in (lambda: a.state == "sleeping", lambda: not a.model):
+        await use(registry, "a", keep_alive=0, autoload=True)
+        await until(is_time)
+        await registry.unload(a)
+        assert a.state == "unloaded"
+        with pytest.raises(RequestError, match="not loaded"):
+            await use(registry, "a")
+
+
 @scenario("-t 5")
 async def test_models_share_their_threads(registry):
     def native_threads():
