@@ -37,3 +37,14 @@ def check_pools(card: ModelCard) -> None:
         raise RequestError(
             "this model gives a vector for each token; start with --pooling mean, cls or last, or use /embedding"
         )
+
+
+def meets(card: ModelCard | None, need: Need) -> bool:
+    """Says whether a model is known to pass a check."""
+    if card is None:
+        return False
+    try:
+        need(card)
+    except (NotEnabledError, RequestError):
+        return False
+    return True

@@ -6,19 +6,21 @@ from typing import Any
 
 from quart import current_app, has_request_context, request
 
-from llmsrv.http.abilities import Need
+from llmsrv.http.abilities import Need, check_writes, meets
 from llmsrv.http.caller import caller
 from llmsrv.media.sources import Sources
 from llmsrv.runtime.card import ModelCard
 from llmsrv.runtime.entry import Entry
 from llmsrv.runtime.loaded_model import LoadedModel
+from llmsrv.runtime.names import listed
 from llmsrv.runtime.preview import described_card, known_card
 from llmsrv.runtime.registry import Registry
-from llmsrv.system.errors import RequestError, ServerError
+from llmsrv.system.errors import NotEnabledError, RequestError, ServerError
 
 REGISTRY = "llmsrv.registry"
 SWITCHES = "llmsrv.switches"
 
+_MOST_PREVIEWS = 16  # for one request, since each builds a tokenizer
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 
 
@@ -71,10 +73,39 @@ async def readable_card(entry: Entry) -> ModelCard | None:
 
 async def _entry_for(need: Need) -> Entry:
     """Finds the request's model, and refuses one that cannot serve it before anything is evicted for that."""
+    models = registry()
+    if models.is_router and not asked_name() and need is not check_writes:
+        await _choose_for(need)
     entry = named_entry()
-    if not entry.model and (card := await readable_card(entry) if registry().loaded else known_card(entry)):
-        need(card)
+    if entry.model and not models.is_router:
+        return entry
+    if card := await readable_card(entry) if models.loaded else known_card(entry):
+        try:
+            need(card)
+        except NotEnabledError as error:
+            if able := _able(need):
+                raise NotEnabledError(f"{entry.name} cannot serve this route; give one of: {listed(able)}") from error
+            raise
     return entry
+
+
+async def _choose_for(need: Need) -> None:
+    """Names a model for a request that has none, if the default cannot serve it and just one other can."""
+    models = registry()
+    if (default := models.default) and ((card := await readable_card(default)) is None or meets(card, need)):
+        return
+    if len(offered := models.offered) <= _MOST_PREVIEWS:
+        for each in offered:
+            await readable_card(each)
+    able = _able(need)
+    if len(able) > 1:
+        raise RequestError(f"the request names no `model`; give one of those that serve this route: {listed(able)}")
+    if able:
+        caller().model = able[0]
+
+
+def _able(need: Need) -> list[str]:
+    return [each.name for each in registry().offered if meets(known_card(each), need)]
 
 
 async def hold_model(need: Need | None = None, keep_alive: float | None = None) -> LoadedModel:

@@ -6,6 +6,7 @@ import threading
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -13,6 +14,8 @@ import pytest
 from llmsrv.cli.offers import FlagCatalog
 from llmsrv.cli.parse import parse_settings
 from llmsrv.engine.prompt import Prompt
+from llmsrv.http import current_model
+from llmsrv.http.abilities import check_pools
 from llmsrv.kv.store.file_format import BLOCK_TOKENS
 from llmsrv.kv.tenants import ANYONE, Root, Tenant
 from llmsrv.runtime import ledger, loaded_model, residence
@@ -257,6 +260,21 @@ def test_erasing_reaches_both_tiers_of_an_unloaded_model_and_only_the_tenants_ow
             assert await fill(registry, bob) == BLOCK_TOKENS
 
     asyncio.run(run())
+
+
+def test_a_request_with_no_name_goes_to_the_only_model_that_can_serve_it(folder, monkeypatch):
+    embedder = "--embeddings --pooling mean"
+
+    async def chosen(line):
+        async with serving(f"--models-max 1 -m {folder}/a.gguf -m {folder}/bad.gguf {line}") as registry:
+            asker = SimpleNamespace(model=None, tenant=ANYONE)
+            monkeypatch.setattr(current_model, "registry", lambda: registry)
+            monkeypatch.setattr(current_model, "caller", lambda: asker)
+            return (await current_model.hold_model(check_pools)).card.name
+
+    assert asyncio.run(chosen(f"-m {folder}/b.gguf {embedder}")) == "b.gguf"
+    with pytest.raises(RequestError, match=r"serve this route: b\.gguf, c\.gguf$"):
+        asyncio.run(chosen(f"-m {folder}/b.gguf {embedder} -m {folder}/c.gguf {embedder}"))
 
 
 def test_the_only_model_sleeps_and_wakes_with_its_cache(folder):

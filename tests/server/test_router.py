@@ -112,6 +112,11 @@ def test_looks_and_refused_requests_evict_nothing(router):
     assert states(router)["a"] == "loaded"
 
 
+def test_a_refusal_names_the_models_that_can_serve_the_route(router):
+    assert "give one of: a" in router.refusal("/v1/embeddings", 501, model="b", input="x")
+    assert "serve a reranker" in router.refusal("/v1/rerank", 501, query="x", documents=["x"])
+
+
 def test_what_clients_may_not_do_or_see(router, folder):
     assert "bad.gguf" in router.refusal("/tokenize", 500, content="x", model="bad")
     assert "--models-download" in router.refusal("/models", 403, model="o/r")
