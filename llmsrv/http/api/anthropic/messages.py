@@ -99,14 +99,14 @@ def _conversation(fields: CreateMessage) -> Conversation:
 
 
 @routes.post("/v1/messages/count_tokens")
-@takes(CreateMessage, check_writes)
+@takes(CreateMessage)
 async def count_tokens(fields: CreateMessage, model: LoadedModel) -> Response:
     """Count the tokens of a chat's whole prompt."""
     return json_reply({"input_tokens": await count_chat(lambda: _conversation(fields), fields, model)})
 
 
 @routes.post("/v1/messages")
-@takes(CreateMessage)
+@takes(CreateMessage, check_writes)
 async def messages(fields: CreateMessage, model: LoadedModel) -> Response:
     """Answer a chat, in Anthropic's dialect."""
     if fields.choices > 1:

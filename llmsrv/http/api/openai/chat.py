@@ -98,7 +98,7 @@ def with_logprobs(job: ChatJob, fields: ChatCompletion) -> ChatJob:
 
 
 @routes.post("/apply-template")
-@takes(ChatCompletion, check_writes)
+@takes(ChatCompletion)
 async def apply_template(fields: ChatCompletion, model: LoadedModel) -> Response:
     """Show the prompt that a chat would have, with the media marker for each image."""
     conversation = await read_chat(lambda: conversation_of(fields), fields, model, must_fit=False)
@@ -122,7 +122,7 @@ async def input_tokens(fields: ChatCompletion, model: LoadedModel) -> Response:
 
 @routes.post("/v1/chat/completions")
 @routes.post("/chat/completions")
-@takes(ChatCompletion)
+@takes(ChatCompletion, check_writes)
 async def chat_completions(fields: ChatCompletion, model: LoadedModel) -> Response:
     """Answer a chat, in OpenAI's dialect."""
     job = with_logprobs(await prepare_chat(lambda: conversation_of(fields), fields, model), fields)

@@ -114,7 +114,7 @@ def _conversation(fields: CreateResponse, history: History, tools: ResponseTools
 
 @routes.post("/v1/responses/input_tokens")
 @routes.post("/responses/input_tokens")
-@takes(CreateResponse, check_writes)
+@takes(CreateResponse)
 async def input_tokens(fields: CreateResponse, model: LoadedModel) -> Response:
     """Count the tokens of a response's whole prompt."""
     history, tools = await _recall(fields)
@@ -146,7 +146,7 @@ async def delete_response(response_id: str) -> Response:
 
 @routes.post("/v1/responses")
 @routes.post("/responses")
-@takes(CreateResponse)
+@takes(CreateResponse, check_writes)
 async def responses(fields: CreateResponse, model: LoadedModel) -> Response:
     """Answer a chat, in the dialect of OpenAI's Responses API."""
     if fields.max_output_tokens is not None:
