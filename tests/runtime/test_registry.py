@@ -239,7 +239,7 @@ def test_erasing_reaches_both_tiers_of_an_unloaded_model_and_only_the_tenants_ow
         entry = registry.find("a")
         model = await registry.hold(entry, tenant, autoload=True)
         prompt = Prompt(tokens(BLOCK_TOKENS + 10, 1), Root(tenant.space))
-        request = replace(model.defaults.with_prompt(prompt), max_tokens=1, slot=0)
+        request = replace(model.defaults, prompt=prompt, max_tokens=1, slot=0)
         (finished,) = await model.submit([request], tenant).finished()
         registry.release(entry)
         return finished.cached_tokens
