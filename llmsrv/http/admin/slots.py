@@ -1,12 +1,10 @@
 """The slots' state, their save, restore and erase, and the saved files."""
 
 import time
-from functools import partial
 
 from msgspec import Struct
 from quart import Blueprint, Response, request
 
-from llmsrv.engine.service.lanes import Lane
 from llmsrv.engine.service.slot_actions import SlotActions
 from llmsrv.http.admin.slot_views import described, in_brief
 from llmsrv.http.api.fields import Salt
@@ -23,16 +21,15 @@ from llmsrv.http.current_model import (
     switches,
 )
 from llmsrv.http.responses import Json, json_reply
-from llmsrv.kv.store.slot_folder import SlotFiles, check_name
 from llmsrv.kv.tenants import salt_digest
 from llmsrv.runtime.entry import Entry
 from llmsrv.runtime.parked_slots import check_slot, parked_views
+from llmsrv.runtime.saved_slots import SavedSlots
 from llmsrv.system.errors import NotEnabledError, RequestError, UnavailableError
 
 routes = Blueprint("slots", __name__)
 
 _NO_ACTIONS = "slot actions are off; start the server with --slot-save-path"
-_NAMES = Lane("slot-names", 1)  # for the files, when no model is at hand
 
 
 class SlotFile(Struct):
@@ -127,33 +124,18 @@ async def _actions() -> SlotActions:
     return actions
 
 
-def _files() -> SlotFiles:
-    """Gives the folder. A router's request that names no model gets the shared one, and no check of the weights."""
-    models = registry()
-    if not asked_name() and (shared := models.rules.slot_save_path):
-        return SlotFiles(shared)
-    entry = named_entry()
+def _saved_slots(entry: Entry) -> SavedSlots:
     if not (path := entry.offer.spec.slot_save_path):
         raise NotEnabledError(_NO_ACTIONS)
-    fingerprint = entry.parked.fingerprint
-    return SlotFiles(path, fingerprint.model if fingerprint else None)
+    return SavedSlots(path, entry.parked.fingerprint)
 
 
-def _is_for_loaded_model() -> bool:
-    if not asked_name() and registry().rules.slot_save_path:
-        return False
+async def _files() -> SlotActions | SavedSlots:
+    """Gives the folder, and loads nothing. A router's request that names no model gets the shared one."""
+    if not asked_name() and (shared := registry().rules.slot_save_path):
+        return SavedSlots(shared)
     entry = named_entry()
-    return bool(entry.model) and not entry.leaving
-
-
-async def _check_before_loading(number: int, name: str, *, must_exist: bool) -> None:
-    _check_actions()
-    entry, tenant = named_entry(), caller().tenant
-    if not entry.model and (path := entry.offer.spec.slot_save_path):
-        check_name(name)
-        check_slot(entry, number)
-        if must_exist:
-            await _NAMES.run(tenant.name, partial(SlotFiles(path).check_exists, name, tenant))
+    return await _actions() if entry.model and not entry.leaving else _saved_slots(entry)
 
 
 @routes.post("/slots/<slot>")
@@ -173,7 +155,9 @@ async def act(slot: str) -> Response:
     if action not in ("save", "restore"):
         raise RequestError("`action` must be save, restore or erase")
     body = await read_body(SlotFile)
-    await _check_before_loading(number, body.filename, must_exist=action == "restore")
+    if not (entry := named_entry()).model:  # so that nothing is evicted for a refusal
+        await _saved_slots(entry).check(body.filename, tenant, must_exist=action == "restore")
+        check_slot(entry, number)
     actions, started = await _actions(), time.perf_counter()
     name = body.filename
     if action == "save":
@@ -192,11 +176,6 @@ SHAPES[act] = SlotFile
 @routes.get("/slots/files")
 async def list_files() -> Response:
     """List the saved slot files."""
-    tenant = caller().tenant
-    if _is_for_loaded_model():
-        found = await (await _actions()).listing(tenant)
-    else:
-        found = await _NAMES.run(tenant.name, partial(_files().listing, tenant))
     files = [
         {
             "filename": each.name,
@@ -206,7 +185,7 @@ async def list_files() -> Response:
             "problem": each.problem,
             "read_only": each.read_only,
         }
-        for each in found
+        for each in await (await _files()).listing(caller().tenant)
     ]
     return json_reply({"files": files})
 
@@ -214,9 +193,5 @@ async def list_files() -> Response:
 @routes.delete("/slots/files/<path:name>")
 async def delete_file(name: str) -> Response:
     """Delete a saved slot file."""
-    tenant = caller().tenant
-    if _is_for_loaded_model():
-        await (await _actions()).delete(name, tenant)
-    else:
-        await _NAMES.run(tenant.name, partial(_files().delete, name, tenant))
+    await (await _files()).delete(name, caller().tenant)
     return json_reply({"filename": name, "deleted": True})
