@@ -235,11 +235,11 @@ def test_erasing_reaches_both_tiers_of_an_unloaded_model_and_only_the_tenants_ow
     def files():
         return len(list(tmp_path.glob("*/*.kv")))
 
-    async def fill(registry, tenant):
+    async def fill(registry, tenant, slot=0):
         entry = registry.find("a")
         model = await registry.hold(entry, tenant, autoload=True)
         prompt = Prompt(tokens(BLOCK_TOKENS + 10, 1), Root(tenant.space))
-        request = replace(model.defaults, prompt=prompt, max_tokens=1, slot=0)
+        request = replace(model.defaults, prompt=prompt, max_tokens=1, slot=slot)
         (finished,) = await model.submit([request], tenant).finished()
         registry.release(entry)
         return finished.cached_tokens
@@ -247,7 +247,7 @@ def test_erasing_reaches_both_tiers_of_an_unloaded_model_and_only_the_tenants_ow
     async def run():
         async with serving(line) as registry:
             a = registry.find("a")
-            assert [await fill(registry, each) for each in (ann, bob, ANYONE)] == [0, 0, 0]
+            assert [await fill(registry, *each) for each in ([ann], [bob], [ANYONE, 1])] == [0, 0, 0]
             await registry.unload(a)
             assert files() == 3
             assert await registry.erase(a, 0, ann) == BLOCK_TOKENS + 10
