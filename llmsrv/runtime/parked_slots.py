@@ -16,7 +16,8 @@ _UNKNOWN = Fingerprint(bytes(16), bytes(16), 0)  # of a model that has not been 
 
 
 def check_slot(entry: Entry, number: int) -> None:
-    if not 0 <= number < (count := slot_count(entry.offer.spec)):
+    count = slot_count(entry.offer.spec)
+    if not 0 <= number < count:
         raise RequestError(f"there is no slot {number}; use 0 to {count - 1}, or raise -np")
 
 
