@@ -230,6 +230,7 @@ def test_a_model_that_was_never_loaded_is_described_and_keeps_the_scales_set(fol
 
 def test_erasing_reaches_both_tiers_of_an_unloaded_model_and_only_the_tenants_own(folder, tmp_path):
     line = f"--models-dir {folder} --no-models-autoload --slot-save-path {tmp_path} --cache-disk-path {tmp_path}"
+    line += " -c 1024"  # so that the pool keeps all three prompts
     ann, bob = Tenant("ann", "apart"), Tenant("bob", "apart")
 
     def files():
