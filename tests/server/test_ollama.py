@@ -17,10 +17,13 @@ BRIEF = {"temperature": 0, "num_predict": 4}
 PORT = {"type": "object", "properties": {"port": {"type": "string"}}, "required": None}
 TIDE = {"type": "function", "function": {"name": "tide", "parameters": PORT}}
 CALL = "<tool_call>\n<function=tide>\n<parameter=port>\n{}\n</parameter>\n</function>\n</tool_call>"
+CUT_CALL = CALL.partition("{}")[0] + "Bre"
 SCRIPT = {
     "": ["Easy.\n</think>\n\n", "High\u2028", " water\x85"],
     "TIDES": ["Two ports.\n</think>\n\n", CALL.format("Brest"), "\n" + CALL.format("Cork")],
     "NOON": ["Done.\n</think>\n\n", "At noon."],
+    "SHORT": ["Near.\n</think>\n\n", CUT_CALL, "ST."],
+    "LONG": ["Far.\n</think>\n\n", CUT_CALL + "e" * 300, "SST."],
 }
 
 
@@ -81,6 +84,16 @@ def test_thinking_calls_and_their_results(actor):
     assert (last["message"]["content"], last["done_reason"]) == ("At noon.", "stop")
     assert "thinking" not in whole(actor, ASK, messages=user("Go."), think=False, options=BRIEF)["message"]
     assert actor.call("/api/show", model="any")["capabilities"] == ["completion", "tools", "thinking"]
+
+
+def test_a_cut_call_is_text_as_in_openais_dialect_unless_it_is_long(actor):
+    for cue, content in (("SHORT", CUT_CALL), ("LONG", "")):
+        reply = whole(actor, ASK, messages=user(cue), tools=[TIDE], think=True, options={"num_predict": 2})
+        assert (reply["message"]["content"], reply["done_reason"]) == (content, "length")
+        assert "tool_calls" not in reply["message"]
+    tool = {"type": "function", "function": {"name": "tide", "parameters": {"properties": PORT["properties"]}}}
+    (choice,) = actor.call("/v1/chat/completions", messages=user("SHORT"), tools=[tool], max_tokens=2)["choices"]
+    assert choice["message"]["content"] == CUT_CALL
 
 
 def test_no_character_of_a_reply_ends_its_line(actor):
