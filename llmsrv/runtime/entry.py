@@ -8,7 +8,7 @@ from typing import Literal, get_args
 
 from llmsrv.engine.snapshot import Snapshot
 from llmsrv.kv.store.ram_tier import ParkedCache
-from llmsrv.runtime.adapters import DefaultScales
+from llmsrv.runtime.adapters import Adapters, DefaultScales
 from llmsrv.runtime.card import ModelCard
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.runtime.offer import Offer
@@ -28,6 +28,7 @@ class Entry:
     stage: Stage = "queue"  # while it is loading
     model: LoadedModel | None = None
     card: ModelCard | None = None  # of its last load
+    adapters: Adapters | None = None  # of its last load
     last_snapshot: Snapshot | None = None  # from when it was last unloaded
     memory: Counter[str] = field(default_factory=Counter)  # the bytes that it has booked, by memory
     failure: str | None = None  # of its last load
@@ -43,7 +44,7 @@ class Entry:
     keep_alive: float | None = None  # as its last request gave it
     last_used: float = 0.0
     turn_ends: float = 0.0  # until then, it is not evicted while it is in use
-    task: asyncio.Task[None] | None = None  # that loads or unloads it
+    task: asyncio.Task[None] | None = None  # that loads or unloads it, or erases what it has parked
     timer: asyncio.TimerHandle | None = None  # that puts it to sleep
     expires_at: float | None = None  # when the timer will, in Unix time
 

@@ -174,7 +174,7 @@ def _demand(spec: ModelSpec, model: Model, tower: TowerPlan | None) -> Demand:
     return Demand(
         ctx_size=spec.ctx_size,
         context=min(model.context_length, spec.slot_ctx_size or model.context_length),
-        slots=spec.parallel if spec.parallel > 0 else USUAL_SLOTS,
+        slots=slot_count(spec),
         kv_format=KvFormat(spec.cache_type_k, spec.cache_type_v),
         step_tokens=min(spec.batch_size, spec.ubatch_size),
         longest_image=tower.tower.most_tokens if tower and model.graph.needs_whole_images else 0,
@@ -186,6 +186,10 @@ def _check_ranker(spec: ModelSpec, model: Model) -> None:
     if (spec.reranking or spec.pooling == "rank") and not model.ranker:
         flag = "--reranking" if spec.reranking else "--pooling rank"
         raise StartupError(f"{model.name} has no classifier to rank with; use a reranker, or leave out {flag}")
+
+
+def slot_count(spec: ModelSpec) -> int:
+    return spec.parallel if spec.parallel > 0 else USUAL_SLOTS
 
 
 def _check_before_downloading(spec: ModelSpec) -> None:

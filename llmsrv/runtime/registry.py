@@ -18,7 +18,9 @@ from llmsrv.runtime.downloads import Download
 from llmsrv.runtime.entry import Entry
 from llmsrv.runtime.events import Event, Events
 from llmsrv.runtime.loaded_model import LoadedModel
+from llmsrv.runtime.names import is_near_miss, listed
 from llmsrv.runtime.offer import Offer, Rules
+from llmsrv.runtime.parked_slots import check_slot, erase_parked
 from llmsrv.runtime.residence import Residence, failure_of, ram_bytes
 from llmsrv.runtime.sources import delete_from_cache
 from llmsrv.runtime.spec import ModelSpec
@@ -36,8 +38,8 @@ log = logging.getLogger(__name__)
 
 _USUAL_SHARERS = 4
 _RETRY_SECONDS = 10  # in which requests for a model that failed get the same answer, and start no other load
-_MOST_NAMED = 100
 _MOST_DOWNLOADS = 4
+_LOOK_SECONDS = 0.02
 
 
 class Catalog(Protocol):
@@ -78,8 +80,13 @@ class Registry:
     @property
     def default(self) -> Entry | None:
         """Gives the model for requests that name none: the first of the command line's, or the only one."""
-        listed = [each for each in self.entries if not each.offer.hidden]
-        return listed[0] if len(listed) == 1 or (listed and listed[0].offer.source == "flags") else None
+        offered = self.offered
+        return offered[0] if len(offered) == 1 or (offered and offered[0].offer.source == "flags") else None
+
+    @property
+    def offered(self) -> list[Entry]:
+        """Gives the models that lists show."""
+        return [each for each in self.entries if not each.offer.hidden]
 
     @property
     def loaded(self) -> list[LoadedModel]:
@@ -110,13 +117,15 @@ class Registry:
         return self._named(name) is not None or name in (*only.names, *only.adapter_names)
 
     def find(self, name: str | None) -> Entry:
-        if not self.is_router:
-            return self.entries[0]
-        if entry := self._named(name) if name else self.default:
+        if self.is_router:
+            entry = self._named(name) if name else self.default
+        else:
+            entry = None if name and self._is_mistyped(name) else self.entries[0]
+        if entry:
             return entry
-        names = [each.name for each in self.entries if not each.offer.hidden]
-        more = ", and others that GET /models lists" if len(names) > _MOST_NAMED else ""
-        hint = f"give one of: {', '.join(names[:_MOST_NAMED])}{more}" if names else "this server has no models yet"
+        offered = self.offered
+        names = [each.name for each in offered] + [adapter for each in offered for adapter in each.adapter_names]
+        hint = f"give one of: {listed(names)}" if names else "this server has no models yet"
         if not name:
             raise RequestError(f"the request names no `model`; {hint}")
         raise NotFoundError(f"no model is named {name[:200]!r}; {hint}")
@@ -159,9 +168,33 @@ class Registry:
         """Unloads a model. If it has running requests, this returns at once, and the model goes after the last."""
         if entry.offer.pinned:
             raise ConflictError(f"{entry.name} is pinned; restart the server without the pin to unload it")
-        was_loaded = entry.model is not None
+        was_loaded = entry.state == "loaded"
         self._dismiss(entry)
         if was_loaded and entry.task:
+            await asyncio.wait([entry.task])
+
+    async def erase(self, entry: Entry, number: int, tenant: Tenant = ANYONE) -> int:
+        """Erases a slot and gives its length. It loads nothing, but waits for a load or an unload that has begun."""
+        check_slot(entry, number)
+        while entry.task or (entry.model and entry.leaving):
+            if self._residence.refusal:
+                raise UnavailableError(self._residence.refusal)
+            await (asyncio.wait([entry.task]) if entry.task else asyncio.sleep(_LOOK_SECONDS))
+        if not entry.model:
+            erased = await self._residence.while_unloaded(entry, partial(erase_parked, entry, number, tenant))
+            log.info("slot %d of %s: erased %d tokens", number, entry.name, erased)
+            return erased
+        model = await self.hold(entry, tenant)
+        try:
+            if not model.slot_actions:
+                raise UnavailableError(f"the flags of {entry.name} have just changed; try again")
+            return await model.slot_actions.erase(number, tenant)
+        finally:
+            self.release(entry)
+
+    async def wait_until_parked(self, entry: Entry) -> None:
+        """Waits for an unload that has begun, during which neither the model nor the RAM tier has its slots."""
+        while entry.state == "loaded" and not entry.model and entry.task:
             await asyncio.wait([entry.task])
 
     async def reload(self) -> None:
@@ -205,20 +238,28 @@ class Registry:
     def _named(self, name: str) -> Entry | None:
         return self._by_name.get(name) or self._by_name.get(name.removesuffix(":latest"))  # as Ollama's clients add
 
+    def _is_mistyped(self, name: str) -> bool:
+        """Says whether a name was meant for one of the only model's adapters, and would get the default scales."""
+        only = self.entries[0]
+        if not only.adapter_names or self.knows(name) or self.knows(name.removesuffix(":latest")):
+            return False
+        return is_near_miss(name, only.adapter_names, only.names)
+
     def _check_may_wait(self, entry: Entry, tenant: Tenant, autoload: bool) -> None:
         if self._residence.refusal:
             raise UnavailableError(self._residence.refusal)
+        if entry.is_removed:
+            raise NotFoundError(f"{entry.name} has been removed; see GET /models")
         if not autoload and (entry.state == "unloaded" or entry.leaving in ("asked", "evicted")):
             raise RequestError(f"{entry.name} is not loaded; load it with POST /models/load, or add ?autoload=true")
-        if entry.failure and not entry.task and time.monotonic() < entry.failed_at + _RETRY_SECONDS:
+        if entry.failure and entry.state == "unloaded" and time.monotonic() < entry.failed_at + _RETRY_SECONDS:
             raise failure_of(entry)
         if sum(1 for name in entry.waiters.values() if name == tenant.name) >= max(1, entry.offer.spec.queue_limit):
             raise UnavailableError(f"the queue for {entry.name} is full; try again, or raise --queue-limit")
 
     def _dismiss(self, entry: Entry) -> None:
         entry.is_asked_for = False
-        if entry.model or entry.task:
-            self._residence.dismiss(entry, "asked")
+        self._residence.dismiss(entry, "asked")
 
     async def _download(self, repo: str) -> None:
         try:
@@ -239,7 +280,7 @@ class Registry:
             if entry is None:
                 entry = Entry(offer, ParkedCache(self.tier))
             elif (entry.offer.spec, entry.offer.pinned) != (offer.spec, offer.pinned):
-                entry.failure = entry.card = None
+                entry.failure = entry.card = entry.adapters = None
                 entry.default_scales = {}
                 self._dismiss(entry)
             entry.offer, entry.parked.capacity = offer, ram_bytes(offer.spec.cache_ram)

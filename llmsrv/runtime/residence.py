@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Coroutine, Mapping
 from contextvars import Context
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 import anyio.to_thread
 
@@ -30,6 +31,8 @@ from llmsrv.system.errors import BackendError, ServerError, StartupError
 from llmsrv.system.heap import release_freed_memory
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # A turn lasts this many times as long as the load did, so that loading takes a small share of the time.
 _TURN_LOADS, _LEAST_TURN_SECONDS, _MOST_TURN_SECONDS = 4, 1, 60
@@ -89,6 +92,9 @@ class Residence:
             entry.last_snapshot, entry.model = entry.model.snapshot(), None
 
     def dismiss(self, entry: Entry, reason: Reason) -> None:
+        if entry.state in ("sleeping", "unloaded"):
+            self._change(entry, _STATES[reason])
+            return
         entry.leaving = reason
         self.attend(entry)
 
@@ -97,6 +103,16 @@ class Residence:
         for waiter in waiters:
             if not waiter.done():
                 waiter.set_exception(error())
+
+    async def while_unloaded(self, entry: Entry, work: Callable[[], T]) -> T:
+        """Runs work on a thread for a model that has no task. Its next load waits, even if the caller is cancelled."""
+        done = self._loop.create_task(anyio.to_thread.run_sync(work), context=Context())
+
+        async def wait() -> None:
+            await asyncio.gather(done, return_exceptions=True)
+
+        self._start(entry, wait())
+        return await asyncio.shield(done)
 
     def for_checking(self, spec: ModelSpec) -> ModelSpec:
         """Gives a spec with which a dry run sees the room that a load would."""
@@ -124,7 +140,7 @@ class Residence:
             turn = _TURN_LOADS * (now - entry.turn_ends)
             entry.turn_ends = now + min(max(turn, _LEAST_TURN_SECONDS), _MOST_TURN_SECONDS)
         entry.model, entry.card, entry.failure = model, model.card, None
-        model.adapters.defaults = entry.default_scales
+        entry.adapters, model.adapters.defaults = model.adapters, entry.default_scales
         entry.loads += 1
         if not entry.leaving:
             entry.is_asked_for = False
@@ -157,7 +173,7 @@ class Residence:
         del model  # and with it the tokenizer
         await anyio.to_thread.run_sync(release_freed_memory)
         self._release(entry)
-        entry.leaving = None
+        reason, entry.leaving = entry.leaving or reason, None  # it may have been asked to go while it fell asleep
         self._change(entry, _STATES[reason])
 
     def _room(self, entry: Entry) -> Room:

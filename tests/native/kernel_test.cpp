@@ -22,6 +22,9 @@ namespace {
 constexpr int kWidth = 256, kVocabulary = 70, kHeadSize = 64, kKvHeads = 2, kTokens = 270;
 constexpr DeltaShape kState{1, 2, kHeadSize, kHeadSize, 4};
 
+// An emulator runs the portable kernels very slowly, and only has to show that an old processor has their instructions.
+constexpr int kEmulatedStride = 8;  // F16, Q5_K and a lattice type, each with another type of KV
+
 // Of the bits that AVX2, AVX-512 and NEON all give. When it changes, raise KERNEL_VERSION in backend.py too.
 constexpr uint64_t kDigest = 15694670499423639045U;
 
@@ -213,7 +216,8 @@ int main(int argc, char** argv) {  // NOLINT(misc-const-correctness): the standa
 
   uint64_t digest = 0;
   // The lattice types differ only before the kernels, so one stands for all.
-  for (int number = 0; number <= static_cast<int>(WeightType::Widened); ++number) {
+  const int stride = argc > 1 && tables.size() == 1 ? kEmulatedStride : 1;
+  for (int number = 1 % stride; number <= static_cast<int>(WeightType::Widened); number += stride) {
     const auto type =
         number == static_cast<int>(WeightType::Widened) ? WeightType::IQ2_XS : static_cast<WeightType>(number);
     const auto kv = static_cast<KvType>(number % 3);

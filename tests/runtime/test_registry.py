@@ -6,17 +6,26 @@ import threading
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from llmsrv.cli.offers import FlagCatalog
 from llmsrv.cli.parse import parse_settings
+from llmsrv.engine.prompt import Prompt
+from llmsrv.http import current_model
+from llmsrv.http.abilities import check_pools
+from llmsrv.kv.store.file_format import BLOCK_TOKENS
+from llmsrv.kv.tenants import ANYONE, Root, Tenant
 from llmsrv.runtime import ledger, loaded_model, residence
+from llmsrv.runtime.names import is_near_miss
 from llmsrv.runtime.placement import sizing
+from llmsrv.runtime.preview import described_adapters, described_card
 from llmsrv.runtime.registry import Registry
 from llmsrv.system.errors import ConflictError, NotFoundError, RequestError, ServerError, UnavailableError
 from tests.formats.conftest import hub  # noqa: F401
+from tests.models import adapter_files
 from tests.server.running import tokens
 from tests.tiny import write_gguf
 
@@ -169,6 +178,18 @@ async def test_without_autoload_only_a_sleeping_model_wakes(registry):
     await until(lambda: a.state == "unloaded")
 
 
+@scenario("--no-models-autoload")
+async def test_a_model_that_is_unloaded_asleep_or_falling_asleep_does_not_wake(registry):
+    a = registry.find("a")
+    for is_time in (lambda: a.state == "sleeping", lambda: not a.model):
+        await use(registry, "a", keep_alive=0, autoload=True)
+        await until(is_time)
+        await registry.unload(a)
+        assert a.state == "unloaded"
+        with pytest.raises(RequestError, match="not loaded"):
+            await use(registry, "a")
+
+
 @scenario("-t 5")
 async def test_models_share_their_threads(registry):
     def native_threads():
@@ -178,6 +199,83 @@ async def test_models_share_their_threads(registry):
     before = native_threads()
     await asyncio.gather(*(use(registry, name) for name in "abcabc"))
     assert native_threads() < before + 4
+
+
+@scenario("-m x --lora poet.gguf")
+async def test_an_unknown_name_lists_adapters_too(registry):
+    with pytest.raises(NotFoundError, match="x, a, b, bad, c, poet"):
+        registry.find("Poet")
+
+
+def test_a_name_that_is_closer_to_the_models_is_no_near_miss():
+    names = ["llama-3-8b-lora"], ["Llama-3-8B.gguf"]
+    assert is_near_miss("llama_3_8b_lor", *names) and not is_near_miss("llama3:8b", *names)
+
+
+def test_a_model_that_was_never_loaded_is_described_and_keeps_the_scales_set(folder, tmp_path):
+    adapter_files.write_gguf(tmp_path / "poet.gguf", adapter_files.random_pairs({"blk.0.attn_k": (32, 64)}))
+    (tmp_path / "p.ini").write_text(f"[a]\nm = {folder}/a.gguf\nlora = {tmp_path}/poet.gguf")
+
+    async def run():
+        async with serving(f"--models-preset {tmp_path}/p.ini") as registry:
+            entry = registry.find("a")
+            adapters = await described_adapters(entry, ANYONE)
+            assert [each.name for each in adapters.loaded] == ["poet"] and adapters.scales(ANYONE) == {0: 1}
+            adapters.set_scales(ANYONE, {0: 0.5})
+            assert (await described_card(entry, ANYONE)).pooling is None and not entry.loads
+            assert (await registry.hold(entry)).adapters.scales(ANYONE) == {0: 0.5}
+
+    asyncio.run(run())
+
+
+def test_erasing_reaches_both_tiers_of_an_unloaded_model_and_only_the_tenants_own(folder, tmp_path):
+    line = f"--models-dir {folder} --no-models-autoload --slot-save-path {tmp_path} --cache-disk-path {tmp_path}"
+    line += " -c 1024"  # so that the pool keeps all three prompts
+    ann, bob = Tenant("ann", "apart"), Tenant("bob", "apart")
+
+    def files():
+        return len(list(tmp_path.glob("*/*.kv")))
+
+    async def fill(registry, tenant, slot=0):
+        entry = registry.find("a")
+        model = await registry.hold(entry, tenant, autoload=True)
+        prompt = Prompt(tokens(BLOCK_TOKENS + 10, 1), Root(tenant.space))
+        request = replace(model.defaults, prompt=prompt, max_tokens=1, slot=slot)
+        (finished,) = await model.submit([request], tenant).finished()
+        registry.release(entry)
+        return finished.cached_tokens
+
+    async def run():
+        async with serving(line) as registry:
+            a = registry.find("a")
+            assert [await fill(registry, *each) for each in ([ann], [bob], [ANYONE, 1])] == [0, 0, 0]
+            await registry.unload(a)
+            assert files() == 3
+            assert await registry.erase(a, 0, ann) == BLOCK_TOKENS + 10
+            assert (files(), len(a.parked.conversations), a.loads) == (2, 2, 1)
+            assert await fill(registry, ann) == 0 and await fill(registry, bob) == BLOCK_TOKENS + 9
+        async with serving(line) as registry:  # after a restart, once every slot is erased
+            a = registry.find("a")
+            assert await registry.erase(a, 0, ann) == 0 and files() == 3
+            assert await registry.erase(a, 1, ann) == 0 and files() == 1 and not a.loads
+            assert await fill(registry, bob) == BLOCK_TOKENS
+
+    asyncio.run(run())
+
+
+def test_a_request_with_no_name_goes_to_the_only_model_that_can_serve_it(folder, monkeypatch):
+    embedder = "--embeddings --pooling mean"
+
+    async def chosen(line):
+        async with serving(f"--models-max 1 -m {folder}/a.gguf -m {folder}/bad.gguf {line}") as registry:
+            asker = SimpleNamespace(model=None, tenant=ANYONE)
+            monkeypatch.setattr(current_model, "registry", lambda: registry)
+            monkeypatch.setattr(current_model, "caller", lambda: asker)
+            return (await current_model.hold_model(check_pools)).card.name
+
+    assert asyncio.run(chosen(f"-m {folder}/b.gguf {embedder}")) == "b.gguf"
+    with pytest.raises(RequestError, match=r"serve this route: b\.gguf, c\.gguf$"):
+        asyncio.run(chosen(f"-m {folder}/b.gguf {embedder} -m {folder}/c.gguf {embedder}"))
 
 
 def test_the_only_model_sleeps_and_wakes_with_its_cache(folder):

@@ -71,6 +71,7 @@ def test_a_slot_is_erased_across_a_swap(router):
     router.complete(tokens(50, 9), 1, model="b", id_slot=1)
     router.call("/models/unload", model="b")
     assert router.call("/slots/1?action=erase", model="b")["n_erased"] == 50
+    assert states(router)["b"] == "unloaded"
     assert router.complete(tokens(50, 9), 1, model="b")["timings"]["cache_n"] == 0
 
 
@@ -91,6 +92,29 @@ def test_loading_is_reported_and_monitors_load_nothing(router):
     assert router.get("/v1/models/c").json()["memory"] == {
         "CPU": router.metric('llmsrv:memory_booked_bytes{memory="CPU"}')
     }
+
+
+def test_looks_and_refused_requests_evict_nothing(router):
+    router.complete(tokens(40, 3), 1, model="b", id_slot=0)
+    router.call("/slots/0?action=save", model="b", filename="of-b")
+    router.complete("one", 1, model="a")
+    assert router.get("/slots?model=b").json()[0]["n_tokens"] == 40
+    for query in ("", "?model=b", "?model=c"):
+        (file,) = router.get(f"/slots/files{query}").json()["files"]
+        assert file["filename"] == "of-b" and bool(file["problem"]) == (query == "?model=c")
+    assert router.delete("/slots/files/of-b").is_success
+    assert router.get("/kv?model=b").json()["n_pages"] == router.call("/kv/defrag", model="b")["n_moved"] == 0
+    for route in ("/v1/embeddings", "/embedding", "/api/embed", "/v1/rerank", "/v2/rerank"):
+        body = {"model": "b", "input": "x", "query": "x", "documents": ["x"]}
+        assert router.post(route, json=body).status_code == 501
+    assert "no saved slot" in router.refusal("/slots/0?action=restore", model="b", filename="of-b")
+    assert "no slot 2" in router.refusal("/slots/2?action=save", model="b", filename="x")
+    assert states(router)["a"] == "loaded"
+
+
+def test_a_refusal_names_the_models_that_can_serve_the_route(router):
+    assert "give one of: a" in router.refusal("/v1/embeddings", 501, model="b", input="x")
+    assert "serve a reranker" in router.refusal("/v1/rerank", 501, query="x", documents=["x"])
 
 
 def test_what_clients_may_not_do_or_see(router, folder):

@@ -65,8 +65,8 @@ ProjectStage::ProjectStage(const Buffer& input, std::vector<Projection> projecti
   for (Projection& projection : projections_) {
     projection.check(input);
     for (LowRank& term : projection.linear.adapters) adapters_.push_back(&term);
-    if (projection.gate) {
-      for (LowRank& term : projection.gate->adapters) adapters_.push_back(&term);
+    if (Affine* gate = projection.gate ? &*projection.gate : nullptr) {
+      for (LowRank& term : gate->adapters) adapters_.push_back(&term);
     }
     strips_ += projection.linear.matrix->strips();
   }

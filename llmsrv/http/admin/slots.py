@@ -16,13 +16,15 @@ from llmsrv.http.current_model import (
     check_started,
     hold_model,
     named_entry,
+    readable_card,
     registry,
     switches,
-    watched_model,
 )
 from llmsrv.http.responses import Json, json_reply
 from llmsrv.kv.tenants import salt_digest
 from llmsrv.runtime.entry import Entry
+from llmsrv.runtime.parked_slots import check_slot, parked_views
+from llmsrv.runtime.saved_slots import SavedSlots
 from llmsrv.system.errors import NotEnabledError, RequestError, UnavailableError
 
 routes = Blueprint("slots", __name__)
@@ -46,7 +48,12 @@ def check_monitoring() -> None:
 async def list_slots() -> Response:
     """List the slots, with no text."""
     check_monitoring()
-    model = await watched_model()
+    entry = named_entry()
+    card = await readable_card(entry)
+    await registry().wait_until_parked(entry)
+    if card and not entry.model:
+        return json_reply([described(view, card) for view in parked_views(entry, caller().tenant)])
+    model = entry.model or await hold_model()
     if request.args.get("fail_on_no_slot", "0") not in ("", "0") and model.snapshot().busy_slots == model.card.slots:
         raise UnavailableError("no slot available")
     return json_reply([described(view, model.card) for view in model.slot_views(caller().tenant)])
@@ -117,6 +124,20 @@ async def _actions() -> SlotActions:
     return actions
 
 
+def _saved_slots(entry: Entry) -> SavedSlots:
+    if not (path := entry.offer.spec.slot_save_path):
+        raise NotEnabledError(_NO_ACTIONS)
+    return SavedSlots(path, entry.parked.fingerprint)
+
+
+async def _files() -> SlotActions | SavedSlots:
+    """Gives the folder, and loads nothing. A router's request that names no model gets the shared one."""
+    if not asked_name() and (shared := registry().rules.slot_save_path):
+        return SavedSlots(shared)
+    entry = named_entry()
+    return await _actions() if entry.model and not entry.leaving else _saved_slots(entry)
+
+
 @routes.post("/slots/<slot>")
 async def act(slot: str) -> Response:
     """Save, restore or erase a slot."""
@@ -129,10 +150,14 @@ async def act(slot: str) -> Response:
         raise RequestError("a slot's id must be a whole number; GET /slots lists them") from None
     if action == "erase":
         await read_model_name()
-        return json_reply({"id_slot": number, "n_erased": await (await _actions()).erase(number, tenant)})
+        _check_actions()
+        return json_reply({"id_slot": number, "n_erased": await registry().erase(named_entry(), number, tenant)})
     if action not in ("save", "restore"):
         raise RequestError("`action` must be save, restore or erase")
     body = await read_body(SlotFile)
+    if not (entry := named_entry()).model:  # so that nothing is evicted for a refusal
+        await _saved_slots(entry).check(body.filename, tenant, must_exist=action == "restore")
+        check_slot(entry, number)
     actions, started = await _actions(), time.perf_counter()
     name = body.filename
     if action == "save":
@@ -160,7 +185,7 @@ async def list_files() -> Response:
             "problem": each.problem,
             "read_only": each.read_only,
         }
-        for each in await (await _actions()).listing(caller().tenant)
+        for each in await (await _files()).listing(caller().tenant)
     ]
     return json_reply({"files": files})
 
@@ -168,5 +193,5 @@ async def list_files() -> Response:
 @routes.delete("/slots/files/<path:name>")
 async def delete_file(name: str) -> Response:
     """Delete a saved slot file."""
-    await (await _actions()).delete(name, caller().tenant)
+    await (await _files()).delete(name, caller().tenant)
     return json_reply({"filename": name, "deleted": True})

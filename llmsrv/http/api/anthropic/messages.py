@@ -12,6 +12,7 @@ from quart import Blueprint, Response
 
 from llmsrv.chat.conversation import Conversation, Message, effort_variables
 from llmsrv.engine.request import Finished, Progress, Update
+from llmsrv.http.abilities import check_writes
 from llmsrv.http.api.anthropic.history import ClientTool, Turn, read_tools, read_turns
 from llmsrv.http.api.attribution import without_attribution
 from llmsrv.http.api.chat_output import Block, BlockReader
@@ -105,7 +106,7 @@ async def count_tokens(fields: CreateMessage, model: LoadedModel) -> Response:
 
 
 @routes.post("/v1/messages")
-@takes(CreateMessage)
+@takes(CreateMessage, check_writes)
 async def messages(fields: CreateMessage, model: LoadedModel) -> Response:
     """Answer a chat, in Anthropic's dialect."""
     if fields.choices > 1:

@@ -17,6 +17,7 @@ from llmsrv.chat.conversation import (
 )
 from llmsrv.engine.request import Finished, Progress, Update
 from llmsrv.engine.service.reply import Reply
+from llmsrv.http.abilities import check_writes
 from llmsrv.http.api.attribution import without_attribution
 from llmsrv.http.api.chat_logprobs import Scored
 from llmsrv.http.api.chat_output import ChoiceReader
@@ -121,7 +122,7 @@ async def input_tokens(fields: ChatCompletion, model: LoadedModel) -> Response:
 
 @routes.post("/v1/chat/completions")
 @routes.post("/chat/completions")
-@takes(ChatCompletion)
+@takes(ChatCompletion, check_writes)
 async def chat_completions(fields: ChatCompletion, model: LoadedModel) -> Response:
     """Answer a chat, in OpenAI's dialect."""
     job = with_logprobs(await prepare_chat(lambda: conversation_of(fields), fields, model), fields)

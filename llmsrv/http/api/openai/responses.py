@@ -10,6 +10,7 @@ from quart import request as http_request
 from werkzeug.exceptions import NotFound
 
 from llmsrv.chat.conversation import Conversation, Message
+from llmsrv.http.abilities import check_writes
 from llmsrv.http.api.attribution import without_attribution
 from llmsrv.http.api.chats import MOST_MESSAGES, ChatFields, count_chat, prepare_chat
 from llmsrv.http.api.content import Part
@@ -145,7 +146,7 @@ async def delete_response(response_id: str) -> Response:
 
 @routes.post("/v1/responses")
 @routes.post("/responses")
-@takes(CreateResponse)
+@takes(CreateResponse, check_writes)
 async def responses(fields: CreateResponse, model: LoadedModel) -> Response:
     """Answer a chat, in the dialect of OpenAI's Responses API."""
     if fields.max_output_tokens is not None:
