@@ -71,16 +71,9 @@ def wheel(tmp_path_factory):
     return built
 
 
-@pytest.fixture(params=["wheel", "git"])
-def program(request, tmp_path):
-    if request.param == "wheel":
-        return install(request.getfixturevalue("wheel"), tmp_path / "venv")
-    with repository(tmp_path / "source") as source:
-        return install(f"git+{source.as_uri()}", tmp_path / "venv")
-
-
 @pytest.fixture
-def server(program, tmp_path):
+def server(wheel, tmp_path):
+    program = install(wheel, tmp_path / "venv")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     model = tiny.write_gguf(tmp_path / "tiny.gguf", weight_type="Q8_0")

@@ -44,7 +44,8 @@ needs_peer = pytest.mark.skipif(not oracles.PEER, reason="LLMSRV_PEER_SERVER nam
 def made(request, tmp_path_factory):
     """Gives the folder in which run_converter.py has made the selected cases, all in one process."""
     root = tmp_path_factory.mktemp("families")
-    names = [item.callspec.params["case"] for item in request.session.items if "made" in item.fixturenames]
+    items = [item for item in request.session.items if item.module is request.module and "made" in item.fixturenames]
+    names = [item.callspec.params["case"] for item in items]
     jobs = [
         {
             "folder": tiny.save_folder(root / name, CONFIGS[name], {}, tiny.Tiny()),

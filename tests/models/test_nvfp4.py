@@ -41,7 +41,7 @@ def write(path, case, *, as_floats=False, stretch=1):
             rows, columns = (rows, EXPERT_SIZE) if "down" in name else (EXPERT_SIZE, columns)
         count = stack[0] if stack else 1
         blocks = matrix(rng, count * rows, columns, "NVFP4").data.reshape(*stack, rows, -1)
-        scales = (stretch * rng.uniform(1e-4, 6e-4, count)).astype(np.float32)
+        scales = (stretch * rng.uniform(4e-5, 2.4e-4, count)).astype(np.float32)
         if not as_floats:
             encoded |= {name: (NVFP4, blocks), f"{stem}.scale": (F32, scales), f"{stem}.input_scale": (F32, 9 * scales)}
             continue

@@ -196,6 +196,11 @@ std::vector<float> check_mamba(const Kernels& kernels) {
   return found;
 }
 
+// The lattice types differ only before the kernels, so one stands for all.
+WeightType type_under_test(int number) {
+  return number == static_cast<int>(WeightType::Widened) ? WeightType::IQ2_XS : static_cast<WeightType>(number);
+}
+
 void compare_mamba(const std::vector<const Kernels*>& tables) {
   const std::vector<float> scanned = check_mamba(*tables.front());
   for (const Kernels* kernels : std::span(tables).subspan(1)) {
@@ -215,11 +220,9 @@ int main(int argc, char** argv) {  // NOLINT(misc-const-correctness): the standa
   compare_mamba(tables);
 
   uint64_t digest = 0;
-  // The lattice types differ only before the kernels, so one stands for all.
   const int stride = argc > 1 && tables.size() == 1 ? kEmulatedStride : 1;
   for (int number = 1 % stride; number <= static_cast<int>(WeightType::Widened); number += stride) {
-    const auto type =
-        number == static_cast<int>(WeightType::Widened) ? WeightType::IQ2_XS : static_cast<WeightType>(number);
+    const WeightType type = type_under_test(number);
     const auto kv = static_cast<KvType>(number % 3);
     const std::vector<float> portable = run(*tables.back(), type, kv, 1, {kTokens});
     std::vector<float> fastest;

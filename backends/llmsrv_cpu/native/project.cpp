@@ -62,12 +62,13 @@ void Projection::run_strip(const Kernels& kernels, int strip, int first, const M
 ProjectStage::ProjectStage(const Buffer& input, std::vector<Projection> projections, const ThreadPool& threads,
                            Region& scratch)
     : input_(input), projections_(std::move(projections)), scratch_(scratch) {
+  const auto add_adapters = [this](Affine& affine) {
+    for (LowRank& term : affine.adapters) adapters_.push_back(&term);
+  };
   for (Projection& projection : projections_) {
     projection.check(input);
-    for (LowRank& term : projection.linear.adapters) adapters_.push_back(&term);
-    if (Affine* gate = projection.gate ? &*projection.gate : nullptr) {
-      for (LowRank& term : gate->adapters) adapters_.push_back(&term);
-    }
+    add_adapters(projection.linear);
+    if (std::optional<Affine>& gate = projection.gate; gate) add_adapters(*gate);
     strips_ += projection.linear.matrix->strips();
   }
   for (int thread = 0; thread < threads.size(); ++thread) {

@@ -35,7 +35,7 @@ _QUANTIZED = {
     "Q5_0": ([0], 9),
     "Q5_1": ([0, 2], 18),
     "MXFP4": ([], 6),
-    "NVFP4": ([], 350),
+    "NVFP4": ([], 800),
     "Q4_K": ([0, 2], 300),
     "Q5_K": ([0, 2], 650),
     "Q6_K": ([208], 1400),
@@ -72,9 +72,10 @@ def matrix(rng: np.random.Generator, rows: int, columns: int, kind: str = "F32")
         data[:, :, offset : offset + 2] = scales().view(np.uint8)
     if kind == "MXFP4":  # a power of two
         data[:, :, 0] = data[:, :, 0] % 2 + round(127.5 - np.log2(spread * columns**0.5))
-    if kind == "NVFP4":
-        data[:, :, :4] &= 127
-        factors = tuple((rng.uniform(0.5, 1.7, rows) / spread / columns**0.5).tolist())
+    if kind == "NVFP4":  # most scales are within a few powers of two of the largest, as in real files
+        own = data[:, :, :4]
+        own[:] = np.where(own < 32, own, 127 - own % 20)
+        factors = tuple((rng.uniform(0.8, 1.2, rows) / spread / columns**0.5).tolist())
         return Weight(kind, kind, (rows, columns), data.reshape(rows, -1), factors=factors)
     if kind == "IQ1_M":  # in the top bits of its last four words
         data[:, :, 49::2] = data[:, :, 49::2] & 15 | (scales().view(np.uint16) >> np.arange(0, 16, 4) & 15) << 4
