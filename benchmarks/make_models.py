@@ -4,12 +4,12 @@
 
 A name is a model and a weight type. Any type but F16 is made from the F16 file, by llama.cpp's llama-quantize.
 
-smol  SmolLM2-135M-Instruct, with its real weights.
-b1    Llama 3.2 1B's layer shapes, with seeded random weights and SmolLM2's vocabulary, for speed only. Its rows are
-      multiples of 256, so K-quants apply to every matrix, which is not so for SmolLM2's 576.
+smol    SmolLM2-135M-Instruct, with its real weights.
+b1      Llama 3.2 1B's layer shapes, with seeded random weights and SmolLM2's vocabulary, for speed only. Its rows are
+        multiples of 256, so K-quants apply to every matrix, which is not so for SmolLM2's 576.
 latent  The first 5 layers of GLM-4.7-Flash, with 16 experts, made in the same way.
-mamba The first 10 layers of Granite 4.0 H Micro, 9 of them Mamba-2, made in the same way.
-conv  The first 9 layers of LFM2-1.2B, 6 of them short convolutions, made in the same way.
+mamba   The first 10 layers of Granite 4.0 H Micro, 9 of them Mamba-2, made in the same way.
+conv    The first 9 layers of LFM2-1.2B, 6 of them short convolutions, made in the same way.
 """
 
 import argparse

@@ -3,7 +3,8 @@
 _SLOWDOWN = 2.5  # a mixed step may take this many times as long as one that only decodes
 _LEAST_TOKENS = 4  # these come almost free with the reading of the weights
 _FIRST_TOKENS = 16.0
-_TOWER_SLOWDOWN = 2.0  # the vision tower may take this many decode steps' time between two of them
+_TOWER_SLOWDOWN = 2.2  # a step and the vision tower's turn after it may take this many decode steps' time
+_LEAST_TOWER_SHARE = 0.2  # of a decode step's time, so that prompts cannot starve the tower
 _TOWER_SECONDS = 0.25  # with no stream, a turn holds up only new requests and cancellations
 
 
@@ -20,7 +21,8 @@ class Pacer:
     def tower_seconds(self, *, beside_streams: bool) -> float:
         """Gives the length of the vision tower's next turn. Beside prompts alone, it gets as much as they had."""
         if beside_streams:
-            return _TOWER_SLOWDOWN * self._decode_seconds
+            left = _TOWER_SLOWDOWN * self._decode_seconds - max(self._decode_seconds, self._prefill_seconds)
+            return max(left, _LEAST_TOWER_SHARE * self._decode_seconds)
         seconds, self._prefill_seconds = max(_TOWER_SECONDS, self._prefill_seconds), 0.0
         return seconds
 
