@@ -89,11 +89,16 @@ def gaps_meanwhile(server: Server, file: bytes) -> str:
     with ThreadPoolExecutor(1) as pool:
         asked = pool.submit(first_token, server, file)
         busy = [calm[-1], next(arrivals), *(next(arrivals) for _ in iter(asked.done, True)), next(arrivals)]
+    after = [next(arrivals) for _ in range(_CALM_TOKENS)]
     events.close()
-    usual, gaps = median(end - start for start, end in pairwise(calm)), [end - start for start, end in pairwise(busy)]
+    # The stream's own attention grows by thousands of tokens meanwhile, and its usual gap in proportion.
+    first, last = (median(end - start for start, end in pairwise(each)) for each in (calm, after))
+    gaps = [end - start for start, end in pairwise(busy)]
+    ratios = [gap / (first + (last - first) * place / len(gaps)) for place, gap in enumerate(gaps)]
     return (
-        f"usual gap {1000 * usual:.1f} ms; of {len(gaps)} gaps, p99 is {p99(gaps) / usual:.1f} times that and the "
-        f"longest {max(gaps) / usual:.1f}; the image took {asked.result()[0]:.1f} s"
+        f"the usual gap grew from {1000 * first:.1f} to {1000 * last:.1f} ms; of {len(gaps)} gaps, p99 is "
+        f"{p99(ratios):.1f} times the usual one at its depth, and {p99(gaps) / first:.1f} times that at the start; "
+        f"the image took {asked.result()[0]:.1f} s"
     )
 
 

@@ -3,7 +3,7 @@
 _SLOWDOWN = 2.5  # a mixed step may take this many times as long as one that only decodes
 _LEAST_TOKENS = 4  # these come almost free with the reading of the weights
 _FIRST_TOKENS = 16.0
-_TOWER_SLOWDOWN = 2.2  # a step and the vision tower's turn after it may take this many decode steps' time
+_TOWER_SLOWDOWN = 2.8  # a step and the vision tower's turn after it may take this many decode steps' time
 _LEAST_TOWER_SHARE = 0.2  # of a decode step's time, so that prompts cannot starve the tower
 _TOWER_SECONDS = 0.25  # with no stream, a turn holds up only new requests and cancellations
 
