@@ -38,9 +38,9 @@ def open_model(spec: ModelSpec, check: Check) -> Model:
     return model
 
 
-def fetch_model(spec: ModelSpec, check: Check, on_progress: OnProgress, *, resumable: bool = False) -> Path:
+def fetch_model(spec: ModelSpec, check: Check, on_progress: OnProgress | None = None) -> Path:
     """Downloads what `open_model` would, and maps nothing."""
-    return _locate(spec, partial(_dry_run, _options(spec), check), on_progress, resumable=resumable)
+    return _locate(spec, partial(_dry_run, _options(spec), check), on_progress)
 
 
 def _options(spec: ModelSpec) -> LoadOptions:
@@ -65,9 +65,7 @@ def _dry_run(options: LoadOptions, check: Check, path: Path) -> None:
     raise refusal(reason)
 
 
-def _locate(
-    spec: ModelSpec, dry_run: DryRun, on_progress: OnProgress | None = None, *, resumable: bool = False
-) -> Path:
+def _locate(spec: ModelSpec, dry_run: DryRun, on_progress: OnProgress | None = None) -> Path:
     if spec.path:
         if repositories.is_repository(str(spec.path)) and not spec.path.parent.exists():
             raise StartupError(f"there is no such file as {spec.path}; for a model on Hugging Face, use -hf")
@@ -77,13 +75,7 @@ def _locate(
         log.info("for a better one, try `llmsrv -hf HuggingFaceTB/SmolLM2-1.7B-Instruct` or `llmsrv -m FILE.gguf`")
     repo = DEFAULT_REPO if spec.hf_repo is None else spec.hf_repo
     return repositories.download(
-        repo,
-        spec.hf_file,
-        token=spec.hf_token,
-        offline=spec.offline,
-        dry_run=dry_run,
-        on_progress=on_progress,
-        resumable=resumable,
+        repo, spec.hf_file, token=spec.hf_token, offline=spec.offline, dry_run=dry_run, on_progress=on_progress
     )
 
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from llmsrv.formats.hub.progress import OnProgress
 from llmsrv.runtime.adapters import open_adapters
 from llmsrv.runtime.draft import find_draft
 from llmsrv.runtime.load import check_model, check_room, demand_of
@@ -14,10 +13,10 @@ from llmsrv.runtime.projector import find_sight
 from llmsrv.runtime.spec import ModelSpec
 
 
-def pull(spec: ModelSpec, on_progress: OnProgress) -> Path:
-    """Fetches the model with its projector and drafter, and gives its path. An interrupted call can be resumed."""
+def pull(spec: ModelSpec) -> Path:
+    """Fetches the model with its projector and drafter, and gives its path."""
     check = partial(check_model, spec)
-    path = fetch_model(spec, check, on_progress, resumable=True)
+    path = fetch_model(spec, check)
     model = open_model(spec, check)
     adapted = replace(model, graph=open_adapters(spec, model)[0])
     named = find_draft(model, spec)

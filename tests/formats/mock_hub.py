@@ -19,7 +19,7 @@ class MockHub(ThreadingHTTPServer):
         self.claimed_size = None
         self.sizes_in_info = True
         self.ranges = "honoured"  # or "ignored", or "refused"
-        self.etags = {}  # by file name, in place of made-up ones
+        self.digests = {}  # the SHA-256 that the listing gives, by file name
         self.breaks_at = None  # a download is cut off at this byte, and cannot be resumed
         self.storage = None  # another MockHub, to which files are redirected
         self.requests = 0
@@ -63,13 +63,16 @@ class _Handler(BaseHTTPRequestHandler):
             siblings = [
                 {"rfilename": name, "size": size if hub.sizes_in_info else None} for name, size in sizes.items()
             ]
+            for entry in siblings:
+                if digest := hub.digests.get(entry["rfilename"]):
+                    entry["lfs"] = {"size": entry["size"], "sha256": digest, "pointerSize": 130}
             return self._json({"id": repo, "sha": commit, "siblings": siblings})
         if repo in hub.gated:
             return self._json({}, 401, {"X-Error-Code": "GatedRepo"})
         name = rest.split("/", 3)[3]
         if name not in sizes:
             return self._json({}, 404, {"X-Error-Code": "EntryNotFound"})
-        headers = {"ETag": f'"{hub.etags.get(name) or _digest(name)}"', "X-Repo-Commit": commit}
+        headers = {"ETag": f'"{hub.digests.get(name) or _digest(name)}"', "X-Repo-Commit": commit}
         if hub.storage:
             linked = {"Location": hub.storage.url + self.path, "X-Linked-Size": sizes[name]}
             return self._reply(302, io.BytesIO(), 0, headers | linked)

@@ -3,6 +3,8 @@
 import hashlib
 import logging
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from huggingface_hub import scan_cache_dir
@@ -111,12 +113,12 @@ def test_a_models_packed_weights_go_with_it(hub, run, model, tmp_path):
 
 
 @pytest.mark.parametrize("then", ["honoured", "ignored", "-hf", "damaged", "rm"])
-def test_an_interrupted_pull_is_resumed(hub, run, model, tmp_path, caplog, then):
+def test_an_interrupted_download_is_resumed(hub, run, model, tmp_path, caplog, then):
     content = model.read_bytes()
-    hub.repos["o/r"], hub.etags = {model.name: model}, {model.name: hashlib.sha256(content).hexdigest()}
+    hub.repos["o/r"], hub.digests = {model.name: model}, {model.name: hashlib.sha256(content).hexdigest()}
     hub.breaks_at = half = len(content) * 3 // 4
     with pytest.raises(StartupError, match="try again"):
-        run(pull, "o/r:Q8_0")
+        download("o/r") if then == "-hf" else run(pull, "o/r:Q8_0")
     (part,) = tmp_path.glob("cache/*/llmsrv-unfinished/*/*")
     assert part.read_bytes() == content[:half] and run(listing)[0].endswith("unfinished")
     if then == "rm":
@@ -133,3 +135,18 @@ def test_an_interrupted_pull_is_resumed(hub, run, model, tmp_path, caplog, then)
     assert download("o/r", offline=True).read_bytes() == content and run(listing)[0].endswith("GGUF")
     if then != "damaged":
         assert hub.ranges_asked[-1] == (model.name, len(content) - half) and len(hub.fetched) == 1
+
+
+def test_a_second_download_of_a_file_waits_for_the_first(hub, model):
+    hub.repos["o/r"] = {model.name: model}
+    begun, waiting = threading.Event(), threading.Event()
+
+    def hold(done, total):
+        begun.set()
+        assert waiting.wait(60)
+
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(download, "o/r", on_progress=hold)
+        assert begun.wait(60)
+        assert download("o/r", on_progress=lambda *_: waiting.set()) == first.result()
+    assert first.result().read_bytes() == model.read_bytes() and hub.fetched == [model.name]

@@ -1,8 +1,6 @@
 """`llmsrv pull` downloads a model."""
 
 import os
-import sys
-import time
 
 from llmsrv.cli.logs import start_logging
 from llmsrv.cli.parse import Caller, parse_settings
@@ -10,22 +8,6 @@ from llmsrv.cli.subcommand import Parser
 from llmsrv.client.text import printable
 from llmsrv.runtime.pull import pull
 from llmsrv.system.errors import StartupError
-from llmsrv.system.units import size_text
-
-
-class _Progress:
-    """Keeps one line up to date on a terminal, and otherwise adds one now and then."""
-
-    def __init__(self) -> None:
-        self._is_terminal = sys.stderr.isatty()
-        self._due = 0.0
-
-    def __call__(self, done: int, total: int) -> None:
-        if total and (now := time.monotonic()) >= self._due:
-            self._due = now + (0.25 if self._is_terminal else 30)
-            line = f"{100 * done // total:3d}%  {size_text(done)} of {size_text(total)}"
-            # The cursor goes back, so that the next line of the log replaces this one.
-            print(f"{line:<32}", end="\r" if self._is_terminal else "\n", file=sys.stderr, flush=True)
 
 
 def parser() -> Parser:
@@ -45,4 +27,4 @@ def main(arguments: list[str]) -> None:
     if settings.is_router or not settings.model.hf_repo:
         raise StartupError("llmsrv pull takes one model; name it as OWNER/REPO[:QUANT]")
     start_logging(settings.log)
-    print(printable(str(pull(settings.model, _Progress())), 4096))
+    print(printable(str(pull(settings.model)), 4096))

@@ -9,8 +9,9 @@ from typing import Any
 
 from llmsrv.formats.hub.access import HubAccess
 from llmsrv.formats.hub.cache import repository_folder
-from llmsrv.formats.hub.progress import OnProgress, reporting_bar
-from llmsrv.formats.hub.unfinished import fetch_blob, unfinished_in
+from llmsrv.formats.hub.file_choice import weight_files
+from llmsrv.formats.hub.progress import OnProgress, ShownProgress, reporting_bar
+from llmsrv.formats.hub.unfinished import Blob, fetch_blobs, unfinished_in
 from llmsrv.formats.shards import shard_names
 from llmsrv.system.errors import NoRoomError
 
@@ -32,10 +33,12 @@ class RemoteRepository:
         info = api.model_info(repo, files_metadata=True, timeout=_LISTING_TIMEOUT_SECONDS)
         self.name = repo
         self.commit = info.sha
-        self.sizes = {entry.rfilename: entry.size or 0 for entry in info.siblings or ()}
-        if any(entry.size is None for entry in info.siblings or ()):  # some mirrors give sizes only in the tree
+        files = [(entry.rfilename, entry.size, entry.lfs) for entry in info.siblings or ()]
+        if any(size is None for _, size, _ in files):  # some mirrors give sizes only in the tree
             tree = api.list_repo_tree(repo, recursive=True, revision=info.sha)
-            self.sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
+            files = [(entry.path, entry.size, entry.lfs) for entry in tree if isinstance(entry, RepoFile)]
+        self.sizes = {name: size or 0 for name, size, _ in files}
+        self._digests = {name: lfs.sha256 for name, _, lfs in files if lfs}
         self._access = access
         self._folder = repository_folder(access.caches[0], repo)
         self._options: dict[str, Any] = {
@@ -51,31 +54,16 @@ class RemoteRepository:
     def download(self, names: list[str], on_progress: OnProgress | None = None) -> Path:
         """Fetches those of the files that are not cached, records the listing, and gives the snapshot."""
         from huggingface_hub import snapshot_download
-
-        patterns = [glob.escape(name) for name in names]
-        bar = reporting_bar(on_progress) if on_progress else None
-        return Path(snapshot_download(self.name, allow_patterns=patterns, tqdm_class=bar, **self._options))
-
-    def download_resumably(self, names: list[str], on_progress: OnProgress | None) -> None:
-        """Fetches large files in turn, and keeps what came if it is stopped. It leaves to `download` any it cannot."""
-        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-        endpoint, token = self._access.endpoint, self._access.token
-        before, total = 0, sum(self.sizes[name] for name in names)
-
-        def report(done: int) -> None:
-            if on_progress:
-                on_progress(before + done, total)
-
-        for name in names:
-            size, url = self.sizes[name], hf_hub_url(self.name, name, revision=self.commit, endpoint=endpoint)
-            if size <= constants.MAX_HTTP_DOWNLOAD_SIZE and not self._is_cached(name):
-                etag = get_hf_file_metadata(url, token=token, endpoint=endpoint).etag or ""
-                if _ETAG.fullmatch(etag):
-                    fetch_blob(url, build_hf_headers(token=token), name, size, self._folder / "blobs" / etag, report)
-                    self.download([name], lambda *_: None)  # which only links it
-            before += size
+        report = on_progress or ShownProgress()
+        blobs = list(filter(None, map(self._resumable, weight_files(names))))
+        total, resumable = sum(self.sizes[name] for name in names), sum(blob.size for blob in blobs)
+        fetch_blobs(blobs, build_hf_headers(token=self._access.token), lambda done: report(done, total))
+        # The hub's client links those into the snapshot, and fetches the rest.
+        bar = reporting_bar(lambda done: report(min(resumable + done, total), total))
+        patterns = [glob.escape(name) for name in names]
+        return Path(snapshot_download(self.name, allow_patterns=patterns, tqdm_class=bar, **self._options))
 
     def download_one(self, name: str) -> Path:
         """Fetches a file, and leaves the cache's main branch at the commit that llama-server would use offline."""
@@ -121,6 +109,18 @@ class RemoteRepository:
                 f"it needs {needed / 1e9:,.2f} GB, but {cache} has {free / 1e9:,.2f} GB free; "
                 f"make room, or set {self._access.cache_variable} to a folder on another disk"
             )
+
+    def _resumable(self, name: str) -> Blob | None:
+        """Describes a file's download, unless it is cached, or only the hub's client can fetch it."""
+        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+
+        if self.sizes[name] > constants.MAX_HTTP_DOWNLOAD_SIZE or self._is_cached(name):
+            return None
+        url = hf_hub_url(self.name, name, revision=self.commit, endpoint=self._access.endpoint)
+        found = get_hf_file_metadata(url, token=self._access.token, endpoint=self._access.endpoint)
+        if not (found.size and found.etag and _ETAG.fullmatch(found.etag)):
+            return None
+        return Blob(name, url, found.size, self._digests.get(name), self._folder / "blobs" / found.etag)
 
     def _is_cached(self, name: str) -> bool:
         """Tells whether the cache has a file's content, under this commit or any other."""

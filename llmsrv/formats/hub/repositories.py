@@ -9,7 +9,7 @@ from llmsrv.formats.hub.access import HubAccess
 from llmsrv.formats.hub.cache import CachedRepository, path_to_load
 from llmsrv.formats.hub.dry_run import DryRun, check_before_download
 from llmsrv.formats.hub.failures import detail, explain
-from llmsrv.formats.hub.file_choice import Wanted, choose_files, is_gguf, weight_files
+from llmsrv.formats.hub.file_choice import Wanted, choose_files, is_gguf
 from llmsrv.formats.hub.progress import OnProgress
 from llmsrv.formats.hub.remote import RemoteRepository
 from llmsrv.system.errors import StartupError
@@ -48,19 +48,18 @@ def download(
     offline: bool = False,
     dry_run: DryRun | None = None,
     on_progress: OnProgress | None = None,
-    resumable: bool = False,
 ) -> Path:
     """Gives the first GGUF shard or the safetensors folder of `owner/repo[:quant]`. `file` overrides the quant.
 
-    Weights that are not cached are fetched only if `dry_run` accepts a copy of the model without them. If the download
-    is to be `resumable`, they come over one plain connection, which the hub's own client may well outrun.
+    Weights that are not cached are fetched only if `dry_run` accepts a copy of the model without them. A download that
+    was interrupted goes on from where it stopped.
     """
     wanted = wanted_of(repo, file)
     name = wanted.repo
     access = HubAccess.from_environment(token, offline=offline)
     cached = CachedRepository(name, access.caches)
     try:
-        return cached.find(wanted) or _fetch(wanted, access, cached, dry_run, on_progress, resumable)
+        return cached.find(wanted) or _fetch(wanted, access, cached, dry_run, on_progress)
     except StartupError:
         raise
     except Exception as error:  # the client lets through errors of its HTTP, Xet and file layers alike
@@ -73,7 +72,6 @@ def _fetch(
     cached: CachedRepository,
     dry_run: DryRun | None,
     on_progress: OnProgress | None,
-    resumable: bool,
 ) -> Path:
     try:
         remote = RemoteRepository(wanted.repo, access)
@@ -92,8 +90,6 @@ def _fetch(
     check_before_download(remote, wanted, names, dry_run)
     size = size_text(sum(remote.sizes[name] for name in names))
     log.info("downloading %s of %s (%s) to %s", names[0], wanted.repo, size, access.caches[0])
-    if resumable or cached.unfinished().keys() & names:
-        remote.download_resumably(weight_files(names), on_progress)
     snapshot = remote.download(names, on_progress)
     if not all((snapshot / name).is_file() for name in names):
         raise StartupError(f"cannot download {wanted.repo}: some of its files did not arrive; try again")
