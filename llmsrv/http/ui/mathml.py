@@ -2,13 +2,24 @@
 
 import re
 from html import escape, unescape
-from xml.etree.ElementTree import Element
+from itertools import groupby
+from xml.etree.ElementTree import Element, SubElement
 
 from latex2mathml.commands import FUNCTIONS
 from latex2mathml.converter import convert_to_element
 
 _DEFINITION = re.compile(r"\\(?:(?:re)?new(?:command|environment)|def|DeclareMathOperator)(?![a-zA-Z])")
-_ALIGNED = re.compile(r"(\\(?:begin|end))\{aligned\}")
+_SPELLINGS = {  # of what the converter does not know, or gets wrong
+    r"(\\(?:begin|end))\{aligned\}": r"\1{align*}",
+    r"(\\(?:begin|end))\{dcases\}": r"\1{cases}",
+    r"\\begin\{([pbBvV]matrix)\*?\}(?:(?<=\*\})\[[lcr]\])?": r"{\\begin{\1}",  # or brackets grow with their neighbours
+    r"\\end\{([pbBvV]matrix)\*?\}": r"\\end{\1}}",
+    r"(\\[dt]?binom)\s*(\d)": r"\1{\2}",
+    r"\\arg(?![a-zA-Z])": r"\\operatorname{arg}",
+    r"\\backslash(?![a-zA-Z])": r"\\setminus",
+    r"\\(?:nonumber|notag)(?![a-zA-Z])|\\label\{[^{}]*\}": "",
+}
+_SCRIPTS = {"msub": 1, "msup": 1, "msubsup": 2}  # how many each has after its base
 _TEXT = re.compile(r"\\(?:text[a-z]*|mbox)\s*\{(?:[^{}\\]|\\.)*\}")
 _ESCAPED = re.compile(r"\\([%&$_#{}])")
 _PERCENT = re.compile(r"(?<=[\d}])%")  # which TeX would take for a comment
@@ -34,6 +45,9 @@ def formula_html(tex: str, *, displayed: bool) -> str | None:
         return None
     try:
         root = convert_to_element(_for_converter(tex), display="block" if displayed else "inline")
+        for element in list(root.iter()):
+            _group_base(element)
+            _break_lines(element)
         _space_functions(root)
         if displayed:
             return f'<span class="formula" tabindex="0">{_markup(root)}</span>'
@@ -48,7 +62,27 @@ def _for_converter(tex: str) -> str:
     """Rewrites what the converter gets wrong. In text it would show an escape's backslash."""
     tex = _TEXT.sub(lambda text: _ESCAPED.sub(lambda found: f"&#x{ord(found[1]):X};", text[0]), tex)
     tex = re.sub(f"({_TEXT.pattern})|{_PERCENT.pattern}", lambda found: found[1] or r"\%", tex)
-    return _ALIGNED.sub(r"\1{align*}", tex)
+    for pattern, spelling in _SPELLINGS.items():
+        tex = re.sub(pattern, spelling, tex)
+    return tex
+
+
+def _group_base(element: Element) -> None:
+    """Gives scripts one base. After several, as in a binomial, a browser would set an exponent on the line."""
+    count = len(element) - _SCRIPTS.get(element.tag, len(element))
+    if count > 1:
+        base = Element("mrow")
+        base.extend(element[:count])
+        element[:count] = [base]
+
+
+def _break_lines(row: Element) -> None:
+    """Stacks the lines of a row, which a browser would run together."""
+    lines = [list(line) for is_break, line in groupby(row, lambda child: "linebreak" in child.attrib) if not is_break]
+    if row.tag == "mrow" and len(lines) > 1:
+        row[:] = [Element("mtable", displaystyle="true")]
+        for line in lines:
+            SubElement(SubElement(row[0], "mtr"), "mtd").extend(line)
 
 
 def _text(element: Element) -> str:
@@ -62,10 +96,10 @@ def _ends_operand(element: Element) -> bool:
 def _space_functions(root: Element) -> None:
     """Sets a name such as log apart from its neighbours. The converter makes it a variable, which has no space."""
     for row in root.iter():
-        if row.tag in ("msub", "msup", "msubsup", "mfrac"):
+        if row.tag in (*_SCRIPTS, "mfrac"):
             continue
         for place, child in enumerate(row):
-            name = child[0] if child.tag in ("msub", "msup", "msubsup") else child
+            name = child[0] if child.tag in _SCRIPTS else child
             if name.tag == "mi" and f"\\{name.text}" in FUNCTIONS:
                 before = place > 0 and _ends_operand(row[place - 1])
                 after = place + 1 < len(row) and row[place + 1].tag != "mo"
