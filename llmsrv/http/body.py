@@ -51,10 +51,16 @@ async def read_body(shape: type[T]) -> T:
     return await take_body(await _upload().take(), shape)
 
 
+async def read_optional_body(shape: type[T]) -> T:
+    """Reads a request that needs no body. Without one, every field has its default."""
+    data = await _upload().take()
+    return await take_body(data, shape) if data else shape()
+
+
 async def read_model_name() -> None:
     """Reads a router's request that needs no body, in case it has one with `model`."""
-    if registry().is_router and (data := await _upload().take()):
-        await take_body(data, _Anything)
+    if registry().is_router:
+        await read_optional_body(_Anything)
 
 
 async def read_list(shape: Any) -> Any:

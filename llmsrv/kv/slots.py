@@ -46,7 +46,7 @@ class Contents:
     keys: "array[int]" = field(default_factory=packed)
     history: "array[int]" = field(default_factory=packed)  # `keys` with what context shifts dropped
     prompt_length: int = 0
-    id: str | None = None  # the request's reply has it too, so that a save can ask for it
+    id: str | None = None  # the request's reply has it too, so that a save or an erase can ask for it
     pinned: bool = False  # the request named the slot, as a restore does
     media: tuple[Media, ...] = ()  # among `keys`, if slots can be saved and there is room
 

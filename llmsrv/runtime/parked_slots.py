@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 
 from llmsrv.engine.snapshot import SlotState, SlotView
 from llmsrv.graph.fingerprint import Fingerprint
-from llmsrv.kv.erasing import erase_slot
+from llmsrv.kv.erasing import check_erasable, erase_slot
 from llmsrv.kv.slots import Slots, check_slot
 from llmsrv.kv.store.disk_tier import DiskTier
 from llmsrv.kv.tenants import Tenant
@@ -29,12 +29,14 @@ def parked_views(entry: Entry, tenant: Tenant) -> list[SlotView]:
     return views
 
 
-def erase_parked(entry: Entry, number: int, tenant: Tenant) -> int:
+def erase_parked(entry: Entry, number: int, tenant: Tenant, conversation: str | None) -> int:
     """Erases a slot from the RAM tier and the disk. It blocks, and no load may run meanwhile."""
     parked = entry.parked
     with _opened_disk(entry) as disk:
         slots = parked.slots = _slots_of(entry)
-        length = erase_slot(slots, slots.of(tenant.space)[number], [parked], disk)
+        slot = slots.of(tenant.space)[number]
+        check_erasable(slot, conversation)
+        length = erase_slot(slots, slot, [parked], disk)
         if disk:
             disk.forgotten(tenant.space).result()
             parked.disk_marks = disk.slot_marks()  # only now, so that an erase that failed can be sent again

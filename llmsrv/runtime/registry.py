@@ -173,7 +173,7 @@ class Registry:
         if was_loaded and entry.task:
             await asyncio.wait([entry.task])
 
-    async def erase(self, entry: Entry, number: int, tenant: Tenant = ANYONE) -> int:
+    async def erase(self, entry: Entry, number: int, tenant: Tenant = ANYONE, conversation: str | None = None) -> int:
         """Erases a slot and gives its length. It loads nothing, but waits for a load or an unload that has begun."""
         check_parked_slot(entry, number)
         while entry.task or (entry.model and entry.leaving):
@@ -181,14 +181,15 @@ class Registry:
                 raise UnavailableError(self._residence.refusal)
             await (asyncio.wait([entry.task]) if entry.task else asyncio.sleep(_LOOK_SECONDS))
         if not entry.model:
-            erased = await self._residence.while_unloaded(entry, partial(erase_parked, entry, number, tenant))
+            erase = partial(erase_parked, entry, number, tenant, conversation)
+            erased = await self._residence.while_unloaded(entry, erase)
             log.info("slot %d of %s: erased %d tokens", number, entry.name, erased)
             return erased
         model = await self.hold(entry, tenant)
         try:
             if not model.slot_actions:
                 raise UnavailableError(f"the flags of {entry.name} have just changed; try again")
-            return await model.slot_actions.erase(number, tenant)
+            return await model.slot_actions.erase(number, tenant, conversation)
         finally:
             self.release(entry)
 

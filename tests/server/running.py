@@ -80,6 +80,9 @@ class Server(httpx.Client):
     def metric(self, name):
         return float(re.search(rf"^{re.escape(name)} (\S+)$", self.get("/metrics").text, re.MULTILINE)[1])
 
+    def queued(self):
+        return self.get("/slots/overview").json()["n_queued"]
+
     def busy(self):
         return sum(slot["is_processing"] for slot in self.get("/slots").json())
 

@@ -68,9 +68,10 @@ def test_every_dialect_goes_by_the_name(router):
 
 
 def test_a_slot_is_erased_across_a_swap(router):
-    router.complete(tokens(50, 9), 1, model="b", id_slot=1)
+    held = router.complete(tokens(50, 9), 1, model="b", id_slot=1)["id_conversation"]
     router.call("/models/unload", model="b")
-    assert router.call("/slots/1?action=erase", model="b")["n_erased"] == 50
+    assert "does not hold" in router.refusal("/slots/1?action=erase", 409, model="b", id_conversation="another")
+    assert router.call("/slots/1?action=erase", model="b", id_conversation=held)["n_erased"] == 50
     assert states(router)["b"] == "unloaded"
     assert router.complete(tokens(50, 9), 1, model="b")["timings"]["cache_n"] == 0
 

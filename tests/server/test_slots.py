@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -70,6 +71,26 @@ def test_restoring_an_empty_slot_erases(server):
     server.complete(tokens(40, 4), 1, id_slot=0)
     assert server.slot(0, "restore", "empty").json()["n_restored"] == 0
     assert server.complete(tokens(40, 4), 1)["timings"]["cache_n"] == 0
+
+
+def test_an_erase_that_waits_spares_a_conversation_other_than_the_one_it_names(server):
+    named = server.complete(tokens(40, 4), 1, id_slot=0)["id_conversation"]
+    with ThreadPoolExecutor() as pool, server.endless_stream(id_slot=0):
+        refused = pool.submit(server.refusal, "/slots/0?action=erase", 409, id_conversation=named)
+        wait_for(server.queued)
+    assert "nothing was erased" in refused.result() and held(server)[0]
+    now = server.get("/slots").json()[0]["id_conversation"]
+    assert server.call("/slots/0?action=erase", id_conversation=now)["n_erased"]
+    assert server.post("/slots/0?action=erase").json()["n_erased"] == 0
+
+
+def test_a_hang_up_withdraws_an_erase_that_waits(server):
+    with server.endless_stream(id_slot=0):
+        with socket.create_connection((server.base_url.host, server.base_url.port)) as client:
+            client.sendall(b"POST /slots/0?action=erase HTTP/1.1\r\nHost: localhost\r\nContent-Length: 0\r\n\r\n")
+            wait_for(server.queued)
+        wait_for(lambda: not server.queued())
+    assert server.slot(0, "erase").json()["n_erased"]
 
 
 def test_files_are_listed_and_deleted(server):

@@ -14,6 +14,7 @@ from llmsrv.engine.service.engine_service import EngineService
 from llmsrv.engine.service.lanes import Lane
 from llmsrv.engine.step_loop import Engine
 from llmsrv.graph import Bytes
+from llmsrv.kv.erasing import check_erasable
 from llmsrv.kv.side_records import Part
 from llmsrv.kv.slots import Contents, Slot, are_tokens
 from llmsrv.kv.store.file_format import BLOCK_TOKENS
@@ -114,9 +115,10 @@ class SlotActions:
         computed = len(saved.tokens) - finished.cached_tokens
         return Restored(len(saved.tokens), saved.size, computed, finished.conversation)
 
-    async def erase(self, number: int, tenant: Tenant) -> int:
+    async def erase(self, number: int, tenant: Tenant, conversation: str | None = None) -> int:
+        """Erases a slot, which must hold `conversation` if one is given, and returns its tokens."""
         with self._service.place(tenant):
-            return await self._erase(number, tenant)
+            return await self._erase(number, tenant, conversation)
 
     async def listing(self, tenant: Tenant) -> list[Listing]:
         return await self._names.run(tenant.name, partial(self._folder.listing, tenant))
@@ -130,9 +132,13 @@ class SlotActions:
         self._names.close()
         self._folder.close()
 
-    async def _erase(self, number: int, tenant: Tenant) -> int:
+    async def _erase(self, number: int, tenant: Tenant, conversation: str | None = None) -> int:
+        def erase(slot: Slot) -> int:
+            check_erasable(slot, conversation)
+            return engine.erase(slot)
+
         engine = self._service.engine
-        erased = await self._service.call_on_slot(number, tenant, engine.erase)
+        erased = await self._service.call_on_slot(number, tenant, erase)
         if engine.disk:
             await asyncio.wrap_future(engine.disk.forgotten(tenant.space))
         log.info("slot %d: erased %d tokens", number, erased)

@@ -9,7 +9,7 @@ from llmsrv.engine.service.slot_actions import SlotActions
 from llmsrv.http.admin.slot_views import described, in_brief
 from llmsrv.http.api.fields import Salt
 from llmsrv.http.api.reports import workers_json
-from llmsrv.http.body import SHAPES, read_body, read_model_name
+from llmsrv.http.body import SHAPES, read_body, read_optional_body
 from llmsrv.http.caller import caller
 from llmsrv.http.current_model import (
     asked_name,
@@ -34,6 +34,10 @@ _TOTALS = (
     *("generated_tokens", "prompt_tokens", "cached_tokens", "shifts", "preemptions"),
     *("prefill_tokens", "prefill_seconds"),
 )
+
+
+class Erasure(Struct):
+    id_conversation: str | None = None  # that the slot must hold
 
 
 class SlotFile(Struct):
@@ -147,9 +151,10 @@ async def act(slot: str) -> Response:
     except ValueError:
         raise RequestError("a slot's id must be a whole number; GET /slots lists them") from None
     if action == "erase":
-        await read_model_name()
+        conversation = (await read_optional_body(Erasure)).id_conversation
         _check_actions()
-        return json_reply({"id_slot": number, "n_erased": await registry().erase(named_entry(), number, tenant)})
+        erased = await registry().erase(named_entry(), number, tenant, conversation)
+        return json_reply({"id_slot": number, "n_erased": erased})
     if action not in ("save", "restore"):
         raise RequestError("`action` must be save, restore or erase")
     body = await read_body(SlotFile)
