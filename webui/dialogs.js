@@ -32,7 +32,8 @@ export const field = (label, control) => h("label", { class: "field" }, h("span"
 
 /**
  * Opens a dialog. If `act` throws, the dialog stays open with the message and with what was typed.
- * `act` gets a `signal` that closing the dialog aborts, and `say`, which shows what it is waiting for.
+ * `act` gets a `signal` that closing the dialog aborts, and `say`, which shows what it is waiting for. The fields are
+ * locked from then on, since it has read them.
  */
 export function ask({ title, text, fields = [], confirm, danger = false, act }) {
   const problem = h("p", { class: "problem", role: "alert" });
@@ -40,19 +41,24 @@ export function ask({ title, text, fields = [], confirm, danger = false, act }) 
   const go = h("button", { class: `button ${danger ? "danger" : "primary"}` }, confirm);
   const cancel = button("Cancel", () => dialog.close());
   const closing = new AbortController();
+  function say(words) {
+    setText(status, words);
+    for (const input of dialog.querySelectorAll("input")) input.readOnly = Boolean(words);
+    for (const select of dialog.querySelectorAll("select")) select.disabled = Boolean(words);
+  }
   async function onsubmit(event) {
     event.preventDefault();
     if (go.ariaDisabled === "true") return;
     go.ariaDisabled = "true";
     problem.textContent = "";
     try {
-      await act({ signal: closing.signal, say: (words) => setText(status, words) });
+      await act({ signal: closing.signal, say });
       dialog.close();
     } catch (error) {
       if (dialog.open) problem.textContent = error.message;
       else if (error.name !== "AbortError") complain(error);
     }
-    status.textContent = "";
+    say("");
     go.ariaDisabled = "false";
   }
   const body = [h("h2", {}, title), text && h("p", {}, text), ...fields, status, problem, h("footer", {}, cancel, go)];

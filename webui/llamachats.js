@@ -97,7 +97,7 @@ export function fromLlama({ conv, messages }, place, leftOut) {
     id: conv.id,
     title: conv.name ?? "",
     created: converted[0]?.created ?? conv.lastModified,
-    updated: conv.lastModified,
+    updated: converted.reduce((time, { created }) => Math.max(time, created), conv.lastModified), // which may lag
     leaf: last?.id,
     settings: system ? { system } : undefined,
     messages: converted,

@@ -74,7 +74,9 @@ function bestOf(passages, words) {
   const [count, best] = scored.sort(([most, one], [more, other]) => more - most || byAge(one, other))[0] ?? [];
   if (!count) return {};
   const at = best.text.search(words.find((word) => word.test(best.text)));
-  const start = Math.max(0, at - EXCERPT_BEFORE);
+  const before = Math.max(0, at - EXCERPT_BEFORE);
+  const toWord = best.text.slice(before - 1, at).search(/\s(?!\s)/);
+  const start = before && before + Math.max(0, toWord);
   return { hit: best.id, excerpt: (start ? "…" : "") + best.text.slice(start, start + EXCERPT_LENGTH) };
 }
 

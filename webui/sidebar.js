@@ -83,6 +83,14 @@ async function showMore() {
   [...links.values()][firstNew]?.focus();
 }
 
+async function openFirstHit(event) {
+  if (event.key !== "Enter" || event.isComposing || !typed()) return;
+  event.preventDefault();
+  const query = typed();
+  await drawFor(query);
+  if (query === typed()) links.values().next().value?.click();
+}
+
 export function markCurrent() {
   const pageOf = (hash) => hash.split("/", 3).join("/");
   const current = pageOf(location.hash || "#/");
@@ -118,6 +126,7 @@ export function startSidebar() {
     clearTimeout(timer);
     timer = setTimeout(draw, SEARCH_PAUSE_MS);
   });
+  byId("search").addEventListener("keydown", openFirstHit);
   byId("search").addEventListener("focus", () => openIndex().catch(() => {})); // a search tells of a failure
   byId("search").addEventListener("blur", () => typed() || closeIndex());
   byId("export-all").addEventListener("click", () => exportAll().catch(complain));

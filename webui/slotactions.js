@@ -11,7 +11,7 @@ import * as store from "./store.js";
 
 const storedChats = () => store.list().catch(() => []);
 const isFileOf = ({ slotFile }, file) => slotFile?.filename === file.filename && slotFile.modified === file.modified;
-const holding = ({ chat }) => (chat ? ` It holds the chat “${chat.title}”.` : "");
+const holding = ({ chat }) => (chat ? ` The slot holds the chat “${chat.title}”.` : "");
 
 /** Gives the server's overview. Each slot says whether it `isOurs`, and which `chat` of this browser it holds. */
 export async function overview(signal) {
@@ -61,7 +61,7 @@ export function saveSlot(slot, note = "") {
   }
   name.addEventListener("input", warn);
   look().catch(() => {}); // saving looks again, and tells of a failure
-  const text = `Its tokens and KV go to a file on the server.${holding(slot)}${note}`;
+  const text = `The tokens and KV go to a file on the server.${holding(slot)}${note}`;
   ask({ title: `Save slot ${slot.id}`, text, fields: [field("File name", name), warning], confirm: "Save", act });
 }
 
@@ -89,7 +89,7 @@ export async function restoreSlot(slot, chat) {
     const changes = { conversation: done.id_conversation, lastReply: owner?.slotFile.lastReply };
     if (owner) await store.save(owner.id, { changes });
   }
-  const text = slot.n_tokens ? `The file replaces what the slot holds.${holding(slot)}` : "The slot is empty.";
+  const text = slot.n_tokens ? `The file replaces this slot's conversation.${holding(slot)}` : "The slot is empty.";
   ask({ title: `Restore slot ${slot.id}`, text, fields: [field("Saved file", choice)], confirm: "Restore", act });
 }
 

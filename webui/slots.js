@@ -20,6 +20,7 @@ const STATES = {
   idle: "Idle",
   empty: "Empty",
 };
+const ABSENCES = { locked: "The server needs an API key.", loading: "The model is loading." };
 const RUNNING = ["writing", "reading", "busy"];
 const RATE_SECONDS = 2.5;
 const PATIENCE_MS = 10_000; // then the figures no longer count as live
@@ -152,7 +153,7 @@ async function repeat(turn, refresh, pause, report) {
 
 export function watchSlots() {
   const turn = ++watch;
-  if (server.state !== "ready" && heardAt) showStale("The server is out of reach.");
+  if (server.state !== "ready" && heardAt) showStale(ABSENCES[server.state] ?? "The server is out of reach.");
   if (byId("slots-page").hidden || document.hidden || server.state !== "ready") return;
   byId("dashboard").hidden = !(server.props.endpoint_slots && models.isLoaded);
   if (!server.props.endpoint_slots)

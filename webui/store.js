@@ -143,12 +143,18 @@ export async function loadUnsent(ids) {
 export const removeUnsent = (ids) =>
   transact("readwrite", (unsent) => ids.forEach((id) => unsent.delete(id)), ["unsent"]);
 
-/** Gives the record that has the newer of what two copies say. Version 1 has no time for a change of title. */
+/**
+ * Gives a stored record with whatever another copy says that is newer. What no file has, such as its slot, stays.
+ * Version 1 has no time for a change of title.
+ */
 function newerRecord(stored, offered) {
   const isLater = offered.updated > stored.updated;
   const age = (offered.changed ?? 0) - (stored.changed ?? 0);
-  const { updated, leaf } = isLater ? offered : stored;
-  return { ...(age > 0 || (!age && isLater) ? offered : stored), updated, leaf };
+  const [earlier, later] = isLater ? [stored, offered] : [offered, stored];
+  const { updated, leaf, dropped } = later;
+  const { title, settings, changed } = age > 0 || (!age && isLater) ? offered : stored;
+  const drops = (earlier.drops ?? later.drops) && { ...earlier.drops, ...later.drops };
+  return { ...stored, updated, leaf, dropped, drops, title, settings, changed };
 }
 
 /**

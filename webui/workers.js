@@ -1,5 +1,6 @@
 // Shows the slots page's card for a cluster's workers.
 
+import { sentence } from "./dialogs.js";
 import { byId, h, setText } from "./dom.js";
 import { counted, percent, size } from "./figures.js";
 
@@ -24,7 +25,7 @@ function describe(worker, busy) {
     { class: worker.state },
     h("div", {}, h("strong", {}, worker.name), state),
     h("small", {}, facts.filter(Boolean).join(" · ")),
-    worker.device ? h("small", {}, worker.device) : h("small", { class: "problem" }, worker.problem ?? ""),
+    worker.device ? h("small", {}, worker.device) : h("small", { class: "problem" }, sentence(worker.problem ?? "")),
   );
 }
 

@@ -1,5 +1,7 @@
 """axe-core on each page and dialog, in Chromium."""
 
+from pathlib import Path
+
 import pytest
 from playwright.sync_api import expect
 
@@ -11,6 +13,15 @@ REPLY = (
     "<think>Hm.</think>## Title\n\n[a link](https://example.com) `code`\n\n> quoted\n\n| a |\n|---|\n| 1 |\n\n"
     "```python\ndef f():  # note\n    return 'a' * 2\n```\n\n$$x^2$$"
 )
+
+
+def test_a_replys_buttons_fit_a_phone(tab):
+    golden = Path(__file__).with_name("golden-export-2.json").read_text("utf-8")
+    tab.choose("Import chats", "chats.json", golden.replace('"stopped"', '"limit"').encode())
+    tab.chats.click()
+    tab.page.set_viewport_size({"width": 320, "height": 700})
+    tab.button("Previous version").click()
+    expect(tab.button("Continue")).to_be_in_viewport(ratio=1)
 
 
 @pytest.mark.parametrize(("scheme", "width"), [("light", 1280), ("dark", 360)])

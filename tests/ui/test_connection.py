@@ -32,6 +32,7 @@ def test_the_key_prompt_below_a_prefix(profile, visit, model):
         tab.button("Settings").click()
         tab.confirm("Forget")
         expect(key).to_be_visible()
+        expect(tab.page.locator("#slots-problem")).to_contain_text("needs an API key")
         tab.page.close()
 
 

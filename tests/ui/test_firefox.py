@@ -107,9 +107,6 @@ def test_a_reply_streams_outlives_a_reload_and_stops_from_another_tab(session, t
 
 
 def test_a_chat_is_saved_and_restored_and_cancel_gets_through_the_proxy(tab, server):
-    def queued():
-        return server.get("/slots/overview").json()["n_queued"]
-
     tab.exchange("Tides", "Ebb")
     for action, told in (("Save", "to “Tides.bin”"), ("Restore", "Restored")):
         tab.click(f"{action} this chat's slot")
@@ -124,6 +121,6 @@ def test_a_chat_is_saved_and_restored_and_cancel_gets_through_the_proxy(tab, ser
         tab.click("Erase slot 0")
         tab.click("Erase", "dialog button")
         tab.sees("dialog p", "Waiting for the request")
-        wait_for(queued)
+        wait_for(server.queued)
         tab.click("Cancel")
-        wait_for(lambda: not queued())
+        wait_for(lambda: not server.queued())

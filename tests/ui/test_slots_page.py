@@ -79,9 +79,6 @@ def test_256_slots_with_a_live_map_charts_and_defragmentation(visit, model, tmp_
 
 
 def test_an_action_that_waits_says_so_and_cancel_withdraws_it(visit, server):
-    def queued():
-        return server.get("/slots/overview").json()["n_queued"]
-
     server.complete(tokens(20, 1), 1, id_slot=2)
     server.slot(2, "save", "slot-2.bin")
     before = server.get("/slots/files").json()
@@ -92,10 +89,11 @@ def test_an_action_that_waits_says_so_and_cancel_withdraws_it(visit, server):
             tab.button(f"{action} slot 2").click()
             expect(tab.dialog).to_contain_text("replaces" if action != "Erase" else "forgets")
             tab.confirm(action)
-            wait_for(queued)
+            wait_for(server.queued)
             expect(tab.dialog.get_by_text("Waiting for the request in slot 2")).to_be_visible()
+            expect(tab.dialog.locator("input:read-write, select:enabled")).to_have_count(0)
             tab.confirm("Cancel")
-            wait_for(lambda: not queued())
+            wait_for(lambda: not server.queued())
     wait_for(lambda: not server.busy())
     assert server.get("/slots").json()[2]["n_tokens"] not in (0, 20)
     assert server.get("/slots/files").json() == before

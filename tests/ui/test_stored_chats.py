@@ -116,6 +116,21 @@ def test_a_newer_export_finishes_a_cut_reply_and_brings_its_title(tab):
         expect(tab.chats).to_have_text(["Renamed"])
 
 
+def test_an_import_keeps_a_chats_slot_and_the_dropped_turns_of_both_copies(tab):
+    load(tab, GOLDEN.replace('"settings"', '"unknown"').encode())
+    tab.chats.click()
+    expect(tab.replies).to_have_count(2)
+    tab.exchange("More", "Here")
+    newer = json.loads(tab.export())
+    newer["chats"][0] |= {"title": "Renamed", "changed": 1767225680000, "drops": {"a": 0}}
+    load(tab, json.dumps(newer).encode())
+    expect(tab.chats).to_have_text(["Renamed"])
+    expect(tab.page.locator(".divider")).to_contain_text("the turn above")
+    assert json.loads(tab.export())["chats"][0]["drops"] == {"a": 0, "d": 1}
+    tab.page.get_by_role("link", name="Slots and cache").click()
+    expect(tab.page.locator("#slot-rows").get_by_role("link")).to_have_text(["Renamed"])
+
+
 def test_the_dropped_turns_of_version_1_go_to_the_branch_that_was_shown(tab):
     load(tab, GOLDEN_1.replace('"dropped": 0', '"dropped": 1').encode())
     tab.chats.click()
@@ -150,6 +165,22 @@ def test_llama_servers_exports_are_read(tab):
     expect(tab.texts).to_have_text(["I cannot say."])
 
 
+def test_what_llama_servers_own_page_exported_is_read(tab):
+    exported = Path(__file__).with_name("llama-server-export.json").read_text("utf-8")  # by its release b9222
+    (whole,) = json.loads(exported)
+    # The button of an open chat leaves out the root and the other branches, and gives the time of its start.
+    branch = {"conv": whole["conv"] | {"lastModified": 1}, "messages": whole["messages"][1:2] + whole["messages"][3:]}
+    load(tab, json.dumps(branch).encode())
+    tab.chats.click()
+    expect(tab.questions).to_have_text(["What is on my list?", "Thanks"])
+    expect(tab.page.locator(".user .file")).to_contain_text(["notes.txt"])
+    expect(tab.page.locator(".thought")).to_contain_text("The list has three lines.")
+    assert json.loads(tab.export())["chats"][0]["updated"] == whole["messages"][-1]["timestamp"]
+    load(tab, exported.encode())
+    tab.button("Previous version").click()
+    expect(tab.texts).to_have_text([re.compile("^The following is a list")])
+
+
 def test_search_answers_during_saves_ignores_accents_and_opens_at_the_match(tab):
     file = json.loads(GOLDEN_1)
     (chat,) = file["chats"]
@@ -165,7 +196,8 @@ def test_search_answers_during_saves_ignores_accents_and_opens_at_the_match(tab)
         box.fill(query)
         expect(tab.chats).to_have_text([re.compile(found)] if found else [])
     box.fill("cafe (C++")
-    tab.chats.filter(has_text="Café").click()
+    box.press("Enter")
+    expect(tab.chats.locator("small")).to_contain_text("…More. A **Café")
     expect(tab.texts.locator("strong")).to_have_text("Café")
     expect(tab.texts.locator("strong")).to_be_in_viewport()
     assert tab.page.evaluate("[...CSS.highlights.get('hit')].map(String)") == ["Café", "(c++"]
