@@ -51,6 +51,7 @@ class Parsed(HTMLParser):
         (r"$$a=1 \nonumber \\ b=2$$", "<mn>1</mn></mtd></mtr><mtr><mtd><mi>b</mi>"),
         (r"$$\begin{gather}a\\b\end{gather}$$", "<mi>a</mi></mtd></mtr><mtr><mtd><mi>b</mi>"),
         (r"$$\begin{dcases}a&b\end{dcases}$$", "<mi>a</mi></mtd>"),
+        (r"$A \backslash B$", "\N{SET MINUS}"),
         (r"$\arg\max_x f$", "<mo>arg</mo>"),
         (r"$\frac{1}{2}^^$", r"<code>$\frac{1}{2}^^$</code>"),
         (r"$\newcommand{\a}{\a\a}\a$", "<code>"),

@@ -16,7 +16,7 @@ _SPELLINGS = {  # of what the converter does not know, or gets wrong
     r"\\end\{([pbBvV]matrix)\*?\}": r"\\end{\1}}",
     r"(\\[dt]?binom)\s*(\d)": r"\1{\2}",
     r"\\arg(?![a-zA-Z])": r"\\operatorname{arg}",
-    r"\\backslash(?![a-zA-Z])": r"\\setminus",
+    r"\\(?:backslash|setminus)(?![a-zA-Z])": r"\\smallsetminus",  # which far more fonts have
     r"\\(?:nonumber|notag)(?![a-zA-Z])|\\label\{[^{}]*\}": "",
 }
 _SCRIPTS = {"msub": 1, "msup": 1, "msubsup": 2}  # how many each has after its base
