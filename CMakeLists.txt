@@ -2,9 +2,7 @@
 cmake_minimum_required(VERSION 3.21)
 set(native ${CMAKE_CURRENT_SOURCE_DIR}/backends/llmsrv_cpu/native)
 
-if(CMAKE_HOST_WIN32)
-  message(FATAL_ERROR "On Windows, llmsrv runs under WSL2. Run `wsl --install`, and install llmsrv in there.")
-elseif(NOT CMAKE_CXX_COMPILER AND NOT CMAKE_TOOLCHAIN_FILE)
+if(NOT CMAKE_CXX_COMPILER AND NOT CMAKE_TOOLCHAIN_FILE)
   execute_process(COMMAND /bin/sh ${native}/check_compiler.sh RESULT_VARIABLE failed OUTPUT_VARIABLE advice)
   if(failed)
     message(FATAL_ERROR "${advice}")

@@ -74,9 +74,13 @@ def wheel(tmp_path_factory):
     return built
 
 
+@pytest.fixture(scope="module")
+def program(wheel, tmp_path_factory):
+    return install(wheel, tmp_path_factory.mktemp("venv"))
+
+
 @pytest.fixture
-def server(wheel, tmp_path):
-    program = install(wheel, tmp_path / "venv")
+def server(program, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     model = tiny.write_gguf(tmp_path / "tiny.gguf", weight_type="Q8_0")
@@ -118,6 +122,10 @@ def test_it_serves_a_chat_and_the_web_page(server):
         assert server.get(link).status_code == 200, link
 
 
+def test_completion_knows_every_command_without_any_extra(program, tmp_path):
+    assert "--join" in run(program, "completion", "bash", cwd=tmp_path)
+
+
 def test_the_wheel_holds_every_package_and_nothing_else(wheel):
     expected = set()
     for name in source_files():
@@ -144,3 +152,9 @@ def test_without_a_compiler_a_build_stops_with_the_command_that_installs_one(bui
     done = subprocess.run(command, cwd=ROOT, env={"PATH": str(tmp_path / "bin")}, capture_output=True, text=True)
     assert done.returncode and not (tmp_path / "venv").exists()
     assert re.search(r"apt-get install g\+\+|xcode-select --install", done.stdout + done.stderr)
+
+
+def test_without_a_compiler_pip_stops_before_it_downloads_the_dependencies(tmp_path):
+    command = [sys.executable, "-m", "pip", "wheel", "--wheel-dir", tmp_path, ROOT]
+    done = subprocess.run(command, env=ENVIRONMENT | {"CXX": "missing"}, capture_output=True, text=True)
+    assert done.returncode and "Install one with" in done.stderr and "numpy" not in done.stdout

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Fails, with the command that installs one, unless there is a C++20 compiler. The Makefile and CMake run it first.
+# Fails, with the command that installs one, unless there is a C++20 compiler. make, pip and CMake run it first.
 
 has() { command -v "$1" >/dev/null 2>&1; }
 

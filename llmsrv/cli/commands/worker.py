@@ -17,10 +17,7 @@ from llmsrv.cli.settings import LogSettings
 from llmsrv.cli.subcommand import Parser, checked
 from llmsrv.cluster import shared_token
 from llmsrv.cluster.calls import USUAL_CACHE_MIB, StageOptions
-from llmsrv.cluster.control_socket import USUAL_PORT
 from llmsrv.cluster.identity import own_identity
-from llmsrv.cluster.joining import work_for
-from llmsrv.cluster.stage import find_device
 from llmsrv.system.errors import StartupError
 from llmsrv.system.folders import cache_folder
 from llmsrv.system.units import size_text
@@ -32,6 +29,10 @@ def main(arguments: list[str]) -> NoReturn:
     given = _parse(arguments)
     start_logging(LogSettings(log_file=given.log_file, log_format=given.log_format))
     own_identity()  # which needs Ray
+    # These need the cluster extra, and --help and shell completion must work without it.
+    from llmsrv.cluster.control_socket import USUAL_PORT
+    from llmsrv.cluster.joining import work_for
+
     host, port = given.join
     if not host:
         raise StartupError("--join lacks the front's host; use the join command that the front prints")
@@ -80,6 +81,8 @@ def _token_reader(token: str | None, path: Path | None) -> Callable[[], str]:
 
 
 def _describe_devices(options: StageOptions) -> None:
+    from llmsrv.cluster.stage import find_device
+
     backend, device = find_device(options)
     log.info("device   %s: %s (%s free)", device.name, device.description, size_text(device.free_bytes))
     if not options.device and (others := [each.name for each in backend.devices() if each.name != device.name]):
