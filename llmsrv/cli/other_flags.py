@@ -14,13 +14,10 @@ NEEDLESS_SWITCHES = frozenset(
 )
 NEEDLESS_WITH_VALUE = frozenset(
     """
-    -tb --threads-batch --threads-http --prio-batch --poll-batch --cpu-strict-batch
+    -tb --threads-batch --threads-http
     --cache-reuse -sps --slot-prompt-similarity -ctxcp --ctx-checkpoints --swa-checkpoints
     -cpent --checkpoint-every-n-tokens -sm --split-mode
     --mtmd-batch-max-tokens
-    --spec-draft-cpu-strict --cpu-strict-draft --spec-draft-cpu-strict-batch --cpu-strict-batch-draft
-    --spec-draft-prio --prio-draft --spec-draft-prio-batch --prio-batch-draft
-    --spec-draft-poll --poll-draft --spec-draft-poll-batch --poll-batch-draft
     --spec-ngram-map-k-size-n --spec-ngram-map-k-size-m --spec-ngram-map-k-min-hits
     --spec-ngram-map-k4v-size-n --spec-ngram-map-k4v-size-m --spec-ngram-map-k4v-min-hits
     --spec-ngram-size-n --spec-ngram-size-m --spec-ngram-min-hits
@@ -48,7 +45,6 @@ NEEDLESS_VARIABLES = frozenset(f"LLAMA_ARG_{name}" for name in _NEEDLESS_VARIABL
 }
 
 _NO_VIDEO = "llmsrv reads no video; leave it out"
-_ONE_POOL = "the same threads compute prompts, replies and drafts; use --cpu-mask or --cpu-range"
 _NO_TOOLS = "run tools in the client"
 # Names in capitals are variables, after LLAMA_ARG_. One that is set to off is not refused.
 _REFUSED = {
@@ -57,9 +53,6 @@ _REFUSED = {
     "VIDEO_FPS VIDEO_TIMESTAMP_INTERVAL VIDEO_FFMPEG_DIR": _NO_VIDEO,
     "-cl --cache-list": "run `llmsrv list`",
     "-mu --model-url -dr --docker-repo MODEL_URL DOCKER_REPO": "download the file and give -m, or use -hf",
-    "-Cb --cpu-mask-batch -Crb --cpu-range-batch": _ONE_POOL,
-    "-Cd --cpu-mask-draft --spec-draft-cpu-mask -Crd --cpu-range-draft --spec-draft-cpu-range": _ONE_POOL,
-    "-Cbd --cpu-mask-batch-draft --spec-draft-cpu-mask-batch": _ONE_POOL,
     "-mg --main-gpu MAIN_GPU": "only 0 is accepted; name the GPU with --device",
     "--spec-synth-len --spec-synth-rates SPEC_SYNTH_LEN SPEC_SYNTH_RATES": (
         "llmsrv accepts only the draft tokens that the model would write; leave it out"

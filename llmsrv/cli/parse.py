@@ -18,6 +18,7 @@ from llmsrv.cli.other_flags import (
     NEEDLESS_WITH_VALUE,
     REFUSED,
 )
+from llmsrv.cli.pool_flags import POOL_FLAGS, take_pool_flags
 from llmsrv.cli.presets import PRESETS
 from llmsrv.cli.settings import LogSettings, RouterSettings, ServerSettings, Settings
 from llmsrv.http.cors import Cors
@@ -26,7 +27,7 @@ from llmsrv.system.cpus import CpuWish
 from llmsrv.system.errors import StartupError
 
 _FLAGS = [flag for group in GROUPS.values() for flag in group]
-_BY_NAME = {name: flag for flag in _FLAGS for name in f"{flag.names} {flag.off_names}".split()}
+_BY_NAME = {name: flag for flag in _FLAGS for name in f"{flag.names} {flag.off_names}".split()} | POOL_FLAGS
 _BY_VARIABLE = {name: flag for flag in _FLAGS for name in flag.variables} | {
     f"LLAMA_ARG_NO_{flag.env}": flag for flag in _FLAGS if flag.off_names
 }
@@ -60,6 +61,7 @@ def parse_settings(arguments: list[str], environment: Mapping[str, str], caller:
     server = ServerSettings(cors=Cors(**take(given, Cors, "cors.")), **take(given, ServerSettings))
     router, log = RouterSettings(**take(given, RouterSettings)), LogSettings(**take(given, LogSettings))
     cpus = CpuWish(**take(given, CpuWish, "cpus."))
+    take_pool_flags(given, cpus)
     unknown = tuple(name for name in sorted(environment) if name.startswith("LLAMA_ARG_") and not _is_known(name))
     return Settings(
         server, model, router, model_flags, log, cpus, needless=tuple(dict.fromkeys(needless)), unknown=unknown, **given

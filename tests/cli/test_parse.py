@@ -11,6 +11,7 @@ from llmsrv.cli.flags import GROUPS
 from llmsrv.cli.keys import ApiKey
 from llmsrv.cli.other_flags import NEEDLESS_SWITCHES, NEEDLESS_WITH_MODE, NEEDLESS_WITH_VALUE, REFUSED
 from llmsrv.cli.parse import Answered, parse_settings
+from llmsrv.cli.pool_flags import POOL_FLAGS
 from llmsrv.cli.presets import PRESETS
 from llmsrv.cli.settings import LogSettings, RouterSettings, ServerSettings, Settings
 from llmsrv.http.cors import Cors
@@ -124,6 +125,27 @@ def test_refusals(line, said):
         parse(line)
 
 
+@pytest.mark.parametrize(
+    ("name", "twin", "value", "other"),
+    [
+        ("--prio-batch", "--prio", "2", "1"),
+        ("--poll-batch", "--poll", "0", "1"),
+        ("--cpu-strict-batch", "--cpu-strict", "1", "0"),
+        ("-Cb", "--cpu-mask", "3", "1"),
+        ("--cpu-range-draft", "--cpu-range", "0-1", "0-2"),
+    ],
+)
+def test_a_flag_for_the_threads_of_prompts_or_drafts_must_agree_with_its_twin(name, twin, value, other):
+    assert parse(f"{name} {value} {twin} {value}") == parse(f"{twin} {value}")
+    for line in (f"{name} {value}", f"{twin} {value} {name} {other}"):
+        with pytest.raises(StartupError, match=f"{name} differs from {twin}, .* give that value to {twin},"):
+            parse(line)
+
+
+def test_such_flags_may_spell_out_the_defaults():
+    assert parse("--prio-batch 0 --cpu-strict-batch 0 --poll-batch 1 --poll-draft 50") == Settings()
+
+
 def test_no_flag_of_llama_server_is_unknown():
     for line in (*SWITCHES, *(f"{name} 1" for name in WITH_VALUE)):
         try:
@@ -205,7 +227,7 @@ def test_the_tables_agree():
     known += [f"cpus.{each.name}" for each in fields(CpuWish)]
     assert {flag.field for flag in FLAGS} <= set(known) and len(known) == len(set(known))
     own = [name for flag in FLAGS for name in f"{flag.names} {flag.off_names}".split()]
-    names = [*own, *NEEDLESS_SWITCHES, *NEEDLESS_WITH_VALUE, *NEEDLESS_WITH_MODE, *REFUSED, *PRESETS]
+    names = [*own, *NEEDLESS_SWITCHES, *NEEDLESS_WITH_VALUE, *NEEDLESS_WITH_MODE, *REFUSED, *POOL_FLAGS, *PRESETS]
     assert len(names) == len(set(names))
 
 
@@ -216,5 +238,7 @@ def test_the_manual_holds_the_help():
     assert str(answer.value) in manual
     listed = re.findall(r"`(-[\w-]+)`", manual.partition("| The message says |")[2].partition("\n\n")[0])
     assert set(listed) == {name for name in REFUSED if name.startswith("-")}
+    listed = re.findall(r"(?<!\n\| )`(-[\w-]+)`", manual.partition("must agree with it |")[2].partition("\n\n")[0])
+    assert set(listed) == set(POOL_FLAGS)
     accepted = manual.partition("## Other flags")[2].partition("```text")[2].partition("```")[0]
     assert set(accepted.split()) == NEEDLESS_SWITCHES | NEEDLESS_WITH_VALUE | NEEDLESS_WITH_MODE
