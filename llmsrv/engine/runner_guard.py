@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from llmsrv.backend import Batch, PendingStep, Runner, StepResult
+from llmsrv.backend import BackendError, Batch, PendingStep, Runner, StepResult
 from llmsrv.backend.remote import WorkerLostError
 from llmsrv.graph import Bytes, CacheKind, Ints
 
@@ -15,7 +15,8 @@ class PoolLostError(Exception):
     """A call to the runner failed, so no page can be trusted."""
 
     def __init__(self, cause: Exception) -> None:
-        super().__init__(repr(cause))
+        is_worded_for_users = isinstance(cause, BackendError | WorkerLostError)
+        super().__init__(str(cause) if is_worded_for_users else f"{type(cause).__name__}: {cause}".removesuffix(": "))
         self.lost_worker = isinstance(cause, WorkerLostError)
 
 

@@ -20,4 +20,5 @@ def test_servers_share_a_pack_and_outlive_its_cutting_and_the_models(tmp_path):
         os.truncate(model, 0)
         assert bits(first.complete("one", 20)) == expected
         os.truncate(*tmp_path.glob("*/*.pack"), 0)
-        assert "m.gguf has changed" in first.refusal("/completion", 500, prompt="one")
+        message = first.refusal("/completion", 500, prompt="one")
+        assert "m.gguf has changed" in message and "Error" not in message
