@@ -11,8 +11,9 @@ import numpy as np
 from llmsrv.backend import Batch, LogitsRequest, PendingStep, Runner, RunnerOptions, Span
 from llmsrv.backend.meter import Ceilings, Meter
 from llmsrv.check.shapes import Shape, graph_of
-from llmsrv.graph import CacheKind, ExpertFfn, Graph, KvFormat, Linear, Route
+from llmsrv.graph import CacheKind, Graph, KvFormat
 from llmsrv.graph.passes.select_rows import select_rows
+from llmsrv.graph.step_costs import cache_bytes, weight_costs
 from llmsrv.kv.block_table import pages_for
 from llmsrv.runtime.placement.devices import Target
 
@@ -59,23 +60,12 @@ def works(prompt_tokens: int) -> list[Work]:
 
 
 def least_seconds(graph: Graph, work: Work, ceilings: Ceilings) -> tuple[float, str]:
-    """Gives the time that a step takes at the ceiling that binds it, and that ceiling's name.
-
-    It counts matrices, recurrent states and cached KV. Experts are taken to be chosen evenly.
-    """
-    (body, tail), read, products, used = select_rows(list(graph.ops())), 0.0, 0.0, 0
-    for op, rows in [*((op, work.streams * work.length) for op in body), *((op, work.streams) for op in tail)]:
-        if isinstance(op, Linear):
-            read += op.weight.nbytes
-            products += op.weight.rows * op.weight.columns * rows
-        elif isinstance(op, Route):
-            used = op.used
-        elif isinstance(op, ExpertFfn):
-            weights, count = [each.weight for each in op.experts[0].affines], len(op.experts)
-            read += count * (1 - (1 - used / count) ** rows) * sum(weight.nbytes for weight in weights)
-            products += rows * used * sum(weight.rows * weight.columns for weight in weights)
-    cell_bytes = KvFormat().sizes(graph)
-    read += work.streams * (work.depth * cell_bytes[CacheKind.FULL] + 2 * cell_bytes[CacheKind.STATE])
+    """Gives the time that a step takes at the ceiling that binds it, and that ceiling's name."""
+    body, tail = select_rows(list(graph.ops()))
+    costs = [*weight_costs(body, work.streams * work.length), *weight_costs(tail, work.streams)]
+    read = sum(each.read_bytes for each in costs)
+    read += work.streams * cache_bytes(KvFormat().sizes(graph), work.depth, graph.window)
+    products = sum(each.products for each in costs)
     return max((read / ceilings.read, "bandwidth"), (products / ceilings.quantized, "matmul"))
 
 

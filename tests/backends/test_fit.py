@@ -127,6 +127,15 @@ def test_iq4_xs_of_17_gb_fits_24_gb_whole(tmp_path, capsys):
     assert 20 < low < high < 1000 / 16.5 and "1000 GB/s (given)" in out
 
 
+def test_decode_may_reach_a_measured_bandwidth_but_not_a_rated_one():
+    token, rate = estimate.Traffic(10**9, 0, 0, 0, 0), estimate.Range(18e9, 18e9)
+    measured, rated = (
+        token.tokens_per_second(estimate.Bandwidths(ram=estimate.Bandwidth(rate, source)))
+        for source in ("measured", "given")
+    )
+    assert rated.low < rated.high < 18 and measured.low < 18 < measured.high
+
+
 @pytest.mark.parametrize(("rules", "tokens"), [(None, 470_000), (Rules(most_loaded=1), 470_000), (Rules(), 40_960)])
 def test_the_pool_fills_a_gpu_unless_another_model_may_come(rules, tokens):
     """The sizes are those of Qwen3-8B on 80 GB."""

@@ -15,7 +15,7 @@ from llmsrv.graph import CacheKind
 from llmsrv.graph.weights import types_text
 from llmsrv.runtime.fit import Fit, SupposedRoom, plan_fit
 from llmsrv.runtime.placement import estimate, sizing
-from llmsrv.runtime.placement.estimate import Bandwidths, Range
+from llmsrv.runtime.placement.estimate import Bandwidth, Bandwidths, Range
 from llmsrv.runtime.placement.room import HOST, memory_of
 from llmsrv.system.errors import StartupError
 from llmsrv.system.units import counted, size_text
@@ -102,28 +102,28 @@ def _memory_lines(fit: Fit) -> Iterator[str]:
 
 def _speed_lines(fit: Fit, options: argparse.Namespace, threads: int | None) -> Iterator[str]:
     first, last = (estimate.traffic(fit.plan, depth) for depth in (0, _longest(fit)))
-    ram, ram_source = _bandwidth(options.ram_bandwidth, estimate.USUAL_RAM)
+    usual = Bandwidths()
+    rates = Bandwidths(_given(options.ram_bandwidth) or usual.ram, _given(options.gpu_bandwidth) or usual.gpu)
     if first.ram_bytes and not (options.ram_bandwidth or options.ram):
-        ram, ram_source = Range(*[estimate.measure_ram(threads)] * 2), "measured"
-    gpu, gpu_source = _bandwidth(options.gpu_bandwidth, estimate.USUAL_GPU)
-    rates = Bandwidths(ram, gpu)
+        rates = rates._replace(ram=Bandwidth(Range(*[estimate.measure_ram(threads)] * 2), "measured"))
     speeds = [each.tokens_per_second(rates) for each in (first, last)]
     at_first, at_last = (_range_text(each._replace(low=0) if fit.plan.paged.on_disk else each) for each in speeds)
     yield f"an estimated {at_first} tokens/s for one stream, and {at_last} once its context is full"
-    for size, place, rate, source in (
-        (first.gpu_bytes, "from the GPU", gpu, gpu_source),
-        (first.ram_bytes, "from RAM", ram, ram_source),
-        (first.bus_bytes, "over the bus", rates.bus, "assumed"),
+    for size, place, each in (
+        (first.gpu_bytes, "from the GPU", rates.gpu),
+        (first.ram_bytes, "from RAM", rates.ram),
+        (first.bus_bytes, "over the bus", rates.bus),
     ):
         if size:
-            yield f"a token reads {size_text(size)} {place}, at {_range_text(rate, 1e9)} GB/s ({source})"
+            speed = f"{_range_text(each.share, 0.01)}% of {_range_text(each.rate, 1e9)} GB/s ({each.source})"
+            yield f"a token reads {size_text(size)} {place}, at {speed}"
     if on_disk := fit.plan.paged.on_disk:
         yield f"but {size_text(on_disk)} of weights do not fit in RAM, and reading those from disk is far slower"
-    yield f"taking {_range_text(estimate.EFFICIENCY, 0.01)}% of that bandwidth; `llmsrv check` measures the real speed"
+    yield "`llmsrv check` measures the real speed"
 
 
-def _bandwidth(given: float | None, usual: Range) -> tuple[Range, str]:
-    return (Range(given, given), "given") if given else (usual, "assumed")
+def _given(rate: float | None) -> Bandwidth | None:
+    return Bandwidth(Range(rate, rate), "given") if rate else None
 
 
 def _range_text(numbers: Range, unit: float = 1) -> str:
