@@ -7,12 +7,13 @@ from typing import NamedTuple
 from llmsrv.backend import BackendError, Device
 from llmsrv.backend.meter import Ceilings, Meter, Metered, ceilings
 from llmsrv.backend.self_check import Identified
-from llmsrv.backend.testing.conformance import CASES, MismatchError
+from llmsrv.backend.testing.conformance import CASES
 from llmsrv.backend.testing.exactness import EXACTNESS_CASES
 from llmsrv.check import speed
+from llmsrv.check.outcomes import Outcome, outcome_of
 from llmsrv.check.shapes import DENSE, HYBRID, MOE, Shape, graph_of, shrunk
 from llmsrv.runtime.placement.devices import Placement, Target, choose_targets, device_lines
-from llmsrv.system.errors import StartupError, UnsupportedOpError
+from llmsrv.system.errors import StartupError
 
 
 @dataclass(frozen=True)
@@ -53,13 +54,6 @@ class Found(NamedTuple):
     lines: list[str]  # of --list-devices
 
 
-class Outcome(NamedTuple):
-    """Tells how a case went. With no error and no failure, the backend lacks an op of it."""
-
-    error: float | None = None
-    failure: str = ""
-
-
 def first_target(wish: Placement) -> Target:
     return choose_targets(wish, lambda *_: None)[0]  # the list of devices gives the same warnings
 
@@ -80,24 +74,14 @@ def find(subject: Subject) -> Iterator[Found | StartupError | BackendError]:
 def conformance(subject: Subject, numbers: Sequence[int]) -> Iterator[Outcome]:
     backend, device = subject.target()
     for number in numbers:
-        yield _outcome(CASES[number].run, backend, device.name)
+        yield outcome_of(CASES[number].run, backend, device.name)
 
 
 def exactness(subject: Subject, numbers: Sequence[int]) -> Iterator[Outcome]:
     target = subject.target()
     is_exact, tokens = subject.meter(target).is_exact, subject.scale.exact_tokens
     for number in numbers:
-        yield _outcome(EXACTNESS_CASES[number].run, target.backend, target.device.name, tokens, is_exact=is_exact)
-
-
-def _outcome(run: Callable[..., float], *arguments: object, **named: object) -> Outcome:
-    """Lets any other error end the process, since the device may be unusable after it."""
-    try:
-        return Outcome(run(*arguments, **named))
-    except UnsupportedOpError:
-        return Outcome()
-    except MismatchError as error:
-        return Outcome(failure=str(error))
+        yield outcome_of(EXACTNESS_CASES[number].run, target.backend, target.device.name, tokens, is_exact=is_exact)
 
 
 def find_ceilings(subject: Subject) -> Iterator[Ceilings]:

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from llmsrv.backend import Batch, LogitsRequest, Runner, RunnerOptions, Span
 from llmsrv.backend.reference.runner import ReferenceBackend
-from llmsrv.backend.testing.conformance import CASES, MismatchError
+from llmsrv.backend.testing.conformance import CASES, Case
+from llmsrv.check.outcomes import Outcome, outcome_of, summary
 from llmsrv.formats.tokenizer.tokenizer import Tokenizer
 from llmsrv.graph import Floats, Graph
 from llmsrv.kv.block_table import pages_for
@@ -18,7 +19,7 @@ from llmsrv.runtime.placement.demand import Demand
 from llmsrv.runtime.placement.devices import Placement, Target
 from llmsrv.runtime.placement.local import check_fit, place
 from llmsrv.runtime.spec import ModelSpec
-from llmsrv.system.errors import StartupError, UnsupportedOpError
+from llmsrv.system.errors import StartupError
 
 _PROMPT = "The three largest planets of the solar system are"
 _NEW_TOKENS = 8
@@ -69,19 +70,21 @@ def _check_ops(target: Target) -> bool:
     )
     passed = True
     for group, cases in groupby(CASES, lambda case: case.group):
-        errors, failures, skipped = [], [], []
-        for case in cases:
-            try:
-                errors.append(case.run(target.backend, target.device.name))
-            except UnsupportedOpError:  # the model was compiled, so it does not use that op
-                skipped.append(f"    {case.name}: skipped, since this backend lacks an op of it")
-            except Exception as error:  # a kernel that cannot run is a finding too
-                failures.append(f"    {case.name}: {error if isinstance(error, MismatchError) else repr(error)}")
-        verdict = "FAILED" if failures else f"{max(errors):.0e}" if any(errors) else "exact"
-        counts = f"{len(errors):>3} of {len(errors) + len(failures):<3}"
-        _say(f"  {group.replace('_', ' '):<46}{counts} {verdict}", *failures, *skipped)
-        passed = passed and not failures
+        outcomes = [(case.name, _try(case, target)) for case in cases]
+        counts, verdict = summary([outcome for _, outcome in outcomes])
+        _say(f"  {group.replace('_', ' '):<46}{counts:^10} {verdict}")
+        for name, outcome in outcomes:
+            if outcome.error is None:  # the model was compiled, so it does not use an op that is lacking
+                _say(f"    {name}: {outcome.failure or 'skipped, since this backend lacks an op of it'}")
+            passed = passed and not outcome.failure
     return passed
+
+
+def _try(case: Case, target: Target) -> Outcome:
+    try:
+        return outcome_of(case.run, target.backend, target.device.name)
+    except Exception as error:  # a kernel that cannot run is a finding too
+        return Outcome(failure=repr(error))
 
 
 def _check_generation(graph: Graph, tokenizer: Tokenizer, runner: Runner, prompt: list[int]) -> bool:

@@ -8,7 +8,7 @@ from functools import partial
 
 from llmsrv.check.document import Document
 from llmsrv.check.isolation import Job, JobError, OutOfTimeError
-from llmsrv.check.jobs import Outcome
+from llmsrv.check.outcomes import Outcome, summary
 
 Cases = Callable[[Sequence[int]], Iterator[Outcome]]  # runs those with these numbers; it must be picklable
 
@@ -44,18 +44,9 @@ def write_outcomes(document: Document, names: dict[int, tuple[str, str]], outcom
     groups: dict[str, list[Outcome]] = defaultdict(list)
     for number, outcome in sorted(outcomes.items()):
         groups[names[number][0]].append(outcome)
-    document.table(("Cases", "Passed", "Worst error"), (_row(*group) for group in groups.items()))
+    document.table(("Cases", "Passed", "Worst error"), ((name, *summary(own)) for name, own in groups.items()))
     document.fail(*(f"{names[number][1]}: {each.failure}" for number, each in sorted(outcomes.items()) if each.failure))
     if missed := len(names) - len(outcomes):
         document.leave_unfinished(
             f"{missed} of {len(names)} cases. Compiled kernels are kept, so a second run gets further."
         )
-
-
-def _row(group: str, outcomes: list[Outcome]) -> tuple[str, str, str]:
-    errors = [each.error for each in outcomes if each.error is not None]
-    failed = sum(bool(each.failure) for each in outcomes)
-    if not errors and not failed:
-        return group, "", "the backend lacks its op"
-    verdict = "FAILED" if failed else f"{max(errors):.0e}" if any(errors) else "exact"
-    return group, f"{len(errors)} of {len(errors) + failed}", verdict

@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from llmsrv.check.jobs import Outcome
+from llmsrv.check.outcomes import Outcome
 from llmsrv.runtime.placement.devices import Target
 
 

@@ -45,7 +45,7 @@ def test_an_op_that_the_backend_lacks_and_the_model_does_not_use_is_skipped(run,
 
     monkeypatch.setattr("llmsrv.check.model.CASES", [SimpleNamespace(name="new", group="new", run=refuse)])
     passed, output = run(PretendGpus(1 << 30))
-    assert passed and "new: skipped" in output
+    assert passed and re.search(r"new +the backend lacks its op\n +new: skipped", output)
 
 
 def test_a_crash_is_a_finding(run):

@@ -18,7 +18,8 @@ from llmsrv.backend.testing.exactness import EXACTNESS_CASES
 from llmsrv.check import shapes, speed
 from llmsrv.check.document import Document
 from llmsrv.check.isolation import Job, JobError, OutOfTimeError
-from llmsrv.check.jobs import QUICK, Outcome, Subject
+from llmsrv.check.jobs import QUICK, Subject
+from llmsrv.check.outcomes import Outcome
 from llmsrv.check.report import Report
 from llmsrv.check.suites import run_cases, write_outcomes
 from llmsrv.cli.commands import report as report_command
