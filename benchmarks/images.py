@@ -8,13 +8,9 @@ is the time to refuse a file that declares 10 gigapixels. Only the first two are
 """
 
 import argparse
-import base64
-import io
 import random
 import shlex
-import struct
 import time
-import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
@@ -30,6 +26,7 @@ from PIL import Image, ImageDraw
 from benchmarks.memory import peak_bytes
 from benchmarks.race import fresh_server, random_prompt
 from benchmarks.stutter import p99
+from tests.media.pictures import data_url, declaring, saved
 from tests.server.running import CHAT, Server
 
 _WORKS = ("first", "gaps", "memory", "refusal")
@@ -46,31 +43,17 @@ def screenshot(size: tuple[int, int], seed: int) -> bytes:
     image, rng = Image.new("RGB", size, "white"), random.Random(seed)
     for top in range(0, size[1], _LINE_PIXELS):
         ImageDraw.Draw(image).text((0, top), "".join(rng.choices("etaoinshrdlu  ", k=size[0] // 3)), "black")
-    return _saved(image, "PNG")
+    return saved(image)
 
 
 def photo(megapixels: float) -> bytes:
     width = round((megapixels * 1e6 * 4 / 3) ** 0.5)
     small = Image.frombytes("RGB", (400, 300), random.Random(0).randbytes(400 * 300 * 3))
-    return _saved(small.resize((width, width * 3 // 4), Image.Resampling.BICUBIC), "JPEG")
-
-
-def declaring(width: int, height: int) -> bytes:
-    """Gives a tiny PNG file whose header claims this size."""
-    file = _saved(Image.new("RGB", (1, 1)), "PNG")
-    header = b"IHDR" + struct.pack(">II", width, height) + file[24:29]
-    return file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:]
-
-
-def _saved(image: Image.Image, kind: str) -> bytes:
-    file = io.BytesIO()
-    image.save(file, kind)
-    return file.getvalue()
+    return saved(small.resize((width, width * 3 // 4), Image.Resampling.BICUBIC), "JPEG")
 
 
 def _question(file: bytes) -> dict[str, Any]:
-    kind = "png" if file[1:4] == b"PNG" else "jpeg"
-    url = f"data:image/{kind};base64,{base64.b64encode(file).decode()}"
+    url = data_url(file, "image/png" if file[1:4] == b"PNG" else "image/jpeg")
     parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What is this?"}]
     return {"messages": [{"role": "user", "content": parts}], "max_tokens": 1}
 

@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from benchmarks.model_writer import Layout, Shapes
+
 _LAYERS, _EXPERTS = 5, 16
 _WIDTH, _DENSE_SIZE, _EXPERT_SIZE = 2048, 10240, 1536
 _HEADS, _QUERY_RANK, _LATENT, _ROPE_DIMS, _PLAIN_DIMS, _VALUE_SIZE = 20, 768, 512, 64, 192, 256
 
-Shapes = dict[str, tuple[int, ...]]
-
-SETTINGS: dict[str, Any] = {
+_SETTINGS: dict[str, Any] = {
     "block_count": _LAYERS,
     "context_length": 202752,
     "embedding_length": _WIDTH,
@@ -52,11 +52,11 @@ def _ffn(suffix: str, size: int, *count: int) -> Shapes:
     return {f"ffn_{part}{suffix}.weight": outward if part == "down" else inward for part in ("gate", "up", "down")}
 
 
-def shapes(vocabulary_size: int) -> Shapes:
+def glm_flash(vocabulary_size: int) -> Layout:
     sparse: Shapes = {"ffn_gate_inp.weight": (_EXPERTS, _WIDTH), "exp_probs_b.bias": (_EXPERTS,)}
     sparse |= _ffn("_exps", _EXPERT_SIZE, _EXPERTS) | _ffn("_shexp", _EXPERT_SIZE)
     found: Shapes = {"token_embd.weight": (vocabulary_size, _WIDTH), "output_norm.weight": (_WIDTH,)}
     for index in range(_LAYERS):
         layer = _ATTENTION | (sparse if index else _ffn("", _DENSE_SIZE))
         found |= {f"blk.{index}.{name}": shape for name, shape in layer.items()}
-    return found
+    return "deepseek2", {f"deepseek2.{key}": value for key, value in _SETTINGS.items()}, found

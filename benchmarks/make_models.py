@@ -19,6 +19,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +27,14 @@ import gguf
 import numpy as np
 
 from benchmarks import latent_shape, recurrent_shapes
-from benchmarks.model_writer import write_model
+from benchmarks.model_writer import Layout, Shapes, write_model
 from llmsrv.formats.safetensors_file import read_safetensors
 from llmsrv.system.errors import StartupError
 from tests.tiny import smol_folder
 
 Config = dict[str, Any]  # as in config.json
-Shapes = dict[str, tuple[int, ...]]
 
+_VOCABULARY_SIZE = 49152  # SmolLM2's
 _B1: Config = {
     "num_hidden_layers": 16,
     "hidden_size": 2048,
@@ -43,7 +44,6 @@ _B1: Config = {
     "max_position_embeddings": 131072,
     "rope_theta": 500000.0,
     "rms_norm_eps": 1e-5,
-    "vocab_size": 49152,
 }
 
 
@@ -86,7 +86,7 @@ def _vocabulary() -> dict[str, Any]:
 
 
 def _is_small(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 1 or min(shape) < 32
+    return len(shape) == 1 or min(shape[-2:]) < 32
 
 
 def _write_f16(path: Path, family: str, settings: dict[str, Any], shapes: Shapes, values: Iterable[np.ndarray]) -> None:
@@ -114,7 +114,7 @@ def _write_smol(path: Path) -> None:
     _write_f16(path, "llama", _settings(config), shapes, values())
 
 
-def _write_b1(path: Path) -> None:
+def _b1(vocabulary: int) -> Layout:
     width, ffn = _B1["hidden_size"], _B1["intermediate_size"]
     kv = width // _B1["num_attention_heads"] * _B1["num_key_value_heads"]
     layer: Shapes = {
@@ -128,55 +128,33 @@ def _write_b1(path: Path) -> None:
         "ffn_up": (ffn, width),
         "ffn_down": (width, ffn),
     }
-    shapes: Shapes = {"token_embd.weight": (_B1["vocab_size"], width), "output_norm.weight": (width,)}
+    shapes: Shapes = {"token_embd.weight": (vocabulary, width), "output_norm.weight": (width,)}
     for index in range(_B1["num_hidden_layers"]):
         shapes |= {f"blk.{index}.{name}.weight": shape for name, shape in layer.items()}
+    return "llama", _settings(_B1), shapes
+
+
+def _write_random(layout: Callable[[int], Layout], path: Path) -> None:
     rng = np.random.default_rng(0)
-    values = (
-        np.ones(shape, np.float32) if len(shape) == 1 else rng.standard_normal(shape, np.float32) * 0.02
-        for shape in shapes.values()
-    )
-    _write_f16(path, "llama", _settings(_B1), shapes, values)
+
+    def values(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        if name.endswith("ssm_a"):
+            return -rng.uniform(0.01, 1, shape).astype(np.float32)
+        if name.endswith(("norm.weight", "ssm_d")):
+            return np.ones(shape, np.float32)
+        is_of_a_recurrence = _is_small(shape) and ("ssm_" in name or "shortconv" in name)
+        return rng.standard_normal(shape, np.float32) * (0.5 if is_of_a_recurrence else 0.02)
+
+    family, settings, shapes = layout(_VOCABULARY_SIZE)
+    _write_f16(path, family, settings, shapes, map(values, shapes, shapes.values()))
 
 
-def _recurrent_writer(layout: Callable[[int], recurrent_shapes.Layout]) -> Callable[[Path], None]:
-    def write(path: Path) -> None:
-        rng = np.random.default_rng(0)
-
-        def values(name: str, shape: tuple[int, ...]) -> np.ndarray:
-            if name.endswith("ssm_a"):
-                return -rng.uniform(0.01, 1, shape).astype(np.float32)
-            if name.endswith(("norm.weight", "ssm_d")):
-                return np.ones(shape, np.float32)
-            return rng.standard_normal(shape, np.float32) * (0.5 if _is_small(shape) else 0.02)
-
-        family, settings, shapes = layout(_B1["vocab_size"])
-        _write_f16(path, family, settings, shapes, map(values, shapes, shapes.values()))
-
-    return write
-
-
-def _write_latent(path: Path) -> None:
-    rng, shapes = np.random.default_rng(0), latent_shape.shapes(_B1["vocab_size"])
-    types = {name: "F32" if len(shape) == 1 or "gate_inp" in name else "F16" for name, shape in shapes.items()}
-
-    def values(name: str) -> np.ndarray:
-        if name.endswith("norm.weight"):
-            return np.ones(shapes[name], np.float32)
-        floats = rng.standard_normal(shapes[name], np.float32) * 0.02
-        return floats if types[name] == "F32" else floats.astype(np.float16)
-
-    settings = {f"deepseek2.{key}": value for key, value in latent_shape.SETTINGS.items()}
-    tensors = [(name, types[name], shape) for name, shape in shapes.items()]
-    write_model(path, "deepseek2", {"general.name": path.stem} | settings | _vocabulary(), tensors, map(values, shapes))
-
-
-_WRITERS = {
+_WRITERS: dict[str, Callable[[Path], None]] = {
     "smol": _write_smol,
-    "b1": _write_b1,
-    "latent": _write_latent,
-    "mamba": _recurrent_writer(recurrent_shapes.granite_hybrid),
-    "conv": _recurrent_writer(recurrent_shapes.lfm2),
+    "b1": partial(_write_random, _b1),
+    "latent": partial(_write_random, latent_shape.glm_flash),
+    "mamba": partial(_write_random, recurrent_shapes.granite_hybrid),
+    "conv": partial(_write_random, recurrent_shapes.lfm2),
 }
 
 
@@ -193,13 +171,13 @@ def make(name: str, folder: Path, quantize: str | Path | None) -> Path:
         return path
     if not (quantize and shutil.which(quantize)):
         raise StartupError(f"{name} needs llama.cpp's llama-quantize; give its path with --quantize")
-    source, partial = make(f"{model}-F16", folder, None), path.with_suffix(".partial")
-    done = subprocess.run([quantize, source, partial, weight_type], capture_output=True, text=True, errors="replace")
+    source, unfinished = make(f"{model}-F16", folder, None), path.with_suffix(".partial")
+    done = subprocess.run([quantize, source, unfinished, weight_type], capture_output=True, text=True, errors="replace")
     if done.returncode:
-        partial.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
         last_line = done.stderr.strip().rpartition("\n")[2]
         raise StartupError(f"{quantize} could not write {name} ({last_line}); check the weight type")
-    return partial.replace(path)
+    return unfinished.replace(path)
 
 
 def main() -> None:

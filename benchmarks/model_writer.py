@@ -8,6 +8,8 @@ import gguf
 import numpy as np
 
 TensorInfo = tuple[str, str, tuple[int, ...]]  # name, type and shape
+Shapes = dict[str, tuple[int, ...]]
+Layout = tuple[str, dict[str, Any], Shapes]  # the family, its GGUF keys, and its tensors
 
 
 def write_model(

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-Shapes = dict[str, tuple[int, ...]]
-Layout = tuple[str, dict[str, Any], Shapes]  # the family, its GGUF keys, and its tensors
+from benchmarks.model_writer import Layout, Shapes
 
 # Granite 4.0 H Micro and LFM2-1.2B have these in common.
 _WIDTH, _FFN, _HEADS, _KV_HEADS, _HEAD_SIZE = 2048, 8192, 32, 8, 64
