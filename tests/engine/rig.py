@@ -4,10 +4,8 @@ from collections import ChainMap, Counter
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import takewhile
-from types import SimpleNamespace
 
 from llmsrv.backend import RunnerOptions
-from llmsrv.backend.remote import Presence, WorkerLostError
 from llmsrv.backend.testing.adapters import ADAPTERS, with_adapters
 from llmsrv.engine.draft.lookup import LookupDrafter
 from llmsrv.engine.draft.model import DraftModel
@@ -27,6 +25,7 @@ from llmsrv.sampling.settings import Sampling
 from llmsrv_cpu import CpuBackend
 from tests.engine.heads import HEADS, head_drafter
 from tests.engine.pictures import IMAGE_GRAPHS, MOST_TOKENS, compiled_tower
+from tests.engine.pretend_runners import FlakyRunner, PretendCluster, PretendDevice
 from tests.synthetic import hybrid, transformer
 
 VOCABULARY_SIZE = 100
@@ -45,105 +44,6 @@ ADAPTER_DIGESTS = [bytes([number]) * 16 for number in range(ADAPTERS)]
 class Letters:
     pieces = tuple(bytes([33 + token % 90]) for token in range(VOCABULARY_SIZE))
     control_ids = end_ids = frozenset({0})
-
-
-class FlakyRunner:
-    """When told to, it wrecks the whole pool in the middle of a step."""
-
-    def __init__(self, runner):
-        self.runner = runner
-        self.fails = lambda batch: False
-        self.batches = []
-        self.draws_tokens = getattr(runner, "draws_tokens", False)
-
-    def __getattr__(self, name):
-        return getattr(self.runner, name)
-
-    def start(self, batch):
-        self.batches.append([span.length for span in batch.spans])
-        step = self.runner.start(batch)
-        if self.fails(batch):
-            self.runner.release_pages(0)
-            raise RuntimeError("device lost")
-        return step
-
-
-class PretendDevice(FlakyRunner):
-    """It draws tokens as a GPU does, and gets every `errs_every`th wrong. `calls` has its starts and collects."""
-
-    def __init__(self, runner):
-        super().__init__(runner)
-        self.draws_tokens, self.errs_every, self.fails_late = True, 0, False
-        self.calls, self._drawn, self._draws = [], [], 0
-
-    def start(self, batch):
-        tokens, number, asked = list(batch.tokens), len(self.batches), batch.logits_requests
-        for row, draw in batch.drawn_rows:
-            tokens[row] = self._drawn[draw]
-        more = [asked[index]._replace(top_k=draw.top_k, report=None) for index, draw in batch.draws]
-        result = super().start(replace(batch, tokens=tokens, logits_requests=[*asked, *more])).collect()
-        result.drawn = list(map(self._draw, batch.draws, result.scores[len(asked) :]))
-        del result.scores[len(asked) :]
-        self._drawn = result.drawn or self._drawn
-        self.calls.append(("start", number))
-        return SimpleNamespace(collect=lambda: self._collect(number) or result)
-
-    def _draw(self, asked, scores):
-        self._draws += 1
-        is_wrong = self.errs_every and self._draws % self.errs_every == 0
-        return (asked[1].token(scores.ids, scores.logits) + is_wrong) % VOCABULARY_SIZE
-
-    def _collect(self, number):
-        self.calls.append(("collect", number))
-        if self.fails_late:
-            self.fails_late = False
-            self.runner.release_pages(0)
-            raise RuntimeError("device lost")
-
-
-class PretendCluster(FlakyRunner):
-    """Several steps are in flight. A failure shows only as a step is collected, and lasts until the next poll."""
-
-    outage, keeps_numerics = None, True
-
-    def __init__(self, runner, stages):
-        super().__init__(runner)
-        self.max_in_flight, self.presence, self.most_in_flight, self._in_flight = stages, Presence.READY, 0, 0
-
-    def workers(self):
-        return []
-
-    def on_change(self, wake):
-        pass
-
-    def lose(self, presence=Presence.FRESH):
-        self.runner.release_pages(0)
-        self.presence, self._in_flight = presence, 0
-
-    def poll(self):
-        presence = self.presence
-        self.presence = Presence.READY if presence is Presence.FRESH else presence
-        return presence
-
-    def start(self, batch):
-        try:
-            step = super().start(batch)
-        except RuntimeError:
-            self.lose()
-        self._in_flight += 1
-        self.most_in_flight = max(self.most_in_flight, self._in_flight)
-        return SimpleNamespace(collect=lambda: self._check(landing=1) or step.collect())
-
-    def export_kv(self, *arguments):
-        return self._check() or self.runner.export_kv(*arguments)
-
-    def import_kv(self, *arguments):
-        return self._check() or self.runner.import_kv(*arguments)
-
-    def _check(self, landing=0):
-        self._in_flight -= landing
-        if self.presence is not Presence.READY:
-            raise WorkerLostError
 
 
 @dataclass
@@ -251,7 +151,7 @@ class Rig:
         if host_share is None:
             self.runner.draws_tokens = False
         elif not backend:
-            self.runner = PretendDevice(self.runner.runner)
+            self.runner = PretendDevice(self.runner.runner, VOCABULARY_SIZE)
         settings |= {
             "most_draft_tokens": 16 if draft or drafters else 0,
             "other_pools": others,

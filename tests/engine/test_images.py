@@ -18,7 +18,8 @@ from llmsrv.kv.store.slot_folder import SlotFolder
 from llmsrv.kv.tenants import ANYONE, Tenant
 from llmsrv.system.errors import ConflictError, NotEnabledError, RequestError, ServerError
 from tests.engine.pictures import TOWER, compiled_tower, picture, pixels_of
-from tests.engine.rig import MODELS, FlakyRunner, Letters, Rig, ask, bits, fingerprint_of, prompt_of
+from tests.engine.pretend_runners import FlakyRunner
+from tests.engine.rig import MODELS, Letters, Rig, ask, bits, fingerprint_of, prompt_of
 
 TOKENS = prompt_of(70, 1)
 ANN = Tenant("ann", "apart")
