@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from importlib.metadata import entry_points
+from functools import cache
+from importlib.metadata import EntryPoints, entry_points
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
@@ -169,12 +170,18 @@ class RoundsOperands(Protocol):
     def rounds_operands(self, graph: Graph, kv_format: KvFormat) -> bool: ...
 
 
+@cache
+def _entry_points() -> EntryPoints:
+    """Looks once, since that reads a file of every installed package."""
+    return entry_points(group=ENTRY_POINT_GROUP)
+
+
 def backend_names() -> list[str]:
-    return sorted(entry_points(group=ENTRY_POINT_GROUP).names)
+    return sorted(_entry_points().names)
 
 
 def load_backend(name: str) -> Backend:
-    found = entry_points(group=ENTRY_POINT_GROUP)
+    found = _entry_points()
     if name not in found.names:
         raise BackendError(f"there is no backend named {name!r}; choose one of: {', '.join(sorted(found.names))}")
     try:

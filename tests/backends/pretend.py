@@ -66,4 +66,4 @@ def install(monkeypatch, **backends):
     """Makes these the installed backends, beside the CPU's and the reference."""
     everything = {"cpu": CpuBackend(), "reference": ReferenceBackend()} | backends
     points = {name: SimpleNamespace(load=lambda each=each: lambda: each) for name, each in everything.items()}
-    monkeypatch.setattr("llmsrv.backend.protocols.entry_points", lambda group: _EntryPoints(points))
+    monkeypatch.setattr("llmsrv.backend.protocols._entry_points", lambda: _EntryPoints(points))
