@@ -42,7 +42,7 @@ wheel: $(BUILT)
 	@ls dist/*.whl
 
 test: $(BUILT) $(VENV)/extra-test
-	$(PYTEST) --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-slow: $(BUILT) $(VENV)/extra-test
 	$(PYTEST) -m slow $(ARGS)

@@ -2,10 +2,13 @@
 
 import gc
 import importlib
+from collections import Counter
 
 import pytest
 
 from llmsrv.system import folders
+
+_FEW_TESTS = 16
 
 # OpenBLAS's threads spin between the reference's small products, on the core that another worker needs. It reads this
 # once, as it loads, so the servers that tests start still get a user's environment.
@@ -23,6 +26,17 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Orders the files for `make test`, so that its processes end together.
+
+    xdist would leave the files of fewest tests for last, and those have the longest tests: searches and whole servers.
+    """
+    if not config.getoption("loadscopereorder", True):
+        counts = Counter(item.path for item in items)
+        items.sort(key=lambda item: (counts[item.path] > _FEW_TESTS, -counts[item.path], item.path))
 
 
 @pytest.fixture(autouse=True, scope="session")
