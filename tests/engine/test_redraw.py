@@ -159,10 +159,12 @@ def test_a_late_mask_holds_up_no_other_sequence_and_changes_nothing(monkeypatch,
     request.constraint.thread.submit(go.wait)
     try:
         slow, other = rig.submit(request), rig.submit(ask(prompt_of(5, 2), 20))
-        for _ in range(100):
-            rig.engine.step()
-            while rig.reads:
-                rig.finish_one_read()
+        with monkeypatch.context() as patch:
+            patch.setattr(grammar_follower, "_IDLE_SECONDS", 0)  # no mask can come meanwhile
+            for _ in range(100):
+                rig.engine.step()
+                while rig.reads:
+                    rig.finish_one_read()
         assert isinstance(other.result, Finished) and slow.result is None
     finally:
         go.set()
