@@ -12,6 +12,12 @@ constexpr int kAttendRows = 6;
 constexpr int kTilePages = 16;  // attention works in tiles fixed by position, which is what makes it exact
 constexpr int kTileTokens = kTilePages * kPageTokens;
 
+// Where a strip's results will go, or what will be added to them: a row of kStripRows floats for each token.
+struct StripRows {
+  const float* first = nullptr;
+  int pitch = 0;
+};
+
 struct MatmulInput {
   const float* floats;  // rows `stride` apart, for float weights
   int stride;
@@ -20,6 +26,7 @@ struct MatmulInput {
   int lead = kUsualLead;  // how many bytes prefetching runs ahead, if one pass over the weights serves all the tokens
   const QuantGroup* groups = nullptr;  // for K-quants: one for each token, and then the next columns' `group_stride` on
   int group_stride = 0;
+  StripRows wanted_next[2]{};  // prefetched meanwhile, if the tokens are many
 };
 
 // Unnormalized attention of one query: value_size weighted sums padded to whole vectors, then the greatest score

@@ -189,6 +189,7 @@ struct QuantBlock {
 
 constexpr int kMostGroupShift = 4;
 constexpr int kMostHalfMagnitude = 1023;
+constexpr int kGroupZero = 32;  // the zero code of each K-quant that has one, once it is unpacked
 
 // 256 activations of one token, for K-quants: value = scale * (code << its block's shift). With one scale, a group is
 // summed in integers. With the shifts, an outlier costs the other blocks up to four bits less than it would.

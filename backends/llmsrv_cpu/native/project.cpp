@@ -53,12 +53,15 @@ void Projection::place_strips(NodeMover& mover, int first, int end, int thread) 
   if (gate) mover.add(*gate->matrix, first, end, thread);
 }
 
-void Projection::run_strip(const Kernels& kernels, int strip, int first, const MatmulInput& input) const {
+void Projection::run_strip(const Kernels& kernels, int strip, int first, MatmulInput input) const {
   const int count = input.tokens;
   const int column = strip * kStripRows;
   alignas(kVectorBytes) float sums[kMatmulTokens * kStripRows];
+  if (keep_floats) input.wanted_next[0] = {out->row(first) + column, out->pitch()};
+  if (residual) input.wanted_next[1] = {residual->row(first) + column, residual->pitch()};
   apply(kernels, linear, strip, first, input, sums);
   if (gate) {
+    input.wanted_next[0] = input.wanted_next[1] = {};
     alignas(kVectorBytes) float gates[kMatmulTokens * kStripRows];
     apply(kernels, *gate, strip, first, input, gates);
     for (int i = 0; limit > 0 && i < count * kStripRows; ++i) {

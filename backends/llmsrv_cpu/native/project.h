@@ -31,7 +31,7 @@ struct Projection {
   [[nodiscard]] bool reads(InputForm form) const;
   void place_strips(NodeMover& mover, int first, int end, int thread) const;
   // One strip of the outputs of the rows from `first` on.
-  void run_strip(const Kernels& kernels, int strip, int first, const MatmulInput& input) const;
+  void run_strip(const Kernels& kernels, int strip, int first, MatmulInput input) const;
 };
 
 // How many rows go in one call. Even chunks, since a short last one would read all the weights again for little.

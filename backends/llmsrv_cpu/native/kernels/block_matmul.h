@@ -149,6 +149,7 @@ void unpacked_block_matmul(const uint8_t* strip, int columns, const MatmulInput&
     Prefetcher ahead{strip + input.lead, line_pace(kRunBytes, passes * kSuperBlocks)};
     for (int token = 0; token < input.tokens; token += kQuantTileTokens) {
       const QuantBlock* x = input.blocks + token * blocks + first * kQuantTileTokens;
+      prefetch_wanted(input, token, kQuantTileTokens, first / kSuperBlocks, ceil_div(blocks, kSuperBlocks));
       for_each_pass<kQuantTileTokens>([&](auto panels, int panel) LLMSRV_LAMBDA {
         unpacked_block_tile<Block, decltype(panels)::value>(run + panel, count, x, ahead,
                                                             out + token * kStripRows + panel * kLanes);

@@ -8,10 +8,13 @@ namespace llmsrv {
 namespace {
 
 constexpr int kMostWaitingTokens = 3;
-constexpr int kGroupZero = 32;  // the zero code of each type that has one, once it is unpacked
 // Whether an unpacked block has each factor at every shift, so that a token's shift costs only an address. With
 // 512 bits, loads are scarcer than shifts.
 constexpr bool kFactorsAtEveryShift = kRegs > 1;
+
+// With 32 wide registers, it pays to take 8 tokens and keep some of their totals in memory, unless each block adds to
+// the totals twice.
+constexpr int group_tile_tokens(int parts) { return kQuantTileTokens == 6 && parts == 1 ? 8 : kQuantTileTokens; }
 
 // One block of one panel, as it is packed.
 template <WeightType Type>
@@ -118,7 +121,7 @@ LLMSRV_INLINE void add_group_block(const Block* weights, const QuantGroup* x, si
     constexpr int kPart = decltype(part)::value;
     ShortDot dots[Columns][Tokens];
     repeat_grid<Tokens, Columns>([&](int t, int column) LLMSRV_LAMBDA {
-      dots[column][t].start(RegI{} + (Block::kHasZero ? x[t].initials[2 * index + kPart] : 0));
+      dots[column][t].start(Block::kHasZero ? RegI{} + x[t].initials[2 * index + kPart] : reg_zero());
     });
     add_steps<kPart * kPartSteps, kPartSteps, AheadBytes>(weights, codes, ahead, dots);
     repeat_grid<Tokens, Columns>([&](int t, int column) LLMSRV_LAMBDA {
@@ -132,25 +135,42 @@ LLMSRV_INLINE void add_group_block(const Block* weights, const QuantGroup* x, si
 template <class Group, int Columns, int Tokens>
 LLMSRV_INLINE void finish_group(const Group* groups, const QuantGroup* x, const RegI (&totals)[Columns][Tokens],
                                 float* out) {
-  repeat<Columns>([&](int column) LLMSRV_LAMBDA {
-    const Group& group = groups[column / kRegs];
-    const int r = column % kRegs;
-    RegI minimums[Tokens] = {};
-    repeat<Group::kMinimumPairs>([&](int pair) LLMSRV_LAMBDA {
-      const RegI factors = group.minimums(pair, r);
-      repeat<Tokens>([&](int t) LLMSRV_LAMBDA {
-        const int16_t* sums = Group::kMinimumPairs == kSuperBlocks ? x[t].half_sums : x[t].sums;
-        minimums[t] = reg_add_products_i16(minimums[t], factors, RegI{} + load<int32_t>(sums + 2 * pair));
+  constexpr int kPairs = Group::kMinimumPairs;
+  constexpr int kAtOnce = kRegs == 1 ? Columns : 1;  // they share each token's sums, if the registers allow
+  repeat<Columns / kAtOnce>([&](int pass) LLMSRV_LAMBDA {
+    RegI factors[kAtOnce][greater(1, kPairs)];
+    RegF scales[kAtOnce], minimum_scales[kAtOnce];
+    repeat<kAtOnce>([&](int c) LLMSRV_LAMBDA {
+      const Group& group = groups[(pass * kAtOnce + c) / kRegs];
+      const int r = (pass * kAtOnce + c) % kRegs;
+      repeat<kPairs>([&](int pair) LLMSRV_LAMBDA { factors[c][pair] = group.minimums(pair, r); });
+      scales[c] = group.scale().reg[r];
+      minimum_scales[c] = group.minimum_scale().reg[r];
+    });
+    repeat<Tokens>([&](int t) LLMSRV_LAMBDA {
+      const int16_t* sums = kPairs == kSuperBlocks ? x[t].half_sums : x[t].sums;
+      RegI minimums[kAtOnce] = {};
+      repeat_grid<kPairs, kAtOnce>([&](int pair, int c) LLMSRV_LAMBDA {
+        minimums[c] = reg_add_products_i16(minimums[c], factors[c][pair], RegI{} + load<int32_t>(sums + 2 * pair));
+      });
+      const RegF scale = reg_splat(x[t].scale);
+      repeat<kAtOnce>([&](int c) LLMSRV_LAMBDA {
+        const int column = pass * kAtOnce + c;
+        RegF dot = reg_to_float(totals[column][t]) * scales[c];
+        if (kPairs > 0) dot = reg_fma(reg_to_float(minimums[c]), minimum_scales[c], dot);
+        float* sum = out + t * kStripRows + column * kRegLanes;
+        store(sum, reg_fma(dot, scale, load<RegF>(sum)));
       });
     });
-    const RegF scale = group.scale().reg[r];
-    const RegF minimum_scale = group.minimum_scale().reg[r];
-    repeat<Tokens>([&](int t) LLMSRV_LAMBDA {
-      RegF dot = reg_to_float(totals[column][t]) * scale;
-      if (Group::kMinimumPairs > 0) dot = reg_fma(reg_to_float(minimums[t]), minimum_scale, dot);
-      float* sum = out + t * kStripRows + column * kRegLanes;
-      store(sum, reg_fma(dot, reg_splat(x[t].scale), load<RegF>(sum)));
-    });
+  });
+}
+
+// Prefetches what is read of a token's group. The groups of a wide matrix overflow the second-level cache.
+template <class Block>
+LLMSRV_INLINE void prefetch_group(const QuantGroup* x) {
+  constexpr int kBytes = Block::kFactors == 1 ? offsetof(QuantGroup, initials) : sizeof(QuantGroup);
+  repeat<kBytes / kVectorBytes>([&](int line) LLMSRV_LAMBDA {
+    __builtin_prefetch(reinterpret_cast<const uint8_t*>(x) + line * kVectorBytes, 0, 3);
   });
 }
 
@@ -181,17 +201,18 @@ __attribute__((noinline)) void packed_group_tile(const uint8_t* header, const Qu
 template <WeightType Type>
 void packed_group_matmul(const uint8_t* strip, int columns, const MatmulInput& input, float* out) {
   constexpr int kGroupBytes = form_of(Type).group_bytes();
-  const int tiles = ceil_div(input.tokens, kMostPackedTokens);
+  constexpr int kMostTokens = kMostPackedTokens == 1 ? 1 : group_tile_tokens(PackedGroupBlock<Type>::kParts);
+  const int tiles = ceil_div(input.tokens, kMostTokens);
   const int least = input.tokens / tiles;
   const int longer = input.tokens % tiles;
-  const int pace = line_pace(2 * kGroupBytes, tiles * kSuperBlocks * 2 / panels_for(kMostPackedTokens));
+  const int pace = line_pace(2 * kGroupBytes, tiles * kSuperBlocks * 2 / panels_for(kMostTokens));
   std::memset(out, 0, sizeof(float) * input.tokens * kStripRows);
   const QuantGroup* x = input.groups;
   for (int column = 0; column < columns; column += kSuperColumns, strip += 2 * kGroupBytes, x += input.group_stride) {
     const uint8_t* ahead = strip + input.lead;
     for (int tile = 0, token = 0; tile < tiles; ++tile) {
       const int tokens = least + (tile < longer ? 1 : 0);
-      with_count<kMostPackedTokens>(tokens, [&](auto count) LLMSRV_LAMBDA {
+      with_count<kMostTokens>(tokens, [&](auto count) LLMSRV_LAMBDA {
         constexpr int kTokens = decltype(count)::value;
         constexpr int kPanels = kTokens == 1 ? 1 : panels_for(kTokens);
 #pragma GCC unroll 1
@@ -217,6 +238,7 @@ __attribute__((noinline)) void unpacked_group_tile(const Block* weights, const G
 #pragma GCC unroll 1
   for (size_t index = 0; index < kSuperBlocks; ++index, weights += 2) {
     ahead.advance_lines();
+    if (index < Tokens) prefetch_group<Block>(x + Tokens + index);  // for the next tile
     add_group_block<0>(weights, x, index, nullptr, totals);
   }
   finish_group(groups, x, totals, out);
@@ -230,7 +252,8 @@ void unpacked_group_matmul(const uint8_t* strip, int columns, const MatmulInput&
   using Block = UnpackedGroupBlock<Packed::kFactors, Packed::kParts, Packed::kHasZero>;
   using Group = UnpackedGroup<PackedGroup<Type>::kMinimumPairs>;
   constexpr int kGroupBytes = form_of(Type).group_bytes();
-  const int passes = ceil_div(input.tokens, kQuantTileTokens) * 2 / panels_for(kQuantTileTokens);
+  constexpr int kMostTokens = group_tile_tokens(Block::kParts);
+  const int passes = ceil_div(input.tokens, kMostTokens) * 2 / panels_for(kMostTokens);
   Block blocks[2 * kSuperBlocks];
   Group groups[2];
   std::memset(out, 0, sizeof(float) * round_up(input.tokens, 2) * kStripRows);
@@ -244,68 +267,17 @@ void unpacked_group_matmul(const uint8_t* strip, int columns, const MatmulInput&
       for (int index = 0; index < kSuperBlocks; ++index) blocks[2 * index + panel].fill(group.block(index));
     }
     Prefetcher ahead{strip + input.lead, line_pace(2 * kGroupBytes, passes * kSuperBlocks)};
-    for (int token = 0; token < input.tokens; token += kQuantTileTokens) {
-      with_count<kQuantTileTokens / 2>(
-          ceil_div(lesser(kQuantTileTokens, input.tokens - token), 2), [&](auto pairs) LLMSRV_LAMBDA {
-            constexpr int kTokens = 2 * decltype(pairs)::value;
-            for_each_pass<kTokens>([&](auto panels, int panel) LLMSRV_LAMBDA {
-              unpacked_group_tile<Block, Group, decltype(panels)::value, kTokens>(
-                  blocks + panel, groups + panel, x + token, ahead, out + token * kStripRows + panel * kLanes);
-            });
-          });
+    for (int token = 0; token < input.tokens; token += kMostTokens) {
+      with_count<kMostTokens / 2>(ceil_div(lesser(kMostTokens, input.tokens - token), 2), [&](auto count) LLMSRV_LAMBDA {
+        constexpr int kTokens = 2 * decltype(count)::value;
+        prefetch_wanted(input, token, kTokens, column / kSuperColumns, columns / kSuperColumns);
+        for_each_pass<kTokens>([&](auto panels, int panel) LLMSRV_LAMBDA {
+          unpacked_group_tile<Block, Group, decltype(panels)::value, kTokens>(
+              blocks + panel, groups + panel, x + token, ahead, out + token * kStripRows + panel * kLanes);
+        });
+      });
     }
   }
-}
-
-// The sums of 16 codes: of columns 0 and 1 of every step, and of columns 2 and 3.
-LLMSRV_INLINE std::pair<int, int> pair_sums(const int8_t* codes) {
-  constexpr uint64_t kLowBytes = 0x00FF00FF00FF00FFU;
-  constexpr int kBias = 128 * 8;
-  uint64_t words = 0;
-  repeat<2>([&](int half) LLMSRV_LAMBDA {
-    const uint64_t biased = load<uint64_t>(codes + 8 * half) ^ 0x8080808080808080U;
-    words += (biased & kLowBytes) + (biased >> 8 & kLowBytes);
-  });
-  words += words >> 32;
-  return {static_cast<int>(words & 0xFFFF) - kBias, static_cast<int>(words >> 16 & 0xFFFF) - kBias};
-}
-
-LLMSRV_INLINE void quantize_group(const float* x, QuantGroup* out) {
-  constexpr float kMostHalf = kMostHalfMagnitude - kLanes * 0.5F;  // rounding may add a half to each code
-  float least_scales[kSuperBlocks];
-  float greatest = 0;
-  for (int block = 0; block < kSuperBlocks; ++block) {
-    const float* own = x + block * kBlockColumns;
-    const Vec larger = max(abs(load_f32(own)), abs(load_f32(own + kLanes)));
-    const float by_one = max_lane(larger) * (1.0F / 127);
-    const float by_half = sum_lanes(larger) * (1 / kMostHalf);
-    least_scales[block] = by_one > by_half ? by_one : by_half;
-    if (least_scales[block] > greatest || __builtin_isnan(by_half)) greatest = least_scales[block];
-  }
-  const float inverse = greatest > 1e-30F ? 1 / greatest : 0.0F;
-  out->scale = greatest / (1 << kMostGroupShift);
-  for (int block = 0; block < kSuperBlocks; ++block) {
-    int halvings = 0;
-    repeat<kMostGroupShift>([&](int times) LLMSRV_LAMBDA {
-      halvings += least_scales[block] * static_cast<float>(2 << times) <= greatest ? 1 : 0;
-    });
-    out->shifts[block] = ShortDot::shift_by(kMostGroupShift - halvings);
-    out->places[block] = static_cast<uint8_t>((kMostGroupShift - halvings) * 8);
-    const Vec factor = splat(inverse * static_cast<float>(1 << halvings));
-    for (int at = block * kBlockColumns; at < (block + 1) * kBlockColumns; at += kLanes)
-      store_i8(out->codes + at, load_f32(x + at) * factor);
-  }
-  for (int half = 0; half < 2 * kSuperBlocks; ++half) {
-    const auto [first, second] = pair_sums(out->codes + half * kLanes);
-    out->initials[half] = ShortDot::initial(-kGroupZero * first, -kGroupZero * second);
-    out->half_sums[half] = static_cast<int16_t>((first + second) << out->places[half / 2] / 8);
-  }
-  for (int block = 0; block < kSuperBlocks; ++block)
-    out->sums[block] = static_cast<int16_t>(out->half_sums[2 * block] + out->half_sums[2 * block + 1]);
-}
-
-inline void quantize_groups(const float* x, int count, QuantGroup* out, int stride) {
-  for (int at = 0; at < count; at += kSuperColumns, out += stride) quantize_group(x + at, out);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include "block_matmul.h"
 #include "group_matmul.h"
+#include "group_quantize.h"
 
 namespace llmsrv {
 namespace {
@@ -13,7 +14,7 @@ constexpr int least_unpacked_tokens([[maybe_unused]] InputForm form) {
 #ifdef LLMSRV_MATRIX_DOTS
   return kQuantTileTokens;
 #else
-  if (kRegs == 1) return 48;
+  if (kRegs == 1) return form == InputForm::Groups ? 36 : 48;
   return form == InputForm::Groups ? 7 : 16;
 #endif
 }

@@ -47,6 +47,15 @@ struct Prefetcher {
   }
 };
 
+// Prefetches some tokens' rows of what the caller wants next. They take turns over the strip's last runs of columns.
+LLMSRV_INLINE void prefetch_wanted(const MatmulInput& input, int first, int count, int run, int runs) {
+  for (int token = first + runs - 1 - run; token < first + count; token += runs) {
+    for (const StripRows& rows : input.wanted_next) {
+      if (rows.first) prefetch<kStripRows * sizeof(float)>(reinterpret_cast<const uint8_t*>(rows.first + token * rows.pitch));
+    }
+  }
+}
+
 // The whole lines that so many turns must each prefetch to cover `bytes`.
 constexpr int line_pace(int bytes, int turns) { return round_up(ceil_div(bytes, turns), kVectorBytes); }
 

@@ -28,6 +28,15 @@ LLMSRV_INLINE Vec each(const Make& make) {
 
 LLMSRV_INLINE RegF reg_to_float(RegI x) { return __builtin_convertvector(x, RegF); }
 
+// Where a sum starts. GCC would copy one zero register to all, and a copy costs more than the idiom for zero.
+LLMSRV_INLINE RegI reg_zero() {
+  RegI zero{};
+#ifdef __AVX512VNNI__
+  asm volatile("vpxord %x0, %x0, %x0" : "=v"(zero));
+#endif
+  return zero;
+}
+
 LLMSRV_INLINE Vec splat(float x) { return LLMSRV_EACH(reg_splat(x)); }
 LLMSRV_INLINE Vec operator+(Vec a, Vec b) { return LLMSRV_EACH(a.reg[r] + b.reg[r]); }
 LLMSRV_INLINE Vec operator-(Vec a, Vec b) { return LLMSRV_EACH(a.reg[r] - b.reg[r]); }
