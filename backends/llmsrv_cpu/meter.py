@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from itertools import cycle
+from timeit import timeit
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,7 +17,6 @@ from llmsrv_cpu import _native
 if TYPE_CHECKING:
     from llmsrv_cpu.backend import CpuBackend
 
-_LEADS = (0, 6144)  # in bytes. Runs take them in turn, and the best run counts
 _MULTIPLICATIONS_A_ROUND = 10_000
 
 
@@ -28,22 +27,26 @@ class CpuMeter:
         self._backend, self._threads = backend, threads
 
     def loops(self, size: int) -> Loops:
-        pool, leads = ThreadPoolExecutor(self._threads), cycle(_LEADS)
+        pool = ThreadPoolExecutor(self._threads)
 
         def on_all_threads(work: Callable[[int], int]) -> int:
             return sum(pool.map(work, range(self._threads)))
 
         shares = list(pool.map(lambda _: np.ones(size // self._threads, np.uint8), range(self._threads)))
 
-        def read_share(rounds: int, lead: int, thread: int) -> int:
+        def read_share(rounds: int, way: int, thread: int) -> int:
             for _ in range(rounds):
-                _native.read_lines(shares[thread], lead)
+                _native.read_lines(shares[thread], way)
             return rounds * shares[thread].nbytes
+
+        def read(way: int, rounds: int) -> int:
+            return on_all_threads(partial(read_share, rounds, way))
 
         def multiply(rounds: int) -> int:
             return on_all_threads(lambda _: _native.multiply_bytes(rounds * _MULTIPLICATIONS_A_ROUND))
 
-        return Loops(lambda rounds: on_all_threads(partial(read_share, rounds, next(leads))), {"int8": multiply})
+        fastest = min(2 * [*range(_native.WAYS_TO_READ)], key=lambda way: timeit(partial(read, way, 1), number=1))
+        return Loops(partial(read, fastest), {"int8": multiply})
 
     def compile(self, graph: Graph, options: RunnerOptions) -> Runner:
         self._runner = self._backend.compile(graph, replace(options, threads=self._threads))

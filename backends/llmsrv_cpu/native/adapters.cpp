@@ -72,8 +72,7 @@ void LowRank::add_to_strip(const Kernels& kernels, int strip, int first, int cou
   const auto start = std::ranges::lower_bound(rows, first);
   const std::span<const int> own(start, std::lower_bound(start, rows.end(), first + count));
   if (own.empty()) return;
-  const MatmulInput input{reduced + (start - rows.begin()) * rank(), rank(), nullptr, static_cast<int>(own.size()),
-                          static_cast<int>(b->strip_bytes())};
+  const MatmulInput input{reduced + (start - rows.begin()) * rank(), rank(), nullptr, static_cast<int>(own.size())};
   alignas(kVectorBytes) float products[kMatmulTokens * kStripRows];
   kernels.matmul(*b, strip, input, b->strip(strip + 1), products);
   const float* product = products;

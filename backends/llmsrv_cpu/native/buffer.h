@@ -14,7 +14,8 @@ class Buffer {
   [[nodiscard]] int width() const { return width_; }
   // Rows are padded to whole blocks with zeros, which every kernel keeps zero.
   [[nodiscard]] int stride() const { return round_up(width_, kBlockColumns); }
-  // From one row to the next. At a multiple of 4 KB, a strip's column of rows would all fall in a few sets of each cache.
+  // From one row to the next. At a multiple of 4 KB, a strip's column of rows would all fall in a few sets of each
+  // cache.
   [[nodiscard]] int pitch() const { return stride() + (stride() % 1024 ? 0 : kStripRows); }
   [[nodiscard]] bool quantized() const { return quantized_; }
   // Whether it has only the selected rows, and not one for each token.

@@ -67,11 +67,14 @@ int without_simd(int64_t rounds) {
 
 }  // namespace
 
-uint8_t read_lines(std::span<const uint8_t> memory, size_t lead) {
+uint8_t read_lines(std::span<const uint8_t> memory, size_t way) {
+  const int32_t* leads = way < std::size(kAllLeads) ? kAllLeads[way].by_line : nullptr;
   uint8_t sum = 0;
   for (size_t at = 0; at < memory.size(); at += kLineBytes) {
-    if (lead && at + lead < memory.size()) __builtin_prefetch(&memory[at + lead], 0, 2);
-    sum ^= memory[at];
+    const uint8_t* line = memory.data() + at;
+    if (leads)
+      __builtin_prefetch(line + leads[reinterpret_cast<uintptr_t>(line) / kLineBytes % Leads::kPageLines], 0, 3);
+    sum ^= *line;
   }
   return sum;
 }

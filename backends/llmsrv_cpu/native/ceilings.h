@@ -2,12 +2,16 @@
 #pragma once
 
 #include <cstdint>
+#include <iterator>
 #include <span>
+
+#include "leads.h"
 
 namespace llmsrv {
 
-// Brings in every cache line. Some processors are faster with prefetching `lead` bytes ahead, and some with none.
-uint8_t read_lines(std::span<const uint8_t> memory, size_t lead);
+// Brings in every cache line, with one of the kernels' leads or, for the last way, with no prefetching.
+constexpr size_t kWaysToRead = std::size(kAllLeads) + 1;
+uint8_t read_lines(std::span<const uint8_t> memory, size_t way);
 
 // Returns how many products it summed.
 int64_t multiply_bytes(int64_t rounds);

@@ -151,7 +151,8 @@ std::vector<ExpertStage::Piece> ExpertStage::sort_by_expert(const Kernels& kerne
 }
 
 void ExpertStage::project(const StepContext& step, std::span<const Piece> pieces, const Buffer& input,
-                          const std::vector<Projection>& projections, int lead) {
+                          const std::vector<Projection>& projections) {
+  if (pieces.empty()) return;
   std::vector<int> grouped;
   for (const Piece& piece : pieces) {
     for (int row = 0; row < piece.rows && projections[piece.expert].reads(InputForm::Groups); ++row)
@@ -160,11 +161,14 @@ void ExpertStage::project(const StepContext& step, std::span<const Piece> pieces
   if (!grouped.empty()) step.grouped.resize(input.width(), grouped.back() + 1);
   quantize_groups(step, input, static_cast<int>(grouped.size()), [&](int index) { return grouped[index]; });
   const int strips = projections[0].linear.matrix->strips();
-  step.threads.run(static_cast<int>(pieces.size()) * strips, [&](int task, int /*thread*/) {
-    const Piece& piece = pieces[task / strips];
-    MatmulInput rows = step.grouped.input(input, piece.first, piece.rows);
-    rows.lead = lead;
-    projections[piece.expert].run_strip(step.kernels, task % strips, piece.first, rows);
+  const int most_rows = std::ranges::max(pieces, {}, &Piece::rows).rows;
+  step.tuner.run(most_rows, pieces.size() * projections[0].weight_bytes(), [&](const Leads& leads) {
+    step.threads.run(static_cast<int>(pieces.size()) * strips, [&](int task, int /*thread*/) {
+      const Piece& piece = pieces[task / strips];
+      MatmulInput rows = step.grouped.input(input, piece.first, piece.rows);
+      rows.leads = &leads;
+      projections[piece.expert].run_strip(step.kernels, task % strips, piece.first, rows);
+    });
   });
 }
 
@@ -198,8 +202,8 @@ void ExpertStage::run_paged(const StepContext& step, std::span<const Piece> piec
     } else if (next_ && step.rows(next_->x_.selected()) * routing_.used >= 4 * std::ssize(next_->ups_)) {
       next_->request_first(step, 2 * kGroupBytes);  // so many tokens will want nearly all, and attention comes first
     }
-    project(step, group(first), inputs_, ups_, kUsualLead);
-    project(step, group(first), hidden_, downs_, kUsualLead);
+    project(step, group(first), inputs_, ups_);
+    project(step, group(first), hidden_, downs_);
   }
 }
 
@@ -215,12 +219,8 @@ void ExpertStage::run(const StepContext& step) {
     }
   });
   if (paged_) return run_paged(step, pieces);
-  const auto pass = [&](int lead) {
-    project(step, pieces, inputs_, ups_, lead);
-    project(step, pieces, hidden_, downs_, lead);
-  };
-  if (rows == 1) return tuner_.run(pass);
-  pass(kUsualLead);
+  project(step, pieces, inputs_, ups_);
+  project(step, pieces, hidden_, downs_);
 }
 
 // The chosen experts are shared out in the order of their numbers, so this is where each is likeliest to be read.

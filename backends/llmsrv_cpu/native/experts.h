@@ -63,7 +63,7 @@ class ExpertStage final : public Stage {
   static void find_best(std::span<const float> ranks, std::span<Choice> best);
   [[nodiscard]] std::vector<Piece> sort_by_expert(const Kernels& kernels);
   static void project(const StepContext& step, std::span<const Piece> pieces, const Buffer& input,
-                      const std::vector<Projection>& projections, int lead);
+                      const std::vector<Projection>& projections);
   void request(const StepContext& step, std::span<const Piece> pieces) const;
   void request_first(const StepContext& step, size_t bytes) const;
   void run_paged(const StepContext& step, std::span<const Piece> pieces) const;
@@ -77,7 +77,6 @@ class ExpertStage final : public Stage {
   bool paged_ = false;                   // some expert may be on disk
   std::vector<Projection> ups_, downs_;  // by expert
   std::vector<Choice> choices_;          // [row][used]
-  LeadTuner tuner_;
 };
 
 }  // namespace llmsrv

@@ -3,11 +3,11 @@
 
 #include "kv_layout.h"
 #include "layout.h"
+#include "leads.h"
 
 namespace llmsrv {
 
 constexpr int kMatmulTokens = 96;  // the most in one call: a multiple of every tile, and their inputs stay in L2
-constexpr int kUsualLead = 16384;
 constexpr int kAttendRows = 6;
 constexpr int kTilePages = 16;  // attention works in tiles fixed by position, which is what makes it exact
 constexpr int kTileTokens = kTilePages * kPageTokens;
@@ -23,7 +23,7 @@ struct MatmulInput {
   int stride;
   const QuantBlock* blocks;  // from the start of a tile, for quantized weights
   int tokens;
-  int lead = kUsualLead;  // how many bytes prefetching runs ahead, if one pass over the weights serves all the tokens
+  const Leads* leads = kAllLeads;      // for a single pass over the weights
   const QuantGroup* groups = nullptr;  // for K-quants: one for each token, and then the next columns' `group_stride` on
   int group_stride = 0;
   StripRows wanted_next[2]{};  // prefetched meanwhile, if the tokens are many

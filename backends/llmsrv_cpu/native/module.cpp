@@ -431,11 +431,11 @@ NB_MODULE(_native, module) {
   bind_mappings(module);
   bind_program(module);
   module.attr("STRIP_ROWS") = kStripRows;
+  module.attr("WAYS_TO_READ") = kWaysToRead;
   module.def("instruction_sets", instruction_sets);
   module.def("multiply_bytes", multiply_bytes, nb::call_guard<nb::gil_scoped_release>());
   module.def(
-      "read_lines",
-      [](const Array<const uint8_t, 1>& memory, size_t lead) { return read_lines(span_of(memory), lead); },
+      "read_lines", [](const Array<const uint8_t, 1>& memory, size_t way) { return read_lines(span_of(memory), way); },
       nb::call_guard<nb::gil_scoped_release>());
   module.def("takes_blocks", [](WeightType type) { return input_form(type) == InputForm::Blocks; });
   module.def("packed_bytes", [](WeightType type, int rows, int columns) {

@@ -251,7 +251,7 @@ std::map<std::string, double> Program::stop_timing() {
 }
 
 StepResult Program::step(const Batch& batch) {
-  StepContext step{kernels_, threads_, batch, grouped_, {}, {}, {}, {}};
+  StepContext step{kernels_, threads_, batch, grouped_, tuner_, {}, {}, {}, {}};
   locate_tokens(step);
   locate_embeddings(step);
   for (const LogitsRequest& request : batch.logits_requests) step.selection.push_back(request.row);

@@ -146,6 +146,7 @@ class Program {
   std::deque<Part> parts_{1};          // the last is still being built
   std::map<int, Buffer> head_inputs_;  // by width, for all layers
   GroupedRows grouped_;
+  LeadTuner tuner_;
   Region adapter_scratch_, delta_scratch_;
   AttendScratch attend_scratch_;
   EntryScratch entry_scratch_;

@@ -48,6 +48,10 @@ bool Projection::reads(InputForm form) const {
   return input_form(linear.matrix->type) == form || (gate && input_form(gate->matrix->type) == form);
 }
 
+size_t Projection::weight_bytes() const {
+  return linear.matrix->strips() * (linear.matrix->strip_bytes() + (gate ? gate->matrix->strip_bytes() : 0));
+}
+
 void Projection::place_strips(NodeMover& mover, int first, int end, int thread) const {
   mover.add(*linear.matrix, first, end, thread);
   if (gate) mover.add(*gate->matrix, first, end, thread);
@@ -92,6 +96,7 @@ ProjectStage::ProjectStage(const Buffer& input, std::vector<Projection> projecti
     if (std::optional<Affine>& gate = projection.gate; gate) add_adapters(*gate);
     reads_groups_ |= projection.reads(InputForm::Groups);
     strips_ += projection.linear.matrix->strips();
+    weight_bytes_ += projection.weight_bytes();
   }
   for (int thread = 0; thread < threads.size(); ++thread) {
     const int first = threads.first_task(thread, strips_);
@@ -123,17 +128,16 @@ void ProjectStage::run(const StepContext& step) {
     step.grouped.resize(input_.width(), rows);
     quantize_groups(step, input_, rows, std::identity{});
   }
-  if (rows == 1) tuner_.run([&](int lead) { run_rows(step, 1, lead); });
-  if (rows > 1) run_rows(step, rows, kUsualLead);
+  if (rows > 0) step.tuner.run(rows, weight_bytes_, [&](const Leads& leads) { run_rows(step, rows, leads); });
 }
 
-void ProjectStage::run_rows(const StepContext& step, int rows, int lead) const {
+void ProjectStage::run_rows(const StepContext& step, int rows, const Leads& leads) const {
   const int chunk = chunk_rows(step.kernels, rows);
   step.threads.run(ceil_div(rows, chunk) * strips_, [&](int task, int /*thread*/) {
     const int first = task / strips_ * chunk;
     const auto [projection, strip] = locate(task % strips_);
     MatmulInput input = step.grouped.input(input_, first, std::min(chunk, rows - first));
-    input.lead = lead;
+    input.leads = &leads;
     projection->run_strip(step.kernels, strip, first, input);
   });
 }

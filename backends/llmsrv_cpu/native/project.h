@@ -4,7 +4,6 @@
 #include <optional>
 
 #include "adapters.h"
-#include "lead_tuner.h"
 #include "stage.h"
 
 namespace llmsrv {
@@ -29,6 +28,7 @@ struct Projection {
 
   void check(const Buffer& input) const;
   [[nodiscard]] bool reads(InputForm form) const;
+  [[nodiscard]] size_t weight_bytes() const;
   void place_strips(NodeMover& mover, int first, int end, int thread) const;
   // One strip of the outputs of the rows from `first` on.
   void run_strip(const Kernels& kernels, int strip, int first, MatmulInput input) const;
@@ -60,16 +60,16 @@ class ProjectStage final : public Stage {
  private:
   // Which projection a strip of the stage belongs to, and which of its strips it is.
   [[nodiscard]] std::pair<const Projection*, int> locate(int strip) const;
-  void run_rows(const StepContext& step, int rows, int lead) const;
+  void run_rows(const StepContext& step, int rows, const Leads& leads) const;
 
   const Buffer& input_;
   std::vector<Projection> projections_;
   std::vector<LowRank*> adapters_;  // of all the projections
   Region& scratch_;                 // for their reduced rows, which stages may share
   int strips_ = 0;
+  size_t weight_bytes_ = 0;
   bool reads_groups_ = false;
   std::vector<Bytes> first_reads_;
-  LeadTuner tuner_;
 };
 
 }  // namespace llmsrv

@@ -7,6 +7,7 @@
 
 #include "batch.h"
 #include "grouped_rows.h"
+#include "lead_tuner.h"
 #include "numa.h"
 #include "thread_pool.h"
 
@@ -23,6 +24,7 @@ struct StepContext {
   ThreadPool& threads;
   const Batch& batch;
   GroupedRows& grouped;
+  LeadTuner& tuner;
   std::vector<int> positions;             // of each token, for rope and learned positions
   std::array<std::vector<int>, 2> cells;  // of each token, in full layers and in those with a window
   std::vector<int> selection;             // the rows of logits requests, then the last hidden rows

@@ -51,8 +51,7 @@ void bf16_matmul(const Matrix& matrix, int strip, const MatmulInput& input, floa
   for (int first = 0; first < matrix.columns; first += 2 * kBf16RunPairs, run += kRunBytes) {
     const int columns = lesser(2 * kBf16RunPairs, matrix.columns - first);
     const int pairs = ceil_div(columns, 2);
-    // One pass over a run reads just ahead of itself. Several share the reading of the next run.
-    const uint8_t* ahead = run + (tiles == 1 ? input.lead : pairs * 2 * kVectorBytes);
+    Prefetcher ahead = prefetcher_for(tiles == 1, run, run + pairs * 2 * kVectorBytes, input);
     for (int token = 0; token < input.tokens; token += kBf16TileTokens) {
       const int tokens = lesser(kBf16TileTokens, input.tokens - token);
       for (int t = 0; t < tokens; ++t)
@@ -60,10 +59,10 @@ void bf16_matmul(const Matrix& matrix, int strip, const MatmulInput& input, floa
       with_count<kBf16TileTokens>(tokens, [&](auto count) LLMSRV_LAMBDA {
         constexpr int kTokens = decltype(count)::value;
         for_each_pass<kTokens>([&](auto panels, int panel) LLMSRV_LAMBDA {
-          const int pace = panels * kVectorBytes / tiles;
-          bf16_tile<decltype(panels)::value, kTokens>(run + panel * kVectorBytes, pairs, rounded, {ahead, pace},
+          ahead.pace = panels * kVectorBytes / tiles;
+          bf16_tile<decltype(panels)::value, kTokens>(run + panel * kVectorBytes, pairs, rounded, ahead,
                                                       out + token * kStripRows + panel * kLanes);
-          ahead += pace * pairs;
+          ahead.at += ahead.pace * pairs;
         });
       });
     }

@@ -28,8 +28,7 @@ struct UnpackedBlock : UnpackedCodes {
 
 // Meanwhile it prefetches AheadBytes at `ahead`.
 template <int AheadBytes, class Block, int Panels, int Tokens>
-LLMSRV_INLINE void add_block(const Block* weights, const QuantBlock* x, const uint8_t* ahead,
-                             Vec (&sums)[Panels][Tokens]) {
+LLMSRV_INLINE void add_block(const Block* weights, const QuantBlock* x, Ahead ahead, Vec (&sums)[Panels][Tokens]) {
   constexpr unsigned kZero = Block::kDotBits == 8 ? kSignedBias : Block::kZero;
   constexpr int kPartSteps = kSteps / Block::kParts;
   unroll<Block::kParts>([&](auto part) LLMSRV_LAMBDA {
@@ -58,17 +57,17 @@ LLMSRV_INLINE void add_block(const Block* weights, const QuantBlock* x, const ui
 
 // One token waits only for memory, which is fastest when it is read in strict order: so the panels take turns.
 template <WeightType Type>
-__attribute__((noinline)) void block_stream(const uint8_t* group, int blocks, const QuantBlock* x, int lead,
+__attribute__((noinline)) void block_stream(const uint8_t* group, int blocks, const QuantBlock* x, const Leads* leads,
                                             float* out) {
   static constexpr Form kForm = form_of(Type);
   Vec sums[2][1][1] = {};
   for (int first = 0; first < blocks; first += kForm.group_blocks()) {
     const int count = kForm.has_whole_groups() ? kForm.group_blocks() : lesser(kForm.group_blocks(), blocks - first);
     repeat<2>([&](int p) LLMSRV_LAMBDA {
-      prefetch<kForm.header_bytes()>(group + lead);
+      Ahead(group, leads).prefetch_lines<kForm.header_bytes() / kVectorBytes>();
 #pragma GCC unroll 1
       for (int index = 0; index < count; ++index) {
-        const uint8_t* ahead = group + lead + kForm.header_bytes() + index * kForm.block_bytes();
+        const Ahead ahead(group + kForm.header_bytes() + index * kForm.block_bytes(), leads);
         const PanelBlock<Type> weights{group, static_cast<size_t>(index)};
         add_block<kForm.block_bytes()>(&weights, x + (first + index) * kQuantTileTokens, ahead, sums[p]);
       }
@@ -87,7 +86,7 @@ __attribute__((noinline)) void packed_block_tile(const uint8_t* panel, int block
   for (int block = 0; block < blocks; ++block, x += kQuantTileTokens, ahead.at += ahead.pace) {
     Block weights[Panels];
     repeat<Panels>([&](int p) LLMSRV_LAMBDA { weights[p] = Block::at(panel, p, block); });
-    add_block<Panels * Block::kForm.group_bytes() / Block::kForm.group_blocks()>(weights, x, ahead.at, sums);
+    add_block<Panels * Block::kForm.group_bytes() / Block::kForm.group_blocks()>(weights, x, ahead.ahead(), sums);
   }
   store_sums(sums, out);
 }
@@ -97,20 +96,19 @@ void packed_block_matmul(const uint8_t* strip, int columns, const MatmulInput& i
   static constexpr Form kForm = form_of(Type);
   const int blocks = columns / kBlockColumns;
   const int tiles = ceil_div(input.tokens, kQuantTileTokens);
-  // One pass over the strip reads just ahead of itself. Several share the reading of the next strip.
-  const uint8_t* ahead = tiles == 1 && panels_for(input.tokens) == 2 ? strip + input.lead : next;
+  Prefetcher ahead = prefetcher_for(tiles == 1 && panels_for(input.tokens) == 2, strip, next, input);
   for (int token = 0; token < input.tokens; token += kQuantTileTokens, out += kQuantTileTokens * kStripRows) {
     const QuantBlock* x = input.blocks + token * blocks;
     with_count<kMostPackedTokens>(lesser(kQuantTileTokens, input.tokens - token), [&](auto count) LLMSRV_LAMBDA {
       constexpr int kTokens = decltype(count)::value;
       if constexpr (kTokens == 1) {
-        block_stream<Type>(strip, blocks, x, input.lead, out);
+        block_stream<Type>(strip, blocks, x, input.leads, out);
       } else {
         for_each_pass<kTokens>([&](auto panels, int panel) LLMSRV_LAMBDA {
-          const int pace = panels * kForm.group_bytes() / kForm.group_blocks() / tiles;
+          ahead.pace = panels * kForm.group_bytes() / kForm.group_blocks() / tiles;
           packed_block_tile<Type, decltype(panels)::value, kTokens>(strip + panel * kForm.group_bytes(), blocks, x,
-                                                                    {ahead, pace}, out + panel * kLanes);
-          ahead += pace * blocks;
+                                                                    ahead, out + panel * kLanes);
+          ahead.at += ahead.pace * blocks;
         });
       }
     });
@@ -125,8 +123,8 @@ __attribute__((noinline)) void unpacked_block_tile(const Block* weights, int blo
   Vec sums[Panels][kQuantTileTokens];
   load_sums(sums, out);
   for (int block = 0; block < blocks; ++block, x += kQuantTileTokens, weights += 2) {
-    ahead.advance_lines();
-    add_block<0>(weights, x, nullptr, sums);
+    ahead.advance_far();
+    add_block<0>(weights, x, {}, sums);
   }
   store_sums(sums, out);
   prefetcher = ahead;
@@ -146,7 +144,7 @@ void unpacked_block_matmul(const uint8_t* strip, int columns, const MatmulInput&
     const int count = lesser(kSuperBlocks, blocks - first);
 #pragma GCC unroll 1
     for (int index = 0; index < 2 * count; ++index) run[index].fill(Packed::at(strip, index % 2, index / 2));
-    Prefetcher ahead{strip + input.lead, line_pace(kRunBytes, passes * kSuperBlocks)};
+    Prefetcher ahead{strip + kLongLead, line_pace(kRunBytes, passes * kSuperBlocks)};
     for (int token = 0; token < input.tokens; token += kQuantTileTokens) {
       const QuantBlock* x = input.blocks + token * blocks + first * kQuantTileTokens;
       prefetch_wanted(input, token, kQuantTileTokens, first / kSuperBlocks, ceil_div(blocks, kSuperBlocks));

@@ -59,7 +59,7 @@ void widened_matmul(const uint8_t* strip, int columns, const MatmulInput& input,
     }
     Prefetcher ahead{strip, pace};  // the next run, or the start of the next strip
     for (int token = 0; token < input.tokens; token += kFloatTileTokens) {
-      ahead.advance_lines();
+      ahead.advance_far();
       const float* x = input.floats + static_cast<size_t>(token) * input.stride + first;
       with_count<kFloatTileTokens>(lesser(kFloatTileTokens, input.tokens - token), [&](auto tokens) LLMSRV_LAMBDA {
         constexpr int kTokens = decltype(tokens)::value;
@@ -76,18 +76,17 @@ template <WeightType Type>
 void streamed_matmul(const uint8_t* strip, int columns, const MatmulInput& input, const uint8_t* next, float* out) {
   static constexpr Form kForm = form_of(Type);
   const int tiles = ceil_div(input.tokens, kFloatTileTokens);
-  // One pass over the strip reads just ahead of itself. Several share the reading of the next strip.
-  const uint8_t* ahead = tiles == 1 && panels_for(input.tokens) == 2 ? strip + input.lead : next;
+  Prefetcher ahead = prefetcher_for(tiles == 1 && panels_for(input.tokens) == 2, strip, next, input);
   for (int token = 0; token < input.tokens; token += kFloatTileTokens) {
     const float* x = input.floats + static_cast<size_t>(token) * input.stride;
     with_count<kFloatTileTokens>(lesser(kFloatTileTokens, input.tokens - token), [&](auto tokens) LLMSRV_LAMBDA {
       constexpr int kTokens = decltype(tokens)::value;
       for_each_pass<kTokens>([&](auto panels, int panel) LLMSRV_LAMBDA {
-        const int pace = panels * kForm.group_bytes() / tiles;
+        ahead.pace = panels * kForm.group_bytes() / tiles;
         float_tile<Type, true, decltype(panels)::value, kTokens>(strip + panel * kForm.group_bytes(), columns, x,
-                                                                 input.stride, {ahead, pace},
+                                                                 input.stride, ahead,
                                                                  out + token * kStripRows + panel * kLanes);
-        ahead += pace * (columns / kForm.float_columns);
+        ahead.at += ahead.pace * (columns / kForm.float_columns);
       });
     });
   }

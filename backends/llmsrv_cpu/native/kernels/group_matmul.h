@@ -112,7 +112,7 @@ struct UnpackedGroup {
 
 // Adds block `index` of a group. Meanwhile it prefetches AheadBytes at `ahead`.
 template <int AheadBytes, class Block, int Columns, int Tokens>
-LLMSRV_INLINE void add_group_block(const Block* weights, const QuantGroup* x, size_t index, const uint8_t* ahead,
+LLMSRV_INLINE void add_group_block(const Block* weights, const QuantGroup* x, size_t index, Ahead ahead,
                                    RegI (&totals)[Columns][Tokens]) {
   constexpr int kPartSteps = kSteps / Block::kParts;
   const int8_t* first_codes = x->codes + index * kBlockColumns;
@@ -169,9 +169,9 @@ LLMSRV_INLINE void finish_group(const Group* groups, const QuantGroup* x, const 
 template <class Block>
 LLMSRV_INLINE void prefetch_group(const QuantGroup* x) {
   constexpr int kBytes = Block::kFactors == 1 ? offsetof(QuantGroup, initials) : sizeof(QuantGroup);
-  repeat<kBytes / kVectorBytes>([&](int line) LLMSRV_LAMBDA {
-    __builtin_prefetch(reinterpret_cast<const uint8_t*>(x) + line * kVectorBytes, 0, 3);
-  });
+  repeat<kBytes / kVectorBytes>(
+      [&](int line)
+          LLMSRV_LAMBDA { __builtin_prefetch(reinterpret_cast<const uint8_t*>(x) + line * kVectorBytes, 0, 3); });
 }
 
 // A few tokens wait for memory, and prefetch a line at a time. More have time to spare, and share the prefetching.
@@ -181,7 +181,7 @@ __attribute__((noinline)) void packed_group_tile(const uint8_t* header, const Qu
   constexpr Form kForm = form_of(Type);
   constexpr int kAheadBytes = Tokens <= kMostWaitingTokens ? Panels * kForm.block_bytes() : 0;
   if constexpr (kAheadBytes > 0) {
-    prefetch<Panels * kForm.header_bytes()>(ahead.at);
+    ahead.ahead().prefetch_lines<Panels * kForm.header_bytes() / kVectorBytes>();
     ahead.at += Panels * kForm.header_bytes();
   }
   PackedGroup<Type> groups[Panels];
@@ -192,7 +192,7 @@ __attribute__((noinline)) void packed_group_tile(const uint8_t* header, const Qu
     if constexpr (kAheadBytes == 0) ahead.advance_lines();
     PackedGroupBlock<Type> weights[Panels];
     repeat<Panels>([&](int p) LLMSRV_LAMBDA { weights[p] = groups[p].block(index); });
-    add_group_block<kAheadBytes>(weights, x, index, ahead.at, totals);
+    add_group_block<kAheadBytes>(weights, x, index, ahead.ahead(), totals);
   }
   finish_group(groups, x, totals, out);
 }
@@ -209,7 +209,7 @@ void packed_group_matmul(const uint8_t* strip, int columns, const MatmulInput& i
   std::memset(out, 0, sizeof(float) * input.tokens * kStripRows);
   const QuantGroup* x = input.groups;
   for (int column = 0; column < columns; column += kSuperColumns, strip += 2 * kGroupBytes, x += input.group_stride) {
-    const uint8_t* ahead = strip + input.lead;
+    const uint8_t* ahead = tiles == 1 ? strip : strip + 2 * kGroupBytes;  // the first tile reads the whole group
     for (int tile = 0, token = 0; tile < tiles; ++tile) {
       const int tokens = least + (tile < longer ? 1 : 0);
       with_count<kMostTokens>(tokens, [&](auto count) LLMSRV_LAMBDA {
@@ -219,7 +219,7 @@ void packed_group_matmul(const uint8_t* strip, int columns, const MatmulInput& i
         for (int panel = 0; panel < 2; panel += kPanels) {
           const uint8_t* header = strip + panel * kGroupBytes;
           packed_group_tile<Type, kPanels, kTokens>(header, x + token,
-                                                    {kTokens <= kMostWaitingTokens ? header + input.lead : ahead, pace},
+                                                    {kTokens <= kMostWaitingTokens ? header : ahead, pace, input.leads},
                                                     out + token * kStripRows + panel * kLanes);
           ahead += pace * kSuperBlocks;
         }
@@ -237,9 +237,9 @@ __attribute__((noinline)) void unpacked_group_tile(const Block* weights, const G
   RegI totals[Panels * kRegs][Tokens] = {};
 #pragma GCC unroll 1
   for (size_t index = 0; index < kSuperBlocks; ++index, weights += 2) {
-    ahead.advance_lines();
+    ahead.advance_far();
     if (index < Tokens) prefetch_group<Block>(x + Tokens + index);  // for the next tile
-    add_group_block<0>(weights, x, index, nullptr, totals);
+    add_group_block<0>(weights, x, index, {}, totals);
   }
   finish_group(groups, x, totals, out);
   prefetcher = ahead;
@@ -266,7 +266,7 @@ void unpacked_group_matmul(const uint8_t* strip, int columns, const MatmulInput&
 #pragma GCC unroll 1
       for (int index = 0; index < kSuperBlocks; ++index) blocks[2 * index + panel].fill(group.block(index));
     }
-    Prefetcher ahead{strip + input.lead, line_pace(2 * kGroupBytes, passes * kSuperBlocks)};
+    Prefetcher ahead{strip + kLongLead, line_pace(2 * kGroupBytes, passes * kSuperBlocks)};
     for (int token = 0; token < input.tokens; token += kMostTokens) {
       with_count<kMostTokens / 2>(ceil_div(lesser(kMostTokens, input.tokens - token), 2), [&](auto count) LLMSRV_LAMBDA {
         constexpr int kTokens = 2 * decltype(count)::value;

@@ -19,39 +19,76 @@ LLMSRV_INLINE void prefetch(const uint8_t* at) {
                                             LLMSRV_LAMBDA { __builtin_prefetch(at + line * kVectorBytes, 0, 2); });
 }
 
-// A step's share of them. The empty statement keeps the compiler from gathering the shares into a burst, which is
-// slower.
-template <int Count, int Step>
-LLMSRV_INLINE void prefetch_share(const uint8_t* at) {
-  constexpr int kLines = ceil_div(Count, kVectorBytes);
-  constexpr int kFirst = ceil_div(Step * kLines, kSteps);
-  prefetch<(ceil_div((Step + 1) * kLines, kSteps) - kFirst) * kVectorBytes>(at + kFirst * kVectorBytes);
-  asm volatile("" ::: "memory");
-}
+// A place in the weights, from which each line has a lead.
+class Ahead {
+ public:
+  Ahead() = default;
+  LLMSRV_INLINE Ahead(const uint8_t* at, const Leads* leads)
+      : at_(at), leads_(leads->by_line + reinterpret_cast<uintptr_t>(at) / kVectorBytes % Leads::kPageLines) {}
+
+  // Prefetches what Count lines lead to. Only lines that are asked into the first-level cache gain from many pages.
+  template <int Count, int First = 0>
+  LLMSRV_INLINE void prefetch_lines() const {
+    static_assert(First + Count <= Leads::kPageLines);
+    repeat<Count>([&](int line) LLMSRV_LAMBDA {
+      __builtin_prefetch(at_ + (First + line) * kVectorBytes + leads_[First + line], 0, 3);
+    });
+  }
+
+  // A step's share of so many bytes. The empty statement keeps the compiler from gathering the shares into a burst,
+  // which is slower.
+  template <int Bytes, int Step>
+  LLMSRV_INLINE void prefetch_share() const {
+    constexpr int kLines = ceil_div(Bytes, kVectorBytes);
+    constexpr int kFirst = ceil_div(Step * kLines, kSteps);
+    prefetch_lines<ceil_div((Step + 1) * kLines, kSteps) - kFirst, kFirst>();
+    asm volatile("" ::: "memory");
+  }
+
+ private:
+  const uint8_t* at_ = nullptr;
+  const int32_t* leads_ = nullptr;
+};
 
 // Reads weights into the cache at an even pace while other weights are being multiplied.
 struct Prefetcher {
   const uint8_t* at;
   int pace;
+  const Leads* leads = &kNoLeads;
+
+  [[nodiscard]] LLMSRV_INLINE Ahead ahead() const { return {at, leads}; }
 
   template <int MostBytes>
   LLMSRV_INLINE void advance() {
-    prefetch<MostBytes>(at);
+    ahead().prefetch_lines<ceil_div(MostBytes, kVectorBytes)>();
     at += pace;
   }
 
   // For a pace of whole lines that is known only at run time.
   LLMSRV_INLINE void advance_lines() {
 #pragma GCC unroll 1
+    for (const uint8_t* end = at + pace; at < end; at += kVectorBytes) ahead().prefetch_lines<1>();
+  }
+
+  // The same with no leads, and into the second-level cache, for many tokens whose operands fill the first.
+  LLMSRV_INLINE void advance_far() {
+#pragma GCC unroll 1
     for (const uint8_t* end = at + pace; at < end; at += kVectorBytes) prefetch<kVectorBytes>(at);
   }
 };
+
+// One pass over a strip reads just ahead of itself. Several share the reading of what follows it.
+LLMSRV_INLINE Prefetcher prefetcher_for(bool one_pass, const uint8_t* strip, const uint8_t* next,
+                                        const MatmulInput& input) {
+  return one_pass ? Prefetcher{strip, 0, input.leads} : Prefetcher{next, 0};
+}
 
 // Prefetches some tokens' rows of what the caller wants next. They take turns over the strip's last runs of columns.
 LLMSRV_INLINE void prefetch_wanted(const MatmulInput& input, int first, int count, int run, int runs) {
   for (int token = first + runs - 1 - run; token < first + count; token += runs) {
     for (const StripRows& rows : input.wanted_next) {
-      if (rows.first) prefetch<kStripRows * sizeof(float)>(reinterpret_cast<const uint8_t*>(rows.first + token * rows.pitch));
+      if (rows.first)
+        prefetch<kStripRows * sizeof(float)>(reinterpret_cast<const uint8_t*>(rows.first + token * rows.pitch));
     }
   }
 }
@@ -111,8 +148,7 @@ struct UnpackedCodes {
 // Adds steps First to First + Count of a block to the dots. codes(t) gives a token's activations for the block.
 // Meanwhile it prefetches those steps' share of AheadBytes at `ahead`.
 template <int First, int Count, int AheadBytes, class Block, class AnyDot, int Columns, int Tokens, class Codes>
-LLMSRV_INLINE void add_steps(const Block* weights, const Codes& codes, const uint8_t* ahead,
-                             AnyDot (&dots)[Columns][Tokens]) {
+LLMSRV_INLINE void add_steps(const Block* weights, const Codes& codes, Ahead ahead, AnyDot (&dots)[Columns][Tokens]) {
 #ifdef LLMSRV_MATRIX_DOTS
   if constexpr (std::is_base_of_v<UnpackedCodes, Block>) {
     const auto operand = [&](int step, int column) LLMSRV_LAMBDA {
@@ -123,7 +159,7 @@ LLMSRV_INLINE void add_steps(const Block* weights, const Codes& codes, const uin
 #endif
   unroll<Count>([&](auto step) LLMSRV_LAMBDA {
     constexpr int kStep = First + decltype(step)::value;
-    prefetch_share<AheadBytes, kStep>(ahead);
+    ahead.prefetch_share<AheadBytes, kStep>();
     RegU operands[Columns];
     repeat<Columns>([&](int column) LLMSRV_LAMBDA {
       operands[column] = weights[column / kRegs].template operand<kStep>(column % kRegs);
