@@ -23,7 +23,7 @@ struct MatmulInput {
   int stride;
   const QuantBlock* blocks;  // from the start of a tile, for quantized weights
   int tokens;
-  const Leads* leads = kAllLeads;      // for a single pass over the weights
+  const Leads* leads = kAllLeads;      // of the prefetching, unless the tokens are many
   const QuantGroup* groups = nullptr;  // for K-quants: one for each token, and then the next columns' `group_stride` on
   int group_stride = 0;
   StripRows wanted_next[2]{};  // prefetched meanwhile, if the tokens are many

@@ -18,8 +18,9 @@ constexpr Leads lead_of(int bytes) {
   return leads;
 }
 
-// Successive lines are fetched from different pages, and each page's lines in order. A Xeon's own prefetcher follows each
-// page by itself and only so far, so it then has more lines on their way, and one core reads up to half as much again.
+// Successive lines are fetched from different pages, and each page's lines in order. A Xeon's own prefetcher follows
+// each page by itself and only so far, so it then has more lines on their way, and one core reads up to half as much
+// again.
 constexpr Leads leads_across(int pages) {
   Leads leads{};
   for (int line = 0; line < 2 * Leads::kPageLines; ++line) {
@@ -34,6 +35,7 @@ constexpr Leads leads_across(int pages) {
 constexpr int kLongLead = 16384;
 inline constexpr Leads kNoLeads = lead_of(0);
 // Which is best depends on the processor. The first is the one to start with.
-inline constexpr Leads kAllLeads[] = {lead_of(6144), lead_of(2048), lead_of(kLongLead), leads_across(4), leads_across(8)};
+inline constexpr Leads kAllLeads[] = {lead_of(6144), lead_of(2048), lead_of(kLongLead), leads_across(4),
+                                      leads_across(8)};
 
 }  // namespace llmsrv

@@ -51,7 +51,8 @@ void bf16_matmul(const Matrix& matrix, int strip, const MatmulInput& input, floa
   for (int first = 0; first < matrix.columns; first += 2 * kBf16RunPairs, run += kRunBytes) {
     const int columns = lesser(2 * kBf16RunPairs, matrix.columns - first);
     const int pairs = ceil_div(columns, 2);
-    Prefetcher ahead = prefetcher_for(tiles == 1, run, run + pairs * 2 * kVectorBytes, input);
+    // One pass over a run reads just ahead of itself. Several share the reading of the next run.
+    Prefetcher ahead{tiles == 1 ? run : run + pairs * 2 * kVectorBytes, 0, input.leads};
     for (int token = 0; token < input.tokens; token += kBf16TileTokens) {
       const int tokens = lesser(kBf16TileTokens, input.tokens - token);
       for (int t = 0; t < tokens; ++t)

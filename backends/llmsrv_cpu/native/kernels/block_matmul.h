@@ -96,7 +96,8 @@ void packed_block_matmul(const uint8_t* strip, int columns, const MatmulInput& i
   static constexpr Form kForm = form_of(Type);
   const int blocks = columns / kBlockColumns;
   const int tiles = ceil_div(input.tokens, kQuantTileTokens);
-  Prefetcher ahead = prefetcher_for(tiles == 1 && panels_for(input.tokens) == 2, strip, next, input);
+  // One pass over the strip reads just ahead of itself. Several share the reading of the next strip.
+  Prefetcher ahead{tiles == 1 && panels_for(input.tokens) == 2 ? strip : next, 0, input.leads};
   for (int token = 0; token < input.tokens; token += kQuantTileTokens, out += kQuantTileTokens * kStripRows) {
     const QuantBlock* x = input.blocks + token * blocks;
     with_count<kMostPackedTokens>(lesser(kQuantTileTokens, input.tokens - token), [&](auto count) LLMSRV_LAMBDA {

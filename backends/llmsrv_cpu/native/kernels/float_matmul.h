@@ -76,7 +76,8 @@ template <WeightType Type>
 void streamed_matmul(const uint8_t* strip, int columns, const MatmulInput& input, const uint8_t* next, float* out) {
   static constexpr Form kForm = form_of(Type);
   const int tiles = ceil_div(input.tokens, kFloatTileTokens);
-  Prefetcher ahead = prefetcher_for(tiles == 1 && panels_for(input.tokens) == 2, strip, next, input);
+  // One pass over the strip reads just ahead of itself. Several share the reading of the next strip.
+  Prefetcher ahead{tiles == 1 && panels_for(input.tokens) == 2 ? strip : next, 0, input.leads};
   for (int token = 0; token < input.tokens; token += kFloatTileTokens) {
     const float* x = input.floats + static_cast<size_t>(token) * input.stride;
     with_count<kFloatTileTokens>(lesser(kFloatTileTokens, input.tokens - token), [&](auto tokens) LLMSRV_LAMBDA {

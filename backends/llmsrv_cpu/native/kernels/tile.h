@@ -77,12 +77,6 @@ struct Prefetcher {
   }
 };
 
-// One pass over a strip reads just ahead of itself. Several share the reading of what follows it.
-LLMSRV_INLINE Prefetcher prefetcher_for(bool one_pass, const uint8_t* strip, const uint8_t* next,
-                                        const MatmulInput& input) {
-  return one_pass ? Prefetcher{strip, 0, input.leads} : Prefetcher{next, 0};
-}
-
 // Prefetches some tokens' rows of what the caller wants next. They take turns over the strip's last runs of columns.
 LLMSRV_INLINE void prefetch_wanted(const MatmulInput& input, int first, int count, int run, int runs) {
   for (int token = first + runs - 1 - run; token < first + count; token += runs) {
