@@ -86,7 +86,7 @@ __attribute__((noinline)) void packed_block_tile(const uint8_t* panel, int block
   for (int block = 0; block < blocks; ++block, x += kQuantTileTokens, ahead.at += ahead.pace) {
     Block weights[Panels];
     repeat<Panels>([&](int p) LLMSRV_LAMBDA { weights[p] = Block::at(panel, p, block); });
-    add_block<Panels * Block::kForm.group_bytes() / Block::kForm.group_blocks()>(weights, x, ahead.ahead(), sums);
+    add_block<Panels * Block::kForm.group_bytes() / Block::kForm.group_blocks()>(weights, x, ahead.place(), sums);
   }
   store_sums(sums, out);
 }

@@ -181,7 +181,7 @@ __attribute__((noinline)) void packed_group_tile(const uint8_t* header, const Qu
   constexpr Form kForm = form_of(Type);
   constexpr int kAheadBytes = Tokens <= kMostWaitingTokens ? Panels * kForm.block_bytes() : 0;
   if constexpr (kAheadBytes > 0) {
-    ahead.ahead().prefetch_lines<Panels * kForm.header_bytes() / kVectorBytes>();
+    ahead.place().prefetch_lines<Panels * kForm.header_bytes() / kVectorBytes>();
     ahead.at += Panels * kForm.header_bytes();
   }
   PackedGroup<Type> groups[Panels];
@@ -192,7 +192,7 @@ __attribute__((noinline)) void packed_group_tile(const uint8_t* header, const Qu
     if constexpr (kAheadBytes == 0) ahead.advance_lines();
     PackedGroupBlock<Type> weights[Panels];
     repeat<Panels>([&](int p) LLMSRV_LAMBDA { weights[p] = groups[p].block(index); });
-    add_group_block<kAheadBytes>(weights, x, index, ahead.ahead(), totals);
+    add_group_block<kAheadBytes>(weights, x, index, ahead.place(), totals);
   }
   finish_group(groups, x, totals, out);
 }
