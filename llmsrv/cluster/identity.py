@@ -11,9 +11,11 @@ import xxhash
 import llmsrv
 from llmsrv.backend import BackendError, batch, protocols
 from llmsrv.cluster import calls, tensors
-from llmsrv.graph import ops
+from llmsrv.graph import compressed, head_linear, hyper_connections, image_ops, mamba, ngrams, ops, sparse
 
 Identity = dict[str, str]
+
+_OP_MODULES = ops, compressed, head_linear, hyper_connections, image_ops, mamba, ngrams, sparse
 
 
 @cache
@@ -34,7 +36,7 @@ def graph_format() -> str:
     """Digests the fields of all that travels, so that two builds with one version number are told apart too."""
     shapes = [
         (name, _field_names(kind))
-        for module in (ops, batch, protocols, calls, tensors)
+        for module in (*_OP_MODULES, batch, protocols, calls, tensors)
         for name, kind in sorted(vars(module).items())
         if isinstance(kind, type) and kind.__module__ == module.__name__
     ]

@@ -11,7 +11,8 @@ from llmsrv.cli.parse import parse_settings
 from llmsrv.cluster import identity
 from llmsrv.cluster.calls import Offer
 from llmsrv.cluster.runner import least_ranges
-from llmsrv.graph import KvFormat
+from llmsrv.graph import KvFormat, ops
+from llmsrv.graph.mamba import MambaScan
 from llmsrv.models import load_model
 from llmsrv.runtime.placement.cluster_plan import ClusterPlanner
 from llmsrv.runtime.placement.sizing import WORKING_BYTES, OtherNeeds
@@ -128,3 +129,11 @@ def test_a_changed_step_changes_the_graph_format_and_a_mismatch_names_both_sides
     assert identity.mismatch({"llmsrv": "1", "graph format": after}) == (
         f"the front has graph format {before}, and the worker has graph format {after}; install the same on both"
     )
+
+
+def test_the_graph_format_covers_every_op(monkeypatch):
+    own = [kind for kind in ops.Op.__subclasses__() if kind.__module__.rpartition(".")[0] == "llmsrv.graph"]
+    digested = []
+    monkeypatch.setattr(identity, "_field_names", digested.append)
+    identity.graph_format()
+    assert MambaScan in own and set(own) <= set(digested)
