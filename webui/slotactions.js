@@ -32,7 +32,7 @@ async function run(action, { id, id_conversation: conversation }, filename, { si
   if (conversation && now?.id_conversation !== conversation) throw replaced;
   if (now?.isOurs) say(`Waiting for the request in slot ${id} to end. Cancel withdraws this.`);
   else if (now?.state === "busy") say("Waiting for the server. Cancel withdraws this.");
-  const body = { filename, id_conversation: conversation };
+  const body = action === "restore" ? { filename } : { filename, id_conversation: conversation };
   return models.call(`slots/${id}?action=${action}`, { method: "POST", body, signal }).catch((error) => {
     throw error.message.includes("does not hold that conversation") ? replaced : error;
   });
