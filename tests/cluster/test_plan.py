@@ -116,7 +116,9 @@ def test_a_worker_explains_rpc_servers_flags():
 
 def test_a_worker_without_the_cluster_extra_says_what_to_install():
     script = "import sys; sys.modules['cryptography'] = None; from llmsrv.__main__ import main; main()"
-    ended = subprocess.run([sys.executable, "-c", script, "worker", "--help"], capture_output=True, text=True)
+    ended = subprocess.run(
+        [sys.executable, "-c", script, "worker", "--join", "localhost:1"], capture_output=True, text=True
+    )
     assert ended.returncode == 1 and "pip install '.[cluster]'" in ended.stderr and "Traceback" not in ended.stderr
 
 
