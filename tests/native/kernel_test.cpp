@@ -81,7 +81,7 @@ Matrix& random_matrix(Program& program, std::mt19937& random, WeightType type, i
   }
   std::vector<uint8_t> lattice(lattice_bytes(type));
   for (size_t at = 0; at < lattice.size(); ++at)
-    lattice[at] = at < 16 ? 2 + at * 59 % 125 : at * at % 61 & (type < WeightType::IQ3_XXS ? 0x77 : 7);
+    lattice[at] = at < 16 ? 2 + at * 59 % 125 : at * at % 61 & (type < WeightType::IQ3_XXS ? 0x33 : 7);
   Matrix& matrix = program.new_matrix(type, rows, kWidth, lattice);
   program.pack(matrix, 0, bytes.data(), rows, row_bytes);
   return matrix;
@@ -321,7 +321,7 @@ void compare_models(const std::vector<const Kernels*>& tables, int stride) {
       if (std::string(kernels->name) == "i8mm" && !form_of(type).quantized()) continue;  // likewise, it is NEON
       const std::string what = std::string(kernels->name) + ", weight type " + std::to_string(number);
       const std::vector<float> whole = kernels == tables.back() ? portable : run(*kernels, type, kv, 1, {kTokens});
-      check(run(*kernels, type, kv, 3, {1, 2, 3, 4, 5, 6, 7, 100}) == whole, what + ": same bits in chunks");
+      check(run(*kernels, type, kv, 3, {1, 2, 3, 4, 5, 6, 7, 8, 23, 40, 100}) == whole, what + ": same bits in chunks");
       if (kernels == tables.back()) continue;
       // Now and then, a difference in the last bit rounds an activation to the next code.
       const double error = relative_error(whole, portable);

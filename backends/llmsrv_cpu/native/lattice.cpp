@@ -27,8 +27,7 @@ void finish(WeightType type, int count, float* values) {
 }  // namespace
 
 size_t lattice_bytes(WeightType type) {
-  constexpr size_t kPoints[] = {2048, 2048, 256, 512, 1024, 256, 512};
-  return is_lattice(type) ? kCodebookBytes + 4 * kPoints[static_cast<int>(type) - static_cast<int>(IQ1_S)] : 0;
+  return is_lattice(type) ? kCodebookBytes + sizeof(uint32_t) * lattice_points(type) : 0;
 }
 
 void lattice_matmul(const Kernels& kernels, const Matrix& matrix, int strip, const MatmulInput& input, float* out) {

@@ -7,7 +7,7 @@
 namespace llmsrv {
 
 // Of `Matrix::lattice`, which has the values of the 16 codes, plus 64, and then each point as a word of the 4-bit form.
-// A code's top bit is its sign.
+// A code's top bit is its sign. IQ2 has at most four magnitudes.
 size_t lattice_bytes(WeightType type);
 
 void lattice_matmul(const Kernels& kernels, const Matrix& matrix, int strip, const MatmulInput& input, float* out);

@@ -25,6 +25,11 @@ enum class WeightType : uint8_t {
 
 constexpr bool is_lattice(WeightType type) { return type > WeightType::Widened; }
 
+constexpr int lattice_points(WeightType type) {
+  constexpr int kPoints[] = {2048, 2048, 256, 512, 1024, 256, 512};
+  return kPoints[static_cast<int>(type) - static_cast<int>(WeightType::IQ1_S)];
+}
+
 constexpr int kCodebookBytes = 16;
 constexpr int kSuperColumns = 256;
 constexpr int kSuperBlocks = kSuperColumns / kBlockColumns;

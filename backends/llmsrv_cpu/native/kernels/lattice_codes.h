@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../kernels.h"
+#include "lattice_points.h"
 #include "panel_block.h"
 
 namespace llmsrv {
@@ -29,37 +30,51 @@ LLMSRV_INLINE RegU spread_signs(RegU signs) {
   return signs << 3;
 }
 
-// The codes of eight weights. In place of signs, IQ1 has a bit that lowers them all by an eighth instead of raising
-// them.
+// Point `which` of a block. It stands for four weights in IQ3, and otherwise for eight.
 template <WeightType Type>
-LLMSRV_INLINE RegU octet_codes(LatticeRows rows, const uint8_t* points, int block, int octet) {
+LLMSRV_INLINE RegU point_number(LatticeRows rows, int block, int which) {
+  using enum WeightType;
+  const int index = points_in_block(Type) * block + which;
+  if constexpr (Type == IQ1_S) return rows.field(2, index, 8) | (rows.word(34 + 2 * block) >> 3 * which & 7U) << 8;
+  if constexpr (Type == IQ1_M) return rows.field(0, index, 8) | (rows.field(32, index, 4) & 7U) << 8;
+  if constexpr (Type == IQ2_XXS) return rows.field(2 + 8 * block, which, 8);
+  if constexpr (Type == IQ2_XS) return rows.word(2 + 2 * index) & 511U;
+  if constexpr (Type == IQ2_S) return rows.field(2, index, 8) | rows.field(66, index, 2) << 8;
+  if constexpr (Type == IQ3_XXS) return rows.field(2, index, 8);
+  return rows.field(2, index, 8) | rows.field(66, index, 1) << 8;
+}
+
+// The top bits of the codes of eight weights. In place of signs, IQ1 has a bit that lowers them all by an eighth
+// instead of raising them.
+template <WeightType Type>
+LLMSRV_INLINE RegU sign_bits(LatticeRows rows, int block, int octet) {
   using enum WeightType;
   const int index = 4 * block + octet;
-  const auto point = [points](RegU number) LLMSRV_LAMBDA { return reg_gather(points, number); };
-  const auto all_signs = [](RegU bit) LLMSRV_LAMBDA { return -bit & 0x88888888U; };
-  if constexpr (Type == IQ1_S) {
-    const RegU high = rows.word(34 + 2 * block);
-    return point(rows.field(2, index, 8) | (high >> 3 * octet & 7U) << 8) | all_signs(high >> 15);
-  } else if constexpr (Type == IQ1_M) {
-    const RegU high = rows.field(32, index, 4);
-    return point(rows.field(0, index, 8) | (high & 7U) << 8) | all_signs(high >> 3);
-  } else if constexpr (Type == IQ2_XXS) {
-    return point(rows.field(2 + 8 * block, octet, 8)) | spread_signs<true>(rows.two_words(6 + 8 * block) >> 7 * octet);
-  } else if constexpr (Type == IQ2_XS) {
-    const RegU both = rows.word(2 + 2 * index);
-    return point(both & 511U) | spread_signs<true>(both >> 9);
-  } else if constexpr (Type == IQ2_S) {
-    return point(rows.field(2, index, 8) | rows.field(66, index, 2) << 8) |
-           spread_signs<false>(rows.field(34, index, 8));
-  } else if constexpr (Type == IQ3_XXS) {
-    const RegU both = rows.word(2 + 2 * index);
-    return point(both & 255U) | point(both >> 8) << 4 | spread_signs<true>(rows.two_words(66 + 4 * block) >> 7 * octet);
-  } else {
-    const RegU both = rows.word(2 + 2 * index);
-    const RegU high = rows.field(66, index, 2);
-    return point((both & 255U) | (high & 1U) << 8) | point(both >> 8 | (high & 2U) << 7) << 4 |
-           spread_signs<false>(rows.field(74, index, 8));
-  }
+  if constexpr (Type == IQ1_S) return -(rows.word(34 + 2 * block) >> 15) & 0x88888888U;
+  if constexpr (Type == IQ1_M) return -(rows.field(32, index, 4) >> 3) & 0x88888888U;
+  if constexpr (Type == IQ2_XXS) return spread_signs<true>(rows.two_words(6 + 8 * block) >> 7 * octet);
+  if constexpr (Type == IQ2_XS) return spread_signs<true>(rows.word(2 + 2 * index) >> 9);
+  if constexpr (Type == IQ2_S) return spread_signs<false>(rows.field(34, index, 8));
+  if constexpr (Type == IQ3_XXS) return spread_signs<true>(rows.two_words(66 + 4 * block) >> 7 * octet);
+  return spread_signs<false>(rows.field(74, index, 8));
+}
+
+// Stores one register's rows of a block's codes.
+template <WeightType Type>
+LLMSRV_INLINE void store_codes(LatticeRows rows, const LatticePoints<Type>& points, int block, uint8_t* codes) {
+  const auto store_octet = [&](int octet, RegU magnitudes) LLMSRV_LAMBDA {
+    store(codes + octet * kVectorBytes, magnitudes | sign_bits<Type>(rows, block, octet));
+  };
+  repeat<points_in_block(Type) / 2>([&](int pair) LLMSRV_LAMBDA {
+    const auto [first, second] =
+        points.two(point_number<Type>(rows, block, 2 * pair), point_number<Type>(rows, block, 2 * pair + 1));
+    if constexpr (points_in_block(Type) == 8) {
+      store_octet(pair, first | second << 4);
+    } else {
+      store_octet(2 * pair, first);
+      store_octet(2 * pair + 1, second);
+    }
+  });
 }
 
 // The scale's factor for a half block is 2 * step + 1.
@@ -76,7 +91,8 @@ LLMSRV_INLINE RegU scale_step(LatticeRows rows, int block, int half) {
 }
 
 template <WeightType Type>
-void widen_group(const uint8_t* source, const uint8_t* lattice, const uint8_t* ahead, uint8_t* group) {
+void widen_group(const uint8_t* source, const uint8_t* lattice, const LatticePoints<Type>& points, const uint8_t* ahead,
+                 uint8_t* group) {
   constexpr Form kForm = form_of(WeightType::Widened);
   constexpr int kAheadBytes = source_block(Type).bytes * kLanes / kSuperBlocks;
   for (int lane = 0; lane < kLanes; ++lane) {
@@ -96,10 +112,8 @@ void widen_group(const uint8_t* source, const uint8_t* lattice, const uint8_t* a
         const RegU step = scale_step<Type>(rows, static_cast<int>(block), half);
         reg_store_i8(group + kVectorBytes + (2 * block + half) * kLanes + lane, (RegI)(step + step + 1U));
       });
-      repeat<4>([&](int octet) LLMSRV_LAMBDA {
-        store(group + kForm.header_bytes() + (4 * block + octet) * kVectorBytes + 4 * lane,
-              octet_codes<Type>(rows, lattice + kCodebookBytes, static_cast<int>(block), octet));
-      });
+      store_codes(rows, points, static_cast<int>(block),
+                  group + kForm.header_bytes() + block * kForm.block_bytes() + 4 * lane);
     }
   }
 }
@@ -107,10 +121,11 @@ void widen_group(const uint8_t* source, const uint8_t* lattice, const uint8_t* a
 void widen_lattice(const Matrix& matrix, int strip, uint8_t* widened) {
   with_weight_type<WeightType::IQ1_S, WeightType::IQ3_S>(matrix.type, [&](auto type) {
     constexpr WeightType kType = decltype(type)::value;
+    const LatticePoints<kType> points(matrix.lattice + kCodebookBytes);
     const size_t lead = matrix.strip_bytes();
     for (const uint8_t *at = matrix.strip(strip), *end = at + lead; at < end;
          at += source_block(kType).bytes * kLanes) {
-      widen_group<kType>(at, matrix.lattice, at + lead, widened);
+      widen_group<kType>(at, matrix.lattice, points, at + lead, widened);
       widened += form_of(WeightType::Widened).group_bytes();
     }
   });
