@@ -32,7 +32,7 @@ constexpr DeltaShape kState{1, 2, kHeadSize, kHeadSize, 4};
 constexpr int kEmulatedStride = 8;  // F16, Q5_K and a lattice type, each with another type of KV
 
 // Of the bits that AVX2, AVX-512 and NEON all give. When it changes, raise KERNEL_VERSION in backend.py too.
-constexpr uint64_t kDigest = 13374618107960602889U;
+constexpr uint64_t kDigest = 8860259387996047756U;
 constexpr uint64_t kAttentionDigest = 4468001833423213084U;
 
 int passed = 0, failed = 0;

@@ -114,6 +114,7 @@ struct Kernels {
 
   void (*quantize_groups)(const float* x, int count, QuantGroup* out, int stride);  // whole groups
   void (*widen_lattice)(const Matrix& matrix, int strip, uint8_t* widened);
+  void (*stream_lattice)(const Matrix& matrix, int strip, const QuantBlock* x, float* out);  // widens and multiplies
   void (*matrix_row)(const Matrix& matrix, int row, float* out);
   void (*quantize)(const float* x, int count, QuantBlock* out);  // out steps by tile_tokens
 

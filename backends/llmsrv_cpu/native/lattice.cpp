@@ -31,10 +31,14 @@ size_t lattice_bytes(WeightType type) {
 }
 
 void lattice_matmul(const Kernels& kernels, const Matrix& matrix, int strip, const MatmulInput& input, float* out) {
-  const Matrix widened = widen(kernels, matrix, strip);
-  MatmulInput cached = input;  // so there is nothing to prefetch
-  cached.leads = &kNoLeads;
-  kernels.matmul(widened, 0, cached, widened.data, out);
+  if (input.tokens == 1) {
+    kernels.stream_lattice(matrix, strip, input.blocks, out);
+  } else {
+    const Matrix widened = widen(kernels, matrix, strip);
+    MatmulInput cached = input;  // so there is nothing to prefetch
+    cached.leads = &kNoLeads;
+    kernels.matmul(widened, 0, cached, widened.data, out);
+  }
   finish(matrix.type, input.tokens * kStripRows, out);
 }
 

@@ -18,7 +18,7 @@ constexpr int round_up(int n, int unit) { return ceil_div(n, unit) * unit; }
 // clang-format off
 enum class WeightType : uint8_t {
   F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, Q2_K, Q3_K, IQ4_NL, IQ4_XS, MXFP4, NVFP4,
-  Widened,  // a strip of one of the following, whose blocks stay as they are in the file, with 16 rows' words interleaved
+  Widened,  // a strip of one of the following, whose blocks keep their size in the file, with 16 rows' words interleaved
   IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S,
 };
 // clang-format on
@@ -28,6 +28,12 @@ constexpr bool is_lattice(WeightType type) { return type > WeightType::Widened; 
 constexpr int lattice_points(WeightType type) {
   constexpr int kPoints[] = {2048, 2048, 256, 512, 1024, 256, 512};
   return kPoints[static_cast<int>(type) - static_cast<int>(WeightType::IQ1_S)];
+}
+
+// Where a block has a bit for each sign, which packing reorders; or 0.
+constexpr int woven_signs_offset(WeightType type) {
+  if (type == WeightType::IQ2_S) return 34;
+  return type == WeightType::IQ3_S ? 74 : 0;
 }
 
 constexpr int kCodebookBytes = 16;

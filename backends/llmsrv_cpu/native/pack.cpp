@@ -168,13 +168,28 @@ void pack_rows(const uint8_t* source, int rows, int columns, uint8_t* strip) {
   }
 }
 
+// Moves the signs of each 32 weights to where one shift takes eight of them to the top bits of their codes.
+void weave_signs(uint8_t* signs) {
+  for (int block = 0; block < kSuperBlocks; ++block, signs += 4) {
+    uint32_t woven = 0;
+    for (int octet = 0; octet < 4; ++octet) {
+      const uint32_t twice = signs[octet] * 0x4001U;
+      woven |= ((twice | twice << 7) & 0x11111111U) << (3 - octet);
+    }
+    std::memcpy(signs, &woven, sizeof woven);
+  }
+}
+
 void interleave_words(const Matrix& matrix, const uint8_t* source, int rows, uint8_t* strip) {
   const size_t bytes = source_block(matrix.type).bytes;
   const size_t groups = matrix.columns / kSuperColumns;
   for (int row = 0; row < rows; ++row) {
     for (size_t group = 0; group < groups; ++group, source += bytes) {
       uint8_t* lane = strip + (2 * group + row / kLanes) * bytes * kLanes + 2 * (row % kLanes);
-      for (size_t at = 0; at < bytes; at += 2) std::memcpy(lane + at * kLanes, source + at, 2);
+      std::array<uint8_t, source_block(WeightType::IQ3_S).bytes> block{};  // the largest
+      std::copy_n(source, bytes, block.begin());
+      if (const int at = woven_signs_offset(matrix.type)) weave_signs(&block[at]);
+      for (size_t at = 0; at < bytes; at += 2) std::memcpy(lane + at * kLanes, &block[at], 2);
     }
   }
 }

@@ -12,12 +12,11 @@ struct TwoPoints {
   RegU first, second;
 };
 
-template <WeightType Type>
-class LatticePoints {
+class GatheredPoints {
  public:
-  explicit LatticePoints(const uint8_t* points) : points_(points) {}
+  explicit GatheredPoints(const uint8_t* points) : points_(points) {}
 
-  [[nodiscard]] LLMSRV_INLINE TwoPoints two(RegU first, RegU second) const {
+  [[nodiscard]] LLMSRV_INLINE TwoPoints two(RegU first, RegU second, int /*turn*/) const {
     return {reg_gather(points_, first), reg_gather(points_, second)};
   }
 
@@ -25,21 +24,29 @@ class LatticePoints {
   const uint8_t* points_;
 };
 
+template <WeightType Type>
+class LatticePoints : public GatheredPoints {
+ public:
+  using GatheredPoints::GatheredPoints;
+};
+
 #ifdef __AVX512BW__
 
-// A point's codes fit 16 bits, and permuting a table of those is faster than gathering, unless it is as large as IQ1's.
+// A point's codes fit 16 bits, and permuting a table of up to 512 of those is faster than gathering. For 1,024 they are
+// alike, and use different units, so they take turns.
 template <WeightType Type>
   requires(Type >= WeightType::IQ2_XXS)
 class LatticePoints<Type> {
  public:
-  explicit LatticePoints(const uint8_t* points) {
+  explicit LatticePoints(const uint8_t* points) : gathered_(points) {
     for (int number = 0; number < kCount; ++number) {
       const auto point = load<uint32_t>(points + 4 * number);
       halves_[number] = static_cast<uint16_t>(point | point >> kFold);
     }
   }
 
-  [[nodiscard]] LLMSRV_INLINE TwoPoints two(RegU first, RegU second) const {
+  [[nodiscard]] LLMSRV_INLINE TwoPoints two(RegU first, RegU second, int turn) const {
+    if (kCount > 512 && turn % 2) return gathered_.two(first, second, turn);
     const RegU both = reg_look_up_halves<kCount>(halves_, first | second << 16);
     return {unfolded(both & 0xFFFFU), unfolded(both >> 16)};
   }
@@ -52,6 +59,7 @@ class LatticePoints<Type> {
   static LLMSRV_INLINE RegU unfolded(RegU half) { return (half | half << kFold) & kCodeBits; }
 
   alignas(kVectorBytes) uint16_t halves_[kCount];
+  GatheredPoints gathered_;
 };
 
 #endif

@@ -21,6 +21,7 @@ extern const Kernels LLMSRV_TABLE = {
     .packed_matmul = packed_matmul,
     .quantize_groups = quantize_groups,
     .widen_lattice = widen_lattice,
+    .stream_lattice = stream_lattice,
     .matrix_row = matrix_row,
     .quantize = quantize,
     .rms_norm = rms_norm,

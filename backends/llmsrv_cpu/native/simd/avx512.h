@@ -38,11 +38,10 @@ LLMSRV_INLINE RegU reg_gather(const void* words, RegU indices) {
 template <int Size>
 LLMSRV_INLINE RegU reg_look_up_halves(const uint16_t* table, RegU indices) {
   const auto all = (__m512i)indices;
-  const __mmask32 in_upper_half = _mm512_test_epi16_mask(all, _mm512_set1_epi16(Size / 2));
   if constexpr (Size == 64) {
-    const __m512i lower = _mm512_permutexvar_epi16(all, load<__m512i>(table));
-    return (RegU)_mm512_mask_permutexvar_epi16(lower, in_upper_half, all, load<__m512i>(table + Size / 2));
+    return (RegU)_mm512_permutex2var_epi16(load<__m512i>(table), all, load<__m512i>(table + Size / 2));
   } else {
+    const __mmask32 in_upper_half = _mm512_test_epi16_mask(all, _mm512_set1_epi16(Size / 2));
     return (RegU)_mm512_mask_blend_epi16(in_upper_half, (__m512i)reg_look_up_halves<Size / 2>(table, indices),
                                          (__m512i)reg_look_up_halves<Size / 2>(table + Size / 2, indices));
   }
