@@ -1,4 +1,4 @@
-"""Races every weight type against a peer, and prints a Markdown table. It takes about five minutes on two cores.
+"""Races every weight type against a peer, and prints a Markdown table. It takes about three minutes on two cores.
 
     python -m benchmarks.weight_types smol-Q8_0.gguf --ours llmsrv --peer llama-server
 
