@@ -30,7 +30,7 @@ class LatticePoints : public GatheredPoints {
   using GatheredPoints::GatheredPoints;
 };
 
-#ifdef __AVX512BW__
+#ifdef LLMSRV_HALF_LOOK_UPS
 
 // A point's codes fit 16 bits, and permuting a table of up to 512 of those is faster than gathering. For 1,024 they are
 // alike, and use different units, so they take turns.

@@ -34,6 +34,8 @@ LLMSRV_INLINE RegU reg_gather(const void* words, RegU indices) {
   return (RegU)_mm512_i32gather_epi32((__m512i)indices, words, 4);
 }
 
+#define LLMSRV_HALF_LOOK_UPS
+
 // Looks up both halves of each lane in a table whose size is a power of two from 64 up.
 template <int Size>
 LLMSRV_INLINE RegU reg_look_up_halves(const uint16_t* table, RegU indices) {
