@@ -7,7 +7,6 @@
 namespace llmsrv {
 namespace {
 
-constexpr int kMostWaitingTokens = 3;
 // Whether an unpacked block has each factor at every shift, so that a token's shift costs only an address. With
 // 512 bits, loads are scarcer than shifts.
 constexpr bool kFactorsAtEveryShift = kRegs > 1;
@@ -215,8 +214,7 @@ void packed_group_matmul(const uint8_t* strip, int columns, const MatmulInput& i
       with_count<kMostTokens>(tokens, [&](auto count) LLMSRV_LAMBDA {
         constexpr int kTokens = decltype(count)::value;
         constexpr int kPanels = kTokens == 1 ? 1 : panels_for(kTokens);
-        if (kTokens > kMostWaitingTokens)
-          prefetch_wanted(input, token, kTokens, column / kSuperColumns, columns / kSuperColumns);
+        prefetch_wanted(input, token, kTokens, column / kSuperColumns, columns / kSuperColumns);
 #pragma GCC unroll 1
         for (int panel = 0; panel < 2; panel += kPanels) {
           const uint8_t* header = strip + panel * kGroupBytes;

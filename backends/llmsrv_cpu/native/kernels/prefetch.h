@@ -7,6 +7,8 @@
 namespace llmsrv {
 namespace {
 
+constexpr int kMostWaitingTokens = 3;  // more do not spend all their time waiting for memory
+
 template <int Count>
 LLMSRV_INLINE void prefetch(const uint8_t* at) {
   repeat<ceil_div(Count, kVectorBytes)>([&](int line)
@@ -73,6 +75,7 @@ struct Prefetcher {
 
 // Prefetches some tokens' rows of what the caller wants next. They take turns over the strip's last runs of columns.
 LLMSRV_INLINE void prefetch_wanted(const MatmulInput& input, int first, int count, int run, int runs) {
+  if (count <= kMostWaitingTokens) return;
   for (int token = first + runs - 1 - run; token < first + count; token += runs) {
     for (const StripRows& rows : input.wanted_next) {
       if (rows.first)

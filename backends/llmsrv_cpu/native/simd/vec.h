@@ -30,7 +30,7 @@ LLMSRV_INLINE RegF reg_to_float(RegI x) { return __builtin_convertvector(x, RegF
 
 // Where a sum starts. GCC would copy one zero register to all, and a copy costs more than the idiom for zero.
 LLMSRV_INLINE RegI reg_zero() {
-  RegI zero{};
+  RegI zero{};  // NOLINT(misc-const-correctness): the statement of assembly writes it
 #if defined(LLMSRV_VNNI) && defined(__AVX512VL__)
   asm volatile("vpxord %x0, %x0, %x0" : "=v"(zero));
 #endif
