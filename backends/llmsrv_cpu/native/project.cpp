@@ -48,9 +48,7 @@ bool Projection::reads(InputForm form) const {
   return input_form(linear.matrix->type) == form || (gate && input_form(gate->matrix->type) == form);
 }
 
-size_t Projection::weight_bytes() const {
-  return linear.matrix->strips() * (linear.matrix->strip_bytes() + (gate ? gate->matrix->strip_bytes() : 0));
-}
+size_t Projection::weight_bytes() const { return held_bytes(*linear.matrix) + (gate ? held_bytes(*gate->matrix) : 0); }
 
 void Projection::place_strips(NodeMover& mover, int first, int end, int thread) const {
   mover.add(*linear.matrix, first, end, thread);
