@@ -17,6 +17,7 @@ from llmsrv.kv.tenants import ANYONE
 from llmsrv.runtime.load import load
 from llmsrv.runtime.spec import ModelSpec
 from llmsrv.system.errors import StartupError, UnavailableError
+from llmsrv.system.heap import use_one_heap
 from tests.server.running import tokens
 from tests.tiny import write_gguf
 
@@ -62,7 +63,7 @@ async def cycle(spec, times):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="psutil lists mappings only there")
-@pytest.mark.parametrize("times", [6, pytest.param(50, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("times", [10, pytest.param(50, marks=pytest.mark.slow)])
 def test_closing_gives_back_threads_files_and_memory(spec, times):
     words = [sys.executable, "-m", "tests.runtime.test_loaded_model", spec.path.parent, str(times)]
     output = subprocess.run(words, capture_output=True, text=True, timeout=600, cwd=Path(__file__).parents[2])
@@ -108,4 +109,5 @@ def test_a_load_that_fails_late_keeps_no_thread(spec):
 
 
 if __name__ == "__main__":  # in a process of its own, where no other test's memory or threads are counted
+    use_one_heap()  # as the server does, or each thread's heap moves the count by megabytes
     print(json.dumps(asyncio.run(cycle(spec_in(Path(sys.argv[1])), int(sys.argv[2])))))
