@@ -7,9 +7,9 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 # Many container images set this. The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-# The first Python that is new enough, since `python3` is 3.9 on macOS.
+# The first Python that is new enough, since `python3` is 3.9 on macOS. CuPy and Ray have no wheels for 3.15.
 NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
-PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
+PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11 python3.15; do \
 	$$python $(NEW_ENOUGH) 2>/dev/null && echo $$python && exit; done; echo python3)
 
 NATIVE := $(sort $(shell find backends -name '*.cpp' -o -name '*.h'))

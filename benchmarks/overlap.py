@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
-import orjson
 
 from llmsrv.backend import Batch, Scores, StepResult
 from llmsrv.engine.draft.lookup import LookupDrafter
@@ -22,6 +21,7 @@ from llmsrv.engine.settings import EngineSettings
 from llmsrv.graph import Bytes, CacheKind, Ints
 from llmsrv.kv.tenants import ANYONE
 from llmsrv.sampling.settings import Sampling
+from llmsrv.system.fast_json import orjson
 
 TOKENS, CANDIDATES, PROMPT_TOKENS = 8192, 40, 256
 # The logit by which the likeliest token leads, beyond Zipf's law. An edit mostly repeats its prompt, so it has drafts.

@@ -8,8 +8,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-import orjson
-
+from llmsrv.system.fast_json import orjson
 from tests.server.running import CHAT, Server, serve, user, wait_for
 
 # Streams, tokens of context, and tokens of other conversations in the cache.

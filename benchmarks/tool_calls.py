@@ -4,9 +4,8 @@ import argparse
 from collections import Counter
 from typing import Any
 
-import orjson
-
 from benchmarks.tool_tasks import HELD_OUT, TUNING, Group, Task
+from llmsrv.system.fast_json import orjson
 from tests.server.running import CHAT, Server, serve, user
 
 _SETS = {"tuning": TUNING, "held-out": HELD_OUT}

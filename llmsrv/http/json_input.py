@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
-import orjson
 
 from llmsrv.system.errors import RequestError
+from llmsrv.system.fast_json import orjson
 
 MOST_DEPTH = 100
 MOST_VALUES = 1 << 20

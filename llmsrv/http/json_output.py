@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import zip_longest
 
-import orjson
+from llmsrv.system.fast_json import orjson
 
 _HOLE = b"\0"  # is in no JSON text
 

@@ -1,6 +1,5 @@
 """Builds a tokenizer from GGUF metadata, by writing the tokenizer.json that it stands for."""
 
-import orjson
 from gguf import TokenType
 
 from llmsrv.formats.fields import Fields
@@ -25,6 +24,7 @@ from llmsrv.formats.tokenizer.tokenizer import (
     named_infill_ids,
     spell_pieces,
 )
+from llmsrv.system.fast_json import orjson
 
 _KINDS: dict[str, Kind] = {"llama": "spm", "gpt2": "bpe", "gemma4": "spm", "bert": "wordpiece", "t5": "unigram"}
 _GEMMA4_RULES = ("gemma4", "granite-embed-multi-311m")  # named as pre-tokenizers, but not byte-level

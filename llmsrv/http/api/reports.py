@@ -4,13 +4,12 @@ import math
 import time
 from dataclasses import fields as fields_of
 
-import orjson
-
 from llmsrv.backend.remote import WorkerStatus
 from llmsrv.engine.request import Finished, Progress, Request
 from llmsrv.http.api.fields import RANDOM_SEED, GenerationFields
 from llmsrv.http.responses import Json
 from llmsrv.sampling.settings import Sampling
+from llmsrv.system.fast_json import orjson
 
 _SAMPLING_NAMES = [field.name for field in fields_of(Sampling)]
 

@@ -14,7 +14,6 @@ from contextlib import suppress
 from itertools import count
 from typing import Annotated
 
-import orjson
 from msgspec import Meta, Struct
 from quart import current_app, websocket
 
@@ -32,6 +31,7 @@ from llmsrv.http.ui.rendering import Renderer
 from llmsrv.http.ui.replies import tick_seconds, write_reply
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import UnavailableError
+from llmsrv.system.fast_json import orjson
 
 PROTOCOL = "llmsrv.page.1"
 MOST_JOBS = 32

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import msgspec
-import orjson
 from msgspec import Meta, Struct
 from quart import Blueprint, Response
 
@@ -26,6 +25,7 @@ from llmsrv.http.responses import Json, error_reply, json_reply, large_reply, si
 from llmsrv.http.streams import EventWriter, event_stream, named_event
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import RequestError
+from llmsrv.system.fast_json import orjson
 
 routes = Blueprint("anthropic", __name__)
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 
 import msgspec
-import orjson
 
 from llmsrv.chat.conversation import CallArguments, CallStart, Content, Reasoning
 from llmsrv.engine.request import Finished, Request, Token
@@ -13,6 +12,7 @@ from llmsrv.http.api.chats import ChatJob
 from llmsrv.http.api.logprobs import Entry, TextLogprobs
 from llmsrv.http.caller import caller
 from llmsrv.http.responses import Json
+from llmsrv.system.fast_json import orjson
 
 
 @dataclass

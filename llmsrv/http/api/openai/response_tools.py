@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, NamedTuple
 
-import orjson
 from msgspec import Meta, Struct, field
 
 from llmsrv.chat.conversation import Tool
@@ -18,6 +17,7 @@ from llmsrv.http.api.toolbox import Choice, Toolbox, check_distinct, warn_of_hos
 from llmsrv.http.body import as_shape
 from llmsrv.http.responses import Json
 from llmsrv.system.errors import RequestError
+from llmsrv.system.fast_json import orjson
 
 _DEFAULT_NAMESPACE = "functions"
 _NOT_IN_A_NAME = re.compile(r"[^\w.-]")

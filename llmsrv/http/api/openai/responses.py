@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-import orjson
 from msgspec import Meta, Struct, field, to_builtins
 from quart import Blueprint, Response
 from quart import request as http_request
@@ -29,6 +28,7 @@ from llmsrv.http.responses import Json, error_reply, json_reply, large_reply, si
 from llmsrv.http.streams import event_stream
 from llmsrv.runtime.loaded_model import LoadedModel
 from llmsrv.system.errors import RequestError
+from llmsrv.system.fast_json import orjson
 
 routes = Blueprint("responses", __name__)
 
