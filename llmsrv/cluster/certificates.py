@@ -1,5 +1,6 @@
 """Makes the certificates of a cluster's links, so that its user has only the token to look after."""
 
+import ctypes
 import ipaddress
 import os
 import sys
@@ -24,6 +25,7 @@ except ImportError:
 
 SALT_BYTES = 16
 
+_MFD_CLOEXEC = 1
 # Machines' clocks need not agree. No authority is trusted for longer than its front runs.
 _VALID_FROM, _VALID_UNTIL = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
 _AUTHORITY_NAME = x509.Name.from_rfc4514_string("CN=llmsrv cluster")
@@ -93,7 +95,7 @@ def private_file(text: str) -> Iterator[str]:
     On Linux it is a file in memory, which goes with this process however that ends.
     """
     if sys.platform == "linux":
-        with os.fdopen(os.memfd_create("llmsrv"), "w") as memory:
+        with os.fdopen(_create_memory_file(), "w") as memory:
             os.fchmod(memory.fileno(), 0o600)
             print(text, file=memory, flush=True)
             yield f"/proc/{os.getpid()}/fd/{memory.fileno()}"
@@ -101,3 +103,11 @@ def private_file(text: str) -> Iterator[str]:
         with tempfile.NamedTemporaryFile("w", prefix="llmsrv-") as file:
             print(text, file=file, flush=True)
             yield file.name
+
+
+def _create_memory_file() -> int:
+    """Calls libc itself, since a Python that was built for an old glibc, as conda's is, has no `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"llmsrv", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor

@@ -5,6 +5,7 @@ import os
 import socket
 import ssl
 import stat
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -174,10 +175,13 @@ def test_bytes_from_before_tls_are_not_taken_for_the_fronts():
 
 @pytest.mark.parametrize("platform", ["linux", "darwin"])
 def test_a_key_file_is_private_and_goes(monkeypatch, platform):
-    if platform == "linux" and not hasattr(os, "memfd_create"):
+    if platform == "linux" and sys.platform != "linux":
         pytest.skip("only Linux has files in memory")
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as in conda's Python
     monkeypatch.setattr(certificates, "sys", SimpleNamespace(platform=platform))
     with certificates.private_file("a key") as name:
         path = Path(name)
         assert path.read_text() == "a key\n" and stat.S_IMODE(path.stat().st_mode) == 0o600
+        if platform == "linux":
+            assert str(path.readlink()).startswith("/memfd:") and not os.get_inheritable(int(path.name))
     assert not path.exists()
