@@ -23,6 +23,7 @@ jobs:
         include:
           - { os: ubuntu-24.04, python: "3.11" }
           - { os: ubuntu-24.04-arm, python: "3.12" }
+          - { os: ubuntu-24.04, python: "3.15" }
           - { os: macos-15, python: "3.13" }
     steps:
       - uses: actions/checkout@v5

@@ -1,9 +1,11 @@
 """Tools, replies in each syntax, and a small vocabulary on which grammars run."""
 
 import json
+import operator
 import os
 import re
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -235,3 +237,7 @@ def accepts(prepared, text):
     parts = re.split(f"({'|'.join(map(re.escape, CONTROLS))})", text) if prepared.visible_ids else [text]
     gate = gate_of(prepared)
     return follows(gate, [token for part in parts for token in _tokens(part.encode())]) and allows(gate, EOS)
+
+
+def after_shared_start(text, other):
+    return text[sum(takewhile(bool, map(operator.eq, text, other))) :]

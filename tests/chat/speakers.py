@@ -1,7 +1,6 @@
 """Stands in for a model that says what its template writes, over a vocabulary with or without control tokens."""
 
 import json
-import os
 import re
 from functools import cache
 from types import SimpleNamespace
@@ -10,7 +9,7 @@ from llmsrv.chat.chat import Chat
 from llmsrv.chat.conversation import Conversation, Tool
 from llmsrv.grammar.constraint import Gate
 from llmsrv.grammar.grammars import Grammars
-from tests.chat.cases import USER, called, compiled, parse
+from tests.chat.cases import USER, after_shared_start, called, compiled, parse
 
 TEXT = {"type": "string", "description": "Any"}
 WHOLE = {"type": "integer", "description": "Any"}
@@ -89,7 +88,7 @@ class Speaker:
         header, opened, inside = prompt.partition(opener)
         if "Write 'Action:'" in header:  # Command R+ has this instruction only in its last turn
             header = whole[: whole.index("<|CHATBOT_TOKEN|>")] + "<|CHATBOT_TOKEN|>"
-        text = _TURN_END.sub("", whole[len(os.path.commonprefix([whole, header])) :]).rstrip()  # noqa: RUF071
+        text = _TURN_END.sub("", after_shared_start(whole, header)).rstrip()
         if closer in inside:
             return text.rpartition(closer)[2]
         if opened:

@@ -25,6 +25,7 @@ from tests.chat.cases import (
     TOOLS,
     USER,
     accepts,
+    after_shared_start,
     called,
     chat_of,
     prepare,
@@ -128,8 +129,7 @@ def test_round_trip(name, controls):
     whole = prepare(name, messages=[USER, message], add_generation_prompt=False).prompt
     for choice in ("auto", "required"):
         prepared = prepare(name, controls, tool_choice=choice)
-        shared = os.path.commonprefix([whole, prepared.prompt.removesuffix("<think>\n")])  # noqa: RUF071
-        text = TURN_END.sub("", whole[len(shared) :])
+        text = TURN_END.sub("", after_shared_start(whole, prepared.prompt.removesuffix("<think>\n")))
         if prepared.prompt.endswith("<think>\n"):
             text = text.removeprefix("<think>\n") if "</think>" in text else "Hm.</think>" + text
         assert understood(prepared, text) == ("", "Hm." if "Hm." in text else "", calls)
