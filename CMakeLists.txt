@@ -79,6 +79,9 @@ if(SKBUILD)
   if(NOT Python_FOUND)
     message(FATAL_ERROR "This Python lacks its C headers. On Debian or Ubuntu: sudo apt-get install python3-dev")
   endif()
+  if(SKBUILD_SABI_COMPONENT)
+    set(Python_SOSABI abi3)  # With Python 3.15, CMake finds abi3t, a suffix that 3.12 to 3.14 do not import.
+  endif()
   find_package(nanobind CONFIG REQUIRED)
   # nanobind has the stable ABI from Python 3.12 on, and ignores the wish before that.
   nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS ${native}/module.cpp)
