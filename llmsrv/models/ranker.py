@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from llmsrv.backend.reference.functions import activate
+from llmsrv.formats.files import BadFileError
 from llmsrv.formats.tokenizer.tokenizer import Tokenizer
 from llmsrv.graph import Floats, Graph, Norm, Rows
 from llmsrv.models.checkpoint import Checkpoint, Names
@@ -113,6 +114,12 @@ def read_ranker(file: Checkpoint, graph: Graph, tokenizer: Tokenizer) -> Ranker 
         if file.has(_NORM):
             file.ignore(r"(cls|cls\.norm|head\.dense|head\.norm)\.(weight|bias)")  # which fill in masked words
         return None
+    if graph.longest_input and not file.has(pooler):
+        hint = file.pick(
+            "llama.cpp's converter leaves out BERT's, so serve the model's safetensors, with -hf or as a folder",
+            "use a model that classifies whole texts, such as a cross-encoder",
+        )
+        raise BadFileError(file.path, "its classifier has no pooler, without which its scores would be wrong", hint)
     return Ranker(
         pooling=_read_pooling(file, graph),
         tokenizer=tokenizer,

@@ -50,6 +50,16 @@ def test_a_head_that_fills_in_masked_words_is_left_out(tmp_path):
     assert load_model(write_file(tmp_path / "model.gguf", name, tensors=unclassified)).ranker is None
 
 
+def test_an_encoders_classifier_without_its_pooler_is_refused(tmp_path):
+    """Of BERT's head, llama.cpp's converter keeps only the classifier. A tagger of tokens has no more than that."""
+    weight = np.ones((1, 64), np.float32)
+    with pytest.raises(StartupError, match=r"(?s)no pooler.*safetensors"):
+        load_model(write_file(tmp_path / "model.gguf", "bert", tensors={"cls.output.weight": weight}))
+    tensors = {key: values for key, values in folder_tensors("bert").items() if "pooler" not in key}
+    with pytest.raises(StartupError, match=r"(?s)no pooler.*cross-encoder"):
+        load_model(write_folder(tmp_path / "model", "bert", tensors=tensors | {"classifier.weight": weight}))
+
+
 def test_robertas_one_token_type_may_be_a_vector(tmp_path):
     """llama-quantize drops a dimension of 1."""
     (row,) = file_tensors("xlm-roberta")["token_types.weight"]
