@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from llmsrv.backend import Device
+from llmsrv.system.extras import install_command
 from llmsrv.system.limits import host_memory
 from llmsrv_cupy.device import Card, card_memory, compiler_version, list_cards
 
@@ -27,10 +28,10 @@ class Found(NamedTuple):
 def discover(cupy: ModuleType | None, root: Path) -> Found | str:
     """Finds what there is to run on, or gives the reason that there is nothing, with its fix."""
     if cupy is None:
-        install = _install_command(visible_vendor(root) == "AMD")
         try:
             cupy = importlib.import_module("cupy")
         except ImportError as error:
+            install = _install_command(visible_vendor(root) == "AMD")
             if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
                 return f"CuPy is not installed; run {install}"
             return f"CuPy cannot be loaded ({_gist(error)}); uninstall every cupy package, then run {install}"
@@ -99,7 +100,7 @@ def hiding_variable() -> str | None:
 
 
 def _install_command(amd: bool) -> str:
-    return f"`pip install '.[{'rocm' if amd else 'cuda'}]'` in llmsrv's folder"
+    return f"`{install_command('rocm' if amd else 'cuda')}`"
 
 
 def _gist(error: BaseException) -> str:

@@ -12,6 +12,7 @@ from datetime import UTC, datetime
 from functools import lru_cache
 
 from llmsrv.backend import BackendError
+from llmsrv.system.extras import install_command
 
 try:
     from cryptography import x509
@@ -19,9 +20,7 @@ try:
     from cryptography.hazmat.primitives.asymmetric import ec
     from cryptography.hazmat.primitives.kdf.argon2 import Argon2id
 except ImportError:
-    raise BackendError(
-        "a cluster needs Ray and cryptography; run `pip install '.[cluster]'` in llmsrv's folder"
-    ) from None
+    raise BackendError(f"a cluster needs Ray and cryptography; run `{install_command('cluster')}`") from None
 
 SALT_BYTES = 16
 

@@ -12,6 +12,7 @@ import llmsrv
 from llmsrv.backend import BackendError, batch, protocols
 from llmsrv.cluster import calls, tensors
 from llmsrv.graph import compressed, head_linear, hyper_connections, image_ops, mamba, ngrams, ops, sparse
+from llmsrv.system.extras import install_command
 
 Identity = dict[str, str]
 
@@ -23,7 +24,7 @@ def own_identity() -> Identity:
     try:
         ray = version("ray")
     except PackageNotFoundError:
-        raise BackendError("a cluster needs Ray; run `pip install '.[cluster]'` in llmsrv's folder") from None
+        raise BackendError(f"a cluster needs Ray; run `{install_command('cluster')}`") from None
     return {
         "llmsrv": llmsrv.__version__,
         "graph format": graph_format(),

@@ -1,5 +1,6 @@
 """Flags, and the sharing out of layers. Nothing here starts Ray."""
 
+import re
 import subprocess
 import sys
 
@@ -119,7 +120,8 @@ def test_a_worker_without_the_cluster_extra_says_what_to_install():
     ended = subprocess.run(
         [sys.executable, "-c", script, "worker", "--join", "localhost:1"], capture_output=True, text=True
     )
-    assert ended.returncode == 1 and "pip install '.[cluster]'" in ended.stderr and "Traceback" not in ended.stderr
+    assert ended.returncode == 1 and "Traceback" not in ended.stderr
+    assert re.search(r"`pip install 'cryptography[^ ]+' 'ray[^ ]+'`", ended.stderr)
 
 
 def test_a_changed_step_changes_the_graph_format_and_a_mismatch_names_both_sides(monkeypatch):

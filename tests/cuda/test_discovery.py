@@ -54,7 +54,7 @@ def test_without_cupy(machine, monkeypatch, devices, extra, warns):
     monkeypatch.setitem(sys.modules, "cupy", None)
     backend = CupyBackend(root=machine(*devices))
     assert (backend.devices(), backend.unused_hardware) == ([], warns)
-    assert backend.problem.startswith(f"CuPy is not installed; run `pip install '.[{extra}]'`")
+    assert backend.problem.startswith(f"CuPy is not installed; run `pip install 'cupy-{extra}")
     with pytest.raises(BackendError, match="CuPy is not installed"):
         backend.compile(transformer(), RunnerOptions(4))
 
