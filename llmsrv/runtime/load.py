@@ -142,6 +142,8 @@ def _load_parts(
         saves_slots=bool(slot_folder),
     )
     _announce(model, placed, settings, demand.kv_format)
+    if disk:
+        log.info("         up to %s more on disk, in %s", size_text(spec.cache_disk_size << 20), spec.cache_disk_path)
     for number, adapter in enumerate(adapters.loaded):
         log.info("adapter  %d is %s, at scale %g", number, adapter.name, adapters.scales(ANYONE).get(number, 0))
     if sight and tower:

@@ -97,7 +97,7 @@ def _memory_lines(fit: Fit) -> Iterator[str]:
     devices = {memory_of(part.target.device): part.target.device for part in fit.plan.parts}
     for name, size in fit.plan.sizes.items():
         free = devices.get(name, fit.plan.host.device).free_bytes
-        yield f"{size_text(size)} of {size_text(free)} free {'in RAM' if name == HOST else f'on {name}'}"
+        yield f"takes {size_text(size)} of the {size_text(free)} free {'in RAM' if name == HOST else f'on {name}'}"
 
 
 def _speed_lines(fit: Fit, options: argparse.Namespace, threads: int | None) -> Iterator[str]:
