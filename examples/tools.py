@@ -1,4 +1,7 @@
-"""Makes the model call a function, and gives it the result.  python examples/tools.py [URL]"""
+"""Makes the model call a function, and gives it the result.  python examples/tools.py [URL]
+
+The call is always valid. A good answer from its result needs a model that was trained on tools, unlike the default one.
+"""
 
 import json
 import sys
