@@ -53,6 +53,8 @@ class Parsed(HTMLParser):
         (r"$$\begin{dcases}a&b\end{dcases}$$", "<mi>a</mi></mtd>"),
         (r"$A \backslash B$", "\N{SET MINUS}"),
         (r"$\arg\max_x f$", "<mo>arg</mo>"),
+        (r"$$a=1\\arg=2$$", "</mtr><mtr><mtd><mi>a</mi><mi>r</mi><mi>g</mi>"),
+        (r"$$a=1\\\arg z=2$$", "</mtr><mtr><mtd><mo>arg</mo>"),
         (r"$\frac{1}{2}^^$", r"<code>$\frac{1}{2}^^$</code>"),
         (r"$\newcommand{\a}{\a\a}\a$", "<code>"),
         ("| a | b |\n|-|-|\n| `x || y` | 2 |", "<td><code>x || y</code></td>\n<td>2</td>"),

@@ -10,6 +10,7 @@ from latex2mathml.converter import convert_to_element
 
 _DEFINITION = re.compile(r"\\(?:(?:re)?new(?:command|environment)|def|DeclareMathOperator)(?![a-zA-Z])")
 _SPELLINGS = {  # of what the converter does not know, or gets wrong
+    r"\\\\(?![\[*])": r"\\\\ ",  # first, so that no later one takes the end of a line break for the start of a command
     r"(\\(?:begin|end))\{aligned\}": r"\1{align*}",
     r"(\\(?:begin|end))\{dcases\}": r"\1{cases}",
     r"\\begin\{([pbBvV]matrix)\*?\}(?:(?<=\*\})\[[lcr]\])?": r"{\\begin{\1}",  # or brackets grow with their neighbours
