@@ -139,12 +139,12 @@ def _time(runner: Runner, prompt: list[int]) -> None:
     # The first run of a shape may compile kernels, so each is run twice.
     while (spent := min(seconds(length, 0), seconds(length, 0))) < _TIMED_SECONDS / 4 and length < _LONGEST_PROMPT:
         length *= 4
-    _say(f"  reads {length / spent:.1f} tokens/s, in a prompt of {length}")
+    _say(f"  prefill at {length / spent:.1f} tokens/s, in a prompt of {length}")
     seconds(1, 1)
     steps: list[float] = []
     while len(steps) < _TIMED_TOKENS and sum(steps) < _TIMED_SECONDS:
         steps.append(seconds(1, 2 + len(steps)))
-    _say(f"  writes {len(steps) / sum(steps):.1f} tokens/s, over {len(steps)} tokens")
+    _say(f"  decode at {len(steps) / sum(steps):.1f} tokens/s, over {len(steps)} tokens")
 
 
 def _batch(tokens: list[int], position: int, *, top_k: int) -> Batch:

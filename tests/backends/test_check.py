@@ -29,7 +29,7 @@ def run(tmp_path, capsys, monkeypatch):
 def test_a_sound_device_passes_with_its_accuracy_and_speed(run):
     passed, output = run(PretendGpus(1 << 30), gpu_layers=1)
     assert passed and output.endswith("Passed.\n")
-    for line in ("Ops on CPU", "Ops on GPU0", r"rope +3 of 3", "KL divergence", r"reads \d", r"writes \d"):
+    for line in ("Ops on CPU", "Ops on GPU0", r"rope +3 of 3", "KL divergence", r"prefill at \d", r"decode at \d"):
         assert re.search(line, output), output
 
 
