@@ -141,9 +141,7 @@ def _load_parts(
         whole_tiles=model.graph.needs_whole_images,
         saves_slots=bool(slot_folder),
     )
-    _announce(model, placed, settings, demand.kv_format)
-    if disk:
-        log.info("         up to %s more on disk, in %s", size_text(spec.cache_disk_size << 20), spec.cache_disk_path)
+    _announce(spec, model, placed, settings, demand.kv_format)
     for number, adapter in enumerate(adapters.loaded):
         log.info("adapter  %d is %s, at scale %g", number, adapter.name, adapters.scales(ANYONE).get(number, 0))
     if sight and tower:
@@ -260,7 +258,7 @@ def _storage(
     )
 
 
-def _announce(model: Model, placed: Placed, settings: EngineSettings, kv_format: KvFormat) -> None:
+def _announce(spec: ModelSpec, model: Model, placed: Placed, settings: EngineSettings, kv_format: KvFormat) -> None:
     tokens, others, cell_bytes = placed.pages * PAGE_TOKENS, placed.other_pools, kv_format.sizes(model.graph)
     log.info("model    %s (%s)", model.name, types_text(model.graph.weights()))
     for line in placed.lines:
@@ -275,6 +273,8 @@ def _announce(model: Model, placed: Placed, settings: EngineSettings, kv_format:
         log.info("         %d tokens for the layers that see the last %d", window_tokens, others.window)
     if others.states:
         log.info("         %d recurrent states, for running requests and checkpoints", others.states)
+    if spec.cache_disk_path:
+        log.info("         up to %s more on disk, in %s", size_text(spec.cache_disk_size << 20), spec.cache_disk_path)
 
 
 def _warn_of_unowned(folder: SlotFolder) -> None:
