@@ -1,5 +1,6 @@
 """Why there is no device, and when that deserves a warning."""
 
+import re
 import subprocess
 import sys
 
@@ -54,7 +55,7 @@ def test_without_cupy(machine, monkeypatch, devices, extra, warns):
     monkeypatch.setitem(sys.modules, "cupy", None)
     backend = CupyBackend(root=machine(*devices))
     assert (backend.devices(), backend.unused_hardware) == ([], warns)
-    assert backend.problem.startswith(f"CuPy is not installed; run `pip install 'cupy-{extra}")
+    assert re.fullmatch(f"CuPy is not installed; run `pip install 'cupy-{extra}[^ ]+'`", backend.problem)
     with pytest.raises(BackendError, match="CuPy is not installed"):
         backend.compile(transformer(), RunnerOptions(4))
 
